@@ -1,0 +1,95 @@
+//! A machine in a form that is the same for every backend.
+
+use std::fmt::Debug;
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::Resource;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::common::{
+    Architecture, GuestAgent, Ipam, OsFamily, Provisioning, StaticAddress, Target,
+};
+use crate::condition::Problem;
+use crate::infrastructure::machine::{MachineSettings, MachineStatus};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Blueprint {
+    pub settings: MachineSettings,
+    /// What the VM is called on the backend.
+    pub backend_name: String,
+    pub cpus: u32,
+    /// The backend's own reference to the image.
+    pub image: String,
+    /// Whether the image is an installer, to be booted beside an empty disk.
+    pub installs: bool,
+    /// The OS disk comes first.
+    pub disks: Vec<Disk>,
+    pub nics: Vec<Nic>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Disk {
+    pub name: String,
+    pub size_gib: u32,
+    pub provisioning: Provisioning,
+    pub storage: Target,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Nic {
+    pub name: String,
+    pub network: Target,
+    pub mac_address: Option<String>,
+    pub mtu: Option<u32>,
+    pub ipam: Ipam,
+}
+
+/// A VMImage as one Provider has it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Image {
+    pub reference: String,
+    pub installs: bool,
+    pub architecture: Architecture,
+    pub os_family: OsFamily,
+    pub guest_agent: GuestAgent,
+}
+
+impl Blueprint {
+    pub fn static_addresses(&self) -> impl Iterator<Item = &StaticAddress> {
+        self.nics.iter().filter_map(|nic| nic.ipam.fixed.as_ref())
+    }
+}
+
+/// A backend's machine kind.
+pub trait Machine:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Debug
+    + Serialize
+    + DeserializeOwned
+    + Send
+    + Sync
+    + 'static
+{
+    const BACKEND: &str;
+    const FINALIZER: &str;
+
+    /// What only this kind's status holds.
+    type Details: Clone + Debug + Default + PartialEq + Send + Sync;
+
+    /// The backend's name for a VirtualMachine's VM. No two namespaces and names share one.
+    fn backend_name(namespace: &str, name: &str) -> String;
+
+    /// Fails if the blueprint's targets make no sense on this backend.
+    fn from_blueprint(blueprint: &Blueprint) -> Result<Self, Problem>;
+
+    fn blueprint(&self) -> Blueprint;
+
+    fn settings(&self) -> &MachineSettings;
+
+    fn report(&self) -> (MachineStatus, Self::Details);
+
+    fn set_report(&mut self, status: MachineStatus, details: Self::Details);
+}

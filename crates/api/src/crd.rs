@@ -1,0 +1,82 @@
+//! The CustomResourceDefinitions.
+
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+use crate::class::VMClass;
+use crate::image::VMImage;
+use crate::infrastructure::libvirt::{LibvirtMachine, LibvirtMachineTemplate};
+use crate::infrastructure::vsphere::{VSphereMachine, VSphereMachineTemplate};
+use crate::infrastructure::vsphere_cluster::VSphereCluster;
+use crate::pool::VirtualMachinePool;
+use crate::provider::Provider;
+use crate::provider_class::ProviderClass;
+use crate::schema;
+use crate::vm::VirtualMachine;
+
+/// Every CRD, as it is applied.
+pub fn all() -> Vec<Value> {
+    // On the root, because pool templates share the spec type and may change their image.
+    let mut vm = finish::<VirtualMachine>();
+    vm["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["x-kubernetes-validations"] = json!([{
+        "rule": "self.spec.imageRef == oldSelf.spec.imageRef",
+        "fieldPath": ".spec.imageRef",
+        "message": "cannot be changed; make another VirtualMachine",
+    }]);
+    vec![
+        vm,
+        finish::<VMClass>(),
+        finish::<VMImage>(),
+        finish::<Provider>(),
+        finish::<ProviderClass>(),
+        finish::<VirtualMachinePool>(),
+        finish::<LibvirtMachine>(),
+        finish::<LibvirtMachineTemplate>(),
+        finish::<VSphereCluster>(),
+        finish::<VSphereMachine>(),
+        finish::<VSphereMachineTemplate>(),
+    ]
+}
+
+/// Adds what all our kinds have in common.
+fn finish<K: CustomResourceExt>() -> Value {
+    let mut crd = json!(K::crd());
+    crd["spec"]["names"]["categories"] = json!(["banlieue"]);
+    if crd["spec"]["group"] == "infrastructure.banlieue.io" {
+        crd["metadata"]["labels"] = json!({"cluster.x-k8s.io/v1beta2": "v1alpha1"});
+    }
+    let version = &mut crd["spec"]["versions"][0];
+    if let Value::Array(columns) = &mut version["additionalPrinterColumns"] {
+        columns.push(
+            json!({"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}),
+        );
+    }
+    schema::bound(&mut version["schema"]["openAPIV3Schema"]);
+    crd
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn undescribed(path: &str, schema: &Value, found: &mut Vec<String>) {
+        for (name, field) in schema["properties"].as_object().into_iter().flatten() {
+            let path = format!("{path}.{name}");
+            if field["description"].is_null() {
+                found.push(path.clone());
+            }
+            undescribed(&path, field, found);
+            undescribed(&path, &field["items"], found);
+        }
+    }
+
+    #[test]
+    fn every_field_is_described() {
+        let mut found = Vec::new();
+        for crd in all() {
+            let schema = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+            undescribed(crd["spec"]["names"]["kind"].as_str().unwrap(), schema, &mut found);
+        }
+        assert_eq!(found, Vec::<String>::new());
+    }
+}

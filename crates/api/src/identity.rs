@@ -1,0 +1,141 @@
+//! Who a backend VM belongs to, and the names that follow from that.
+
+use std::fmt::Write;
+
+use kube::ResourceExt;
+use ring::digest::{Context, SHA256};
+use uuid::Uuid;
+
+use crate::names::annotation;
+
+/// A machine's namespace, name and id.
+///
+/// An id is a random part and a check over it, the namespace and the name, so an id that came
+/// along with copied YAML does not hold. Everything derived here is a stored format.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub namespace: String,
+    pub name: String,
+    pub id: String,
+}
+
+impl Identity {
+    pub fn issue(namespace: &str, name: &str) -> Self {
+        let random = hex(&digest(&[&Uuid::new_v4().to_string()])[..8]);
+        let id = format!("{random}-{}", check(namespace, name, &random));
+        Self { namespace: namespace.into(), name: name.into(), id }
+    }
+
+    /// The identity in an object's annotation, if it was issued to this namespace and name.
+    pub fn of(object: &impl ResourceExt) -> Option<Self> {
+        let id = object.annotations().get(annotation::MACHINE_ID)?;
+        let (namespace, name) = (object.namespace()?, object.name_any());
+        let (random, stated) = id.split_once('-')?;
+        let holds = stated == check(&namespace, &name, random);
+        holds.then(|| Self { namespace, name, id: id.clone() })
+    }
+
+    /// Whether `object` carries the destroy annotation for this very id.
+    pub fn is_doomed_by(&self, object: &impl ResourceExt) -> bool {
+        object.annotations().get(annotation::DESTROY) == Some(&self.id)
+    }
+
+    /// The VM's hardware UUID.
+    pub fn uuid(&self) -> Uuid {
+        let mut bytes = [0; 16];
+        bytes.copy_from_slice(&self.derive("uuid")[..16]);
+        uuid::Builder::from_random_bytes(bytes).into_uuid()
+    }
+
+    /// How the name of every file that belongs to the VM begins.
+    pub fn file_prefix(&self) -> String {
+        format!("banlieue-{}-", hex(&self.derive("files")[..10]))
+    }
+
+    /// A locally administered unicast MAC address for one interface.
+    pub fn mac_address(&self, interface: &str) -> String {
+        let bytes = self.derive(&format!("mac/{interface}"));
+        bytes[..5].iter().fold("52".into(), |mac, byte| format!("{mac}:{byte:02x}"))
+    }
+
+    /// A short digest of `text` that is of no use beyond this machine.
+    pub fn fingerprint(&self, text: &str) -> String {
+        hex(&self.derive(&format!("fingerprint/{text}"))[..6])
+    }
+
+    fn derive(&self, purpose: &str) -> Vec<u8> {
+        digest(&[&self.namespace, &self.name, &self.id, purpose])
+    }
+}
+
+/// `text` if it fits `limit`, else its beginning and a hash of the whole.
+pub fn shorten(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.into();
+    }
+    let hash = hex(&digest(&[text])[..5]);
+    let start = crate::condition::clip(text, limit.saturating_sub(hash.len() + 1));
+    format!("{}-{hash}", start.trim_end_matches(['-', '.']))
+}
+
+fn check(namespace: &str, name: &str, random: &str) -> String {
+    hex(&digest(&[namespace, name, random])[..4])
+}
+
+fn digest(parts: &[&str]) -> Vec<u8> {
+    let mut context = Context::new(&SHA256);
+    for part in parts {
+        context.update(part.as_bytes());
+        context.update(&[0]);
+    }
+    context.finish().as_ref().to_vec()
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::new(), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use serde_json::json;
+
+    use super::*;
+
+    fn object(namespace: &str, name: &str, id: &str) -> ConfigMap {
+        let annotations = json!({annotation::MACHINE_ID: id});
+        let metadata = json!({"namespace": namespace, "name": name, "annotations": annotations});
+        serde_json::from_value(json!({"metadata": metadata})).unwrap()
+    }
+
+    #[test]
+    fn an_id_holds_only_where_it_was_issued() {
+        let identity = Identity::issue("a-b", "c");
+        assert_eq!(Identity::of(&object("a-b", "c", &identity.id)), Some(identity.clone()));
+        assert_eq!(Identity::of(&object("a", "b-c", &identity.id)), None);
+        assert_eq!(Identity::of(&object("a-b", "copy", &identity.id)), None);
+        assert_eq!(Identity::of(&object("a-b", "c", "nonsense")), None);
+        assert_ne!(Identity::issue("a-b", "c"), identity);
+    }
+
+    /// The expected values come from Python's hashlib. VMs in the field depend on them.
+    #[test]
+    fn derived_names_never_change() {
+        let identity = Identity::of(&object("team", "db", "0123456789abcdef-69c89877")).unwrap();
+        assert_eq!(identity.uuid().to_string(), "52d7dcf9-e24e-4e20-ac5e-4d33ed7d4b8e");
+        assert_eq!(identity.file_prefix(), "banlieue-0aa484123fbaf4b05b4d-");
+        assert_eq!(identity.mac_address("eth0"), "52:fd:d3:d6:b6:9e");
+    }
+
+    #[test]
+    fn shortened_names_fit_and_stay_apart() {
+        let long = |last: &str| format!("{}.{}{last}", "a".repeat(51), "b".repeat(200));
+        let (one, two) = (shorten(&long("1"), 63), shorten(&long("2"), 63));
+        assert!(one.len() <= 63 && !one.contains(".-"), "{one}");
+        assert_ne!(one, two);
+        assert_eq!(shorten("short", 63), "short");
+    }
+}

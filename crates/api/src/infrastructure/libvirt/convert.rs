@@ -1,0 +1,172 @@
+//! Between a LibvirtMachine and a blueprint.
+
+use super::*;
+use crate::blueprint::{Blueprint, Disk, Machine, Nic};
+use crate::common::Target;
+use crate::condition::{Problem, Reason};
+use crate::identity::shorten;
+
+/// The pool that a storage class's target names.
+pub fn pool_of(target: &Target) -> Result<&str, Problem> {
+    match only_entry(target) {
+        Some(("pool", name)) => Ok(name),
+        _ => Err(bad_target(target, "{pool: NAME}")),
+    }
+}
+
+fn only_entry(target: &Target) -> Option<(&str, &str)> {
+    let (key, value) = target.first_key_value().filter(|_| target.len() == 1)?;
+    Some((key, value))
+}
+
+fn bad_target(target: &Target, expected: &str) -> Problem {
+    Problem::new(
+        Reason::CapabilitiesIncomplete,
+        format!("the target {target:?} should be {expected}"),
+    )
+}
+
+impl NetworkKind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Network => "network",
+            Self::Bridge => "bridge",
+        }
+    }
+}
+
+impl NetworkSource {
+    pub fn from_target(target: &Target) -> Result<Self, Problem> {
+        match only_entry(target) {
+            Some(("network", name)) => Ok(Self { kind: NetworkKind::Network, name: name.into() }),
+            Some(("bridge", name)) => Ok(Self { kind: NetworkKind::Bridge, name: name.into() }),
+            _ => Err(bad_target(target, "{network: NAME} or {bridge: NAME}")),
+        }
+    }
+
+    pub fn target(&self) -> Target {
+        Target::from([(self.kind.as_str().into(), self.name.clone())])
+    }
+}
+
+impl LibvirtMachineSpec {
+    pub fn pool_for<'a>(&'a self, disk: &'a LibvirtDisk) -> &'a str {
+        disk.pool.as_deref().unwrap_or(&self.pool)
+    }
+}
+
+impl Machine for LibvirtMachine {
+    const BACKEND: &str = "libvirt";
+    const FINALIZER: &str = "banlieue.io/libvirtmachine";
+
+    type Details = LibvirtDetails;
+
+    /// No Kubernetes name has an underscore, so `a-b/c` and `a/b-c` stay apart.
+    fn backend_name(namespace: &str, name: &str) -> String {
+        format!("{namespace}_{}", shorten(name, 100))
+    }
+
+    fn from_blueprint(blueprint: &Blueprint) -> Result<Self, Problem> {
+        let no_disk = || Problem::new(Reason::ProvisionFailed, "a machine needs at least one disk");
+        let pool = pool_of(&blueprint.disks.first().ok_or_else(no_disk)?.storage)?;
+        let disks = blueprint.disks.iter().map(|disk| {
+            Ok(LibvirtDisk {
+                name: disk.name.clone(),
+                size_gib: disk.size_gib,
+                bus: Bus::default(),
+                pool: Some(pool_of(&disk.storage)?).filter(|own| *own != pool).map(Into::into),
+                provisioning: disk.provisioning,
+            })
+        });
+        let network = blueprint.nics.iter().map(|nic| {
+            Ok(LibvirtNic {
+                name: nic.name.clone(),
+                source: NetworkSource::from_target(&nic.network)?,
+                ipam: nic.ipam.clone(),
+                mac_address: nic.mac_address.clone(),
+                model: None,
+                mtu: nic.mtu,
+            })
+        });
+        let kind =
+            if blueprint.installs { BootKind::InstallMedia } else { BootKind::BackingVolume };
+        let spec = LibvirtMachineSpec {
+            settings: blueprint.settings.clone(),
+            domain_name: blueprint.backend_name.clone(),
+            vcpus: blueprint.cpus,
+            machine_type: None,
+            pool: pool.into(),
+            boot_source: BootSource { kind, volume: blueprint.image.clone() },
+            disks: disks.collect::<Result<_, Problem>>()?,
+            network: network.collect::<Result<_, Problem>>()?,
+        };
+        Ok(Self::new("", spec))
+    }
+
+    fn blueprint(&self) -> Blueprint {
+        let spec = &self.spec;
+        let disks = spec.disks.iter().map(|disk| Disk {
+            name: disk.name.clone(),
+            size_gib: disk.size_gib,
+            provisioning: disk.provisioning,
+            storage: Target::from([("pool".into(), spec.pool_for(disk).into())]),
+        });
+        let nics = spec.network.iter().map(|nic| Nic {
+            name: nic.name.clone(),
+            network: nic.source.target(),
+            mac_address: nic.mac_address.clone(),
+            mtu: nic.mtu,
+            ipam: nic.ipam.clone(),
+        });
+        Blueprint {
+            settings: spec.settings.clone(),
+            backend_name: spec.domain_name.clone(),
+            cpus: spec.vcpus,
+            image: spec.boot_source.volume.clone(),
+            installs: spec.boot_source.kind == BootKind::InstallMedia,
+            disks: disks.collect(),
+            nics: nics.collect(),
+        }
+    }
+
+    fn settings(&self) -> &MachineSettings {
+        &self.spec.settings
+    }
+
+    fn report(&self) -> (MachineStatus, LibvirtDetails) {
+        let status = self.status.clone().unwrap_or_default();
+        (status.machine, status.details)
+    }
+
+    fn set_report(&mut self, machine: MachineStatus, details: LibvirtDetails) {
+        self.status = Some(LibvirtMachineStatus { machine, details });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_machine_survives_the_trip_through_a_blueprint() {
+        let spec = json!({
+            "providerRef": {"name": "host"}, "domainName": "a_b", "vcpus": 2, "memoryMiB": 512,
+            "firmware": "efi", "pool": "fast", "bootSource": {"kind": "installMedia", "volume": "a.iso"},
+            "disks": [{"name": "os", "sizeGiB": 1}, {"name": "data", "sizeGiB": 2, "pool": "slow"}],
+            "network": [{"name": "lan", "source": {"kind": "bridge", "name": "br0"}, "ipam": {}, "mtu": 1400}],
+        });
+        let machine = LibvirtMachine::new("b", serde_json::from_value(spec).unwrap());
+        assert_eq!(
+            LibvirtMachine::from_blueprint(&machine.blueprint()).unwrap().spec,
+            machine.spec
+        );
+    }
+
+    #[test]
+    fn a_target_with_a_key_that_would_be_ignored_is_refused() {
+        let target = Target::from([("bridge".into(), "br0".into()), ("vlan".into(), "7".into())]);
+        assert!(NetworkSource::from_target(&target).unwrap_err().message.contains("vlan"));
+    }
+}

@@ -1,0 +1,90 @@
+//! The fields that every machine kind has.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::common::{
+    Address, Architecture, Firmware, GuestAgent, Initialization, KeyRef, NameRef, OsFamily,
+    PowerState, is_default,
+};
+use crate::condition::Conditions;
+use crate::{schema, user_data};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(transform = schema::rule(
+    "!has(self.userData) || !has(self.userDataSecretRef)",
+    "set userData or userDataSecretRef, not both",
+))]
+pub struct MachineSettings {
+    /// The Provider in this namespace that runs the VM.
+    pub provider_ref: NameRef,
+    /// Written by the provider before the first power-on. Once it is set, the VM is never made again.
+    #[serde(default, rename = "providerID", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 512))]
+    pub provider_id: Option<String>,
+    /// The failure domain that the VM was placed in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 256))]
+    pub failure_domain: Option<String>,
+    /// Memory in MiB.
+    #[serde(rename = "memoryMiB")]
+    #[schemars(range(min = 128, max = 4_194_304))]
+    pub memory_mib: u32,
+    /// How the VM boots.
+    pub firmware: Firmware,
+    /// Gives the VM a TPM 2.0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tpm_enabled: bool,
+    /// The power state to keep the VM in.
+    #[serde(default)]
+    pub desired_power_state: PowerState,
+    /// The guest's CPU architecture. By default, the host's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub architecture: Option<Architecture>,
+    /// The guest's family, which chooses the clock and the default devices.
+    #[serde(default)]
+    pub os_family: OsFamily,
+    /// What reads user data in the guest.
+    #[serde(default)]
+    pub guest_agent: GuestAgent,
+    /// User data that is not secret. Placeholders are not replaced here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = user_data::LIMIT))]
+    pub user_data: Option<String>,
+    /// A Secret in this namespace that holds the user data. The default key is `user-data`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user_data_secret_ref: Option<KeyRef>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct MachineStatus {
+    /// The guest's addresses, in the order of its interfaces.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<Address>,
+    /// `Ready`, `GuestReady`, `Synced` and `Paused`.
+    #[serde(default, skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+    /// The failure domain that the VM was found in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure_domain: Option<String>,
+    /// Whether the VM has been made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub initialization: Option<Initialization>,
+    /// The `metadata.generation` that this status describes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The power state last seen on the backend.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_power_state: Option<PowerState>,
+    /// Whether the VM has the TPM that was asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tpm_attached: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Template<Spec> {
+    /// The spec of each object that is made from the template.
+    pub spec: Spec,
+}

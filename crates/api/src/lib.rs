@@ -1,0 +1,19 @@
+//! The resource types, and every name that roles agree on. Nothing here does I/O.
+
+pub mod blueprint;
+pub mod class;
+pub mod common;
+pub mod condition;
+pub mod crd;
+pub mod identity;
+pub mod image;
+pub mod infrastructure;
+pub mod names;
+pub mod pin;
+pub mod pool;
+pub mod provider;
+pub mod provider_class;
+mod schema;
+pub mod selector;
+pub mod user_data;
+pub mod vm;

@@ -1,0 +1,55 @@
+//! Labels, annotations, finalizers and other well-known names.
+
+/// The label keys.
+pub mod label {
+    /// On a machine or a rendered Secret: its VirtualMachine's name, shortened to fit.
+    pub const OWNED_BY: &str = "banlieue.io/owned-by";
+    /// `"true"` on a Provider stops new placements.
+    pub const UNSCHEDULABLE: &str = "banlieue.io/unschedulable";
+    /// On a failure domain: its own name.
+    pub const NAME: &str = "name";
+    /// On a failure domain that is one host: the host's name.
+    pub const HOST: &str = "host";
+}
+
+/// The annotation keys.
+pub mod annotation {
+    pub const MACHINE_ID: &str = "banlieue.io/machine-id";
+    pub const PLACEMENT: &str = "banlieue.io/placement";
+    pub const PINNED_CLASS: &str = "banlieue.io/pinned-class";
+    /// The machine's `providerID`, mirrored to its VirtualMachine.
+    pub const PROVIDER_ID: &str = "banlieue.io/provider-id";
+    /// What the provider claimed on the backend. Until it is there, creation has not begun.
+    pub const INTENT: &str = "banlieue.io/intent";
+    /// Holds the machine id. On a machine it permits destroying the VM. On a VirtualMachine it
+    /// records that the machine was given that permission.
+    pub const DESTROY: &str = "banlieue.io/destroy";
+    pub const CLUSTER_API_PAUSED: &str = "cluster.x-k8s.io/paused";
+    pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
+}
+
+/// The finalizers. Each machine kind names its own.
+pub mod finalizer {
+    pub const VIRTUAL_MACHINE: &str = "banlieue.io/virtualmachine";
+    /// Holds a class, an image or a Provider while a VM uses it.
+    pub const IN_USE: &str = "banlieue.io/in-use";
+}
+
+/// The features that have a meaning to banlieue itself.
+pub mod feature {
+    pub const SECURE_BOOT: &str = "efiSecureBoot";
+    pub const TPM: &str = "vtpm";
+    pub const NESTED_VIRTUALIZATION: &str = "nestedVirtualization";
+    pub const HOT_ADD_CPU: &str = "hotAddCPU";
+    pub const HOT_ADD_MEMORY: &str = "hotAddMemory";
+    pub const GPU_PASSTHROUGH: &str = "gpuPassthrough";
+}
+
+/// The keys read from a Secret or ConfigMap when a reference names none.
+pub mod key {
+    pub const USER_DATA: &str = "user-data";
+    pub const CA_BUNDLE: &str = "ca.crt";
+}
+
+/// The backends. A Provider whose class has one of these names needs no ProviderClass object.
+pub const BACKENDS: [&str; 3] = ["libvirt", "proxmox", "vsphere"];

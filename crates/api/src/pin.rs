@@ -1,0 +1,79 @@
+//! What the controller decides once and keeps in annotations, where backups carry it along.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::blueprint::Image;
+use crate::class::VMClassSpec;
+use crate::common::{Labels, Subnet, Target};
+use crate::identity::Identity;
+use crate::names::annotation;
+
+/// With the VirtualMachine's spec and its user data, a pin is all that a machine is built from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pin {
+    pub identity: Identity,
+    pub class: PinnedClass,
+    pub placement: Placement,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PinnedClass {
+    pub name: String,
+    pub spec: VMClassSpec,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Placement {
+    pub provider: String,
+    pub provider_class: String,
+    pub backend: String,
+    pub failure_domain: String,
+    pub scheduled_at: Time,
+    pub image: Image,
+    /// By storage class.
+    pub storage: BTreeMap<String, Target>,
+    /// By network class.
+    pub networks: BTreeMap<String, Network>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Network {
+    pub target: Target,
+    #[serde(default, skip_serializing_if = "crate::common::is_default")]
+    pub subnet: Subnet,
+}
+
+impl Pin {
+    /// The pin on a VirtualMachine or a machine, if it is whole and was issued to it.
+    pub fn of(object: &impl ResourceExt) -> Option<Self> {
+        Some(Self {
+            identity: Identity::of(object)?,
+            class: read(object, annotation::PINNED_CLASS)?,
+            placement: read(object, annotation::PLACEMENT)?,
+        })
+    }
+
+    pub fn annotations(&self) -> Labels {
+        Labels::from([
+            (annotation::MACHINE_ID.into(), self.identity.id.clone()),
+            (annotation::PINNED_CLASS.into(), serde_json::json!(self.class).to_string()),
+            (annotation::PLACEMENT.into(), serde_json::json!(self.placement).to_string()),
+        ])
+    }
+}
+
+/// Whether the controller made this machine for a VirtualMachine. Owner references do not
+/// tell: a restore drops them.
+pub fn is_made_by_controller(machine: &impl ResourceExt) -> bool {
+    machine.annotations().contains_key(annotation::PLACEMENT) && Identity::of(machine).is_some()
+}
+
+fn read<T: DeserializeOwned>(object: &impl ResourceExt, key: &str) -> Option<T> {
+    serde_json::from_str(object.annotations().get(key)?).ok()
+}

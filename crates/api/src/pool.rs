@@ -1,0 +1,136 @@
+//! VirtualMachinePool.
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::common::{Labels, Subnet};
+use crate::condition::Conditions;
+use crate::schema;
+use crate::vm::VirtualMachineSpec;
+
+/// How many VMs to keep ready, and what they look like.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "banlieue.io",
+    version = "v1alpha1",
+    kind = "VirtualMachinePool",
+    namespaced,
+    shortname = "vmpool",
+    status = "VirtualMachinePoolStatus",
+    doc = "A stock of booted VMs, each to be used once.",
+    printcolumn(name = "Warm", type_ = "integer", json_path = ".spec.warmReplicas"),
+    printcolumn(name = "Available", type_ = "integer", json_path = ".status.available"),
+    printcolumn(name = "Provisioning", type_ = "integer", json_path = ".status.provisioning"),
+    printcolumn(name = "Claimed", type_ = "integer", json_path = ".status.claimed")
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(transform = schema::rule(
+    "self.warmReplicas <= self.maxReplicas",
+    "warmReplicas must not exceed maxReplicas",
+))]
+pub struct VirtualMachinePoolSpec {
+    /// What each member is made from.
+    pub template: MemberTemplate,
+    /// How many ready, unclaimed members to keep.
+    pub warm_replicas: u32,
+    /// The most members there may be, claimed ones included.
+    pub max_replicas: u32,
+    /// The most members that may be starting at once.
+    #[serde(default = "default_max_surge")]
+    #[schemars(range(min = 1))]
+    pub max_surge: u32,
+    /// The condition that makes a member ready to claim.
+    pub readiness: PoolReadiness,
+    /// A member that is not ready after this long is deleted.
+    #[serde(default = "default_provisioning_timeout")]
+    #[schemars(range(min = 1))]
+    pub provisioning_timeout_seconds: u32,
+    /// A member that stays unclaimed this long is replaced. By default, never.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub max_idle_seconds: Option<u32>,
+    /// Whether unclaimed members are replaced when their image changes.
+    #[serde(default = "default_recycle")]
+    pub recycle_on_image_change: bool,
+    /// Static addresses to hand to members.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub addressing: Option<Addressing>,
+}
+
+fn default_max_surge() -> u32 {
+    2
+}
+
+fn default_provisioning_timeout() -> u32 {
+    1800
+}
+
+fn default_recycle() -> bool {
+    true
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum PoolReadiness {
+    GuestReady,
+    InfrastructureReady,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MemberTemplate {
+    /// Labels for each member.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// Annotations for each member.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    #[schemars(extend("additionalProperties" = {"type": "string", "maxLength": 262_144}))]
+    pub annotations: Labels,
+    /// Each member's spec.
+    pub spec: VirtualMachineSpec,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Addressing {
+    /// The interface of the class that gets the address.
+    #[schemars(transform = schema::device_name)]
+    pub interface: String,
+    /// The first address.
+    #[schemars(transform = schema::ip_address)]
+    pub range_start: String,
+    /// The last address. An address is free again only once its VM is gone, so leave spares.
+    #[schemars(transform = schema::ip_address)]
+    pub range_end: String,
+    /// The length of the subnet's prefix.
+    #[schemars(range(max = 32))]
+    pub prefix: u8,
+    #[serde(flatten)]
+    pub subnet: Subnet,
+}
+
+/// The pool's members, counted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VirtualMachinePoolStatus {
+    /// All members that are not being deleted.
+    #[serde(default)]
+    pub replicas: u32,
+    /// Members that can be claimed now.
+    #[serde(default)]
+    pub available: u32,
+    /// Members that are starting.
+    #[serde(default)]
+    pub provisioning: u32,
+    /// Members that are claimed.
+    #[serde(default)]
+    pub claimed: u32,
+    /// The revision of the image that new members get.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_revision: Option<String>,
+    /// The pool's conditions.
+    #[serde(default, skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+    /// The `metadata.generation` that this status describes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+}

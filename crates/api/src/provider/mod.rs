@@ -1,0 +1,143 @@
+//! Provider.
+
+mod capabilities;
+mod status;
+
+use kube::{CustomResource, ResourceExt};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::capabilities::*;
+pub use self::status::*;
+use crate::common::{KeyRef, NameRef, is_default};
+use crate::names::{BACKENDS, annotation};
+use crate::provider_class::ProviderClass;
+use crate::schema;
+
+/// How to reach the backend, and what it offers.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "banlieue.io",
+    version = "v1alpha1",
+    kind = "Provider",
+    namespaced,
+    shortname = "prov",
+    status = "ProviderStatus",
+    doc = "A libvirt host, Proxmox cluster or vCenter that runs the VMs of its namespace.",
+    printcolumn(name = "Class", type_ = "string", json_path = ".spec.providerClassRef.name"),
+    printcolumn(
+        name = "Endpoint",
+        type_ = "string",
+        json_path = ".spec.connection.endpoint",
+        priority = "1"
+    ),
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].status"
+    )
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ProviderSpec {
+    /// The ProviderClass. The names `libvirt`, `proxmox` and `vsphere` work without one. It cannot be changed.
+    #[schemars(transform = schema::rule("self == oldSelf", "cannot be changed; make another Provider"))]
+    pub provider_class_ref: NameRef,
+    /// Where the backend is, and how to log in.
+    pub connection: Connection,
+    /// The storage classes, network classes and features on offer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub capabilities: Capabilities,
+    /// Names for vSphere failure domains, in place of the generated ones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(transform = schema::keyed_by(&["datacenter", "cluster"]))]
+    pub failure_domain_name_overrides: Vec<NameOverride>,
+    /// While true, nothing is done on the backend and no VM is placed there.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub paused: bool,
+    /// Imports images through a vSphere Content Library.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub use_content_library: bool,
+    /// Settings for a libvirt host.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub libvirt: LibvirtSettings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Connection {
+    /// The backend's URL, such as `qemu+ssh://USER@HOST/system`.
+    #[schemars(transform = schema::endpoint)]
+    pub endpoint: String,
+    /// The Secret in the Provider's namespace to log in with, where the endpoint needs one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub credentials_ref: Option<NameRef>,
+    /// The CAs that sign the endpoint's certificate. By default, the system's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca_bundle: Option<CaBundle>,
+    /// Accepts any certificate from Proxmox or vSphere. libvirt's is always checked.
+    #[serde(default, rename = "insecureSkipTLSVerify", skip_serializing_if = "is_default")]
+    pub insecure_skip_tls_verify: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(transform = schema::rule(
+    "[has(self.inline), has(self.configMapRef), has(self.secretRef)].exists_one(given, given)",
+    "set exactly one of inline, configMapRef and secretRef",
+))]
+pub struct CaBundle {
+    /// The certificates, as PEM.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 524_288))]
+    pub inline: Option<String>,
+    /// A ConfigMap in the Provider's namespace. The default key is `ca.crt`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_map_ref: Option<KeyRef>,
+    /// A Secret in the Provider's namespace. The default key is `ca.crt`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_ref: Option<KeyRef>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NameOverride {
+    #[serde(flatten)]
+    pub zone: Zone,
+    /// The failure domain's name.
+    #[schemars(length(min = 1, max = 253))]
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LibvirtSettings {
+    /// How new VMs run. Unset means `kvm` if the host offers it. `qemu` forces emulation, for nested hosts whose KVM does not work.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub domain_type: Option<DomainType>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum DomainType {
+    Kvm,
+    Qemu,
+}
+
+impl Provider {
+    /// The backend, given the ProviderClass that this Provider names, if there is one.
+    pub fn backend<'a>(&'a self, class: Option<&'a ProviderClass>) -> Option<&'a str> {
+        let name = self.spec.provider_class_ref.name.as_str();
+        class.map(|class| class.spec.backend.as_str()).or(BACKENDS.contains(&name).then_some(name))
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.spec.paused || self.annotations().contains_key(annotation::CLUSTER_API_PAUSED)
+    }
+
+    pub fn logs_in_with(&self, secret: &str) -> bool {
+        self.spec.connection.credentials_ref.as_ref().is_some_and(|named| named.name == secret)
+    }
+
+    pub fn failure_domains(&self) -> &[FailureDomain] {
+        self.status.as_ref().map_or(&[], |status| &status.failure_domains)
+    }
+}

@@ -1,0 +1,83 @@
+//! What a provider found on its backend.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::common::{Architecture, Firmware, Labels};
+use crate::condition::Conditions;
+use crate::schema;
+
+/// The most VMs that `unclaimedVMs` lists.
+pub const UNCLAIMED_LIMIT: usize = 2048;
+
+/// What was found on the backend.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ProviderStatus {
+    /// `Ready`, `ProviderReachable` and `Paused`.
+    #[serde(default, skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+    /// The places where VMs can run. They stay listed while the backend is unreachable.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1024), transform = schema::keyed_by(&["name"]))]
+    pub failure_domains: Vec<FailureDomain>,
+    /// The names of this namespace's VMs that are on the backend and have no machine. A new VirtualMachine of such a name is placed nowhere else.
+    #[serde(default, rename = "unclaimedVMs", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = UNCLAIMED_LIMIT))]
+    pub unclaimed_vms: Vec<String>,
+    /// The `metadata.generation` that this status describes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The Deployment that the operator runs for this Provider.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workload: Option<Workload>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct FailureDomain {
+    /// The failure domain's name.
+    pub name: String,
+    /// What selectors and topology keys match. `name` is always among them.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+    /// What can be used there.
+    #[serde(default, skip_serializing_if = "crate::common::is_default")]
+    pub attributes: Attributes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Attributes {
+    /// The Provider's storage classes that work there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub available_storage_classes: Vec<String>,
+    /// The Provider's network classes that work there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub available_network_classes: Vec<String>,
+    /// The Provider's features that work there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub features: Vec<String>,
+    /// The guest architectures that run there. None listed means any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub architectures: Vec<Architecture>,
+    /// The firmware that is installed there. None listed means any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub firmware: Vec<Firmware>,
+    /// Facts in the backend's own terms.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub raw: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Workload {
+    /// The Deployment's name.
+    pub deployment_name: String,
+    /// The Deployment's namespace.
+    pub namespace: String,
+    /// How many of its pods are ready. With none, the rest of this status may be out of date.
+    pub ready_replicas: u32,
+    /// The Provider's `metadata.generation` that the Deployment was made from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+}

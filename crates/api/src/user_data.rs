@@ -1,0 +1,174 @@
+//! Turns the bytes that users store into text that guests accept.
+
+use std::io::Read;
+
+use crate::common::StaticAddress;
+use crate::condition::{Problem, Reason};
+
+/// The most user data that a VM takes, in bytes, after unpacking and substitution.
+pub const LIMIT: usize = 512 * 1024;
+
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+/// Unpacks gzip, and gives UTF-8 with LF line ends and no byte-order mark.
+/// No error quotes the content.
+pub fn decode(stored: &[u8]) -> Result<String, Problem> {
+    let mut unpacked = Vec::new();
+    let bytes = if stored.starts_with(&GZIP_MAGIC) {
+        // UTF-16 with CRLF may shrink to a quarter.
+        let most = 4 * LIMIT + 2;
+        flate2::read::MultiGzDecoder::new(stored)
+            .take(most as u64 + 1)
+            .read_to_end(&mut unpacked)
+            .map_err(|error| invalid(format!("is damaged gzip ({error}); store it again")))?;
+        if unpacked.len() > most {
+            return Err(too_large());
+        }
+        &unpacked
+    } else {
+        stored
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => utf8(bytes)?,
+    };
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    within_limit(if text.contains('\n') { text } else { text.replace('\r', "\n") })
+}
+
+/// Replaces the seven placeholders. Any other `${...}` stays as written.
+pub fn substitute(
+    text: &str,
+    name: &str,
+    address: Option<&StaticAddress>,
+) -> Result<String, Problem> {
+    let subnet = address.map(|address| address.subnet.clone()).unwrap_or_default();
+    let domain = subnet.domain.unwrap_or_default();
+    let values = [
+        ("${VM_NAME}", name.into()),
+        ("${FQDN}", fqdn(name, &domain)),
+        ("${IP}", address.map(|address| address.address.clone()).unwrap_or_default()),
+        ("${PREFIX}", address.map(|address| address.prefix.to_string()).unwrap_or_default()),
+        ("${GATEWAY}", subnet.gateway.unwrap_or_default()),
+        ("${DNS}", subnet.nameservers.join(",")),
+        ("${DOMAIN}", domain),
+    ];
+    // The schema keeps `$` out of every value, so one replacement cannot feed the next.
+    values
+        .iter()
+        .try_fold(text.to_owned(), |text, (token, value)| within_limit(text.replace(token, value)))
+}
+
+/// `<name>.<domain>`, unless the name already ends that way.
+pub fn fqdn(name: &str, domain: &str) -> String {
+    let suffix = format!(".{domain}");
+    let qualified = name.to_lowercase().ends_with(&suffix.to_lowercase());
+    if qualified { name.into() } else { format!("{name}{suffix}") }
+}
+
+fn utf8(bytes: &[u8]) -> Result<String, Problem> {
+    let bad_byte = match std::str::from_utf8(bytes) {
+        Ok(text) => match text.find('\0') {
+            None => return Ok(text.into()),
+            Some(position) => position,
+        },
+        Err(error) => error.valid_up_to(),
+    };
+    let line = 1 + bytes[..bad_byte].iter().filter(|byte| **byte == b'\n').count();
+    Err(invalid(format!("is not UTF-8 text at line {line}; save it as UTF-8")))
+}
+
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Problem> {
+    let (pairs, rest) = bytes.as_chunks();
+    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+    let text = String::from_utf16(&units).ok().filter(|_| rest.is_empty());
+    text.ok_or_else(|| invalid("is damaged UTF-16; save it as UTF-8".into()))
+}
+
+fn within_limit(text: String) -> Result<String, Problem> {
+    if text.len() <= LIMIT { Ok(text) } else { Err(too_large()) }
+}
+
+fn too_large() -> Problem {
+    let limit = LIMIT / 1024;
+    invalid(format!("is over the limit of {limit} KiB; have the guest download large files"))
+}
+
+fn invalid(what: String) -> Problem {
+    Problem::new(Reason::UserDataInvalid, format!("the user data {what}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::common::Subnet;
+
+    const TEXT: &str = "#cloud-config\nmotd: héllo 世界\n";
+
+    fn gzip(bytes: &[u8]) -> Vec<u8> {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        encoder.write_all(bytes).unwrap();
+        encoder.finish().unwrap()
+    }
+
+    #[test]
+    fn every_way_of_saving_a_file_gives_the_same_text() {
+        let windows = format!("\u{feff}{}", TEXT.replace('\n', "\r\n"));
+        let forms = [
+            TEXT.as_bytes().to_vec(),
+            TEXT.replace('\n', "\r").into_bytes(),
+            windows.clone().into_bytes(),
+            windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            gzip(windows.as_bytes()),
+        ];
+        for form in forms {
+            assert_eq!(decode(&form).unwrap(), TEXT);
+        }
+    }
+
+    #[test]
+    fn what_is_not_text_is_refused_without_being_quoted() {
+        let cases: [(&[u8], &str); 4] = [
+            (b"secret\ncaf\xe9", "not UTF-8 text at line 2"),
+            (b"s\0e\0c\0", "not UTF-8 text at line 1"),
+            (b"\xff\xfes", "damaged UTF-16"),
+            (&gzip(b"secret secret")[..14], "damaged gzip"),
+        ];
+        for (bytes, expected) in cases {
+            let message = decode(bytes).unwrap_err().message;
+            assert!(message.contains(expected) && !message.contains("secret"), "{message}");
+        }
+    }
+
+    #[test]
+    fn the_limit_applies_after_unpacking_and_after_substitution() {
+        assert!(decode(&vec![b'a'; LIMIT]).is_ok());
+        assert_eq!(decode(&vec![b'a'; LIMIT + 1]), Err(too_large()));
+        assert_eq!(decode(&gzip(&vec![b'a'; 8 * LIMIT])), Err(too_large()));
+        assert_eq!(
+            substitute(&"${VM_NAME}".repeat(3000), &"n".repeat(253), None),
+            Err(too_large())
+        );
+    }
+
+    #[test]
+    fn only_the_seven_placeholders_are_replaced() {
+        let text = "${VM_NAME} ${FQDN} ${IP}/${PREFIX} ${GATEWAY} ${DNS} ${DOMAIN} ${HOME} $IP";
+        let subnet = Subnet {
+            gateway: Some("10.0.0.1".into()),
+            nameservers: vec!["10.0.0.2".into(), "10.0.0.3".into()],
+            domain: Some("lab.test".into()),
+        };
+        let address = StaticAddress { address: "10.0.0.9".into(), prefix: 24, subnet };
+        assert_eq!(
+            substitute(text, "db", Some(&address)).unwrap(),
+            "db db.lab.test 10.0.0.9/24 10.0.0.1 10.0.0.2,10.0.0.3 lab.test ${HOME} $IP"
+        );
+        assert_eq!(substitute(text, "db", None).unwrap(), "db db. /    ${HOME} $IP");
+        assert_eq!(fqdn("db.lab.test", "LAB.test"), "db.lab.test");
+    }
+}

@@ -1,0 +1,233 @@
+//! VirtualMachine.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::common::{
+    Address, Initialization, KeyRef, NameRef, PowerState, StaticAddress, TypedRef, is_default,
+};
+use crate::condition::Conditions;
+use crate::schema;
+use crate::selector::Selector;
+
+/// The VM that is wanted.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "banlieue.io",
+    version = "v1alpha1",
+    kind = "VirtualMachine",
+    namespaced,
+    shortname = "vm",
+    status = "VirtualMachineStatus",
+    doc = "A virtual machine, run by one of the Providers in its namespace.",
+    printcolumn(name = "Class", type_ = "string", json_path = ".spec.classRef.name"),
+    printcolumn(name = "Image", type_ = "string", json_path = ".spec.imageRef.name"),
+    printcolumn(name = "Provider", type_ = "string", json_path = ".status.scheduled.providerName"),
+    printcolumn(
+        name = "FailureDomain",
+        type_ = "string",
+        json_path = ".status.scheduled.failureDomain",
+        priority = "1"
+    ),
+    printcolumn(name = "Power", type_ = "string", json_path = ".status.observedPowerState"),
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].status"
+    ),
+    printcolumn(name = "Address", type_ = "string", json_path = ".status.addresses[0].address"),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].reason",
+        priority = "1"
+    )
+)]
+#[serde(rename_all = "camelCase")]
+pub struct VirtualMachineSpec {
+    /// The VMClass that gives the VM its size.
+    pub class_ref: NameRef,
+    /// The VMImage to boot. It cannot be changed.
+    pub image_ref: NameRef,
+    /// The power state to keep the VM in.
+    #[serde(default)]
+    pub desired_power_state: PowerState,
+    /// The vSphere folder for the VM.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub folder: Option<String>,
+    /// Sizes that replace the class's for this VM.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hardware_override: HardwareOverride,
+    /// Static addresses for interfaces of the class. The first fills the placeholders in user data.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), transform = schema::unique_names)]
+    pub network_overrides: Vec<NetworkOverride>,
+    /// Whether the VM may move when its place no longer fits. No policy destroys a disk.
+    #[serde(default)]
+    pub migration_policy: MigrationPolicy,
+    /// While true, nothing is done to the VM, and its deletion waits.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub paused: bool,
+    /// Where the VM may run. By default, anywhere in its namespace.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub placement: PlacementRules,
+    /// What the guest is given at its first boot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user_data: Option<UserDataSource>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum MigrationPolicy {
+    #[default]
+    Automatic,
+    Manual,
+    Never,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HardwareOverride {
+    /// The number of virtual CPUs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 256))]
+    pub cpus: Option<u32>,
+    /// Memory in MiB.
+    #[serde(default, rename = "memoryMiB", skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 128, max = 4_194_304))]
+    pub memory_mib: Option<u32>,
+    /// Larger sizes for disks of the class.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32), transform = schema::unique_names)]
+    pub disk_overrides: Vec<DiskOverride>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DiskOverride {
+    /// The disk's name in the class.
+    #[schemars(transform = schema::device_name)]
+    pub name: String,
+    /// The size in GiB: no less than the class's.
+    #[serde(rename = "sizeGiB")]
+    #[schemars(range(min = 1, max = 65_536))]
+    pub size_gib: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NetworkOverride {
+    /// The interface's name in the class.
+    #[schemars(transform = schema::device_name)]
+    pub name: String,
+    /// The address. What it leaves out comes from the class, then from the Provider's subnet.
+    #[serde(rename = "static")]
+    pub fixed: StaticAddress,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PlacementRules {
+    /// Picks Providers by their labels.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub provider_selector: Selector,
+    /// Picks failure domains by their labels.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failure_domain_selector: Selector,
+    /// Keeps the VM apart from others in its namespace.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub anti_affinity: Vec<AntiAffinity>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AntiAffinity {
+    /// The VMs to stay away from.
+    pub label_selector: Selector,
+    /// The failure domain label whose value must differ, such as `host`.
+    #[schemars(length(min = 1, max = 317))]
+    pub topology_key: String,
+    /// Whether the rule must hold, or is only tried.
+    #[serde(default)]
+    pub mode: AffinityMode,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum AffinityMode {
+    #[default]
+    Required,
+    Preferred,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(transform = schema::rule(
+    "has(self.secretRef) != has(self.configMapRef)",
+    "set exactly one of secretRef and configMapRef",
+))]
+pub struct UserDataSource {
+    /// A Secret in the VM's namespace. The default key is `user-data`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_ref: Option<KeyRef>,
+    /// A ConfigMap in the VM's namespace. The default key is `user-data`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub config_map_ref: Option<KeyRef>,
+}
+
+/// Where the VM runs, and how it is doing.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VirtualMachineStatus {
+    /// The guest's addresses, in the order of its interfaces.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<Address>,
+    /// `Ready`, `Scheduled`, `PlacementValid`, `InfrastructureReady`, `GuestReady`, `Synced` and `Paused`.
+    #[serde(default, skip_serializing_if = "Conditions::is_empty")]
+    pub conditions: Conditions,
+    /// The machine that stands for the VM on its backend.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub infrastructure_ref: Option<TypedRef>,
+    /// Whether the VM has been made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub initialization: Option<Initialization>,
+    /// The `metadata.generation` that this status describes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The power state last seen on the backend.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_power_state: Option<PowerState>,
+    /// The placement, once there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scheduled: Option<Scheduled>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Scheduled {
+    /// The Provider.
+    pub provider_name: String,
+    /// The Provider's class.
+    pub provider_class: String,
+    /// The failure domain.
+    pub failure_domain: String,
+    /// What each storage class stands for there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resolved_storage: Vec<ResolvedClass>,
+    /// What each network class stands for there.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resolved_networks: Vec<ResolvedClass>,
+    /// When the VM was placed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scheduled_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ResolvedClass {
+    /// The name that the VMClass uses.
+    pub class_name: String,
+    /// The name that the backend uses.
+    pub backend_id: String,
+}

@@ -45,7 +45,7 @@ names!(
         FirmwareUnsupported, TpmUnsupported, AntiAffinityUnsatisfied, ProviderUnschedulable,
         ProviderNotAlive, PlacementInvalid,
         // Running it.
-        Pending, InfrastructureNotReady, Provisioning, PowerChanging, NotApplied, GuestAnnounced,
+        Pending, Provisioning, PowerChanging, NotApplied, GuestAnnounced,
         GuestNotAnnounced, ProviderNotFound, BackendMissing, BackendBusy, BackendRefMissing,
         VMNameConflict, IdentityConflict, DuplicateMark, OutOfCapacity, ProvisionFailed,
         // Providers.

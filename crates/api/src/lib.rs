@@ -13,6 +13,7 @@ pub mod pin;
 pub mod pool;
 pub mod provider;
 pub mod provider_class;
+pub mod reference;
 mod schema;
 pub mod selector;
 pub mod user_data;

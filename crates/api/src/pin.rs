@@ -7,11 +7,12 @@ use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::blueprint::Image;
+use crate::blueprint::{Image, Machine};
 use crate::class::VMClassSpec;
 use crate::common::{Labels, Subnet, Target};
 use crate::identity::Identity;
 use crate::names::annotation;
+use crate::vm::VirtualMachine;
 
 /// With the VirtualMachine's spec and its user data, a pin is all that a machine is built from.
 #[derive(Clone, Debug, PartialEq)]
@@ -72,6 +73,31 @@ impl Pin {
 /// tell: a restore drops them.
 pub fn is_made_by_controller(machine: &impl ResourceExt) -> bool {
     machine.annotations().contains_key(annotation::PLACEMENT) && Identity::of(machine).is_some()
+}
+
+/// What shows that something may exist on the backend. A machine and its VirtualMachine each
+/// keep a copy, so that it survives the loss of either.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Traces {
+    pub intent: Option<String>,
+    pub provider_id: Option<String>,
+}
+
+impl Traces {
+    pub fn of_vm(vm: &VirtualMachine) -> Self {
+        let read = |key| vm.annotations().get(key).cloned();
+        Self { intent: read(annotation::INTENT), provider_id: read(annotation::PROVIDER_ID) }
+    }
+
+    pub fn of_machine(machine: &impl Machine) -> Self {
+        let intent = machine.annotations().get(annotation::INTENT).cloned();
+        Self { intent, provider_id: machine.settings().provider_id.clone() }
+    }
+
+    /// If so, creation never began, and deletion needs no backend.
+    pub fn is_empty(&self) -> bool {
+        self.intent.is_none() && self.provider_id.is_none()
+    }
 }
 
 fn read<T: DeserializeOwned>(object: &impl ResourceExt, key: &str) -> Option<T> {

@@ -1,14 +1,39 @@
 //! Turns the bytes that users store into text that guests accept.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 
 use crate::common::StaticAddress;
 use crate::condition::{Problem, Reason};
+use crate::names;
 
 /// The most user data that a VM takes, in bytes, after unpacking and substitution.
 pub const LIMIT: usize = 512 * 1024;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+/// The user data in a Secret or ConfigMap, whose `data` is `None` if it does not exist.
+pub fn from_object(
+    object: &str,
+    data: Option<&BTreeMap<String, Vec<u8>>>,
+    key: Option<&str>,
+) -> Result<String, Problem> {
+    let key = key.unwrap_or(names::key::USER_DATA);
+    let missing = |message| Problem::new(Reason::UserDataNotFound, message);
+    let data =
+        data.ok_or_else(|| missing(format!("waiting for {object}, which does not exist")))?;
+    let stored = data.get(key).ok_or_else(|| {
+        let keys: Vec<_> = data.keys().collect();
+        missing(format!("waiting for key {key} in {object}, whose keys are {keys:?}"))
+    })?;
+    decode(stored).map_err(|problem| Problem::new(problem.reason, format!("{object}: {problem}")))
+}
+
+pub fn credentials_refused(secret: &str) -> Problem {
+    invalid(format!(
+        "cannot come from Secret {secret}, which a Provider logs in with; use another Secret"
+    ))
+}
 
 /// Unpacks gzip, and gives UTF-8 with LF line ends and no byte-order mark.
 /// No error quotes the content.

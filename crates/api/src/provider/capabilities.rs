@@ -12,11 +12,11 @@ use crate::schema;
 pub struct Capabilities {
     /// What the storage classes of VMClasses stand for here.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 128), transform = schema::keyed_by(&["name"]))]
+    #[schemars(length(max = 64), transform = schema::keyed_by(&["name"]))]
     pub storage_classes: Vec<ClassMapping>,
     /// What the network classes of VMClasses stand for here.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 128), transform = schema::keyed_by(&["name"]))]
+    #[schemars(length(max = 64), transform = schema::keyed_by(&["name"]))]
     pub network_classes: Vec<NetworkMapping>,
     /// Features on offer, such as `efiSecureBoot`, `vtpm` and `nestedVirtualization`. One that the backend is seen to lack is not advertised.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -57,6 +57,10 @@ pub struct ProviderSpec {
     /// Imports images through a vSphere Content Library.
     #[serde(default, skip_serializing_if = "is_default")]
     pub use_content_library: bool,
+    /// How long a guest may take to shut down before its power is cut. Unset means 120.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(max = 86_400))]
+    pub shutdown_timeout_seconds: Option<u32>,
     /// Settings for a libvirt host.
     #[serde(default, skip_serializing_if = "is_default")]
     pub libvirt: LibvirtSettings,

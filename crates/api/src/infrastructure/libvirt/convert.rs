@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::blueprint::{Blueprint, Disk, Machine, Nic};
-use crate::common::Target;
+use crate::common::{OsFamily, Target};
 use crate::condition::{Problem, Reason};
 use crate::identity::shorten;
 
@@ -69,11 +69,13 @@ impl Machine for LibvirtMachine {
     fn from_blueprint(blueprint: &Blueprint) -> Result<Self, Problem> {
         let no_disk = || Problem::new(Reason::ProvisionFailed, "a machine needs at least one disk");
         let pool = pool_of(&blueprint.disks.first().ok_or_else(no_disk)?.storage)?;
+        // Windows has no virtio drivers of its own.
+        let is_windows = blueprint.settings.os_family == OsFamily::Windows;
         let disks = blueprint.disks.iter().map(|disk| {
             Ok(LibvirtDisk {
                 name: disk.name.clone(),
                 size_gib: disk.size_gib,
-                bus: Bus::default(),
+                bus: if is_windows { Bus::Sata } else { Bus::Virtio },
                 pool: Some(pool_of(&disk.storage)?).filter(|own| *own != pool).map(Into::into),
                 provisioning: disk.provisioning,
             })
@@ -84,7 +86,7 @@ impl Machine for LibvirtMachine {
                 source: NetworkSource::from_target(&nic.network)?,
                 ipam: nic.ipam.clone(),
                 mac_address: nic.mac_address.clone(),
-                model: None,
+                model: is_windows.then(|| "e1000e".into()),
                 mtu: nic.mtu,
             })
         });

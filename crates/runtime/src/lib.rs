@@ -1,0 +1,22 @@
+//! What all roles share: the client, leadership, health, metrics, watches and work queues.
+
+mod error;
+mod events;
+mod health;
+mod leader;
+pub mod logging;
+pub mod objects;
+mod options;
+mod queue;
+mod role;
+mod server;
+mod task;
+mod watch;
+
+pub use error::{Error, StartError};
+pub use events::Events;
+pub use options::{LogFormat, RoleOptions};
+pub use queue::{Next, Queue, Waker};
+pub use role::{Role, Scope};
+pub use task::Task;
+pub use watch::{Cache, Change, Watch, key};

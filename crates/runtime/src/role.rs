@@ -1,0 +1,162 @@
+//! A running role: its start, its surroundings and its end.
+
+use std::sync::Arc;
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Client, Config, Resource};
+use parking_lot::Mutex;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::{Metric, Registry};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::health::Health;
+use crate::leader::Election;
+use crate::queue::QueueMetrics;
+use crate::{Events, RoleOptions, StartError, logging, server};
+
+/// What a role serves when `--namespace` is not given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Cluster,
+    OwnNamespace,
+}
+
+#[derive(Clone)]
+pub struct Role {
+    pub client: Client,
+    pub events: Events,
+    /// The only namespace that is served, if not all are.
+    pub namespace: Option<String>,
+    /// Names this role in managed fields and Events.
+    pub field_manager: String,
+    pub(crate) identity: String,
+    pub(crate) health: Arc<Health>,
+    pub(crate) registry: Arc<Mutex<Registry>>,
+    pub(crate) queue_metrics: QueueMetrics,
+}
+
+impl Role {
+    /// Runs `work` while this replica leads, until a signal comes. `work` is then dropped wherever
+    /// it stands, so each of its steps must be safe to cut short.
+    pub async fn run<Work: Future<Output = ()>>(
+        name: &str,
+        lease: &str,
+        scope: Scope,
+        options: &RoleOptions,
+        work: impl FnOnce(Role) -> Work,
+    ) -> Result<(), StartError> {
+        logging::start(options)?;
+        let mut terminate = signal(SignalKind::terminate()).map_err(StartError::Signals)?;
+        let mut interrupt = signal(SignalKind::interrupt()).map_err(StartError::Signals)?;
+        let role = Self::new(name, scope, options).await?;
+        let starting = Arc::new("starting");
+        role.health.ready.add(&starting);
+        let _probes =
+            server::serve(&role, "--health-port", options.health_port, server::probes).await?;
+        let _metrics =
+            server::serve(&role, "--metrics-port", options.metrics_port, server::metrics).await?;
+        let leading = role.metric(
+            "leader",
+            "Whether this replica is the one that works",
+            Gauge::<i64>::default(),
+        );
+
+        let mut election = None;
+        let lead = async {
+            if !options.no_leader_elect {
+                let namespace =
+                    options.leader_election_namespace.as_ref().or(role.namespace.as_ref());
+                let namespace = namespace.map_or(role.client.default_namespace(), String::as_str);
+                let lease = options.leader_election_id.as_deref().unwrap_or(lease);
+                election = Some(Election::join(&role, namespace, lease).await?);
+            }
+            drop(starting);
+            if let Some(election) = &election {
+                election.win().await;
+            }
+            leading.set(1);
+            let work = work(role.clone());
+            match &election {
+                Some(election) => tokio::select! {
+                    biased;
+                    lost = election.hold() => return Err(lost),
+                    () = work => {}
+                },
+                None => work.await,
+            }
+            Ok(())
+        };
+        tokio::select! {
+            result = lead => result?,
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("stopping");
+        if let Some(election) = &election {
+            election.resign().await;
+        }
+        Ok(())
+    }
+
+    async fn new(name: &str, scope: Scope, options: &RoleOptions) -> Result<Self, StartError> {
+        let client =
+            connect(options).await.map_err(|error| StartError::Kubeconfig(error.to_string()))?;
+        let own = (scope == Scope::OwnNamespace).then(|| client.default_namespace().to_owned());
+        let identity = options.leader_election_identity.clone().unwrap_or_else(|| {
+            let host = std::env::var("HOSTNAME").unwrap_or_else(|_| name.into());
+            format!("{host}_{:08x}", fastrand::u32(..))
+        });
+        let field_manager = format!("banlieue.io/{name}");
+        let mut registry = Registry::with_prefix("banlieue");
+        Ok(Self {
+            events: Events::new(client.clone(), &field_manager, &identity),
+            namespace: options.namespace.clone().filter(|name| !name.is_empty()).or(own),
+            queue_metrics: QueueMetrics::register(&mut registry),
+            registry: Arc::new(Mutex::new(registry)),
+            health: Arc::default(),
+            client,
+            field_manager,
+            identity,
+        })
+    }
+
+    /// The objects of a kind in all the namespaces that this role serves.
+    pub fn served<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(&self) -> Api<K> {
+        match &self.namespace {
+            Some(namespace) => self.api(namespace),
+            None => Api::all(self.client.clone()),
+        }
+    }
+
+    pub fn api<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
+        &self,
+        namespace: &str,
+    ) -> Api<K> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+
+    pub fn cluster_api<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    /// Publishes `metric` as `banlieue_<name>`.
+    pub fn metric<M: Metric + Clone>(&self, name: &str, help: &str, metric: M) -> M {
+        self.registry.lock().register(name, help, metric.clone());
+        metric
+    }
+}
+
+async fn connect(options: &RoleOptions) -> Result<Client, Box<dyn std::error::Error>> {
+    let config = match &options.kubeconfig {
+        Some(path) => {
+            Config::from_custom_kubeconfig(
+                Kubeconfig::read_from(path)?,
+                &KubeConfigOptions::default(),
+            )
+            .await?
+        }
+        None => Config::infer().await?,
+    };
+    Ok(Client::try_from(config)?)
+}

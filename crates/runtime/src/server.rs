@@ -1,0 +1,88 @@
+//! The HTTP endpoints for probes and metrics.
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
+
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+
+use crate::{Role, StartError, Task};
+
+const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
+const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+type Reply = Response<Full<Bytes>>;
+
+pub(crate) async fn serve(
+    role: &Role,
+    flag: &'static str,
+    port: u16,
+    route: fn(&Role, &str) -> Reply,
+) -> Result<Task, StartError> {
+    let listener = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await {
+        Ok(listener) => Ok(listener),
+        Err(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await,
+    };
+    let listener = listener.map_err(|source| StartError::Listen { flag, port, source })?;
+    let port = listener.local_addr().map_or(port, |address| address.port());
+    tracing::info!(flag, port, "listening");
+
+    let role = role.clone();
+    Ok(Task::spawn(async move {
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                // Out of file descriptors, most likely.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let role = role.clone();
+            let service = service_fn(move |request| {
+                std::future::ready(Ok::<_, Infallible>(route(&role, request.uri().path())))
+            });
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .serve_connection(TokioIo::new(stream), service);
+            tokio::spawn(tokio::time::timeout(CONNECTION_DEADLINE, connection));
+        }
+    }))
+}
+
+pub(crate) fn probes(role: &Role, path: &str) -> Reply {
+    let faults = match path {
+        "/livez" => role.health.live.faults(),
+        "/readyz" => role.health.ready.faults(),
+        _ => return reply(StatusCode::NOT_FOUND, "try /livez or /readyz\n".into()),
+    };
+    if faults.is_empty() {
+        reply(StatusCode::OK, "ok\n".into())
+    } else {
+        reply(StatusCode::SERVICE_UNAVAILABLE, faults.join("\n") + "\n")
+    }
+}
+
+pub(crate) fn metrics(role: &Role, path: &str) -> Reply {
+    if path != "/metrics" {
+        return reply(StatusCode::NOT_FOUND, "try /metrics\n".into());
+    }
+    let mut text = String::new();
+    if let Err(error) = prometheus_client::encoding::text::encode(&mut text, &role.registry.lock())
+    {
+        return reply(StatusCode::INTERNAL_SERVER_ERROR, error.to_string());
+    }
+    let mut reply = reply(StatusCode::OK, text);
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(OPENMETRICS));
+    reply
+}
+
+fn reply(status: StatusCode, body: String) -> Reply {
+    let mut reply = Response::new(Full::from(body));
+    *reply.status_mut() = status;
+    reply
+}

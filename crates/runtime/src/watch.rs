@@ -1,0 +1,230 @@
+//! Watch caches that tell their listeners what changed.
+
+use std::collections::HashMap;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use kube::runtime::reflector::store::Writer;
+use kube::runtime::reflector::{ObjectRef, Store};
+use kube::runtime::watcher::{self, Event, watcher};
+use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::error::describe;
+use crate::health::Check;
+use crate::objects::Object;
+use crate::{Role, Task};
+
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+/// A watch that has resumed may have nothing to deliver, so silence this long counts as health.
+const FAULT_MEMORY: Duration = Duration::from_secs(12);
+
+/// The key of a namespaced object.
+pub fn key<K: Object>(namespace: &str, name: &str) -> ObjectRef<K> {
+    ObjectRef::new(name).within(namespace)
+}
+
+/// One object before and after. The cache already holds `new`.
+pub struct Change<'a, K> {
+    /// `new`, or `old` after a deletion.
+    pub object: &'a K,
+    pub old: Option<&'a K>,
+    pub new: Option<&'a K>,
+}
+
+impl<K: Object> Change<'_, K> {
+    /// Whether only the status differs.
+    pub fn is_status_only(&self) -> bool {
+        self.old.zip(self.new).is_some_and(|(old, new)| {
+            let (old, new) = (old.meta(), new.meta());
+            (&old.uid, old.generation, &old.deletion_timestamp)
+                == (&new.uid, new.generation, &new.deletion_timestamp)
+                && (&old.labels, &old.annotations) == (&new.labels, &new.annotations)
+                && (&old.finalizers, &old.owner_references)
+                    == (&new.finalizers, &new.owner_references)
+        })
+    }
+}
+
+type Listener<K> = Box<dyn Fn(&Change<'_, K>) + Send + Sync>;
+
+/// A watch that has not started, so that listeners can still be added.
+pub struct Watch<K: Object> {
+    api: Api<K>,
+    config: watcher::Config,
+    writer: Writer<K>,
+    listeners: Vec<Listener<K>>,
+}
+
+/// The objects of a running watch. The watch stops with the last clone.
+#[derive(Clone)]
+pub struct Cache<K: Object> {
+    store: Store<K>,
+    state: Arc<State>,
+    _task: Arc<Task>,
+}
+
+impl<K: Object> Watch<K> {
+    pub fn new(api: Api<K>) -> Self {
+        Self::filtered(api, watcher::Config::default())
+    }
+
+    /// Watches one object, which needs rights to that name only.
+    pub fn named(api: Api<K>, name: &str) -> Self {
+        Self::filtered(api, watcher::Config::default().fields(&format!("metadata.name={name}")))
+    }
+
+    pub fn filtered(api: Api<K>, config: watcher::Config) -> Self {
+        Self { api, config, writer: Writer::default(), listeners: Vec::new() }
+    }
+
+    /// The store that the watch will fill.
+    pub fn store(&self) -> Store<K> {
+        self.writer.as_reader()
+    }
+
+    /// `listener` hears of every change, also those that a broken connection hid. It must not block.
+    pub fn on_change(&mut self, listener: impl Fn(&Change<'_, K>) + Send + Sync + 'static) {
+        self.listeners.push(Box::new(listener));
+    }
+
+    pub fn start(mut self, role: &Role) -> Cache<K> {
+        let (store, api, config) = (self.store(), self.api.clone(), self.config.clone());
+        let (state, task) = follow(role, api, config, move |event| self.absorb(event));
+        Cache { store, state, _task: Arc::new(task) }
+    }
+
+    /// Passes events on and keeps nothing.
+    pub fn uncached(
+        role: &Role,
+        api: Api<K>,
+        listener: impl FnMut(Event<K>) + Send + 'static,
+    ) -> Task {
+        follow(role, api, watcher::Config::default(), listener).1
+    }
+
+    fn absorb(&mut self, mut event: Event<K>) {
+        if let Event::Apply(object) | Event::InitApply(object) = &mut event {
+            object.meta_mut().managed_fields = None;
+        }
+        let store = self.store();
+        let known = match &event {
+            Event::Apply(object) => store.get(&ObjectRef::from_obj(object)).into_iter().collect(),
+            Event::InitDone => store.state(),
+            _ => Vec::new(),
+        };
+        self.writer.apply_watcher_event(&event);
+        match &event {
+            Event::Apply(object) => self.tell(object, known.first().map(Arc::as_ref), Some(object)),
+            Event::Delete(object) => self.tell(object, Some(object), None),
+            Event::InitDone => {
+                let mut known: HashMap<_, _> =
+                    known.iter().map(|old| (ObjectRef::from_obj(&**old), &**old)).collect();
+                for new in store.state() {
+                    let old = known.remove(&ObjectRef::from_obj(&*new));
+                    if old.is_none_or(|old| old.resource_version() != new.resource_version()) {
+                        self.tell(&new, old, Some(&new));
+                    }
+                }
+                known.into_values().for_each(|old| self.tell(old, Some(old), None));
+            }
+            Event::Init | Event::InitApply(_) => {}
+        }
+    }
+
+    fn tell(&self, object: &K, old: Option<&K>, new: Option<&K>) {
+        self.listeners.iter().for_each(|listener| listener(&Change { object, old, new }));
+    }
+}
+
+impl<K: Object> Cache<K> {
+    /// Returns once the first list is in and the listeners have heard it.
+    pub async fn synced(&self) {
+        let _ = self.state.synced.subscribe().wait_for(|synced| *synced).await;
+    }
+
+    /// Why the cache is empty or may be out of date.
+    pub fn fault(&self) -> Option<String> {
+        self.state.fault()
+    }
+}
+
+impl<K: Object> Deref for Cache<K> {
+    type Target = Store<K>;
+
+    fn deref(&self) -> &Store<K> {
+        &self.store
+    }
+}
+
+struct State {
+    plural: String,
+    synced: watch::Sender<bool>,
+    last_failure: Mutex<Option<(Instant, String)>>,
+}
+
+impl Check for State {
+    fn fault(&self) -> Option<String> {
+        match &*self.last_failure.lock() {
+            Some((at, cause)) if at.elapsed() < FAULT_MEMORY => {
+                Some(format!("cannot watch {}: {cause}", self.plural))
+            }
+            _ => (!*self.synced.borrow()).then(|| format!("still listing {}", self.plural)),
+        }
+    }
+}
+
+fn follow<K: Object>(
+    role: &Role,
+    api: Api<K>,
+    config: watcher::Config,
+    mut absorb: impl FnMut(Event<K>) + Send + 'static,
+) -> (Arc<State>, Task) {
+    let plural = K::plural(&()).into_owned();
+    let state = Arc::new(State {
+        plural,
+        synced: watch::Sender::new(false),
+        last_failure: Mutex::default(),
+    });
+    role.health.ready.add(&state);
+    let shared = state.clone();
+    let task = Task::spawn(async move {
+        let mut events = watcher(api, config).boxed();
+        let mut failures = 0;
+        while let Some(event) = events.next().await {
+            match event {
+                // This comes before the list is even tried, so it proves nothing.
+                Ok(Event::Init) => absorb(Event::Init),
+                Ok(event) => {
+                    let listed = matches!(event, Event::InitDone);
+                    absorb(event);
+                    (failures, *state.last_failure.lock()) = (0, None);
+                    state
+                        .synced
+                        .send_if_modified(|synced| listed && !std::mem::replace(synced, true));
+                }
+                // The watcher lists again when its version has expired.
+                Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
+                Err(error) => {
+                    let cause = match &error {
+                        watcher::Error::InitialListFailed(error)
+                        | watcher::Error::WatchStartFailed(error) => describe(error),
+                        other => other.to_string(),
+                    };
+                    tracing::warn!(
+                        resource = state.plural,
+                        cause,
+                        "cannot watch; check the CRDs and this role's rights"
+                    );
+                    *state.last_failure.lock() = Some((Instant::now(), cause));
+                    failures += 1;
+                    tokio::time::sleep(crate::queue::back_off(failures, LONGEST_RETRY)).await;
+                }
+            }
+        }
+    });
+    (shared, task)
+}

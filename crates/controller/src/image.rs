@@ -1,0 +1,55 @@
+//! Sums up the rows that providers write on a VMImage.
+
+use std::sync::Arc;
+
+use banlieue_api::condition::{ConditionType, Conditions, Reason, Status};
+use banlieue_api::image::{ProviderRow, VMImage};
+use banlieue_api::names::image_row_manager;
+use banlieue_runtime::{Error, Next, key};
+use serde_json::json;
+
+use crate::context::Context;
+
+pub async fn reconcile(image: Arc<VMImage>, context: Arc<Context>) -> Result<Next, Error> {
+    let role = &context.role;
+    let api = role.cluster_api::<VMImage>();
+    let is_abandoned = |row: &&ProviderRow| {
+        let served =
+            role.namespace.as_ref().is_none_or(|namespace| *namespace == row.provider_namespace);
+        served && context.providers.get(&key(&row.provider_namespace, &row.provider_name)).is_none()
+    };
+    let (abandoned, rows): (Vec<_>, Vec<_>) = image.rows().iter().partition(is_abandoned);
+    for row in abandoned {
+        let manager = image_row_manager(&row.provider_namespace, &row.provider_name);
+        role.apply_status(&api, &image, &manager, json!({})).await?;
+    }
+
+    let old = image.status.as_ref().map(|status| status.conditions.clone()).unwrap_or_default();
+    let mut conditions = old.clone();
+    summarise(&mut conditions, &image, &rows);
+    conditions.stamp(image.metadata.generation);
+    if conditions != old {
+        let status =
+            json!({"conditions": conditions, "observedGeneration": image.metadata.generation});
+        role.apply_status(&api, &image, &role.field_manager, status).await?;
+    }
+    Ok(Next::OnChange)
+}
+
+fn summarise(conditions: &mut Conditions, image: &VMImage, rows: &[&ProviderRow]) {
+    let ready = ConditionType::Ready;
+    match rows.iter().find(|row| !row.ready || !image.is_current(row)) {
+        None if rows.is_empty() => {
+            let message = "no Provider of a class in spec.sources has reported on this image";
+            conditions.set(ready, Status::Unknown, Reason::NoProviders.as_str(), message);
+        }
+        None => conditions.judge(ready, None),
+        Some(row) => {
+            let reason = row.reason.as_deref().unwrap_or(Reason::NotReady.as_str());
+            let detail = row.message.as_deref().unwrap_or("has yet to check the image");
+            let message =
+                format!("Provider {}/{}: {detail}", row.provider_namespace, row.provider_name);
+            conditions.set(ready, Status::False, reason, &message);
+        }
+    }
+}

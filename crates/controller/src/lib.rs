@@ -1,0 +1,15 @@
+//! The `controller` role: places VirtualMachines, keeps their machines and mirrors their status.
+//! It never talks to a backend and never reads credentials.
+
+mod context;
+mod image;
+mod in_use;
+mod machines;
+mod metrics;
+mod placements;
+mod release;
+mod sources;
+mod vm;
+mod wiring;
+
+pub use wiring::Controller;

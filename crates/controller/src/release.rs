@@ -1,0 +1,62 @@
+//! Lets go of a VirtualMachine's machine that was deleted without leave to destroy its VM.
+//!
+//! The provider cannot decide this. When a namespace is deleted, a machine may be deleted a moment
+//! before its VirtualMachine, and letting it go then would strand the VM.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::identity::Identity;
+use banlieue_api::names::{annotation, finalizer};
+use banlieue_api::pin::{Traces, is_made_by_controller};
+use banlieue_api::vm::VirtualMachine;
+use banlieue_runtime::objects::{has_finalizer, if_found, is_deleting};
+use banlieue_runtime::{Error, Next, Role};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::ResourceExt;
+
+use crate::context::Context;
+
+/// A change to the VirtualMachine ends the wait sooner.
+const RECHECK: Duration = Duration::from_secs(30);
+
+pub async fn reconcile<M: Machine>(machine: Arc<M>, context: Arc<Context>) -> Result<Next, Error> {
+    let (machine, role) = (&*machine, &context.role);
+    let Some(identity) = Identity::of(machine) else { return Ok(Next::OnChange) };
+    if !is_deleting(machine)
+        || !has_finalizer(machine, M::FINALIZER)
+        || !is_made_by_controller(machine)
+    {
+        return Ok(Next::OnChange);
+    }
+    let traces = Traces::of_machine(machine);
+    if !traces.is_empty() && !machine.annotations().contains_key(annotation::DELETE_FOR_MOVE) {
+        if identity.is_doomed_by(machine) {
+            return Ok(Next::OnChange);
+        }
+        if is_still_needed(role, &identity, &traces).await? && !role.is_uninstalling::<M>().await? {
+            return Ok(Next::After(RECHECK));
+        }
+    }
+    role.set_finalizer(&role.api::<M>(&identity.namespace), machine, M::FINALIZER, false).await?;
+    Ok(Next::OnChange)
+}
+
+async fn is_still_needed(role: &Role, identity: &Identity, traces: &Traces) -> Result<bool, Error> {
+    let vms = role.api::<VirtualMachine>(&identity.namespace);
+    let Some(vm) = if_found(vms.get(&identity.name).await)? else { return Ok(false) };
+    if is_deleting(&vm) {
+        return Ok(has_finalizer(&vm, finalizer::VIRTUAL_MACHINE));
+    }
+    // The machine's successor is made from what the VirtualMachine remembers.
+    let remembered = Traces::of_vm(&vm);
+    let forgets_id = traces.provider_id.is_some() && remembered.provider_id != traces.provider_id;
+    if Identity::of(&vm).as_ref() != Some(identity)
+        || remembered.intent != traces.intent
+        || forgets_id
+    {
+        return Ok(true);
+    }
+    Ok(is_deleting(&role.cluster_api::<Namespace>().get_metadata(&identity.namespace).await?))
+}

@@ -1,0 +1,231 @@
+//! A VM's spec and its pin in, the machine that is wanted out. Pure.
+
+use banlieue_api::blueprint::{Blueprint, Disk, Nic};
+use banlieue_api::class::ClassInterface;
+use banlieue_api::common::{Ipam, NameRef, StaticAddress};
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::identity::shorten;
+use banlieue_api::infrastructure::machine::MachineSettings;
+use banlieue_api::names::{annotation, feature, label};
+use banlieue_api::pin::{Pin, Traces};
+use banlieue_api::vm::{VirtualMachine, VirtualMachineSpec};
+use kube::api::ObjectMeta;
+use kube::{Resource, ResourceExt};
+
+/// The machine, without user data. Overrides that match nothing in the class are passed over;
+/// `resolve` reports them.
+pub fn blueprint(
+    spec: &VirtualMachineSpec,
+    pin: &Pin,
+    traces: &Traces,
+    backend_name: String,
+) -> Blueprint {
+    let (class, placement, overrides) = (&pin.class.spec, &pin.placement, &spec.hardware_override);
+    let disks = class.hardware.disks.iter().map(|disk| {
+        let wanted = overrides.disk_overrides.iter().find(|wanted| wanted.name == disk.name);
+        Disk {
+            name: disk.name.clone(),
+            size_gib: wanted.map_or(disk.size_gib, |wanted| wanted.size_gib),
+            provisioning: disk.provisioning,
+            storage: placement.storage.get(&disk.storage_class).cloned().unwrap_or_default(),
+        }
+    });
+    let nics = class.network.interfaces.iter().map(|interface| {
+        let fixed = static_address(spec, pin, interface);
+        Nic {
+            name: interface.name.clone(),
+            network: placement
+                .networks
+                .get(&interface.network_class)
+                .map(|network| network.target.clone())
+                .unwrap_or_default(),
+            mac_address: None,
+            mtu: interface.mtu,
+            ipam: Ipam { pool: interface.ipam.pool.clone().filter(|_| fixed.is_none()), fixed },
+        }
+    });
+    let settings = MachineSettings {
+        provider_ref: NameRef { name: placement.provider.clone() },
+        provider_id: traces.provider_id.clone(),
+        failure_domain: Some(placement.failure_domain.clone()),
+        memory_mib: overrides.memory_mib.unwrap_or(class.hardware.memory_mib),
+        firmware: class.firmware,
+        tpm_enabled: class.tpm_enabled,
+        desired_power_state: spec.desired_power_state,
+        architecture: Some(placement.image.architecture),
+        os_family: placement.image.os_family,
+        guest_agent: placement.image.guest_agent,
+        user_data: None,
+        user_data_secret_ref: None,
+    };
+    Blueprint {
+        settings,
+        backend_name,
+        cpus: overrides.cpus.unwrap_or(class.hardware.cpus),
+        image: placement.image.reference.clone(),
+        installs: placement.image.installs,
+        disks: disks.collect(),
+        nics: nics.collect(),
+    }
+}
+
+fn static_address(
+    spec: &VirtualMachineSpec,
+    pin: &Pin,
+    interface: &ClassInterface,
+) -> Option<StaticAddress> {
+    let mut address =
+        spec.network_overrides.iter().find(|wanted| wanted.name == interface.name)?.fixed.clone();
+    let of_class = interface.ipam.fixed.as_ref().map(|shared| &shared.subnet);
+    let of_provider =
+        pin.placement.networks.get(&interface.network_class).map(|network| &network.subnet);
+    for fallback in of_class.into_iter().chain(of_provider) {
+        let mut fallback = fallback.clone();
+        fallback.gateway.take_if(|gateway| gateway.contains(':') != address.is_ipv6());
+        address.subnet = address.subnet.or(&fallback);
+    }
+    Some(address)
+}
+
+/// The address that fills the placeholders in user data.
+pub fn first_address<'a>(
+    spec: &VirtualMachineSpec,
+    blueprint: &'a Blueprint,
+) -> Option<&'a StaticAddress> {
+    let first = spec.network_overrides.first()?;
+    blueprint.nics.iter().find(|nic| nic.name == first.name)?.ipam.fixed.as_ref()
+}
+
+/// The machine's metadata: `existing`, if there is one, with our parts put right.
+pub fn metadata(
+    vm: &VirtualMachine,
+    pin: &Pin,
+    traces: &Traces,
+    finalizer: &str,
+    existing: Option<&ObjectMeta>,
+) -> ObjectMeta {
+    let mut meta = existing.cloned().unwrap_or_default();
+    (meta.namespace, meta.name) = (vm.namespace(), Some(vm.name_any()));
+
+    let labels = meta.labels.get_or_insert_default();
+    labels.extend(vm.labels().clone());
+    labels.insert(label::OWNED_BY.into(), shorten(&vm.name_any(), 63));
+
+    let annotations = meta.annotations.get_or_insert_default();
+    annotations.extend(pin.annotations());
+    annotations.extend(traces.intent.clone().map(|intent| (annotation::INTENT.into(), intent)));
+    annotations.remove(annotation::DESTROY);
+
+    let finalizers = meta.finalizers.get_or_insert_default();
+    if !finalizers.iter().any(|held| held == finalizer) {
+        finalizers.push(finalizer.into());
+    }
+    let owners = meta.owner_references.get_or_insert_default();
+    if !owners.iter().any(|owner| Some(&owner.uid) == vm.metadata.uid.as_ref()) {
+        owners.retain(|owner| owner.kind != VirtualMachine::kind(&()));
+        owners.extend(vm.controller_owner_ref(&()).map(|mut owner| {
+            owner.block_owner_deletion = None;
+            owner
+        }));
+    }
+    meta
+}
+
+/// What the VM asks for that no field of its machine carries.
+pub fn left_out(spec: &VirtualMachineSpec, pin: &Pin) -> Vec<Problem> {
+    let not_switched_on = [feature::HOT_ADD_CPU, feature::HOT_ADD_MEMORY, feature::GPU_PASSTHROUGH];
+    let features =
+        pin.class.spec.features.iter().filter(|name| not_switched_on.contains(&name.as_str()));
+    let features = features
+        .map(|name| format!("feature {name} chose the place, but is not switched on in the VM"));
+    let folder = spec
+        .folder
+        .as_ref()
+        .map(|_| format!("spec.folder means nothing on {}", pin.placement.backend));
+    features.chain(folder).map(|message| Problem::new(Reason::NotApplied, message)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use banlieue_api::identity::Identity;
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+    use crate::vm::resolve::check_overrides;
+
+    fn pin() -> Pin {
+        let shared = json!({"static": {"nameservers": ["10.0.0.53"]}});
+        let class = json!({"name": "small", "spec": {
+            "hardware": {"cpus": 1, "memoryMiB": 128, "disks": [{"name": "os", "sizeGiB": 5, "storageClass": "s"}]},
+            "network": {"interfaces": [
+                {"name": "front", "networkClass": "n", "ipam": {}},
+                {"name": "back", "networkClass": "n", "ipam": shared},
+            ]},
+        }});
+        let subnet =
+            json!({"gateway": "10.0.0.1", "nameservers": ["10.0.0.2"], "domain": "provider.test"});
+        let placement = json!({
+            "provider": "p", "providerClass": "libvirt", "backend": "libvirt", "failureDomain": "p",
+            "scheduledAt": "2026-01-01T00:00:00Z", "storage": {"s": {"pool": "p"}},
+            "networks": {"n": {"target": {"network": "n"}, "subnet": subnet}},
+            "image": {"reference": "i", "installs": false, "architecture": "amd64", "osFamily": "linux", "guestAgent": "none"},
+        });
+        Pin {
+            identity: Identity::issue("a", "b"),
+            class: from_value(class).unwrap(),
+            placement: from_value(placement).unwrap(),
+        }
+    }
+
+    fn spec(mut fields: Value) -> VirtualMachineSpec {
+        (fields["classRef"], fields["imageRef"]) = (json!({"name": "small"}), json!({"name": "i"}));
+        from_value(fields).unwrap()
+    }
+
+    fn address_of_back(address: Value) -> Value {
+        let spec = spec(json!({"networkOverrides": [{"name": "back", "static": address}]}));
+        json!(first_address(&spec, &blueprint(&spec, &pin(), &Traces::default(), "b".into())))
+    }
+
+    #[test]
+    fn an_address_is_completed_from_the_class_and_then_the_provider() {
+        assert_eq!(
+            address_of_back(json!({"address": "10.0.0.9", "prefix": 24, "domain": "vm.test"})),
+            json!({"address": "10.0.0.9", "prefix": 24, "gateway": "10.0.0.1", "nameservers": ["10.0.0.53"], "domain": "vm.test"})
+        );
+    }
+
+    #[test]
+    fn a_gateway_of_the_other_family_is_not_inherited() {
+        let address = address_of_back(json!({"address": "fd00::9", "prefix": 64}));
+        assert_eq!(
+            (&address["gateway"], &address["domain"]),
+            (&Value::Null, &json!("provider.test"))
+        );
+    }
+
+    #[test]
+    fn overrides_replace_only_what_they_name() {
+        let spec = spec(
+            json!({"hardwareOverride": {"cpus": 4, "diskOverrides": [{"name": "os", "sizeGiB": 9}]}}),
+        );
+        let built = blueprint(&spec, &pin(), &Traces::default(), "b".into());
+        assert_eq!((built.cpus, built.settings.memory_mib, built.disks[0].size_gib), (4, 128, 9));
+    }
+
+    #[test]
+    fn an_override_that_cannot_work_is_reported_with_both_sides() {
+        let disk = |name, size| json!({"hardwareOverride": {"diskOverrides": [{"name": name, "sizeGiB": size}]}});
+        let nic = json!({"networkOverrides": [{"name": "side", "static": {"address": "10.0.0.9", "prefix": 24}}]});
+        let cases = [
+            (disk("data", 9), "names data, but the disks of VMClass small are: os"),
+            (disk("os", 4), "gives os 4 GiB, below the 5 GiB of VMClass small"),
+            (nic, "names side, but the interfaces of VMClass small are: front, back"),
+            (json!({}), "interface back of VMClass small is static"),
+        ];
+        for (fields, expected) in cases {
+            let message = check_overrides(&spec(fields), &pin().class.spec).unwrap_err().message;
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! The VirtualMachine reconciler: resolve, place, build, apply, report.
+
+mod apply;
+mod build;
+mod delete;
+mod place;
+mod resolve;
+mod status;
+mod user_data;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::identity::Identity;
+use banlieue_api::names::annotation;
+use banlieue_api::pin::{Pin, Traces};
+use banlieue_api::vm::VirtualMachine;
+use banlieue_runtime::objects::is_deleting;
+use banlieue_runtime::{Error, Next};
+use kube::ResourceExt;
+
+use self::status::Findings;
+use crate::context::Context;
+use crate::machines::MachineView;
+
+/// One pass over one VM. `vm` is replaced by the result of each write.
+struct Pass<'a> {
+    context: &'a Context,
+    namespace: String,
+    name: String,
+    vm: VirtualMachine,
+    findings: Findings,
+}
+
+/// Why a pass ended before its machine was as wanted.
+enum Stop {
+    /// Only a change to some watched object can help.
+    Blocked(Problem),
+    /// Time may help too.
+    Delayed(Problem, Duration),
+    /// A cache is behind, so there is nothing new to report.
+    Outdated,
+    Failed(Error),
+}
+
+impl From<Problem> for Stop {
+    fn from(problem: Problem) -> Self {
+        Self::Blocked(problem)
+    }
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Problem(problem) => Self::Blocked(problem),
+            other => Self::Failed(other),
+        }
+    }
+}
+
+impl From<kube::Error> for Stop {
+    fn from(error: kube::Error) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+pub async fn reconcile(vm: Arc<VirtualMachine>, context: Arc<Context>) -> Result<Next, Error> {
+    let (namespace, name) = (vm.namespace().unwrap_or_default(), vm.name_any());
+    let machine = context.machines.cached(&namespace, &name);
+    let findings = Findings { pin: Pin::of(&*vm), machine, ..Findings::default() };
+    let mut pass = Pass { context: &context, namespace, name, vm: (*vm).clone(), findings };
+
+    let outcome = if is_deleting(&*vm) {
+        match pass.delete().await {
+            Ok(()) => return Ok(Next::OnChange),
+            stopped => stopped,
+        }
+    } else if is_paused(&vm) {
+        Err(paused().into())
+    } else {
+        pass.converge().await
+    };
+    let (blocker, next) = match outcome {
+        Ok(()) => (None, Ok(Next::OnChange)),
+        Err(Stop::Blocked(problem)) => (Some(problem), Ok(Next::OnChange)),
+        Err(Stop::Delayed(problem, delay)) => (Some(problem), Ok(Next::After(delay))),
+        Err(Stop::Outdated) => return Ok(Next::After(Duration::from_secs(1))),
+        Err(Stop::Failed(error)) if error.is_stale() => return Err(error),
+        Err(Stop::Failed(error)) => (Some(error.problem()), Err(error)),
+    };
+    pass.findings.blocker = blocker;
+    pass.report().await?;
+    next
+}
+
+fn is_paused(vm: &VirtualMachine) -> bool {
+    vm.spec.paused || vm.annotations().contains_key(annotation::CLUSTER_API_PAUSED)
+}
+
+fn paused() -> Problem {
+    Problem::new(
+        Reason::Paused,
+        "nothing is done, deletion included, until the VirtualMachine is resumed",
+    )
+}
+
+fn foreign_machine() -> Problem {
+    let message =
+        "a machine of this name exists that no VirtualMachine made; rename one of the two";
+    Problem::new(Reason::VMNameConflict, message)
+}
+
+impl Pass<'_> {
+    async fn converge(&mut self) -> Result<(), Stop> {
+        let machine = self.findings.machine.clone();
+        let user_data = self.read_user_data().await?;
+        let (pin, traces) = match self.recall(machine.as_ref()).await? {
+            Some((pin, traces)) => (self.revise(pin, &traces), traces),
+            None => {
+                let (class, image) = resolve::references(self.context, &self.vm)?;
+                user_data.clone()?;
+                let traces =
+                    Identity::of(&self.vm).map(|_| Traces::of_vm(&self.vm)).unwrap_or_default();
+                (self.place(&class, &image)?, traces)
+            }
+        };
+        let verified = self.write_pin(&pin, &traces).await?;
+        self.findings.pin = Some(pin.clone());
+        self.apply_machine(&pin, &traces, user_data, verified).await
+    }
+
+    /// The decisions of earlier passes. The machine's copy mends a VirtualMachine that was replaced
+    /// or applied again, and the VirtualMachine's copy remakes a lost machine.
+    async fn recall(
+        &mut self,
+        machine: Option<&MachineView>,
+    ) -> Result<Option<(Pin, Traces)>, Stop> {
+        let (own_pin, own_traces) = (Pin::of(&self.vm), Traces::of_vm(&self.vm));
+        let Some(machine) = machine else { return Ok(own_pin.map(|pin| (pin, own_traces))) };
+        let Some(machine_pin) = machine.pin.clone() else {
+            self.findings.machine = None;
+            return Err(foreign_machine().into());
+        };
+        let own_identity = Identity::of(&self.vm);
+        if own_identity.as_ref() == Some(&machine_pin.identity) {
+            let provider_id = machine.traces.provider_id.clone().or(own_traces.provider_id);
+            let traces = Traces { provider_id, intent: machine.traces.intent.clone() };
+            return Ok(Some((own_pin.unwrap_or(machine_pin), traces)));
+        }
+        // The user wrote an earlier id, to take its VM back. A machine that never ran makes way.
+        let makes_way = own_identity.is_some() && machine.traces.provider_id.is_none();
+        if makes_way || machine.doomed {
+            self.destroy_machine(machine, &machine_pin).await?;
+            self.findings.machine = None;
+            return Err(Problem::new(
+                Reason::Pending,
+                "waiting for an earlier machine of this name to go",
+            )
+            .into());
+        }
+        Ok(Some((machine_pin, machine.traces.clone())))
+    }
+}

@@ -1,0 +1,224 @@
+//! Asks the scheduler, and turns its answer into a pin.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use banlieue_api::blueprint::Image;
+use banlieue_api::class::{VMClass, VMClassSpec};
+use banlieue_api::condition::{ConditionType, Problem, Reason, now};
+use banlieue_api::identity::Identity;
+use banlieue_api::image::VMImage;
+use banlieue_api::pin::{Network, Pin, PinnedClass, Placement, Traces};
+use banlieue_api::provider::Provider;
+use banlieue_api::vm::MigrationPolicy;
+use banlieue_scheduler::{Candidate, Estate, Ledger, Request, Site};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::runtime::reflector::ObjectRef;
+
+use super::{Pass, Stop, resolve};
+
+/// How long a new Provider may take to say which VMs it already holds.
+const FIRST_REPORT: Duration = Duration::from_secs(30);
+
+/// The namespace's Providers, each with its backend.
+struct Providers(Vec<(Arc<Provider>, String)>);
+
+impl Providers {
+    fn estate<'a>(&'a self, ledger: &'a Ledger) -> Estate<'a> {
+        let sites = self.0.iter().map(|(provider, backend)| Site {
+            name: provider.metadata.name.as_deref().unwrap_or_default(),
+            provider,
+            backend,
+        });
+        Estate { sites: sites.collect(), ledger }
+    }
+
+    /// A Provider that has only just appeared, and how long it may still take to report.
+    fn newcomer(&self) -> Option<(String, Duration)> {
+        self.0.iter().find_map(|(provider, _)| {
+            let reported = provider.status.as_ref().is_some_and(|status| {
+                status.conditions.get(ConditionType::Ready).is_some()
+                    || !status.failure_domains.is_empty()
+            });
+            let age =
+                Timestamp::now().duration_since(provider.creation_timestamp()?.0).unsigned_abs();
+            Some((provider.name_any(), FIRST_REPORT.checked_sub(age).filter(|_| !reported)?))
+        })
+    }
+}
+
+impl Pass<'_> {
+    pub(super) fn place(&self, class: &VMClass, image: &VMImage) -> Result<Pin, Stop> {
+        let (providers, left_out) = self.providers();
+        if let Some((name, rest)) = providers.newcomer() {
+            let problem =
+                Problem::new(Reason::Scheduling, format!("waiting for Provider {name} to report"));
+            return Err(Stop::Delayed(problem, rest));
+        }
+        let request = self.request(&class.spec, image);
+        let reserved = self.context.placements.reserve(&self.context.vms, &self.vm, |ledger| {
+            let estate = providers.estate(ledger);
+            let place = banlieue_scheduler::place(&request, &estate)?;
+            Ok(Pin {
+                identity: Identity::of(&self.vm)
+                    .unwrap_or_else(|| Identity::issue(&self.namespace, &self.name)),
+                class: PinnedClass { name: class.name_any(), spec: class.spec.clone() },
+                placement: placement(&request, place),
+            })
+        });
+        let with_left_out = |mut problem: Problem| {
+            problem.message.extend(left_out.iter().map(|why| format!(". {why}")));
+            problem
+        };
+        reserved.map_err(with_left_out)?.ok_or(Stop::Outdated)
+    }
+
+    /// Follows a changed `classRef` and, until the VM exists, the Provider's targets. Notes whether
+    /// the place still fits. The VM never moves.
+    pub(super) fn revise(&mut self, mut pin: Pin, traces: &Traces) -> Pin {
+        let mut class = pin.class.clone();
+        if class.name != self.vm.spec.class_ref.name {
+            match resolve::references(self.context, &self.vm) {
+                Ok((new, _)) => {
+                    class = PinnedClass { name: new.name_any(), spec: new.spec.clone() }
+                }
+                Err(problem) => self.findings.not_applied.push(problem),
+            }
+        }
+        match self.look_again(&pin.placement, &class.spec) {
+            None => {}
+            Some(Ok(current)) => {
+                let moved =
+                    adopt_targets(&mut pin.placement, current, traces.provider_id.is_none());
+                pin.class = class;
+                self.findings.misplacement = moved;
+            }
+            Some(Err(problem)) => self.findings.misplacement = Some(problem),
+        }
+        if pin.class.name != self.vm.spec.class_ref.name && self.findings.not_applied.is_empty() {
+            let message = format!(
+                "the VM keeps VMClass {}, because the new one does not fit where it is",
+                pin.class.name
+            );
+            self.findings.not_applied.push(Problem::new(Reason::NotApplied, message));
+        }
+        if self.vm.spec.migration_policy == MigrationPolicy::Never {
+            self.findings.misplacement = None;
+        }
+        pin
+    }
+
+    /// The placement as it would be resolved now, or `None` if that cannot be told.
+    fn look_again(
+        &self,
+        pinned: &Placement,
+        class: &VMClassSpec,
+    ) -> Option<Result<Placement, Problem>> {
+        let image = self.context.images.get(&ObjectRef::new(&self.vm.spec.image_ref.name))?;
+        let (request, (providers, _)) = (self.request(class, &image), self.providers());
+        self.context.placements.read(&self.namespace, |ledger| {
+            let estate = providers.estate(ledger);
+            let place = estate.candidate(&pinned.provider, &pinned.failure_domain)?;
+            Some(
+                banlieue_scheduler::still_fits(&request, &estate, place)
+                    .map(|()| placement(&request, place)),
+            )
+        })
+    }
+
+    fn request<'a>(&'a self, class: &'a VMClassSpec, image: &'a VMImage) -> Request<'a> {
+        let (labels, rules) = (self.vm.labels(), &self.vm.spec.placement);
+        Request { namespace: &self.namespace, name: &self.name, labels, rules, class, image }
+    }
+
+    /// The Providers that can be used, and why the others cannot.
+    fn providers(&self) -> (Providers, Vec<String>) {
+        let (mut usable, mut left_out) = (Vec::new(), Vec::new());
+        for provider in self.context.providers_in(&self.namespace) {
+            let (name, class) = (provider.name_any(), &provider.spec.provider_class_ref.name);
+            match self
+                .context
+                .backend_of(&provider)
+                .map(|backend| self.context.machines.kind(&backend))
+            {
+                Some(Ok(kind)) => usable.push((provider, kind.backend().into())),
+                Some(Err(problem)) => left_out.push(format!("Provider {name}: {problem}")),
+                None => left_out.push(format!("Provider {name} waits for ProviderClass {class}")),
+            }
+        }
+        (Providers(usable), left_out)
+    }
+}
+
+fn placement(request: &Request<'_>, Candidate { site, domain }: Candidate<'_>) -> Placement {
+    let offered = &site.provider.spec.capabilities;
+    let storage = request.class.hardware.disks.iter().filter_map(|disk| {
+        Some((
+            disk.storage_class.clone(),
+            offered.storage_class(&disk.storage_class)?.target_in(domain)?.clone(),
+        ))
+    });
+    let networks = request.class.network.interfaces.iter().filter_map(|interface| {
+        let class = offered.network_class(&interface.network_class)?;
+        let subnet = class.subnet_in(domain).cloned().unwrap_or_default();
+        Some((
+            interface.network_class.clone(),
+            Network { target: class.mapping.target_in(domain)?.clone(), subnet },
+        ))
+    });
+    let image = request.image;
+    let reference = image.row(request.namespace, site.name).and_then(|row| {
+        let zone = row.zones.iter().find(|zone| zone.name == domain.name);
+        zone.and_then(|zone| zone.resolved_ref.clone()).or_else(|| row.resolved_ref.clone())
+    });
+    let provider_class = site.provider.spec.provider_class_ref.name.clone();
+    let source =
+        image.spec.source_for(&provider_class, site.backend).map(|source| source.reference.clone());
+    Placement {
+        provider: site.name.into(),
+        provider_class,
+        backend: site.backend.into(),
+        failure_domain: domain.name.clone(),
+        scheduled_at: now(),
+        image: Image {
+            reference: reference.or(source).unwrap_or_default(),
+            installs: image.spec.installs(),
+            architecture: image.spec.architecture,
+            os_family: image.spec.os_family,
+            guest_agent: image.spec.guest_agent,
+        },
+        storage: storage.collect(),
+        networks: networks.collect(),
+    }
+}
+
+/// Takes over `current`: all of it while the VM is `unmade`, else only classes that are new.
+/// Reports a class that has come to stand for something else.
+fn adopt_targets(pinned: &mut Placement, current: Placement, unmade: bool) -> Option<Problem> {
+    if unmade {
+        (pinned.storage, pinned.networks) = (current.storage, current.networks);
+        if !current.image.reference.is_empty() {
+            pinned.image = current.image;
+        }
+        return None;
+    }
+    let mut remapped = Vec::new();
+    for (name, target) in current.storage {
+        if *pinned.storage.entry(name.clone()).or_insert_with(|| target.clone()) != target {
+            remapped.push(format!("storage class {name}"));
+        }
+    }
+    for (name, network) in current.networks {
+        if pinned.networks.entry(name.clone()).or_insert_with(|| network.clone()).target
+            != network.target
+        {
+            remapped.push(format!("network class {name}"));
+        }
+    }
+    let message = format!(
+        "the Provider has a new target for {}; the VM keeps the old one",
+        remapped.join(" and ")
+    );
+    (!remapped.is_empty()).then(|| Problem::new(Reason::PlacementInvalid, message))
+}

@@ -1,0 +1,153 @@
+//! Turns what a pass found into the VirtualMachine's status.
+
+use banlieue_api::common::Target;
+use banlieue_api::condition::ConditionType::{
+    GuestReady, InfrastructureReady, Paused, PlacementValid, Ready, Scheduled, Synced,
+};
+use banlieue_api::condition::{Condition, Conditions, Problem, Reason, Status};
+use banlieue_api::pin::{Pin, Placement};
+use banlieue_api::vm::{self, ResolvedClass, VirtualMachine, VirtualMachineStatus};
+use banlieue_runtime::Error;
+
+use super::Pass;
+use crate::machines::MachineView;
+
+#[derive(Default)]
+pub struct Findings {
+    pub pin: Option<Pin>,
+    pub machine: Option<MachineView>,
+    /// What ended the pass early.
+    pub blocker: Option<Problem>,
+    pub misplacement: Option<Problem>,
+    pub not_applied: Vec<Problem>,
+}
+
+impl Pass<'_> {
+    pub(super) async fn report(self) -> Result<(), Error> {
+        let Self { context, namespace, name, mut vm, findings } = self;
+        let old = vm.status.take().unwrap_or_default();
+        let mut new = compose(old.clone(), &findings);
+        let kind = findings
+            .pin
+            .as_ref()
+            .and_then(|pin| context.machines.kind(&pin.placement.backend).ok());
+        new.infrastructure_ref = kind.map(|kind| kind.reference(&namespace, &name));
+        new.observed_generation = vm.metadata.generation;
+        new.conditions.stamp(vm.metadata.generation);
+        if new == old {
+            return Ok(());
+        }
+        let conditions = new.conditions.clone();
+        vm.status = Some(new);
+        let role = &context.role;
+        role.replace_status(&role.api::<VirtualMachine>(&namespace), &vm).await?;
+
+        let first = if findings.pin.is_some() {
+            &[Scheduled, Ready, PlacementValid, Synced][..]
+        } else {
+            &[Scheduled]
+        };
+        role.events.transitions(&vm, &old.conditions, &conditions, first).await;
+        Ok(())
+    }
+}
+
+fn compose(mut status: VirtualMachineStatus, findings: &Findings) -> VirtualMachineStatus {
+    let conditions = &mut status.conditions;
+    let blocker = findings.blocker.as_ref();
+    let pause = blocker.filter(|blocker| blocker.reason == Reason::Paused);
+    match pause {
+        Some(pause) => conditions.affirm(Paused, Reason::Paused, &pause.message),
+        None => conditions.remove(Paused),
+    }
+    match (&findings.pin, blocker) {
+        (Some(Pin { placement, .. }), _) => {
+            let message = format!(
+                "placed in failure domain {} of Provider {}",
+                placement.failure_domain, placement.provider
+            );
+            conditions.affirm(Scheduled, Reason::Scheduled, &message);
+            if pause.is_none() {
+                conditions.judge(PlacementValid, findings.misplacement.as_ref());
+            }
+        }
+        (None, Some(blocker)) => conditions.deny(Scheduled, blocker),
+        (None, None) => {}
+    }
+
+    let machine = findings.machine.as_ref();
+    let of_machine = |kind| machine.and_then(|machine| machine.status.conditions.get(kind));
+    // A machine that has yet to look at its latest spec may still say Ready.
+    let is_current = |ready: &&Condition| {
+        ready.status != Status::True
+            || ready.observed_generation == machine.and_then(|machine| machine.meta.generation)
+    };
+    let machine_ready = of_machine(Ready).filter(is_current);
+    match machine_ready {
+        Some(ready) => conditions.mirror(InfrastructureReady, Some(ready)),
+        None => conditions
+            .deny(InfrastructureReady, &Problem::new(Reason::Pending, "waiting for the provider")),
+    }
+    conditions.mirror(GuestReady, of_machine(GuestReady));
+    if pause.is_none() {
+        judge_synced(conditions, &findings.not_applied, of_machine(Synced));
+    }
+
+    let is_failing = |ready: &Condition| {
+        ready.status != Status::True && ready.reason != Reason::Deleting.as_str()
+    };
+    match (blocker, machine_ready) {
+        // The machine knows why its deletion is held up.
+        (Some(blocker), Some(ready)) if blocker.reason == Reason::Deleting && is_failing(ready) => {
+            conditions.deny(
+                Ready,
+                &Problem::new(Reason::Deleting, format!("{blocker}: {}", ready.message)),
+            );
+        }
+        (Some(blocker), _) => conditions.deny(Ready, blocker),
+        (None, Some(ready)) => conditions.mirror(Ready, Some(ready)),
+        (None, None) => {
+            conditions.deny(Ready, &Problem::new(Reason::Pending, "waiting for the provider"))
+        }
+    }
+
+    status.scheduled = findings.pin.as_ref().map(|pin| scheduled(&pin.placement));
+    if let Some(machine) = machine.filter(|machine| !machine.status.conditions.is_empty()) {
+        status.addresses.clone_from(&machine.status.addresses);
+        status.observed_power_state = machine.status.observed_power_state;
+        status.initialization = machine.status.initialization.clone().or(status.initialization);
+    }
+    status
+}
+
+fn judge_synced(conditions: &mut Conditions, own: &[Problem], of_machine: Option<&Condition>) {
+    let Some(first) = own.first() else { return conditions.mirror(Synced, of_machine) };
+    let from_machine =
+        of_machine.filter(|synced| synced.status == Status::False).map(|synced| &*synced.message);
+    let messages: Vec<_> =
+        own.iter().map(|problem| &*problem.message).chain(from_machine).collect();
+    conditions.deny(Synced, &Problem::new(first.reason, messages.join(". ")));
+}
+
+fn scheduled(placement: &Placement) -> vm::Scheduled {
+    let resolved = |class: &String, target: &Target| ResolvedClass {
+        class_name: class.clone(),
+        backend_id: target.values().cloned().collect::<Vec<_>>().join("/"),
+    };
+    vm::Scheduled {
+        provider_name: placement.provider.clone(),
+        provider_class: placement.provider_class.clone(),
+        failure_domain: placement.failure_domain.clone(),
+        resolved_storage: placement
+            .storage
+            .iter()
+            .map(|(class, target)| resolved(class, target))
+            .collect(),
+        resolved_networks: placement
+            .networks
+            .iter()
+            .map(|(class, network)| resolved(class, &network.target))
+            .collect(),
+        scheduled_at: Some(placement.scheduled_at.clone()),
+    }
+}

@@ -1,0 +1,116 @@
+//! Carries user data from its source to the machine. What came from a Secret stays in one.
+
+use banlieue_api::blueprint::Blueprint;
+use banlieue_api::common::KeyRef;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::identity::shorten;
+use banlieue_api::names::{key, label};
+use banlieue_api::pin::Pin;
+use banlieue_api::user_data;
+use banlieue_api::vm::VirtualMachineSpec;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+
+use super::{Pass, Stop, build};
+use crate::machines::MachineView;
+use crate::sources::SourceKind;
+
+/// Decoded user data, with its placeholders still in it.
+#[derive(Clone)]
+pub struct Text {
+    text: String,
+    origin: SourceKind,
+}
+
+/// Puts the rendered text, or a reference to it, in `machine`. Returns what the Secret must hold.
+pub fn deliver(
+    text: Option<Text>,
+    spec: &VirtualMachineSpec,
+    pin: &Pin,
+    machine: &mut Blueprint,
+) -> Result<Option<String>, Problem> {
+    let Some(Text { text, origin }) = text else { return Ok(None) };
+    let rendered =
+        user_data::substitute(&text, &pin.identity.name, build::first_address(spec, machine))?;
+    Ok(match origin {
+        SourceKind::ConfigMap => {
+            machine.settings.user_data = Some(rendered);
+            None
+        }
+        SourceKind::Secret => {
+            machine.settings.user_data_secret_ref =
+                Some(KeyRef { name: secret_name(pin), key: None });
+            Some(rendered)
+        }
+    })
+}
+
+fn secret_name(pin: &Pin) -> String {
+    format!("{}user-data", pin.identity.file_prefix())
+}
+
+impl Pass<'_> {
+    /// The inner error is the user's to mend, and does not stop a VM that already exists.
+    pub(super) async fn read_user_data(&self) -> Result<Result<Option<Text>, Problem>, Stop> {
+        let source = self.vm.spec.user_data.as_ref();
+        let secret =
+            source.and_then(|source| Some((SourceKind::Secret, source.secret_ref.as_ref()?)));
+        let config_map = source
+            .and_then(|source| Some((SourceKind::ConfigMap, source.config_map_ref.as_ref()?)));
+        let Some((origin, KeyRef { name, key })) = secret.or(config_map) else {
+            return Ok(Ok(None));
+        };
+
+        let providers = self.context.providers_in(&self.namespace);
+        if origin == SourceKind::Secret
+            && providers.iter().any(|provider| provider.logs_in_with(name))
+        {
+            return Ok(Err(user_data::credentials_refused(name)));
+        }
+        let content = self.context.sources.read(&self.vm, origin, name).await?;
+        let text = user_data::from_object(
+            &format!("{origin:?} {name}"),
+            content.as_ref().map(|content| &content.data),
+            key.as_deref(),
+        );
+        Ok(text.map(|text| Some(Text { text, origin })))
+    }
+
+    pub(super) async fn write_secret(
+        &mut self,
+        pin: &Pin,
+        machine: &MachineView,
+        text: String,
+    ) -> Result<(), Stop> {
+        let name = secret_name(pin);
+        let stored = self.context.sources.read(&self.vm, SourceKind::Secret, &name).await?;
+        let mut bytes = text.into_bytes();
+        if let Some(stored) = &stored {
+            let delivered = stored.data.get(key::USER_DATA);
+            // Once the VM exists, the Secret is the record of what it was given.
+            if let Some(delivered) = delivered
+                .filter(|delivered| **delivered != bytes && machine.traces.provider_id.is_some())
+            {
+                let message =
+                    "the user data has changed, but a guest is given it only when the VM is made";
+                self.findings.not_applied.push(Problem::new(Reason::NotApplied, message));
+                bytes.clone_from(delivered);
+            }
+            if delivered == Some(&bytes) && stored.owner_uids == [machine.as_owner.uid.as_str()] {
+                return Ok(());
+            }
+        }
+        let secret = json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"labels": {label::OWNED_BY: shorten(&self.name, 63)}, "ownerReferences": [machine.as_owner]},
+            "data": {key::USER_DATA: ByteString(bytes)},
+        });
+        let role = &self.context.role;
+        let params = PatchParams::apply(&role.field_manager).force();
+        role.api::<Secret>(&self.namespace).patch(&name, &params, &Patch::Apply(secret)).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,210 @@
+//! Which change wakes which reconciler.
+
+use std::sync::Arc;
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::class::VMClass;
+use banlieue_api::condition::{ConditionType, Status};
+use banlieue_api::image::VMImage;
+use banlieue_api::pin::Pin;
+use banlieue_api::provider::Provider;
+use banlieue_api::provider_class::ProviderClass;
+use banlieue_api::vm::VirtualMachine;
+use banlieue_runtime::objects::{Object, is_deleting};
+use banlieue_runtime::{Change, Queue, Role, Waker, Watch, key};
+use futures::FutureExt;
+use futures::future::{BoxFuture, join_all};
+use kube::ResourceExt;
+use kube::runtime::reflector::ObjectRef;
+
+use crate::context::Context;
+use crate::machines::{Kind, Machines};
+use crate::placements::{Placements, Shift};
+use crate::sources::Sources;
+use crate::{image, in_use, metrics, release, vm};
+
+const VM_CONCURRENCY: u16 = 16;
+const OTHER_CONCURRENCY: u16 = 4;
+
+type Loop = Box<dyn FnOnce(Arc<Context>) -> BoxFuture<'static, ()> + Send>;
+
+/// The controller before it runs. Each machine kind is added with [`Controller::with`].
+pub struct Controller {
+    role: Role,
+    vms: Watch<VirtualMachine>,
+    vm_queue: Queue<VirtualMachine>,
+    provider_holds: Queue<Provider>,
+    machines: Machines,
+    loops: Vec<Loop>,
+}
+
+impl Controller {
+    pub fn new(role: Role) -> Self {
+        Self {
+            vms: Watch::new(role.served()),
+            vm_queue: Queue::new(&role, "virtualmachine", VM_CONCURRENCY),
+            provider_holds: Queue::new(&role, "provider-in-use", OTHER_CONCURRENCY),
+            machines: Machines::default(),
+            loops: Vec::new(),
+            role,
+        }
+    }
+
+    /// Lets the controller place VMs on the backend of the machine kind `M`.
+    pub fn with<M: Machine>(mut self) -> Self {
+        let machines = Watch::<M>::new(self.role.served());
+        let releases = Queue::<M>::new(&self.role, "machine-release", OTHER_CONCURRENCY);
+        let (vms, holds, release) =
+            (self.vm_queue.waker(), self.provider_holds.waker(), releases.waker());
+        let store = machines.store();
+        self.vms.on_change({
+            let (store, release) = (store.clone(), release.clone());
+            move |change| {
+                if store.get(&namesake(change.object)).is_some_and(|machine| is_deleting(&*machine))
+                {
+                    release.wake(namesake(change.object));
+                }
+            }
+        });
+        let kind = Kind::watch(&self.role, machines, move |change: &Change<'_, M>| {
+            vms.wake(namesake(change.object));
+            if is_deleting(change.object) {
+                release.wake(namesake(change.object));
+            }
+            if change.old.is_none() || change.new.is_none() {
+                let namespace = change.object.namespace().unwrap_or_default();
+                holds.wake(key(&namespace, &change.object.settings().provider_ref.name));
+            }
+        });
+        self.machines.add(kind);
+        self.loops.push(Box::new(|context| {
+            async move { releases.run(&store, context, release::reconcile).await }.boxed()
+        }));
+        self
+    }
+
+    pub async fn run(self) {
+        let Self { role, mut vms, vm_queue, provider_holds, machines, loops } = self;
+        let mut classes = Watch::<VMClass>::new(role.cluster_api());
+        let mut images = Watch::<VMImage>::new(role.cluster_api());
+        let mut providers = Watch::<Provider>::new(role.served());
+        let mut provider_classes = Watch::<ProviderClass>::new(role.cluster_api());
+        let image_queue = Queue::new(&role, "vmimage", OTHER_CONCURRENCY);
+        let class_holds = Queue::new(&role, "vmclass-in-use", OTHER_CONCURRENCY);
+        let image_holds = Queue::new(&role, "vmimage-in-use", OTHER_CONCURRENCY);
+        let placements = Arc::new(Placements::default());
+
+        vms.on_change(keep_ledger(&vms, &vm_queue, placements.clone()));
+        vms.on_change(vm_queue.waker().listener());
+        vms.on_change(metrics::listener(&role));
+        vms.on_change(wake_holds(class_holds.waker(), image_holds.waker(), provider_holds.waker()));
+
+        classes.on_change(class_holds.waker().listener());
+        classes.on_change(wake_vms(&vms, &vm_queue, |vm, class: &VMClass| {
+            class.metadata.name.as_ref() == Some(&vm.spec.class_ref.name)
+        }));
+        images.on_change(image_holds.waker().listener());
+        images.on_change(image_queue.waker().listener());
+        images.on_change(wake_vms(&vms, &vm_queue, |vm, image: &VMImage| {
+            image.metadata.name.as_ref() == Some(&vm.spec.image_ref.name)
+        }));
+        providers.on_change(provider_holds.waker().listener());
+        providers.on_change(wake_vms(&vms, &vm_queue, |vm, provider: &Provider| {
+            vm.metadata.namespace == provider.metadata.namespace
+        }));
+        providers.on_change({
+            let (waker, images) = (image_queue.waker(), images.store());
+            move |change| {
+                waker.wake_where(&images, |_| change.old.is_none() || change.new.is_none())
+            }
+        });
+        provider_classes.on_change(wake_vms(&vms, &vm_queue, |vm, _| !is_settled(vm)));
+
+        let sources = Sources::start(&role, vm_queue.waker());
+        vms.on_change(sources.listener());
+        let context = Arc::new(Context {
+            vms: vms.start(&role),
+            classes: classes.start(&role),
+            images: images.start(&role),
+            providers: providers.start(&role),
+            provider_classes: provider_classes.start(&role),
+            machines,
+            placements,
+            sources,
+            role,
+        });
+        // Nothing is placed until the ledger holds every earlier placement.
+        tokio::join!(
+            context.vms.synced(),
+            context.classes.synced(),
+            context.images.synced(),
+            context.providers.synced(),
+            context.provider_classes.synced(),
+            context.machines.synced(),
+        );
+        tracing::info!("watching");
+        tokio::join!(
+            vm_queue.run(&context.vms, context.clone(), vm::reconcile),
+            image_queue.run(&context.images, context.clone(), image::reconcile),
+            class_holds.run(&context.classes, context.clone(), in_use::class),
+            image_holds.run(&context.images, context.clone(), in_use::image),
+            provider_holds.run(&context.providers, context.clone(), in_use::provider),
+            join_all(loops.into_iter().map(|run| run(context.clone()))),
+        );
+    }
+}
+
+/// A machine has the namespace and name of its VirtualMachine.
+fn namesake<K: Object>(object: &impl ResourceExt) -> ObjectRef<K> {
+    key(&object.namespace().unwrap_or_default(), &object.name_any())
+}
+
+fn is_settled(vm: &VirtualMachine) -> bool {
+    vm.status
+        .as_ref()
+        .is_some_and(|status| status.conditions.is(ConditionType::PlacementValid, Status::True))
+}
+
+fn wake_vms<K: Object>(
+    vms: &Watch<VirtualMachine>,
+    queue: &Queue<VirtualMachine>,
+    concerns: fn(&VirtualMachine, &K) -> bool,
+) -> impl Fn(&Change<'_, K>) + use<K> {
+    let (store, waker) = (vms.store(), queue.waker());
+    move |change| waker.wake_where(&store, |vm| concerns(vm, change.object))
+}
+
+fn keep_ledger(
+    vms: &Watch<VirtualMachine>,
+    queue: &Queue<VirtualMachine>,
+    placements: Arc<Placements>,
+) -> impl Fn(&Change<'_, VirtualMachine>) + use<> {
+    let (store, waker) = (vms.store(), queue.waker());
+    move |change| {
+        let is_neighbour =
+            |vm: &VirtualMachine| vm.metadata.namespace == change.object.metadata.namespace;
+        match placements.observe(change) {
+            Shift::None => {}
+            Shift::Left => waker.wake_where(&store, |vm| is_neighbour(vm) && !is_settled(vm)),
+            Shift::Altered => waker.wake_where(&store, is_neighbour),
+        }
+    }
+}
+
+fn wake_holds(
+    classes: Waker<VMClass>,
+    images: Waker<VMImage>,
+    providers: Waker<Provider>,
+) -> impl Fn(&Change<'_, VirtualMachine>) {
+    move |change| {
+        if change.is_status_only() {
+            return;
+        }
+        for vm in change.old.into_iter().chain(change.new) {
+            let Some(pin) = Pin::of(vm) else { continue };
+            classes.wake(ObjectRef::new(&vm.spec.class_ref.name));
+            images.wake(ObjectRef::new(&vm.spec.image_ref.name));
+            providers.wake(key(&pin.identity.namespace, &pin.placement.provider));
+        }
+    }
+}

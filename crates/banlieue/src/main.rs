@@ -1,0 +1,75 @@
+//! The one binary: arguments and wiring.
+
+mod crdgen;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use banlieue_api::infrastructure::libvirt::LibvirtMachine;
+use banlieue_controller::Controller;
+use banlieue_libvirt::Libvirt;
+use banlieue_runtime::{Role, RoleOptions, Scope};
+use clap::{Parser, Subcommand, ValueEnum};
+
+/// Runs Kubernetes VirtualMachines on the hypervisors you already own.
+#[derive(Parser)]
+#[command(name = "banlieue", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Place VirtualMachines on Providers, and keep their machines
+    Controller(RoleOptions),
+    /// Drive the hypervisor of one Provider
+    Provider {
+        backend: BackendName,
+        /// The Provider to serve
+        #[arg(long, env = "BANLIEUE_PROVIDER_NAME", value_name = "NAME")]
+        provider_name: String,
+        #[command(flatten)]
+        options: RoleOptions,
+    },
+    /// Write the CRDs to crds/, and the API page to docs/api.md
+    Crdgen {
+        /// The folder to write under
+        #[arg(long, value_name = "FOLDER", default_value = ".")]
+        out: PathBuf,
+        /// Write nothing, and fail if a file is out of date
+        #[arg(long)]
+        check: bool,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum BackendName {
+    Libvirt,
+}
+
+// The roles wait on the network, so more threads would only cost memory on a large node.
+#[tokio::main(worker_threads = 2)]
+async fn main() -> ExitCode {
+    match run(Arguments::parse().command).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("banlieue: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(command: Command) -> Result<(), Box<dyn std::error::Error>> {
+    match command {
+        Command::Controller(options) => {
+            let work = |role| Controller::new(role).with::<LibvirtMachine>().run();
+            Role::run("controller", "banlieue-controller", Scope::Cluster, &options, work).await?;
+        }
+        Command::Provider { backend: BackendName::Libvirt, provider_name, options } => {
+            banlieue_provider::serve::<Libvirt>(&provider_name, &options).await?;
+        }
+        Command::Crdgen { out, check } => crdgen::run(&out, check)?,
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! libvirt as a [`Backend`].
+
+use async_trait::async_trait;
+use banlieue_api::condition::Problem;
+use banlieue_api::image::ImageSource;
+use banlieue_api::infrastructure::libvirt::LibvirtMachine;
+use banlieue_api::provider::Provider;
+use banlieue_provider::{
+    Access, Backend, BackendError, Discovery, ErrorKind, GuestData, Notify, Observation,
+    PowerAction, RunState, Subject, Vm,
+};
+use tokio::sync::Mutex;
+
+use crate::observe::state;
+use crate::rpc::Domain;
+use crate::session::Sessions;
+use crate::transport::Transport;
+use crate::{create, destroy, discover, observe};
+
+/// One libvirt host.
+pub struct Libvirt {
+    sessions: Sessions,
+    /// libvirt cannot refresh a pool while a volume is being made in it, and free space is checked
+    /// before it is taken. So storage work goes one at a time.
+    storage: Mutex<()>,
+}
+
+pub struct Handle {
+    pub(crate) domain: Domain,
+    pub(crate) state: i32,
+}
+
+#[async_trait]
+impl Backend for Libvirt {
+    type Machine = LibvirtMachine;
+    type Handle = Handle;
+
+    fn needs_credentials(endpoint: &str) -> bool {
+        Transport::needs_credentials(endpoint)
+    }
+
+    fn open(access: &Access, notify: Notify) -> Result<Self, Problem> {
+        Ok(Self {
+            sessions: Sessions::new(Transport::new(access)?, notify),
+            storage: Mutex::default(),
+        })
+    }
+
+    async fn discover(&self, provider: &Provider) -> Result<Discovery, BackendError> {
+        discover::host(
+            &*self.sessions.current().await?,
+            provider,
+            self.sessions.transport.uses_tls(),
+        )
+        .await
+    }
+
+    async fn find_image(
+        &self,
+        provider: &Provider,
+        source: &ImageSource,
+    ) -> Result<Result<String, Problem>, BackendError> {
+        let _storage = self.storage.lock().await;
+        discover::image(&self.sessions.current().await?.rpc, provider, source).await
+    }
+
+    async fn observe(
+        &self,
+        subject: &Subject<'_, Self>,
+    ) -> Result<Observation<Self>, BackendError> {
+        observe::machine(&*self.sessions.current().await?, subject).await
+    }
+
+    /// The UUID follows from the id, so there is nothing to race for.
+    async fn choose(&self, subject: &Subject<'_, Self>) -> Result<String, BackendError> {
+        Ok(subject.identity.uuid().to_string())
+    }
+
+    async fn create(
+        &self,
+        subject: &Subject<'_, Self>,
+        unfinished: Option<&Vm<Self>>,
+        guest: &GuestData,
+    ) -> Result<(), BackendError> {
+        let _storage = self.storage.lock().await;
+        let session = self.sessions.current().await?;
+        if let Some(vm) = unfinished {
+            if vm.state != RunState::Off {
+                let message = format!(
+                    "someone started the half-made domain {}; stop it, and it is made anew",
+                    vm.name
+                );
+                return Err(BackendError::new(ErrorKind::Busy, message));
+            }
+            destroy::machine(&session, subject, Some(&vm.handle.domain)).await?;
+        }
+        create::machine(&session, subject, guest).await
+    }
+
+    async fn power(&self, vm: &Vm<Self>, action: PowerAction) -> Result<(), BackendError> {
+        let (session, domain) = (self.sessions.current().await?, &vm.handle.domain);
+        let rpc = &session.rpc;
+        let (step, result) = match (action, vm.handle.state) {
+            (PowerAction::Run, state::PAUSED) => ("resume", rpc.resume(domain).await),
+            (PowerAction::Run, state::ASLEEP) => ("wake", rpc.wake(domain).await),
+            (PowerAction::Run, _) => ("start", rpc.start_domain(domain).await),
+            (PowerAction::Suspend, _) => ("suspend", rpc.suspend(domain).await),
+            (PowerAction::Shutdown, _) => ("shut down", rpc.press_power_button(domain).await),
+            (PowerAction::RepeatShutdown, _) => ("shut down", rpc.shut_down(domain).await),
+            (PowerAction::ForceOff, _) => ("stop", rpc.force_off(domain).await),
+        };
+        result.map_err(|error| error.during(format_args!("{step} the domain")))
+    }
+
+    async fn destroy(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: Option<&Vm<Self>>,
+    ) -> Result<(), BackendError> {
+        let _storage = self.storage.lock().await;
+        destroy::machine(&*self.sessions.current().await?, subject, vm.map(|vm| &vm.handle.domain))
+            .await
+    }
+}

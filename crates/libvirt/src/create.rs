@@ -1,0 +1,184 @@
+//! Makes a domain and its volumes.
+//!
+//! The domain comes first, marked unfinished, then the volumes, then the finished mark. So no file
+//! of ours ever exists without a mark that leads to it, and whatever a crash leaves can be found.
+
+use std::collections::BTreeMap;
+
+use banlieue_api::common::Provisioning;
+use banlieue_api::infrastructure::libvirt::BootKind;
+use banlieue_provider::{BackendError, ErrorKind, GuestData, Subject};
+
+use crate::backend::Libvirt;
+use crate::destroy;
+use crate::domain::{Layout, disk_file, domain_xml, mark};
+use crate::host::{Platform, check_network};
+use crate::rpc::Connection;
+use crate::session::{Session, unless_gone};
+use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
+
+/// A guest that starts with less room than this stalls at its first writes.
+const HEADROOM: u64 = 64 << 20;
+
+type Pools<'a> = BTreeMap<&'a str, FilePool>;
+
+pub async fn machine(
+    session: &Session,
+    subject: &Subject<'_, Libvirt>,
+    guest: &GuestData,
+) -> Result<(), BackendError> {
+    let (rpc, spec) = (&session.rpc, &subject.machine.spec);
+    let platform = Platform::probe(rpc, subject.provider).await?;
+    check_host(session, subject, &platform).await?;
+    let mut pools = Pools::new();
+    for name in spec.disks.iter().map(|disk| spec.pool_for(disk)).chain([&*spec.pool]) {
+        if !pools.contains_key(name) {
+            pools.insert(name, FilePool::refreshed(rpc, name).await?);
+        }
+    }
+    let reference = &spec.boot_source.volume;
+    let image =
+        VolumeInfo::find(rpc, reference, &[&pools[&*spec.pool]]).await?.ok_or_else(|| {
+            BackendError::new(
+                ErrorKind::MissingReference,
+                format!(
+                    "there is no volume {reference} to boot from; put it in pool {}",
+                    spec.pool
+                ),
+            )
+        })?;
+    let cd = guest
+        .cd_image()
+        .map_err(|problem| BackendError::new(ErrorKind::Invalid, problem.message))?;
+    let (volumes, layout) = lay_out(subject, &pools, &image, guest, cd.as_deref());
+    check_room(rpc, &pools, &volumes).await?;
+
+    let xml = domain_xml(spec, subject.blueprint, &platform, &layout, &subject.mark(false));
+    let domain = rpc.define(&xml).await.map_err(|error| error.during("define the domain"))?;
+    for volume in &volumes {
+        if let Err(error) = volume.create(rpc).await {
+            // If this fails too, the unfinished mark makes the next pass try again.
+            if !error.is_outage() {
+                destroy::machine(session, subject, Some(&domain)).await?;
+            }
+            return Err(error);
+        }
+    }
+    rpc.set_metadata(
+        &domain,
+        mark::PREFIX,
+        mark::NAMESPACE,
+        &mark::bare(&subject.mark(true)).to_string(),
+    )
+    .await
+}
+
+async fn check_host(
+    session: &Session,
+    subject: &Subject<'_, Libvirt>,
+    platform: &Platform,
+) -> Result<(), BackendError> {
+    let spec = &subject.machine.spec;
+    if let Some(wanted) =
+        spec.settings.architecture.filter(|wanted| *wanted != platform.architecture)
+    {
+        return Err(BackendError::new(
+            ErrorKind::Invalid,
+            format!("the guest is {wanted}, but the host is {}", platform.architecture),
+        ));
+    }
+    // Defining over a UUID would replace that domain.
+    let uuid = subject.identity.uuid();
+    let domains = session.rpc.domains().await?;
+    if let Some(stranger) =
+        domains.iter().find(|domain| domain.name == spec.domain_name || domain.uuid == uuid)
+    {
+        let message = format!(
+            "the domain {} exists and is not this machine's, so it is left alone; rename one of the two",
+            stranger.name
+        );
+        return Err(BackendError::new(ErrorKind::NameTaken, message));
+    }
+    for nic in &spec.network {
+        check_network(&session.rpc, &nic.source).await?;
+    }
+    Ok(())
+}
+
+fn lay_out<'a>(
+    subject: &Subject<'_, Libvirt>,
+    pools: &'a Pools<'_>,
+    image: &'a VolumeInfo,
+    guest: &'a GuestData,
+    cd: Option<&'a [u8]>,
+) -> (Vec<NewVolume<'a>>, Layout) {
+    let (spec, identity) = (&subject.machine.spec, subject.identity);
+    let installs = spec.boot_source.kind == BootKind::InstallMedia;
+    let disks = spec.disks.iter().enumerate().map(|(index, disk)| {
+        let bytes = u64::from(disk.size_gib) << 30;
+        let (capacity, content) = match disk.provisioning {
+            _ if index == 0 && !installs => (bytes.max(image.capacity), Content::Overlay(image)),
+            Provisioning::Thin => (bytes, Content::Thin),
+            Provisioning::Thick | Provisioning::EagerZeroed => (bytes, Content::Thick),
+        };
+        NewVolume {
+            pool: &pools[spec.pool_for(disk)],
+            name: disk_file(identity, &disk.name),
+            capacity,
+            content,
+        }
+    });
+    let mut volumes: Vec<_> = disks.collect();
+    let disks = volumes.iter().map(NewVolume::path).collect();
+
+    let mut add_file = |name: &str, bytes: &'a [u8]| {
+        let name = format!("{}{name}", identity.file_prefix());
+        let volume = NewVolume {
+            pool: &pools[&*spec.pool],
+            name,
+            capacity: bytes.len() as u64,
+            content: Content::Bytes(bytes),
+        };
+        let path = volume.path();
+        volumes.push(volume);
+        path
+    };
+    let layout = Layout {
+        disks,
+        installer: installs.then(|| image.path.clone()),
+        seed: cd.map(|bytes| add_file("seed.iso", bytes)),
+        ignition: match guest {
+            GuestData::Ignition(config) => Some(add_file("ignition.json", config.as_bytes())),
+            _ => None,
+        },
+    };
+    (volumes, layout)
+}
+
+async fn check_room(
+    rpc: &Connection,
+    pools: &Pools<'_>,
+    volumes: &[NewVolume<'_>],
+) -> Result<(), BackendError> {
+    for volume in volumes {
+        if unless_gone(rpc.volume_named(&volume.pool.pool, &volume.name).await)?.is_some() {
+            let message = format!(
+                "the volume {} exists and no domain of this machine made it, so it is left alone; move it away",
+                volume.path()
+            );
+            return Err(BackendError::new(ErrorKind::NameTaken, message));
+        }
+    }
+    for (name, pool) in pools {
+        let here = volumes.iter().filter(|volume| volume.pool.pool.name == *name);
+        let needed = HEADROOM + here.map(NewVolume::allocation).sum::<u64>();
+        if pool.available < needed {
+            let message = format!(
+                "storage pool {name} is too full: the VM needs {} MiB free there; make room",
+                needed >> 20
+            );
+            return Err(BackendError::new(ErrorKind::OutOfCapacity, message));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! The host as a failure domain, and the images that it has.
+
+use banlieue_api::common::{Firmware, Labels, Target};
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::identity::shorten;
+use banlieue_api::image::{ImageSource, SourceKind};
+use banlieue_api::infrastructure::libvirt::{NetworkSource, pool_of};
+use banlieue_api::names::{feature, label};
+use banlieue_api::provider::{Attributes, ClassMapping, FailureDomain, Provider};
+use banlieue_provider::{BackendError, Discovery, ErrorKind};
+
+use crate::host::{Platform, check_network};
+use crate::rpc::Connection;
+use crate::session::Session;
+use crate::storage::{FilePool, VolumeInfo};
+
+/// A host is one failure domain, which has its Provider's name.
+pub fn failure_domain_name(provider: &Provider) -> String {
+    provider.metadata.name.clone().unwrap_or_default()
+}
+
+pub async fn host(
+    session: &Session,
+    provider: &Provider,
+    uses_tls: bool,
+) -> Result<Discovery, BackendError> {
+    let (rpc, declared) = (&session.rpc, &provider.spec.capabilities);
+    let platform = Platform::probe(rpc, provider).await?;
+    let mut attributes = Attributes {
+        architectures: vec![platform.architecture],
+        firmware: platform.firmware.clone(),
+        ..Attributes::default()
+    };
+    let mut shortfalls = Vec::new();
+    // An outage must not read as a pool or a network that is missing.
+    let mut judge = |what: String, check: Result<(), BackendError>| match check {
+        Err(error) if error.is_outage() => Err(error),
+        check => Ok(check.map_err(|error| shortfalls.push(format!("{what}: {error}"))).is_ok()),
+    };
+    for class in &declared.storage_classes {
+        let check = async {
+            FilePool::named(rpc, pool_of(target(class)?).map_err(invalid)?).await.map(drop)
+        };
+        if judge(format!("storage class {}", class.name), check.await)? {
+            attributes.available_storage_classes.push(class.name.clone());
+        }
+    }
+    for class in declared.network_classes.iter().map(|class| &class.mapping) {
+        let check = async {
+            check_network(rpc, &NetworkSource::from_target(target(class)?).map_err(invalid)?).await
+        };
+        if judge(format!("network class {}", class.name), check.await)? {
+            attributes.available_network_classes.push(class.name.clone());
+        }
+    }
+    for name in &declared.features {
+        if judge(format!("feature {name}"), check_feature(&platform, name))? {
+            attributes.features.push(name.clone());
+        }
+    }
+
+    let name = failure_domain_name(provider);
+    let mut labels = provider.metadata.labels.clone().unwrap_or_default();
+    labels.insert(label::NAME.into(), name.clone());
+    labels.entry(label::HOST.into()).or_insert(shorten(&rpc.host_name().await?, 253));
+    attributes.raw = Labels::from([
+        ("endpoint".into(), provider.spec.connection.endpoint.clone()),
+        ("domainType".into(), platform.domain_type().into()),
+    ]);
+    let marked = session.survey().await?.into_iter();
+    let owners = marked.filter_map(|(domain, mark)| {
+        Some(mark.filter(|mark| mark.is_on(&domain.uuid.to_string()))?.identity)
+    });
+    Ok(Discovery {
+        failure_domains: vec![FailureDomain { name, labels, attributes }],
+        shortfalls,
+        warnings: warnings(provider, &platform, uses_tls),
+        owners: owners.collect(),
+    })
+}
+
+fn target(class: &ClassMapping) -> Result<&Target, BackendError> {
+    class.target.as_ref().ok_or_else(|| BackendError::new(ErrorKind::Invalid, "it has no target"))
+}
+
+fn invalid(problem: Problem) -> BackendError {
+    BackendError::new(ErrorKind::Invalid, problem.message)
+}
+
+fn check_feature(platform: &Platform, name: &str) -> Result<(), BackendError> {
+    let lack = match name {
+        feature::SECURE_BOOT if !platform.firmware.contains(&Firmware::EfiSecure) => {
+            "the host has no Secure Boot firmware; install OVMF"
+        }
+        feature::TPM if !platform.has_tpm => "the host has no TPM emulator; install swtpm",
+        feature::NESTED_VIRTUALIZATION if !platform.can_nest => {
+            "the host does not nest; it needs KVM with the module option nested=1"
+        }
+        _ => return Ok(()),
+    };
+    Err(BackendError::new(ErrorKind::Invalid, lack))
+}
+
+fn warnings(provider: &Provider, platform: &Platform, uses_tls: bool) -> Vec<String> {
+    let (spec, declared) = (&provider.spec, &provider.spec.capabilities);
+    let has_zones = declared.storage_classes.iter().any(|class| !class.per_zone.is_empty())
+        || declared
+            .network_classes
+            .iter()
+            .any(|class| !class.mapping.per_zone.is_empty() || !class.per_zone_subnet.is_empty());
+    let unused = [
+        (spec.connection.insecure_skip_tls_verify, "insecureSkipTLSVerify"),
+        (spec.connection.ca_bundle.is_some() && !uses_tls, "caBundle"),
+        (spec.use_content_library, "useContentLibrary"),
+        (!spec.failure_domain_name_overrides.is_empty(), "failureDomainNameOverrides"),
+        (has_zones, "perZone"),
+    ];
+    let unused = unused
+        .into_iter()
+        .filter(|(is_set, _)| *is_set)
+        .map(|(_, field)| format!("{field} has no effect on this endpoint"));
+    let is_slow = !platform.accelerated && spec.libvirt.domain_type.is_none();
+    unused
+        .chain(is_slow.then(|| "the host has no KVM, so guests are emulated and slow".into()))
+        .collect()
+}
+
+/// The path of the image's volume.
+pub async fn image(
+    rpc: &Connection,
+    provider: &Provider,
+    source: &ImageSource,
+) -> Result<Result<String, Problem>, BackendError> {
+    if source.kind != SourceKind::BackingFile {
+        return Ok(Err(Problem::new(
+            Reason::Unsupported,
+            "libvirt has no templates; use a source of kind BackingFile",
+        )));
+    }
+    let classes = provider.spec.capabilities.storage_classes.iter();
+    let mut names: Vec<_> =
+        classes.filter_map(|class| pool_of(class.target.as_ref()?).ok()).collect();
+    names.dedup();
+    // A file that was only copied into a pool's directory shows after a refresh.
+    for refresh in [false, true] {
+        let mut pools = Vec::new();
+        for name in &names {
+            match if refresh {
+                FilePool::refreshed(rpc, name).await
+            } else {
+                FilePool::named(rpc, name).await
+            } {
+                Ok(pool) => pools.push(pool),
+                Err(error) if error.is_outage() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        if let Some(found) =
+            VolumeInfo::find(rpc, &source.reference, &pools.iter().collect::<Vec<_>>()).await?
+        {
+            return Ok(Ok(found.path));
+        }
+    }
+    let message = format!(
+        "there is no volume {} in the pools [{}]; put the image in one",
+        source.reference,
+        names.join(", ")
+    );
+    Ok(Err(Problem::new(Reason::VolumeNotFound, message)))
+}

@@ -1,0 +1,209 @@
+//! The XML of a new domain. Pure.
+
+use banlieue_api::blueprint::Blueprint;
+use banlieue_api::common::{Architecture, Firmware, OsFamily};
+use banlieue_api::identity::shorten;
+use banlieue_api::infrastructure::libvirt::{Bus, LibvirtMachineSpec};
+use banlieue_provider::Mark;
+
+use super::{AGENT_CHANNEL, DEFAULT_NIC_MODEL, bus_name, mark};
+use crate::host::Platform;
+use crate::xml::{Element, element};
+
+/// The longest serial number that a virtio disk shows.
+const SERIAL_LIMIT: usize = 20;
+/// Where Fedora CoreOS and Flatcar look for their configuration.
+const IGNITION_KEYS: [&str; 2] = ["opt/com.coreos/config", "opt/org.flatcar-linux/config"];
+
+/// The paths of the domain's files. Disks are given as files, not as volumes, because AppArmor
+/// profiles are made only for those.
+#[derive(Default)]
+pub struct Layout {
+    /// In the spec's order.
+    pub disks: Vec<String>,
+    pub installer: Option<String>,
+    pub seed: Option<String>,
+    pub ignition: Option<String>,
+}
+
+pub fn domain_xml(
+    spec: &LibvirtMachineSpec,
+    blueprint: &Blueprint,
+    platform: &Platform,
+    layout: &Layout,
+    mark: &Mark,
+) -> String {
+    let is_windows = spec.settings.os_family == OsFamily::Windows;
+    let cpu_mode = match (platform.accelerated, platform.architecture) {
+        (true, Architecture::Amd64) => "host-model",
+        (true, Architecture::Arm64) => "host-passthrough",
+        (false, _) => "maximum",
+    };
+    // Desktop Windows uses two sockets at most.
+    let topology =
+        element("topology").with("sockets", 1).with("cores", spec.vcpus).with("threads", 1);
+    let ignition = layout.ignition.as_ref().map(|path| {
+        let entries =
+            IGNITION_KEYS.map(|key| element("entry").with("name", key).with("file", path));
+        element("sysinfo").with("type", "fwcfg").children(entries)
+    });
+    element("domain")
+        .with("type", platform.domain_type())
+        .child(element("name").text(&spec.domain_name))
+        .child(element("uuid").text(&mark.hardware_uuid))
+        .child(element("metadata").child(mark::qualified(mark)))
+        .child(element("memory").with("unit", "MiB").text(spec.settings.memory_mib))
+        .child(element("vcpu").text(spec.vcpus))
+        .child(element("cpu").with("mode", cpu_mode).child(topology))
+        .children(ignition)
+        .child(os(spec, platform))
+        .child(features(spec, platform))
+        .child(element("clock").with("offset", if is_windows { "localtime" } else { "utc" }))
+        .child(
+            element("devices")
+                .children(drives(spec, layout))
+                .children(interfaces(spec, blueprint))
+                .children(fittings(spec, platform)),
+        )
+        .to_string()
+}
+
+fn os(spec: &LibvirtMachineSpec, platform: &Platform) -> Element {
+    let machine = spec.machine_type.as_deref().unwrap_or(platform.machine());
+    let kind = element("type")
+        .with("arch", platform.architecture_name())
+        .with("machine", machine)
+        .text("hvm");
+    let features: &[_] = match spec.settings.firmware {
+        Firmware::Bios => return element("os").child(kind),
+        Firmware::EfiSecure => &[("enrolled-keys", "yes"), ("secure-boot", "yes")],
+        Firmware::Efi if platform.has_plain_efi => {
+            &[("enrolled-keys", "no"), ("secure-boot", "no")]
+        }
+        // With no keys, a Secure Boot build boots anything.
+        Firmware::Efi => &[("enrolled-keys", "no")],
+    };
+    let features = features
+        .iter()
+        .map(|(name, enabled)| element("feature").with("enabled", enabled).with("name", name));
+    element("os").with("firmware", "efi").child(kind).child(element("firmware").children(features))
+}
+
+fn features(spec: &LibvirtMachineSpec, platform: &Platform) -> Element {
+    let on = |name| element(name).with("state", "on");
+    let is_x86 = platform.architecture == Architecture::Amd64;
+    let enlightened =
+        is_x86 && platform.accelerated && spec.settings.os_family == OsFamily::Windows;
+    element("features")
+        .child(element("acpi"))
+        .children(is_x86.then(|| element("apic")))
+        .children((is_x86 && spec.settings.firmware == Firmware::EfiSecure).then(|| on("smm")))
+        .children(enlightened.then(|| element("hyperv").child(on("relaxed")).child(on("vapic"))))
+}
+
+fn drives(spec: &LibvirtMachineSpec, layout: &Layout) -> Vec<Element> {
+    let (mut virtio_count, mut other_count) = (0, 0);
+    let mut drive = |device, path: &str, bus| {
+        let (prefix, count) =
+            if bus == Bus::Virtio { ("vd", &mut virtio_count) } else { ("sd", &mut other_count) };
+        let index = std::mem::replace(count, *count + 1);
+        // Left to itself, libvirt adds a controller of another model for every seven drives.
+        let address = (bus == Bus::Scsi).then(|| {
+            element("address").with("type", "drive").with("controller", 0).with("unit", index)
+        });
+        element("disk")
+            .with("type", "file")
+            .with("device", device)
+            .child(element("source").with("file", path))
+            .child(
+                element("target")
+                    .with("dev", format!("{prefix}{}", letters(index)))
+                    .with("bus", bus_name(bus)),
+            )
+            .children(address)
+    };
+    let boot = |order| element("boot").with("order", order);
+    let driver = |format| element("driver").with("name", "qemu").with("type", format);
+
+    let mut drives = Vec::new();
+    for (index, (disk, path)) in spec.disks.iter().zip(&layout.disks).enumerate() {
+        // A full pool then pauses the guest, in place of failing its writes.
+        let driver = driver("qcow2").with("discard", "unmap").with("error_policy", "enospace");
+        let serial = element("serial").text(shorten(&disk.name, SERIAL_LIMIT));
+        drives.push(
+            drive("disk", path, disk.bus)
+                .child(driver)
+                .child(serial)
+                .children((index == 0).then(|| boot(1))),
+        );
+    }
+    // Cloud kernels have no SATA driver, and Windows has no virtio one.
+    let cd_bus = if spec.settings.os_family == OsFamily::Windows { Bus::Sata } else { Bus::Scsi };
+    let mut cd =
+        |path| drive("cdrom", path, cd_bus).child(driver("raw")).child(element("readonly"));
+    // The installer boots only while the disk does not.
+    drives.extend(layout.installer.as_deref().map(|path| cd(path).child(boot(2))));
+    drives.extend(layout.seed.as_deref().map(cd));
+    drives
+}
+
+/// a to z, then aa and on.
+fn letters(index: u8) -> String {
+    let last = char::from(b'a' + index % 26);
+    if index < 26 { last.into() } else { format!("{}{last}", letters(index / 26 - 1)) }
+}
+
+fn interfaces<'a>(
+    spec: &'a LibvirtMachineSpec,
+    blueprint: &'a Blueprint,
+) -> impl Iterator<Item = Element> + 'a {
+    spec.network.iter().zip(&blueprint.nics).map(|(nic, resolved)| {
+        let kind = nic.source.kind.as_str();
+        element("interface")
+            .with("type", kind)
+            .child(element("source").with(kind, &nic.source.name))
+            .children(resolved.mac_address.as_ref().map(|mac| element("mac").with("address", mac)))
+            .child(element("model").with("type", nic.model.as_deref().unwrap_or(DEFAULT_NIC_MODEL)))
+            .children(nic.mtu.map(|mtu| element("mtu").with("size", mtu)))
+            .child(element("rom").with("enabled", "no"))
+    })
+}
+
+fn fittings(spec: &LibvirtMachineSpec, platform: &Platform) -> Vec<Element> {
+    let is_windows = spec.settings.os_family == OsFamily::Windows;
+    let is_x86 = platform.architecture == Architecture::Amd64;
+    let controller = |kind, model| element("controller").with("type", kind).with("model", model);
+    let mut devices = vec![
+        controller("scsi", "virtio-scsi"),
+        controller("usb", if is_windows { "qemu-xhci" } else { "none" }),
+        element("serial").with("type", "pty"),
+        element("channel")
+            .with("type", "unix")
+            .child(element("target").with("type", "virtio").with("name", AGENT_CHANNEL)),
+        element("rng")
+            .with("model", "virtio")
+            .child(element("backend").with("model", "random").text("/dev/urandom")),
+        element("memballoon").with("model", "none"),
+    ];
+    if is_x86 {
+        // Some boot loaders need a screen. It is reached only through libvirt, never over a port.
+        devices.push(element("video").child(element("model").with("type", "vga")));
+        devices.extend(platform.has_vnc.then(|| {
+            element("graphics").with("type", "vnc").child(element("listen").with("type", "socket"))
+        }));
+    }
+    devices.extend(is_windows.then(|| element("input").with("type", "tablet").with("bus", "usb")));
+    devices.extend(spec.settings.tpm_enabled.then(|| {
+        let backend = element("backend").with("type", "emulator").with("version", "2.0");
+        element("tpm").with("model", if is_x86 { "tpm-crb" } else { "tpm-tis" }).child(backend)
+    }));
+    devices
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn drive_letters_go_on_past_z() {
+        assert_eq!([0, 25, 26, 33].map(super::letters), ["a", "z", "aa", "ah"]);
+    }
+}

@@ -1,0 +1,182 @@
+//! What the host can run.
+
+use banlieue_api::common::{Architecture, Firmware};
+use banlieue_api::infrastructure::libvirt::{NetworkKind, NetworkSource};
+use banlieue_api::provider::{DomainType, Provider};
+use banlieue_provider::{BackendError, ErrorKind};
+use roxmltree::Node;
+
+use crate::rpc::Connection;
+use crate::xml::{self, Query};
+
+/// How guests run on this host. They have the host's own architecture.
+pub struct Platform {
+    pub architecture: Architecture,
+    pub accelerated: bool,
+    pub firmware: Vec<Firmware>,
+    /// Whether there is an EFI build with no Secure Boot in it.
+    pub has_plain_efi: bool,
+    pub has_tpm: bool,
+    pub has_vnc: bool,
+    pub can_nest: bool,
+}
+
+impl Platform {
+    pub async fn probe(rpc: &Connection, provider: &Provider) -> Result<Self, BackendError> {
+        let mut platform =
+            Self::from_capabilities(&rpc.capabilities().await?, provider.spec.libvirt.domain_type)?;
+        let details = rpc
+            .domain_capabilities(
+                platform.architecture_name(),
+                platform.machine(),
+                platform.domain_type(),
+            )
+            .await?;
+        platform.read_details(xml::parse(&details)?.root_element());
+        Ok(platform)
+    }
+
+    pub fn domain_type(&self) -> &'static str {
+        if self.accelerated { "kvm" } else { "qemu" }
+    }
+
+    pub fn architecture_name(&self) -> &'static str {
+        match self.architecture {
+            Architecture::Amd64 => "x86_64",
+            Architecture::Arm64 => "aarch64",
+        }
+    }
+
+    pub fn machine(&self) -> &'static str {
+        match self.architecture {
+            Architecture::Amd64 => "q35",
+            Architecture::Arm64 => "virt",
+        }
+    }
+
+    fn from_capabilities(text: &str, wanted: Option<DomainType>) -> Result<Self, BackendError> {
+        let invalid = |message: String| BackendError::new(ErrorKind::Invalid, message);
+        let document = xml::parse(text)?;
+        let root = document.root_element();
+        let name = root.get("host/cpu/arch").unwrap_or_default();
+        let architecture = match name {
+            "x86_64" => Architecture::Amd64,
+            "aarch64" => Architecture::Arm64,
+            _ => {
+                return Err(invalid(format!(
+                    "the host is {name}, and only x86_64 and aarch64 are supported"
+                )));
+            }
+        };
+        let guests =
+            root.all("guest/arch").into_iter().filter(|guest| guest.get("@name") == Some(name));
+        let types: Vec<_> = guests
+            .flat_map(|guest| guest.all("domain"))
+            .filter_map(|domain| domain.get("@type"))
+            .collect();
+        let accelerated = match (wanted, types.contains(&"kvm")) {
+            _ if types.is_empty() => {
+                return Err(invalid(format!("the host has no QEMU for {name}; install it")));
+            }
+            (Some(DomainType::Kvm), false) => {
+                return Err(invalid(
+                    "the host has no KVM; enable it, or set spec.libvirt.domainType to qemu".into(),
+                ));
+            }
+            (Some(DomainType::Qemu), _) => false,
+            (_, has_kvm) => has_kvm,
+        };
+        Ok(Self {
+            architecture,
+            accelerated,
+            firmware: Vec::new(),
+            has_plain_efi: false,
+            has_tpm: false,
+            has_vnc: false,
+            can_nest: false,
+        })
+    }
+
+    fn read_details(&mut self, root: Node<'_, '_>) {
+        let offers = |path: &str, name: &str, value: &str| {
+            let lists = root
+                .all(&format!("{path}/enum"))
+                .into_iter()
+                .filter(|list| list.get("@name") == Some(name));
+            lists.flat_map(|list| list.all("value")).any(|offered| offered.text() == Some(value))
+        };
+        let has_efi = offers("os", "firmware", "efi");
+        let firmware = [
+            (Firmware::Bios, self.architecture == Architecture::Amd64),
+            (Firmware::Efi, has_efi),
+            (Firmware::EfiSecure, has_efi && offers("os/loader", "secure", "yes")),
+        ];
+        self.firmware = firmware
+            .into_iter()
+            .filter_map(|(firmware, present)| present.then_some(firmware))
+            .collect();
+        // `secure` always offers "no", so the file names have to tell.
+        let loaders = root.all("os/loader/value");
+        self.has_plain_efi = loaders.iter().filter_map(Node::text).any(|path| {
+            ![".secboot", ".ms.", "-ms", "smm", "sev", "tdx", ".cc."]
+                .iter()
+                .any(|special| path.contains(special))
+        });
+        self.has_tpm = offers("devices/tpm", "backendModel", "emulator");
+        self.has_vnc = offers("devices/graphics", "type", "vnc");
+        let is_nesting = |feature: &Node<'_, '_>| {
+            matches!(feature.get("@name"), Some("vmx" | "svm"))
+                && feature.get("@policy") == Some("require")
+        };
+        self.can_nest = self.accelerated && root.all("cpu/mode/feature").iter().any(is_nesting);
+    }
+}
+
+/// Fails with `MissingReference` if interfaces cannot be plugged into `source`.
+pub async fn check_network(rpc: &Connection, source: &NetworkSource) -> Result<(), BackendError> {
+    let name = &source.name;
+    let missing = |message| Err(BackendError::new(ErrorKind::MissingReference, message));
+    match source.kind {
+        NetworkKind::Network if rpc.active_networks().await?.contains(name) => Ok(()),
+        NetworkKind::Network => missing(format!(
+            "the host has no active network {name}; define it and run virsh net-start"
+        )),
+        NetworkKind::Bridge => match rpc.look_up_interface(name).await {
+            Err(error) if error.kind == ErrorKind::MissingReference => {
+                missing(format!("the host has no bridge {name}; create it"))
+            }
+            Err(error)
+                if matches!(error.kind, ErrorKind::Unreachable | ErrorKind::OutcomeUnknown) =>
+            {
+                Err(error)
+            }
+            // A host with no interface driver cannot tell. The first start will.
+            _ => Ok(()),
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn accelerated(types: &str, wanted: Option<DomainType>) -> Result<bool, BackendError> {
+        let host = "<host><cpu><arch>x86_64</arch></cpu></host>";
+        let text = format!(
+            "<capabilities>{host}<guest><arch name='x86_64'>{types}</arch></guest></capabilities>"
+        );
+        Platform::from_capabilities(&text, wanted).map(|platform| platform.accelerated)
+    }
+
+    #[test]
+    fn kvm_is_used_where_it_is_offered_and_not_turned_down() {
+        let (both, emulation) =
+            ("<domain type='qemu'/><domain type='kvm'/>", "<domain type='qemu'/>");
+        assert_eq!(accelerated(both, None), Ok(true));
+        assert_eq!(accelerated(both, Some(DomainType::Qemu)), Ok(false));
+        assert_eq!(accelerated(emulation, None), Ok(false));
+        assert!(
+            accelerated(emulation, Some(DomainType::Kvm)).unwrap_err().message.contains("no KVM")
+        );
+    }
+}

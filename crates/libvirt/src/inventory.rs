@@ -1,0 +1,69 @@
+//! Which domain carries which mark. A domain's definition is read once, and again after an event.
+
+use std::collections::{HashMap, HashSet};
+
+use banlieue_provider::{BackendError, Mark};
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use crate::domain::Definition;
+use crate::rpc::Domain;
+use crate::session::{Session, unless_gone};
+
+#[derive(Default)]
+pub struct Inventory(Mutex<HashMap<Uuid, Entry>>);
+
+#[derive(Default)]
+struct Entry {
+    mark: Option<Mark>,
+    /// How many events have touched the definition.
+    changes: u64,
+    /// What `changes` was when `mark` was asked for.
+    read_at: Option<u64>,
+}
+
+impl Inventory {
+    pub fn invalidate(&self, uuid: Uuid) {
+        self.0.lock().entry(uuid).or_default().changes += 1;
+    }
+
+    pub fn last_mark(&self, uuid: Uuid) -> Option<Mark> {
+        self.0.lock().get(&uuid)?.mark.clone()
+    }
+
+    fn is_current(&self, uuid: Uuid) -> bool {
+        self.0.lock().get(&uuid).is_some_and(|entry| entry.read_at == Some(entry.changes))
+    }
+}
+
+impl Session {
+    /// Every domain on the host, with its mark.
+    pub async fn survey(&self) -> Result<Vec<(Domain, Option<Mark>)>, BackendError> {
+        let known: HashSet<_> = self.inventory.0.lock().keys().copied().collect();
+        let domains = self.rpc.domains().await?;
+        let listed: HashSet<_> = domains.iter().map(|domain| domain.uuid).collect();
+        // An entry that appeared after the list was asked for may be of a newer domain.
+        self.inventory.0.lock().retain(|uuid, _| listed.contains(uuid) || !known.contains(uuid));
+
+        let mut found = Vec::new();
+        for domain in domains {
+            let mark = match self.inventory.last_mark(domain.uuid) {
+                mark if self.inventory.is_current(domain.uuid) => mark,
+                _ => self.definition(&domain).await?.and_then(|definition| definition.mark),
+            };
+            found.push((domain, mark));
+        }
+        Ok(found)
+    }
+
+    /// Reads a domain's definition from the host, or `None` if it has just gone.
+    pub async fn definition(&self, domain: &Domain) -> Result<Option<Definition>, BackendError> {
+        let asked_at = self.inventory.0.lock().entry(domain.uuid).or_default().changes;
+        let Some(xml) = unless_gone(self.rpc.domain_xml(domain).await)? else { return Ok(None) };
+        let definition = Definition::parse(&xml)?;
+        let mut entries = self.inventory.0.lock();
+        let entry = entries.entry(domain.uuid).or_default();
+        (entry.mark, entry.read_at) = (definition.mark.clone(), Some(asked_at));
+        Ok(Some(definition))
+    }
+}

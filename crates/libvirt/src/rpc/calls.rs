@@ -1,0 +1,268 @@
+//! The procedures that the backend uses. Numbers and layouts are those of libvirt's remote
+//! protocol, which never changes one. A reply's trailing fields are left unread.
+
+use std::time::Duration;
+
+use banlieue_provider::{BackendError, ErrorKind};
+use uuid::Uuid;
+
+use super::xdr::{Decode, Encode};
+use super::{Connection, Domain, Pool, Volume};
+
+const QUICK: Duration = Duration::from_secs(45);
+/// For calls that start QEMU, wait for a guest or allocate storage.
+const SLOW: Duration = Duration::from_secs(180);
+const NO_FLAGS: u32 = 0;
+const WITH_RESULTS: i32 = 1;
+const NOTHING: Option<()> = None;
+
+type Reply<T> = Result<T, BackendError>;
+
+pub enum Event {
+    /// The domain started, stopped or paused, or its agent came or went.
+    DomainState(Uuid),
+    /// The domain was defined, undefined or given other metadata.
+    DomainDefinition(Uuid),
+    PoolOrNetwork,
+    Closed,
+}
+
+impl Event {
+    pub(super) fn decode(procedure: u32, mut payload: &[u8]) -> Option<Self> {
+        const DEFINED: i32 = 0;
+        const UNDEFINED: i32 = 1;
+        let mut about_domain = || {
+            <(i32, Domain, i32)>::decode(&mut payload)
+                .ok()
+                .map(|(_, domain, what)| (domain.uuid, what))
+        };
+        match procedure {
+            318 => about_domain().map(|(uuid, what)| match what {
+                DEFINED | UNDEFINED => Self::DomainDefinition(uuid),
+                _ => Self::DomainState(uuid),
+            }),
+            348 => about_domain().map(|(uuid, _)| Self::DomainState(uuid)),
+            379 => about_domain().map(|(uuid, _)| Self::DomainDefinition(uuid)),
+            315 | 370 => Some(Self::PoolOrNetwork),
+            _ => None,
+        }
+    }
+}
+
+/// Who is asked for a guest's addresses.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Informant {
+    Dhcp = 0,
+    Agent = 1,
+}
+
+impl Connection {
+    async fn call<T: Decode>(&self, procedure: u32, arguments: impl Encode) -> Reply<T> {
+        self.call_within(QUICK, procedure, arguments).await
+    }
+
+    /// Logs in, opens the driver and subscribes to events.
+    pub async fn open(&self, driver_uri: &str) -> Reply<()> {
+        const AUTH_SASL: i32 = 1;
+        const AUTH_POLKIT: i32 = 2;
+        const FEATURE_KEEPALIVE: i32 = 10;
+        const LIFECYCLE: i32 = 0;
+        const AGENT_LIFECYCLE: i32 = 18;
+        const METADATA_CHANGE: i32 = 23;
+
+        match self.call::<Vec<i32>>(66, ()).await?.first() {
+            Some(&AUTH_SASL) => {
+                let message =
+                    "libvirtd asks for SASL, which is not supported; use qemu+ssh or qemu+tls";
+                return Err(BackendError::new(ErrorKind::Denied, message));
+            }
+            Some(&AUTH_POLKIT) => self.call::<()>(70, ()).await.map_err(|error| {
+                BackendError::new(
+                    error.kind,
+                    format!("{error}; add the user to the host's libvirt group"),
+                )
+            })?,
+            _ => {}
+        }
+        // Asking for the feature is what makes libvirtd watch over this connection too.
+        self.call::<()>(60, FEATURE_KEEPALIVE).await?;
+        self.call::<()>(1, (Some(driver_uri), NO_FLAGS)).await?;
+        for event in [LIFECYCLE, AGENT_LIFECYCLE, METADATA_CHANGE] {
+            self.call::<()>(316, (event, NOTHING)).await?;
+        }
+        for procedure in [313, 368] {
+            // A host may have no network driver. Rediscovery covers for the events.
+            if let Some(outage) = self
+                .call::<()>(procedure, (LIFECYCLE, NOTHING))
+                .await
+                .err()
+                .filter(BackendError::is_outage)
+            {
+                return Err(outage);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn host_name(&self) -> Reply<String> {
+        self.call(59, ()).await
+    }
+
+    pub async fn capabilities(&self) -> Reply<String> {
+        self.call_within(SLOW, 7, ()).await
+    }
+
+    pub async fn domain_capabilities(
+        &self,
+        architecture: &str,
+        machine: &str,
+        domain_type: &str,
+    ) -> Reply<String> {
+        self.call_within(
+            SLOW,
+            342,
+            (NOTHING, Some(architecture), Some(machine), Some(domain_type), NO_FLAGS),
+        )
+        .await
+    }
+
+    pub async fn active_networks(&self) -> Reply<Vec<String>> {
+        const ACTIVE: u32 = 2;
+        let networks: Vec<(String, Uuid)> = self.call(283, (WITH_RESULTS, ACTIVE)).await?;
+        Ok(networks.into_iter().map(|(name, _)| name).collect())
+    }
+
+    pub async fn look_up_interface(&self, name: &str) -> Reply<()> {
+        self.call(128, name).await
+    }
+
+    pub async fn domains(&self) -> Reply<Vec<Domain>> {
+        self.call(273, (WITH_RESULTS, NO_FLAGS)).await
+    }
+
+    /// The definition that the next boot will use.
+    pub async fn domain_xml(&self, domain: &Domain) -> Reply<String> {
+        const INACTIVE: u32 = 2;
+        self.call(14, (domain, INACTIVE)).await
+    }
+
+    pub async fn live_domain_xml(&self, domain: &Domain) -> Reply<String> {
+        self.call(14, (domain, NO_FLAGS)).await
+    }
+
+    /// The state, and the reason for it.
+    pub async fn domain_state(&self, domain: &Domain) -> Reply<(i32, i32)> {
+        self.call(212, (domain, NO_FLAGS)).await
+    }
+
+    pub async fn has_managed_save(&self, domain: &Domain) -> Reply<bool> {
+        Ok(self.call::<i32>(183, (domain, NO_FLAGS)).await? == 1)
+    }
+
+    /// Each interface's MAC address and IP addresses.
+    pub async fn addresses(
+        &self,
+        domain: &Domain,
+        source: Informant,
+    ) -> Reply<Vec<(Option<String>, Vec<String>)>> {
+        type Interface = (String, Option<String>, Vec<(i32, String, u32)>);
+        let interfaces: Vec<Interface> = self.call(353, (domain, source as u32, NO_FLAGS)).await?;
+        Ok(interfaces
+            .into_iter()
+            .map(|(_, mac, addresses)| (mac, addresses.into_iter().map(|(_, ip, _)| ip).collect()))
+            .collect())
+    }
+
+    pub async fn define(&self, xml: &str) -> Reply<Domain> {
+        self.call_within(SLOW, 350, (xml, NO_FLAGS)).await
+    }
+
+    /// Replaces the element of one namespace in a stopped domain's metadata.
+    pub async fn set_metadata(
+        &self,
+        domain: &Domain,
+        prefix: &str,
+        namespace: &str,
+        xml: &str,
+    ) -> Reply<()> {
+        const ELEMENT: i32 = 2;
+        const CONFIG: u32 = 2;
+        self.call(264, (domain, ELEMENT, Some(xml), Some(prefix), Some(namespace), CONFIG)).await
+    }
+
+    /// Also removes saved memory, snapshot and checkpoint records and nvram. TPM state goes unasked.
+    pub async fn undefine(&self, domain: &Domain) -> Reply<()> {
+        self.call(231, (domain, 1u32 | 2 | 4 | 16)).await
+    }
+
+    pub async fn start_domain(&self, domain: &Domain) -> Reply<()> {
+        self.call_within(SLOW, 9, domain).await
+    }
+
+    pub async fn force_off(&self, domain: &Domain) -> Reply<()> {
+        self.call_within(SLOW, 12, domain).await
+    }
+
+    pub async fn press_power_button(&self, domain: &Domain) -> Reply<()> {
+        const ACPI: u32 = 1;
+        self.call(258, (domain, ACPI)).await
+    }
+
+    /// Through the guest agent if there is one, else by the power button.
+    pub async fn shut_down(&self, domain: &Domain) -> Reply<()> {
+        self.call_within(SLOW, 33, domain).await
+    }
+
+    pub async fn suspend(&self, domain: &Domain) -> Reply<()> {
+        self.call(34, domain).await
+    }
+
+    pub async fn resume(&self, domain: &Domain) -> Reply<()> {
+        self.call(28, domain).await
+    }
+
+    pub async fn wake(&self, domain: &Domain) -> Reply<()> {
+        self.call(267, (domain, NO_FLAGS)).await
+    }
+
+    pub async fn pools(&self, active: bool) -> Reply<Vec<Pool>> {
+        self.call(281, (WITH_RESULTS, if active { 2u32 } else { 1 })).await
+    }
+
+    pub async fn pool_xml(&self, pool: &Pool) -> Reply<String> {
+        self.call(88, (pool, NO_FLAGS)).await
+    }
+
+    pub async fn refresh_pool(&self, pool: &Pool) -> Reply<()> {
+        self.call_within(SLOW, 83, (pool, NO_FLAGS)).await
+    }
+
+    pub async fn volumes(&self, pool: &Pool) -> Reply<Vec<Volume>> {
+        self.call(282, (pool, WITH_RESULTS, NO_FLAGS)).await
+    }
+
+    pub async fn volume_named(&self, pool: &Pool, name: &str) -> Reply<Volume> {
+        self.call(95, (pool, name)).await
+    }
+
+    pub async fn volume_at(&self, path: &str) -> Reply<Volume> {
+        self.call(97, path).await
+    }
+
+    pub async fn volume_xml(&self, volume: &Volume) -> Reply<String> {
+        self.call(99, (volume, NO_FLAGS)).await
+    }
+
+    pub async fn create_volume(&self, pool: &Pool, xml: &str, preallocate: bool) -> Reply<Volume> {
+        self.call_within(SLOW, 93, (pool, xml, u32::from(preallocate))).await
+    }
+
+    pub async fn upload(&self, volume: &Volume, content: &[u8]) -> Reply<()> {
+        let arguments = (volume, 0u64, content.len() as u64, NO_FLAGS).to_xdr();
+        self.exchange(SLOW, 208, arguments, Some(content)).await.map(drop)
+    }
+
+    pub async fn delete_volume(&self, volume: &Volume) -> Reply<()> {
+        self.call_within(SLOW, 94, (volume, NO_FLAGS)).await
+    }
+}

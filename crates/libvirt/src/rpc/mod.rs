@@ -1,0 +1,12 @@
+//! libvirt's remote protocol: XDR messages over any byte stream.
+
+mod calls;
+mod connection;
+mod error;
+mod frame;
+mod types;
+mod xdr;
+
+pub use calls::{Event, Informant};
+pub use connection::Connection;
+pub use types::{Domain, Pool, Volume};

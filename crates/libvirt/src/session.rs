@@ -1,0 +1,90 @@
+//! The one connection to the host, opened again whenever it is needed.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use banlieue_provider::{BackendError, News, Notify};
+use tokio::sync::Mutex;
+
+use crate::inventory::Inventory;
+use crate::rpc::{Connection, Event};
+use crate::transport::Transport;
+
+/// However many machines are waiting, the host sees no more attempts than this allows.
+const RETRY_SPACING: Duration = Duration::from_secs(1);
+/// Hosts ban clients that keep failing to log in. New credentials do not wait for this.
+const DENIED_SPACING: Duration = Duration::from_secs(20);
+
+pub struct Session {
+    pub rpc: Connection,
+    /// It goes with the connection, since only that connection's events keep it true.
+    pub inventory: Arc<Inventory>,
+}
+
+pub struct Sessions {
+    pub transport: Transport,
+    notify: Notify,
+    last: Mutex<Option<Result<Arc<Session>, (BackendError, Instant)>>>,
+}
+
+impl Sessions {
+    pub fn new(transport: Transport, notify: Notify) -> Self {
+        Self { transport, notify, last: Mutex::default() }
+    }
+
+    pub async fn current(&self) -> Result<Arc<Session>, BackendError> {
+        let mut last = self.last.lock().await;
+        match &*last {
+            Some(Ok(session)) if session.rpc.is_open() => return Ok(session.clone()),
+            Some(Err((error, retry_at))) if Instant::now() < *retry_at => return Err(error.clone()),
+            _ => {}
+        }
+        let opened = self.open().await;
+        *last = Some(opened.clone().map_err(|error| {
+            let is_denied = error.kind == banlieue_provider::ErrorKind::Denied;
+            (error, Instant::now() + if is_denied { DENIED_SPACING } else { RETRY_SPACING })
+        }));
+        if opened.is_ok() {
+            tracing::info!("connected to libvirt");
+            (self.notify)(News::Connected);
+        }
+        opened
+    }
+
+    async fn open(&self) -> Result<Arc<Session>, BackendError> {
+        let stream = self.transport.connect().await?;
+        let inventory = Arc::<Inventory>::default();
+        let (known, notify) = (inventory.clone(), self.notify.clone());
+        let rpc = Connection::start(stream, move |event| {
+            let uuid = match event {
+                Event::PoolOrNetwork | Event::Closed => return notify(News::Estate),
+                Event::DomainState(uuid) => uuid,
+                Event::DomainDefinition(uuid) => {
+                    known.invalidate(uuid);
+                    uuid
+                }
+            };
+            if let Some(mark) = known.last_mark(uuid) {
+                notify(News::Vm(&mark.identity));
+            }
+        });
+        rpc.open(&self.transport.driver_uri).await.map_err(|error| {
+            // Whatever it was, it says nothing about any VM.
+            let kind = if error.is_outage() {
+                error.kind
+            } else {
+                banlieue_provider::ErrorKind::Unreachable
+            };
+            BackendError::new(kind, error.message).during("open libvirt")
+        })?;
+        Ok(Arc::new(Session { rpc, inventory }))
+    }
+}
+
+/// Turns "it is not there" into `None`.
+pub fn unless_gone<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
+    match result {
+        Err(error) if error.kind == banlieue_provider::ErrorKind::Gone => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,140 @@
+//! Gathers what is needed to log in, from watches on single named objects.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use banlieue_api::common::KeyRef;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::names::key::CA_BUNDLE;
+use banlieue_api::provider::{Connection, Provider};
+use banlieue_runtime::objects::{Object, data_of_config_map, data_of_secret};
+use banlieue_runtime::{Cache, Role, Waker, Watch, key};
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::ResourceExt;
+use kube::runtime::reflector::ObjectRef;
+
+const FIRST_LIST: Duration = Duration::from_secs(5);
+
+type Data = BTreeMap<String, Vec<u8>>;
+
+/// A change to any of this gives a new [`crate::Backend`]. It has no `Debug`, so that it cannot be logged.
+#[derive(Clone, PartialEq)]
+pub struct Access {
+    pub connection: Connection,
+    pub ca_bundle: Option<Vec<u8>>,
+    credentials: Data,
+}
+
+impl Access {
+    /// One key of the credentials Secret.
+    pub fn credential(&self, key: &str) -> Result<&[u8], Problem> {
+        self.optional_credential(key).ok_or_else(|| self.invalid(key, "is missing; add it"))
+    }
+
+    pub fn optional_credential(&self, key: &str) -> Option<&[u8]> {
+        self.credentials.get(key).map(Vec::as_slice)
+    }
+
+    /// Blames one key of the credentials Secret.
+    pub fn invalid(&self, key: &str, fault: &str) -> Problem {
+        let secret = self.connection.credentials_ref.as_ref().map_or("", |secret| &secret.name);
+        Problem::new(Reason::SecretInvalid, format!("key {key} of Secret {secret} {fault}"))
+    }
+}
+
+#[derive(Default)]
+pub struct AccessWatches {
+    credentials: NamedWatch<Secret>,
+    ca_secret: NamedWatch<Secret>,
+    ca_config_map: NamedWatch<ConfigMap>,
+}
+
+impl AccessWatches {
+    /// From now on, `waker` wakes the Provider when one of the objects that were read changes.
+    pub async fn read(
+        &mut self,
+        role: &Role,
+        waker: &Waker<Provider>,
+        provider: &Provider,
+        needs_credentials: bool,
+    ) -> Result<Access, Problem> {
+        let connection = provider.spec.connection.clone();
+        let follower = Follower { role, waker, provider };
+        let credentials = match (&connection.credentials_ref, needs_credentials) {
+            (_, false) => Data::new(),
+            (Some(secret), true) => {
+                self.credentials.read(&follower, &secret.name, data_of_secret).await?
+            }
+            (None, true) => {
+                let message = "this endpoint needs credentials; name their Secret in spec.connection.credentialsRef";
+                return Err(Problem::new(Reason::SecretMissing, message));
+            }
+        };
+        let bundle = connection.ca_bundle.clone().unwrap_or_default();
+        let ca_bundle = match (bundle.secret_ref, bundle.config_map_ref) {
+            (Some(source), _) => {
+                Some(self.ca_secret.read_key(&follower, &source, data_of_secret).await?)
+            }
+            (_, Some(source)) => {
+                Some(self.ca_config_map.read_key(&follower, &source, data_of_config_map).await?)
+            }
+            (None, None) => bundle.inline.map(String::into_bytes),
+        };
+        Ok(Access { connection, ca_bundle, credentials })
+    }
+}
+
+struct Follower<'a> {
+    role: &'a Role,
+    waker: &'a Waker<Provider>,
+    provider: &'a Provider,
+}
+
+#[derive(Default)]
+struct NamedWatch<K: Object>(Option<(String, Cache<K>)>);
+
+impl<K: Object<Scope = NamespaceResourceScope>> NamedWatch<K> {
+    async fn read(
+        &mut self,
+        follower: &Follower<'_>,
+        name: &str,
+        data: fn(&K) -> Data,
+    ) -> Result<Data, Problem> {
+        let namespace = follower.provider.namespace().unwrap_or_default();
+        self.0.take_if(|(watched, _)| watched != name);
+        let (_, cache) = self.0.get_or_insert_with(|| {
+            let mut watch = Watch::named(follower.role.api(&namespace), name);
+            let (waker, provider) =
+                (follower.waker.clone(), ObjectRef::from_obj(follower.provider));
+            watch.on_change(move |_| waker.wake(provider.clone()));
+            (name.into(), watch.start(follower.role))
+        });
+        let _ = tokio::time::timeout(FIRST_LIST, cache.synced()).await;
+        let object = cache.get(&key(&namespace, name)).ok_or_else(|| {
+            let cause = cache.fault().unwrap_or_else(|| "it does not exist".into());
+            Problem::new(
+                Reason::SecretMissing,
+                format!("waiting for {} {name}: {cause}", K::kind(&())),
+            )
+        })?;
+        Ok(data(&object))
+    }
+
+    async fn read_key(
+        &mut self,
+        follower: &Follower<'_>,
+        source: &KeyRef,
+        data: fn(&K) -> Data,
+    ) -> Result<Vec<u8>, Problem> {
+        let key = source.key.as_deref().unwrap_or(CA_BUNDLE);
+        self.read(follower, &source.name, data).await?.remove(key).ok_or_else(|| {
+            let message = format!(
+                "{} {} has no key {key}; put the CA bundle there",
+                K::kind(&()),
+                source.name
+            );
+            Problem::new(Reason::SecretInvalid, message)
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! What a hypervisor must supply.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use banlieue_api::blueprint::{Blueprint, Machine};
+use banlieue_api::condition::Problem;
+use banlieue_api::identity::Identity;
+use banlieue_api::image::ImageSource;
+use banlieue_api::provider::{FailureDomain, Provider};
+
+use crate::{Access, BackendError, GuestData, Mark, Observation, Vm};
+
+/// One hypervisor, cluster or vCenter.
+///
+/// Any call may be cut short, lose its reply or be repeated, in this process or the next. So an
+/// action returning `Ok` means only that it was accepted: the reconciler believes nothing but
+/// [`Backend::observe`], which it calls before every action and after it.
+#[async_trait]
+pub trait Backend: Sized + Send + Sync + 'static {
+    type Machine: Machine;
+    /// How the backend addresses a VM that it has observed.
+    type Handle: Send + Sync;
+
+    /// Whether this endpoint cannot be used without the credentials Secret.
+    fn needs_credentials(endpoint: &str) -> bool;
+
+    /// Checks `access` and does no I/O. The backend connects when it is first used, and again
+    /// whenever it has to.
+    fn open(access: &Access, notify: Notify) -> Result<Self, Problem>;
+
+    async fn discover(&self, provider: &Provider) -> Result<Discovery, BackendError>;
+
+    /// The backend's own reference to an image, or why it cannot be used.
+    async fn find_image(
+        &self,
+        provider: &Provider,
+        source: &ImageSource,
+    ) -> Result<Result<String, Problem>, BackendError>;
+
+    /// Reads, afresh, every VM whose mark has the subject's namespace and name. An empty answer
+    /// must prove absence: a listing that may be filtered or cut short is an error.
+    async fn observe(&self, subject: &Subject<'_, Self>)
+    -> Result<Observation<Self>, BackendError>;
+
+    /// Picks what creation will claim, such as a VMID and a node. It is recorded on the machine
+    /// before [`Backend::create`] is called, and kept until that fails with `IntentLost`.
+    async fn choose(&self, subject: &Subject<'_, Self>) -> Result<String, BackendError>;
+
+    /// Makes the VM, powered off, or takes an `unfinished` one further. The mark says `finished`
+    /// only once every part exists. After a definite failure nothing may be left.
+    async fn create(
+        &self,
+        subject: &Subject<'_, Self>,
+        unfinished: Option<&Vm<Self>>,
+        guest: &GuestData,
+    ) -> Result<(), BackendError>;
+
+    async fn power(&self, vm: &Vm<Self>, action: PowerAction) -> Result<(), BackendError>;
+
+    /// Removes the subject's files and then `vm`, so that the mark is the last thing to go. With no
+    /// `vm`, someone else has removed it, and only files can be left.
+    async fn destroy(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: Option<&Vm<Self>>,
+    ) -> Result<(), BackendError>;
+}
+
+/// The machine that a call is about.
+pub struct Subject<'a, B: Backend> {
+    pub provider: &'a Provider,
+    pub machine: &'a B::Machine,
+    pub identity: &'a Identity,
+    /// The machine's blueprint, with every MAC address filled in.
+    pub blueprint: &'a Blueprint,
+    pub intent: Option<&'a str>,
+}
+
+impl<B: Backend> Subject<'_, B> {
+    /// The mark for a new VM whose hardware UUID is the identity's.
+    pub fn mark(&self, finished: bool) -> Mark {
+        let identity = self.identity.clone();
+        let origin = crate::guest::origin(self.identity, self.blueprint);
+        Mark { hardware_uuid: identity.uuid().to_string(), identity, finished, origin }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PowerAction {
+    /// Boots a VM that is off, and resumes one that is suspended or stalled.
+    Run,
+    Suspend,
+    /// Asks the guest to shut down, and does not wait for it.
+    Shutdown,
+    /// Asks again, by any means there is.
+    RepeatShutdown,
+    ForceOff,
+}
+
+pub struct Discovery {
+    pub failure_domains: Vec<FailureDomain>,
+    /// What the Provider declares and the backend lacks, one sentence each.
+    pub shortfalls: Vec<String>,
+    /// Settings that have no effect here, one sentence each.
+    pub warnings: Vec<String>,
+    /// Whose VMs the backend holds.
+    pub owners: Vec<Identity>,
+}
+
+/// What a backend tells the reconcilers without being asked.
+pub enum News<'a> {
+    /// Something happened to a VM with this mark.
+    Vm(&'a Identity),
+    /// Storage or networks have changed, or the connection was lost.
+    Estate,
+    /// There is a new connection, so any other news may have been missed.
+    Connected,
+}
+
+pub type Notify = Arc<dyn Fn(News<'_>) + Send + Sync>;

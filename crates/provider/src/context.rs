@@ -1,0 +1,150 @@
+//! What the reconcilers share.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::condition::Problem;
+use banlieue_api::identity::Identity;
+use banlieue_api::image::VMImage;
+use banlieue_api::provider::Provider;
+use banlieue_api::provider_class::ProviderClass;
+use banlieue_runtime::logging::AUDIT;
+use banlieue_runtime::{Cache, Role, Waker, key};
+use kube::runtime::reflector::{ObjectRef, Store};
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use tracing::Instrument;
+
+use crate::access::{Access, AccessWatches};
+use crate::machine::power::Attempts;
+use crate::sweep::Sweep;
+use crate::{Backend, BackendError, News};
+
+pub struct Context<B: Backend> {
+    pub role: Role,
+    pub providers: Cache<Provider>,
+    pub provider_classes: Cache<ProviderClass>,
+    pub machines: Cache<B::Machine>,
+    pub images: Cache<VMImage>,
+    pub wakers: Arc<Wakers<B::Machine>>,
+    pub access: tokio::sync::Mutex<AccessWatches>,
+    /// `None` until the Provider has been reconciled once.
+    pub link: Mutex<Option<Result<Link<B>, Problem>>>,
+    pub sweep: Sweep,
+    /// By machine id.
+    pub power_attempts: Mutex<HashMap<String, Attempts>>,
+    pub calls: CallMetrics,
+}
+
+pub struct Link<B> {
+    pub access: Access,
+    pub backend: Arc<B>,
+}
+
+impl<B: Backend> Context<B> {
+    pub fn provider(&self) -> Option<Arc<Provider>> {
+        self.providers.get(&key(&self.wakers.namespace, &self.wakers.provider_name))
+    }
+
+    pub fn backend(&self) -> Option<Result<Arc<B>, Problem>> {
+        let link = self.link.lock();
+        Some(link.as_ref()?.as_ref().map(|link| link.backend.clone()).map_err(Clone::clone))
+    }
+
+    /// Makes a call that only reads, and measures it.
+    pub async fn read<T>(
+        &self,
+        call: &'static str,
+        work: impl Future<Output = Result<T, BackendError>>,
+    ) -> Result<T, BackendError> {
+        let started = Instant::now();
+        let result = work.instrument(tracing::debug_span!("backend", call)).await;
+        let outcome =
+            result.as_ref().map_or_else(|error| format!("{:?}", error.kind), |_| "Done".into());
+        self.calls.count.get_or_create(&[("call", call.into()), ("result", outcome)]).inc();
+        self.calls
+            .seconds
+            .get_or_create(&[("call", call)])
+            .observe(started.elapsed().as_secs_f64());
+        result
+    }
+
+    /// Makes a call that changes the backend, and writes its audit line.
+    pub async fn change(
+        &self,
+        call: &'static str,
+        identity: &Identity,
+        work: impl Future<Output = Result<(), BackendError>>,
+    ) -> Result<(), BackendError> {
+        let result = self.read(call, work).await;
+        let outcome = result.as_ref().map_or_else(|error| error.message.as_str(), |()| "accepted");
+        let Identity { namespace, name, id } = identity;
+        let provider = &self.wakers.provider_name;
+        tracing::info!(target: AUDIT, action = call, provider, namespace, machine = name, id, outcome, "backend change");
+        result
+    }
+}
+
+/// Routes news to the reconcilers that it concerns.
+pub struct Wakers<M: Machine> {
+    pub namespace: String,
+    pub provider_name: String,
+    pub provider: Waker<Provider>,
+    pub machines: (Waker<M>, Store<M>),
+    pub images: (Waker<VMImage>, Store<VMImage>),
+}
+
+impl<M: Machine> Wakers<M> {
+    pub fn provider_key(&self) -> ObjectRef<Provider> {
+        key(&self.namespace, &self.provider_name)
+    }
+
+    pub fn wake_machines_and_images(&self) {
+        self.machines.0.wake_where(&self.machines.1, |_| true);
+        self.images.0.wake_where(&self.images.1, |_| true);
+    }
+
+    pub fn hear(&self, news: News<'_>) {
+        match news {
+            News::Vm(owner) => self.machines.0.nudge(key(&owner.namespace, &owner.name)),
+            News::Estate => self.provider.nudge(self.provider_key()),
+            // A backend that accepts connections and drops them must not defeat the back-off. What
+            // is backing off is woken when the Provider's status changes.
+            News::Connected => {
+                self.provider.nudge(self.provider_key());
+                self.machines
+                    .1
+                    .state()
+                    .iter()
+                    .for_each(|machine| self.machines.0.nudge(ObjectRef::from_obj(machine)));
+            }
+        }
+    }
+}
+
+pub struct CallMetrics {
+    count: Family<[(&'static str, String); 2], Counter>,
+    seconds: Family<[(&'static str, &'static str); 1], Histogram>,
+}
+
+impl CallMetrics {
+    pub fn register(role: &Role) -> Self {
+        let histogram: fn() -> Histogram = || Histogram::new(exponential_buckets(0.005, 4.0, 9));
+        Self {
+            count: role.metric(
+                "backend_calls",
+                "Calls to the backend, by result",
+                Family::default(),
+            ),
+            seconds: role.metric(
+                "backend_call_seconds",
+                "How long they take",
+                Family::new_with_constructor(histogram),
+            ),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! What a guest is given at its first boot.
+
+mod cd;
+mod nocloud;
+
+use banlieue_api::blueprint::Blueprint;
+use banlieue_api::common::GuestAgent;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::identity::Identity;
+use serde_json::json;
+
+/// It has no `Debug`, so that it cannot be logged.
+pub enum GuestData {
+    CloudInit {
+        meta_data: String,
+        user_data: String,
+        network_config: String,
+    },
+    Ignition(String),
+    /// A Windows answer file.
+    Sysprep(String),
+    None,
+}
+
+impl GuestData {
+    /// Checks the syntax of what a guest would choke on. No error quotes the content.
+    pub(crate) fn new(
+        identity: &Identity,
+        blueprint: &Blueprint,
+        user_data: Option<String>,
+    ) -> Result<Self, Problem> {
+        let invalid = |format: &str, line: &dyn ToString| {
+            let (agent, line) = (blueprint.settings.guest_agent, line.to_string());
+            let message = format!(
+                "the image's guestAgent is {agent}, but the user data is not {format} at line {line}"
+            );
+            Problem::new(Reason::UserDataInvalid, message)
+        };
+        Ok(match (blueprint.settings.guest_agent, user_data) {
+            (GuestAgent::CloudInit, user_data) => Self::CloudInit {
+                meta_data: nocloud::meta_data(identity, blueprint).to_string(),
+                network_config: nocloud::network_config(blueprint).to_string(),
+                user_data: user_data.unwrap_or_else(|| "#cloud-config\n{}\n".into()),
+            },
+            (GuestAgent::Ignition, Some(config)) => {
+                serde_json::from_str::<serde_json::Value>(&config)
+                    .map_err(|error| invalid("JSON", &error.line()))?;
+                Self::Ignition(config)
+            }
+            (GuestAgent::Sysprep, Some(answers)) => {
+                let answers = declare_utf8(answers);
+                roxmltree::Document::parse(&answers)
+                    .map_err(|error| invalid("XML", &error.pos().row))?;
+                Self::Sysprep(answers)
+            }
+            (GuestAgent::None, _) | (_, None) => Self::None,
+        })
+    }
+
+    /// The ISO image to attach, for the forms that travel on a CD.
+    pub fn cd_image(&self) -> Result<Option<Vec<u8>>, Problem> {
+        let image = match self {
+            Self::CloudInit { meta_data, user_data, network_config } => cd::write(
+                "CIDATA",
+                &[
+                    ("meta-data", meta_data),
+                    ("user-data", user_data),
+                    ("network-config", network_config),
+                ],
+            ),
+            // Setup looks for the first name, and a generalised image for either.
+            Self::Sysprep(answers) => {
+                cd::write("SYSPREP", &[("Autounattend.xml", answers), ("Unattend.xml", answers)])
+            }
+            Self::Ignition(_) | Self::None => return Ok(None),
+        };
+        image.map(Some)
+    }
+}
+
+/// The text is UTF-8 by now, whatever it was saved as.
+fn declare_utf8(xml: String) -> String {
+    match xml.strip_prefix("<?xml ").and_then(|rest| rest.split_once("?>")) {
+        Some((_, body)) => format!(r#"<?xml version="1.0" encoding="utf-8"?>{body}"#),
+        None => xml,
+    }
+}
+
+/// A fingerprint of the parts of a machine that only its creation takes in. It is a stored format.
+pub(crate) fn origin(identity: &Identity, blueprint: &Blueprint) -> String {
+    let settings = &blueprint.settings;
+    let addresses = blueprint.static_addresses().map(|fixed| {
+        json!([
+            fixed.address,
+            fixed.prefix,
+            fixed.subnet.gateway,
+            fixed.subnet.nameservers,
+            fixed.subnet.domain
+        ])
+    });
+    let secret = settings.user_data_secret_ref.as_ref().map(|secret| (&secret.name, &secret.key));
+    let addresses: Vec<_> = addresses.collect();
+    let parts = json!([
+        blueprint.image,
+        settings.guest_agent,
+        settings.os_family,
+        settings.user_data,
+        secret,
+        addresses
+    ]);
+    identity.fingerprint(&parts.to_string())
+}
+
+/// What the spec asks for and this guest has no way to be told.
+pub(crate) fn undeliverable(blueprint: &Blueprint, is_seen: impl Fn(&str) -> bool) -> Vec<String> {
+    let settings = &blueprint.settings;
+    let agent = settings.guest_agent;
+    let has_user_data = settings.user_data.is_some() || settings.user_data_secret_ref.is_some();
+    let user_data = (agent == GuestAgent::None && has_user_data)
+        .then(|| "the user data is not delivered, because the image's guestAgent is none".into());
+    let addresses = blueprint
+        .static_addresses()
+        .filter(|fixed| agent != GuestAgent::CloudInit && !is_seen(&fixed.address));
+    let addresses = addresses.map(|fixed| {
+        format!("the guest is not seen to have {}; with guestAgent {agent}, only its user data can set that", fixed.address)
+    });
+    user_data.into_iter().chain(addresses).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::machine::fixtures::{blueprint, identity};
+
+    fn made(agent: GuestAgent, user_data: &str) -> Result<GuestData, Problem> {
+        let mut blueprint = blueprint();
+        blueprint.settings.guest_agent = agent;
+        GuestData::new(&identity(), &blueprint, Some(user_data.into()))
+    }
+
+    #[test]
+    fn bad_syntax_is_located_and_not_quoted() {
+        for (agent, text) in
+            [(GuestAgent::Ignition, "{\nhunter2"), (GuestAgent::Sysprep, "<a>\n</hunter2>")]
+        {
+            let message = made(agent, text).err().unwrap().message;
+            assert!(message.ends_with("at line 2") && !message.contains("hunter2"), "{message}");
+        }
+    }
+
+    #[test]
+    fn an_answer_file_declares_the_encoding_that_it_now_has() {
+        let Ok(GuestData::Sysprep(text)) =
+            made(GuestAgent::Sysprep, r#"<?xml version="1.0" encoding="UTF-16"?><a/>"#)
+        else {
+            panic!("not an answer file");
+        };
+        assert_eq!(text, r#"<?xml version="1.0" encoding="utf-8"?><a/>"#);
+    }
+
+    #[test]
+    fn what_cannot_reach_the_guest_is_named() {
+        let mut blueprint = blueprint();
+        blueprint.settings.user_data = Some("x".into());
+        assert!(undeliverable(&blueprint, |_| false).is_empty());
+        blueprint.settings.guest_agent = GuestAgent::None;
+        assert_eq!(undeliverable(&blueprint, |_| false).len(), 2);
+        assert_eq!(undeliverable(&blueprint, |_| true).len(), 1);
+    }
+}

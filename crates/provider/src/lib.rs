@@ -1,0 +1,21 @@
+//! The `provider` role. Identity, finalizers, retries, conditions and power exist once, here; a
+//! [`Backend`] supplies only what differs between hypervisors.
+
+mod access;
+mod backend;
+mod context;
+mod error;
+mod guest;
+mod image;
+mod machine;
+mod observed;
+mod provider;
+mod sweep;
+mod wiring;
+
+pub use access::Access;
+pub use backend::{Backend, Discovery, News, Notify, PowerAction, Subject};
+pub use error::{BackendError, ErrorKind};
+pub use guest::GuestData;
+pub use observed::{Guest, Hardware, Mark, Observation, ObservedDisk, ObservedNic, RunState, Vm};
+pub use wiring::serve;

@@ -1,0 +1,188 @@
+//! The one machine reconciler: observe, decide, act, and again, then report.
+
+mod addresses;
+mod converge;
+mod delete;
+mod differences;
+#[cfg(test)]
+pub mod fixtures;
+mod ownership;
+pub mod power;
+mod status;
+
+use std::sync::Arc;
+
+use banlieue_api::blueprint::{Blueprint, Machine};
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::identity::Identity;
+use banlieue_api::names::annotation;
+use banlieue_api::provider::Provider;
+use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
+use banlieue_runtime::{Error, Next};
+use kube::{Resource, ResourceExt};
+use serde_json::{Value, json};
+
+use self::ownership::Sighting;
+use crate::context::Context;
+use crate::{Backend, Subject, Vm};
+
+/// One pass over one machine. `machine` is replaced by the result of each write.
+struct Pass<'a, B: Backend> {
+    context: &'a Context<B>,
+    machine: B::Machine,
+    identity: Identity,
+    blueprint: Blueprint,
+    /// The last observation: `None` if there was none, `Some(None)` if it found no VM.
+    seen: Option<Option<Vm<B>>>,
+}
+
+/// The Provider, and the open way to its backend.
+struct Reach<B> {
+    provider: Arc<Provider>,
+    backend: Arc<B>,
+}
+
+/// How a pass ended, short of an error.
+enum Outcome {
+    Settled,
+    Waiting(Problem, Next),
+    /// There is nothing to report.
+    Silent,
+}
+
+pub async fn reconcile<B: Backend>(
+    machine: Arc<B::Machine>,
+    context: Arc<Context<B>>,
+) -> Result<Next, Error> {
+    let deleting = is_deleting(&*machine);
+    let Some(identity) = Identity::of(&*machine) else {
+        if deleting {
+            context
+                .role
+                .set_finalizer(
+                    &context.role.served::<B::Machine>(),
+                    &*machine,
+                    B::Machine::FINALIZER,
+                    false,
+                )
+                .await?;
+        } else if !machine.annotations().contains_key(annotation::CLUSTER_API_PAUSED) {
+            issue_identity(&context, &machine).await?;
+        }
+        return Ok(Next::OnChange);
+    };
+    let mut blueprint = machine.blueprint();
+    for nic in &mut blueprint.nics {
+        nic.mac_address
+            .get_or_insert_with(|| identity.mac_address(&nic.name))
+            .make_ascii_lowercase();
+    }
+    let mut pass =
+        Pass { context: &context, machine: (*machine).clone(), identity, blueprint, seen: None };
+
+    let (problem, next) = match if deleting { pass.delete().await } else { pass.converge().await } {
+        Ok(Outcome::Settled) => (None, Ok(Next::OnChange)),
+        Ok(Outcome::Waiting(problem, next)) => (Some(problem), Ok(next)),
+        Ok(Outcome::Silent) => return Ok(Next::OnChange),
+        Err(error) if error.is_stale() => return Err(error),
+        Err(error) => (Some(error.problem()), Err(error)),
+    };
+    pass.report(problem.as_ref()).await?;
+    next
+}
+
+/// Gives a machine that was written by hand its id. One that was copied loses what it took along.
+async fn issue_identity<B: Backend>(
+    context: &Context<B>,
+    machine: &B::Machine,
+) -> Result<(), Error> {
+    let identity = Identity::issue(&context.wakers.namespace, &machine.name_any());
+    let mut patch = json!({"metadata": {
+        "annotations": {annotation::MACHINE_ID: identity.id},
+        "finalizers": finalizers(machine, B::Machine::FINALIZER, true),
+    }});
+    if machine.annotations().contains_key(annotation::MACHINE_ID) {
+        for key in [
+            annotation::INTENT,
+            annotation::PLACEMENT,
+            annotation::PINNED_CLASS,
+            annotation::DESTROY,
+        ] {
+            patch["metadata"]["annotations"][key] = Value::Null;
+        }
+        patch["spec"] = json!({"providerID": null});
+    }
+    context.role.patch(&context.role.served::<B::Machine>(), machine.meta(), patch).await?;
+    Ok(())
+}
+
+impl<B: Backend> Pass<'_, B> {
+    /// The way to the backend, or how to end the pass without it.
+    fn reach(&self) -> Result<Reach<B>, Outcome> {
+        let waiting = |reason, message: String| {
+            Err(Outcome::Waiting(Problem::new(reason, message), Next::OnChange))
+        };
+        let name = &self.context.wakers.provider_name;
+        if self.machine.annotations().contains_key(annotation::CLUSTER_API_PAUSED) {
+            return waiting(Reason::Paused, "the machine is paused".into());
+        }
+        let Some(provider) = self.context.provider() else {
+            return waiting(
+                Reason::ProviderNotFound,
+                format!("waiting for Provider {name}, which does not exist"),
+            );
+        };
+        if provider.is_paused() {
+            return waiting(Reason::Paused, format!("Provider {name} is paused"));
+        }
+        match self.context.backend() {
+            Some(Ok(backend)) => Ok(Reach { provider, backend }),
+            Some(Err(problem)) => waiting(problem.reason, format!("Provider {name}: {problem}")),
+            None => Err(Outcome::Silent),
+        }
+    }
+
+    fn subject<'s>(&'s self, reach: &'s Reach<B>) -> Subject<'s, B> {
+        Subject {
+            provider: &reach.provider,
+            machine: &self.machine,
+            identity: &self.identity,
+            blueprint: &self.blueprint,
+            intent: self.machine.annotations().get(annotation::INTENT).map(String::as_str),
+        }
+    }
+
+    async fn look(&mut self, reach: &Reach<B>) -> Result<Sighting, Error> {
+        let subject = self.subject(reach);
+        let mut observation = self.context.read("observe", reach.backend.observe(&subject)).await?;
+        let marks = observation
+            .vms
+            .iter()
+            .map(|vm| (&vm.mark, vm.hardware_uuid.as_str(), vm.name.as_str()));
+        let sighting = ownership::judge(&self.identity, marks, observation.in_flight.take());
+        self.seen = match sighting {
+            Sighting::Ours(index) => Some(Some(observation.vms.swap_remove(index))),
+            Sighting::Absent { .. } => Some(None),
+            Sighting::InFlight(_) | Sighting::Ambiguous(_) => None,
+        };
+        Ok(sighting)
+    }
+
+    fn vm(&self) -> Option<&Vm<B>> {
+        self.seen.as_ref()?.as_ref()
+    }
+
+    /// Fails if the machine has changed since it was read, even when the patch itself changes nothing.
+    async fn patch(&mut self, patch: Value) -> Result<(), Error> {
+        let role = &self.context.role;
+        self.machine = role.patch(&role.served(), self.machine.meta(), patch).await?;
+        Ok(())
+    }
+
+    async fn hold(&mut self) -> Result<(), Error> {
+        if has_finalizer(&self.machine, B::Machine::FINALIZER) {
+            return Ok(());
+        }
+        self.patch(json!({"metadata": {"finalizers": finalizers(&self.machine, B::Machine::FINALIZER, true)}})).await
+    }
+}

@@ -1,0 +1,134 @@
+//! Turns what a pass saw into the machine's status.
+
+use std::net::IpAddr;
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::common::{Address, AddressKind, Initialization, PowerState};
+use banlieue_api::condition::ConditionType::{GuestReady, Paused, Ready, Synced};
+use banlieue_api::condition::{Problem, Reason, Status};
+use banlieue_api::infrastructure::machine::MachineStatus;
+use banlieue_runtime::Error;
+use kube::Resource;
+
+use super::{Pass, addresses, differences};
+use crate::{Backend, RunState, Vm, guest};
+
+/// With these, nothing is known about the VM, which is not the same as its being down.
+const BLIND: [Reason; 7] = [
+    Reason::ConnectFailed,
+    Reason::Unauthorized,
+    Reason::SecretMissing,
+    Reason::SecretInvalid,
+    Reason::ProviderNotFound,
+    Reason::ProviderClassNotFound,
+    Reason::Paused,
+];
+
+impl<B: Backend> Pass<'_, B> {
+    pub(super) async fn report(&mut self, problem: Option<&Problem>) -> Result<(), Error> {
+        let old = self.machine.report();
+        let (mut status, mut details) = old.clone();
+        let has_existed = self.machine.settings().provider_id.is_some();
+        match &self.seen {
+            Some(Some(vm)) if has_existed => {
+                self.describe(vm, &mut status);
+                details = vm.details.clone();
+            }
+            Some(_) => {
+                let MachineStatus { mut conditions, initialization, .. } = status;
+                conditions.remove(GuestReady);
+                conditions.remove(Synced);
+                status = MachineStatus { conditions, initialization, ..MachineStatus::default() };
+                details = Default::default();
+                self.context.sweep.set_changing(&self.identity.name, false);
+            }
+            None => {}
+        }
+
+        let conditions = &mut status.conditions;
+        match problem.filter(|problem| problem.reason == Reason::Paused) {
+            Some(pause) => conditions.affirm(Paused, Reason::Paused, &pause.message),
+            None => conditions.remove(Paused),
+        }
+        match problem {
+            Some(problem) if has_existed && BLIND.contains(&problem.reason) => {
+                conditions.set(Ready, Status::Unknown, problem.reason.as_str(), &problem.message);
+            }
+            Some(problem) => conditions.deny(Ready, problem),
+            None => {
+                let message = format!("the VM is {}", self.blueprint.settings.desired_power_state);
+                conditions.affirm(Ready, Reason::Reconciled, &message);
+            }
+        }
+        status.observed_generation = self.machine.meta().generation;
+        status.conditions.stamp(status.observed_generation);
+        if (&status, &details) == (&old.0, &old.1) {
+            return Ok(());
+        }
+
+        let (role, conditions) = (&self.context.role, status.conditions.clone());
+        self.machine.set_report(status, details);
+        if let Some(written) = role.replace_status(&role.served(), &self.machine).await? {
+            self.machine = written;
+            role.events
+                .transitions(&self.machine, &old.0.conditions, &conditions, &[Ready, Synced])
+                .await;
+        }
+        Ok(())
+    }
+
+    fn describe(&self, vm: &Vm<B>, status: &mut MachineStatus) {
+        status.initialization = Some(Initialization { provisioned: Some(true) });
+        status.failure_domain = Some(vm.failure_domain.clone());
+        status.tpm_attached = self.blueprint.settings.tpm_enabled.then_some(vm.hardware.tpm);
+        status.observed_power_state = match vm.state {
+            RunState::Running => Some(PowerState::PoweredOn),
+            RunState::Off | RunState::Crashed => Some(PowerState::PoweredOff),
+            RunState::Suspended | RunState::Stalled(_) => Some(PowerState::Suspended),
+            RunState::Busy(_) => status.observed_power_state,
+        };
+
+        let is_running = vm.state == RunState::Running;
+        let by_interface = addresses::by_interface(&self.blueprint, &vm.guest);
+        self.context.sweep.set_changing(
+            &self.identity.name,
+            is_running && by_interface.iter().any(Vec::is_empty),
+        );
+        let internal = |address: &IpAddr| Address {
+            kind: AddressKind::InternalIP,
+            address: address.to_string(),
+        };
+        match vm.state {
+            RunState::Running => {
+                status.addresses = by_interface.iter().flatten().map(internal).collect()
+            }
+            RunState::Off | RunState::Crashed => status.addresses.clear(),
+            // A guest that stands still keeps its addresses.
+            _ => {}
+        }
+        if is_running && vm.guest.agent_answers && !status.addresses.is_empty() {
+            status.conditions.affirm(GuestReady, Reason::GuestAnnounced, "");
+        } else {
+            let message = "the guest agent does not answer, or reports no address";
+            status.conditions.deny(GuestReady, &Problem::new(Reason::GuestNotAnnounced, message));
+        }
+
+        let mut changes = differences::between(&self.blueprint, &vm.hardware);
+        if vm.mark.origin != guest::origin(&self.identity, &self.blueprint) {
+            changes.push(
+                "the image, user data or static addresses are not those that the VM was made with"
+                    .into(),
+            );
+        }
+        let changes = (!changes.is_empty())
+            .then(|| format!("a VM that exists is not changed: {}", changes.join("; ")));
+        let is_seen = |wanted: &str| {
+            vm.guest.addresses.iter().any(|(_, address)| wanted.parse() == Ok(*address))
+        };
+        let notes: Vec<_> =
+            changes.into_iter().chain(guest::undeliverable(&self.blueprint, is_seen)).collect();
+        let problem =
+            (!notes.is_empty()).then(|| Problem::new(Reason::NotApplied, notes.join(". ")));
+        status.conditions.judge(Synced, problem.as_ref());
+    }
+}

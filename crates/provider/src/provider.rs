@@ -1,0 +1,146 @@
+//! The Provider reconciler: opens the backend, and publishes what is found there.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::condition::ConditionType::{Paused, ProviderReachable, Ready};
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::provider::{Provider, ProviderStatus, UNCLAIMED_LIMIT};
+use banlieue_runtime::{Error, Next, key};
+use kube::runtime::reflector::ObjectRef;
+use serde_json::json;
+
+use crate::context::{Context, Link};
+use crate::{Access, Backend, Discovery};
+
+/// For what no event announces, such as a new bridge.
+const REDISCOVER: Duration = Duration::from_secs(30);
+
+pub async fn reconcile<B: Backend>(
+    provider: Arc<Provider>,
+    context: Arc<Context<B>>,
+) -> Result<Next, Error> {
+    let class_name = &provider.spec.provider_class_ref.name;
+    let class = context.provider_classes.get(&ObjectRef::new(class_name));
+    let old = ProviderStatus { workload: None, ..provider.status.clone().unwrap_or_default() };
+    let mut new = old.clone();
+    new.conditions.remove(Paused);
+    let mut next = Ok(Next::After(REDISCOVER));
+
+    match provider.backend(class.as_deref()) {
+        Some(backend) if backend != B::Machine::BACKEND => {
+            tracing::error!(
+                backend,
+                "this Provider belongs to another backend; run that one's provider"
+            );
+            *context.link.lock() = None;
+            return Ok(Next::OnChange);
+        }
+        // A class that is deleted does not take a working backend from its VMs.
+        None if !matches!(context.backend(), Some(Ok(_))) => {
+            let problem = Problem::new(
+                Reason::ProviderClassNotFound,
+                format!("waiting for ProviderClass {class_name}"),
+            );
+            new.conditions.deny(Ready, &problem);
+            *context.link.lock() = Some(Err(problem));
+        }
+        _ if provider.is_paused() => {
+            new.conditions.affirm(Paused, Reason::Paused, "nothing is done on the backend")
+        }
+        _ => match discover(&context, &provider).await {
+            Ok(discovery) => publish(&context, &mut new, discovery),
+            // The failure domains stay as they were last seen.
+            Err(problem) => {
+                new.conditions.deny(Ready, &problem);
+                new.conditions.deny(ProviderReachable, &problem);
+                next = Err(problem.into());
+            }
+        },
+    }
+
+    new.observed_generation = provider.metadata.generation;
+    new.conditions.stamp(provider.metadata.generation);
+    if new != old {
+        let role = &context.role;
+        let mut status = json!(new);
+        // Left out, it would stay if another manager, such as a restore, had written it.
+        status["unclaimedVMs"] = json!(new.unclaimed_vms);
+        role.apply_status(&role.served(), &*provider, &role.field_manager, status).await?;
+        role.events.transitions(&*provider, &old.conditions, &new.conditions, &[Ready]).await;
+    }
+    next
+}
+
+async fn discover<B: Backend>(
+    context: &Context<B>,
+    provider: &Provider,
+) -> Result<Discovery, Problem> {
+    let needs_credentials = B::needs_credentials(&provider.spec.connection.endpoint);
+    let access = context
+        .access
+        .lock()
+        .await
+        .read(&context.role, &context.wakers.provider, provider, needs_credentials)
+        .await;
+    let backend = relink(context, provider, access)?;
+    Ok(context.read("discover", backend.discover(provider)).await?)
+}
+
+/// Opens the backend anew if the way to it has changed.
+fn relink<B: Backend>(
+    context: &Context<B>,
+    provider: &Provider,
+    access: Result<Access, Problem>,
+) -> Result<Arc<B>, Problem> {
+    let mut link = context.link.lock();
+    match (&*link, &access) {
+        (Some(Ok(link)), Ok(access)) if link.access == *access => return Ok(link.backend.clone()),
+        // Credentials that were deleted along with the VMs must still serve to destroy them.
+        (Some(Ok(link)), Err(problem))
+            if problem.reason == Reason::SecretMissing
+                && link.access.connection == provider.spec.connection =>
+        {
+            return Err(problem.clone());
+        }
+        _ => {}
+    }
+    let opened = access.and_then(|access| {
+        let wakers = context.wakers.clone();
+        let backend = Arc::new(B::open(&access, Arc::new(move |news| wakers.hear(news)))?);
+        Ok(Link { access, backend })
+    });
+    let result = opened.as_ref().map(|link| link.backend.clone()).map_err(Clone::clone);
+    let is_same_failure = matches!((&*link, &opened), (Some(Err(old)), Err(new)) if old == new);
+    *link = Some(opened);
+    if !is_same_failure {
+        context.wakers.wake_machines_and_images();
+    }
+    result
+}
+
+fn publish<B: Backend>(context: &Context<B>, status: &mut ProviderStatus, discovery: Discovery) {
+    let Discovery { failure_domains, shortfalls, warnings, mut owners } = discovery;
+    status.failure_domains = failure_domains;
+
+    let namespace = &context.wakers.namespace;
+    owners.retain(|owner| {
+        owner.namespace == *namespace
+            && context.machines.get(&key(namespace, &owner.name)).is_none()
+    });
+    let mut names: Vec<_> =
+        owners.into_iter().map(|owner| owner.name).filter(|name| name.len() <= 253).collect();
+    names.sort();
+    names.dedup();
+    names.truncate(UNCLAIMED_LIMIT);
+    status.unclaimed_vms = names;
+
+    status.conditions.judge(ProviderReachable, None);
+    if shortfalls.is_empty() {
+        status.conditions.affirm(Ready, Reason::Reconciled, &warnings.join(". "));
+    } else {
+        let message = [shortfalls, warnings].concat().join(". ");
+        status.conditions.deny(Ready, &Problem::new(Reason::CapabilitiesIncomplete, message));
+    }
+}

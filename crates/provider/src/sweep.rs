@@ -1,0 +1,88 @@
+//! Looks for what no event announces, such as a DHCP lease, on a budget that does not grow with
+//! the number of VMs.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use banlieue_runtime::key;
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use tokio::time::MissedTickBehavior;
+
+use crate::Backend;
+use crate::context::Context;
+
+/// One machine that is changing is read at each tick.
+const TICK: Duration = Duration::from_millis(500);
+/// One other is read at every so many.
+const TICKS_PER_SETTLED_READ: u64 = 10;
+/// A guest that has no address after this long is taken to be settled without one.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// The machines that wait for an address, and since when.
+#[derive(Default)]
+pub struct Sweep(Mutex<BTreeMap<String, Instant>>);
+
+impl Sweep {
+    pub fn set_changing(&self, name: &str, changing: bool) {
+        let mut waiting = self.0.lock();
+        if changing {
+            waiting.entry(name.into()).or_insert_with(Instant::now);
+        } else {
+            waiting.remove(name);
+        }
+    }
+
+    fn changing(&self) -> Vec<String> {
+        self.0
+            .lock()
+            .iter()
+            .filter(|(_, since)| since.elapsed() < PATIENCE)
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+}
+
+pub async fn run<B: Backend>(context: &Context<B>) {
+    let (mut last_changing, mut last_settled) = (String::new(), String::new());
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let visit = |names: Vec<String>, last: &mut String| {
+        if let Some(name) = next_after(last, names) {
+            context.wakers.machines.0.nudge(key(&context.wakers.namespace, &name));
+            *last = name;
+        }
+    };
+    for tick in 1.. {
+        ticks.tick().await;
+        visit(context.sweep.changing(), &mut last_changing);
+        if tick % TICKS_PER_SETTLED_READ == 0 {
+            context.sweep.0.lock().retain(|name, _| {
+                context.machines.get(&key(&context.wakers.namespace, name)).is_some()
+            });
+            visit(
+                context.machines.state().iter().map(|machine| machine.name_any()).collect(),
+                &mut last_settled,
+            );
+        }
+    }
+}
+
+/// Goes round the names in order, so that each has its turn however the set changes.
+fn next_after(last: &str, names: Vec<String>) -> Option<String> {
+    names.into_iter().min_by(|a, b| (a.as_str() <= last, a).cmp(&(b.as_str() <= last, b)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_name_has_its_turn() {
+        let names = || vec!["c".to_owned(), "a".into(), "d".into()];
+        assert_eq!(
+            ["", "a", "b", "c", "d"].map(|last| next_after(last, names()).unwrap()),
+            ["a", "c", "c", "d", "a"]
+        );
+    }
+}

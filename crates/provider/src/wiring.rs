@@ -1,0 +1,116 @@
+//! Which change wakes which reconciler.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::image::VMImage;
+use banlieue_api::names::provider_lease;
+use banlieue_api::provider::Provider;
+use banlieue_api::provider_class::ProviderClass;
+use banlieue_runtime::{Queue, Role, RoleOptions, Scope, StartError, Watch};
+use kube::ResourceExt;
+use kube::runtime::watcher;
+use parking_lot::Mutex;
+
+use crate::context::{CallMetrics, Context, Wakers};
+use crate::{Backend, image, machine, provider, sweep};
+
+const MACHINE_CONCURRENCY: u16 = 8;
+const IMAGE_CONCURRENCY: u16 = 2;
+/// Long enough for a creation. Each backend call has a shorter deadline of its own.
+const DEADLINE: Duration = Duration::from_secs(600);
+
+/// Serves one Provider until the process is told to stop.
+pub async fn serve<B: Backend>(
+    provider_name: &str,
+    options: &RoleOptions,
+) -> Result<(), StartError> {
+    let name = format!("provider-{}", B::Machine::BACKEND);
+    let work = |role| run::<B>(role, provider_name);
+    Role::run(&name, &provider_lease(provider_name), Scope::OwnNamespace, options, work).await
+}
+
+async fn run<B: Backend>(role: Role, provider_name: &str) {
+    let namespace = role.namespace.clone().unwrap_or_default();
+    let ours = watcher::Config::default().fields(&format!("spec.providerRef.name={provider_name}"));
+    let mut machines = Watch::<B::Machine>::filtered(role.served(), ours);
+    let mut providers = Watch::<Provider>::named(role.served(), provider_name);
+    let mut provider_classes = Watch::<ProviderClass>::new(role.cluster_api());
+    let mut images = Watch::<VMImage>::new(role.cluster_api());
+    let machine_queue = Queue::new(&role, "machine", MACHINE_CONCURRENCY).with_deadline(DEADLINE);
+    let provider_queue = Queue::new(&role, "provider", 1).with_deadline(DEADLINE);
+    let image_queue = Queue::new(&role, "vmimage", IMAGE_CONCURRENCY).with_deadline(DEADLINE);
+    let wakers = Arc::new(Wakers {
+        namespace,
+        provider_name: provider_name.into(),
+        provider: provider_queue.waker(),
+        machines: (machine_queue.waker(), machines.store()),
+        images: (image_queue.waker(), images.store()),
+    });
+
+    images.on_change(image_queue.waker().listener());
+    machines.on_change(machine_queue.waker().listener());
+    machines.on_change({
+        let (wakers, providers) = (wakers.clone(), providers.store());
+        move |change| {
+            let status =
+                providers.get(&wakers.provider_key()).and_then(|provider| provider.status.clone());
+            if status.is_some_and(|status| status.unclaimed_vms.contains(&change.object.name_any()))
+            {
+                wakers.provider.nudge(wakers.provider_key());
+            }
+        }
+    });
+    providers.on_change(provider_queue.waker().listener());
+    providers.on_change({
+        let wakers = wakers.clone();
+        move |change| {
+            let findings = |provider: &Provider| {
+                let status = provider.status.clone().unwrap_or_default();
+                (provider.uid(), provider.is_paused(), status.conditions, status.failure_domains)
+            };
+            if change.old.map(findings) != change.new.map(findings) {
+                wakers.wake_machines_and_images();
+            }
+        }
+    });
+    provider_classes.on_change({
+        let wakers = wakers.clone();
+        move |change| {
+            if !change.is_status_only() {
+                wakers.provider.wake(wakers.provider_key());
+            }
+        }
+    });
+
+    let context = Arc::new(Context::<B> {
+        providers: providers.start(&role),
+        provider_classes: provider_classes.start(&role),
+        machines: machines.start(&role),
+        images: images.start(&role),
+        access: Default::default(),
+        link: Mutex::default(),
+        sweep: Default::default(),
+        power_attempts: Mutex::default(),
+        calls: CallMetrics::register(&role),
+        wakers,
+        role,
+    });
+    tokio::join!(
+        context.providers.synced(),
+        context.provider_classes.synced(),
+        context.machines.synced(),
+        context.images.synced(),
+    );
+    tracing::info!(provider = provider_name, namespace = context.wakers.namespace, "watching");
+    if context.provider().is_none() {
+        tracing::warn!("there is no such Provider yet; check --provider-name and --namespace");
+    }
+    tokio::join!(
+        provider_queue.run(&context.providers, context.clone(), provider::reconcile),
+        machine_queue.run(&context.machines, context.clone(), machine::reconcile),
+        image_queue.run(&context.images, context.clone(), image::reconcile),
+        sweep::run(&context),
+    );
+}

@@ -1,0 +1,139 @@
+#!/bin/bash
+# usage: host.sh NUMBER keep-kvm|hide-kvm
+# A libvirt host inside the lab, at 10.213.0.NUMBER, with guests on 10.214.NUMBER.0/24. It takes the
+# commands "start" and "stop" for libvirtd on standard input, answers "ok" to each, and ends with
+# everything on it when that input closes.
+set -euo pipefail
+. "$(dirname "$(readlink -f "$0")")/common.sh"
+number=$1 kvm=$2
+name=host$number state=/run/lab/host$number address=10.213.0.$number
+
+if [ $$ != 1 ]; then
+  join_lab_network "$name" "$address" "10.214.$number.0/24"
+  exec ip netns exec "$name" unshare --mount --propagation slave --uts --pid --fork --kill-child --mount-proc \
+    "$SCRIPTS/host.sh" "$@"
+fi
+
+make_private_file_system() {
+  local folder
+  mkdir -p "$state"/{etc,etc-work,run/lab,run/sshd,lib/libvirt/images,cache} "/run/lab/logs/$name/libvirt"
+  mount -t overlay overlay -o "lowerdir=/etc,upperdir=$state/etc,workdir=$state/etc-work" /etc
+  for folder in lib cache; do mount --bind "$state/$folder" "/var/$folder"; done
+  mount --bind "/run/lab/logs/$name" /var/log
+  mount --rbind /run/lab "$state/run/lab"
+  mount --rbind "$state/run" /run
+
+  hostname "$name"
+  rm -rf /etc/{hosts,resolv.conf,libvirt}
+  printf '127.0.0.1 localhost\n%s %s\n' "$address" "$name" >/etc/hosts
+  touch /etc/resolv.conf
+  mkdir /etc/libvirt
+  sed -i -E '/^(libvirt-qemu|libvirt|ops|sshd):/d' /etc/{passwd,group,shadow}
+  printf '%s\n' libvirt-qemu:x:64055:64055::/:/bin/false 'ops:*:64056:64056::/:/bin/sh' \
+    sshd:x:64057:64057::/:/bin/false >>/etc/passwd
+  printf '%s\n' libvirt-qemu:x:64055: libvirt:x:64056: >>/etc/group
+  grep -q '^kvm:' /etc/group || echo kvm:x:64058: >>/etc/group
+
+  # QEMU runs unprivileged, as on real hosts, so that wrong owners and modes show.
+  if [ -e /dev/kvm ]; then
+    if [ "$kvm" = keep-kvm ]; then mknod "$state/kvm" c 10 232; else touch "$state/kvm"; fi
+    chown libvirt-qemu "$state/kvm"
+    mount --bind "$state/kvm" /dev/kvm
+  fi
+}
+
+make_keys() {
+  local side kind
+  local new=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30)
+  "${new[@]}" -subj /CN=lab-ca -addext keyUsage=keyCertSign -keyout ca.key -out ca.crt
+  for side in server client; do
+    "${new[@]}" -CA ca.crt -CAkey ca.key -subj "/CN=$side" -addext basicConstraints=CA:FALSE \
+      -addext "subjectAltName=IP:$address" -addext "extendedKeyUsage=${side}Auth" -keyout $side.key -out $side.crt
+  done
+  for kind in ed25519 ecdsa; do ssh-keygen -q -t $kind -N '' -f "host_$kind"; done
+  for kind in ed25519 rsa; do ssh-keygen -q -t $kind -b 2048 -N '' -f "id_$kind"; done
+  cat id_*.pub >authorized_keys
+}
+
+configure_libvirt() {
+  cat >/etc/libvirt/libvirtd.conf <<END
+host_uuid = "6f1c1c5e-7a0b-4d3e-9a11-$(printf %012d "$number")"
+listen_addr = "$address"
+listen_tcp = 1
+listen_tls = 1
+auth_tcp = "none"
+auth_unix_ro = "none"
+auth_unix_rw = "none"
+unix_sock_group = "libvirt"
+unix_sock_rw_perms = "0770"
+ca_file = "$state/ca.crt"
+cert_file = "$state/server.crt"
+key_file = "$state/server.key"
+max_clients = 100
+max_workers = 40
+log_outputs = "3:file:/var/log/libvirtd.log"
+END
+  cat >/etc/libvirt/qemu.conf <<END
+user = "libvirt-qemu"
+group = "libvirt-qemu"
+swtpm_user = "root"
+swtpm_group = "root"
+security_driver = "none"
+stdio_handler = "file"
+cgroup_controllers = []
+namespaces = []
+remember_owner = 0
+END
+}
+
+# Port 2222 plays a hardened host, which forwards nothing.
+start_sshd() {
+  local sshd helper options=()
+  sshd=$(readlink -f "$(command -v sshd)")
+  # Newer releases have helpers, which are not where an unpacked sshd expects them.
+  for helper in Session Auth; do
+    local path=${sshd%/sbin/sshd}/lib/openssh/sshd-${helper,}
+    [ ! -x "$path" ] || options+=(-o "Sshd${helper}Path=$path" -o PerSourcePenalties=no)
+  done
+  options+=(-f /dev/null -E /var/log/sshd.log -h "$state/host_ed25519" -h "$state/host_ecdsa" -o PidFile=none
+    -o "AuthorizedKeysFile=$state/authorized_keys" -o StrictModes=no -o PasswordAuthentication=no)
+  "$sshd" "${options[@]}" -p 22
+  "$sshd" "${options[@]}" -p 2222 -o DisableForwarding=yes
+}
+
+start_libvirtd() {
+  libvirtd --daemon --listen </dev/null
+  virsh -q -c qemu:///system version >/dev/null
+}
+
+define_defaults() {
+  cat >network.xml <<END
+<network>
+  <name>default</name><forward mode='open'/><bridge name='virbr0' stp='off' delay='0'/><dns enable='no'/>
+  <ip address='10.214.$number.1' prefix='24'><dhcp><range start='10.214.$number.100' end='10.214.$number.250'/></dhcp></ip>
+</network>
+END
+  virsh -q -c qemu:///system 'net-define network.xml; net-autostart default; net-start default;
+    pool-define-as default dir --target /var/lib/libvirt/images; pool-autostart default; pool-start default'
+}
+
+exec 3>&1 >&2
+make_private_file_system
+cd "$state"
+make_keys
+configure_libvirt
+start_sshd 3>&-
+start_libvirtd 3>&-
+define_defaults
+echo ok >&3
+while read -r command; do
+  case $command in
+    start) start_libvirtd 3>&- ;;
+    stop)
+      pid=$(cat /run/libvirtd.pid)
+      kill "$pid"
+      tail --pid "$pid" -s 0.05 -f /dev/null
+      ;;
+  esac
+  echo ok >&3
+done

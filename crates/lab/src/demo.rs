@@ -1,0 +1,81 @@
+//! `make demo`.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use banlieue_lab::guest::Guest;
+use banlieue_lab::host::{Host, Virsh};
+use banlieue_lab::kubectl::{Kubectl, condition, has_condition, text};
+use banlieue_lab::process::{run, shell};
+use banlieue_lab::roles::Installation;
+use banlieue_lab::{checkout, state};
+use serde_json::json;
+
+/// Starts the lab, says so, and keeps it up.
+pub fn serve(binary: PathBuf) -> Result<()> {
+    let host = Host::start()?;
+    host.make_local()?;
+    host.add_image("debian.qcow2")?;
+    let installation = Installation::start(binary)?;
+    let _provider = installation.serve_examples()?;
+    shell("ssh-keygen -q -t ed25519 -N '' -f /run/lab/id_ed25519")?;
+    let ssh_config = "IdentityFile /run/lab/id_ed25519\nUserKnownHostsFile /run/lab/known_hosts\nStrictHostKeyChecking accept-new\n";
+    fs::write(state("ssh_config")?, ssh_config)?;
+    println!("up");
+    loop {
+        std::thread::park();
+    }
+}
+
+/// Applies the examples to the lab that is up, and follows their VM until it can be logged in to.
+pub fn show() -> Result<()> {
+    let kubectl = Kubectl::new(state("cluster0/admin.kubeconfig")?);
+    println!(
+        "$ kubectl apply -f examples/\n{}\n",
+        run(kubectl.command("apply -f").arg(checkout("examples")))?
+    );
+
+    let started = Instant::now();
+    let mut last = String::new();
+    let mut say = |line: String| {
+        if line != last {
+            println!("{:>4} s  {line}", started.elapsed().as_secs());
+            last = line;
+        }
+    };
+    let vm = kubectl.await_that("vm/hello", |vm| {
+        match (
+            vm["status"]["addresses"][0]["address"].as_str(),
+            condition(vm, "Ready")["message"].as_str(),
+        ) {
+            (Some(address), _) => say(format!("the guest has the address {address}")),
+            _ if has_condition(vm, "Ready", "True") => {
+                say("the VM is on, and Debian is booting".into())
+            }
+            (_, Some(message)) => say(message.into()),
+            _ => {}
+        }
+        has_condition(vm, "GuestReady", "True")
+    })?;
+    say("the guest agent answers; waiting for cloud-init".into());
+    let guest = Guest {
+        virsh: Virsh::at("/run/libvirt/libvirt-sock".into()),
+        domain: "default_hello".into(),
+    };
+    let errors = guest.await_cloud_init()?;
+    ensure!(errors == json!([]), "cloud-init failed: {errors}");
+    // The examples hold no key or password, so the lab's key goes in through the agent.
+    guest.virsh.run("set-user-sshkeys default_hello demo --file /run/lab/id_ed25519.pub")?;
+    say("cloud-init has finished".into());
+
+    println!("\n$ kubectl get vm\n{}\n", kubectl.run("get vm")?);
+    println!("Run kubectl:  ./lab kubectl get vm");
+    println!(
+        "Log in:       ./lab ssh -F /run/lab/ssh_config demo@{}",
+        text(&vm["status"]["addresses"][0]["address"])
+    );
+    println!("Remove it:    make demo-down");
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! A libvirt host, looked at through `virsh` and its file system.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use anyhow::Result;
+
+use crate::process::{Daemon, feed, run};
+use crate::{checkout, state};
+
+static NEXT_NUMBER: AtomicU8 = AtomicU8::new(10);
+
+/// Whether a trial boot under KVM worked on this machine.
+pub fn kvm_works() -> Result<bool> {
+    Ok(fs::read_to_string(state("images/domain-type")?)?.trim() == "kvm")
+}
+
+pub struct Host {
+    pub number: u8,
+    /// Holds the host's keys, its `/run` as `run` and its `/var/lib` as `lib`.
+    pub folder: PathBuf,
+    pub virsh: Virsh,
+    init: Daemon,
+}
+
+impl Host {
+    /// A host that offers KVM only if it works.
+    pub fn start() -> Result<Self> {
+        Self::launch(kvm_works()?)
+    }
+
+    /// A host that offers this machine's KVM, working or not.
+    pub fn start_with_kvm() -> Result<Self> {
+        Self::launch(true)
+    }
+
+    fn launch(keep_kvm: bool) -> Result<Self> {
+        let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
+        let (name, kvm) = (format!("host{number}"), if keep_kvm { "keep-kvm" } else { "hide-kvm" });
+        let init = Daemon::start(
+            &name,
+            Command::new(checkout("crates/lab/scripts/host.sh")).arg(number.to_string()).arg(kvm),
+        )?;
+        init.await_line(0, |line| line == "ok")?;
+        let folder = state(name)?;
+        Ok(Self { number, virsh: Virsh::at(folder.join("run/libvirt/libvirt-sock")), folder, init })
+    }
+
+    pub fn address(&self) -> String {
+        format!("10.213.0.{}", self.number)
+    }
+
+    /// An address on the guests' network. DHCP hands out 100 and up.
+    pub fn guest_address(&self, last: u8) -> String {
+        format!("10.214.{}.{last}", self.number)
+    }
+
+    pub fn read(&self, file: &str) -> Result<String> {
+        Ok(fs::read_to_string(self.folder.join(file))?)
+    }
+
+    /// Runs `ip` in the host's network.
+    pub fn ip(&self, words: &str) -> Result<String> {
+        run(Command::new("ip")
+            .args(["-n", &format!("host{}", self.number)])
+            .args(words.split_whitespace()))
+    }
+
+    /// Copies one of the lab's images into the default pool, without telling libvirt.
+    pub fn add_image(&self, file: &str) -> Result<()> {
+        fs::copy(state("images")?.join(file), self.folder.join("lib/libvirt/images").join(file))?;
+        Ok(())
+    }
+
+    /// Makes `qemu:///system` mean this host, everywhere in the lab.
+    pub fn make_local(&self) -> Result<()> {
+        Ok(std::os::unix::fs::symlink(self.folder.join("run/libvirt"), "/run/libvirt")?)
+    }
+
+    /// Stops libvirtd. Guests keep running.
+    pub fn stop_libvirtd(&mut self) -> Result<()> {
+        self.init.command("stop")
+    }
+
+    pub fn start_libvirtd(&mut self) -> Result<()> {
+        self.init.command("start")
+    }
+}
+
+#[derive(Clone)]
+pub struct Virsh {
+    pub socket: PathBuf,
+}
+
+impl Virsh {
+    pub fn at(socket: PathBuf) -> Self {
+        Self { socket }
+    }
+
+    pub fn uri(&self) -> String {
+        format!("qemu+unix:///system?socket={}", self.socket.display())
+    }
+
+    /// `words` are split at white space.
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = Command::new("virsh");
+        command.env("LC_ALL", "C").args(["-q", "-c", &self.uri()]).args(words.split_whitespace());
+        command
+    }
+
+    pub fn run(&self, words: &str) -> Result<String> {
+        run(&mut self.command(words))
+    }
+
+    pub fn define(&self, xml: &str) -> Result<()> {
+        feed(&mut self.command("define /dev/stdin"), xml.as_bytes()).map(drop)
+    }
+
+    pub fn domains(&self) -> Result<Vec<String>> {
+        Ok(self.run("list --all --name")?.lines().map(Into::into).collect())
+    }
+}

@@ -1,0 +1,34 @@
+//! A real Kubernetes control plane and real libvirt hosts, for the tests, the demo and the
+//! benchmark. All of it runs inside `scripts/isolate.sh`, which is also what cleans up.
+
+pub mod cluster;
+pub mod guest;
+pub mod host;
+pub mod kubectl;
+pub mod process;
+pub mod proxy;
+pub mod roles;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// The lab's own address, on the bridge that joins its hosts.
+pub const ADDRESS: &str = "10.213.0.1";
+
+/// How long any one wait may take before it counts as a failure. Emulated guests share two cores.
+pub const PATIENCE: Duration = Duration::from_secs(300);
+
+/// A path in the lab's state. Fails outside the lab, so that nothing runs on the bare machine.
+pub fn state(path: impl AsRef<Path>) -> anyhow::Result<PathBuf> {
+    let root = Path::new("/run/lab");
+    anyhow::ensure!(
+        root.join("images").is_dir(),
+        "this runs inside the lab; use make e2e, make demo or make bench"
+    );
+    Ok(root.join(path))
+}
+
+/// A path in the checkout.
+pub fn checkout(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}

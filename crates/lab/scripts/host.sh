@@ -36,8 +36,12 @@ make_private_file_system() {
 
   # QEMU runs unprivileged, as on real hosts, so that wrong owners and modes show.
   if [ -e /dev/kvm ]; then
-    if [ "$kvm" = keep-kvm ]; then mknod "$state/kvm" c 10 232; else touch "$state/kvm"; fi
-    chown libvirt-qemu "$state/kvm"
+    if [ "$kvm" = keep-kvm ]; then
+      mknod "$state/kvm" c 10 232
+      chown libvirt-qemu "$state/kvm"
+    else
+      install -m 600 /dev/null "$state/kvm"
+    fi
     mount --bind "$state/kvm" /dev/kvm
   fi
 }

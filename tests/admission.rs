@@ -1,0 +1,137 @@
+//! What the API server refuses on the strength of the CRDs.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::rig::{assert_contains, merged, object, shared_installation};
+
+fn sound(kind: &str) -> Value {
+    let spec = match kind {
+        "VMClass" => json!({
+            "hardware": {"cpus": 1, "memoryMiB": 128, "disks": [{"name": "os", "sizeGiB": 1, "storageClass": "s"}]},
+            "network": {"interfaces": [{"name": "lan", "networkClass": "n", "ipam": {}}]},
+        }),
+        "VMImage" => json!({
+            "osFamily": "linux", "osDistribution": "d", "osVersion": "1", "architecture": "amd64",
+            "sources": [{"providerClass": "none", "kind": "BackingFile", "ref": "f"}],
+        }),
+        "Provider" => {
+            json!({"providerClassRef": {"name": "none"}, "connection": {"endpoint": "qemu+ssh://ops@[fd00::1]:22/system"}})
+        }
+        _ => json!({"classRef": {"name": "none"}, "imageRef": {"name": "none"}}),
+    };
+    object(kind, "admission", spec)
+}
+
+#[test]
+fn what_is_wrong_in_itself_is_refused_by_name() -> Result<()> {
+    let kubectl = &shared_installation()?.cluster.kubectl;
+    let disk = json!({"name": "os", "sizeGiB": 1, "storageClass": "s"});
+    let nic = json!({"name": "lan", "networkClass": "n", "ipam": {}});
+    let address = |fields| json!({"networkOverrides": [{"name": "lan", "static": merged(json!({"address": "10.0.0.2", "prefix": 24}), fields)}]});
+    let source = |fields| json!({"sources": [merged(json!({"providerClass": "none", "kind": "Url", "ref": ""}), fields)]});
+    let endpoint = |url| json!({"connection": {"endpoint": url}});
+    let cases = [
+        (
+            "VMClass",
+            json!({"hardware": {"cpus": 0}}),
+            "spec.hardware.cpus",
+            "greater than or equal to 1",
+        ),
+        (
+            "VMClass",
+            json!({"hardware": {"disks": [disk, disk]}}),
+            "spec.hardware.disks",
+            "same name",
+        ),
+        (
+            "VMClass",
+            json!({"hardware": {"disks": [merged(disk.clone(), json!({"name": "../x"}))]}}),
+            "disks[0].name",
+            "must be letters",
+        ),
+        (
+            "VMClass",
+            json!({"network": {"interfaces": [nic, nic]}}),
+            "spec.network.interfaces",
+            "same name",
+        ),
+        (
+            "VirtualMachine",
+            json!({"userData": {"secretRef": {"name": "a"}, "configMapRef": {"name": "b"}}}),
+            "spec.userData",
+            "exactly one",
+        ),
+        (
+            "VirtualMachine",
+            address(json!({"address": "10.0.0.300"})),
+            "static.address",
+            "must be an IP address",
+        ),
+        (
+            "VirtualMachine",
+            address(json!({"address": "10.0.0.2/24"})),
+            "static.address",
+            "no prefix",
+        ),
+        ("VirtualMachine", address(json!({"prefix": 33})), "static", "at most 32"),
+        ("VirtualMachine", address(json!({"gateway": "fd00::1"})), "static", "both be IPv4"),
+        (
+            "VirtualMachine",
+            address(json!({"nameservers": ["dns"]})),
+            "nameservers[0]",
+            "must be an IP address",
+        ),
+        ("VirtualMachine", address(json!({"domain": "a\nb: c"})), "static.domain", "DNS domain"),
+        (
+            "VMImage",
+            source(json!({"importFrom": "https://a.test/i", "checksum": "sha256:ab"})),
+            "sources[0].checksum",
+            "64 hex digits",
+        ),
+        ("VMImage", source(json!({})), "sources[0]", "needs importFrom"),
+        ("Provider", endpoint("kvm.example.test"), "spec.connection.endpoint", "must be a URL"),
+        (
+            "Provider",
+            endpoint("qemu+ssh://ops:word@kvm/system"),
+            "spec.connection.endpoint",
+            "no password",
+        ),
+        (
+            "Provider",
+            json!({"connection": {"caBundle": {}}}),
+            "spec.connection.caBundle",
+            "exactly one",
+        ),
+    ];
+    for (kind, patch, field, cause) in cases {
+        let error = kubectl
+            .send("create --dry-run=server", &merged(sound(kind), json!({"spec": patch})))
+            .unwrap_err()
+            .to_string();
+        assert_contains(&error, field);
+        assert_contains(&error, cause);
+    }
+    Ok(())
+}
+
+#[test]
+fn defaults_are_filled_in_and_the_image_cannot_change() -> Result<()> {
+    let kubectl = &shared_installation()?.cluster.kubectl;
+    let objects = json!(["VMClass", "VMImage", "Provider", "VirtualMachine"].map(sound));
+    kubectl.apply(&objects)?;
+    let default = |what: &str, field: &str| {
+        kubectl.get(&format!("{what}/admission")).map(|mut object| object["spec"][field].take())
+    };
+    assert_eq!(
+        [default("vm", "desiredPowerState")?, default("vm", "migrationPolicy")?],
+        ["PoweredOn", "automatic"]
+    );
+    assert_eq!([default("vmc", "firmware")?, default("vmi", "guestAgent")?], ["efi", "cloud-init"]);
+
+    let error = kubectl
+        .patch("vm/admission", &json!({"spec": {"imageRef": {"name": "other"}}}))
+        .unwrap_err();
+    assert_contains(error.to_string(), "spec.imageRef");
+    kubectl.send("delete", &objects).map(drop)
+}

@@ -1,0 +1,100 @@
+use anyhow::Result;
+use banlieue_lab::kubectl::has_condition;
+use banlieue_lab::proxy::Loss;
+use serde_json::json;
+
+use super::Hypervisor;
+use crate::rig::{PROVIDER, Rig, assert_contains};
+
+pub fn an_outage_changes_nothing_and_deletion_waits_for_its_end<H: Hypervisor>() -> Result<()> {
+    let mut rig = Rig::<H>::new("outage")?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let provider = format!("provider/{PROVIDER}");
+    let domains = rig.kubectl.get(&provider)?["status"]["failureDomains"].take();
+
+    rig.hypervisor.proxy().cut();
+    rig.start_provider()?;
+    let blind = rig
+        .kubectl
+        .await_that(&provider, |provider| has_condition(provider, "ProviderReachable", "False"))?;
+    assert_eq!(blind["status"]["failureDomains"], domains);
+    rig.await_ready("db", "Unknown")?;
+    rig.kubectl.await_condition("vm/db", "PlacementValid", "True")?;
+
+    rig.kubectl.apply(&rig.stopped_vm("new"))?;
+    assert_contains(rig.await_ready("new", "ProviderNotAlive")?, "1 are unreachable");
+    rig.kubectl.delete("vm/new")?;
+
+    rig.kubectl.run("delete vm/db --wait=false")?;
+    rig.kubectl.await_that(&rig.machine("db"), |machine| {
+        machine["metadata"]["deletionTimestamp"].is_string()
+            && has_condition(machine, "Ready", "ConnectFailed")
+    })?;
+    rig.await_ready("db", "Deleting")?;
+    assert_eq!(rig.hypervisor.vms()?, [vm]);
+
+    rig.hypervisor.proxy().mend();
+    rig.kubectl.await_gone("vm/db")?;
+    rig.assert_nothing_left()
+}
+
+pub fn losing_any_request_leaves_exactly_one_vm<H: Hypervisor>() -> Result<()> {
+    lose_each_change::<H>("lost-request", Loss::Request, false)
+}
+
+pub fn losing_any_reply_and_the_provider_leaves_exactly_one_vm<H: Hypervisor>() -> Result<()> {
+    lose_each_change::<H>("lost-reply", Loss::Reply, true)
+}
+
+fn lose_each_change<H: Hypervisor>(name: &str, loss: Loss, kills: bool) -> Result<()> {
+    let mut rig = Rig::<H>::new(name)?;
+    let proxy = rig.hypervisor.proxy().clone();
+    let (to_create, to_destroy) = H::CHANGES;
+
+    // An undisturbed round shows that no change is left out below.
+    rig.create(&rig.vm("db", json!({})))?;
+    let (made, file_count) = (proxy.counts().changes, rig.hypervisor.files()?.len());
+    rig.delete_last("db")?;
+    assert_eq!((made, proxy.counts().changes - made), H::CHANGES);
+
+    let interrupt = |rig: &mut Rig<H>, spared, act: &dyn Fn(&Rig<H>) -> Result<()>| -> Result<()> {
+        proxy.set_trap(spared, loss);
+        act(rig)?;
+        proxy.await_cut()?;
+        if kills {
+            rig.provider_process = None;
+        }
+        Ok(())
+    };
+    let recover = |rig: &mut Rig<H>| {
+        proxy.mend();
+        if kills { rig.start_provider() } else { Ok(()) }
+    };
+    let create = |rig: &Rig<H>| rig.kubectl.apply(&rig.vm("db", json!({})));
+    let delete = |rig: &Rig<H>| rig.kubectl.run("delete vm/db --wait=false").map(drop);
+    for step in 0..to_create.max(to_destroy) {
+        interrupt(&mut rig, step % to_create, &create)?;
+        recover(&mut rig)?;
+        rig.await_ready("db", "True")?;
+        let states: Vec<_> = rig.hypervisor.vms()?.iter().map(|vm| vm.power).collect();
+        assert_eq!(
+            (states, rig.hypervisor.files()?.len()),
+            (vec!["PoweredOn"], file_count),
+            "step {step}"
+        );
+
+        interrupt(&mut rig, step % to_destroy, &delete)?;
+        recover(&mut rig)?;
+        rig.kubectl.await_gone("vm/db")?;
+        rig.assert_nothing_left()?;
+
+        // Deleted while half made.
+        interrupt(&mut rig, step % to_create, &create)?;
+        delete(&rig)?;
+        rig.await_ready("db", "Deleting")?;
+        recover(&mut rig)?;
+        rig.kubectl.await_gone("vm/db")?;
+        rig.assert_nothing_left()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,139 @@
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use banlieue_lab::kubectl::{has_condition, text};
+use serde_json::{Value, json};
+
+use super::Hypervisor;
+use crate::rig::{PROVIDER, Rig, as_restored, assert_contains, merged, new_installation};
+
+const ID: &str = "banlieue.io/machine-id";
+
+pub fn strangers_and_clones_are_left_alone<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("strangers")?;
+    let stranger = rig.hypervisor.plant_stranger("taken")?;
+    let strangers_files = rig.hypervisor.files()?;
+    rig.kubectl.apply(&rig.vm("taken", json!({})))?;
+    assert_contains(rig.await_ready("taken", "VMNameConflict")?, &stranger.name);
+    rig.kubectl.delete("vm/taken")?;
+
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let clone = rig.hypervisor.clone_vm(&vm)?;
+    rig.hypervisor.rename(&vm)?;
+    rig.set_power("db", "PoweredOn")?;
+    assert_eq!(rig.seen("db")?.uuid, vm.uuid);
+    rig.kubectl.delete("vm/db")?;
+    assert_eq!(
+        (rig.hypervisor.vms()?, rig.hypervisor.files()?),
+        (vec![clone, stranger], strangers_files)
+    );
+    Ok(())
+}
+
+pub fn awkward_names_work_and_do_not_collide<H: Hypervisor>() -> Result<()> {
+    let (one, two) = (Rig::<H>::new("a-b")?, Rig::<H>::new("a")?);
+    let long = |last| format!("{}.{}{last}", "l".repeat(100), "o".repeat(151));
+    let names = ["c".into(), "db.example.test".into(), long('1'), long('2')];
+    assert_eq!(names[2].len(), 253);
+    for name in &names {
+        one.create(&one.stopped_vm(name))?;
+    }
+    one.set_power(&names[2], "PoweredOn")?;
+    let neighbour = two.create(&two.stopped_vm("b-c"))?;
+    assert_eq!(one.hypervisor.vms()?.len(), names.len());
+
+    one.kubectl.delete("vm --all")?;
+    one.assert_nothing_left()?;
+    assert_eq!(two.hypervisor.vms()?, [neighbour]);
+    two.delete_last("b-c")
+}
+
+pub fn a_deleted_or_replaced_object_finds_its_vm_again<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("objects")?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let before = (vec![vm.clone()], rig.hypervisor.files()?);
+    let original = rig.kubectl.get("vm/db")?;
+
+    let old_uid = rig.kubectl.get(&rig.machine("db"))?["metadata"]["uid"].take();
+    rig.kubectl.run(&format!("delete {} --wait=false", rig.machine("db")))?;
+    rig.kubectl.await_that(&rig.machine("db"), |new| {
+        new["metadata"]["uid"] != old_uid && has_condition(new, "Ready", "True")
+    })?;
+    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
+
+    // `kubectl replace` drops the annotations and the finalizer.
+    rig.kubectl.send("replace", &rig.stopped_vm("db"))?;
+    let mended = rig.kubectl.await_that("vm/db", |vm| vm["metadata"]["finalizers"].is_array())?;
+    assert_eq!(mended["metadata"]["annotations"], original["metadata"]["annotations"]);
+    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
+
+    let copy = rig.create(&merged(as_restored(original), json!({"metadata": {"name": "copy"}})))?;
+    assert_ne!(copy.uuid, vm.uuid);
+    rig.kubectl.delete("vm/copy")?;
+    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
+    rig.kubectl.delete("vm/db --cascade=foreground")?;
+    rig.assert_nothing_left()
+}
+
+pub fn a_vanished_vm_is_reported_and_not_rebuilt<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("vanished")?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let files = rig.hypervisor.files()?;
+    rig.hypervisor.unregister(&vm)?;
+    rig.await_ready("db", "BackendMissing")?;
+
+    // A new machine knows nothing but what the VirtualMachine remembers.
+    let old_uid = rig.kubectl.get(&rig.machine("db"))?["metadata"]["uid"].take();
+    rig.kubectl.run(&format!("delete {} --wait=false", rig.machine("db")))?;
+    rig.kubectl.await_that(&rig.machine("db"), |new| {
+        new["metadata"]["uid"] != old_uid && has_condition(new, "Ready", "BackendMissing")
+    })?;
+    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), (vec![], files));
+    rig.delete_last("db")
+}
+
+pub fn deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm<H: Hypervisor>() -> Result<()> {
+    let name = format!("{}-restore", H::BACKEND);
+    let rig = Rig::on(Arc::new(new_installation()?), H::prepare(&name)?, &name)?.furnished()?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    rig.kubectl.await_that("vm/db", |vm| {
+        vm["metadata"]["annotations"]["banlieue.io/provider-id"].is_string()
+    })?;
+    let before = (vec![vm], rig.hypervisor.files()?);
+    let backup = as_restored(rig.kubectl.get("vm/db")?);
+    let lose_the_cluster = |rig: Rig<H>, crds: &str| -> Result<Rig<H>> {
+        rig.kubectl.delete(crds)?;
+        rig.kubectl.delete("crd --all")?;
+        assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
+        let Rig { installation, hypervisor, .. } = rig;
+        installation.install_crds()?;
+        Rig::on(installation, hypervisor, &name)?.furnished()
+    };
+
+    let rig = lose_the_cluster(rig, &format!("crd/{}.infrastructure.banlieue.io", H::MACHINE))?;
+    rig.create(&backup)?;
+    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
+
+    // From Git this time, so with no id.
+    let rig = lose_the_cluster(rig, "crd/virtualmachines.banlieue.io")?;
+    let provider = rig.kubectl.await_that(&format!("provider/{PROVIDER}"), |provider| {
+        has_condition(provider, "Ready", "True")
+    })?;
+    assert_eq!(provider["status"]["unclaimedVMs"], json!(["db"]));
+    rig.kubectl.apply(&rig.stopped_vm("db"))?;
+    rig.await_ready("db", "IdentityConflict")?;
+    rig.kubectl.delete("vm/db")?;
+    rig.kubectl.apply(&rig.stopped_vm("db"))?;
+    let message = rig.await_ready("db", "IdentityConflict")?;
+    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
+
+    let remedy = message.split(' ').find(|word| word.starts_with(ID)).context("no remedy")?;
+    assert_eq!(remedy, format!("{ID}={}", text(&backup["metadata"]["annotations"][ID])));
+    rig.kubectl.run(&format!("annotate vm/db --overwrite {remedy}"))?;
+    rig.await_ready("db", "True")?;
+    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
+    rig.kubectl.await_that(&format!("provider/{PROVIDER}"), |provider: &Value| {
+        provider["status"]["unclaimedVMs"] == json!([])
+    })?;
+    rig.delete_last("db")
+}

@@ -1,0 +1,80 @@
+//! What every backend must do. A backend joins by implementing [`Hypervisor`] and calling
+//! `conformance_suite!`.
+
+pub mod deletion;
+pub mod faults;
+pub mod identity;
+pub mod lifecycle;
+
+use anyhow::Result;
+use banlieue_lab::proxy::Proxy;
+use serde_json::Value;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SeenVm {
+    pub name: String,
+    pub uuid: String,
+    /// As the API spells power states.
+    pub power: &'static str,
+}
+
+/// One test's share of a backend, handled with the backend's own tools.
+pub trait Hypervisor: Sized + Clone {
+    const BACKEND: &str;
+    /// The machine kind, as kubectl takes it.
+    const MACHINE: &str;
+    /// How many changes it takes to create and start a VM, and to destroy a running one.
+    const CHANGES: (usize, usize);
+
+    fn prepare(namespace: &str) -> Result<Self>;
+
+    /// Has the storage class `standard` and the network class `lan`, and connects through `proxy`.
+    fn provider_spec(&self) -> Value;
+    fn image_source(&self) -> Value;
+    fn proxy(&self) -> &Proxy;
+
+    /// In the order of their names.
+    fn vms(&self) -> Result<Vec<SeenVm>>;
+    /// Every disk and other file but the image, each with what tells it from a remade one.
+    fn files(&self) -> Result<Vec<String>>;
+
+    fn cut_power(&self, vm: &SeenVm) -> Result<()>;
+    /// Waits until the VM runs.
+    fn await_running(&self, vm: &SeenVm) -> Result<()>;
+    fn rename(&self, vm: &SeenVm) -> Result<()>;
+    /// Removes the VM, and leaves its files.
+    fn unregister(&self, vm: &SeenVm) -> Result<()>;
+    /// Copies the VM with its mark, but not its disks.
+    fn clone_vm(&self, vm: &SeenVm) -> Result<SeenVm>;
+    /// Makes someone else's VM under the name that we would give this VirtualMachine's.
+    fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm>;
+}
+
+macro_rules! conformance_suite {
+    ($hypervisor:ty) => {
+        conformance_suite!($hypervisor:
+            lifecycle::power_follows_the_spec_and_deletion_leaves_nothing
+            lifecycle::resources_apply_in_any_order
+            lifecycle::an_edit_that_is_not_applied_is_reported
+            lifecycle::a_pause_holds_everything
+            lifecycle::a_settled_vm_causes_no_requests
+            identity::strangers_and_clones_are_left_alone
+            identity::awkward_names_work_and_do_not_collide
+            identity::a_deleted_or_replaced_object_finds_its_vm_again
+            identity::a_vanished_vm_is_reported_and_not_rebuilt
+            identity::deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm
+            deletion::deleting_the_namespace_destroys_its_vms
+            deletion::deleting_everything_at_once_destroys_the_vm
+            deletion::an_orphaned_vm_is_kept_and_can_be_taken_back
+            faults::an_outage_changes_nothing_and_deletion_waits_for_its_end
+            faults::losing_any_request_leaves_exactly_one_vm
+            faults::losing_any_reply_and_the_provider_leaves_exactly_one_vm
+        );
+    };
+    ($hypervisor:ty: $($module:ident::$case:ident)+) => {$(
+        #[test]
+        fn $case() -> anyhow::Result<()> {
+            crate::conformance::$module::$case::<$hypervisor>()
+        }
+    )+};
+}

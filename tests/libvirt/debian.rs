@@ -1,0 +1,107 @@
+//! A real Debian, with real cloud-init.
+
+use std::io::Write;
+
+use anyhow::Result;
+use banlieue_lab::checkout;
+use banlieue_lab::guest::Guest;
+use banlieue_lab::host::Host;
+use banlieue_lab::kubectl::text;
+use banlieue_lab::process::run;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+
+use super::Libvirt;
+use crate::rig::{Rig, assert_contains, new_installation};
+
+#[test]
+fn a_guest_boots_from_the_examples() -> Result<()> {
+    let host = Host::start()?;
+    host.make_local()?;
+    host.add_image("debian.qcow2")?;
+    let installation = new_installation()?;
+    let kubectl = &installation.cluster.kubectl;
+    let _provider = installation.serve_examples()?;
+    run(kubectl.command("apply -f").arg(checkout("examples")))?;
+    kubectl.await_condition("vm/hello", "GuestReady", "True")?;
+
+    let guest = Guest { virsh: host.virsh.clone(), domain: "default_hello".into() };
+    assert_eq!(guest.await_cloud_init()?, json!([]));
+    assert_eq!(
+        guest.run("cat /etc/motd; hostname; id -un demo")?,
+        "This is hello, made by banlieue.\nhello\ndemo"
+    );
+    let address = text(&kubectl.get("vm/hello")?["status"]["addresses"][0]["address"]);
+    assert_contains(guest.run("ip -brief address show eth0")?, &format!(" {address}/24"));
+    let row = kubectl.run("get vm hello --no-headers")?;
+    assert_eq!(
+        row.split_whitespace().collect::<Vec<_>>()[..7],
+        ["hello", "small", "debian-12", "kvm", "PoweredOn", "True", &address]
+    );
+
+    run(kubectl.command("delete --timeout=300s -f").arg(checkout("examples")))?;
+    assert_eq!(host.virsh.domains()?, [""; 0]);
+    assert_eq!(host.virsh.run("vol-list default")?.lines().count(), 1);
+    Ok(())
+}
+
+#[test]
+fn a_guest_takes_static_addresses_and_user_data_saved_on_windows() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("cloud-init")?;
+    let host = &rig.hypervisor.host;
+    rig.hypervisor.add_image("debian.qcow2")?;
+    let (address, gateway) = (host.guest_address(20), host.guest_address(1));
+
+    let saved = "\u{feff}#!/bin/sh\r\necho 'héllo 世界 ${FQDN} ${IP}' > /root/proof\r\n";
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    gzip.write_all(saved.as_bytes())?;
+    let data = json!({"user-data": BASE64_STANDARD.encode(gzip.finish()?)});
+    let interfaces = json!([
+        {"name": "six", "networkClass": "lan", "ipam": {}},
+        {"name": "four", "networkClass": "lan", "mtu": 1400, "ipam": {"static": {"gateway": gateway, "domain": "lab.test"}}},
+    ]);
+    let disks = json!([{"name": "os", "sizeGiB": 3, "storageClass": "standard"}]);
+    let overrides = json!([
+        {"name": "four", "static": {"address": address, "prefix": 24}},
+        {"name": "six", "static": {"address": "fd00:214::20", "prefix": 64}},
+    ]);
+    rig.kubectl.apply(&json!([
+        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "boot"}, "data": data},
+        rig.class(json!({"hardware": {"memoryMiB": 768, "disks": disks}, "network": {"interfaces": interfaces}})),
+        rig.image_of("debian.qcow2", json!({})),
+    ]))?;
+    rig.create(&rig.vm(
+        "db",
+        json!({"networkOverrides": overrides, "userData": {"secretRef": {"name": "boot"}}}),
+    ))?;
+
+    let guest = rig.guest("db")?;
+    assert_eq!(guest.await_cloud_init()?, json!([]));
+    assert_eq!(guest.run("cat /root/proof")?, format!("héllo 世界 db.lab.test {address}"));
+    assert_contains(guest.run("ip address show eth0")?, "fd00:214::20/64");
+    let second = guest.run("ip address show eth1; ip route")?;
+    for expected in [
+        "mtu 1400",
+        &format!("{address}/24"),
+        "valid_lft forever",
+        &format!("default via {gateway}"),
+    ] {
+        assert_contains(&second, expected);
+    }
+    assert!(
+        guest.run("df -BM --output=size / | tr -dc 0-9")?.parse::<u32>()? > 2500,
+        "the root file system did not grow"
+    );
+    // sshd's greeting shows that the address works from outside.
+    assert_contains(
+        banlieue_lab::process::poll(|| {
+            run(std::process::Command::new("ssh-keyscan").arg(&address))
+        })?,
+        "ssh-ed25519",
+    );
+    let addresses = json!(
+        ["fd00:214::20", &address].map(|address| json!({"type": "InternalIP", "address": address}))
+    );
+    rig.kubectl.await_that("vm/db", |vm| vm["status"]["addresses"] == addresses)?;
+    rig.delete_last("db")
+}

@@ -1,0 +1,214 @@
+//! libvirt: the conformance suite, and what only this backend does.
+
+mod connections;
+mod debian;
+mod guests;
+mod storage;
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use banlieue_lab::guest::Guest;
+use banlieue_lab::host::{Host, Virsh, kvm_works};
+use banlieue_lab::process::{Daemon, shell};
+use banlieue_lab::proxy::Proxy;
+use banlieue_lab::state;
+use serde_json::{Value, json};
+
+use crate::conformance::{Hypervisor, SeenVm};
+use crate::rig::{Rig, shared};
+
+mod conformance {
+    conformance_suite!(super::Libvirt);
+}
+
+/// A pool of its own and the domains of one namespace, on a host that tests may share.
+#[derive(Clone)]
+pub struct Libvirt {
+    host: Arc<Host>,
+    /// Also the pool's name, and how the names of further pools begin.
+    namespace: String,
+    proxy: Proxy,
+}
+
+impl Libvirt {
+    fn on(host: Arc<Host>, namespace: &str) -> Result<Self> {
+        let proxy = Proxy::start(&state(format!("{namespace}.sock"))?, host.virsh.socket.clone())?;
+        let libvirt = Self { host, namespace: namespace.into(), proxy };
+        libvirt.add_pool(namespace, "4g")?;
+        libvirt.add_image("tiny.qcow2")?;
+        Ok(libvirt)
+    }
+
+    fn virsh(&self, words: &str) -> Result<String> {
+        self.host.virsh.run(words)
+    }
+
+    fn folder(&self, pool: &str) -> Result<PathBuf> {
+        state(format!("pools/{}/{pool}", self.namespace))
+    }
+
+    /// A pool on a file system of its own.
+    fn add_pool(&self, name: &str, size: &str) -> Result<()> {
+        let folder = self.folder(name)?.display().to_string();
+        shell(&format!("mkdir -p {folder}; mount -t tmpfs -o size={size},mode=755 pool {folder}"))?;
+        for step in [
+            format!("pool-define-as {name} dir --target {folder}"),
+            format!("pool-autostart {name}"),
+            format!("pool-start {name}"),
+        ] {
+            self.virsh(&step)?;
+        }
+        Ok(())
+    }
+
+    /// Copies an image into the pool's folder, without telling libvirt.
+    fn add_image(&self, file: &str) -> Result<()> {
+        let staged = self.folder(&self.namespace)?.join("staging");
+        fs::create_dir_all(&staged)?;
+        fs::copy(state("images")?.join(file), staged.join(file))?;
+        fs::rename(staged.join(file), self.folder(&self.namespace)?.join(file))?;
+        Ok(fs::remove_dir(staged)?)
+    }
+
+    fn xml(&self, vm: &SeenVm) -> Result<String> {
+        self.virsh(&format!("dumpxml {}", vm.uuid))
+    }
+
+    fn named(&self, name: &str) -> Result<SeenVm> {
+        self.vms()?
+            .into_iter()
+            .find(|vm| vm.name == name)
+            .with_context(|| format!("no domain {name}"))
+    }
+
+    fn define_bare(&self, name: &str, extra: &str) -> Result<SeenVm> {
+        let os = "<memory unit='MiB'>64</memory><os><type arch='x86_64'>hvm</type></os>";
+        self.host
+            .virsh
+            .define(&format!("<domain type='qemu'><name>{name}</name>{os}{extra}</domain>"))?;
+        self.named(name)
+    }
+}
+
+impl Rig<Libvirt> {
+    /// Waits until the VM's guest agent is up, and gives the way in.
+    fn guest(&self, name: &str) -> Result<Guest> {
+        self.kubectl.await_condition(&format!("vm/{name}"), "GuestReady", "True")?;
+        Ok(Guest { virsh: self.hypervisor.host.virsh.clone(), domain: self.seen(name)?.uuid })
+    }
+
+    fn image_of(&self, file: &str, patch: Value) -> Value {
+        let sources =
+            json!({"sources": [{"providerClass": self.name, "kind": "BackingFile", "ref": file}]});
+        self.image(crate::rig::merged(sources, patch))
+    }
+}
+
+impl Hypervisor for Libvirt {
+    const BACKEND: &str = "libvirt";
+    const MACHINE: &str = "libvirtmachines";
+    const CHANGES: (usize, usize) = (6, 4);
+
+    fn prepare(namespace: &str) -> Result<Self> {
+        static HOST: OnceLock<Result<Arc<Host>>> = OnceLock::new();
+        Self::on(shared(&HOST, Host::start_with_kvm)?, namespace)
+    }
+
+    fn provider_spec(&self) -> Value {
+        json!({
+            "connection": {"endpoint": Virsh::at(format!("/run/lab/{}.sock", self.namespace).into()).uri()},
+            "libvirt": {"domainType": if kvm_works().unwrap_or(false) { "kvm" } else { "qemu" }},
+            "capabilities": {
+                "storageClasses": [{"name": "standard", "target": {"pool": self.namespace}}],
+                "networkClasses": [{"name": "lan", "target": {"network": "default"}}],
+            },
+        })
+    }
+
+    fn image_source(&self) -> Value {
+        json!({"kind": "BackingFile", "ref": "tiny.qcow2"})
+    }
+
+    fn proxy(&self) -> &Proxy {
+        &self.proxy
+    }
+
+    fn vms(&self) -> Result<Vec<SeenVm>> {
+        let mut names = self.host.virsh.domains()?;
+        names.retain(|name| name.starts_with(&format!("{}_", self.namespace)));
+        names.sort();
+        let describe = |name: String| {
+            let power = match &*self.virsh(&format!("domstate {name}"))? {
+                "running" => "PoweredOn",
+                "paused" => "Suspended",
+                "shut off" => "PoweredOff",
+                _ => "other",
+            };
+            Ok(SeenVm { uuid: self.virsh(&format!("domuuid {name}"))?, name, power })
+        };
+        names.into_iter().map(describe).collect()
+    }
+
+    fn files(&self) -> Result<Vec<String>> {
+        let mut files = Vec::new();
+        for pool in fs::read_dir(self.folder("")?)? {
+            for file in fs::read_dir(pool?.path())? {
+                let file = file?;
+                if !["tiny.qcow2", "tiny.iso", "debian.qcow2"]
+                    .iter()
+                    .any(|image| file.file_name() == *image)
+                {
+                    files.push(format!(
+                        "{} inode {}",
+                        file.path().display(),
+                        file.metadata()?.ino()
+                    ));
+                }
+            }
+        }
+        files.sort();
+        Ok(files)
+    }
+
+    fn cut_power(&self, vm: &SeenVm) -> Result<()> {
+        self.virsh(&format!("destroy {}", vm.uuid)).map(drop)
+    }
+
+    fn await_running(&self, vm: &SeenVm) -> Result<()> {
+        // virsh cannot say when it has subscribed, so the state is asked for between short waits.
+        let script = format!(
+            "until virsh domstate {0} | grep -q running; do virsh event {0} --event lifecycle --timeout 1; done; echo ok",
+            vm.uuid
+        );
+        let mut command = std::process::Command::new("bash");
+        command.env("LIBVIRT_DEFAULT_URI", self.host.virsh.uri()).args(["-c", &script]);
+        Daemon::start(&format!("await-{}", vm.uuid), &mut command)?
+            .await_line(0, |line| line == "ok")
+            .map(drop)
+    }
+
+    fn rename(&self, vm: &SeenVm) -> Result<()> {
+        self.virsh(&format!("domrename {} {}-renamed", vm.uuid, vm.name)).map(drop)
+    }
+
+    fn unregister(&self, vm: &SeenVm) -> Result<()> {
+        self.virsh(&format!("undefine {}", vm.uuid)).map(drop)
+    }
+
+    fn clone_vm(&self, vm: &SeenVm) -> Result<SeenVm> {
+        let xml = self.xml(vm)?;
+        let mark =
+            xml.lines().find(|line| line.contains("<banlieue:machine")).context("no mark")?;
+        self.define_bare(&format!("{}-clone", vm.name), &format!("<metadata>{mark}</metadata>"))
+    }
+
+    fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm> {
+        let name = format!("{}_{vm_name}", self.namespace);
+        self.virsh(&format!("vol-create-as {} {name}-os.qcow2 1M", self.namespace))?;
+        self.define_bare(&name, "")
+    }
+}

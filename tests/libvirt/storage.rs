@@ -1,0 +1,182 @@
+//! Pools and volumes that are missing, full or someone else's.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use banlieue_lab::kubectl::{has_condition, text};
+use banlieue_lab::process::shell;
+use serde_json::{Value, json};
+
+use super::Libvirt;
+use crate::conformance::Hypervisor;
+use crate::rig::{PROVIDER, Rig, assert_contains, merged, object};
+
+/// A machine written by hand, which no scheduler shields from a bad reference.
+fn machine(rig: &Rig<Libvirt>, name: &str, patch: Value) -> Value {
+    let spec = json!({
+        "providerRef": {"name": PROVIDER}, "domainName": format!("{}_{name}", rig.name), "vcpus": 1, "memoryMiB": 128,
+        "firmware": "bios", "desiredPowerState": "PoweredOff", "pool": rig.name, "network": [],
+        "bootSource": {"kind": "backingVolume", "volume": "tiny.qcow2"}, "disks": [{"name": "os", "sizeGiB": 1}],
+    });
+    object("LibvirtMachine", name, merged(spec, patch))
+}
+
+#[test]
+fn a_missing_pool_or_image_is_named_and_heals() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("missing")?;
+    let (libvirt, late) = (&rig.hypervisor, format!("{}-late", rig.name));
+    let classes = json!([{"name": "standard", "target": {"pool": late}}, {"name": "images", "target": {"pool": rig.name}}]);
+    rig.kubectl.apply(&json!([
+        rig.provider(json!({"capabilities": {"storageClasses": classes}})),
+        rig.image_of("later.img", json!({}))
+    ]))?;
+    rig.kubectl.await_condition(
+        &format!("provider/{PROVIDER}"),
+        "Ready",
+        "CapabilitiesIncomplete",
+    )?;
+    rig.kubectl.apply(&json!([rig.stopped_vm("db"), rig.stopped_vm("dropped")]))?;
+    let await_cause = |cause: &str| {
+        rig.kubectl.await_that("vm/db", |vm| {
+            has_condition(vm, "Ready", "False") && vm["status"].to_string().contains(cause)
+        })
+    };
+
+    await_cause(&format!("storage pool {late} does not exist"))?;
+    rig.kubectl.delete("vm/dropped")?;
+    libvirt.add_pool(&late, "1g")?;
+    await_cause("there is no volume later.img")?;
+    rig.kubectl.await_condition(&format!("vmi/{}", rig.name), "Ready", "VolumeNotFound")?;
+    rig.assert_nothing_left()?;
+
+    let folder = libvirt.folder(&rig.name)?;
+    fs::hard_link(folder.join("tiny.qcow2"), folder.join("later.img"))?;
+    rig.await_ready("db", "True")?;
+    let overlay =
+        libvirt.files()?.into_iter().find(|file| file.contains("disk-os")).context("no disk")?;
+    assert_contains(
+        shell(&format!("qemu-img info {}", overlay.split(' ').next().unwrap()))?,
+        "backing file format: qcow2",
+    );
+
+    // Its volumes cannot be seen while the pool is down, and that is not the same as gone.
+    libvirt.virsh(&format!("pool-destroy {late}"))?;
+    rig.kubectl.run("delete vm/db --wait=false")?;
+    await_cause("is not active")?;
+    libvirt.virsh(&format!("pool-start {late}"))?;
+    rig.kubectl.await_gone("vm/db")?;
+    fs::remove_file(folder.join("later.img"))?;
+    rig.assert_nothing_left()
+}
+
+#[test]
+fn a_machine_with_a_bad_reference_leaves_nothing_and_can_be_deleted() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("references")?;
+    let nic = |kind, model| json!({"network": [{"name": "lan", "source": {"kind": kind, "name": "default"}, "ipam": {}, "model": model}]});
+    let cases = [
+        (json!({"pool": "nowhere"}), "BackendRefMissing", "storage pool nowhere does not exist"),
+        (
+            json!({"bootSource": {"volume": "nothing.qcow2"}}),
+            "BackendRefMissing",
+            "no volume nothing.qcow2",
+        ),
+        (nic("bridge", "virtio"), "BackendRefMissing", "no bridge default"),
+        (nic("network", "'/><x"), "ProvisionFailed", "cannot define the domain"),
+    ];
+    for (patch, reason, cause) in cases {
+        rig.kubectl.apply(&machine(&rig, "db", patch))?;
+        assert_contains(rig.kubectl.await_condition("lvm/db", "Ready", reason)?, cause);
+        rig.assert_nothing_left()?;
+        rig.kubectl.delete("lvm/db")?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_full_pool_is_named_leaves_nothing_and_heals() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("full")?;
+    let resize = |options: &str| {
+        shell(&format!(
+            "mount -o remount,{options} {}",
+            rig.hypervisor.folder(&rig.name)?.display()
+        ))
+    };
+    resize("size=30m")?;
+    rig.kubectl.apply(&json!([rig.stopped_vm("db"), rig.stopped_vm("dropped")]))?;
+    for name in ["db", "dropped"] {
+        assert_contains(
+            rig.await_ready(name, "OutOfCapacity")?,
+            &format!("storage pool {} is too full", rig.name),
+        );
+    }
+    rig.kubectl.delete("vm/dropped")?;
+    rig.assert_nothing_left()?;
+
+    // Room for the disk but not for the seed, which no check beforehand can see.
+    resize("size=1g,nr_inodes=3")?;
+    rig.kubectl.await_that("vm/db", |vm| {
+        has_condition(vm, "Ready", "OutOfCapacity") && vm["status"].to_string().contains("seed.iso")
+    })?;
+    rig.kubectl.apply(&rig.provider(json!({"paused": true})))?;
+    rig.await_ready("db", "Paused")?;
+    rig.assert_nothing_left()?;
+
+    resize("nr_inodes=100")?;
+    rig.kubectl.apply(&rig.provider(json!({})))?;
+    rig.await_ready("db", "True")?;
+    rig.delete_last("db")
+}
+
+#[test]
+fn a_strangers_volume_with_our_name_survives() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("volume")?;
+    // The name follows from the id, so a first life of the same id tells what it will be.
+    rig.create(&rig.stopped_vm("db"))?;
+    let id = text(&rig.kubectl.get("vm/db")?["metadata"]["annotations"]["banlieue.io/machine-id"]);
+    let listed = rig
+        .hypervisor
+        .files()?
+        .into_iter()
+        .find(|file| file.contains("disk-os"))
+        .context("no disk")?;
+    let path = listed.split(' ').next().unwrap();
+    rig.delete_last("db")?;
+
+    fs::write(path, "precious")?;
+    rig.kubectl.apply(&merged(
+        rig.stopped_vm("db"),
+        json!({"metadata": {"annotations": {"banlieue.io/machine-id": id}}}),
+    ))?;
+    assert_contains(rig.await_ready("db", "VMNameConflict")?, path);
+    rig.kubectl.delete("vm/db")?;
+    assert_eq!((fs::read_to_string(path)?, rig.hypervisor.vms()?), ("precious".into(), vec![]));
+    Ok(())
+}
+
+#[test]
+fn a_disk_that_another_domain_uses_holds_deletion_and_a_foreign_disk_survives_it() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("shared")?;
+    let libvirt = &rig.hypervisor;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let ours =
+        libvirt.files()?.into_iter().find(|file| file.contains("disk-os")).context("no disk")?;
+    let foreign = libvirt.folder(&rig.name)?.join("foreign.raw");
+    fs::write(&foreign, [7; 512])?;
+    libvirt.virsh(&format!("attach-disk {} {} vdz --config", vm.uuid, foreign.display()))?;
+    let borrower = libvirt.define_bare(&format!("{}_borrower", rig.name), "")?;
+    libvirt.virsh(&format!(
+        "attach-disk {} {} vda --config",
+        borrower.uuid,
+        ours.split(' ').next().unwrap()
+    ))?;
+
+    let files = libvirt.files()?;
+    rig.kubectl.run("delete vm/db --wait=false")?;
+    rig.kubectl
+        .await_that("vm/db", |vm| vm["status"].to_string().contains("borrower also uses"))?;
+    assert_eq!(libvirt.files()?, files);
+    libvirt.unregister(&borrower)?;
+    rig.kubectl.await_gone("vm/db")?;
+    fs::remove_file(foreign)?;
+    rig.assert_nothing_left()
+}

@@ -1,0 +1,201 @@
+//! One test's share of the lab: a namespace, a Provider with its process, a class and an image.
+
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result, anyhow};
+use banlieue_lab::kubectl::Kubectl;
+use banlieue_lab::process::Daemon;
+use banlieue_lab::roles::Installation;
+use serde_json::{Value, json};
+
+use crate::conformance::{Hypervisor, SeenVm};
+
+pub const PROVIDER: &str = "host";
+
+/// Makes something once for all tests. It goes with the lab.
+pub fn shared<T>(
+    cell: &OnceLock<Result<Arc<T>>>,
+    make: impl FnOnce() -> Result<T>,
+) -> Result<Arc<T>> {
+    cell.get_or_init(|| make().map(Arc::new))
+        .as_ref()
+        .cloned()
+        .map_err(|error| anyhow!("{error:#}"))
+}
+
+pub fn new_installation() -> Result<Installation> {
+    Installation::start(env!("CARGO_BIN_EXE_banlieue").into())
+}
+
+pub fn shared_installation() -> Result<Arc<Installation>> {
+    static CELL: OnceLock<Result<Arc<Installation>>> = OnceLock::new();
+    shared(&CELL, new_installation)
+}
+
+pub fn object(kind: &str, name: &str, spec: Value) -> Value {
+    let group = match kind {
+        _ if kind.starts_with("Libvirt") || kind.starts_with("VSphere") => {
+            "infrastructure.banlieue.io"
+        }
+        _ => "banlieue.io",
+    };
+    json!({"apiVersion": format!("{group}/v1alpha1"), "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+pub fn secret(name: &str, data: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data})
+}
+
+pub fn config_map(name: &str, data: Value) -> Value {
+    json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data})
+}
+
+/// `base` with `patch` merged in, as `kubectl patch --type=merge` would.
+pub fn merged(base: Value, patch: Value) -> Value {
+    let (Value::Object(mut base), Value::Object(fields)) = (base, &patch) else { return patch };
+    for (key, value) in fields {
+        let old = base.remove(key).unwrap_or_default();
+        base.extend((!value.is_null()).then(|| (key.clone(), merged(old, value.clone()))));
+    }
+    base.into()
+}
+
+/// An object as a backup tool would bring it back.
+pub fn as_restored(object: Value) -> Value {
+    let lost = json!({"uid": null, "resourceVersion": null, "creationTimestamp": null, "generation": null, "ownerReferences": null});
+    merged(object, json!({"status": null, "metadata": lost}))
+}
+
+#[track_caller]
+pub fn assert_contains(text: impl AsRef<str>, expected: &str) {
+    assert!(text.as_ref().contains(expected), "expected {expected:?} in: {}", text.as_ref());
+}
+
+pub struct Rig<H: Hypervisor> {
+    /// The name of the namespace, and of the cluster-scoped objects.
+    pub name: String,
+    pub kubectl: Kubectl,
+    pub hypervisor: H,
+    pub provider_process: Option<Daemon>,
+    pub installation: Arc<Installation>,
+}
+
+impl<H: Hypervisor> Rig<H> {
+    /// A rig that is ready for VMs.
+    pub fn new(name: &str) -> Result<Self> {
+        Self::bare(name)?.furnished()
+    }
+
+    /// A rig with only its namespace and its ProviderClass.
+    pub fn bare(name: &str) -> Result<Self> {
+        let name = format!("{}-{name}", H::BACKEND);
+        Self::on(shared_installation()?, H::prepare(&name)?, &name)
+    }
+
+    pub fn on(installation: Arc<Installation>, hypervisor: H, name: &str) -> Result<Self> {
+        let kubectl = installation.cluster.kubectl.within(name);
+        // A class of its own keeps the other tests' providers off this one's images.
+        let class = json!({"backend": H::BACKEND, "image": {"repository": "localhost/banlieue", "tag": "test"}});
+        let namespace =
+            json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+        kubectl.apply(&json!([namespace, object("ProviderClass", name, class)]))?;
+        Ok(Self { name: name.into(), kubectl, hypervisor, provider_process: None, installation })
+    }
+
+    pub fn furnished(mut self) -> Result<Self> {
+        self.kubectl.apply(&json!([
+            self.class(json!({})),
+            self.image(json!({})),
+            self.provider(json!({}))
+        ]))?;
+        self.start_provider()?;
+        Ok(self)
+    }
+
+    /// Starts the provider, after killing it if it runs.
+    pub fn start_provider(&mut self) -> Result<()> {
+        self.provider_process = None;
+        self.provider_process =
+            Some(self.installation.provider(H::BACKEND, &self.name, PROVIDER)?);
+        Ok(())
+    }
+
+    pub fn provider(&self, patch: Value) -> Value {
+        let spec = merged(
+            self.hypervisor.provider_spec(),
+            json!({"providerClassRef": {"name": self.name}}),
+        );
+        object("Provider", PROVIDER, merged(spec, patch))
+    }
+
+    pub fn class(&self, patch: Value) -> Value {
+        let spec = json!({
+            "firmware": "bios",
+            "hardware": {"cpus": 1, "memoryMiB": 256, "disks": [{"name": "os", "sizeGiB": 1, "storageClass": "standard"}]},
+            "network": {"interfaces": [{"name": "lan", "networkClass": "lan", "ipam": {}}]},
+        });
+        object("VMClass", &self.name, merged(spec, patch))
+    }
+
+    pub fn image(&self, patch: Value) -> Value {
+        let source = merged(self.hypervisor.image_source(), json!({"providerClass": self.name}));
+        let spec = json!({"osFamily": "linux", "osDistribution": "tiny", "osVersion": "1", "architecture": "amd64", "sources": [source]});
+        object("VMImage", &self.name, merged(spec, patch))
+    }
+
+    pub fn vm(&self, name: &str, patch: Value) -> Value {
+        let spec = json!({"classRef": {"name": self.name}, "imageRef": {"name": self.name}});
+        object("VirtualMachine", name, merged(spec, patch))
+    }
+
+    /// A VM that is made but not booted, which spares the CPU where no guest is needed.
+    pub fn stopped_vm(&self, name: &str) -> Value {
+        self.vm(name, json!({"desiredPowerState": "PoweredOff"}))
+    }
+
+    /// Applies a VM, and waits until it is Ready.
+    pub fn create(&self, vm: &Value) -> Result<SeenVm> {
+        let name = vm["metadata"]["name"].as_str().context("no name")?;
+        self.kubectl.apply(vm)?;
+        self.await_ready(name, "True")?;
+        self.seen(name)
+    }
+
+    /// Waits until the VM's Ready condition has this status or reason, and gives its message.
+    pub fn await_ready(&self, vm: &str, status_or_reason: &str) -> Result<String> {
+        self.kubectl.await_condition(&format!("vm/{vm}"), "Ready", status_or_reason)
+    }
+
+    pub fn set_power(&self, vm: &str, state: &str) -> Result<()> {
+        self.kubectl.patch(&format!("vm/{vm}"), &json!({"spec": {"desiredPowerState": state}}))?;
+        self.await_ready(vm, "True").map(drop)
+    }
+
+    pub fn machine(&self, name: &str) -> String {
+        format!("{}/{name}", H::MACHINE)
+    }
+
+    /// The backend VM with the UUID that the machine's providerID ends in.
+    pub fn seen(&self, name: &str) -> Result<SeenVm> {
+        let id = banlieue_lab::kubectl::text(
+            &self.kubectl.get(&self.machine(name))?["spec"]["providerID"],
+        );
+        self.hypervisor
+            .vms()?
+            .into_iter()
+            .find(|vm| id.ends_with(&vm.uuid))
+            .with_context(|| format!("no VM has the id {id}"))
+    }
+
+    pub fn assert_nothing_left(&self) -> Result<()> {
+        assert_eq!(self.hypervisor.vms()?, []);
+        assert_eq!(self.hypervisor.files()?, [""; 0]);
+        Ok(())
+    }
+
+    /// Deletes a VM, and checks that it took everything along.
+    pub fn delete_last(&self, vm: &str) -> Result<()> {
+        self.kubectl.delete(&format!("vm/{vm}"))?;
+        self.assert_nothing_left()
+    }
+}

@@ -61,6 +61,11 @@ pub fn a_deleted_or_replaced_object_finds_its_vm_again<H: Hypervisor>() -> Resul
     })?;
     assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
 
+    rig.kubectl.run(&format!("annotate {} {ID}- banlieue.io/placement-", rig.machine("db")))?;
+    rig.kubectl.await_that(&rig.machine("db"), |machine| {
+        machine["metadata"]["annotations"][ID] == original["metadata"]["annotations"][ID]
+    })?;
+
     // `kubectl replace` drops the annotations and the finalizer.
     rig.kubectl.send("replace", &rig.stopped_vm("db"))?;
     let mended = rig.kubectl.await_that("vm/db", |vm| vm["metadata"]["finalizers"].is_array())?;

@@ -127,6 +127,7 @@ pub fn a_pause_holds_everything<H: Hypervisor>() -> Result<()> {
     rig.await_ready("db", "True")?;
 
     rig.kubectl.patch("vm/db", &json!({"spec": {"paused": true}}))?;
+    rig.kubectl.await_condition(&rig.machine("db"), "Paused", "True")?;
     rig.kubectl.run("delete vm/db --wait=false")?;
     rig.kubectl.await_condition("vm/db", "Paused", "True")?;
     assert!(rig.kubectl.get(&rig.machine("db"))?["metadata"]["deletionTimestamp"].is_null());

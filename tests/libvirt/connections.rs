@@ -138,5 +138,11 @@ fn libvirtd_restarts_under_a_running_provider_and_guest() -> Result<()> {
     rig.hypervisor.cut_power(&vm)?;
     rig.hypervisor.await_running(&vm)?;
     assert_eq!(rig.hypervisor.proxy().counts().connections, 2);
+
+    // That another host lacks the domain does not mean that it is gone.
+    let elsewhere = Libvirt::prepare("libvirt-elsewhere")?;
+    rig.kubectl.apply(&rig.provider(elsewhere.provider_spec()))?;
+    assert_contains(rig.await_ready("db", "ConnectFailed")?, "the endpoint now leads to");
+    rig.kubectl.apply(&rig.provider(json!({})))?;
     rig.delete_last("db")
 }

@@ -85,6 +85,11 @@ fn a_guest_is_asked_to_shut_down_before_it_is_forced() -> Result<()> {
     let vm = rig.create(&rig.vm("db", json!({})))?;
     let why_off = || rig.hypervisor.virsh(&format!("domstate --reason {}", vm.uuid));
     rig.guest("db")?.run("echo kept | dd of=/dev/vda bs=1M seek=900")?;
+    let saved = rig.hypervisor.folder(&rig.name)?.join("memory");
+    rig.hypervisor.virsh(&format!("save {} {}", vm.uuid, saved.display()))?;
+    rig.kubectl.await_that("vm/db", |vm| vm["status"].to_string().contains("saved to a file"))?;
+    rig.hypervisor.virsh(&format!("restore {}", saved.display()))?;
+    fs::remove_file(saved)?;
     rig.set_power("db", "PoweredOff")?;
     assert_eq!(why_off()?, "shut off (shutdown)");
     assert!(rig.kubectl.get("vm/db")?["status"]["addresses"].is_null());

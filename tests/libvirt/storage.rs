@@ -175,7 +175,16 @@ fn a_disk_that_another_domain_uses_holds_deletion_and_a_foreign_disk_survives_it
     rig.kubectl
         .await_that("vm/db", |vm| vm["status"].to_string().contains("borrower also uses"))?;
     assert_eq!(libvirt.files()?, files);
+    let overlay = foreign.with_extension("qcow2");
+    shell(&format!(
+        "qemu-img create -f qcow2 -F qcow2 -b {} {}",
+        ours.split(' ').next().unwrap(),
+        overlay.display()
+    ))?;
     libvirt.unregister(&borrower)?;
+    rig.kubectl
+        .await_that("vm/db", |vm| vm["status"].to_string().contains("foreign.qcow2 also uses"))?;
+    fs::remove_file(overlay)?;
     rig.kubectl.await_gone("vm/db")?;
     fs::remove_file(foreign)?;
     rig.assert_nothing_left()

@@ -59,7 +59,8 @@ pub fn image_row_manager(namespace: &str, provider: &str) -> String {
     crate::identity::shorten(&format!("banlieue.io/provider/{namespace}/{provider}"), 128)
 }
 
-/// The Lease, in the Provider's namespace, that its working provider holds.
-pub fn provider_lease(provider: &str) -> String {
-    crate::identity::shorten(&format!("banlieue-provider-{provider}"), 253)
+/// The Lease that a role holds while it serves one namespace, or all. A namespace has no dot.
+pub fn lease(role: &str, namespace: Option<&str>, provider: Option<&str>) -> String {
+    let parts: Vec<_> = [Some(role), namespace, provider].into_iter().flatten().collect();
+    crate::identity::shorten(&format!("banlieue-{}", parts.join(".")), 253)
 }

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::blueprint::{Image, Machine};
 use crate::class::VMClassSpec;
 use crate::common::{Labels, Subnet, Target};
-use crate::identity::Identity;
-use crate::names::annotation;
+use crate::identity::{Identity, shorten};
+use crate::names::{annotation, label};
 use crate::vm::VirtualMachine;
 
 /// With the VirtualMachine's spec and its user data, a pin is all that a machine is built from.
@@ -69,10 +69,16 @@ impl Pin {
     }
 }
 
-/// Whether the controller made this machine for a VirtualMachine. Owner references do not
-/// tell: a restore drops them.
+/// Whether the controller made this machine for a VirtualMachine. Any one sign is enough, since a
+/// restore drops owner references and a hand edit may drop the rest.
 pub fn is_made_by_controller(machine: &impl ResourceExt) -> bool {
-    machine.annotations().contains_key(annotation::PLACEMENT) && Identity::of(machine).is_some()
+    let name = machine.name_any();
+    (machine.annotations().contains_key(annotation::PLACEMENT) && Identity::of(machine).is_some())
+        || machine.labels().get(label::OWNED_BY) == Some(&shorten(&name, 63))
+        || machine
+            .owner_references()
+            .iter()
+            .any(|owner| owner.kind == "VirtualMachine" && owner.name == name)
 }
 
 /// What shows that something may exist on the backend. A machine and its VirtualMachine each

@@ -64,7 +64,7 @@ async fn run(command: Command) -> Result<(), Box<dyn std::error::Error>> {
     match command {
         Command::Controller(options) => {
             let work = |role| Controller::new(role).with::<LibvirtMachine>().run();
-            Role::run("controller", "banlieue-controller", Scope::Cluster, &options, work).await?;
+            Role::run("controller", Scope::Cluster, &options, work).await?;
         }
         Command::Provider { backend: BackendName::Libvirt, provider_name, options } => {
             banlieue_provider::serve::<Libvirt>(&provider_name, &options).await?;

@@ -10,8 +10,9 @@ use banlieue_api::common::TypedRef;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::machine::MachineStatus;
+
 use banlieue_api::names::annotation;
-use banlieue_api::pin::{Pin, Traces};
+use banlieue_api::pin::{Pin, Traces, is_made_by_controller};
 use banlieue_runtime::objects::{if_found, is_deleting};
 use banlieue_runtime::{Cache, Change, Error, Role, Watch, key};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -19,10 +20,13 @@ use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// How long a machine that was just created may be missing from the cache.
 const CACHE_LAG: Duration = Duration::from_secs(10);
+
+/// The value of a pause annotation that the controller passed on, and so may take off again.
+pub const PAUSED_BY_VM: &str = "VirtualMachine";
 
 /// A machine of any kind.
 #[derive(Clone)]
@@ -31,7 +35,7 @@ pub struct MachineView {
     pub meta: ObjectMeta,
     pub blueprint: Blueprint,
     pub status: MachineStatus,
-    /// `None` unless the controller made the machine.
+    pub made_by_controller: bool,
     pub pin: Option<Pin>,
     pub traces: Traces,
     /// Whether it may destroy its VM.
@@ -41,12 +45,20 @@ pub struct MachineView {
 }
 
 impl MachineView {
+    pub fn pause(&self) -> Option<&str> {
+        self.meta.annotations.as_ref()?.get(annotation::CLUSTER_API_PAUSED).map(String::as_str)
+    }
+
+    pub fn is_paused_by_vm(&self) -> bool {
+        self.pause() == Some(PAUSED_BY_VM)
+    }
     fn of<M: Machine>(machine: &M) -> Self {
         Self {
             backend: M::BACKEND,
             meta: machine.meta().clone(),
             blueprint: machine.blueprint(),
             status: machine.report().0,
+            made_by_controller: is_made_by_controller(machine),
             pin: Pin::of(machine),
             traces: Traces::of_machine(machine),
             doomed: Identity::of(machine).is_some_and(|identity| identity.is_doomed_by(machine)),
@@ -73,8 +85,8 @@ pub trait MachineKind: Send + Sync {
     async fn fetch(&self, namespace: &str, name: &str) -> Result<Option<MachineView>, Error>;
     /// Creates the machine, or replaces the version that `meta` names.
     async fn write(&self, meta: ObjectMeta, blueprint: &Blueprint) -> Result<MachineView, Error>;
-    /// Lets this version of the machine destroy its VM.
-    async fn doom(&self, meta: &ObjectMeta, id: &str) -> Result<(), Error>;
+    /// Merges annotations into this version of the machine.
+    async fn annotate(&self, meta: &ObjectMeta, annotations: Value) -> Result<(), Error>;
     async fn delete(&self, meta: &ObjectMeta) -> Result<(), Error>;
 }
 
@@ -172,8 +184,8 @@ impl<M: Machine> MachineKind for Kind<M> {
         Ok(MachineView::of(&created?))
     }
 
-    async fn doom(&self, meta: &ObjectMeta, id: &str) -> Result<(), Error> {
-        let patch = json!({"metadata": {"annotations": {annotation::DESTROY: id}}});
+    async fn annotate(&self, meta: &ObjectMeta, annotations: Value) -> Result<(), Error> {
+        let patch = json!({"metadata": {"annotations": annotations}});
         self.role.patch(&self.api(meta), meta, patch).await?;
         Ok(())
     }

@@ -71,9 +71,9 @@ impl Backend for Libvirt {
         observe::machine(&*self.sessions.current().await?, subject).await
     }
 
-    /// The UUID follows from the id, so there is nothing to race for.
-    async fn choose(&self, subject: &Subject<'_, Self>) -> Result<String, BackendError> {
-        Ok(subject.identity.uuid().to_string())
+    /// The UUID follows from the id, so there is nothing to race for. Only the host is recorded.
+    async fn choose(&self, _: &Subject<'_, Self>) -> Result<String, BackendError> {
+        Ok(self.sessions.current().await?.host_identity().await?.into())
     }
 
     async fn create(

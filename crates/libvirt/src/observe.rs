@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::common::Target;
 use banlieue_api::infrastructure::libvirt::{AddressSource, LibvirtDetails, LibvirtMachine};
+use banlieue_api::names::annotation;
 use banlieue_provider::{
-    BackendError, Guest, Hardware, Observation, ObservedDisk, RunState, Subject, Vm,
+    BackendError, ErrorKind, Guest, Hardware, Observation, ObservedDisk, RunState, Subject, Vm,
 };
 
 use crate::backend::{Handle, Libvirt};
@@ -31,7 +32,24 @@ pub async fn machine(
             vms.extend(unless_gone(read(session, subject, domain).await)?.flatten());
         }
     }
+    if let Some(intent) = subject.intent.filter(|_| vms.is_empty()) {
+        check_same_host(intent, session.host_identity().await?)?;
+    }
     Ok(Observation { vms, in_flight: None })
+}
+
+/// Another host's lack of the domain proves nothing. A host may be renamed, and some get a new
+/// UUID at each boot, so either half is enough.
+fn check_same_host(recorded: &str, current: &str) -> Result<(), BackendError> {
+    if recorded.split('/').zip(current.split('/')).any(|(recorded, current)| recorded == current) {
+        return Ok(());
+    }
+    let message = format!(
+        "the VM was made on the host {recorded}, but the endpoint now leads to {current}; point it back, or if \
+         that host is gone for good, remove the machine's annotation {}",
+        annotation::INTENT
+    );
+    Err(BackendError::new(ErrorKind::Unreachable, message))
 }
 
 async fn read(
@@ -43,10 +61,8 @@ async fn read(
     let Some(definition) = session.definition(&domain).await? else { return Ok(None) };
     let Some(mark) = definition.mark.clone() else { return Ok(None) };
     let (code, reason) = rpc.domain_state(&domain).await?;
-    let state = match run_state(code, reason) {
-        RunState::Off if rpc.has_managed_save(&domain).await? => RunState::Suspended,
-        state => state,
-    };
+    let is_saved = code == state::SHUT_OFF && rpc.has_managed_save(&domain).await?;
+    let state = if is_saved { RunState::Suspended } else { run_state(code, reason) };
     let (guest, address_source) = match state {
         RunState::Running => guest(rpc, &domain).await?,
         _ => Default::default(),
@@ -72,11 +88,21 @@ pub mod state {
     pub const SHUT_OFF: i32 = 5;
     pub const CRASHED: i32 = 6;
     pub const ASLEEP: i32 = 7;
+    /// Reasons for being shut off.
+    pub const MIGRATED: i32 = 4;
+    pub const SAVED: i32 = 5;
 }
 
 fn run_state(code: i32, reason: i32) -> RunState {
     let busy = |what: &str| RunState::Busy(what.into());
     match (code, reason) {
+        // Booting either would put two histories on one disk.
+        (state::SHUT_OFF, state::MIGRATED) => {
+            busy("the domain to come back from the host that it was migrated to")
+        }
+        (state::SHUT_OFF, state::SAVED) => {
+            busy("virsh restore, or virsh start, since the domain was saved to a file")
+        }
         (state::SHUT_OFF, _) => RunState::Off,
         (state::CRASHED, _) | (state::PAUSED, 10) => RunState::Crashed,
         (state::PAUSED, 2 | 12 | 13) => busy("a migration"),

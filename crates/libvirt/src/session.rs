@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use banlieue_provider::{BackendError, News, Notify};
-use tokio::sync::Mutex;
+use banlieue_provider::{BackendError, ErrorKind, News, Notify};
+use tokio::sync::{Mutex, OnceCell};
 
 use crate::inventory::Inventory;
 use crate::rpc::{Connection, Event};
 use crate::transport::Transport;
+use crate::xml::{self, Query};
 
 /// However many machines are waiting, the host sees no more attempts than this allows.
 const RETRY_SPACING: Duration = Duration::from_secs(1);
@@ -19,6 +20,23 @@ pub struct Session {
     pub rpc: Connection,
     /// It goes with the connection, since only that connection's events keep it true.
     pub inventory: Arc<Inventory>,
+    host_identity: OnceCell<String>,
+}
+
+impl Session {
+    /// The host's name and UUID, joined by a slash.
+    pub async fn host_identity(&self) -> Result<&str, BackendError> {
+        let read = || async {
+            let capabilities = self.rpc.capabilities().await?;
+            let uuid = xml::parse(&capabilities)?
+                .root_element()
+                .get("host/uuid")
+                .unwrap_or_default()
+                .to_owned();
+            Ok(format!("{}/{uuid}", self.rpc.host_name().await?))
+        };
+        self.host_identity.get_or_try_init(read).await.map(String::as_str)
+    }
 }
 
 pub struct Sessions {
@@ -41,7 +59,7 @@ impl Sessions {
         }
         let opened = self.open().await;
         *last = Some(opened.clone().map_err(|error| {
-            let is_denied = error.kind == banlieue_provider::ErrorKind::Denied;
+            let is_denied = error.kind == ErrorKind::Denied;
             (error, Instant::now() + if is_denied { DENIED_SPACING } else { RETRY_SPACING })
         }));
         if opened.is_ok() {
@@ -70,21 +88,17 @@ impl Sessions {
         });
         rpc.open(&self.transport.driver_uri).await.map_err(|error| {
             // Whatever it was, it says nothing about any VM.
-            let kind = if error.is_outage() {
-                error.kind
-            } else {
-                banlieue_provider::ErrorKind::Unreachable
-            };
+            let kind = if error.is_outage() { error.kind } else { ErrorKind::Unreachable };
             BackendError::new(kind, error.message).during("open libvirt")
         })?;
-        Ok(Arc::new(Session { rpc, inventory }))
+        Ok(Arc::new(Session { rpc, inventory, host_identity: OnceCell::new() }))
     }
 }
 
 /// Turns "it is not there" into `None`.
 pub fn unless_gone<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
     match result {
-        Err(error) if error.kind == banlieue_provider::ErrorKind::Gone => Ok(None),
+        Err(error) if error.kind == ErrorKind::Gone => Ok(None),
         other => other.map(Some),
     }
 }

@@ -57,7 +57,13 @@ impl FilePool {
         match rpc.refresh_pool(&pool.pool).await {
             // Someone else is making a volume. What libvirt last saw will do.
             Err(error) if error.kind == ErrorKind::Busy => Ok(pool),
-            Err(error) => Err(error.during(format_args!("refresh storage pool {name}"))),
+            Err(error) => {
+                // libvirt stops a pool whose refresh fails, and it was our refresh.
+                if error.kind == ErrorKind::Invalid {
+                    let _ = rpc.start_pool(&pool.pool).await;
+                }
+                Err(error.during(format_args!("refresh storage pool {name}")))
+            }
             Ok(()) => Ok(Self::read(rpc, pool.pool.clone()).await?.unwrap_or(pool)),
         }
     }
@@ -73,6 +79,7 @@ pub struct VolumeInfo {
     /// As QEMU names it. libvirt tells it from the content, so a qcow2 called `.img` is known.
     pub format: String,
     pub capacity: u64,
+    pub backing_path: Option<String>,
 }
 
 impl VolumeInfo {
@@ -89,6 +96,7 @@ impl VolumeInfo {
                 .unwrap_or("raw")
                 .into(),
             capacity: root.get("capacity").and_then(|bytes| bytes.parse().ok()).unwrap_or(0),
+            backing_path: root.get("backingStore/path").map(Into::into),
             volume,
         }))
     }
@@ -111,7 +119,7 @@ impl VolumeInfo {
         {
             return Ok(Some(found));
         }
-        let file = reference.rsplit('/').next().unwrap_or(reference);
+        let file = crate::domain::file_name(reference);
         for pool in pools {
             if let Some(volume) = unless_gone(rpc.volume_named(&pool.pool, file).await)?
                 && let Some(found) = Self::read(rpc, volume).await?

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::image::VMImage;
-use banlieue_api::names::provider_lease;
+
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_runtime::{Queue, Role, RoleOptions, Scope, StartError, Watch};
@@ -28,7 +28,7 @@ pub async fn serve<B: Backend>(
 ) -> Result<(), StartError> {
     let name = format!("provider-{}", B::Machine::BACKEND);
     let work = |role| run::<B>(role, provider_name);
-    Role::run(&name, &provider_lease(provider_name), Scope::OwnNamespace, options, work).await
+    Role::run(&name, Scope::Provider(provider_name), options, work).await
 }
 
 async fn run<B: Backend>(role: Role, provider_name: &str) {
@@ -56,8 +56,9 @@ async fn run<B: Backend>(role: Role, provider_name: &str) {
         move |change| {
             let status =
                 providers.get(&wakers.provider_key()).and_then(|provider| provider.status.clone());
-            if status.is_some_and(|status| status.unclaimed_vms.contains(&change.object.name_any()))
-            {
+            let is_listed = status
+                .is_some_and(|status| status.unclaimed_vms.contains(&change.object.name_any()));
+            if is_listed || change.new.is_none() {
                 wakers.provider.nudge(wakers.provider_key());
             }
         }

@@ -32,7 +32,7 @@ pub struct RoleOptions {
     #[arg(long, env = "BANLIEUE_NO_LEADER_ELECT")]
     pub no_leader_elect: bool,
 
-    /// The Lease's namespace. By default the served one, else the kubeconfig's
+    /// The Lease's namespace. By default, the pod's or the kubeconfig's
     #[arg(long, env = "BANLIEUE_LEADER_ELECTION_NAMESPACE", value_name = "NAMESPACE")]
     pub leader_election_namespace: Option<String>,
 

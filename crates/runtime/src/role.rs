@@ -15,11 +15,22 @@ use crate::leader::Election;
 use crate::queue::QueueMetrics;
 use crate::{Events, RoleOptions, StartError, logging, server};
 
-/// What a role serves when `--namespace` is not given.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Scope {
+/// What a role serves.
+#[derive(Clone, Copy)]
+pub enum Scope<'a> {
+    /// Every namespace, unless `--namespace` names one.
     Cluster,
-    OwnNamespace,
+    /// The Provider of this name, in `--namespace` or the kubeconfig's.
+    Provider(&'a str),
+}
+
+impl<'a> Scope<'a> {
+    fn provider(self) -> Option<&'a str> {
+        match self {
+            Self::Cluster => None,
+            Self::Provider(name) => Some(name),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -41,8 +52,7 @@ impl Role {
     /// it stands, so each of its steps must be safe to cut short.
     pub async fn run<Work: Future<Output = ()>>(
         name: &str,
-        lease: &str,
-        scope: Scope,
+        scope: Scope<'_>,
         options: &RoleOptions,
         work: impl FnOnce(Role) -> Work,
     ) -> Result<(), StartError> {
@@ -65,10 +75,14 @@ impl Role {
         let mut election = None;
         let lead = async {
             if !options.no_leader_elect {
-                let namespace =
-                    options.leader_election_namespace.as_ref().or(role.namespace.as_ref());
-                let namespace = namespace.map_or(role.client.default_namespace(), String::as_str);
-                let lease = options.leader_election_id.as_deref().unwrap_or(lease);
+                // Not the served namespace: deleting that must not stop the role that empties it.
+                let namespace = options
+                    .leader_election_namespace
+                    .as_deref()
+                    .unwrap_or(role.client.default_namespace());
+                let usual =
+                    banlieue_api::names::lease(name, role.namespace.as_deref(), scope.provider());
+                let lease = options.leader_election_id.as_deref().unwrap_or(&usual);
                 election = Some(Election::join(&role, namespace, lease).await?);
             }
             drop(starting);
@@ -99,10 +113,10 @@ impl Role {
         Ok(())
     }
 
-    async fn new(name: &str, scope: Scope, options: &RoleOptions) -> Result<Self, StartError> {
+    async fn new(name: &str, scope: Scope<'_>, options: &RoleOptions) -> Result<Self, StartError> {
         let client =
             connect(options).await.map_err(|error| StartError::Kubeconfig(error.to_string()))?;
-        let own = (scope == Scope::OwnNamespace).then(|| client.default_namespace().to_owned());
+        let own = scope.provider().map(|_| client.default_namespace().to_owned());
         let identity = options.leader_election_identity.clone().unwrap_or_else(|| {
             let host = std::env::var("HOSTNAME").unwrap_or_else(|_| name.into());
             format!("{host}_{:08x}", fastrand::u32(..))

@@ -12,6 +12,8 @@ use banlieue_api::vm::{VirtualMachine, VirtualMachineSpec};
 use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 
+use crate::machines::PAUSED_BY_VM;
+
 /// The machine, without user data. Overrides that match nothing in the class are passed over;
 /// `resolve` reports them.
 pub fn blueprint(
@@ -114,7 +116,10 @@ pub fn metadata(
     let annotations = meta.annotations.get_or_insert_default();
     annotations.extend(pin.annotations());
     annotations.extend(traces.intent.clone().map(|intent| (annotation::INTENT.into(), intent)));
-    annotations.remove(annotation::DESTROY);
+    annotations.retain(|key, value| {
+        key != annotation::DESTROY
+            && (key != annotation::CLUSTER_API_PAUSED || value != PAUSED_BY_VM)
+    });
 
     let finalizers = meta.finalizers.get_or_insert_default();
     if !finalizers.iter().any(|held| held == finalizer) {

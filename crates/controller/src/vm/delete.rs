@@ -9,7 +9,7 @@ use banlieue_runtime::objects::has_finalizer;
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 
-use super::{Pass, Stop, build, foreign_machine, is_paused, paused};
+use super::{Pass, Stop, build, foreign_machine, is_paused};
 use crate::machines::MachineView;
 
 impl Pass<'_> {
@@ -24,7 +24,7 @@ impl Pass<'_> {
             || role.is_uninstalling::<VirtualMachine>().await?;
         if !keeps_vm {
             if is_paused(&self.vm) {
-                return Err(paused().into());
+                return self.pause().await;
             }
             self.await_destruction().await?;
         }
@@ -58,7 +58,7 @@ impl Pass<'_> {
             },
             (None, _) => return Ok(()),
         };
-        let Some(pin) = machine.pin.clone() else {
+        let Some(pin) = self.pin_of(&machine) else {
             self.findings.machine = None;
             return if is_finished { Ok(()) } else { Err(foreign_machine().into()) };
         };
@@ -82,8 +82,13 @@ impl Pass<'_> {
         pin: &Pin,
     ) -> Result<(), Error> {
         let kind = self.context.machines.kind(machine.backend)?;
-        if !machine.doomed {
-            kind.doom(&machine.meta, &pin.identity.id).await?;
+        if !machine.doomed || machine.is_paused_by_vm() {
+            let id = &pin.identity.id;
+            let mut annotations = json!({annotation::MACHINE_ID: id, annotation::DESTROY: id});
+            if machine.is_paused_by_vm() {
+                annotations[annotation::CLUSTER_API_PAUSED] = json!(null);
+            }
+            kind.annotate(&machine.meta, annotations).await?;
         }
         if !machine.deleting {
             kind.delete(&machine.meta).await?;

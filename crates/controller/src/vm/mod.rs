@@ -19,10 +19,11 @@ use banlieue_api::vm::VirtualMachine;
 use banlieue_runtime::objects::is_deleting;
 use banlieue_runtime::{Error, Next};
 use kube::ResourceExt;
+use serde_json::json;
 
 use self::status::Findings;
 use crate::context::Context;
-use crate::machines::MachineView;
+use crate::machines::{MachineView, PAUSED_BY_VM};
 
 /// One pass over one VM. `vm` is replaced by the result of each write.
 struct Pass<'a> {
@@ -77,7 +78,7 @@ pub async fn reconcile(vm: Arc<VirtualMachine>, context: Arc<Context>) -> Result
             stopped => stopped,
         }
     } else if is_paused(&vm) {
-        Err(paused().into())
+        pass.pause().await
     } else {
         pass.converge().await
     };
@@ -98,13 +99,6 @@ fn is_paused(vm: &VirtualMachine) -> bool {
     vm.spec.paused || vm.annotations().contains_key(annotation::CLUSTER_API_PAUSED)
 }
 
-fn paused() -> Problem {
-    Problem::new(
-        Reason::Paused,
-        "nothing is done, deletion included, until the VirtualMachine is resumed",
-    )
-}
-
 fn foreign_machine() -> Problem {
     let message =
         "a machine of this name exists that no VirtualMachine made; rename one of the two";
@@ -112,6 +106,29 @@ fn foreign_machine() -> Problem {
 }
 
 impl Pass<'_> {
+    /// Passes the pause on, or the provider would go on enforcing the power state.
+    async fn pause(&self) -> Result<(), Stop> {
+        if let Some(machine) = self
+            .findings
+            .machine
+            .as_ref()
+            .filter(|machine| machine.made_by_controller && machine.pause().is_none())
+        {
+            let kind = self.context.machines.kind(machine.backend)?;
+            kind.annotate(&machine.meta, json!({annotation::CLUSTER_API_PAUSED: PAUSED_BY_VM}))
+                .await?;
+        }
+        Err(Problem::new(
+            Reason::Paused,
+            "nothing is done, deletion included, until the VirtualMachine is resumed",
+        )
+        .into())
+    }
+
+    /// The machine's pin or, if an edit has damaged that, the VirtualMachine's.
+    fn pin_of(&self, machine: &MachineView) -> Option<Pin> {
+        machine.pin.clone().or_else(|| Pin::of(&self.vm).filter(|_| machine.made_by_controller))
+    }
     async fn converge(&mut self) -> Result<(), Stop> {
         let machine = self.findings.machine.clone();
         let user_data = self.read_user_data().await?;
@@ -138,20 +155,29 @@ impl Pass<'_> {
     ) -> Result<Option<(Pin, Traces)>, Stop> {
         let (own_pin, own_traces) = (Pin::of(&self.vm), Traces::of_vm(&self.vm));
         let Some(machine) = machine else { return Ok(own_pin.map(|pin| (pin, own_traces))) };
-        let Some(machine_pin) = machine.pin.clone() else {
+        let Some(machine_pin) = self.pin_of(machine) else {
             self.findings.machine = None;
             return Err(foreign_machine().into());
         };
         let own_identity = Identity::of(&self.vm);
         if own_identity.as_ref() == Some(&machine_pin.identity) {
             let provider_id = machine.traces.provider_id.clone().or(own_traces.provider_id);
-            let traces = Traces { provider_id, intent: machine.traces.intent.clone() };
+            let intent = machine
+                .traces
+                .intent
+                .clone()
+                .or(own_traces.intent.filter(|_| machine.pin.is_none()));
+            let traces = Traces { provider_id, intent };
             return Ok(Some((own_pin.unwrap_or(machine_pin), traces)));
         }
         // The user wrote an earlier id, to take its VM back. A machine that never ran makes way.
         let makes_way = own_identity.is_some() && machine.traces.provider_id.is_none();
         if makes_way || machine.doomed {
-            self.destroy_machine(machine, &machine_pin).await?;
+            if machine.traces.is_empty() {
+                self.context.machines.kind(machine.backend)?.delete(&machine.meta).await?;
+            } else {
+                self.destroy_machine(machine, &machine_pin).await?;
+            }
             self.findings.machine = None;
             return Err(Problem::new(
                 Reason::Pending,

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use banlieue_api::blueprint::Image;
 use banlieue_api::class::{VMClass, VMClassSpec};
-use banlieue_api::condition::{ConditionType, Problem, Reason, now};
+use banlieue_api::condition::{Problem, Reason, now};
 use banlieue_api::identity::Identity;
 use banlieue_api::image::VMImage;
 use banlieue_api::pin::{Network, Pin, PinnedClass, Placement, Traces};
 use banlieue_api::provider::Provider;
+use banlieue_api::selector::Selector;
 use banlieue_api::vm::MigrationPolicy;
 use banlieue_scheduler::{Candidate, Estate, Ledger, Request, Site};
 use k8s_openapi::jiff::Timestamp;
@@ -34,16 +35,14 @@ impl Providers {
         Estate { sites: sites.collect(), ledger }
     }
 
-    /// A Provider that has only just appeared, and how long it may still take to report.
-    fn newcomer(&self) -> Option<(String, Duration)> {
+    /// A Provider that has only just appeared, and how long it may still take to reach its backend.
+    fn newcomer(&self, selector: &Selector) -> Option<(String, Duration)> {
         self.0.iter().find_map(|(provider, _)| {
-            let reported = provider.status.as_ref().is_some_and(|status| {
-                status.conditions.get(ConditionType::Ready).is_some()
-                    || !status.failure_domains.is_empty()
-            });
+            let is_awaited =
+                provider.failure_domains().is_empty() && selector.matches(provider.labels());
             let age =
                 Timestamp::now().duration_since(provider.creation_timestamp()?.0).unsigned_abs();
-            Some((provider.name_any(), FIRST_REPORT.checked_sub(age).filter(|_| !reported)?))
+            Some((provider.name_any(), FIRST_REPORT.checked_sub(age).filter(|_| is_awaited)?))
         })
     }
 }
@@ -51,7 +50,11 @@ impl Providers {
 impl Pass<'_> {
     pub(super) fn place(&self, class: &VMClass, image: &VMImage) -> Result<Pin, Stop> {
         let (providers, left_out) = self.providers();
-        if let Some((name, rest)) = providers.newcomer() {
+        // With one Provider there is no wrong place, and the scheduler can say what it waits for.
+        let newcomer = providers
+            .newcomer(&self.vm.spec.placement.provider_selector)
+            .filter(|_| providers.0.len() > 1);
+        if let Some((name, rest)) = newcomer {
             let problem =
                 Problem::new(Reason::Scheduling, format!("waiting for Provider {name} to report"));
             return Err(Stop::Delayed(problem, rest));

@@ -105,7 +105,7 @@ impl Pass<'_> {
         let secret = json!({
             "apiVersion": "v1",
             "kind": "Secret",
-            "metadata": {"labels": {label::OWNED_BY: shorten(&self.name, 63)}, "ownerReferences": [machine.as_owner]},
+            "metadata": {"name": name, "labels": {label::OWNED_BY: shorten(&self.name, 63)}, "ownerReferences": [machine.as_owner]},
             "data": {key::USER_DATA: ByteString(bytes)},
         });
         let role = &self.context.role;

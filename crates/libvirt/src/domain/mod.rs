@@ -21,6 +21,10 @@ pub fn bus_name(bus: Bus) -> &'static str {
     }
 }
 
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
 /// The name of a disk's volume. It is a stored format.
 pub fn disk_file(identity: &Identity, disk: &str) -> String {
     format!("{}disk-{disk}.qcow2", identity.file_prefix())
@@ -28,6 +32,8 @@ pub fn disk_file(identity: &Identity, disk: &str) -> String {
 
 /// The disk that a path is the volume of, if it is one of this machine's.
 pub fn disk_of<'a>(identity: &Identity, path: &'a str) -> Option<&'a str> {
-    let file = path.rsplit('/').next()?;
-    file.strip_prefix(&identity.file_prefix())?.strip_prefix("disk-")?.strip_suffix(".qcow2")
+    file_name(path)
+        .strip_prefix(&identity.file_prefix())?
+        .strip_prefix("disk-")?
+        .strip_suffix(".qcow2")
 }

@@ -4,7 +4,7 @@ use banlieue_api::common::{Firmware, Target};
 use banlieue_provider::{BackendError, Mark, ObservedNic};
 use roxmltree::Node;
 
-use super::{AGENT_CHANNEL, mark};
+use super::{AGENT_CHANNEL, file_name, mark};
 use crate::xml::{self, Query};
 
 pub struct Definition {
@@ -56,7 +56,7 @@ impl Definition {
                 .into_iter()
                 .map(|node| (nic(node), owned(node, "model@type")))
                 .collect(),
-            file_names: paths.filter_map(|path| path.rsplit('/').next()).map(Into::into).collect(),
+            file_names: paths.map(|path| file_name(path).into()).collect(),
             agent_connected: domain
                 .all("devices/channel")
                 .into_iter()

@@ -233,6 +233,10 @@ impl Connection {
         self.call(88, (pool, NO_FLAGS)).await
     }
 
+    pub async fn start_pool(&self, pool: &Pool) -> Reply<()> {
+        self.call_within(SLOW, 78, (pool, NO_FLAGS)).await
+    }
+
     pub async fn refresh_pool(&self, pool: &Pool) -> Reply<()> {
         self.call_within(SLOW, 83, (pool, NO_FLAGS)).await
     }

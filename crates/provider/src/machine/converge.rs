@@ -29,6 +29,9 @@ impl<B: Backend> Pass<'_, B> {
             Err(outcome) => return Ok(outcome),
         };
         self.hold().await?;
+        if self.identity.is_doomed_by(&self.machine) {
+            return Ok(Outcome::Silent);
+        }
         let blocked = |problem| Ok(Outcome::Waiting(problem, Next::OnChange));
         for _ in 0..STEPS_PER_PASS {
             let sighting = self.look(&reach).await?;

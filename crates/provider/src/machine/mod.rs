@@ -16,6 +16,7 @@ use banlieue_api::blueprint::{Blueprint, Machine};
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::Identity;
 use banlieue_api::names::annotation;
+use banlieue_api::pin::is_made_by_controller;
 use banlieue_api::provider::Provider;
 use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
 use banlieue_runtime::{Error, Next};
@@ -66,7 +67,9 @@ pub async fn reconcile<B: Backend>(
                     false,
                 )
                 .await?;
-        } else if !machine.annotations().contains_key(annotation::CLUSTER_API_PAUSED) {
+        } else if !is_made_by_controller(&*machine)
+            && !machine.annotations().contains_key(annotation::CLUSTER_API_PAUSED)
+        {
             issue_identity(&context, &machine).await?;
         }
         return Ok(Next::OnChange);

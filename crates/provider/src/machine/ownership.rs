@@ -47,7 +47,8 @@ pub fn judge<'a>(
             let namesake = namesakes.first().map(|(_, (mark, _, name))| {
                 let message = format!(
                     "the VM {name} was made for an earlier object of this namespace and name, so no second one is \
-                     made; to take it back, annotate this object with {}={} (kubectl annotate --overwrite)",
+                     made; to take it back, annotate the VirtualMachine (or the machine, if it has none) \
+                     with {}={} (kubectl annotate --overwrite)",
                     annotation::MACHINE_ID,
                     mark.identity.id,
                 );

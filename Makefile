@@ -1,9 +1,20 @@
 SCRIPTS := crates/lab/scripts
+CHART := deploy/helm/banlieue
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
-# Every command builds the whole workspace, so that all share one set of compiled dependencies.
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+IMAGE ?= localhost/banlieue:$(VERSION)
+PROFILE ?= release
+BINARY = $(TARGET)/$(PROFILE:dev=debug)/banlieue
+ARCHIVE ?= dist/banlieue-$(VERSION)-image.tar
+# Building the whole workspace each time lets the commands share their compiled dependencies.
 WORKSPACE := --workspace --locked
+E2E := cargo test $(WORKSPACE) --test e2e --config 'target."cfg(unix)".runner="$(SCRIPTS)/isolate.sh"' -- --test-threads=4
+# Runs a command with the lab's programs on PATH.
+TOOLS := bash -c '. $(SCRIPTS)/common.sh && exec "$$@"' --
+MANIFESTS = { echo '\# Written by `make generate` from the chart. Apply crds/ first.'; cat deploy/namespace.yaml; \
+	$(TOOLS) helm template banlieue $(CHART) --namespace banlieue-system --no-hooks; } | sed '/^ *$$/d'
 
-.PHONY: help check test e2e setup generate demo demo-down bench
+.PHONY: help check test e2e setup generate demo demo-down bench static-binary image release release-check
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -13,21 +24,26 @@ check: ## Format, clippy, unit tests and generated files; needs only Rust
 	cargo fmt --all --check
 	cargo clippy $(WORKSPACE) --all-targets -- -D warnings
 	cargo test $(WORKSPACE) --lib --bins
-	cargo build $(WORKSPACE)
+	cargo test $(WORKSPACE) --test e2e --no-run
 	$(TARGET)/debug/banlieue crdgen --check
 
-test: setup check e2e ## Everything, after installing what it needs
-	shellcheck -x -P SCRIPTDIR .ci/run $(SCRIPTS)/*.sh $(SCRIPTS)/guest/*.sh
+test: setup check ## Everything, after installing what it needs
+	shellcheck -x -P SCRIPTDIR .ci/run deploy/*.sh $(SCRIPTS)/*.sh $(SCRIPTS)/guest/*.sh
+	$(TOOLS) helm lint --strict --quiet $(CHART)
+	@$(MANIFESTS) | diff deploy/banlieue.yaml - || { echo 'deploy/banlieue.yaml is out of date; run make generate'; false; }
+	$(MAKE) e2e
 
 e2e: setup ## The end-to-end tests; ONLY=word picks some
-	cargo test $(WORKSPACE) --test e2e --config 'target."cfg(unix)".runner="$(SCRIPTS)/isolate.sh"' -- --test-threads=4 $(ONLY)
+	$(MAKE) image PROFILE=dev ARCHIVE=$(TARGET)/debug/image.tar
+	$(E2E) $(ONLY)
 
 setup: ## Install the lab's programs and build its guest images
 	@$(SCRIPTS)/setup.sh
 
-generate: ## Write the generated files
-	cargo build $(WORKSPACE)
+generate: setup ## Write the generated files
+	cargo test $(WORKSPACE) --test e2e --no-run
 	$(TARGET)/debug/banlieue crdgen
+	@$(MANIFESTS) >deploy/banlieue.yaml
 
 demo: setup ## Boot a Debian guest in a lab, and leave it up
 	cargo build $(WORKSPACE)
@@ -36,6 +52,22 @@ demo: setup ## Boot a Debian guest in a lab, and leave it up
 demo-down: ## Remove the demo
 	@$(SCRIPTS)/demo.sh down
 
-bench: setup ## Time apply to Ready beside virsh
-	cargo build $(WORKSPACE) --release
-	@BANLIEUE_LAB_NAME=bench $(SCRIPTS)/isolate.sh $(TARGET)/release/banlieue-lab bench $(TARGET)/release/banlieue
+bench: setup static-binary ## Time apply to Ready beside virsh, and weigh the roles
+	cargo build --locked --package banlieue-lab
+	@BANLIEUE_LAB_NAME=bench $(SCRIPTS)/isolate.sh $(TARGET)/debug/banlieue-lab bench $(BINARY)
+
+static-binary:
+	cargo rustc --locked --package banlieue --bin banlieue --profile $(PROFILE) -- -C target-feature=+crt-static
+
+image: static-binary ## The image as an OCI archive in dist/; IMAGE=name:tag names it
+	deploy/build-image.sh $(BINARY) $(IMAGE) $(ARCHIVE)
+
+release: setup image ## The binary archive, the chart and the image, in dist/
+	tar -czf dist/banlieue-$(VERSION)-linux-$(shell uname -m).tar.gz LICENSE crds -C $(dir $(BINARY)) banlieue
+	$(TOOLS) helm package $(CHART) --destination dist
+	cd dist && sha256sum banlieue-$(VERSION)* >SHA256SUMS
+
+release-check: release ## Run the main job from the packages, and from cargo install
+	cargo build --locked --package banlieue-lab
+	$(SCRIPTS)/release-check.sh $(VERSION)
+	BANLIEUE_CHART=$(abspath dist/banlieue-$(VERSION).tgz) BANLIEUE_IMAGE=$(abspath $(ARCHIVE)) $(E2E) helm_install

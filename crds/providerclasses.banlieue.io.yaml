@@ -182,7 +182,7 @@ spec:
                     items:
                       properties:
                         name:
-                          description: The claim's name in the pod.
+                          description: A ResourceClaim in the pods' namespace.
                           maxLength: 1024
                           type: string
                         request:

@@ -425,7 +425,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: "`Ready`, `ProviderReachable` and `Paused`."
+                description: "`Ready`, `ProviderReachable` and `Paused` from the provider, and `WorkloadReady` from the operator."
                 items:
                   properties:
                     lastTransitionTime:

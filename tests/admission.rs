@@ -3,14 +3,11 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::rig::{assert_contains, merged, object, shared_installation};
+use crate::rig::{assert_contains, class_spec, merged, object, shared_installation};
 
 fn sound(kind: &str) -> Value {
     let spec = match kind {
-        "VMClass" => json!({
-            "hardware": {"cpus": 1, "memoryMiB": 128, "disks": [{"name": "os", "sizeGiB": 1, "storageClass": "s"}]},
-            "network": {"interfaces": [{"name": "lan", "networkClass": "n", "ipam": {}}]},
-        }),
+        "VMClass" => merged(class_spec(), json!({"firmware": null})),
         "VMImage" => json!({
             "osFamily": "linux", "osDistribution": "d", "osVersion": "1", "architecture": "amd64",
             "sources": [{"providerClass": "none", "kind": "BackingFile", "ref": "f"}],

@@ -5,5 +5,9 @@ mod admission;
 #[macro_use]
 mod conformance;
 mod controller;
+mod helm;
 mod libvirt;
+mod operator;
+mod policies;
 mod rig;
+mod roles;

@@ -50,6 +50,19 @@ pub fn config_map(name: &str, data: Value) -> Value {
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data})
 }
 
+pub fn class_spec() -> Value {
+    json!({
+        "firmware": "bios",
+        "hardware": {"cpus": 1, "memoryMiB": 256, "disks": [{"name": "os", "sizeGiB": 1, "storageClass": "standard"}]},
+        "network": {"interfaces": [{"name": "lan", "networkClass": "lan", "ipam": {}}]},
+    })
+}
+
+pub fn image_spec(hypervisor: &impl Hypervisor, provider_class: &str) -> Value {
+    let source = merged(hypervisor.image_source(), json!({"providerClass": provider_class}));
+    json!({"osFamily": "linux", "osDistribution": "tiny", "osVersion": "1", "architecture": "amd64", "sources": [source]})
+}
+
 /// `base` with `patch` merged in, as `kubectl patch --type=merge` would.
 pub fn merged(base: Value, patch: Value) -> Value {
     let (Value::Object(mut base), Value::Object(fields)) = (base, &patch) else { return patch };
@@ -116,7 +129,7 @@ impl<H: Hypervisor> Rig<H> {
     pub fn start_provider(&mut self) -> Result<()> {
         self.provider_process = None;
         self.provider_process =
-            Some(self.installation.provider(H::BACKEND, &self.name, PROVIDER)?);
+            Some(self.installation.provider(&self.name, PROVIDER, "--no-leader-elect")?);
         Ok(())
     }
 
@@ -129,18 +142,11 @@ impl<H: Hypervisor> Rig<H> {
     }
 
     pub fn class(&self, patch: Value) -> Value {
-        let spec = json!({
-            "firmware": "bios",
-            "hardware": {"cpus": 1, "memoryMiB": 256, "disks": [{"name": "os", "sizeGiB": 1, "storageClass": "standard"}]},
-            "network": {"interfaces": [{"name": "lan", "networkClass": "lan", "ipam": {}}]},
-        });
-        object("VMClass", &self.name, merged(spec, patch))
+        object("VMClass", &self.name, merged(class_spec(), patch))
     }
 
     pub fn image(&self, patch: Value) -> Value {
-        let source = merged(self.hypervisor.image_source(), json!({"providerClass": self.name}));
-        let spec = json!({"osFamily": "linux", "osDistribution": "tiny", "osVersion": "1", "architecture": "amd64", "sources": [source]});
-        object("VMImage", &self.name, merged(spec, patch))
+        object("VMImage", &self.name, merged(image_spec(&self.hypervisor, &self.name), patch))
     }
 
     pub fn vm(&self, name: &str, patch: Value) -> Value {

@@ -22,7 +22,7 @@ fn a_guest_boots_from_the_examples() -> Result<()> {
     let installation = new_installation()?;
     let kubectl = &installation.cluster.kubectl;
     let _provider = installation.serve_examples()?;
-    run(kubectl.command("apply -f").arg(checkout("examples")))?;
+
     kubectl.await_condition("vm/hello", "GuestReady", "True")?;
 
     let guest = Guest { virsh: host.virsh.clone(), domain: "default_hello".into() };

@@ -107,7 +107,7 @@ fn a_guest_is_asked_to_shut_down_before_it_is_forced() -> Result<()> {
 #[test]
 fn efi_secure_boot_and_a_tpm_work_and_leave_no_state() -> Result<()> {
     let rig = Rig::<Libvirt>::new("firmware")?;
-    let secure_boot = "mount -t efivarfs efi /sys/firmware/efi/efivars; od -An -tu1 -j4 /sys/firmware/efi/efivars/SecureBoot-* 2>/dev/null || echo 0";
+    let secure_boot = "mount -t efivarfs efi /sys/firmware/efi/efivars; cat /sys/firmware/efi/efivars/SecureBoot-* | tail -c 1 | od -An -tu1";
     rig.kubectl.apply(&rig.class(json!({"firmware": "efi", "hardware": {"memoryMiB": 384}})))?;
     rig.create(&rig.vm("plain", json!({})))?;
     assert_eq!(

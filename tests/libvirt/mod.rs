@@ -19,7 +19,7 @@ use banlieue_lab::state;
 use serde_json::{Value, json};
 
 use crate::conformance::{Hypervisor, SeenVm};
-use crate::rig::{Rig, shared};
+use crate::rig::{Rig, config_map, secret, shared};
 
 mod conformance {
     conformance_suite!(super::Libvirt);
@@ -28,7 +28,7 @@ mod conformance {
 /// A pool of its own and the domains of one namespace, on a host that tests may share.
 #[derive(Clone)]
 pub struct Libvirt {
-    host: Arc<Host>,
+    pub host: Arc<Host>,
     /// Also the pool's name, and how the names of further pools begin.
     namespace: String,
     proxy: Proxy,
@@ -99,6 +99,21 @@ impl Rig<Libvirt> {
     fn guest(&self, name: &str) -> Result<Guest> {
         self.kubectl.await_condition(&format!("vm/{name}"), "GuestReady", "True")?;
         Ok(Guest { virsh: self.hypervisor.host.virsh.clone(), domain: self.seen(name)?.uuid })
+    }
+
+    /// The Secret `login`, the ConfigMap `ca` and a Provider that uses both.
+    pub fn over_tls(&self) -> Value {
+        let (host, read) = (&self.hypervisor.host, |file| self.hypervisor.host.read(file).unwrap());
+        let connection = json!({
+            "endpoint": format!("qemu+tls://{}/system", host.address()),
+            "credentialsRef": {"name": "login"},
+            "caBundle": {"configMapRef": {"name": "ca"}},
+        });
+        json!([
+            secret("login", json!({"tls.crt": read("client.crt"), "tls.key": read("client.key")})),
+            config_map("ca", json!({"ca.crt": read("ca.crt")})),
+            self.provider(json!({"connection": connection})),
+        ])
     }
 
     fn image_of(&self, file: &str, patch: Value) -> Value {

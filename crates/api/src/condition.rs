@@ -28,7 +28,7 @@ names!(
     /// What a condition is about.
     ConditionType {
         Ready, Scheduled, PlacementValid, InfrastructureReady, GuestReady, Synced, Paused,
-        ProviderReachable,
+        ProviderReachable, WorkloadReady,
     }
 );
 
@@ -49,7 +49,7 @@ names!(
         GuestNotAnnounced, ProviderNotFound, BackendMissing, BackendBusy, BackendRefMissing,
         VMNameConflict, IdentityConflict, DuplicateMark, OutOfCapacity, ProvisionFailed,
         // Providers.
-        ProviderClassNotFound, SecretMissing, SecretInvalid, ConnectFailed, Unauthorized,
+        ProviderClassNotFound, ProviderClassInvalid, SecretMissing, SecretInvalid, ConnectFailed, Unauthorized,
         CapabilitiesIncomplete,
         // Images.
         NoProviders, NotReady, VolumeNotFound,
@@ -159,6 +159,19 @@ impl Conditions {
         }
     }
 
+    /// `Paused` is true with this message, or absent.
+    pub fn set_paused(&mut self, message: Option<&str>) {
+        match message {
+            Some(message) => self.affirm(ConditionType::Paused, Reason::Paused, message),
+            None => self.remove(ConditionType::Paused),
+        }
+    }
+
+    /// For a writer that shares the list, and applies only its own part.
+    pub fn only(&self, kind: ConditionType) -> Self {
+        Self(self.get(kind).cloned().into_iter().collect())
+    }
+
     pub fn stamp(&mut self, generation: Option<i64>) {
         self.0.iter_mut().for_each(|condition| condition.observed_generation = generation);
     }
@@ -191,6 +204,19 @@ mod tests {
         conditions.judge(ConditionType::Ready, None);
         assert_ne!(conditions.0[0].last_transition_time, long_ago);
         assert_eq!(conditions.0.len(), 1);
+    }
+
+    #[test]
+    fn the_manual_explains_every_condition_and_reason() {
+        let manual = include_str!("../../../docs/troubleshooting.md");
+        let names = Reason::ALL
+            .iter()
+            .map(|reason| reason.as_str())
+            .chain(ConditionType::ALL.iter().map(|kind| kind.as_str()));
+        assert_eq!(
+            names.filter(|name| !manual.contains(&format!("`{name}`"))).collect::<Vec<_>>(),
+            [""; 0]
+        );
     }
 
     #[test]

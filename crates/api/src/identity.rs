@@ -68,12 +68,17 @@ impl Identity {
     }
 }
 
+/// Ten hex digits that stand for `text` in a name.
+pub fn tag(text: &str) -> String {
+    hex(&digest(&[text])[..5])
+}
+
 /// `text` if it fits `limit`, else its beginning and a hash of the whole.
 pub fn shorten(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.into();
     }
-    let hash = hex(&digest(&[text])[..5]);
+    let hash = tag(text);
     let start = crate::condition::clip(text, limit.saturating_sub(hash.len() + 1));
     format!("{}-{hash}", start.trim_end_matches(['-', '.']))
 }

@@ -6,6 +6,11 @@ pub mod label {
     pub const OWNED_BY: &str = "banlieue.io/owned-by";
     /// `"true"` on a Provider stops new placements.
     pub const UNSCHEDULABLE: &str = "banlieue.io/unschedulable";
+    /// On a Secret or ConfigMap that a Provider with VMs logs in with.
+    pub const HELD: &str = "banlieue.io/held";
+    /// With the value [`OPERATOR`], on everything that the operator makes.
+    pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+    pub const OPERATOR: &str = "banlieue-operator";
     /// On a failure domain: its own name.
     pub const NAME: &str = "name";
     /// On a failure domain that is one host: the host's name.
@@ -24,6 +29,8 @@ pub mod annotation {
     /// Holds the machine id. On a machine it permits destroying the VM. On a VirtualMachine it
     /// records that the machine was given that permission.
     pub const DESTROY: &str = "banlieue.io/destroy";
+    /// On what the operator makes: its Provider, as `NAMESPACE/NAME`.
+    pub const PROVIDER: &str = "banlieue.io/provider";
     pub const CLUSTER_API_PAUSED: &str = "cluster.x-k8s.io/paused";
     pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
 }
@@ -33,6 +40,10 @@ pub mod finalizer {
     pub const VIRTUAL_MACHINE: &str = "banlieue.io/virtualmachine";
     /// Holds a class, an image or a Provider while a VM uses it.
     pub const IN_USE: &str = "banlieue.io/in-use";
+    /// Holds a Provider until its workload is gone, and its rights while it has VMs.
+    pub const PROVIDER_WORKLOAD: &str = "banlieue.io/provider-workload";
+    /// With a hash of the Provider after it, holds what the Provider logs in with.
+    pub const CREDENTIALS_PREFIX: &str = "banlieue.io/credentials-";
 }
 
 /// The features that have a meaning to banlieue itself.

@@ -122,7 +122,7 @@ pub struct Resources {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ResourceClaim {
-    /// The claim's name in the pod.
+    /// A ResourceClaim in the pods' namespace.
     pub name: String,
     /// One request of the claim, in place of all.
     #[serde(default, skip_serializing_if = "Option::is_none")]

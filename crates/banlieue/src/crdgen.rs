@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use banlieue_api::{crd, reference};
 
+const CRD_FOLDERS: [&str; 2] = ["crds", "deploy/helm/banlieue/crds"];
 const NOTICE: &str = "Written by `banlieue crdgen`; edit the types in crates/api.";
 
 pub fn run(root: &Path, check: bool) -> Result<(), String> {
@@ -14,7 +15,9 @@ pub fn run(root: &Path, check: bool) -> Result<(), String> {
     for crd in &crds {
         let yaml = serde_saphyr::to_string(crd).map_err(|error| error.to_string())?;
         let name = crd["metadata"]["name"].as_str().unwrap_or_default();
-        files.push((root.join(format!("crds/{name}.yaml")), format!("# {NOTICE}\n{yaml}")));
+        files.extend(CRD_FOLDERS.map(|folder| {
+            (root.join(format!("{folder}/{name}.yaml")), format!("# {NOTICE}\n{yaml}"))
+        }));
     }
     if check {
         return verify(root, &files);
@@ -32,8 +35,12 @@ fn verify(root: &Path, files: &[(PathBuf, String)]) -> Result<(), String> {
     {
         return Err(format!("{} is out of date; run make generate", path.display()));
     }
-    let mut present =
-        fs::read_dir(root.join("crds")).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut present = CRD_FOLDERS
+        .iter()
+        .flat_map(|folder| fs::read_dir(root.join(folder)))
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
     match present.find(|found| files.iter().all(|(path, _)| path != found)) {
         Some(extra) => Err(format!("{} is not generated; remove it", extra.display())),
         None => Ok(()),

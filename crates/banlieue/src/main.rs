@@ -8,6 +8,7 @@ use std::process::ExitCode;
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
 use banlieue_controller::Controller;
 use banlieue_libvirt::Libvirt;
+use banlieue_operator::{BackendKind, Settings};
 use banlieue_runtime::{Role, RoleOptions, Scope};
 use clap::{Parser, Subcommand, ValueEnum};
 
@@ -23,6 +24,14 @@ struct Arguments {
 enum Command {
     /// Place VirtualMachines on Providers, and keep their machines
     Controller(RoleOptions),
+    /// Run a Deployment, with rights of its own, for each Provider
+    Operator {
+        /// The image for Providers that name a backend and have no ProviderClass
+        #[arg(long, env = "BANLIEUE_PROVIDER_IMAGE", value_name = "IMAGE")]
+        provider_image: Option<String>,
+        #[command(flatten)]
+        options: RoleOptions,
+    },
     /// Drive the hypervisor of one Provider
     Provider {
         backend: BackendName,
@@ -32,7 +41,13 @@ enum Command {
         #[command(flatten)]
         options: RoleOptions,
     },
-    /// Write the CRDs to crds/, and the API page to docs/api.md
+    /// Install or upgrade the CRDs in a cluster
+    InstallCrds {
+        /// The kubeconfig file. By default, KUBECONFIG, ~/.kube/config or the pod's service account
+        #[arg(long, value_name = "FILE")]
+        kubeconfig: Option<PathBuf>,
+    },
+    /// Write the CRDs to crds/ and the chart, and the API page to docs/api.md
     Crdgen {
         /// The folder to write under
         #[arg(long, value_name = "FOLDER", default_value = ".")]
@@ -68,6 +83,21 @@ async fn run(command: Command) -> Result<(), Box<dyn std::error::Error>> {
         }
         Command::Provider { backend: BackendName::Libvirt, provider_name, options } => {
             banlieue_provider::serve::<Libvirt>(&provider_name, &options).await?;
+        }
+        Command::Operator { provider_image, options } => {
+            let backends = vec![BackendKind::of::<LibvirtMachine>()];
+            let settings = Settings {
+                backends,
+                default_image: provider_image,
+                otlp_endpoint: options.otlp_endpoint.clone(),
+            };
+            Role::run("operator", Scope::Cluster, &options, |role| {
+                banlieue_operator::run(role, settings)
+            })
+            .await?;
+        }
+        Command::InstallCrds { kubeconfig } => {
+            banlieue_runtime::crds::install(kubeconfig.as_deref()).await?
         }
         Command::Crdgen { out, check } => crdgen::run(&out, check)?,
     }

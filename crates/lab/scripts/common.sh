@@ -22,7 +22,7 @@ as_root() {
   else
     command -v sudo >/dev/null || die "this step needs root, and sudo is not installed: $1"
     sudo env PATH="$PATH" BANLIEUE_LAB_CACHE="$BANLIEUE_LAB_CACHE" \
-      REFERENCE_DATA="${REFERENCE_DATA:-}" RUST_BACKTRACE="${RUST_BACKTRACE:-0}" "$@"
+      BANLIEUE_CHART="${BANLIEUE_CHART:-}" BANLIEUE_IMAGE="${BANLIEUE_IMAGE:-}" "$@"
   fi
 }
 

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Puts etcd, Kubernetes and sshd in the cache, unless PATH has a version that serves.
+# Puts the lab's programs in the cache, unless PATH has a version that serves.
 # Servers are unpacked, not installed, so that no service starts on this machine.
 set -euo pipefail
 . "$(dirname "$0")/common.sh"
@@ -7,6 +7,8 @@ set -euo pipefail
 KUBERNETES_VERSION=1.34.3
 # Selectable fields on custom resources are stable from here on.
 KUBERNETES_OLDEST=1.32
+HELM_VERSION=4.2.0
+HELM_OLDEST=3.14
 ETCD_VERSION=3.5.21
 # With 3.4, a watch that names no resource version times out.
 ETCD_OLDEST=3.5
@@ -56,13 +58,36 @@ fetch_etcd() {
   fi
 }
 
+conda=$(type -P micromamba mamba conda | sed -n 1p || true)
+
+# from_conda_forge FOLDER PACKAGE...
+from_conda_forge() {
+  rm -rf "${cache:?}/$1"
+  "$conda" create -q -y -p "$cache/$1" --override-channels -c conda-forge "${@:2}" >/dev/null
+}
+
+fetch_helm() {
+  local archive=helm-v$HELM_VERSION-linux-amd64.tar.gz
+  if [ -n "$conda" ]; then
+    from_conda_forge helm "kubernetes-helm=$HELM_VERSION"
+    ln -sf "$cache/helm/bin/helm" "$cache/bin/"
+  else
+    curl -fsSL -O "https://get.helm.sh/$archive" -O "https://get.helm.sh/$archive.sha256sum" ||
+      die "cannot download helm; put it on PATH, or install micromamba"
+    sha256sum --check --quiet "$archive.sha256sum"
+    tar -xzf "$archive" -C "$cache/bin" --strip-components 1 linux-amd64/helm
+  fi
+}
+
+# link_unpacked PROGRAM [NAME]: puts an unpacked program on the lab's PATH.
+link_unpacked() {
+  ln -sf "$(find "$cache/unpacked" -type f -name "$1" -path '*bin/*' | sed -n 1p)" "$cache/bin/${2:-$1}"
+}
+
 fetch_kubernetes() {
-  local client program
-  client=$(type -P micromamba mamba conda | sed -n 1p || true)
-  if [ -n "$client" ]; then
-    rm -rf "$cache/kubernetes"
-    "$client" create -q -y -p "$cache/kubernetes" --override-channels -c conda-forge \
-      "kubernetes-server=$KUBERNETES_VERSION" "kubernetes-client=$KUBERNETES_VERSION" >/dev/null
+  local program
+  if [ -n "$conda" ]; then
+    from_conda_forge kubernetes kubernetes-{server,node,client}"=$KUBERNETES_VERSION"
     for program in "$@"; do ln -sf "$cache/kubernetes/bin/$program" "$cache/bin/"; done
     return
   fi
@@ -80,15 +105,33 @@ if ! at_least $ETCD_OLDEST etcd --version; then
   fetch_etcd
 fi
 
-if ! at_least $KUBERNETES_OLDEST kube-apiserver --version ||
-  ! at_least $KUBERNETES_OLDEST kube-controller-manager --version ||
-  ! at_least $KUBERNETES_OLDEST kubectl version --client; then
-  say "fetching Kubernetes $KUBERNETES_VERSION"
-  fetch_kubernetes kube-apiserver kube-controller-manager kubectl
+# One program that does not serve brings them all, so that their versions agree.
+servers=(kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy)
+for server in "${servers[@]}"; do
+  if ! at_least $KUBERNETES_OLDEST "$server" --version || ! command -v kubectl >/dev/null; then
+    say "fetching Kubernetes $KUBERNETES_VERSION"
+    fetch_kubernetes "${servers[@]}" kubectl
+    break
+  fi
+done
+
+if ! at_least $HELM_OLDEST helm version --short; then
+  say "fetching helm"
+  fetch_helm
 fi
 
-if ! command -v sshd >/dev/null; then
-  say "fetching sshd"
-  unpack openssh-server
-  ln -sf "$cache/unpacked/usr/sbin/sshd" "$cache/bin/"
+for pair in openssh-server:sshd runc:runc containerd:containerd,ctr,containerd-shim-runc-v2; do
+  IFS=, read -r -a programs <<<"${pair#*:}"
+  if ! command -v "${programs[0]}" >/dev/null; then
+    say "fetching ${pair%:*}"
+    unpack "${pair%:*}"
+    for program in "${programs[@]}"; do link_unpacked "$program"; done
+  fi
+done
+
+if [ ! -e "$cache/bin/static-busybox" ]; then
+  say "fetching the node's network plugins and its pause program"
+  unpack containernetworking-plugins
+  unpack busybox-static
+  link_unpacked busybox static-busybox
 fi

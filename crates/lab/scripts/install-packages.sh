@@ -7,7 +7,7 @@ set -euo pipefail
 packages=(
   build-essential ca-certificates cpio curl debian-archive-keyring dnsmasq-base dosfstools
   e2fsprogs fdisk iproute2 iptables isolinux libvirt-clients libvirt-daemon
-  libvirt-daemon-driver-qemu libwrap0 mmdebstrap mtools openssh-client openssl ovmf
+  libvirt-daemon-driver-qemu libseccomp2 libwrap0 mmdebstrap mtools nftables openssh-client openssl ovmf
   qemu-system-x86 qemu-utils shellcheck swtpm swtpm-tools syslinux syslinux-common tini xorriso
 )
 # Newer releases split these out of libvirt-daemon.

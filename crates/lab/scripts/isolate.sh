@@ -10,8 +10,10 @@ if [ $$ != 1 ]; then
   logs=$BANLIEUE_LAB_CACHE/logs/${BANLIEUE_LAB_NAME:-test}
   as_root rm -rf "$logs"
   mkdir -p "$logs"
-  status=0
-  as_root unshare --net --mount --uts --ipc --pid --fork --kill-child --mount-proc \
+  status=0 cgroup=banlieue-lab-$$
+  # A node's cgroups are the one thing that the kernel leaves.
+  trap 'as_root find /sys/fs/cgroup -depth -type d \( -name $cgroup -o -path "*/$cgroup/*" \) -delete 2>/dev/null || true' EXIT
+  as_root env BANLIEUE_LAB_CGROUP=$cgroup unshare --net --mount --uts --ipc --pid --fork --kill-child --mount-proc \
     "$SCRIPTS/isolate.sh" "$logs" "$@" || status=$?
   [ $status = 0 ] || say "the logs are in $logs"
   exit $status

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use banlieue_lab::host::Host;
 use banlieue_lab::kubectl::{Kubectl, has_condition};
-use banlieue_lab::process::{run as run_command, shell};
+use banlieue_lab::process::shell;
 use banlieue_lab::roles::Installation;
-use banlieue_lab::{checkout, state};
+use banlieue_lab::state;
 use serde_json::json;
 
 const ROUNDS: usize = 11;
@@ -20,11 +20,11 @@ pub fn run(binary: PathBuf) -> Result<()> {
     host.make_local()?;
     host.add_image("debian.qcow2")?;
     let installation = Installation::start(binary)?;
-    let _provider = installation.serve_examples()?;
+    let provider = installation.serve_examples()?;
     let kubectl = &installation.cluster.kubectl;
 
     // The example's VM warms everything up, and gives virsh the very same domain to define.
-    run_command(kubectl.command("apply -f").arg(checkout("examples")))?;
+
     kubectl.await_condition("vm/hello", "Ready", "True")?;
     write_baseline_files(&host, kubectl)?;
     let spec = kubectl.get("vm/hello")?["spec"].take();
@@ -48,6 +48,22 @@ pub fn run(binary: PathBuf) -> Result<()> {
         "ratio of medians        {:.2} (target: at most 1.5)",
         ours.div_duration_f64(baseline)
     );
+
+    kubectl.apply(&json!({"apiVersion": "banlieue.io/v1alpha1", "kind": "VirtualMachine", "metadata": {"name": "idle"}, "spec": spec}))?;
+    kubectl.await_condition("vm/idle", "Ready", "True")?;
+    let roles = [
+        ("controller", installation.controller.as_ref()),
+        ("operator", installation.operator.as_ref()),
+        ("provider", Some(&provider)),
+    ];
+    for (name, process) in roles.into_iter().filter_map(|(name, process)| Some((name, process?))) {
+        let mib = |field| process.memory(field).map(|kib| kib as f64 / 1024.0);
+        println!(
+            "{name:<23} {:.1} MiB resident with one VM, {:.1} of it heap and stacks",
+            mib("VmRSS")?,
+            mib("RssAnon")?
+        );
+    }
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! etcd, kube-apiserver and kube-controller-manager.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use crate::kubectl::Kubectl;
 use crate::process::{Daemon, poll, shell};
-use crate::{ADDRESS, state};
+use crate::roles::SYSTEM;
+use crate::{ADDRESS, checkout, state};
 
 static NEXT_NUMBER: AtomicU16 = AtomicU16::new(0);
 
@@ -81,6 +82,26 @@ impl Cluster {
         )?;
         self.daemons.push(daemon);
         Ok(())
+    }
+
+    /// A helm command on the release `banlieue`. `words` begin with the verb.
+    pub fn helm(&self, words: &str) -> Command {
+        let mut command = Command::new("helm");
+        command.env("KUBECONFIG", &self.kubectl.kubeconfig).args(words.split_whitespace());
+        command.args(["banlieue", "--namespace", SYSTEM, "--timeout=5m"]);
+        command
+    }
+
+    /// Adds the lab's one node, with an image archive loaded, and waits until it takes pods.
+    pub fn add_node(&mut self, image: &Path) -> Result<()> {
+        self.launch(
+            "kube-scheduler --kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0",
+        )?;
+        let mut script = Command::new(checkout("crates/lab/scripts/node.sh"));
+        let node = Daemon::start("node", script.arg(&self.kubectl.kubeconfig).arg(image))?;
+        node.await_line(0, |line| line == "ok")?;
+        self.daemons.push(node);
+        self.kubectl.await_condition("node/node", "Ready", "True").map(drop)
     }
 
     /// Writes a kubeconfig that logs in with `token`.

@@ -9,7 +9,7 @@ use banlieue_lab::guest::Guest;
 use banlieue_lab::host::{Host, Virsh};
 use banlieue_lab::kubectl::{Kubectl, condition, has_condition, text};
 use banlieue_lab::process::{run, shell};
-use banlieue_lab::roles::Installation;
+use banlieue_lab::roles::{Installation, SYSTEM};
 use banlieue_lab::{checkout, state};
 use serde_json::json;
 
@@ -19,13 +19,19 @@ pub fn serve(binary: PathBuf) -> Result<()> {
     host.make_local()?;
     host.add_image("debian.qcow2")?;
     let installation = Installation::start(binary)?;
-    let _provider = installation.serve_examples()?;
+
     shell("ssh-keygen -q -t ed25519 -N '' -f /run/lab/id_ed25519")?;
     let ssh_config = "IdentityFile /run/lab/id_ed25519\nUserKnownHostsFile /run/lab/known_hosts\nStrictHostKeyChecking accept-new\n";
     fs::write(state("ssh_config")?, ssh_config)?;
     println!("up");
+    // There is no node to run the pod, so this follows the Provider as it comes and goes.
+    let kubectl = installation.cluster.kubectl.within(SYSTEM);
     loop {
-        std::thread::park();
+        if let (Ok((_, account)), Ok(_provider)) =
+            (installation.workload("default", "kvm"), installation.provider("default", "kvm", ""))
+        {
+            while kubectl.await_gone(&format!("serviceaccount/{account}")).is_err() {}
+        }
     }
 }
 

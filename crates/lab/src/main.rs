@@ -1,7 +1,8 @@
-//! The demo and the benchmark. `make` runs them inside the lab.
+//! The demo, the benchmark and the release check. `make` runs them inside the lab.
 
 mod bench;
 mod demo;
+mod smoke;
 
 use anyhow::{Result, bail};
 
@@ -11,6 +12,7 @@ fn main() -> Result<()> {
         ["serve", binary] => demo::serve(binary.into()),
         ["demo"] => demo::show(),
         ["bench", binary] => bench::run(binary.into()),
-        _ => bail!("use make demo or make bench"),
+        ["smoke", binary] => smoke::run(binary.as_ref()),
+        _ => bail!("use make demo, make bench or make release-check"),
     }
 }

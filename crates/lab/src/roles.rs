@@ -1,54 +1,102 @@
-//! Runs banlieue's roles as local processes.
+//! Installs the chart, and runs banlieue's roles as local processes with the rights that it gives.
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::checkout;
 use crate::cluster::Cluster;
-use crate::process::{Daemon, run};
+use crate::kubectl::text;
+use crate::process::{Daemon, poll, run};
 
-/// A cluster with the CRDs installed and the controller running.
+/// Where the chart is installed.
+pub const SYSTEM: &str = "banlieue-system";
+
+/// A cluster with no node. The chart's Deployments never start there, and processes take their place.
 pub struct Installation {
+    pub controller: Option<Daemon>,
+    pub operator: Option<Daemon>,
     pub cluster: Cluster,
     binary: PathBuf,
-    pub controller: Option<Daemon>,
 }
 
 impl Installation {
     pub fn start(binary: PathBuf) -> Result<Self> {
-        let mut installation = Self { cluster: Cluster::start()?, binary, controller: None };
-        installation.install_crds()?;
-        installation.controller = Some(installation.role("controller", "controller")?);
+        let cluster = Cluster::start()?;
+        run(cluster
+            .helm("install --create-namespace --no-hooks")
+            .arg(checkout("deploy/helm/banlieue")))?;
+        let mut installation = Self { cluster, binary, controller: None, operator: None };
+        installation.controller = Some(installation.role("controller", "")?);
+        installation.operator =
+            Some(installation.role("operator", "--provider-image=localhost/banlieue:default")?);
         Ok(installation)
     }
 
     pub fn install_crds(&self) -> Result<()> {
-        let kubectl = &self.cluster.kubectl;
-        run(kubectl.command("apply --server-side -f").arg(checkout("crds")))?;
-        kubectl.run("wait crd --all --for=condition=Established").map(drop)
+        run(Command::new(&self.binary)
+            .arg("install-crds")
+            .env("KUBECONFIG", &self.cluster.kubectl.kubeconfig))
+        .map(drop)
     }
 
-    pub fn provider(&self, backend: &str, namespace: &str, name: &str) -> Result<Daemon> {
-        let words = format!(
-            "provider {backend} --namespace={namespace} --provider-name={name} --no-leader-elect"
-        );
-        self.role(&format!("provider-{namespace}-{name}"), &words)
+    /// Starts a replica of the controller or the operator.
+    pub fn role(&self, role: &str, flags: &str) -> Result<Daemon> {
+        let kubeconfig = self.kubeconfig_of(SYSTEM, &format!("banlieue-{role}"))?;
+        self.launch(role, &format!("{role} {flags}"), kubeconfig)
     }
 
+    /// Waits for the operator to make the Provider's Deployment, and runs what its pod would.
+    pub fn provider(&self, namespace: &str, name: &str, flags: &str) -> Result<Daemon> {
+        let (home, account) = self.workload(namespace, name)?;
+        let kubectl = self.cluster.kubectl.within(&home);
+        let deployment = kubectl.get(&format!("deployment/{account}"))?;
+        let arguments = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+            .as_array()
+            .context("no arguments")?;
+        let words: Vec<_> = arguments.iter().map(text).chain([flags.into()]).collect();
+        self.launch(
+            &format!("provider-{namespace}-{name}"),
+            &words.join(" "),
+            self.kubeconfig_of(&home, &account)?,
+        )
+    }
+
+    /// The namespace and name of a Provider's Deployment and ServiceAccount.
+    pub fn workload(&self, namespace: &str, name: &str) -> Result<(String, String)> {
+        let kubectl = self.cluster.kubectl.within(namespace);
+        let provider = kubectl.await_that(&format!("provider/{name}"), |provider| {
+            provider["status"]["workload"].is_object()
+        })?;
+        let workload = &provider["status"]["workload"];
+        Ok((text(&workload["namespace"]), text(&workload["deploymentName"])))
+    }
+
+    /// Applies `examples/`, and starts the provider for it.
     pub fn serve_examples(&self) -> Result<Daemon> {
-        self.provider("libvirt", "default", "kvm")
+        run(self.cluster.kubectl.command("apply -f").arg(checkout("examples")))?;
+        self.provider("default", "kvm", "")
     }
 
-    fn role(&self, name: &str, words: &str) -> Result<Daemon> {
+    pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> Result<PathBuf> {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let kubectl = self.cluster.kubectl.within(namespace);
+        let token = poll(|| kubectl.run(&format!("create token {account} --duration=8760h")))?;
+        self.cluster.kubeconfig(
+            &format!("account{}", NEXT.fetch_add(1, Ordering::Relaxed)),
+            &token,
+            namespace,
+        )
+    }
+
+    fn launch(&self, name: &str, words: &str, kubeconfig: PathBuf) -> Result<Daemon> {
         let mut command = Command::new(&self.binary);
-        command.args(words.split_whitespace()).args([
-            "--health-port=0",
-            "--metrics-port=0",
-            "--log-level=info,banlieue=debug",
-        ]);
-        command.arg("--kubeconfig").arg(&self.cluster.kubectl.kubeconfig);
+        command
+            .args(words.split_whitespace())
+            .args(["--health-port=0", "--metrics-port=0", "--kubeconfig"])
+            .arg(kubeconfig);
         Daemon::start(&format!("{}-{name}", self.cluster.name), &mut command)
     }
 }

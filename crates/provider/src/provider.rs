@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
-use banlieue_api::condition::ConditionType::{Paused, ProviderReachable, Ready};
+use banlieue_api::condition::ConditionType::{ProviderReachable, Ready, WorkloadReady};
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::provider::{Provider, ProviderStatus, UNCLAIMED_LIMIT};
 use banlieue_runtime::{Error, Next, key};
@@ -23,9 +23,11 @@ pub async fn reconcile<B: Backend>(
 ) -> Result<Next, Error> {
     let class_name = &provider.spec.provider_class_ref.name;
     let class = context.provider_classes.get(&ObjectRef::new(class_name));
-    let old = ProviderStatus { workload: None, ..provider.status.clone().unwrap_or_default() };
+    // The operator's parts are left out.
+    let mut old = ProviderStatus { workload: None, ..provider.status.clone().unwrap_or_default() };
+    old.conditions.remove(WorkloadReady);
     let mut new = old.clone();
-    new.conditions.remove(Paused);
+    new.conditions.set_paused(provider.is_paused().then_some("nothing is done on the backend"));
     let mut next = Ok(Next::After(REDISCOVER));
 
     match provider.backend(class.as_deref()) {
@@ -46,9 +48,7 @@ pub async fn reconcile<B: Backend>(
             new.conditions.deny(Ready, &problem);
             *context.link.lock() = Some(Err(problem));
         }
-        _ if provider.is_paused() => {
-            new.conditions.affirm(Paused, Reason::Paused, "nothing is done on the backend")
-        }
+        _ if provider.is_paused() => {}
         _ => match discover(&context, &provider).await {
             Ok(discovery) => publish(&context, &mut new, discovery),
             // The failure domains stay as they were last seen.

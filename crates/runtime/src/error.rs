@@ -43,6 +43,8 @@ pub enum StartError {
     LogLevel(String),
     #[error("cannot listen on port {port} ({source}); choose another with {flag}, or 0 for any")]
     Listen { flag: &'static str, port: u16, source: std::io::Error },
+    #[error("--otlp-endpoint cannot be used: {0}")]
+    Otlp(String),
     #[error("cannot listen for signals: {0}")]
     Signals(#[source] std::io::Error),
     #[error(

@@ -1,5 +1,6 @@
 //! What all roles share: the client, leadership, health, metrics, watches and work queues.
 
+pub mod crds;
 mod error;
 mod events;
 mod health;

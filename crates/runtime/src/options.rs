@@ -28,6 +28,10 @@ pub struct RoleOptions {
     #[arg(long, env = "BANLIEUE_LOG_LEVEL", value_name = "FILTER", default_value = "info")]
     pub log_level: String,
 
+    /// An OTLP/HTTP collector to send traces to, such as http://collector:4318
+    #[arg(long, env = "OTEL_EXPORTER_OTLP_ENDPOINT", value_name = "URL")]
+    pub otlp_endpoint: Option<String>,
+
     /// Work at once, without a Lease. Only for a single replica
     #[arg(long, env = "BANLIEUE_NO_LEADER_ELECT")]
     pub no_leader_elect: bool,

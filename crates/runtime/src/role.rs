@@ -1,5 +1,6 @@
 //! A running role: its start, its surroundings and its end.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use k8s_openapi::NamespaceResourceScope;
@@ -56,7 +57,13 @@ impl Role {
         options: &RoleOptions,
         work: impl FnOnce(Role) -> Work,
     ) -> Result<(), StartError> {
-        logging::start(options)?;
+        // Libraries that make their own TLS clients look for this. It fails only if there is one already.
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but the other choice is a large C build"
+        )]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let _traces = logging::start(name, options)?;
         let mut terminate = signal(SignalKind::terminate()).map_err(StartError::Signals)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(StartError::Signals)?;
         let role = Self::new(name, scope, options).await?;
@@ -114,8 +121,7 @@ impl Role {
     }
 
     async fn new(name: &str, scope: Scope<'_>, options: &RoleOptions) -> Result<Self, StartError> {
-        let client =
-            connect(options).await.map_err(|error| StartError::Kubeconfig(error.to_string()))?;
+        let client = connect(options.kubeconfig.as_deref()).await?;
         let own = scope.provider().map(|_| client.default_namespace().to_owned());
         let identity = options.leader_election_identity.clone().unwrap_or_else(|| {
             let host = std::env::var("HOSTNAME").unwrap_or_else(|_| name.into());
@@ -161,16 +167,16 @@ impl Role {
     }
 }
 
-async fn connect(options: &RoleOptions) -> Result<Client, Box<dyn std::error::Error>> {
-    let config = match &options.kubeconfig {
+pub(crate) async fn connect(kubeconfig: Option<&Path>) -> Result<Client, StartError> {
+    let unusable = |error: &dyn ToString| StartError::Kubeconfig(error.to_string());
+    let config = match kubeconfig {
         Some(path) => {
-            Config::from_custom_kubeconfig(
-                Kubeconfig::read_from(path)?,
-                &KubeConfigOptions::default(),
-            )
-            .await?
+            let file = Kubeconfig::read_from(path).map_err(|error| unusable(&error))?;
+            Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
+                .await
+                .map_err(|error| unusable(&error))?
         }
-        None => Config::infer().await?,
+        None => Config::infer().await.map_err(|error| unusable(&error))?,
     };
-    Ok(Client::try_from(config)?)
+    Client::try_from(config).map_err(|error| unusable(&error))
 }

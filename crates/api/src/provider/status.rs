@@ -14,7 +14,7 @@ pub const UNCLAIMED_LIMIT: usize = 2048;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ProviderStatus {
-    /// `Ready`, `ProviderReachable` and `Paused`.
+    /// `Ready`, `ProviderReachable` and `Paused` from the provider, and `WorkloadReady` from the operator.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// The places where VMs can run. They stay listed while the backend is unreachable.

@@ -2,7 +2,7 @@
 
 use banlieue_api::common::Target;
 use banlieue_api::condition::ConditionType::{
-    GuestReady, InfrastructureReady, Paused, PlacementValid, Ready, Scheduled, Synced,
+    GuestReady, InfrastructureReady, PlacementValid, Ready, Scheduled, Synced,
 };
 use banlieue_api::condition::{Condition, Conditions, Problem, Reason, Status};
 use banlieue_api::pin::{Pin, Placement};
@@ -56,10 +56,7 @@ fn compose(mut status: VirtualMachineStatus, findings: &Findings) -> VirtualMach
     let conditions = &mut status.conditions;
     let blocker = findings.blocker.as_ref();
     let pause = blocker.filter(|blocker| blocker.reason == Reason::Paused);
-    match pause {
-        Some(pause) => conditions.affirm(Paused, Reason::Paused, &pause.message),
-        None => conditions.remove(Paused),
-    }
+    conditions.set_paused(pause.map(|pause| &*pause.message));
     match (&findings.pin, blocker) {
         (Some(Pin { placement, .. }), _) => {
             let message = format!(

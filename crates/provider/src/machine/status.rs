@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::common::{Address, AddressKind, Initialization, PowerState};
-use banlieue_api::condition::ConditionType::{GuestReady, Paused, Ready, Synced};
+use banlieue_api::condition::ConditionType::{GuestReady, Ready, Synced};
 use banlieue_api::condition::{Problem, Reason, Status};
 use banlieue_api::infrastructure::machine::MachineStatus;
 use banlieue_runtime::Error;
@@ -46,10 +46,9 @@ impl<B: Backend> Pass<'_, B> {
         }
 
         let conditions = &mut status.conditions;
-        match problem.filter(|problem| problem.reason == Reason::Paused) {
-            Some(pause) => conditions.affirm(Paused, Reason::Paused, &pause.message),
-            None => conditions.remove(Paused),
-        }
+        conditions.set_paused(
+            problem.filter(|problem| problem.reason == Reason::Paused).map(|pause| &*pause.message),
+        );
         match problem {
             Some(problem) if has_existed && BLIND.contains(&problem.reason) => {
                 conditions.set(Ready, Status::Unknown, problem.reason.as_str(), &problem.message);

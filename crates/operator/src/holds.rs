@@ -1,0 +1,119 @@
+//! Keeps the Secrets and ConfigMaps that a Provider logs in with for as long as it has VMs.
+//! Only their metadata is ever read.
+
+use banlieue_api::identity::tag;
+use banlieue_api::names::{finalizer, label};
+use banlieue_api::provider::Provider;
+use banlieue_runtime::objects::{Object, finalizers, has_finalizer, if_found, is_deleting};
+use banlieue_runtime::{Cache, Error, Role, Waker, Watch, key};
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::ResourceExt;
+use kube::core::PartialObjectMeta;
+use kube::runtime::reflector::Store;
+use kube::runtime::watcher;
+use serde_json::json;
+
+use crate::manifests::{access_objects, owner};
+
+pub struct Holds {
+    secrets: Held<Secret>,
+    config_maps: Held<ConfigMap>,
+}
+
+/// Each Provider has its own, since several may share a Secret.
+pub fn finalizer_of(provider: &Provider) -> String {
+    format!("{}{}", finalizer::CREDENTIALS_PREFIX, tag(&owner(provider)))
+}
+
+impl Holds {
+    pub fn start(role: &Role, waker: Waker<Provider>, providers: Store<Provider>) -> Self {
+        Self {
+            secrets: Held::start(role, waker.clone(), providers.clone()),
+            config_maps: Held::start(role, waker, providers),
+        }
+    }
+
+    pub async fn synced(&self) {
+        tokio::join!(self.secrets.cache.synced(), self.config_maps.cache.synced());
+    }
+
+    /// Holds what the Provider names now if it is `in_use`, and nothing else.
+    pub async fn update(&self, provider: &Provider, in_use: bool) -> Result<(), Error> {
+        let (secrets, config_maps) =
+            if in_use { access_objects(provider) } else { Default::default() };
+        self.secrets.update(provider, &secrets).await?;
+        self.config_maps.update(provider, &config_maps).await
+    }
+
+    /// Removes each of our finalizers that `is_stale` accepts.
+    pub async fn release(&self, is_stale: impl Fn(&str) -> bool + Sync) -> Result<(), Error> {
+        self.secrets.release(|finalizer, _| is_stale(finalizer)).await?;
+        self.config_maps.release(|finalizer, _| is_stale(finalizer)).await
+    }
+}
+
+struct Held<K: Object<Scope = NamespaceResourceScope>> {
+    role: Role,
+    cache: Cache<PartialObjectMeta<K>>,
+}
+
+impl<K: Object<Scope = NamespaceResourceScope>> Held<K> {
+    fn start(role: &Role, waker: Waker<Provider>, providers: Store<Provider>) -> Self {
+        let mut watch = Watch::<PartialObjectMeta<K>>::filtered(
+            role.served(),
+            watcher::Config::default().labels(label::HELD),
+        );
+        watch.on_change(move |change| {
+            waker.wake_where(&providers, |provider| {
+                provider.metadata.namespace == change.object.metadata.namespace
+            });
+        });
+        Self { role: role.clone(), cache: watch.start(role) }
+    }
+
+    async fn update(&self, provider: &Provider, names: &[String]) -> Result<(), Error> {
+        let (namespace, ours) = (provider.namespace().unwrap_or_default(), finalizer_of(provider));
+        for name in names {
+            if self
+                .cache
+                .get(&key(&namespace, name))
+                .is_some_and(|held| has_finalizer(&*held, &ours))
+            {
+                continue;
+            }
+            let object = self.role.api::<K>(&namespace).get_metadata_opt(name).await?;
+            if let Some(object) = object.filter(|object| !is_deleting(object)) {
+                self.write(&object, finalizers(&object, &ours, true)).await?;
+            }
+        }
+        self.release(|finalizer, name| finalizer == ours && !names.iter().any(|kept| kept == name))
+            .await
+    }
+
+    async fn release(&self, is_stale: impl Fn(&str, &str) -> bool + Sync) -> Result<(), Error> {
+        for object in self.cache.state() {
+            let mut kept = object.finalizers().to_vec();
+            kept.retain(|held| {
+                !held.starts_with(finalizer::CREDENTIALS_PREFIX)
+                    || !is_stale(held, &object.name_any())
+            });
+            if kept != object.finalizers() {
+                self.write(&object, kept).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn write(
+        &self,
+        object: &PartialObjectMeta<K>,
+        finalizers: Vec<String>,
+    ) -> Result<(), Error> {
+        let is_held = finalizers.iter().any(|held| held.starts_with(finalizer::CREDENTIALS_PREFIX));
+        let patch = json!({"metadata": {"finalizers": finalizers, "labels": {label::HELD: is_held.then_some("true")}}});
+        let api = self.role.api::<PartialObjectMeta<K>>(&object.namespace().unwrap_or_default());
+        if_found(self.role.patch(&api, &object.metadata, patch).await)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,12 @@
+//! The `operator` role: runs each Provider's pods, with rights to that Provider alone.
+
+mod class;
+mod context;
+mod holds;
+mod managed;
+mod manifests;
+mod provider;
+mod wiring;
+
+pub use context::{BackendKind, Settings};
+pub use wiring::run;

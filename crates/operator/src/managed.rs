@@ -1,0 +1,220 @@
+//! The objects that the operator makes: kept as wanted, and removed when they no longer are.
+//!
+//! They are in other namespaces than their Provider, or in none, so owner references cannot serve.
+
+use std::collections::HashMap;
+
+use async_trait::async_trait;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::names::{annotation, finalizer, label};
+use banlieue_api::provider::Provider;
+use banlieue_runtime::objects::{Object, finalizers, is_deleting};
+use banlieue_runtime::{Cache, Error, Role, Waker, Watch, key};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::rbac::v1::{self as rbac, ClusterRoleBinding, RoleBinding};
+use kube::runtime::reflector::ObjectRef;
+use kube::runtime::watcher;
+use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+/// `kubectl rollout restart` writes here, and undoing that would roll the pods again.
+const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
+
+pub struct Managed(Vec<Box<dyn AnyKind>>);
+
+impl Managed {
+    pub fn start(role: &Role, waker: Waker<Provider>) -> (Self, Cache<Deployment>) {
+        let deployments = Kind::<Deployment>::start(role, &waker, Role::api);
+        let cache = deployments.cache.clone();
+        let kinds: Vec<Box<dyn AnyKind>> = vec![
+            Box::new(deployments),
+            Box::new(Kind::<ClusterRoleBinding>::start(role, &waker, |role, _| role.cluster_api())),
+            Box::new(Kind::<RoleBinding>::start(role, &waker, Role::api)),
+            Box::new(Kind::<rbac::Role>::start(role, &waker, Role::api)),
+            Box::new(Kind::<Lease>::start(role, &waker, Role::api)),
+            Box::new(Kind::<ServiceAccount>::start(role, &waker, Role::api)),
+        ];
+        (Self(kinds), cache)
+    }
+
+    pub async fn synced(&self) {
+        futures::future::join_all(self.0.iter().map(|kind| kind.synced())).await;
+    }
+
+    /// Makes or mends one object. If it is `held`, it outlives its deletion.
+    pub async fn apply(&self, wanted: &Value, held: bool) -> Result<(), Error> {
+        for kind in &self.0 {
+            kind.apply(wanted, held).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes each object whose owner `is_owner` accepts, unless it is among `kept`.
+    pub async fn prune(
+        &self,
+        is_owner: &(dyn Fn(&str) -> bool + Sync),
+        kept: &[Value],
+    ) -> Result<(), Error> {
+        for kind in &self.0 {
+            kind.prune(is_owner, kept).await?;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+trait AnyKind: Send + Sync {
+    async fn synced(&self);
+    /// Passes over an object of another kind.
+    async fn apply(&self, wanted: &Value, held: bool) -> Result<(), Error>;
+    async fn prune(
+        &self,
+        is_owner: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
+        kept: &[Value],
+    ) -> Result<(), Error>;
+}
+
+struct Kind<K: Object> {
+    role: Role,
+    api: fn(&Role, &str) -> Api<K>,
+    cache: Cache<K>,
+    /// What was last asked for, and what the API server made of it with its defaults.
+    applied: Mutex<HashMap<ObjectRef<K>, (Value, Value)>>,
+}
+
+impl<K: Object> Kind<K> {
+    fn start(role: &Role, waker: &Waker<Provider>, api: fn(&Role, &str) -> Api<K>) -> Self {
+        let ours = watcher::Config::default().labels(&format!(
+            "{}={}",
+            label::MANAGED_BY,
+            label::OPERATOR
+        ));
+        let (mut watch, waker) = (Watch::<K>::filtered(role.cluster_api(), ours), waker.clone());
+        watch.on_change(move |change| {
+            let is_renewal = K::kind(&()) == "Lease" && change.is_status_only();
+            let owners = change
+                .old
+                .into_iter()
+                .chain(change.new)
+                .filter(|_| !is_renewal)
+                .filter_map(owner_of);
+            owners
+                .filter_map(|owner| owner.split_once('/'))
+                .for_each(|(namespace, name)| waker.nudge(key(namespace, name)));
+        });
+        Self { role: role.clone(), api, cache: watch.start(role), applied: Mutex::default() }
+    }
+
+    fn key_of(wanted: &Value) -> Option<ObjectRef<K>> {
+        let mut key = ObjectRef::new(
+            wanted["metadata"]["name"].as_str().filter(|_| wanted["kind"] == *K::kind(&()))?,
+        );
+        key.namespace = wanted["metadata"]["namespace"].as_str().map(Into::into);
+        Some(key)
+    }
+}
+
+#[async_trait]
+impl<K: Object> AnyKind for Kind<K> {
+    async fn synced(&self) {
+        self.cache.synced().await;
+    }
+
+    async fn apply(&self, wanted: &Value, held: bool) -> Result<(), Error> {
+        let Some(key) = Self::key_of(wanted) else { return Ok(()) };
+        let (api, params) = (
+            (self.api)(&self.role, key.namespace.as_deref().unwrap_or_default()),
+            self.role.post_params(),
+        );
+        let request = json!([wanted, held]);
+        let existing = match self.cache.get(&key) {
+            Some(cached)
+                if self.applied.lock().get(&key)
+                    == Some(&(request.clone(), essence(&*cached, wanted))) =>
+            {
+                return Ok(());
+            }
+            Some(cached) => Some((*cached).clone()),
+            // It may only have lost its label.
+            None => api.get_opt(&key.name).await?,
+        };
+        let mut object: K = serde_json::from_value(overlay(
+            existing.as_ref().map(|existing| json!(existing)),
+            wanted,
+        ))
+        .map_err(|error| {
+            Problem::new(
+                Reason::ProviderClassInvalid,
+                format!("the class makes no valid {}: {error}", K::kind(&())),
+            )
+        })?;
+        if !(held && is_deleting(&object)) {
+            object.meta_mut().finalizers =
+                Some(finalizers(&object, finalizer::PROVIDER_WORKLOAD, held));
+        }
+        let written = match existing {
+            Some(_) => api.replace(&key.name, &params, &object).await?,
+            None => api.create(&params, &object).await?,
+        };
+        self.applied.lock().insert(key, (request, essence(&written, wanted)));
+        Ok(())
+    }
+
+    async fn prune(
+        &self,
+        is_owner: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
+        kept: &[Value],
+    ) -> Result<(), Error> {
+        let kept: Vec<_> = kept.iter().filter_map(Self::key_of).collect();
+        for object in self.cache.state() {
+            let key = ObjectRef::from_obj(&*object);
+            if owner_of(&*object).is_some_and(is_owner) && !kept.contains(&key) {
+                let api = (self.api)(&self.role, key.namespace.as_deref().unwrap_or_default());
+                self.role
+                    .set_finalizer(&api, &*object, finalizer::PROVIDER_WORKLOAD, false)
+                    .await?;
+                self.role.delete(&api, object.meta()).await?;
+                self.applied.lock().remove(&key);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn owner_of(object: &impl ResourceExt) -> Option<&str> {
+    object.annotations().get(annotation::PROVIDER).map(String::as_str)
+}
+
+/// The parts of `object` that `wanted` has a say in.
+fn essence(object: &impl Object, wanted: &Value) -> Value {
+    let (meta, whole) = (object.meta(), json!(object));
+    let fields = wanted.as_object().into_iter().flatten().filter(|(field, _)| *field != "metadata");
+    let body: Vec<_> = fields.map(|(field, _)| &whole[field]).collect();
+    json!([meta.uid, meta.labels, owner_of(object), meta.finalizers, body])
+}
+
+/// Our fields replace the existing ones whole, so that additions go too. Other people's labels and
+/// annotations stay.
+fn overlay(existing: Option<Value>, wanted: &Value) -> Value {
+    let Some(mut object) = existing else { return wanted.clone() };
+    let restarted_at =
+        object["spec"]["template"]["metadata"]["annotations"].get(RESTARTED_AT).cloned();
+
+    for (field, value) in
+        wanted.as_object().into_iter().flatten().filter(|(field, _)| *field != "metadata")
+    {
+        object[field] = value.clone();
+    }
+    for map in ["labels", "annotations"] {
+        for (name, value) in wanted["metadata"][map].as_object().into_iter().flatten() {
+            object["metadata"][map][name] = value.clone();
+        }
+    }
+    if let Some(time) = restarted_at {
+        object["spec"]["template"]["metadata"]["annotations"][RESTARTED_AT] = time;
+    }
+    object
+}

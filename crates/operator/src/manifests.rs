@@ -1,0 +1,220 @@
+//! A Provider and its class in, the objects that run it out. Pure.
+
+use banlieue_api::common::KeyRef;
+use banlieue_api::identity::{shorten, tag};
+use banlieue_api::names::{self, annotation, label};
+use banlieue_api::provider::Provider;
+use banlieue_api::provider_class::{ContainerImage, ProviderClassSpec};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::context::BackendKind;
+
+/// What every provider may do at cluster scope. The chart ships it.
+const CLUSTER_ROLE: &str = "banlieue-provider";
+const RBAC: &str = "rbac.authorization.k8s.io";
+const HEALTH_PORT: u16 = 8081;
+const METRICS_PORT: u16 = 8080;
+const NOBODY: u32 = 65532;
+
+pub struct Workload<'a> {
+    pub provider: &'a Provider,
+    pub class: &'a ProviderClassSpec,
+    pub backend: &'a BackendKind,
+    pub image: String,
+    /// Where the pods run.
+    pub namespace: &'a str,
+    pub otlp_endpoint: Option<&'a str>,
+}
+
+/// Providers of many namespaces share one for their pods, so the name ends in a hash of both.
+pub fn workload_name(provider: &Provider) -> String {
+    let readable = format!(
+        "banlieue-provider-{}-{}",
+        provider.spec.provider_class_ref.name,
+        provider.name_any()
+    );
+    format!("{}-{}", shorten(&readable.replace('.', "-"), 52), tag(&owner(provider)))
+}
+
+/// The value of the annotation that says whose an object is.
+pub fn owner(provider: &Provider) -> String {
+    format!("{}/{}", provider.namespace().unwrap_or_default(), provider.name_any())
+}
+
+pub fn image_reference(image: &ContainerImage) -> String {
+    let digest = image.digest.as_ref().map(|digest| format!("@{digest}")).unwrap_or_default();
+    format!("{}:{}{digest}", image.repository, image.tag)
+}
+
+/// The Secrets and the ConfigMaps that the provider logs in with.
+pub fn access_objects(provider: &Provider) -> (Vec<String>, Vec<String>) {
+    let connection = &provider.spec.connection;
+    let bundle = connection.ca_bundle.clone().unwrap_or_default();
+    let name = |source: KeyRef| source.name;
+    let secrets = connection
+        .credentials_ref
+        .iter()
+        .map(|secret| secret.name.clone())
+        .chain(bundle.secret_ref.map(name));
+    (secrets.collect(), bundle.config_map_ref.map(name).into_iter().collect())
+}
+
+impl Workload<'_> {
+    /// The rights come before the pods that need them.
+    pub fn objects(&self) -> Vec<Value> {
+        let (name, home) =
+            (workload_name(self.provider), self.provider.namespace().unwrap_or_default());
+        let lease = names::lease(
+            &format!("provider-{}", self.backend.name),
+            Some(&home),
+            Some(&self.provider.name_any()),
+        );
+        let lease_role = format!("{name}-lease");
+        let lease_rule = rule(
+            "coordination.k8s.io",
+            "leases",
+            &["get", "list", "watch", "patch", "update"],
+            Some(&[lease.clone()]),
+        );
+        let binding = |kind: &str, role: &str| {
+            let subject =
+                json!({"kind": "ServiceAccount", "name": name, "namespace": self.namespace});
+            json!({"roleRef": {"apiGroup": RBAC, "kind": kind, "name": role}, "subjects": [subject]})
+        };
+        let (here, home) = (Some(self.namespace), Some(home.as_str()));
+        vec![
+            self.object("ServiceAccount", here, &name, json!({})),
+            // Made here, so that the provider needs no right to create Leases.
+            self.object("Lease", here, &lease, json!({})),
+            self.object("Role", here, &lease_role, json!({"rules": [lease_rule]})),
+            self.object("RoleBinding", here, &lease_role, binding("Role", &lease_role)),
+            self.object("Role", home, &name, json!({"rules": self.rules()})),
+            self.object("RoleBinding", home, &name, binding("Role", &name)),
+            self.object("ClusterRoleBinding", None, &name, binding("ClusterRole", CLUSTER_ROLE)),
+            self.object("Deployment", here, &name, json!({"spec": self.deployment(&name)})),
+        ]
+    }
+
+    fn labels(&self) -> Value {
+        json!({
+            "app.kubernetes.io/name": "banlieue",
+            "app.kubernetes.io/component": "provider",
+            "app.kubernetes.io/instance": workload_name(self.provider),
+            label::MANAGED_BY: label::OPERATOR,
+        })
+    }
+
+    fn object(&self, kind: &str, namespace: Option<&str>, name: &str, mut body: Value) -> Value {
+        let annotations = json!({annotation::PROVIDER: owner(self.provider)});
+        body["kind"] = kind.into();
+        body["metadata"] = json!({"name": name, "namespace": namespace, "labels": self.labels(), "annotations": annotations});
+        body
+    }
+
+    fn rules(&self) -> Vec<Value> {
+        let (own, machines) = ([self.provider.name_any()], &self.backend.machines);
+        let (secrets, config_maps) = access_objects(self.provider);
+        let read = ["get", "list", "watch"];
+        let mut rules = vec![
+            rule("banlieue.io", "providers", &read, Some(&own)),
+            rule("banlieue.io", "providers/status", &["patch"], Some(&own)),
+            rule("infrastructure.banlieue.io", machines, &["get", "list", "watch", "patch"], None),
+            rule("infrastructure.banlieue.io", &format!("{machines}/status"), &["update"], None),
+            rule("events.k8s.io", "events", &["create", "patch"], None),
+            // User data is in Secrets whose names cannot be known beforehand.
+            rule("", "secrets", &["get"], None),
+        ];
+        // A rule with no names would cover them all.
+        for (resource, names) in [("secrets", secrets), ("configmaps", config_maps)] {
+            rules.extend((!names.is_empty()).then(|| rule("", resource, &read, Some(&names))));
+        }
+        rules.extend(self.class.additional_rules.iter().map(|rule| json!(rule)));
+        rules
+    }
+
+    fn deployment(&self, name: &str) -> Value {
+        let class = self.class;
+        let claims = class.resources.iter().flat_map(|resources| &resources.claims);
+        let claims: Vec<_> = claims
+            .map(|claim| json!({"name": claim.name, "resourceClaimName": claim.name}))
+            .collect();
+        let selector = json!({"matchLabels": {"app.kubernetes.io/instance": name}});
+        json!({
+            "replicas": class.replicas.unwrap_or(1),
+            "revisionHistoryLimit": 2,
+            "selector": selector,
+            "template": {
+                "metadata": {"labels": self.labels()},
+                "spec": {
+                    "serviceAccountName": name,
+                    "enableServiceLinks": false,
+                    "nodeSelector": class.node_selector,
+                    "tolerations": class.tolerations,
+                    "imagePullSecrets": class.image.pull_secrets,
+                    "resourceClaims": claims,
+                    "topologySpreadConstraints": [{
+                        "maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector,
+                    }],
+                    "securityContext": {
+                        "runAsNonRoot": true, "runAsUser": NOBODY, "runAsGroup": NOBODY, "seccompProfile": {"type": "RuntimeDefault"},
+                    },
+                    "containers": [self.container()],
+                },
+            },
+        })
+    }
+
+    fn container(&self) -> Value {
+        let logging = &self.class.logging;
+        let mut arguments = vec![
+            "provider".to_owned(),
+            self.backend.name.into(),
+            format!("--namespace={}", self.provider.namespace().unwrap_or_default()),
+            format!("--provider-name={}", self.provider.name_any()),
+            format!(
+                "--log-format={}",
+                if logging.format.as_deref() == Some("json") { "json" } else { "text" }
+            ),
+        ];
+        arguments.extend(logging.level.as_ref().map(|level| format!("--log-level={level}")));
+        arguments.extend(self.otlp_endpoint.map(|endpoint| format!("--otlp-endpoint={endpoint}")));
+        let usual =
+            json!({"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": "256Mi"}});
+        let probe = |path| json!({"httpGet": {"path": path, "port": "health"}, "periodSeconds": 5, "timeoutSeconds": 4, "failureThreshold": 6});
+        json!({
+            "name": "provider",
+            "image": self.image,
+            "imagePullPolicy": self.class.image.pull_policy,
+            "args": arguments,
+            "ports": [{"name": "health", "containerPort": HEALTH_PORT}, {"name": "metrics", "containerPort": METRICS_PORT}],
+            "livenessProbe": probe("/livez"),
+            "readinessProbe": probe("/readyz"),
+            "resources": self.class.resources.as_ref().map_or(usual, |resources| json!(resources)),
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
+        })
+    }
+}
+
+fn rule(group: &str, resource: &str, verbs: &[&str], names: Option<&[String]>) -> Value {
+    json!({"apiGroups": [group], "resources": [resource], "verbs": verbs, "resourceNames": names})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn name(namespace: &str, name: &str) -> String {
+        let mut provider = Provider::new(name, Default::default());
+        provider.metadata.namespace = Some(namespace.into());
+        workload_name(&provider)
+    }
+
+    #[test]
+    fn workload_names_fit_a_label_and_do_not_collide() {
+        assert_ne!(name("a", "kvm"), name("b", "kvm"));
+        assert_ne!(name("a", "k.vm"), name("a", "k-vm"));
+        assert!(name("a", &"n".repeat(253)).len() <= 63);
+    }
+}

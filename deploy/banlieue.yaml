@@ -1,0 +1,650 @@
+# Written by `make generate` from the chart. Apply crds/ first.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: banlieue-system
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+---
+# Source: banlieue/templates/workloads.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: banlieue-controller
+  namespace: banlieue-system
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {"app.kubernetes.io/component":"controller","app.kubernetes.io/name":"banlieue"}
+---
+# Source: banlieue/templates/workloads.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: banlieue-operator
+  namespace: banlieue-system
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {"app.kubernetes.io/component":"operator","app.kubernetes.io/name":"banlieue"}
+---
+# Source: banlieue/templates/accounts.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: banlieue-controller
+  namespace: banlieue-system
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: banlieue/templates/accounts.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: banlieue-operator
+  namespace: banlieue-system
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: banlieue/templates/cluster-roles.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-provider
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [banlieue.io]
+    resources: [vmimages, providerclasses]
+    verbs: [get, list, watch]
+  # An admission policy narrows this to the provider's own row.
+  - apiGroups: [banlieue.io]
+    resources: [vmimages/status]
+    verbs: [patch]
+  # To tell an uninstall from a deletion.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: ["libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","virtualmachinepools.banlieue.io","virtualmachines.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
+    verbs: [get]
+---
+# Source: banlieue/templates/cluster-roles.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-controller
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [banlieue.io]
+    resources: [virtualmachines, vmclasses, vmimages, providers]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [banlieue.io]
+    resources: [providerclasses]
+    verbs: [list, watch]
+  - apiGroups: [banlieue.io]
+    resources: [virtualmachines/status, vmimages/status]
+    verbs: [patch, update]
+  - apiGroups: [infrastructure.banlieue.io]
+    resources: [libvirtmachines]
+    verbs: [get, list, watch, create, update, patch, delete]
+  # User data. Giving a rendered Secret a new owner takes the right to delete it.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: ["libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","virtualmachinepools.banlieue.io","virtualmachines.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
+    verbs: [get]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+# Source: banlieue/templates/cluster-roles.yaml
+# The operator has neither escalate nor bind, so it holds every right that it grants.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-operator
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [banlieue.io]
+    resources: [vmimages, providerclasses]
+    verbs: [get, list, watch]
+  # An admission policy narrows this to the provider's own row.
+  - apiGroups: [banlieue.io]
+    resources: [vmimages/status]
+    verbs: [patch]
+  # To tell an uninstall from a deletion.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: ["libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","virtualmachinepools.banlieue.io","virtualmachines.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
+    verbs: [get]
+  - apiGroups: [banlieue.io]
+    resources: [providers]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [banlieue.io]
+    resources: [providers/status, providerclasses/status]
+    verbs: [patch]
+  - apiGroups: [infrastructure.banlieue.io]
+    resources: [libvirtmachines]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [infrastructure.banlieue.io]
+    resources: [libvirtmachines/status]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [secrets, configmaps]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: ["apps"]
+    resources: [deployments]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: ["coordination.k8s.io"]
+    resources: [leases]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: ["rbac.authorization.k8s.io"]
+    resources: [roles, rolebindings, clusterrolebindings]
+    verbs: [get, list, watch, create, update, patch, delete]
+---
+# Source: banlieue/templates/user-roles.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-view
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [banlieue.io]
+    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims, vmclasses, vmimages]
+    verbs: [get, list, watch]
+---
+# Source: banlieue/templates/user-roles.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-edit
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [banlieue.io]
+    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+---
+# Source: banlieue/templates/accounts.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: banlieue-controller
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: banlieue-controller}
+subjects:
+  - {kind: ServiceAccount, name: banlieue-controller, namespace: banlieue-system}
+---
+# Source: banlieue/templates/accounts.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: banlieue-operator
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: banlieue-operator}
+subjects:
+  - {kind: ServiceAccount, name: banlieue-operator, namespace: banlieue-system}
+---
+# Source: banlieue/templates/accounts.yaml
+# The operator's ClusterRole covers its own Lease, since it makes the providers' too.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: banlieue-controller
+  namespace: banlieue-system
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [banlieue-controller]
+    verbs: [get, list, watch, patch, update]
+---
+# Source: banlieue/templates/accounts.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: banlieue-controller
+  namespace: banlieue-system
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: banlieue-controller}
+subjects:
+  - {kind: ServiceAccount, name: banlieue-controller, namespace: banlieue-system}
+---
+# Source: banlieue/templates/monitoring.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: banlieue-metrics
+  namespace: banlieue-system
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: banlieue
+  ports:
+    - {name: metrics, port: 8080, targetPort: metrics}
+---
+# Source: banlieue/templates/workloads.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: banlieue-controller
+  namespace: banlieue-system
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {"app.kubernetes.io/component":"controller","app.kubernetes.io/name":"banlieue"}
+  template:
+    metadata:
+      labels: {"app.kubernetes.io/component":"controller","app.kubernetes.io/name":"banlieue"}
+    spec:
+      serviceAccountName: banlieue-controller
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {"app.kubernetes.io/component":"controller","app.kubernetes.io/name":"banlieue"}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: manager
+          image: "localhost/banlieue:0.1.0"
+          imagePullPolicy: IfNotPresent
+          resources: {"limits":{"memory":"512Mi"},"requests":{"cpu":"50m","memory":"64Mi"}}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          args:
+            - controller
+            - "--log-level=info"
+            - --log-format=text
+          ports:
+            - {name: health, containerPort: 8081}
+            - {name: metrics, containerPort: 8080}
+          livenessProbe:
+            httpGet: {path: /livez, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 4
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 4
+            failureThreshold: 6
+---
+# Source: banlieue/templates/workloads.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: banlieue-operator
+  namespace: banlieue-system
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {"app.kubernetes.io/component":"operator","app.kubernetes.io/name":"banlieue"}
+  template:
+    metadata:
+      labels: {"app.kubernetes.io/component":"operator","app.kubernetes.io/name":"banlieue"}
+    spec:
+      serviceAccountName: banlieue-operator
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {"app.kubernetes.io/component":"operator","app.kubernetes.io/name":"banlieue"}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: manager
+          image: "localhost/banlieue:0.1.0"
+          imagePullPolicy: IfNotPresent
+          resources: {"limits":{"memory":"256Mi"},"requests":{"cpu":"10m","memory":"32Mi"}}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          args:
+            - operator
+            - "--log-level=info"
+            - --log-format=text
+            - "--provider-image=localhost/banlieue:0.1.0"
+          ports:
+            - {name: health, containerPort: 8081}
+            - {name: metrics, containerPort: 8080}
+          livenessProbe:
+            httpGet: {path: /livez, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 4
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 4
+            failureThreshold: 6
+---
+# Source: banlieue/templates/provider-classes.yaml
+apiVersion: banlieue.io/v1alpha1
+kind: ProviderClass
+metadata:
+  name: "libvirt"
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  backend: libvirt
+  image:
+    pullPolicy: IfNotPresent
+    repository: localhost/banlieue
+    tag: 0.1.0
+  logging:
+    format: text
+    level: info
+---
+# Source: banlieue/templates/provider-classes.yaml
+apiVersion: banlieue.io/v1alpha1
+kind: ProviderClass
+metadata:
+  name: "proxmox"
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  backend: proxmox
+  image:
+    pullPolicy: IfNotPresent
+    repository: localhost/banlieue
+    tag: 0.1.0
+  logging:
+    format: text
+    level: info
+---
+# Source: banlieue/templates/provider-classes.yaml
+apiVersion: banlieue.io/v1alpha1
+kind: ProviderClass
+metadata:
+  name: "vsphere"
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  backend: vsphere
+  image:
+    pullPolicy: IfNotPresent
+    repository: localhost/banlieue
+    tag: 0.1.0
+  logging:
+    format: text
+    level: info
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: image-rows.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  # A provider may patch an image's status, but only the row of the Provider whose status it writes.
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [UPDATE]
+        resources: [vmimages/status]
+  matchConditions:
+    - name: may-not-replace-the-whole-status
+      expression: "!authorizer.requestResource.check('update').allowed()"
+  variables:
+    - name: before
+      expression: oldObject.?status.?perProvider.orValue([])
+    - name: after
+      expression: object.?status.?perProvider.orValue([])
+    - name: touched
+      expression: >-
+        variables.after.filter(row, !(row in variables.before)) + variables.before.filter(row, !(row in variables.after))
+  validations:
+    - expression: >-
+        size(variables.touched) == 0 || (
+          variables.touched.all(row, row.providerName == variables.touched[0].providerName
+            && row.providerNamespace == variables.touched[0].providerNamespace)
+          && authorizer.group('banlieue.io').resource('providers').subresource('status')
+            .namespace(variables.touched[0].providerNamespace).name(variables.touched[0].providerName).check('patch').allowed())
+      message: a provider may write only its own row of status.perProvider
+      reason: Forbidden
+    - expression: >-
+        object.?status.?conditions == oldObject.?status.?conditions
+          && object.?status.?buildArtifact == oldObject.?status.?buildArtifact
+          && object.?status.?observedGeneration == oldObject.?status.?observedGeneration
+      message: a provider may write only its own row of status.perProvider
+      reason: Forbidden
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: named-data.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  # Naming a Secret hands it to a guest or an endpoint that the writer controls.
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [CREATE, UPDATE]
+        resources: [virtualmachines, virtualmachinepools, providers]
+      - apiGroups: [infrastructure.banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [CREATE, UPDATE]
+        resources: [libvirtmachines, libvirtmachinetemplates, vspheremachines, vspheremachinetemplates]
+  matchConditions:
+    - name: spec-changes
+      expression: oldObject == null || object.spec != oldObject.spec
+  variables:
+    - name: spec
+      expression: "request.kind.kind.matches('(Pool|Template)$') ? dyn(object.spec).template.spec : dyn(object.spec)"
+    # Where the object has a secretRef or a configMapRef. A machine's userData is plain text.
+    - name: source
+      expression: >-
+        request.kind.group == 'banlieue.io'
+          ? variables.spec.?userData.orValue(variables.spec.?connection.?caBundle.orValue({})) : dyn({})
+    - name: secrets
+      expression: >-
+        [variables.source.?secretRef.?name, variables.spec.?userDataSecretRef.?name, variables.spec.?connection.?credentialsRef.?name]
+          .filter(name, name.hasValue()).map(name, string(name.value()))
+    - name: unreadableSecrets
+      expression: >-
+        variables.secrets.filter(name, !authorizer.group('').resource('secrets').namespace(request.namespace).name(name).check('get').allowed())
+    - name: configMap
+      expression: string(variables.source.?configMapRef.?name.orValue(''))
+  validations:
+    - expression: size(variables.unreadableSecrets) == 0
+      messageExpression: "'you must be allowed to get Secret ' + variables.unreadableSecrets[0] + ' to write an object that names it'"
+      reason: Forbidden
+    - expression: >-
+        variables.configMap == ''
+          || authorizer.group('').resource('configmaps').namespace(request.namespace).name(variables.configMap).check('get').allowed()
+      messageExpression: "'you must be allowed to get ConfigMap ' + variables.configMap + ' to write an object that names it'"
+      reason: Forbidden
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: pins.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  # A machine is built from these annotations, so writing them is as good as writing a machine.
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [CREATE, UPDATE]
+        resources: [virtualmachines]
+  matchConditions:
+    - name: writes-a-pin
+      expression: >-
+        ['banlieue.io/placement', 'banlieue.io/pinned-class'].exists(key, object.metadata.?annotations[?key].hasValue()
+          && (oldObject == null || object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]))
+  validations:
+    - expression: >-
+        authorizer.group('infrastructure.banlieue.io').resource('libvirtmachines').namespace(request.namespace).check('create').allowed()
+      message: >-
+        only those who may create machines may write the annotations banlieue.io/placement and
+        banlieue.io/pinned-class; remove them from the manifest
+      reason: Forbidden
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: provider-classes.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [CREATE, UPDATE]
+        resources: [providerclasses]
+  variables:
+    - name: rules
+      expression: object.spec.?additionalRules.orValue([])
+  validations:
+    - expression: >-
+        variables.rules.all(rule, !(rule.?apiGroups.orValue([]) + rule.?resources.orValue([]) + rule.verbs
+          + rule.?nonResourceURLs.orValue([])).exists(word, word.contains('*')))
+      message: spec.additionalRules cannot have a wildcard; name each group, resource and verb
+    - expression: variables.rules.all(rule, !('secrets' in rule.?resources.orValue([])))
+      message: spec.additionalRules cannot cover secrets
+    - expression: variables.rules.all(rule, !rule.verbs.exists(verb, verb in ['escalate', 'bind', 'impersonate']))
+      message: spec.additionalRules cannot grant escalate, bind or impersonate
+    - expression: "!object.spec.?workloadNamespace.orValue('').startsWith('kube-')"
+      message: spec.workloadNamespace cannot be one of Kubernetes' own namespaces
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: image-rows.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: image-rows.banlieue.io
+  validationActions: [Deny]
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: named-data.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: named-data.banlieue.io
+  validationActions: [Deny]
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: pins.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: pins.banlieue.io
+  validationActions: [Deny]
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: provider-classes.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: provider-classes.banlieue.io
+  validationActions: [Deny]

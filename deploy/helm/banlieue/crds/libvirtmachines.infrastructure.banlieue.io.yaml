@@ -1,0 +1,540 @@
+# Written by `banlieue crdgen`; edit the types in crates/api.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
+  name: libvirtmachines.infrastructure.banlieue.io
+spec:
+  group: infrastructure.banlieue.io
+  names:
+    categories:
+    - banlieue
+    kind: LibvirtMachine
+    plural: libvirtmachines
+    shortNames:
+    - lvm
+    singular: libvirtmachine
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.providerRef.name
+      name: Provider
+      type: string
+    - jsonPath: .status.initialization.provisioned
+      name: Provisioned
+      type: boolean
+    - jsonPath: .status.observedPowerState
+      name: Power
+      type: string
+    - jsonPath: .spec.domainName
+      name: Domain
+      priority: 1
+      type: string
+    - jsonPath: .spec.providerID
+      name: ProviderID
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          One domain on a libvirt host. The controller makes one for each VirtualMachine
+          that it places there.
+        properties:
+          spec:
+            description: The domain that is wanted.
+            properties:
+              architecture:
+                description: The guest's CPU architecture. By default, the host's.
+                enum:
+                - amd64
+                - arm64
+                - null
+                nullable: true
+                type: string
+              bootSource:
+                description: What the VM boots from.
+                properties:
+                  kind:
+                    description: "`backingVolume`: the OS disk is an overlay on the volume. `installMedia`: the volume is a CD, and the OS disk starts empty."
+                    enum:
+                    - backingVolume
+                    - installMedia
+                    type: string
+                  volume:
+                    description: The volume's name in `pool`, or its path in any pool.
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                required:
+                - kind
+                - volume
+                type: object
+              desiredPowerState:
+                default: PoweredOn
+                description: The power state to keep the VM in.
+                enum:
+                - PoweredOn
+                - PoweredOff
+                - Suspended
+                type: string
+              disks:
+                description: The disks, in order. The first is the OS disk and the rest start empty.
+                items:
+                  properties:
+                    bus:
+                      default: virtio
+                      description: The bus that the disk is on.
+                      enum:
+                      - virtio
+                      - scsi
+                      - sata
+                      type: string
+                    name:
+                      description: The disk's name, which is also part of its volume's.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                        rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                    pool:
+                      description: The storage pool, if not the machine's.
+                      maxLength: 1024
+                      minLength: 1
+                      nullable: true
+                      type: string
+                    provisioning:
+                      default: thin
+                      description: Anything but `thin` reserves the space at once. An overlay is always thin.
+                      enum:
+                      - thin
+                      - thick
+                      - eagerZeroed
+                      type: string
+                    sizeGiB:
+                      description: The size in GiB. An overlay is never smaller than its backing volume.
+                      format: int32
+                      maximum: 65536.0
+                      minimum: 1.0
+                      type: integer
+                  required:
+                  - name
+                  - sizeGiB
+                  type: object
+                maxItems: 32
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: two entries have the same name; give each its own
+                  rule: self.all(a, self.exists_one(b, a.name == b.name))
+              domainName:
+                description: >-
+                  The name that the domain is given. It is found by its mark, so it may be
+                  renamed later.
+                maxLength: 200
+                minLength: 1
+                pattern: ^[^/\x00-\x1f]+$
+                type: string
+              failureDomain:
+                description: The failure domain that the VM was placed in.
+                maxLength: 256
+                minLength: 1
+                nullable: true
+                type: string
+              firmware:
+                description: How the VM boots.
+                enum:
+                - bios
+                - efi
+                - efi-secure
+                type: string
+              guestAgent:
+                default: cloud-init
+                description: What reads user data in the guest.
+                enum:
+                - cloud-init
+                - ignition
+                - sysprep
+                - none
+                type: string
+              machineType:
+                description: QEMU's machine type. Unset means `q35`, or `virt` on arm64.
+                maxLength: 1024
+                nullable: true
+                type: string
+              memoryMiB:
+                description: Memory in MiB.
+                format: int32
+                maximum: 4194304.0
+                minimum: 128.0
+                type: integer
+              network:
+                description: The interfaces, in order.
+                items:
+                  properties:
+                    ipam:
+                      description: How it gets its address. `{}` means DHCP.
+                      properties:
+                        pool:
+                          description: An address claimed from a pool.
+                          nullable: true
+                          properties:
+                            poolRef:
+                              description: The IPAM pool.
+                              properties:
+                                apiGroup:
+                                  description: The object's API group.
+                                  maxLength: 1024
+                                  type: string
+                                kind:
+                                  description: The object's kind.
+                                  maxLength: 1024
+                                  type: string
+                                name:
+                                  description: The object's name.
+                                  maxLength: 1024
+                                  type: string
+                                namespace:
+                                  description: The object's namespace, if not the referrer's.
+                                  maxLength: 1024
+                                  nullable: true
+                                  type: string
+                              required:
+                              - apiGroup
+                              - kind
+                              - name
+                              type: object
+                          required:
+                          - poolRef
+                          type: object
+                        static:
+                          description: A fixed address.
+                          nullable: true
+                          properties:
+                            address:
+                              description: The interface's IPv4 or IPv6 address.
+                              maxLength: 45
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be an IP address with no prefix, such as 192.0.2.10
+                                rule: isIP(self)
+                            domain:
+                              description: The DNS search domain, which also completes the guest's FQDN.
+                              maxLength: 253
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a DNS domain, such as example.com
+                                rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                            gateway:
+                              description: The default router.
+                              maxLength: 45
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be an IP address with no prefix, such as 192.0.2.10
+                                rule: isIP(self)
+                            nameservers:
+                              description: The DNS servers.
+                              items:
+                                maxLength: 45
+                                type: string
+                                x-kubernetes-validations:
+                                - message: must be an IP address with no prefix, such as 192.0.2.10
+                                  rule: isIP(self)
+                              maxItems: 16
+                              type: array
+                            prefix:
+                              description: The length of the subnet's prefix.
+                              format: int32
+                              maximum: 128.0
+                              minimum: 0.0
+                              type: integer
+                          required:
+                          - address
+                          - prefix
+                          type: object
+                          x-kubernetes-validations:
+                          - message: prefix must be at most 32 for an IPv4 address
+                            rule: self.address.contains(':') || self.prefix <= 32
+                          - message: gateway and address must both be IPv4 or both be IPv6
+                            rule: "!has(self.gateway) || self.gateway.contains(':') == self.address.contains(':')"
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set static or pool, not both
+                        rule: "!has(self.static) || !has(self.pool)"
+                    macAddress:
+                      description: The MAC address. By default, one derived from the machine's id.
+                      maxLength: 17
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a unicast MAC address, such as 52:54:00:12:34:56
+                        rule: self.matches(r'^[0-9A-Fa-f][02468ACEace](:[0-9A-Fa-f]{2}){5}$')
+                    model:
+                      description: The device model. Unset means `virtio`.
+                      maxLength: 1024
+                      nullable: true
+                      type: string
+                    mtu:
+                      description: The MTU, if not the network's own.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 68.0
+                      nullable: true
+                      type: integer
+                    name:
+                      description: The interface's name within the VM.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                        rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                    source:
+                      description: What the interface is plugged into.
+                      properties:
+                        kind:
+                          description: Whether `name` is a libvirt network or a bridge of the host.
+                          enum:
+                          - network
+                          - bridge
+                          type: string
+                        name:
+                          description: Its name.
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                  required:
+                  - ipam
+                  - name
+                  - source
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-validations:
+                - message: two entries have the same name; give each its own
+                  rule: self.all(a, self.exists_one(b, a.name == b.name))
+              osFamily:
+                default: linux
+                description: The guest's family, which chooses the clock and the default devices.
+                enum:
+                - linux
+                - windows
+                - bsd
+                - other
+                type: string
+              pool:
+                description: The storage pool for the seed, and for disks that name none.
+                maxLength: 1024
+                minLength: 1
+                type: string
+              providerID:
+                description: >-
+                  Written by the provider before the first power-on. Once it is set, the VM is
+                  never made again.
+                maxLength: 512
+                minLength: 1
+                nullable: true
+                type: string
+              providerRef:
+                description: The Provider in this namespace that runs the VM.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required:
+                - name
+                type: object
+              tpmEnabled:
+                description: Gives the VM a TPM 2.0.
+                type: boolean
+              userData:
+                description: User data that is not secret. Placeholders are not replaced here.
+                maxLength: 524288
+                nullable: true
+                type: string
+              userDataSecretRef:
+                description: >-
+                  A Secret in this namespace that holds the user data. The default key is
+                  `user-data`.
+                nullable: true
+                properties:
+                  key:
+                    description: The key to read, if not the default.
+                    maxLength: 253
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required:
+                - name
+                type: object
+              vcpus:
+                description: The number of virtual CPUs.
+                format: int32
+                maximum: 256.0
+                minimum: 1.0
+                type: integer
+            required:
+            - bootSource
+            - disks
+            - domainName
+            - firmware
+            - memoryMiB
+            - network
+            - pool
+            - providerRef
+            - vcpus
+            type: object
+            x-kubernetes-validations:
+            - message: set userData or userDataSecretRef, not both
+              rule: "!has(self.userData) || !has(self.userDataSecretRef)"
+          status:
+            description: The domain as it was last seen.
+            nullable: true
+            properties:
+              addressSource:
+                description: >-
+                  Who reported the addresses. Unset when they are only the static ones of the
+                  spec.
+                enum:
+                - guestAgent
+                - dhcpLease
+                - arpTable
+                - null
+                nullable: true
+                type: string
+              addresses:
+                description: The guest's addresses, in the order of its interfaces.
+                items:
+                  properties:
+                    address:
+                      description: The IP address or DNS name.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    type:
+                      description: What sort of address it is.
+                      enum:
+                      - Hostname
+                      - ExternalIP
+                      - InternalIP
+                      - ExternalDNS
+                      - InternalDNS
+                      type: string
+                  required:
+                  - address
+                  - type
+                  type: object
+                maxItems: 256
+                type: array
+              conditions:
+                description: "`Ready`, `GuestReady`, `Synced` and `Paused`."
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause and the remedy, for people.
+                      maxLength: 4096
+                      type: string
+                    observedGeneration:
+                      description: The `metadata.generation` that was judged.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 1024
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: What the condition is about.
+                      maxLength: 1024
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              domainUuid:
+                description: The domain's UUID.
+                maxLength: 1024
+                nullable: true
+                type: string
+              failureDomain:
+                description: The failure domain that the VM was found in.
+                maxLength: 1024
+                nullable: true
+                type: string
+              initialization:
+                description: Whether the VM has been made.
+                nullable: true
+                properties:
+                  provisioned:
+                    description: True once the infrastructure has been made. It does not go back to false.
+                    nullable: true
+                    type: boolean
+                type: object
+              observedGeneration:
+                description: The `metadata.generation` that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              observedPowerState:
+                description: The power state last seen on the backend.
+                enum:
+                - PoweredOn
+                - PoweredOff
+                - Suspended
+                - null
+                nullable: true
+                type: string
+              tpmAttached:
+                description: Whether the VM has the TPM that was asked for.
+                nullable: true
+                type: boolean
+            type: object
+        required:
+        - spec
+        title: LibvirtMachine
+        type: object
+    selectableFields:
+    - jsonPath: .spec.providerRef.name
+    served: true
+    storage: true
+    subresources:
+      status: {}

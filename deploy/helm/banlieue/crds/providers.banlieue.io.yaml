@@ -1,0 +1,597 @@
+# Written by `banlieue crdgen`; edit the types in crates/api.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: providers.banlieue.io
+spec:
+  group: banlieue.io
+  names:
+    categories:
+    - banlieue
+    kind: Provider
+    plural: providers
+    shortNames:
+    - prov
+    singular: provider
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.providerClassRef.name
+      name: Class
+      type: string
+    - jsonPath: .spec.connection.endpoint
+      name: Endpoint
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].status
+      name: Ready
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A libvirt host, Proxmox cluster or vCenter that runs the VMs of its namespace.
+        properties:
+          spec:
+            description: How to reach the backend, and what it offers.
+            properties:
+              capabilities:
+                description: The storage classes, network classes and features on offer.
+                properties:
+                  features:
+                    description: >-
+                      Features on offer, such as `efiSecureBoot`, `vtpm` and `nestedVirtualization`.
+                      One that the backend is seen to lack is not advertised.
+                    items:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    type: array
+                  networkClasses:
+                    description: What the network classes of VMClasses stand for here.
+                    items:
+                      properties:
+                        name:
+                          description: The name that VMClasses use.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        perZone:
+                          description: Other targets for single vSphere clusters.
+                          items:
+                            properties:
+                              cluster:
+                                description: The cluster's name in vCenter.
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              datacenter:
+                                description: The datacenter's name in vCenter.
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              target:
+                                additionalProperties:
+                                  maxLength: 1024
+                                  type: string
+                                description: The target there.
+                                maxProperties: 128
+                                type: object
+                            required:
+                            - cluster
+                            - datacenter
+                            - target
+                            type: object
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-list-map-keys:
+                          - datacenter
+                          - cluster
+                          x-kubernetes-list-type: map
+                        perZoneSubnet:
+                          description: Other subnets for single vSphere clusters.
+                          items:
+                            properties:
+                              cluster:
+                                description: The cluster's name in vCenter.
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              datacenter:
+                                description: The datacenter's name in vCenter.
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              subnet:
+                                description: The subnet there.
+                                properties:
+                                  domain:
+                                    description: The DNS search domain, which also completes the guest's FQDN.
+                                    maxLength: 253
+                                    nullable: true
+                                    type: string
+                                    x-kubernetes-validations:
+                                    - message: must be a DNS domain, such as example.com
+                                      rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                                  gateway:
+                                    description: The default router.
+                                    maxLength: 45
+                                    nullable: true
+                                    type: string
+                                    x-kubernetes-validations:
+                                    - message: must be an IP address with no prefix, such as 192.0.2.10
+                                      rule: isIP(self)
+                                  nameservers:
+                                    description: The DNS servers.
+                                    items:
+                                      maxLength: 45
+                                      type: string
+                                      x-kubernetes-validations:
+                                      - message: must be an IP address with no prefix, such as 192.0.2.10
+                                        rule: isIP(self)
+                                    maxItems: 16
+                                    type: array
+                                type: object
+                            required:
+                            - cluster
+                            - datacenter
+                            - subnet
+                            type: object
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-list-map-keys:
+                          - datacenter
+                          - cluster
+                          x-kubernetes-list-type: map
+                        subnet:
+                          description: >-
+                            Settings for static addresses on this network, where the VM and its class give
+                            none.
+                          nullable: true
+                          properties:
+                            domain:
+                              description: The DNS search domain, which also completes the guest's FQDN.
+                              maxLength: 253
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a DNS domain, such as example.com
+                                rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                            gateway:
+                              description: The default router.
+                              maxLength: 45
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be an IP address with no prefix, such as 192.0.2.10
+                                rule: isIP(self)
+                            nameservers:
+                              description: The DNS servers.
+                              items:
+                                maxLength: 45
+                                type: string
+                                x-kubernetes-validations:
+                                - message: must be an IP address with no prefix, such as 192.0.2.10
+                                  rule: isIP(self)
+                              maxItems: 16
+                              type: array
+                          type: object
+                        target:
+                          additionalProperties:
+                            maxLength: 1024
+                            type: string
+                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks."
+                          maxProperties: 128
+                          nullable: true
+                          type: object
+                      required:
+                      - name
+                      type: object
+                    maxItems: 64
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  storageClasses:
+                    description: What the storage classes of VMClasses stand for here.
+                    items:
+                      properties:
+                        name:
+                          description: The name that VMClasses use.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        perZone:
+                          description: Other targets for single vSphere clusters.
+                          items:
+                            properties:
+                              cluster:
+                                description: The cluster's name in vCenter.
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              datacenter:
+                                description: The datacenter's name in vCenter.
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              target:
+                                additionalProperties:
+                                  maxLength: 1024
+                                  type: string
+                                description: The target there.
+                                maxProperties: 128
+                                type: object
+                            required:
+                            - cluster
+                            - datacenter
+                            - target
+                            type: object
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-list-map-keys:
+                          - datacenter
+                          - cluster
+                          x-kubernetes-list-type: map
+                        target:
+                          additionalProperties:
+                            maxLength: 1024
+                            type: string
+                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks."
+                          maxProperties: 128
+                          nullable: true
+                          type: object
+                      required:
+                      - name
+                      type: object
+                    maxItems: 64
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                type: object
+              connection:
+                description: Where the backend is, and how to log in.
+                properties:
+                  caBundle:
+                    description: The CAs that sign the endpoint's certificate. By default, the system's.
+                    nullable: true
+                    properties:
+                      configMapRef:
+                        description: A ConfigMap in the Provider's namespace. The default key is `ca.crt`.
+                        nullable: true
+                        properties:
+                          key:
+                            description: The key to read, if not the default.
+                            maxLength: 253
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          name:
+                            description: The object's name.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                      inline:
+                        description: The certificates, as PEM.
+                        maxLength: 524288
+                        nullable: true
+                        type: string
+                      secretRef:
+                        description: A Secret in the Provider's namespace. The default key is `ca.crt`.
+                        nullable: true
+                        properties:
+                          key:
+                            description: The key to read, if not the default.
+                            maxLength: 253
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          name:
+                            description: The object's name.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set exactly one of inline, configMapRef and secretRef
+                      rule: "[has(self.inline), has(self.configMapRef), has(self.secretRef)].exists_one(given, given)"
+                  credentialsRef:
+                    description: >-
+                      The Secret in the Provider's namespace to log in with, where the endpoint needs
+                      one.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    required:
+                    - name
+                    type: object
+                  endpoint:
+                    description: The backend's URL, such as `qemu+ssh://USER@HOST/system`.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        must be a URL with no password or fragment, such as https://HOST:8006,
+                        qemu+ssh://USER@HOST/system, qemu+tls://HOST/system or qemu:///system
+                      rule: >-
+                        self.matches(r'^(qemu(\+unix)?:///[^\s#]+|((https|qemu|qemu\+tcp|qemu\+tls)://|qemu\+ssh://([-A-Za-z0-9._]+@)?)([-A-Za-z0-9._]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?([/?][^\s#]*)?)$')
+                  insecureSkipTLSVerify:
+                    description: Accepts any certificate from Proxmox or vSphere. libvirt's is always checked.
+                    type: boolean
+                required:
+                - endpoint
+                type: object
+              failureDomainNameOverrides:
+                description: Names for vSphere failure domains, in place of the generated ones.
+                items:
+                  properties:
+                    cluster:
+                      description: The cluster's name in vCenter.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    datacenter:
+                      description: The datacenter's name in vCenter.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    name:
+                      description: The failure domain's name.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                  required:
+                  - cluster
+                  - datacenter
+                  - name
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - datacenter
+                - cluster
+                x-kubernetes-list-type: map
+              libvirt:
+                description: Settings for a libvirt host.
+                properties:
+                  domainType:
+                    description: >-
+                      How new VMs run. Unset means `kvm` if the host offers it. `qemu` forces
+                      emulation, for nested hosts whose KVM does not work.
+                    enum:
+                    - kvm
+                    - qemu
+                    - null
+                    nullable: true
+                    type: string
+                type: object
+              paused:
+                description: While true, nothing is done on the backend and no VM is placed there.
+                type: boolean
+              providerClassRef:
+                description: >-
+                  The ProviderClass. The names `libvirt`, `proxmox` and `vsphere` work without
+                  one. It cannot be changed.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required:
+                - name
+                type: object
+                x-kubernetes-validations:
+                - message: cannot be changed; make another Provider
+                  rule: self == oldSelf
+              shutdownTimeoutSeconds:
+                description: How long a guest may take to shut down before its power is cut. Unset means 120.
+                format: int32
+                maximum: 86400.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              useContentLibrary:
+                description: Imports images through a vSphere Content Library.
+                type: boolean
+            required:
+            - connection
+            - providerClassRef
+            type: object
+          status:
+            description: What was found on the backend.
+            nullable: true
+            properties:
+              conditions:
+                description: "`Ready`, `ProviderReachable` and `Paused` from the provider, and `WorkloadReady` from the operator."
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause and the remedy, for people.
+                      maxLength: 4096
+                      type: string
+                    observedGeneration:
+                      description: The `metadata.generation` that was judged.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 1024
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: What the condition is about.
+                      maxLength: 1024
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              failureDomains:
+                description: The places where VMs can run. They stay listed while the backend is unreachable.
+                items:
+                  properties:
+                    attributes:
+                      description: What can be used there.
+                      properties:
+                        architectures:
+                          description: The guest architectures that run there. None listed means any.
+                          items:
+                            enum:
+                            - amd64
+                            - arm64
+                            type: string
+                          maxItems: 256
+                          type: array
+                        availableNetworkClasses:
+                          description: The Provider's network classes that work there.
+                          items:
+                            maxLength: 1024
+                            type: string
+                          maxItems: 256
+                          type: array
+                        availableStorageClasses:
+                          description: The Provider's storage classes that work there.
+                          items:
+                            maxLength: 1024
+                            type: string
+                          maxItems: 256
+                          type: array
+                        features:
+                          description: The Provider's features that work there.
+                          items:
+                            maxLength: 1024
+                            type: string
+                          maxItems: 256
+                          type: array
+                        firmware:
+                          description: The firmware that is installed there. None listed means any.
+                          items:
+                            enum:
+                            - bios
+                            - efi
+                            - efi-secure
+                            type: string
+                          maxItems: 256
+                          type: array
+                        raw:
+                          additionalProperties:
+                            maxLength: 1024
+                            type: string
+                          description: Facts in the backend's own terms.
+                          maxProperties: 128
+                          type: object
+                      type: object
+                    labels:
+                      additionalProperties:
+                        maxLength: 1024
+                        type: string
+                      description: What selectors and topology keys match. `name` is always among them.
+                      maxProperties: 128
+                      type: object
+                    name:
+                      description: The failure domain's name.
+                      maxLength: 1024
+                      type: string
+                  required:
+                  - name
+                  type: object
+                maxItems: 1024
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              observedGeneration:
+                description: The `metadata.generation` that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              unclaimedVMs:
+                description: >-
+                  The names of this namespace's VMs that are on the backend and have no machine.
+                  A new VirtualMachine of such a name is placed nowhere else.
+                items:
+                  maxLength: 1024
+                  type: string
+                maxItems: 2048
+                type: array
+              workload:
+                description: The Deployment that the operator runs for this Provider.
+                nullable: true
+                properties:
+                  deploymentName:
+                    description: The Deployment's name.
+                    maxLength: 1024
+                    type: string
+                  namespace:
+                    description: The Deployment's namespace.
+                    maxLength: 1024
+                    type: string
+                  observedGeneration:
+                    description: The Provider's `metadata.generation` that the Deployment was made from.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  readyReplicas:
+                    description: >-
+                      How many of its pods are ready. With none, the rest of this status may be out
+                      of date.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 0.0
+                    type: integer
+                required:
+                - deploymentName
+                - namespace
+                - readyReplicas
+                type: object
+            type: object
+        required:
+        - spec
+        title: Provider
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

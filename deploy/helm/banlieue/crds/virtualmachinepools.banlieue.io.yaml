@@ -1,0 +1,660 @@
+# Written by `banlieue crdgen`; edit the types in crates/api.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: virtualmachinepools.banlieue.io
+spec:
+  group: banlieue.io
+  names:
+    categories:
+    - banlieue
+    kind: VirtualMachinePool
+    plural: virtualmachinepools
+    shortNames:
+    - vmpool
+    singular: virtualmachinepool
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.warmReplicas
+      name: Warm
+      type: integer
+    - jsonPath: .status.available
+      name: Available
+      type: integer
+    - jsonPath: .status.provisioning
+      name: Provisioning
+      type: integer
+    - jsonPath: .status.claimed
+      name: Claimed
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A stock of booted VMs, each to be used once.
+        properties:
+          spec:
+            description: How many VMs to keep ready, and what they look like.
+            properties:
+              addressing:
+                description: Static addresses to hand to members.
+                nullable: true
+                properties:
+                  domain:
+                    description: The DNS search domain, which also completes the guest's FQDN.
+                    maxLength: 253
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a DNS domain, such as example.com
+                      rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                  gateway:
+                    description: The default router.
+                    maxLength: 45
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an IP address with no prefix, such as 192.0.2.10
+                      rule: isIP(self)
+                  interface:
+                    description: The interface of the class that gets the address.
+                    maxLength: 63
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                      rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                  nameservers:
+                    description: The DNS servers.
+                    items:
+                      maxLength: 45
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an IP address with no prefix, such as 192.0.2.10
+                        rule: isIP(self)
+                    maxItems: 16
+                    type: array
+                  prefix:
+                    description: The length of the subnet's prefix.
+                    format: int32
+                    maximum: 32.0
+                    minimum: 0.0
+                    type: integer
+                  rangeEnd:
+                    description: >-
+                      The last address. An address is free again only once its VM is gone, so leave
+                      spares.
+                    maxLength: 45
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an IP address with no prefix, such as 192.0.2.10
+                      rule: isIP(self)
+                  rangeStart:
+                    description: The first address.
+                    maxLength: 45
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an IP address with no prefix, such as 192.0.2.10
+                      rule: isIP(self)
+                required:
+                - interface
+                - prefix
+                - rangeEnd
+                - rangeStart
+                type: object
+              maxIdleSeconds:
+                description: A member that stays unclaimed this long is replaced. By default, never.
+                format: int32
+                maximum: 2147483647
+                minimum: 1.0
+                nullable: true
+                type: integer
+              maxReplicas:
+                description: The most members there may be, claimed ones included.
+                format: int32
+                maximum: 2147483647
+                minimum: 0.0
+                type: integer
+              maxSurge:
+                default: 2
+                description: The most members that may be starting at once.
+                format: int32
+                maximum: 2147483647
+                minimum: 1.0
+                type: integer
+              provisioningTimeoutSeconds:
+                default: 1800
+                description: A member that is not ready after this long is deleted.
+                format: int32
+                maximum: 2147483647
+                minimum: 1.0
+                type: integer
+              readiness:
+                description: The condition that makes a member ready to claim.
+                enum:
+                - GuestReady
+                - InfrastructureReady
+                type: string
+              recycleOnImageChange:
+                default: true
+                description: Whether unclaimed members are replaced when their image changes.
+                type: boolean
+              template:
+                description: What each member is made from.
+                properties:
+                  annotations:
+                    additionalProperties:
+                      maxLength: 262144
+                      type: string
+                    description: Annotations for each member.
+                    maxProperties: 128
+                    type: object
+                  labels:
+                    additionalProperties:
+                      maxLength: 1024
+                      type: string
+                    description: Labels for each member.
+                    maxProperties: 128
+                    type: object
+                  spec:
+                    description: Each member's spec.
+                    properties:
+                      classRef:
+                        description: The VMClass that gives the VM its size.
+                        properties:
+                          name:
+                            description: The object's name.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                      desiredPowerState:
+                        default: PoweredOn
+                        description: The power state to keep the VM in.
+                        enum:
+                        - PoweredOn
+                        - PoweredOff
+                        - Suspended
+                        type: string
+                      folder:
+                        description: The vSphere folder for the VM.
+                        maxLength: 1024
+                        nullable: true
+                        type: string
+                      hardwareOverride:
+                        description: Sizes that replace the class's for this VM.
+                        properties:
+                          cpus:
+                            description: The number of virtual CPUs.
+                            format: int32
+                            maximum: 256.0
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          diskOverrides:
+                            description: Larger sizes for disks of the class.
+                            items:
+                              properties:
+                                name:
+                                  description: The disk's name in the class.
+                                  maxLength: 63
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                                    rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                                sizeGiB:
+                                  description: "The size in GiB: no less than the class's."
+                                  format: int32
+                                  maximum: 65536.0
+                                  minimum: 1.0
+                                  type: integer
+                              required:
+                              - name
+                              - sizeGiB
+                              type: object
+                            maxItems: 32
+                            type: array
+                            x-kubernetes-validations:
+                            - message: two entries have the same name; give each its own
+                              rule: self.all(a, self.exists_one(b, a.name == b.name))
+                          memoryMiB:
+                            description: Memory in MiB.
+                            format: int32
+                            maximum: 4194304.0
+                            minimum: 128.0
+                            nullable: true
+                            type: integer
+                        type: object
+                      imageRef:
+                        description: The VMImage to boot. It cannot be changed.
+                        properties:
+                          name:
+                            description: The object's name.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                      migrationPolicy:
+                        default: automatic
+                        description: >-
+                          Whether the VM may move when its place no longer fits. No policy destroys a
+                          disk.
+                        enum:
+                        - automatic
+                        - manual
+                        - never
+                        type: string
+                      networkOverrides:
+                        description: >-
+                          Static addresses for interfaces of the class. The first fills the placeholders
+                          in user data.
+                        items:
+                          properties:
+                            name:
+                              description: The interface's name in the class.
+                              maxLength: 63
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                                rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                            static:
+                              description: >-
+                                The address. What it leaves out comes from the class, then from the Provider's
+                                subnet.
+                              properties:
+                                address:
+                                  description: The interface's IPv4 or IPv6 address.
+                                  maxLength: 45
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be an IP address with no prefix, such as 192.0.2.10
+                                    rule: isIP(self)
+                                domain:
+                                  description: The DNS search domain, which also completes the guest's FQDN.
+                                  maxLength: 253
+                                  nullable: true
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be a DNS domain, such as example.com
+                                    rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                                gateway:
+                                  description: The default router.
+                                  maxLength: 45
+                                  nullable: true
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be an IP address with no prefix, such as 192.0.2.10
+                                    rule: isIP(self)
+                                nameservers:
+                                  description: The DNS servers.
+                                  items:
+                                    maxLength: 45
+                                    type: string
+                                    x-kubernetes-validations:
+                                    - message: must be an IP address with no prefix, such as 192.0.2.10
+                                      rule: isIP(self)
+                                  maxItems: 16
+                                  type: array
+                                prefix:
+                                  description: The length of the subnet's prefix.
+                                  format: int32
+                                  maximum: 128.0
+                                  minimum: 0.0
+                                  type: integer
+                              required:
+                              - address
+                              - prefix
+                              type: object
+                              x-kubernetes-validations:
+                              - message: prefix must be at most 32 for an IPv4 address
+                                rule: self.address.contains(':') || self.prefix <= 32
+                              - message: gateway and address must both be IPv4 or both be IPv6
+                                rule: "!has(self.gateway) || self.gateway.contains(':') == self.address.contains(':')"
+                          required:
+                          - name
+                          - static
+                          type: object
+                        maxItems: 16
+                        type: array
+                        x-kubernetes-validations:
+                        - message: two entries have the same name; give each its own
+                          rule: self.all(a, self.exists_one(b, a.name == b.name))
+                      paused:
+                        description: While true, nothing is done to the VM, and its deletion waits.
+                        type: boolean
+                      placement:
+                        description: Where the VM may run. By default, anywhere in its namespace.
+                        properties:
+                          antiAffinity:
+                            description: Keeps the VM apart from others in its namespace.
+                            items:
+                              properties:
+                                labelSelector:
+                                  description: The VMs to stay away from.
+                                  properties:
+                                    matchExpressions:
+                                      description: Requirements that must all hold.
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label's key.
+                                            maxLength: 1024
+                                            type: string
+                                          operator:
+                                            description: How the label is tested.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            type: string
+                                          values:
+                                            description: The values for `In` and `NotIn`.
+                                            items:
+                                              maxLength: 1024
+                                              type: string
+                                            maxItems: 256
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                        x-kubernetes-validations:
+                                        - message: values is needed with In and NotIn, and not allowed with Exists and DoesNotExist
+                                          rule: >-
+                                            (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                                            0)
+                                      maxItems: 64
+                                      type: array
+                                    matchLabels:
+                                      additionalProperties:
+                                        maxLength: 1024
+                                        type: string
+                                      description: Labels that must all be present with these values.
+                                      maxProperties: 128
+                                      type: object
+                                  type: object
+                                mode:
+                                  default: required
+                                  description: Whether the rule must hold, or is only tried.
+                                  enum:
+                                  - required
+                                  - preferred
+                                  type: string
+                                topologyKey:
+                                  description: The failure domain label whose value must differ, such as `host`.
+                                  maxLength: 317
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - labelSelector
+                              - topologyKey
+                              type: object
+                            maxItems: 16
+                            type: array
+                          failureDomainSelector:
+                            description: Picks failure domains by their labels.
+                            properties:
+                              matchExpressions:
+                                description: Requirements that must all hold.
+                                items:
+                                  properties:
+                                    key:
+                                      description: The label's key.
+                                      maxLength: 1024
+                                      type: string
+                                    operator:
+                                      description: How the label is tested.
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                      type: string
+                                    values:
+                                      description: The values for `In` and `NotIn`.
+                                      items:
+                                        maxLength: 1024
+                                        type: string
+                                      maxItems: 256
+                                      type: array
+                                  required:
+                                  - key
+                                  - operator
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: values is needed with In and NotIn, and not allowed with Exists and DoesNotExist
+                                    rule: >-
+                                      (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                                      0)
+                                maxItems: 64
+                                type: array
+                              matchLabels:
+                                additionalProperties:
+                                  maxLength: 1024
+                                  type: string
+                                description: Labels that must all be present with these values.
+                                maxProperties: 128
+                                type: object
+                            type: object
+                          providerSelector:
+                            description: Picks Providers by their labels.
+                            properties:
+                              matchExpressions:
+                                description: Requirements that must all hold.
+                                items:
+                                  properties:
+                                    key:
+                                      description: The label's key.
+                                      maxLength: 1024
+                                      type: string
+                                    operator:
+                                      description: How the label is tested.
+                                      enum:
+                                      - In
+                                      - NotIn
+                                      - Exists
+                                      - DoesNotExist
+                                      type: string
+                                    values:
+                                      description: The values for `In` and `NotIn`.
+                                      items:
+                                        maxLength: 1024
+                                        type: string
+                                      maxItems: 256
+                                      type: array
+                                  required:
+                                  - key
+                                  - operator
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: values is needed with In and NotIn, and not allowed with Exists and DoesNotExist
+                                    rule: >-
+                                      (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                                      0)
+                                maxItems: 64
+                                type: array
+                              matchLabels:
+                                additionalProperties:
+                                  maxLength: 1024
+                                  type: string
+                                description: Labels that must all be present with these values.
+                                maxProperties: 128
+                                type: object
+                            type: object
+                        type: object
+                      userData:
+                        description: What the guest is given at its first boot.
+                        nullable: true
+                        properties:
+                          configMapRef:
+                            description: A ConfigMap in the VM's namespace. The default key is `user-data`.
+                            nullable: true
+                            properties:
+                              key:
+                                description: The key to read, if not the default.
+                                maxLength: 253
+                                minLength: 1
+                                nullable: true
+                                type: string
+                              name:
+                                description: The object's name.
+                                maxLength: 253
+                                type: string
+                                x-kubernetes-validations:
+                                - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                                  rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                            required:
+                            - name
+                            type: object
+                          secretRef:
+                            description: A Secret in the VM's namespace. The default key is `user-data`.
+                            nullable: true
+                            properties:
+                              key:
+                                description: The key to read, if not the default.
+                                maxLength: 253
+                                minLength: 1
+                                nullable: true
+                                type: string
+                              name:
+                                description: The object's name.
+                                maxLength: 253
+                                type: string
+                                x-kubernetes-validations:
+                                - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                                  rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                            required:
+                            - name
+                            type: object
+                        type: object
+                        x-kubernetes-validations:
+                        - message: set exactly one of secretRef and configMapRef
+                          rule: has(self.secretRef) != has(self.configMapRef)
+                    required:
+                    - classRef
+                    - imageRef
+                    type: object
+                required:
+                - spec
+                type: object
+              warmReplicas:
+                description: How many ready, unclaimed members to keep.
+                format: int32
+                maximum: 2147483647
+                minimum: 0.0
+                type: integer
+            required:
+            - maxReplicas
+            - readiness
+            - template
+            - warmReplicas
+            type: object
+            x-kubernetes-validations:
+            - message: warmReplicas must not exceed maxReplicas
+              rule: self.warmReplicas <= self.maxReplicas
+          status:
+            description: The pool's members, counted.
+            nullable: true
+            properties:
+              available:
+                default: 0
+                description: Members that can be claimed now.
+                format: int32
+                maximum: 2147483647
+                minimum: 0.0
+                type: integer
+              claimed:
+                default: 0
+                description: Members that are claimed.
+                format: int32
+                maximum: 2147483647
+                minimum: 0.0
+                type: integer
+              conditions:
+                description: The pool's conditions.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause and the remedy, for people.
+                      maxLength: 4096
+                      type: string
+                    observedGeneration:
+                      description: The `metadata.generation` that was judged.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 1024
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: What the condition is about.
+                      maxLength: 1024
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              imageRevision:
+                description: The revision of the image that new members get.
+                maxLength: 1024
+                nullable: true
+                type: string
+              observedGeneration:
+                description: The `metadata.generation` that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              provisioning:
+                default: 0
+                description: Members that are starting.
+                format: int32
+                maximum: 2147483647
+                minimum: 0.0
+                type: integer
+              replicas:
+                default: 0
+                description: All members that are not being deleted.
+                format: int32
+                maximum: 2147483647
+                minimum: 0.0
+                type: integer
+            type: object
+        required:
+        - spec
+        title: VirtualMachinePool
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

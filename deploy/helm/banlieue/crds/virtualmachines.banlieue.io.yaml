@@ -1,0 +1,635 @@
+# Written by `banlieue crdgen`; edit the types in crates/api.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: virtualmachines.banlieue.io
+spec:
+  group: banlieue.io
+  names:
+    categories:
+    - banlieue
+    kind: VirtualMachine
+    plural: virtualmachines
+    shortNames:
+    - vm
+    singular: virtualmachine
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.classRef.name
+      name: Class
+      type: string
+    - jsonPath: .spec.imageRef.name
+      name: Image
+      type: string
+    - jsonPath: .status.scheduled.providerName
+      name: Provider
+      type: string
+    - jsonPath: .status.scheduled.failureDomain
+      name: FailureDomain
+      priority: 1
+      type: string
+    - jsonPath: .status.observedPowerState
+      name: Power
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].status
+      name: Ready
+      type: string
+    - jsonPath: .status.addresses[0].address
+      name: Address
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].reason
+      name: Reason
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A virtual machine, run by one of the Providers in its namespace.
+        properties:
+          spec:
+            description: The VM that is wanted.
+            properties:
+              classRef:
+                description: The VMClass that gives the VM its size.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required:
+                - name
+                type: object
+              desiredPowerState:
+                default: PoweredOn
+                description: The power state to keep the VM in.
+                enum:
+                - PoweredOn
+                - PoweredOff
+                - Suspended
+                type: string
+              folder:
+                description: The vSphere folder for the VM.
+                maxLength: 1024
+                nullable: true
+                type: string
+              hardwareOverride:
+                description: Sizes that replace the class's for this VM.
+                properties:
+                  cpus:
+                    description: The number of virtual CPUs.
+                    format: int32
+                    maximum: 256.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  diskOverrides:
+                    description: Larger sizes for disks of the class.
+                    items:
+                      properties:
+                        name:
+                          description: The disk's name in the class.
+                          maxLength: 63
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                            rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                        sizeGiB:
+                          description: "The size in GiB: no less than the class's."
+                          format: int32
+                          maximum: 65536.0
+                          minimum: 1.0
+                          type: integer
+                      required:
+                      - name
+                      - sizeGiB
+                      type: object
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-validations:
+                    - message: two entries have the same name; give each its own
+                      rule: self.all(a, self.exists_one(b, a.name == b.name))
+                  memoryMiB:
+                    description: Memory in MiB.
+                    format: int32
+                    maximum: 4194304.0
+                    minimum: 128.0
+                    nullable: true
+                    type: integer
+                type: object
+              imageRef:
+                description: The VMImage to boot. It cannot be changed.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                required:
+                - name
+                type: object
+              migrationPolicy:
+                default: automatic
+                description: >-
+                  Whether the VM may move when its place no longer fits. No policy destroys a
+                  disk.
+                enum:
+                - automatic
+                - manual
+                - never
+                type: string
+              networkOverrides:
+                description: >-
+                  Static addresses for interfaces of the class. The first fills the placeholders
+                  in user data.
+                items:
+                  properties:
+                    name:
+                      description: The interface's name in the class.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                        rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                    static:
+                      description: >-
+                        The address. What it leaves out comes from the class, then from the Provider's
+                        subnet.
+                      properties:
+                        address:
+                          description: The interface's IPv4 or IPv6 address.
+                          maxLength: 45
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an IP address with no prefix, such as 192.0.2.10
+                            rule: isIP(self)
+                        domain:
+                          description: The DNS search domain, which also completes the guest's FQDN.
+                          maxLength: 253
+                          nullable: true
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a DNS domain, such as example.com
+                            rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                        gateway:
+                          description: The default router.
+                          maxLength: 45
+                          nullable: true
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be an IP address with no prefix, such as 192.0.2.10
+                            rule: isIP(self)
+                        nameservers:
+                          description: The DNS servers.
+                          items:
+                            maxLength: 45
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be an IP address with no prefix, such as 192.0.2.10
+                              rule: isIP(self)
+                          maxItems: 16
+                          type: array
+                        prefix:
+                          description: The length of the subnet's prefix.
+                          format: int32
+                          maximum: 128.0
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - address
+                      - prefix
+                      type: object
+                      x-kubernetes-validations:
+                      - message: prefix must be at most 32 for an IPv4 address
+                        rule: self.address.contains(':') || self.prefix <= 32
+                      - message: gateway and address must both be IPv4 or both be IPv6
+                        rule: "!has(self.gateway) || self.gateway.contains(':') == self.address.contains(':')"
+                  required:
+                  - name
+                  - static
+                  type: object
+                maxItems: 16
+                type: array
+                x-kubernetes-validations:
+                - message: two entries have the same name; give each its own
+                  rule: self.all(a, self.exists_one(b, a.name == b.name))
+              paused:
+                description: While true, nothing is done to the VM, and its deletion waits.
+                type: boolean
+              placement:
+                description: Where the VM may run. By default, anywhere in its namespace.
+                properties:
+                  antiAffinity:
+                    description: Keeps the VM apart from others in its namespace.
+                    items:
+                      properties:
+                        labelSelector:
+                          description: The VMs to stay away from.
+                          properties:
+                            matchExpressions:
+                              description: Requirements that must all hold.
+                              items:
+                                properties:
+                                  key:
+                                    description: The label's key.
+                                    maxLength: 1024
+                                    type: string
+                                  operator:
+                                    description: How the label is tested.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    description: The values for `In` and `NotIn`.
+                                    items:
+                                      maxLength: 1024
+                                      type: string
+                                    maxItems: 256
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                                x-kubernetes-validations:
+                                - message: values is needed with In and NotIn, and not allowed with Exists and DoesNotExist
+                                  rule: >-
+                                    (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                                    0)
+                              maxItems: 64
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                maxLength: 1024
+                                type: string
+                              description: Labels that must all be present with these values.
+                              maxProperties: 128
+                              type: object
+                          type: object
+                        mode:
+                          default: required
+                          description: Whether the rule must hold, or is only tried.
+                          enum:
+                          - required
+                          - preferred
+                          type: string
+                        topologyKey:
+                          description: The failure domain label whose value must differ, such as `host`.
+                          maxLength: 317
+                          minLength: 1
+                          type: string
+                      required:
+                      - labelSelector
+                      - topologyKey
+                      type: object
+                    maxItems: 16
+                    type: array
+                  failureDomainSelector:
+                    description: Picks failure domains by their labels.
+                    properties:
+                      matchExpressions:
+                        description: Requirements that must all hold.
+                        items:
+                          properties:
+                            key:
+                              description: The label's key.
+                              maxLength: 1024
+                              type: string
+                            operator:
+                              description: How the label is tested.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for `In` and `NotIn`.
+                              items:
+                                maxLength: 1024
+                                type: string
+                              maxItems: 256
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: values is needed with In and NotIn, and not allowed with Exists and DoesNotExist
+                            rule: >-
+                              (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                              0)
+                        maxItems: 64
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 1024
+                          type: string
+                        description: Labels that must all be present with these values.
+                        maxProperties: 128
+                        type: object
+                    type: object
+                  providerSelector:
+                    description: Picks Providers by their labels.
+                    properties:
+                      matchExpressions:
+                        description: Requirements that must all hold.
+                        items:
+                          properties:
+                            key:
+                              description: The label's key.
+                              maxLength: 1024
+                              type: string
+                            operator:
+                              description: How the label is tested.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for `In` and `NotIn`.
+                              items:
+                                maxLength: 1024
+                                type: string
+                              maxItems: 256
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: values is needed with In and NotIn, and not allowed with Exists and DoesNotExist
+                            rule: >-
+                              (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                              0)
+                        maxItems: 64
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          maxLength: 1024
+                          type: string
+                        description: Labels that must all be present with these values.
+                        maxProperties: 128
+                        type: object
+                    type: object
+                type: object
+              userData:
+                description: What the guest is given at its first boot.
+                nullable: true
+                properties:
+                  configMapRef:
+                    description: A ConfigMap in the VM's namespace. The default key is `user-data`.
+                    nullable: true
+                    properties:
+                      key:
+                        description: The key to read, if not the default.
+                        maxLength: 253
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    required:
+                    - name
+                    type: object
+                  secretRef:
+                    description: A Secret in the VM's namespace. The default key is `user-data`.
+                    nullable: true
+                    properties:
+                      key:
+                        description: The key to read, if not the default.
+                        maxLength: 253
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    required:
+                    - name
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of secretRef and configMapRef
+                  rule: has(self.secretRef) != has(self.configMapRef)
+            required:
+            - classRef
+            - imageRef
+            type: object
+          status:
+            description: Where the VM runs, and how it is doing.
+            nullable: true
+            properties:
+              addresses:
+                description: The guest's addresses, in the order of its interfaces.
+                items:
+                  properties:
+                    address:
+                      description: The IP address or DNS name.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    type:
+                      description: What sort of address it is.
+                      enum:
+                      - Hostname
+                      - ExternalIP
+                      - InternalIP
+                      - ExternalDNS
+                      - InternalDNS
+                      type: string
+                  required:
+                  - address
+                  - type
+                  type: object
+                maxItems: 256
+                type: array
+              conditions:
+                description: "`Ready`, `Scheduled`, `PlacementValid`, `InfrastructureReady`, `GuestReady`, `Synced` and `Paused`."
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause and the remedy, for people.
+                      maxLength: 4096
+                      type: string
+                    observedGeneration:
+                      description: The `metadata.generation` that was judged.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 1024
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: What the condition is about.
+                      maxLength: 1024
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              infrastructureRef:
+                description: The machine that stands for the VM on its backend.
+                nullable: true
+                properties:
+                  apiGroup:
+                    description: The object's API group.
+                    maxLength: 1024
+                    type: string
+                  kind:
+                    description: The object's kind.
+                    maxLength: 1024
+                    type: string
+                  name:
+                    description: The object's name.
+                    maxLength: 1024
+                    type: string
+                  namespace:
+                    description: The object's namespace, if not the referrer's.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                required:
+                - apiGroup
+                - kind
+                - name
+                type: object
+              initialization:
+                description: Whether the VM has been made.
+                nullable: true
+                properties:
+                  provisioned:
+                    description: True once the infrastructure has been made. It does not go back to false.
+                    nullable: true
+                    type: boolean
+                type: object
+              observedGeneration:
+                description: The `metadata.generation` that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              observedPowerState:
+                description: The power state last seen on the backend.
+                enum:
+                - PoweredOn
+                - PoweredOff
+                - Suspended
+                - null
+                nullable: true
+                type: string
+              scheduled:
+                description: The placement, once there is one.
+                nullable: true
+                properties:
+                  failureDomain:
+                    description: The failure domain.
+                    maxLength: 1024
+                    type: string
+                  providerClass:
+                    description: The Provider's class.
+                    maxLength: 1024
+                    type: string
+                  providerName:
+                    description: The Provider.
+                    maxLength: 1024
+                    type: string
+                  resolvedNetworks:
+                    description: What each network class stands for there.
+                    items:
+                      properties:
+                        backendId:
+                          description: The name that the backend uses.
+                          maxLength: 1024
+                          type: string
+                        className:
+                          description: The name that the VMClass uses.
+                          maxLength: 1024
+                          type: string
+                      required:
+                      - backendId
+                      - className
+                      type: object
+                    maxItems: 256
+                    type: array
+                  resolvedStorage:
+                    description: What each storage class stands for there.
+                    items:
+                      properties:
+                        backendId:
+                          description: The name that the backend uses.
+                          maxLength: 1024
+                          type: string
+                        className:
+                          description: The name that the VMClass uses.
+                          maxLength: 1024
+                          type: string
+                      required:
+                      - backendId
+                      - className
+                      type: object
+                    maxItems: 256
+                    type: array
+                  scheduledAt:
+                    description: When the VM was placed.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - failureDomain
+                - providerClass
+                - providerName
+                type: object
+            type: object
+        required:
+        - spec
+        title: VirtualMachine
+        type: object
+        x-kubernetes-validations:
+        - fieldPath: .spec.imageRef
+          message: cannot be changed; make another VirtualMachine
+          rule: self.spec.imageRef == oldSelf.spec.imageRef
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,255 @@
+# Written by `banlieue crdgen`; edit the types in crates/api.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: vmclasses.banlieue.io
+spec:
+  group: banlieue.io
+  names:
+    categories:
+    - banlieue
+    kind: VMClass
+    plural: vmclasses
+    shortNames:
+    - vmc
+    singular: vmclass
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.hardware.cpus
+      name: CPUs
+      type: integer
+    - jsonPath: .spec.hardware.memoryMiB
+      name: MemoryMiB
+      type: integer
+    - jsonPath: .spec.firmware
+      name: Firmware
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A size of machine that VirtualMachines share. A VM keeps the class as it was
+          when the VM was placed.
+        properties:
+          spec:
+            description: A size of machine, and what a backend must offer to run it.
+            properties:
+              features:
+                description: Features that the failure domain must have.
+                items:
+                  maxLength: 253
+                  minLength: 1
+                  type: string
+                maxItems: 64
+                type: array
+              firmware:
+                default: efi
+                description: >-
+                  How the VM boots. `efi-secure` needs a failure domain with the feature
+                  `efiSecureBoot`.
+                enum:
+                - bios
+                - efi
+                - efi-secure
+                type: string
+              hardware:
+                description: CPUs, memory and disks.
+                properties:
+                  cpus:
+                    description: The number of virtual CPUs.
+                    format: int32
+                    maximum: 256.0
+                    minimum: 1.0
+                    type: integer
+                  disks:
+                    description: The disks, in order. The first holds the image and the rest start empty.
+                    items:
+                      properties:
+                        name:
+                          description: The disk's name within the VM.
+                          maxLength: 63
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                            rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                        provisioning:
+                          default: thin
+                          description: Whether space is taken up front. A hint, followed where the storage allows.
+                          enum:
+                          - thin
+                          - thick
+                          - eagerZeroed
+                          type: string
+                        sizeGiB:
+                          description: The size in GiB. The OS disk is never smaller than its image.
+                          format: int32
+                          maximum: 65536.0
+                          minimum: 1.0
+                          type: integer
+                        storageClass:
+                          description: One of the Provider's storage classes.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required:
+                      - name
+                      - sizeGiB
+                      - storageClass
+                      type: object
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    x-kubernetes-validations:
+                    - message: two entries have the same name; give each its own
+                      rule: self.all(a, self.exists_one(b, a.name == b.name))
+                  memoryMiB:
+                    description: Memory in MiB.
+                    format: int32
+                    maximum: 4194304.0
+                    minimum: 128.0
+                    type: integer
+                required:
+                - cpus
+                - disks
+                - memoryMiB
+                type: object
+              network:
+                description: The network interfaces.
+                properties:
+                  interfaces:
+                    description: The interfaces, in order.
+                    items:
+                      properties:
+                        ipam:
+                          description: How the interface gets its address. `{}` means DHCP.
+                          properties:
+                            pool:
+                              description: Addresses claimed from a pool.
+                              nullable: true
+                              properties:
+                                poolRef:
+                                  description: The IPAM pool.
+                                  properties:
+                                    apiGroup:
+                                      description: The object's API group.
+                                      maxLength: 1024
+                                      type: string
+                                    kind:
+                                      description: The object's kind.
+                                      maxLength: 1024
+                                      type: string
+                                    name:
+                                      description: The object's name.
+                                      maxLength: 1024
+                                      type: string
+                                    namespace:
+                                      description: The object's namespace, if not the referrer's.
+                                      maxLength: 1024
+                                      nullable: true
+                                      type: string
+                                  required:
+                                  - apiGroup
+                                  - kind
+                                  - name
+                                  type: object
+                              required:
+                              - poolRef
+                              type: object
+                            static:
+                              description: >-
+                                Settings that the class's VMs share. Each VM gives its own address in
+                                `networkOverrides`.
+                              nullable: true
+                              properties:
+                                domain:
+                                  description: The DNS search domain, which also completes the guest's FQDN.
+                                  maxLength: 253
+                                  nullable: true
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be a DNS domain, such as example.com
+                                    rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                                gateway:
+                                  description: The default router.
+                                  maxLength: 45
+                                  nullable: true
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: must be an IP address with no prefix, such as 192.0.2.10
+                                    rule: isIP(self)
+                                nameservers:
+                                  description: The DNS servers.
+                                  items:
+                                    maxLength: 45
+                                    type: string
+                                    x-kubernetes-validations:
+                                    - message: must be an IP address with no prefix, such as 192.0.2.10
+                                      rule: isIP(self)
+                                  maxItems: 16
+                                  type: array
+                                prefix:
+                                  description: >-
+                                    The length of the subnet's prefix. The prefix in a VM's override takes its
+                                    place.
+                                  format: int32
+                                  maximum: 128.0
+                                  minimum: 0.0
+                                  nullable: true
+                                  type: integer
+                              type: object
+                          type: object
+                          x-kubernetes-validations:
+                          - message: set static or pool, not both
+                            rule: "!has(self.static) || !has(self.pool)"
+                        mtu:
+                          description: The MTU, if not the network's own.
+                          format: int32
+                          maximum: 65535.0
+                          minimum: 68.0
+                          nullable: true
+                          type: integer
+                        name:
+                          description: The interface's name within the VM.
+                          maxLength: 63
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                            rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                        networkClass:
+                          description: One of the Provider's network classes.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required:
+                      - ipam
+                      - name
+                      - networkClass
+                      type: object
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                    x-kubernetes-validations:
+                    - message: two entries have the same name; give each its own
+                      rule: self.all(a, self.exists_one(b, a.name == b.name))
+                required:
+                - interfaces
+                type: object
+              tpmEnabled:
+                description: >-
+                  Gives each VM its own TPM 2.0. Needs the feature `vtpm`, and an image that is
+                  installed for each VM.
+                type: boolean
+            required:
+            - hardware
+            - network
+            type: object
+        required:
+        - spec
+        title: VMClass
+        type: object
+    served: true
+    storage: true

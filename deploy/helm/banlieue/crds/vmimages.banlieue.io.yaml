@@ -1,0 +1,548 @@
+# Written by `banlieue crdgen`; edit the types in crates/api.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: vmimages.banlieue.io
+spec:
+  group: banlieue.io
+  names:
+    categories:
+    - banlieue
+    kind: VMImage
+    plural: vmimages
+    shortNames:
+    - vmi
+    singular: vmimage
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.osDistribution
+      name: OS
+      type: string
+    - jsonPath: .spec.osVersion
+      name: Version
+      type: string
+    - jsonPath: .spec.architecture
+      name: Arch
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].status
+      name: Ready
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: One name for a guest operating system on every backend.
+        properties:
+          spec:
+            description: The operating system, and where each backend finds it.
+            properties:
+              architecture:
+                description: The CPU architecture that the guest needs.
+                enum:
+                - amd64
+                - arm64
+                type: string
+              cloudConfigs:
+                description: Cloud-configs to merge, in order, into a built image.
+                items:
+                  properties:
+                    secretRef:
+                      description: A Secret in the build namespace. The default key is `cloud-config.yaml`.
+                      nullable: true
+                      properties:
+                        key:
+                          description: The key to read, if not the default.
+                          maxLength: 253
+                          minLength: 1
+                          nullable: true
+                          type: string
+                        name:
+                          description: The object's name.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                            rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                      required:
+                      - name
+                      type: object
+                  type: object
+                maxItems: 64
+                type: array
+              guestAgent:
+                default: cloud-init
+                description: What reads user data in the guest, which decides how it is delivered.
+                enum:
+                - cloud-init
+                - ignition
+                - sysprep
+                - none
+                type: string
+              isoOverlay:
+                description: Files to add to a built ISO.
+                nullable: true
+                properties:
+                  files:
+                    description: Which of its keys go where.
+                    items:
+                      properties:
+                        key:
+                          description: The Secret's key.
+                          maxLength: 1024
+                          type: string
+                        path:
+                          description: The file's path from the root of the ISO.
+                          maxLength: 1024
+                          type: string
+                      required:
+                      - key
+                      - path
+                      type: object
+                    maxItems: 256
+                    type: array
+                  secretRef:
+                    description: The Secret in the build namespace that holds the files.
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    required:
+                    - name
+                    type: object
+                required:
+                - secretRef
+                type: object
+              osDistribution:
+                description: The distribution, such as `debian`.
+                maxLength: 1024
+                type: string
+              osFamily:
+                description: The family, which chooses the clock and the default devices.
+                enum:
+                - linux
+                - windows
+                - bsd
+                - other
+                type: string
+              osVersion:
+                description: The version, such as `"12"`.
+                maxLength: 1024
+                type: string
+              sources:
+                description: "Where the image is: one entry for each class of Provider."
+                items:
+                  properties:
+                    checksum:
+                      description: "What an import must hash to: `sha256:HEX` or `sha512:HEX`."
+                      maxLength: 135
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be 'sha256:' and 64 hex digits, or 'sha512:' and 128
+                        rule: self.matches(r'^(sha256:[0-9A-Fa-f]{64}|sha512:[0-9A-Fa-f]{128})$')
+                    importFrom:
+                      description: A URL to import the image from.
+                      maxLength: 4096
+                      minLength: 1
+                      nullable: true
+                      type: string
+                    kind:
+                      description: What `ref` names.
+                      enum:
+                      - Template
+                      - BackingFile
+                      - Url
+                      type: string
+                    providerClass:
+                      description: The name of a ProviderClass, or of a backend to cover all its classes.
+                      maxLength: 253
+                      type: string
+                      x-kubernetes-validations:
+                      - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                        rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    ref:
+                      description: >-
+                        A vSphere template's name, a Proxmox template's VMID, or a libvirt volume's
+                        path or name.
+                      maxLength: 1024
+                      type: string
+                  required:
+                  - kind
+                  - providerClass
+                  - ref
+                  type: object
+                  x-kubernetes-validations:
+                  - message: a Url source needs importFrom, and any other kind needs ref
+                    rule: "self.kind == 'Url' ? has(self.importFrom) : self.ref != ''"
+                maxItems: 32
+                minItems: 1
+                type: array
+                x-kubernetes-list-map-keys:
+                - providerClass
+                x-kubernetes-list-type: map
+              template:
+                description: How the image is installed, and how a template is made from a `Url` source.
+                nullable: true
+                properties:
+                  cpus:
+                    description: The template's CPUs. Unset means 2.
+                    format: int32
+                    maximum: 256.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  disk:
+                    description: The disk that the template is installed on.
+                    nullable: true
+                    properties:
+                      controller:
+                        default: pvscsi
+                        description: The SCSI controller.
+                        enum:
+                        - pvscsi
+                        - lsiLogic
+                        - lsiLogicSas
+                        - busLogic
+                        type: string
+                      size:
+                        description: The size in GiB. Unset means 100.
+                        format: int32
+                        maximum: 65536.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      type:
+                        default: thin
+                        description: Whether space is taken up front.
+                        enum:
+                        - thin
+                        - thick
+                        - eagerZeroed
+                        type: string
+                    type: object
+                  firmware:
+                    description: The template's firmware. Unset means `efi`.
+                    enum:
+                    - bios
+                    - efi
+                    - efi-secure
+                    - null
+                    nullable: true
+                    type: string
+                  forceCreate:
+                    description: Makes the template again even if it exists.
+                    type: boolean
+                  forceUpload:
+                    description: Uploads the ISO again even if it exists.
+                    type: boolean
+                  guestId:
+                    description: vSphere's guest type, if not the one that the image's OS implies.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                  installMode:
+                    default: immediate
+                    description: "`immediate`: the image is an installed system. `deferred` and `manual`: it is an installer, which each VM boots beside an empty disk."
+                    enum:
+                    - immediate
+                    - deferred
+                    - manual
+                    type: string
+                  installTimeoutSeconds:
+                    description: How long a template's installation may take. Unset means 1800.
+                    format: int32
+                    maximum: 2147483647
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  memoryMib:
+                    description: The template's memory in MiB. Unset means 4096.
+                    format: int32
+                    maximum: 4194304.0
+                    minimum: 128.0
+                    nullable: true
+                    type: integer
+                  network:
+                    description: The template's interfaces. None means one, with the defaults.
+                    items:
+                      properties:
+                        adapter:
+                          default: vmxnet3
+                          description: The adapter's model.
+                          enum:
+                          - vmxnet3
+                          - vmxnet2
+                          - e1000
+                          - e1000e
+                          type: string
+                        network:
+                          description: The port group. Unset means the zone's first network class.
+                          maxLength: 1024
+                          nullable: true
+                          type: string
+                        pciSlot:
+                          description: The PCI slot. Unset means 192 plus the interface's index.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                      type: object
+                    maxItems: 16
+                    type: array
+                  retainOnDelete:
+                    description: Leaves the templates on the backend when the VMImage is deleted.
+                    type: boolean
+                  rootFolder:
+                    description: The vSphere folder under which templates are kept.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                type: object
+              trustedBoot:
+                description: Builds a signed unified kernel image.
+                nullable: true
+                properties:
+                  secretRef:
+                    description: >-
+                      The Secret in the build namespace with the keys `PK.auth`, `KEK.auth`,
+                      `db.auth`, `db.key`, `db.pem` and `tpm2-pcr-private.pem`.
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    required:
+                    - name
+                    type: object
+                required:
+                - secretRef
+                type: object
+            required:
+            - architecture
+            - osDistribution
+            - osFamily
+            - osVersion
+            - sources
+            type: object
+          status:
+            description: Which Providers have the image.
+            nullable: true
+            properties:
+              buildArtifact:
+                description: The build that a `Url` source started.
+                nullable: true
+                properties:
+                  checksum:
+                    description: What the result must hash to.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                  file:
+                    description: The result's file name.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                  kind:
+                    description: What is built.
+                    enum:
+                    - cloudImage
+                    - iso
+                    type: string
+                  message:
+                    description: The cause of the phase, for people.
+                    maxLength: 4096
+                    nullable: true
+                    type: string
+                  osArtifactRef:
+                    description: The name of the Kairos OSArtifact that does the build.
+                    maxLength: 1024
+                    type: string
+                  osArtifactUid:
+                    description: That OSArtifact's UID.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                  phase:
+                    description: How far the build is.
+                    enum:
+                    - Pending
+                    - Building
+                    - Ready
+                    - Failed
+                    type: string
+                  pvcRef:
+                    description: The PersistentVolumeClaim that holds the result.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    required:
+                    - name
+                    type: object
+                  reason:
+                    description: The cause of the phase, as one word.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                required:
+                - kind
+                - osArtifactRef
+                - phase
+                type: object
+              conditions:
+                description: "`Ready` is true when every Provider that reports on the image has it."
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: The cause and the remedy, for people.
+                      maxLength: 4096
+                      type: string
+                    observedGeneration:
+                      description: The `metadata.generation` that was judged.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 1024
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: What the condition is about.
+                      maxLength: 1024
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              observedGeneration:
+                description: The `metadata.generation` that the conditions describe.
+                format: int64
+                nullable: true
+                type: integer
+              perProvider:
+                description: One row for each Provider, written by that Provider alone.
+                items:
+                  properties:
+                    message:
+                      description: Why not, with the remedy.
+                      maxLength: 4096
+                      nullable: true
+                      type: string
+                    observedGeneration:
+                      description: The `metadata.generation` that this row describes.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    providerName:
+                      description: The Provider's name.
+                      maxLength: 253
+                      type: string
+                    providerNamespace:
+                      description: The Provider's namespace.
+                      maxLength: 63
+                      type: string
+                    ready:
+                      description: Whether VMs can be made from the image there.
+                      type: boolean
+                    reason:
+                      description: Why not, as one word.
+                      maxLength: 1024
+                      nullable: true
+                      type: string
+                    resolvedRef:
+                      description: The backend's own reference to the image.
+                      maxLength: 1024
+                      nullable: true
+                      type: string
+                    zones:
+                      description: The state in each failure domain, where they can differ.
+                      items:
+                        properties:
+                          message:
+                            description: Why not, with the remedy.
+                            maxLength: 4096
+                            nullable: true
+                            type: string
+                          name:
+                            description: The failure domain.
+                            maxLength: 1024
+                            type: string
+                          ready:
+                            description: Whether VMs can be made from the image there.
+                            type: boolean
+                          reason:
+                            description: Why not, as one word.
+                            maxLength: 1024
+                            nullable: true
+                            type: string
+                          resolvedRef:
+                            description: The template's name there.
+                            maxLength: 1024
+                            nullable: true
+                            type: string
+                          templateFolder:
+                            description: The vSphere folder that holds the template.
+                            maxLength: 1024
+                            nullable: true
+                            type: string
+                        required:
+                        - name
+                        - ready
+                        type: object
+                      maxItems: 1024
+                      type: array
+                  required:
+                  - providerName
+                  - providerNamespace
+                  - ready
+                  type: object
+                maxItems: 2048
+                type: array
+                x-kubernetes-list-map-keys:
+                - providerNamespace
+                - providerName
+                x-kubernetes-list-type: map
+            type: object
+        required:
+        - spec
+        title: VMImage
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,363 @@
+# Written by `banlieue crdgen`; edit the types in crates/api.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
+  name: vspheremachinetemplates.infrastructure.banlieue.io
+spec:
+  group: infrastructure.banlieue.io
+  names:
+    categories:
+    - banlieue
+    kind: VSphereMachineTemplate
+    plural: vspheremachinetemplates
+    shortNames:
+    - vsmt
+    singular: vspheremachinetemplate
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns: null
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A VSphereMachine spec for Cluster API to make machines from.
+        properties:
+          spec:
+            description: What is stamped out.
+            properties:
+              template:
+                description: The machine.
+                properties:
+                  spec:
+                    description: The spec of each object that is made from the template.
+                    properties:
+                      architecture:
+                        description: The guest's CPU architecture. By default, the host's.
+                        enum:
+                        - amd64
+                        - arm64
+                        - null
+                        nullable: true
+                        type: string
+                      cluster:
+                        description: The compute cluster.
+                        maxLength: 1024
+                        type: string
+                      datacenter:
+                        description: The datacenter.
+                        maxLength: 1024
+                        type: string
+                      datastore:
+                        description: The datastore or datastore cluster.
+                        maxLength: 1024
+                        type: string
+                      desiredPowerState:
+                        default: PoweredOn
+                        description: The power state to keep the VM in.
+                        enum:
+                        - PoweredOn
+                        - PoweredOff
+                        - Suspended
+                        type: string
+                      disks:
+                        description: The disks, in order. The first is the template's and the rest start empty.
+                        items:
+                          properties:
+                            name:
+                              description: The disk's name within the VM.
+                              maxLength: 63
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                                rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                            provisioning:
+                              default: thin
+                              description: Whether space is taken up front.
+                              enum:
+                              - thin
+                              - thick
+                              - eagerZeroed
+                              type: string
+                            sizeGiB:
+                              description: The size in GiB. The OS disk is never smaller than the template's.
+                              format: int32
+                              maximum: 65536.0
+                              minimum: 1.0
+                              type: integer
+                          required:
+                          - name
+                          - sizeGiB
+                          type: object
+                        maxItems: 32
+                        minItems: 1
+                        type: array
+                        x-kubernetes-validations:
+                        - message: two entries have the same name; give each its own
+                          rule: self.all(a, self.exists_one(b, a.name == b.name))
+                      failureDomain:
+                        description: The failure domain that the VM was placed in.
+                        maxLength: 256
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      firmware:
+                        description: How the VM boots.
+                        enum:
+                        - bios
+                        - efi
+                        - efi-secure
+                        type: string
+                      folder:
+                        description: The folder for the VM.
+                        maxLength: 1024
+                        nullable: true
+                        type: string
+                      guestAgent:
+                        default: cloud-init
+                        description: What reads user data in the guest.
+                        enum:
+                        - cloud-init
+                        - ignition
+                        - sysprep
+                        - none
+                        type: string
+                      memoryMiB:
+                        description: Memory in MiB.
+                        format: int32
+                        maximum: 4194304.0
+                        minimum: 128.0
+                        type: integer
+                      network:
+                        description: The interfaces, in order.
+                        items:
+                          properties:
+                            ipam:
+                              description: How the interface gets its address. `{}` means DHCP.
+                              properties:
+                                pool:
+                                  description: An address claimed from a pool.
+                                  nullable: true
+                                  properties:
+                                    poolRef:
+                                      description: The IPAM pool.
+                                      properties:
+                                        apiGroup:
+                                          description: The object's API group.
+                                          maxLength: 1024
+                                          type: string
+                                        kind:
+                                          description: The object's kind.
+                                          maxLength: 1024
+                                          type: string
+                                        name:
+                                          description: The object's name.
+                                          maxLength: 1024
+                                          type: string
+                                        namespace:
+                                          description: The object's namespace, if not the referrer's.
+                                          maxLength: 1024
+                                          nullable: true
+                                          type: string
+                                      required:
+                                      - apiGroup
+                                      - kind
+                                      - name
+                                      type: object
+                                  required:
+                                  - poolRef
+                                  type: object
+                                static:
+                                  description: A fixed address.
+                                  nullable: true
+                                  properties:
+                                    address:
+                                      description: The interface's IPv4 or IPv6 address.
+                                      maxLength: 45
+                                      type: string
+                                      x-kubernetes-validations:
+                                      - message: must be an IP address with no prefix, such as 192.0.2.10
+                                        rule: isIP(self)
+                                    domain:
+                                      description: The DNS search domain, which also completes the guest's FQDN.
+                                      maxLength: 253
+                                      nullable: true
+                                      type: string
+                                      x-kubernetes-validations:
+                                      - message: must be a DNS domain, such as example.com
+                                        rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                                    gateway:
+                                      description: The default router.
+                                      maxLength: 45
+                                      nullable: true
+                                      type: string
+                                      x-kubernetes-validations:
+                                      - message: must be an IP address with no prefix, such as 192.0.2.10
+                                        rule: isIP(self)
+                                    nameservers:
+                                      description: The DNS servers.
+                                      items:
+                                        maxLength: 45
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - message: must be an IP address with no prefix, such as 192.0.2.10
+                                          rule: isIP(self)
+                                      maxItems: 16
+                                      type: array
+                                    prefix:
+                                      description: The length of the subnet's prefix.
+                                      format: int32
+                                      maximum: 128.0
+                                      minimum: 0.0
+                                      type: integer
+                                  required:
+                                  - address
+                                  - prefix
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: prefix must be at most 32 for an IPv4 address
+                                    rule: self.address.contains(':') || self.prefix <= 32
+                                  - message: gateway and address must both be IPv4 or both be IPv6
+                                    rule: "!has(self.gateway) || self.gateway.contains(':') == self.address.contains(':')"
+                              type: object
+                              x-kubernetes-validations:
+                              - message: set static or pool, not both
+                                rule: "!has(self.static) || !has(self.pool)"
+                            macAddress:
+                              description: The MAC address, if not a generated one.
+                              maxLength: 17
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a unicast MAC address, such as 52:54:00:12:34:56
+                                rule: self.matches(r'^[0-9A-Fa-f][02468ACEace](:[0-9A-Fa-f]{2}){5}$')
+                            name:
+                              description: The interface's name within the VM.
+                              maxLength: 63
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                                rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                            portGroup:
+                              description: The standard or distributed port group.
+                              maxLength: 1024
+                              type: string
+                          required:
+                          - ipam
+                          - name
+                          - portGroup
+                          type: object
+                        maxItems: 16
+                        type: array
+                        x-kubernetes-validations:
+                        - message: two entries have the same name; give each its own
+                          rule: self.all(a, self.exists_one(b, a.name == b.name))
+                      numCpus:
+                        description: The number of virtual CPUs.
+                        format: int32
+                        maximum: 256.0
+                        minimum: 1.0
+                        type: integer
+                      osFamily:
+                        default: linux
+                        description: The guest's family, which chooses the clock and the default devices.
+                        enum:
+                        - linux
+                        - windows
+                        - bsd
+                        - other
+                        type: string
+                      providerID:
+                        description: >-
+                          Written by the provider before the first power-on. Once it is set, the VM is
+                          never made again.
+                        maxLength: 512
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      providerRef:
+                        description: The Provider in this namespace that runs the VM.
+                        properties:
+                          name:
+                            description: The object's name.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                      resourcePool:
+                        description: The resource pool's path. By default, the cluster's root pool.
+                        maxLength: 1024
+                        nullable: true
+                        type: string
+                      template:
+                        description: The name of the template to clone.
+                        maxLength: 1024
+                        type: string
+                      templateFolder:
+                        description: >-
+                          The folder that holds the template. By default, the whole datacenter is
+                          searched.
+                        maxLength: 1024
+                        nullable: true
+                        type: string
+                      tpmEnabled:
+                        description: Gives the VM a TPM 2.0.
+                        type: boolean
+                      userData:
+                        description: User data that is not secret. Placeholders are not replaced here.
+                        maxLength: 524288
+                        nullable: true
+                        type: string
+                      userDataSecretRef:
+                        description: >-
+                          A Secret in this namespace that holds the user data. The default key is
+                          `user-data`.
+                        nullable: true
+                        properties:
+                          key:
+                            description: The key to read, if not the default.
+                            maxLength: 253
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          name:
+                            description: The object's name.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                    required:
+                    - cluster
+                    - datacenter
+                    - datastore
+                    - disks
+                    - firmware
+                    - memoryMiB
+                    - network
+                    - numCpus
+                    - providerRef
+                    - template
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set userData or userDataSecretRef, not both
+                      rule: "!has(self.userData) || !has(self.userDataSecretRef)"
+                required:
+                - spec
+                type: object
+            required:
+            - template
+            type: object
+        required:
+        - spec
+        title: VSphereMachineTemplate
+        type: object
+    served: true
+    storage: true

@@ -1,0 +1,40 @@
+# Naming a Secret hands it to a guest or an endpoint that the writer controls.
+matchConstraints:
+  resourceRules:
+    - apiGroups: [banlieue.io]
+      apiVersions: [v1alpha1]
+      operations: [CREATE, UPDATE]
+      resources: [virtualmachines, virtualmachinepools, providers]
+    - apiGroups: [infrastructure.banlieue.io]
+      apiVersions: [v1alpha1]
+      operations: [CREATE, UPDATE]
+      resources: [libvirtmachines, libvirtmachinetemplates, vspheremachines, vspheremachinetemplates]
+matchConditions:
+  - name: spec-changes
+    expression: oldObject == null || object.spec != oldObject.spec
+variables:
+  - name: spec
+    expression: "request.kind.kind.matches('(Pool|Template)$') ? dyn(object.spec).template.spec : dyn(object.spec)"
+  # Where the object has a secretRef or a configMapRef. A machine's userData is plain text.
+  - name: source
+    expression: >-
+      request.kind.group == 'banlieue.io'
+        ? variables.spec.?userData.orValue(variables.spec.?connection.?caBundle.orValue({})) : dyn({})
+  - name: secrets
+    expression: >-
+      [variables.source.?secretRef.?name, variables.spec.?userDataSecretRef.?name, variables.spec.?connection.?credentialsRef.?name]
+        .filter(name, name.hasValue()).map(name, string(name.value()))
+  - name: unreadableSecrets
+    expression: >-
+      variables.secrets.filter(name, !authorizer.group('').resource('secrets').namespace(request.namespace).name(name).check('get').allowed())
+  - name: configMap
+    expression: string(variables.source.?configMapRef.?name.orValue(''))
+validations:
+  - expression: size(variables.unreadableSecrets) == 0
+    messageExpression: "'you must be allowed to get Secret ' + variables.secrets.join(' and ') + ' to write an object that names it'"
+    reason: Forbidden
+  - expression: >-
+      variables.configMap == ''
+        || authorizer.group('').resource('configmaps').namespace(request.namespace).name(variables.configMap).check('get').allowed()
+    messageExpression: "'you must be allowed to get ConfigMap ' + variables.configMap + ' to write an object that names it'"
+    reason: Forbidden

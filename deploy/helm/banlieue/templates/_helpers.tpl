@@ -1,0 +1,58 @@
+{{- define "banlieue.labels" -}}
+app.kubernetes.io/name: banlieue
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{- define "banlieue.tag" -}}
+{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "banlieue.image" -}}
+{{ .Values.image.repository }}:{{ include "banlieue.tag" . }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
+{{- end }}
+
+{{/* The start of a pod spec that meets Pod Security "restricted". Takes the root and a role's values. */}}
+{{- define "banlieue.pod" -}}
+{{- $root := index . 0 }}
+{{- $role := index . 1 -}}
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+{{- with $root.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . | quote }}
+  {{- end }}
+{{- end }}
+{{- range $field := list "nodeSelector" "tolerations" "priorityClassName" }}
+{{- with get $role $field }}
+{{ $field }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+containers:
+  - name: manager
+    image: {{ include "banlieue.image" $root | quote }}
+    imagePullPolicy: {{ $root.Values.image.pullPolicy }}
+    resources: {{ toJson $role.resources }}
+    terminationMessagePolicy: FallbackToLogsOnError
+    securityContext:
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* The machine kinds that this release drives, each with a suffix. */}}
+{{- define "banlieue.machines" -}}
+[libvirtmachines{{ . }}]
+{{- end }}
+
+{{- define "banlieue.crdNames" -}}
+{{- $names := list }}
+{{- range $path, $_ := .Files.Glob "crds/*.yaml" }}
+{{- $names = append $names (base $path | trimSuffix ".yaml") }}
+{{- end }}
+{{- toJson $names }}
+{{- end }}

@@ -1,0 +1,95 @@
+{{- define "banlieue.providerRules" }}
+  - apiGroups: [banlieue.io]
+    resources: [vmimages, providerclasses]
+    verbs: [get, list, watch]
+  # An admission policy narrows this to the provider's own row.
+  - apiGroups: [banlieue.io]
+    resources: [vmimages/status]
+    verbs: [get, patch]
+  # To tell an uninstall from a deletion.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: {{ include "banlieue.crdNames" . }}
+    verbs: [get]
+{{- end }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-provider
+  labels: {{- include "banlieue.labels" . | nindent 4 }}
+rules:
+  {{- include "banlieue.providerRules" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-controller
+  labels: {{- include "banlieue.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [banlieue.io]
+    resources: [virtualmachines, vmclasses, vmimages, providers]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [banlieue.io]
+    resources: [providerclasses]
+    verbs: [list, watch]
+  - apiGroups: [banlieue.io]
+    resources: [virtualmachines/status, vmimages/status]
+    verbs: [patch, update]
+  - apiGroups: [infrastructure.banlieue.io]
+    resources: {{ include "banlieue.machines" "" }}
+    verbs: [get, list, watch, create, update, patch, delete]
+  # User data. Giving a rendered Secret a new owner takes the right to delete it.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames: {{ include "banlieue.crdNames" . }}
+    verbs: [get]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+# The operator has neither escalate nor bind, so it holds every right that it grants.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-operator
+  labels: {{- include "banlieue.labels" . | nindent 4 }}
+rules:
+  {{- include "banlieue.providerRules" . }}
+  - apiGroups: [banlieue.io]
+    resources: [providers]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [banlieue.io]
+    resources: [providers/status, providerclasses/status]
+    verbs: [patch]
+  - apiGroups: [infrastructure.banlieue.io]
+    resources: {{ include "banlieue.machines" "" }}
+    verbs: [get, list, watch, patch]
+  - apiGroups: [infrastructure.banlieue.io]
+    resources: {{ include "banlieue.machines" "/status" }}
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [secrets, configmaps]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  {{- range $group, $resources := dict "" "serviceaccounts" "apps" "deployments" "coordination.k8s.io" "leases" "rbac.authorization.k8s.io" "roles, rolebindings, clusterrolebindings" }}
+  - apiGroups: [{{ $group | quote }}]
+    resources: [{{ $resources }}]
+    verbs: [get, list, watch, create, update, patch, delete]
+  {{- end }}
+  {{- range .Values.operator.additionalRules }}
+  - {{ toJson . }}
+  {{- end }}

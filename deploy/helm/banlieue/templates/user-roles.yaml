@@ -1,0 +1,23 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-view
+  labels:
+    {{- include "banlieue.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: {{ .Values.rbac.aggregate | quote }}
+rules:
+  - apiGroups: [banlieue.io]
+    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims, vmclasses, vmimages]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: banlieue-edit
+  labels:
+    {{- include "banlieue.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-edit: {{ .Values.rbac.aggregate | quote }}
+rules:
+  - apiGroups: [banlieue.io]
+    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]

@@ -1,0 +1,61 @@
+{{- range $name := list "controller" "operator" }}
+{{- $role := get $.Values $name }}
+{{- $selector := dict "app.kubernetes.io/name" "banlieue" "app.kubernetes.io/component" $name }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: banlieue-{{ $name }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "banlieue.labels" $ | nindent 4 }}
+spec:
+  replicas: {{ $role.replicas }}
+  selector:
+    matchLabels: {{ toJson $selector }}
+  template:
+    metadata:
+      labels: {{ toJson $selector }}
+    spec:
+      serviceAccountName: banlieue-{{ $name }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{ toJson $selector }}
+      {{- include "banlieue.pod" (list $ $role) | nindent 6 }}
+          args:
+            - {{ $name }}
+            - {{ printf "--log-level=%s" $.Values.logging.level | quote }}
+            - --log-format={{ $.Values.logging.format }}
+            {{- with $.Values.tracing.otlpEndpoint }}
+            - {{ printf "--otlp-endpoint=%s" . | quote }}
+            {{- end }}
+            {{- if eq $name "operator" }}
+            - {{ printf "--provider-image=%s" (include "banlieue.image" $) | quote }}
+            {{- end }}
+          ports:
+            - {name: health, containerPort: 8081}
+            - {name: metrics, containerPort: 8080}
+          {{- range $probe, $path := dict "livenessProbe" "/livez" "readinessProbe" "/readyz" }}
+          {{ $probe }}:
+            httpGet: {path: {{ $path }}, port: health}
+            periodSeconds: 5
+            timeoutSeconds: 4
+            failureThreshold: 6
+          {{- end }}
+{{- if gt (int $role.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: banlieue-{{ $name }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "banlieue.labels" $ | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{ toJson $selector }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,65 @@
+image:
+  # What `make image` builds. No registry is asked for this name: load it onto the nodes, or push it
+  # to your own registry and name that here.
+  repository: localhost/banlieue
+  # Empty means the chart's appVersion.
+  tag: ""
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+logging:
+  level: info
+  format: text
+
+tracing:
+  # An OTLP/HTTP collector, such as http://collector.monitoring:4318. Empty means no traces.
+  otlpEndpoint: ""
+
+controller:
+  # One replica works and the others stand by. With more than one there is a disruption budget.
+  replicas: 2
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+
+operator:
+  replicas: 2
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 256Mi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  # The operator can grant only what it holds, so list here what ProviderClasses add in additionalRules.
+  additionalRules: []
+
+# Each entry is a ProviderClass's spec. The image and logging default to the above. null leaves one out.
+providerClasses:
+  libvirt: {backend: libvirt}
+  proxmox: {backend: proxmox}
+  vsphere: {backend: vsphere}
+
+crds:
+  # Helm itself never upgrades CRDs, so a Job does it before each install and upgrade.
+  upgrade: true
+
+admissionPolicies:
+  enabled: true
+
+rbac:
+  # Adds VMs and pools to the built-in view, edit and admin roles.
+  aggregate: true
+
+monitoring:
+  # These two need the Prometheus operator's CRDs.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # Labels for all three, so that your Prometheus and Grafana pick them up.
+  labels: {}

@@ -1,0 +1,124 @@
+//! The chart and the image, on a real node.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use banlieue_lab::checkout;
+use banlieue_lab::cluster::Cluster;
+use banlieue_lab::guest::Guest;
+use banlieue_lab::kubectl::{has_condition, text};
+use banlieue_lab::process::{run, shell};
+use banlieue_lab::roles::SYSTEM;
+use serde_json::{Value, json};
+
+use crate::conformance::Hypervisor;
+use crate::libvirt::Libvirt;
+use crate::rig::{assert_contains, class_spec, image_spec, merged, object, secret};
+
+/// `make release-check` points these at the packages.
+fn artifact(variable: &str, usual: PathBuf) -> PathBuf {
+    std::env::var_os(variable).filter(|path| !path.is_empty()).map_or(usual, Into::into)
+}
+
+#[test]
+fn helm_install_and_one_apply_boot_a_guest_that_outlives_upgrade_and_uninstall() -> Result<()> {
+    let chart = artifact("BANLIEUE_CHART", checkout("deploy/helm/banlieue"));
+    let image = artifact(
+        "BANLIEUE_IMAGE",
+        Path::new(env!("CARGO_BIN_EXE_banlieue")).with_file_name("image.tar"),
+    );
+    let mut cluster = Cluster::start()?;
+    cluster.add_node(&image)?;
+    let (system, kubectl) = (cluster.kubectl.within(SYSTEM), cluster.kubectl.within("helm"));
+    run(cluster.kubectl.command("apply -f").arg(checkout("deploy/namespace.yaml")))?;
+    run(cluster.helm("install --wait").arg(&chart))?;
+
+    let libvirt = Libvirt::prepare("helm")?;
+    let (host, address) = (&libvirt.host, libvirt.host.address());
+    let login = json!({"sshPrivateKey": host.read("id_ed25519")?, "knownHosts": format!("{address} {}", host.read("host_ed25519.pub")?)});
+    let connection = json!({"endpoint": format!("qemu+ssh://ops@{address}/system"), "credentialsRef": {"name": "login"}});
+    let manifest = json!([
+        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "helm"}},
+        secret("login", login),
+        object("Provider", "kvm", merged(libvirt.provider_spec(), json!({"providerClassRef": {"name": "libvirt"}, "connection": connection}))),
+        object("VMClass", "small", class_spec()),
+        object("VMImage", "tiny", image_spec(&libvirt, "libvirt")),
+        object("VirtualMachine", "db", json!({"classRef": {"name": "small"}, "imageRef": {"name": "tiny"}})),
+    ]);
+    kubectl.apply(&manifest)?;
+    kubectl.await_condition("vm/db", "GuestReady", "True")?;
+    let guest = Guest { virsh: host.virsh.clone(), domain: "helm_db".into() };
+    let boot_id = guest.boot_id()?;
+
+    let provider = kubectl
+        .await_that("provider/kvm", |provider| has_condition(provider, "WorkloadReady", "True"))?;
+    let workload = text(&provider["status"]["workload"]["deploymentName"]);
+    assert_contains(system.run(&format!("logs deployment/{workload}"))?, "backend change");
+    let shell_in_pod = system.run(&format!("exec deployment/{workload} -- /bin/sh"));
+    assert_contains(shell_in_pod.unwrap_err().to_string(), "no such file");
+
+    // An outdated CRD is brought up to date, every pod rolls, and the guest never notices.
+    let columns = |crd: Value| crd["spec"]["versions"][0]["additionalPrinterColumns"].clone();
+    let (crd, current) = (
+        "crd/virtualmachines.banlieue.io",
+        columns(kubectl.get("crd/virtualmachines.banlieue.io")?),
+    );
+    kubectl.run(&format!(r#"patch {crd} --type=json -p [{{"op":"remove","path":"/spec/versions/0/additionalPrinterColumns/0"}}]"#))?;
+    run(cluster.helm("upgrade --wait --set=logging.format=json").arg(&chart))?;
+    assert_eq!(columns(kubectl.get(crd)?), current);
+    system.await_that(&format!("deployment/{workload}"), |deployment| {
+        deployment["spec"].to_string().contains("--log-format=json")
+    })?;
+    system.run(&format!("rollout status deployment/{workload} --timeout=300s"))?;
+    kubectl.apply(&merged(
+        manifest[5].clone(),
+        json!({"metadata": {"name": "second"}, "spec": {"desiredPowerState": "PoweredOff"}}),
+    ))?;
+    kubectl.await_condition("vm/second", "Ready", "True")?;
+    assert_eq!(guest.boot_id()?, boot_id);
+
+    run(&mut cluster.helm("uninstall --wait"))?;
+    assert_eq!((kubectl.list("vm")?.len(), guest.boot_id()?), (2, boot_id));
+
+    // The plain manifests take over, and a deleted namespace then takes everything along.
+    run(cluster
+        .kubectl
+        .command("apply --server-side --force-conflicts -f")
+        .arg(checkout("crds"))
+        .arg("-f")
+        .arg(checkout("deploy/banlieue.yaml")))?;
+    kubectl.delete("namespace/helm")?;
+    assert_eq!((libvirt.vms()?, libvirt.files()?), (vec![], vec![]));
+    assert!(!system.exists(&format!("deployment/{workload}"))?);
+    Ok(())
+}
+
+#[test]
+fn the_chart_checks_its_values_and_grants_no_wildcard() -> Result<()> {
+    let render = |flags: &str| {
+        shell(&format!(
+            "helm template banlieue {} {flags}",
+            checkout("deploy/helm/banlieue").display()
+        ))
+    };
+    assert_contains(render("--set=controller.replica=3").unwrap_err().to_string(), "replica");
+
+    let all = render(
+        "--set=monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,providerClasses.vsphere=null",
+    )?;
+    for expected in [
+        "kind: ServiceMonitor",
+        "alert: BanlieueNoLeader",
+        "grafana_dashboard",
+        "kind: PodDisruptionBudget",
+        "backend: proxmox",
+    ] {
+        assert_contains(&all, expected);
+    }
+    assert!(!all.contains("backend: vsphere"));
+    let roles: Vec<_> =
+        all.split("\n---\n").filter(|document| document.contains("\nrules:")).collect();
+    assert_eq!(roles.len(), 7);
+    assert!(roles.iter().all(|role| !role.contains('*')));
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! The chart's admission policies and the roles for people.
+
+use anyhow::Result;
+use banlieue_lab::process::poll;
+use serde_json::{Value, json};
+
+use crate::libvirt::Libvirt;
+use crate::rig::{Rig, assert_contains, merged, object, shared_installation};
+
+fn machine_spec(kind: &str, secret: &str) -> Value {
+    let common = json!({
+        "providerRef": {"name": "none"}, "memoryMiB": 128, "firmware": "bios", "network": [],
+        "disks": [{"name": "os", "sizeGiB": 1}], "userDataSecretRef": {"name": secret},
+    });
+    let own = match kind {
+        "Libvirt" => {
+            json!({"domainName": "d", "vcpus": 1, "pool": "p", "bootSource": {"kind": "backingVolume", "volume": "v"}})
+        }
+        _ => {
+            json!({"datacenter": "d", "cluster": "c", "datastore": "s", "template": "t", "numCpus": 1})
+        }
+    };
+    merged(common, own)
+}
+
+#[test]
+fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
+    let rig = Rig::<Libvirt>::bare("naming")?;
+    let rules = json!([
+        {"apiGroups": ["banlieue.io", "infrastructure.banlieue.io"], "resources": ["*"], "verbs": ["*"]},
+        {"apiGroups": [""], "resources": ["secrets", "configmaps"], "resourceNames": ["mine"], "verbs": ["get"]},
+    ]);
+    rig.kubectl.apply(&json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "Role", "metadata": {"name": "writer"}, "rules": rules}))?;
+    rig.kubectl.run("create rolebinding writer --role=writer --user=writer")?;
+
+    let naming = |name: &str| {
+        let named = json!({"name": name});
+        let mut objects = vec![rig.provider(json!({"connection": {"credentialsRef": named}}))];
+        for source in [json!({"secretRef": named}), json!({"configMapRef": named})] {
+            let vm = rig.vm("db", json!({"userData": source}));
+            let pool = json!({"template": {"spec": vm["spec"]}, "warmReplicas": 0, "maxReplicas": 0, "readiness": "GuestReady"});
+            let provider = rig.provider(
+                json!({"connection": {"credentialsRef": {"name": "mine"}, "caBundle": source}}),
+            );
+            objects.extend([vm, object("VirtualMachinePool", "db", pool), provider]);
+        }
+        for backend in ["Libvirt", "VSphere"] {
+            let spec = machine_spec(backend, name);
+            objects.push(object(
+                &format!("{backend}MachineTemplate"),
+                "db",
+                json!({"template": {"spec": spec}}),
+            ));
+            objects.push(object(&format!("{backend}Machine"), "db", spec));
+        }
+        objects
+    };
+    let create = |object: &Value| rig.kubectl.send("create --dry-run=server --as=writer", object);
+    for (allowed, refused) in naming("mine").iter().zip(naming("theirs")) {
+        create(allowed)?;
+        assert_contains(
+            create(&refused).unwrap_err().to_string(),
+            "theirs to write an object that names it",
+        );
+    }
+
+    // A new endpoint would be handed the credentials just the same.
+    rig.kubectl.apply(&naming("theirs")[0])?;
+    rig.kubectl.run("label provider/host a=b --as=writer")?;
+    let redirect =
+        json!({"spec": {"connection": {"endpoint": "qemu+tls://elsewhere.test/system"}}});
+    assert_contains(
+        rig.kubectl.patch("provider/host --as=writer", &redirect).unwrap_err().to_string(),
+        "get Secret theirs",
+    );
+    Ok(())
+}
+
+#[test]
+fn edit_covers_vms_and_never_providers_machines_or_placements() -> Result<()> {
+    let rig = Rig::<Libvirt>::bare("editors")?;
+    for role in ["edit", "view"] {
+        rig.kubectl
+            .run(&format!("create rolebinding {role} --clusterrole={role} --user={role}"))?;
+    }
+    let can = |words: &str| rig.kubectl.run(&format!("auth can-i {words}"));
+    poll(|| can("create virtualmachines --as=edit"))?;
+    let asked = [
+        "create vmpool --as=edit",
+        "list vm --as=view",
+        "create vm --as=view",
+        "get providers --as=edit",
+        "create lvm --as=edit",
+        "create lvmt --as=edit",
+    ];
+    assert_eq!(asked.map(|words| can(words).is_ok()), [true, true, false, false, false, false]);
+
+    rig.kubectl.send("create --as=edit", &rig.stopped_vm("db"))?;
+    let forged = rig.kubectl.run("annotate vm/db banlieue.io/placement={} --as=edit").unwrap_err();
+    assert_contains(forged.to_string(), "only those who may create machines");
+    rig.kubectl.delete("vm/db --as=edit")
+}
+
+#[test]
+fn a_class_cannot_grant_what_would_break_the_isolation() -> Result<()> {
+    let kubectl = &shared_installation()?.cluster.kubectl;
+    let create = |group, resource, verb| {
+        let rules = json!([{"apiGroups": [group], "resources": [resource], "verbs": [verb]}]);
+        let spec = json!({"backend": "libvirt", "image": {"repository": "a", "tag": "b"}, "additionalRules": rules});
+        kubectl.send("create --dry-run=server", &object("ProviderClass", "granting", spec))
+    };
+    create("", "configmaps", "get")?;
+    let cases = [
+        ("*", "pods", "get", "wildcard"),
+        ("", "*", "get", "wildcard"),
+        ("", "pods", "*", "wildcard"),
+        ("", "secrets", "list", "cannot cover secrets"),
+        ("rbac.authorization.k8s.io", "roles", "escalate", "cannot grant"),
+        ("rbac.authorization.k8s.io", "roles", "bind", "cannot grant"),
+        ("", "users", "impersonate", "cannot grant"),
+    ];
+    for (group, resource, verb, expected) in cases {
+        assert_contains(create(group, resource, verb).unwrap_err().to_string(), expected);
+    }
+    Ok(())
+}

@@ -71,7 +71,7 @@ rules:
   # An admission policy narrows this to the provider's own row.
   - apiGroups: [banlieue.io]
     resources: [vmimages/status]
-    verbs: [patch]
+    verbs: [get, patch]
   # To tell an uninstall from a deletion.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
@@ -133,7 +133,7 @@ rules:
   # An admission policy narrows this to the provider's own row.
   - apiGroups: [banlieue.io]
     resources: [vmimages/status]
-    verbs: [patch]
+    verbs: [get, patch]
   # To tell an uninstall from a deletion.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
@@ -409,42 +409,6 @@ spec:
     format: text
     level: info
 ---
-# Source: banlieue/templates/provider-classes.yaml
-apiVersion: banlieue.io/v1alpha1
-kind: ProviderClass
-metadata:
-  name: "proxmox"
-  labels:
-    app.kubernetes.io/name: banlieue
-    app.kubernetes.io/version: "0.1.0"
-spec:
-  backend: proxmox
-  image:
-    pullPolicy: IfNotPresent
-    repository: localhost/banlieue
-    tag: 0.1.0
-  logging:
-    format: text
-    level: info
----
-# Source: banlieue/templates/provider-classes.yaml
-apiVersion: banlieue.io/v1alpha1
-kind: ProviderClass
-metadata:
-  name: "vsphere"
-  labels:
-    app.kubernetes.io/name: banlieue
-    app.kubernetes.io/version: "0.1.0"
-spec:
-  backend: vsphere
-  image:
-    pullPolicy: IfNotPresent
-    repository: localhost/banlieue
-    tag: 0.1.0
-  logging:
-    format: text
-    level: info
----
 # Source: banlieue/templates/policies.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -532,12 +496,12 @@ spec:
       expression: string(variables.source.?configMapRef.?name.orValue(''))
   validations:
     - expression: size(variables.unreadableSecrets) == 0
-      messageExpression: "'you must be allowed to get Secret ' + variables.unreadableSecrets[0] + ' to write an object that names it'"
+      messageExpression: "'you must be allowed to get each Secret that the object names: ' + variables.secrets.join(', ')"
       reason: Forbidden
     - expression: >-
         variables.configMap == ''
           || authorizer.group('').resource('configmaps').namespace(request.namespace).name(variables.configMap).check('get').allowed()
-      messageExpression: "'you must be allowed to get ConfigMap ' + variables.configMap + ' to write an object that names it'"
+      messageExpression: "'you must be allowed to get the ConfigMap that the object names: ' + variables.configMap"
       reason: Forbidden
 ---
 # Source: banlieue/templates/policies.yaml

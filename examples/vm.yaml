@@ -5,6 +5,7 @@ metadata:
 data:
   user-data: |
     #cloud-config
+    manage_etc_hosts: true
     users:
       - name: demo
         shell: /bin/bash

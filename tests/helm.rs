@@ -104,18 +104,18 @@ fn the_chart_checks_its_values_and_grants_no_wildcard() -> Result<()> {
     assert_contains(render("--set=controller.replica=3").unwrap_err().to_string(), "replica");
 
     let all = render(
-        "--set=monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,providerClasses.vsphere=null",
+        "--set=monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,providerClasses.libvirt=null,providerClasses.edge.backend=libvirt",
     )?;
     for expected in [
         "kind: ServiceMonitor",
         "alert: BanlieueNoLeader",
         "grafana_dashboard",
         "kind: PodDisruptionBudget",
-        "backend: proxmox",
+        "name: \"edge\"",
     ] {
         assert_contains(&all, expected);
     }
-    assert!(!all.contains("backend: vsphere"));
+    assert!(!all.contains("name: \"libvirt\""));
     let roles: Vec<_> =
         all.split("\n---\n").filter(|document| document.contains("\nrules:")).collect();
     assert_eq!(roles.len(), 7);

@@ -200,7 +200,7 @@ fn credentials_and_rights_outlive_the_vms_of_a_deleted_namespace() -> Result<()>
     // Even the pods are in the namespace that goes.
     rig.kubectl.apply(&object("ProviderClass", &rig.name, json!({"backend": Libvirt::BACKEND, "image": {"repository": "a", "tag": "b"}, "workloadNamespace": rig.name})))?;
     rig.kubectl.apply(&json!([rig.class(json!({})), rig.image(json!({}))]))?;
-    rig.kubectl.apply(&rig.over_tls())?;
+    rig.kubectl.apply(&rig.over_tls()?)?;
     rig.start_provider()?;
     rig.create(&rig.stopped_vm("db"))?;
     let (_, name) = rig.installation.workload(&rig.name, PROVIDER)?;
@@ -229,7 +229,7 @@ fn the_documented_way_out_frees_a_namespace_whose_backend_is_gone() -> Result<()
     let vm = rig.create(&rig.stopped_vm("db"))?;
     rig.hypervisor.proxy().cut();
     rig.kubectl.run(&format!("delete namespace/{} --wait=false", rig.name))?;
-    rig.await_ready("db", "Deleting")?;
+    rig.kubectl.run("wait lvm/db --for=jsonpath={.metadata.deletionTimestamp} --timeout=600s")?;
     rig.kubectl.patch("lvm/db", &json!({"metadata": {"finalizers": null}}))?;
     rig.kubectl.await_gone(&format!("namespace/{}", rig.name))?;
     assert_eq!(rig.hypervisor.vms()?, [vm]);

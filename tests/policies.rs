@@ -58,10 +58,7 @@ fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
     let create = |object: &Value| rig.kubectl.send("create --dry-run=server --as=writer", object);
     for (allowed, refused) in naming("mine").iter().zip(naming("theirs")) {
         create(allowed)?;
-        assert_contains(
-            create(&refused).unwrap_err().to_string(),
-            "theirs to write an object that names it",
-        );
+        assert_contains(create(&refused).unwrap_err().to_string(), "that the object names: theirs");
     }
 
     // A new endpoint would be handed the credentials just the same.
@@ -71,7 +68,7 @@ fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
         json!({"spec": {"connection": {"endpoint": "qemu+tls://elsewhere.test/system"}}});
     assert_contains(
         rig.kubectl.patch("provider/host --as=writer", &redirect).unwrap_err().to_string(),
-        "get Secret theirs",
+        "that the object names: theirs",
     );
     Ok(())
 }

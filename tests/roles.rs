@@ -40,13 +40,12 @@ fn leaders_hand_over_and_killing_them_in_a_burst_doubles_and_loses_nothing() -> 
     await_log(&second, "waiting to lead")?;
     assert_contains(fetch(&second, "--metrics-port", "/metrics")?, "banlieue_leader 0");
 
-    let lease = installation.cluster.kubectl.within(SYSTEM).watch("lease/banlieue-controller")?;
-    lease.until(|lease| lease["spec"]["holderIdentity"].is_string())?;
+    // With a term this long, only a release can let the standby in.
+    let long_term = json!({"spec": {"leaseDurationSeconds": 3600}});
+    installation.cluster.kubectl.within(SYSTEM).patch("lease/banlieue-controller", &long_term)?;
     first.signal("TERM")?;
     assert!(first.wait()?.success());
-    // The old leader gave the Lease up, so the new one did not have to wait for it to expire.
-    assert!(!first.lines().concat().contains("could not release"));
-    lease.until(|lease| lease["spec"]["holderIdentity"].is_null())?;
+
     await_log(&second, "leading")?;
 
     let rig = Rig::on(Arc::new(installation), Libvirt::prepare(name)?, name)?;
@@ -139,7 +138,7 @@ fn secrets_reach_no_log_event_metric_trace_or_resource() -> Result<()> {
         rig.image(json!({})),
         secret("boot", json!({"user-data": MARKER}))
     ]))?;
-    let login = rig.over_tls();
+    let login = rig.over_tls()?;
     let key_line =
         text(&login[0]["stringData"]["tls.key"]).lines().nth(1).context("no key")?.to_owned();
     rig.kubectl.apply(&json!([

@@ -102,18 +102,21 @@ impl Rig<Libvirt> {
     }
 
     /// The Secret `login`, the ConfigMap `ca` and a Provider that uses both.
-    pub fn over_tls(&self) -> Value {
-        let (host, read) = (&self.hypervisor.host, |file| self.hypervisor.host.read(file).unwrap());
+    pub fn over_tls(&self) -> Result<Value> {
+        let host = &self.hypervisor.host;
         let connection = json!({
             "endpoint": format!("qemu+tls://{}/system", host.address()),
             "credentialsRef": {"name": "login"},
             "caBundle": {"configMapRef": {"name": "ca"}},
         });
-        json!([
-            secret("login", json!({"tls.crt": read("client.crt"), "tls.key": read("client.key")})),
-            config_map("ca", json!({"ca.crt": read("ca.crt")})),
+        Ok(json!([
+            secret(
+                "login",
+                json!({"tls.crt": host.read("client.crt")?, "tls.key": host.read("client.key")?})
+            ),
+            config_map("ca", json!({"ca.crt": host.read("ca.crt")?})),
             self.provider(json!({"connection": connection})),
-        ])
+        ]))
     }
 
     fn image_of(&self, file: &str, patch: Value) -> Value {

@@ -1,5 +1,10 @@
 //! The resource types, and every name that roles agree on. Nothing here does I/O.
 
+#![allow(
+    clippy::duplicated_attributes,
+    reason = "it takes two printer columns of one type for a repeat"
+)]
+
 pub mod blueprint;
 pub mod class;
 pub mod common;

@@ -31,6 +31,8 @@ pub mod annotation {
     pub const DESTROY: &str = "banlieue.io/destroy";
     /// On what the operator makes: its Provider, as `NAMESPACE/NAME`.
     pub const PROVIDER: &str = "banlieue.io/provider";
+    /// On what the operator makes: the ProviderClass that it was made from, if there was one.
+    pub const PROVIDER_CLASS: &str = "banlieue.io/provider-class";
     pub const CLUSTER_API_PAUSED: &str = "cluster.x-k8s.io/paused";
     pub const DELETE_FOR_MOVE: &str = "clusterctl.cluster.x-k8s.io/delete-for-move";
 }

@@ -12,7 +12,7 @@ use banlieue_api::names::{annotation, finalizer};
 use banlieue_api::pin::{Traces, is_made_by_controller};
 use banlieue_api::vm::VirtualMachine;
 use banlieue_runtime::objects::{has_finalizer, if_found, is_deleting};
-use banlieue_runtime::{Error, Next, Role};
+use banlieue_runtime::{Error, Next, Role, key};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 
@@ -24,18 +24,23 @@ const RECHECK: Duration = Duration::from_secs(30);
 pub async fn reconcile<M: Machine>(machine: Arc<M>, context: Arc<Context>) -> Result<Next, Error> {
     let (machine, role) = (&*machine, &context.role);
     let Some(identity) = Identity::of(machine) else { return Ok(Next::OnChange) };
-    if !is_deleting(machine)
-        || !has_finalizer(machine, M::FINALIZER)
-        || !is_made_by_controller(machine)
-    {
+    if !is_deleting(machine) || !has_finalizer(machine, M::FINALIZER) {
         return Ok(Next::OnChange);
     }
     let traces = Traces::of_machine(machine);
     if !traces.is_empty() && !machine.annotations().contains_key(annotation::DELETE_FOR_MOVE) {
-        if identity.is_doomed_by(machine) {
-            return Ok(Next::OnChange);
-        }
-        if is_still_needed(role, &identity, &traces).await? && !role.is_uninstalling::<M>().await? {
+        if identity.is_doomed_by(machine) || !is_made_by_controller(machine) {
+            // It is the provider's to finish, unless an uninstall has taken that away.
+            let has_provider = context
+                .providers
+                .get(&key(&identity.namespace, &machine.settings().provider_ref.name))
+                .is_some();
+            if has_provider || !role.is_uninstalling::<M>().await? {
+                return Ok(Next::After(RECHECK));
+            }
+        } else if is_still_needed(role, &identity, &traces).await?
+            && !role.is_uninstalling::<M>().await?
+        {
             return Ok(Next::After(RECHECK));
         }
     }

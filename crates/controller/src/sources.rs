@@ -79,11 +79,13 @@ impl Sources {
             entry.readers.insert(ObjectRef::from_obj(vm));
             entry.content.clone()
         };
-        let fetch = async || match kind {
-            SourceKind::Secret => self.fetch(&namespace, name, data_of_secret).await,
-            SourceKind::ConfigMap => self.fetch(&namespace, name, data_of_config_map).await,
+        let fetch = async {
+            match kind {
+                SourceKind::Secret => self.fetch(&namespace, name, data_of_secret).await,
+                SourceKind::ConfigMap => self.fetch(&namespace, name, data_of_config_map).await,
+            }
         };
-        Ok(content.get_or_try_init(|| fetch()).await?.clone())
+        Ok(content.get_or_try_init(|| fetch).await?.clone())
     }
 
     /// Forgets what only a VM that is gone, or that names other data now, was reading.

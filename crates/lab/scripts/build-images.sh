@@ -30,6 +30,8 @@ bootstrap_debian() {
   rm -f "$root"/srv/*.deb "$root"/etc/ssh/ssh_host_* "$root/etc/apt/apt.conf.d/99mmdebstrap"
   cp "$SCRIPTS/guest/cloud.cfg" "$root/etc/cloud/cloud.cfg.d/99_lab.cfg"
   echo 'LABEL=root / ext4 defaults 0 1' >"$root/etc/fstab"
+  # An emulated guest on a busy machine can miss the usual 90 s.
+  printf 'DefaultTimeoutStartSec=15min\nDefaultDeviceTimeoutSec=15min\n' >>"$root/etc/systemd/system.conf"
   echo unset >"$root/etc/hostname"
   truncate -s 0 "$root/etc/machine-id" "$root/etc/resolv.conf"
   chroot "$root" systemctl -q mask apt-daily.timer apt-daily-upgrade.timer e2scrub_reap.service

@@ -22,6 +22,7 @@ as_root() {
   else
     command -v sudo >/dev/null || die "this step needs root, and sudo is not installed: $1"
     sudo env PATH="$PATH" BANLIEUE_LAB_CACHE="$BANLIEUE_LAB_CACHE" \
+      http_proxy="${http_proxy:-}" https_proxy="${https_proxy:-}" \
       BANLIEUE_CHART="${BANLIEUE_CHART:-}" BANLIEUE_IMAGE="${BANLIEUE_IMAGE:-}" "$@"
   fi
 }

@@ -10,24 +10,28 @@ packages=(
   libvirt-daemon-driver-qemu libseccomp2 libwrap0 mmdebstrap mtools nftables openssh-client openssl ovmf
   qemu-system-x86 qemu-utils shellcheck swtpm swtpm-tools syslinux syslinux-common tini xorriso
 )
-# Newer releases split these out of libvirt-daemon.
-split_packages=(libvirt-daemon-driver-{interface,network,storage})
+# Only newer releases have these.
+newer_packages=(libvirt-daemon-driver-{interface,network,storage} libwtmpdb0)
 
 installed_version() {
   dpkg-query -W -f '${db:Status-Status} ${Version}\n' "$1" 2>/dev/null | sed -n 's/^installed //p'
 }
 candidate_version() { apt-cache policy "$1" | sed -n 's/^ *Candidate: \([0-9].*\)/\1/p'; }
 
-missing=()
-for package in "${packages[@]}"; do
-  [ -n "$(installed_version "$package")" ] || missing+=("$package")
-done
-[ ${#missing[@]} -gt 0 ] || exit 0
+find_missing() {
+  missing=()
+  for package in "${packages[@]}"; do
+    [ -n "$(installed_version "$package")" ] || missing+=("$package")
+  done
+  for package in "${newer_packages[@]}"; do
+    [ -n "$(installed_version "$package")" ] || [ -z "$(candidate_version "$package")" ] || missing+=("$package")
+  done
+}
 
+find_missing
+[ ${#missing[@]} -gt 0 ] || exit 0
 as_root apt-get -qq update
-for package in "${split_packages[@]}"; do
-  [ -z "$(candidate_version "$package")" ] || missing+=("$package")
-done
+find_missing
 
 options=(-y -qq --no-install-recommends -o DPkg::Lock::Timeout=600)
 utils=$(installed_version qemu-utils || true)

@@ -21,6 +21,9 @@ fi
 
 logs=$1
 shift
+# Mounting cgroup2 with other options would change them for the whole machine.
+BANLIEUE_LAB_CGROUP_OPTIONS=$(findmnt -n -o FS-OPTIONS -t cgroup2 | sed -n 1p || true)
+export BANLIEUE_LAB_CGROUP_OPTIONS
 umount -l /sys
 mount -t sysfs sysfs /sys
 mount -t tmpfs -o mode=755 tmpfs /run

@@ -12,7 +12,7 @@ cgroup_v1_controllers() { awk -F: '$2 ~ /cpu|memory|devices|freezer|blkio|pids/ 
 mount_cgroups() {
   local controllers name
   if [ -z "$(cgroup_v1_controllers)" ]; then
-    mount -t cgroup2 cgroup2 /sys/fs/cgroup
+    mount -t cgroup2 -o "${BANLIEUE_LAB_CGROUP_OPTIONS:-rw}" cgroup2 /sys/fs/cgroup
     return
   fi
   mount -t tmpfs tmpfs /sys/fs/cgroup
@@ -114,12 +114,12 @@ END
 case ${STAGE:-outside} in
   outside)
     join_lab_network node $address $pods
-    STAGE=network exec ip netns exec node "$SCRIPTS/node.sh" "$@"
+    STAGE=first exec ip netns exec node unshare --mount --propagation slave --uts --ipc --pid --fork --kill-child \
+      --mount-proc "$SCRIPTS/node.sh" "$@"
     ;;
-  network)
+  first)
     enter_own_cgroup
-    STAGE=inside exec unshare --mount --propagation slave --uts --ipc --cgroup --pid --fork --kill-child --mount-proc \
-      "$SCRIPTS/node.sh" "$@"
+    STAGE=inside exec unshare --cgroup "$SCRIPTS/node.sh" "$@"
     ;;
 esac
 make_private_file_system

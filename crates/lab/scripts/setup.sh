@@ -10,7 +10,7 @@ case $system in
   *) die "the lab sets itself up on Debian 12 and 13 and Ubuntu 24.04 and 26.04, on x86_64; this is '$system'. 'make check' needs only Rust." ;;
 esac
 
-mkdir -p "$BANLIEUE_LAB_CACHE"
+mkdir -p "$BANLIEUE_LAB_CACHE/logs"
 exec 9>"$BANLIEUE_LAB_CACHE/setup.lock"
 flock 9
 

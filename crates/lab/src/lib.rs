@@ -16,7 +16,7 @@ use std::time::Duration;
 pub const ADDRESS: &str = "10.213.0.1";
 
 /// How long any one wait may take before it counts as a failure. Emulated guests share two cores.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const PATIENCE: Duration = Duration::from_secs(600);
 
 /// A path in the lab's state. Fails outside the lab, so that nothing runs on the bare machine.
 pub fn state(path: impl AsRef<Path>) -> anyhow::Result<PathBuf> {

@@ -42,8 +42,11 @@ impl Session {
 pub struct Sessions {
     pub transport: Transport,
     notify: Notify,
-    last: Mutex<Option<Result<Arc<Session>, (BackendError, Instant)>>>,
+    last: Mutex<Option<Attempt>>,
 }
+
+/// A session, or why there is none and when to try again.
+type Attempt = Result<Arc<Session>, (BackendError, Instant)>;
 
 impl Sessions {
     pub fn new(transport: Transport, notify: Notify) -> Self {

@@ -23,6 +23,16 @@ use serde_json::{Value, json};
 /// `kubectl rollout restart` writes here, and undoing that would roll the pods again.
 const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
 
+/// Whether an object has our finalizer.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hold {
+    No,
+    /// It is let go when it is deleted, to be made again.
+    Ready,
+    /// It outlives its deletion.
+    Fast,
+}
+
 pub struct Managed(Vec<Box<dyn AnyKind>>);
 
 impl Managed {
@@ -44,10 +54,10 @@ impl Managed {
         futures::future::join_all(self.0.iter().map(|kind| kind.synced())).await;
     }
 
-    /// Makes or mends one object. If it is `held`, it outlives its deletion.
-    pub async fn apply(&self, wanted: &Value, held: bool) -> Result<(), Error> {
+    /// Makes or mends one object.
+    pub async fn apply(&self, wanted: &Value, hold: Hold) -> Result<(), Error> {
         for kind in &self.0 {
-            kind.apply(wanted, held).await?;
+            kind.apply(wanted, hold).await?;
         }
         Ok(())
     }
@@ -69,7 +79,7 @@ impl Managed {
 trait AnyKind: Send + Sync {
     async fn synced(&self);
     /// Passes over an object of another kind.
-    async fn apply(&self, wanted: &Value, held: bool) -> Result<(), Error>;
+    async fn apply(&self, wanted: &Value, hold: Hold) -> Result<(), Error>;
     async fn prune(
         &self,
         is_owner: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
@@ -123,13 +133,13 @@ impl<K: Object> AnyKind for Kind<K> {
         self.cache.synced().await;
     }
 
-    async fn apply(&self, wanted: &Value, held: bool) -> Result<(), Error> {
+    async fn apply(&self, wanted: &Value, hold: Hold) -> Result<(), Error> {
         let Some(key) = Self::key_of(wanted) else { return Ok(()) };
         let (api, params) = (
             (self.api)(&self.role, key.namespace.as_deref().unwrap_or_default()),
             self.role.post_params(),
         );
-        let request = json!([wanted, held]);
+        let request = json!([wanted, hold as u8]);
         let existing = match self.cache.get(&key) {
             Some(cached)
                 if self.applied.lock().get(&key)
@@ -151,7 +161,8 @@ impl<K: Object> AnyKind for Kind<K> {
                 format!("the class makes no valid {}: {error}", K::kind(&())),
             )
         })?;
-        if !(held && is_deleting(&object)) {
+        if !(hold == Hold::Fast && is_deleting(&object)) {
+            let held = hold != Hold::No && !is_deleting(&object);
             object.meta_mut().finalizers =
                 Some(finalizers(&object, finalizer::PROVIDER_WORKLOAD, held));
         }
@@ -193,7 +204,7 @@ fn essence(object: &impl Object, wanted: &Value) -> Value {
     let (meta, whole) = (object.meta(), json!(object));
     let fields = wanted.as_object().into_iter().flatten().filter(|(field, _)| *field != "metadata");
     let body: Vec<_> = fields.map(|(field, _)| &whole[field]).collect();
-    json!([meta.uid, meta.labels, owner_of(object), meta.finalizers, body])
+    json!([meta.uid, meta.labels, owner_of(object), meta.finalizers, meta.deletion_timestamp, body])
 }
 
 /// Our fields replace the existing ones whole, so that additions go too. Other people's labels and

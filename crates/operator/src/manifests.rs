@@ -20,6 +20,8 @@ const NOBODY: u32 = 65532;
 pub struct Workload<'a> {
     pub provider: &'a Provider,
     pub class: &'a ProviderClassSpec,
+    /// False if `class` only stands in for a missing one.
+    pub has_class: bool,
     pub backend: &'a BackendKind,
     pub image: String,
     /// Where the pods run.
@@ -75,7 +77,7 @@ impl Workload<'_> {
             "coordination.k8s.io",
             "leases",
             &["get", "list", "watch", "patch", "update"],
-            Some(&[lease.clone()]),
+            Some(std::slice::from_ref(&lease)),
         );
         let binding = |kind: &str, role: &str| {
             let subject =
@@ -106,7 +108,11 @@ impl Workload<'_> {
     }
 
     fn object(&self, kind: &str, namespace: Option<&str>, name: &str, mut body: Value) -> Value {
-        let annotations = json!({annotation::PROVIDER: owner(self.provider)});
+        let mut annotations = json!({annotation::PROVIDER: owner(self.provider)});
+        if self.has_class {
+            annotations[annotation::PROVIDER_CLASS] =
+                json!(self.provider.spec.provider_class_ref.name);
+        }
         body["kind"] = kind.into();
         body["metadata"] = json!({"name": name, "namespace": namespace, "labels": self.labels(), "annotations": annotations});
         body

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use banlieue_api::condition::{ConditionType, Conditions, Problem, Reason};
-use banlieue_api::names::{BACKENDS, finalizer};
+use banlieue_api::names::{BACKENDS, annotation, finalizer};
 use banlieue_api::provider::{self, Provider};
 use banlieue_api::provider_class::{ContainerImage, ProviderClass, ProviderClassSpec};
 use banlieue_runtime::objects::{has_finalizer, is_deleting};
@@ -16,6 +16,7 @@ use kube::runtime::reflector::ObjectRef;
 use serde_json::json;
 
 use crate::context::Context;
+use crate::managed::Hold;
 use crate::manifests::{Workload, image_reference, owner, workload_name};
 use crate::{class, holds};
 
@@ -28,7 +29,7 @@ pub async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result
     let in_use = has_finalizer(provider, finalizer::IN_USE);
     context.holds.update(provider, in_use).await?;
 
-    if is_deleting(provider) && !in_use && !is_paused {
+    if is_deleting(provider) && !in_use {
         context.managed.prune(&|of| of == owner(provider), &[]).await?;
         role.set_finalizer(&api, provider, finalizer::PROVIDER_WORKLOAD, false).await?;
         return Ok(Next::OnChange);
@@ -63,6 +64,7 @@ async fn deploy(
     class: Option<&ProviderClass>,
     in_use: bool,
 ) -> Result<String, Error> {
+    let has_class = class.is_some();
     let (class, image) = match class {
         Some(class) => (class.spec.clone(), image_reference(&class.spec.image)),
         None => default_class(context, provider)?,
@@ -78,15 +80,24 @@ async fn deploy(
 
     let otlp_endpoint = context.settings.otlp_endpoint.as_deref();
     let objects =
-        Workload { provider, class: &class, backend, image, namespace, otlp_endpoint }.objects();
+        Workload { provider, class: &class, has_class, backend, image, namespace, otlp_endpoint }
+            .objects();
     let name = workload_name(provider);
     for object in &objects {
         let (meta, is_rbac) =
             (&object["metadata"], object["kind"] == "Role" || object["kind"] == "RoleBinding");
         // Deleting the Provider's namespace would take its rights before its machines.
-        context.managed.apply(object, in_use && is_rbac && meta["name"] == *name).await?;
+        let hold = match is_rbac && meta["name"] == *name {
+            true if in_use => Hold::Fast,
+            true => Hold::Ready,
+            false => Hold::No,
+        };
+        // Pods in an earlier namespace have a Lease of their own, so they go before new ones come.
+        if object["kind"] == "Deployment" {
+            context.managed.prune(&|of| of == owner(provider), &objects).await?;
+        }
+        context.managed.apply(object, hold).await?;
     }
-    context.managed.prune(&|of| of == owner(provider), &objects).await?;
     Ok(namespace.into())
 }
 
@@ -98,15 +109,10 @@ fn default_class(
     let backend = &provider.spec.provider_class_ref.name;
     let image =
         context.settings.default_image.clone().filter(|_| BACKENDS.contains(&backend.as_str()));
-    let runs_otherwise = |image: &str| {
-        let pod = deployment_of(context, provider)
-            .and_then(|deployment| deployment.spec.clone()?.template.spec);
-        pod.is_some_and(|pod| {
-            pod.node_selector.is_some()
-                || pod.containers.iter().any(|container| container.image.as_deref() != Some(image))
-        })
-    };
-    let image = image.filter(|image| !runs_otherwise(image));
+    let had_class = deployment_of(context, provider).is_some_and(|deployment| {
+        deployment.annotations().contains_key(annotation::PROVIDER_CLASS)
+    });
+    let image = image.filter(|_| !had_class);
     let image = image.ok_or_else(|| {
         Problem::new(Reason::ProviderClassNotFound, format!("waiting for ProviderClass {backend}"))
     })?;

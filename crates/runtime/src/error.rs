@@ -47,10 +47,7 @@ pub enum StartError {
     Otlp(String),
     #[error("cannot listen for signals: {0}")]
     Signals(#[source] std::io::Error),
-    #[error(
-        "cannot use the Lease {lease} ({cause}); check that its namespace exists and that this role may write it"
-    )]
-    Lease { lease: String, cause: String },
+
     #[error("lost the Lease {0}, so another replica may be working; stopping")]
     LeadershipLost(String),
 }

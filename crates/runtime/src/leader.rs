@@ -1,107 +1,151 @@
-//! Leader election.
+//! Leader election on a Lease. Every write is version-checked, and no two clocks are compared.
 
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
 use kube::Api;
-use kube_lease_manager::{LeaseManager, LeaseManagerBuilder};
+use kube::api::ObjectMeta;
+use serde_json::{Value, json};
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::{Cache, Role, StartError, Watch};
+use crate::{Cache, Error, Role, StartError, Watch};
 
-const LEASE_SECONDS: u64 = 15;
-/// How long before it would expire the Lease is renewed.
-const GRACE_SECONDS: u64 = 10;
-/// A leader that has seen no renewal for this long stops, before another may start.
+const LEASE_SECONDS: i32 = 15;
+const RENEW_INTERVAL: Duration = Duration::from_secs(5);
+/// A leader stops this long after it began its last good renewal, before another may start.
 const RENEW_DEADLINE: Duration = Duration::from_secs(12);
 const RETRY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Election {
-    lease: String,
-    manager: LeaseManager,
-    identity: String,
-    /// Who holds the Lease. It is marked changed at every write.
-    holder: watch::Receiver<Option<String>>,
-    _watch: Cache<Lease>,
+    role: Role,
+    api: Api<Lease>,
+    name: String,
+    seen: watch::Receiver<Option<Lease>>,
+    cache: Cache<Lease>,
 }
 
 impl Election {
-    pub async fn join(role: &Role, namespace: &str, name: &str) -> Result<Self, StartError> {
-        let lease = format!("{namespace}/{name}");
-        let identity = role.identity.clone();
-        let builder = LeaseManagerBuilder::new(role.client.clone(), name)
-            .with_namespace(namespace)
-            .with_identity(&identity)
-            .with_duration(LEASE_SECONDS)
-            .with_grace(GRACE_SECONDS);
-        let failed = |cause: &dyn ToString| StartError::Lease {
-            lease: lease.clone(),
-            cause: cause.to_string(),
-        };
-        let manager = builder.build().await.map_err(|error| failed(&error))?;
-
-        let (sender, holder) = watch::channel(None);
-        let mut watch =
-            Watch::named(Api::<Lease>::namespaced(role.client.clone(), namespace), name);
-        watch.on_change(move |change| {
-            sender.send_replace(
-                change.new.and_then(|lease| lease.spec.as_ref()?.holder_identity.clone()),
-            );
-        });
-        Ok(Self { lease, manager, identity, holder, _watch: watch.start(role) })
+    pub fn join(role: &Role, namespace: &str, name: &str) -> Self {
+        let (api, (sender, seen)) = (role.api::<Lease>(namespace), watch::channel(None));
+        let mut watch = Watch::named(api.clone(), name);
+        watch.on_change(move |change| drop(sender.send_replace(change.new.cloned())));
+        Self { role: role.clone(), api, name: name.into(), seen, cache: watch.start(role) }
     }
 
-    /// Returns once this replica leads.
-    pub async fn win(&self) {
-        tracing::info!(lease = self.lease, "waiting to lead");
-        let mut holder = self.holder.clone();
+    /// Returns once this replica leads, with the Lease and when it was asked for.
+    pub async fn win(&self) -> (Lease, Instant) {
+        self.cache.synced().await;
+        tracing::info!(lease = self.name, "waiting to lead");
+        let mut seen = self.seen.clone();
         loop {
-            // The manager sleeps until the Lease would expire. A release must cut that short.
-            let released = async {
-                while holder.changed().await.is_ok() && holder.borrow_and_update().is_some() {}
-            };
-            tokio::select! {
-                leads = self.next_change() => if leads { break },
-                () = released => {}
+            let lease = seen.borrow_and_update().clone();
+            if lease.as_ref().is_some_and(|lease| holder(lease).is_some() && !self.is_ours(lease)) {
+                let seconds =
+                    lease.as_ref().and_then(|lease| lease.spec.as_ref()?.lease_duration_seconds);
+                let term =
+                    Duration::from_secs(seconds.unwrap_or(LEASE_SECONDS).unsigned_abs().into());
+                if let Ok(Ok(())) = timeout(term, seen.changed()).await {
+                    continue;
+                }
             }
+            let asked_at = Instant::now();
+            match timeout(RENEW_INTERVAL, self.take(lease)).await {
+                Ok(Ok(lease)) => {
+                    tracing::info!(lease = self.name, "leading");
+                    return (lease, asked_at);
+                }
+                Ok(Err(error)) if !error.is_stale() => {
+                    tracing::warn!(lease = self.name, %error, "cannot take the Lease")
+                }
+                _ => {}
+            }
+            sleep(RETRY).await;
         }
-        tracing::info!(lease = self.lease, "leading");
     }
 
     /// Keeps the Lease renewed, and returns once it is lost or may be.
-    pub async fn hold(&self) -> StartError {
-        let mut holder = self.holder.clone();
-        holder.mark_unchanged();
-        // The manager reports nothing while the API server is away, so renewals are counted here.
+    pub async fn hold(&self, (mut lease, mut renewed_at): (Lease, Instant)) -> StartError {
+        let taken_away = async {
+            let (mut seen, is_ours) = (self.seen.clone(), |lease: &Option<Lease>| {
+                lease.as_ref().is_some_and(|lease| self.is_ours(lease))
+            });
+            // The watch may not show our own write yet.
+            drop(seen.wait_for(is_ours).await);
+            drop(seen.wait_for(|lease| !is_ours(lease)).await);
+        };
         let unrenewed = async {
-            let ours = |name: &Option<String>| name.as_ref() == Some(&self.identity);
-            while let Ok(true) = timeout(RENEW_DEADLINE, async {
-                holder.changed().await.is_ok() && holder.wait_for(ours).await.is_ok()
-            })
-            .await
-            {}
+            while let Ok(Some(renewed)) =
+                timeout_at(renewed_at + RENEW_DEADLINE, self.renew(&lease)).await
+            {
+                (lease, renewed_at) = renewed;
+            }
         };
         tokio::select! {
-            () = async { while self.next_change().await {} } => {}
+            () = taken_away => {}
             () = unrenewed => {}
         }
-        StartError::LeadershipLost(self.lease.clone())
+        StartError::LeadershipLost(self.name.clone())
     }
 
+    /// Lets a standby take over at once.
     pub async fn resign(&self) {
-        if !matches!(timeout(RETRY * 3, self.manager.release()).await, Ok(Ok(()))) {
-            tracing::warn!(lease = self.lease, "could not release the Lease; it will expire");
+        let release = async {
+            let lease = self.api.get(&self.name).await?;
+            if self.is_ours(&lease) {
+                self.write(&lease, json!({"holderIdentity": null})).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        if !matches!(timeout(RENEW_INTERVAL, release).await, Ok(Ok(()))) {
+            tracing::warn!(lease = self.name, "could not release the Lease; it will expire");
         }
     }
 
-    async fn next_change(&self) -> bool {
-        loop {
-            match self.manager.changed().await {
-                Ok(leads) => return leads,
-                Err(error) => tracing::warn!(lease = self.lease, %error, "cannot use the Lease"),
+    async fn take(&self, lease: Option<Lease>) -> Result<Lease, Error> {
+        let lease = match lease {
+            Some(lease) => lease,
+            None => {
+                let metadata =
+                    ObjectMeta { name: Some(self.name.clone()), ..ObjectMeta::default() };
+                self.api.create(&self.role.post_params(), &Lease { metadata, spec: None }).await?
             }
-            tokio::time::sleep(RETRY).await;
-        }
+        };
+        let now = MicroTime(Timestamp::now());
+        let term = json!({"holderIdentity": self.role.identity, "leaseDurationSeconds": LEASE_SECONDS, "acquireTime": now, "renewTime": now});
+        self.write(&lease, term).await
     }
+
+    /// Waits until a renewal is due, and tries until it is done. `None` if the Lease is another's.
+    async fn renew(&self, lease: &Lease) -> Option<(Lease, Instant)> {
+        let mut lease = lease.clone();
+        sleep(RENEW_INTERVAL).await;
+        while self.is_ours(&lease) {
+            let asked_at = Instant::now();
+            match self.write(&lease, json!({"renewTime": MicroTime(Timestamp::now())})).await {
+                Ok(renewed) => return Some((renewed, asked_at)),
+                Err(error) if error.is_stale() => {}
+                Err(error) => {
+                    tracing::warn!(lease = self.name, %error, "cannot renew the Lease");
+                    sleep(RETRY).await;
+                }
+            }
+            lease = self.api.get(&self.name).await.unwrap_or(lease);
+        }
+        None
+    }
+
+    async fn write(&self, lease: &Lease, spec: Value) -> Result<Lease, Error> {
+        Ok(self.role.patch(&self.api, &lease.metadata, json!({"spec": spec})).await?)
+    }
+
+    fn is_ours(&self, lease: &Lease) -> bool {
+        holder(lease) == Some(&self.role.identity)
+    }
+}
+
+fn holder(lease: &Lease) -> Option<&String> {
+    lease.spec.as_ref()?.holder_identity.as_ref().filter(|identity| !identity.is_empty())
 }

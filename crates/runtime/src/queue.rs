@@ -281,7 +281,9 @@ mod tests {
             depth: Gauge::default(),
         };
         let key = crate::key("a", "b");
-        (0..20).for_each(|_| drop(shared.end(&key, None)));
+        for _ in 0..20 {
+            shared.end(&key, None);
+        }
         (Waker(Arc::new(shared)), key)
     }
 

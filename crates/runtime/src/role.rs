@@ -90,18 +90,19 @@ impl Role {
                 let usual =
                     banlieue_api::names::lease(name, role.namespace.as_deref(), scope.provider());
                 let lease = options.leader_election_id.as_deref().unwrap_or(&usual);
-                election = Some(Election::join(&role, namespace, lease).await?);
+                election = Some(Election::join(&role, namespace, lease));
             }
             drop(starting);
-            if let Some(election) = &election {
-                election.win().await;
-            }
+            let term = match &election {
+                Some(election) => Some((election, election.win().await)),
+                None => None,
+            };
             leading.set(1);
             let work = work(role.clone());
-            match &election {
-                Some(election) => tokio::select! {
+            match term {
+                Some((election, term)) => tokio::select! {
                     biased;
-                    lost = election.hold() => return Err(lost),
+                    lost = election.hold(term) => return Err(lost),
                     () = work => {}
                 },
                 None => work.await,

@@ -31,10 +31,10 @@ variables:
     expression: string(variables.source.?configMapRef.?name.orValue(''))
 validations:
   - expression: size(variables.unreadableSecrets) == 0
-    messageExpression: "'you must be allowed to get Secret ' + variables.secrets.join(' and ') + ' to write an object that names it'"
+    messageExpression: "'you must be allowed to get each Secret that the object names: ' + variables.secrets.join(', ')"
     reason: Forbidden
   - expression: >-
       variables.configMap == ''
         || authorizer.group('').resource('configmaps').namespace(request.namespace).name(variables.configMap).check('get').allowed()
-    messageExpression: "'you must be allowed to get ConfigMap ' + variables.configMap + ' to write an object that names it'"
+    messageExpression: "'you must be allowed to get the ConfigMap that the object names: ' + variables.configMap"
     reason: Forbidden

@@ -3,16 +3,19 @@
 set -euo pipefail
 . "$(dirname "$(readlink -f "$0")")/common.sh"
 
+# The detached lab says here that it is up.
+NEWS=$BANLIEUE_LAB_CACHE/demo.fifo
+
 up() {
   local binaries=$1 line
   if ! demo_pid >/dev/null; then
-    # Any password is asked for here, while there is still a terminal.
-    as_root true
+    
     say "starting a Kubernetes control plane, a libvirt host and banlieue"
-    read -r line < <(
-      as_root setsid env BANLIEUE_LAB_NAME=demo "$SCRIPTS/demo.sh" serve "$binaries" \
-        2>"$BANLIEUE_LAB_CACHE/demo.log" </dev/null
-    ) || true
+    rm -f "$NEWS"
+    mkfifo "$NEWS"
+    as_root setsid --fork env BANLIEUE_LAB_NAME=demo "$SCRIPTS/demo.sh" serve "$binaries"
+    read -r line <"$NEWS" || true
+    rm "$NEWS"
     [ "$line" = up ] || die "the lab did not start: $(cat "$BANLIEUE_LAB_CACHE/demo.log")"
   fi
   "$SCRIPTS/enter.sh" "$binaries/banlieue-lab" demo
@@ -20,6 +23,7 @@ up() {
 
 # The lab's first process learns its outside id from the /proc that it had before its own.
 serve() {
+  exec </dev/null >"$NEWS" 2>"$BANLIEUE_LAB_CACHE/demo.log"
   # shellcheck disable=SC2016 # for the inner shell
   exec 8</proc "$SCRIPTS/isolate.sh" bash -c \
     'read -r _ _ _ first _ </dev/fd/8/self/stat && echo "$first" >"$0" && exec "$@" 8<&-' \

@@ -9,7 +9,6 @@ NEWS=$BANLIEUE_LAB_CACHE/demo.fifo
 up() {
   local binaries=$1 line
   if ! demo_pid >/dev/null; then
-    
     say "starting a Kubernetes control plane, a libvirt host and banlieue"
     rm -f "$NEWS"
     mkfifo "$NEWS"

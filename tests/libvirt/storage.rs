@@ -1,15 +1,17 @@
 //! Pools and volumes that are missing, full or someone else's.
 
 use std::fs;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use banlieue_lab::checkout;
 use banlieue_lab::kubectl::{has_condition, text};
-use banlieue_lab::process::shell;
+use banlieue_lab::process::{run, shell};
 use serde_json::{Value, json};
 
 use super::Libvirt;
 use crate::conformance::Hypervisor;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged, object};
+use crate::rig::{PROVIDER, Rig, assert_contains, merged, new_installation, object};
 
 /// A machine written by hand, which no scheduler shields from a bad reference.
 fn machine(rig: &Rig<Libvirt>, name: &str, patch: Value) -> Value {
@@ -188,4 +190,43 @@ fn a_disk_that_another_domain_uses_holds_deletion_and_a_foreign_disk_survives_it
     rig.kubectl.await_gone("vm/db")?;
     fs::remove_file(foreign)?;
     rig.assert_nothing_left()
+}
+
+#[test]
+fn a_pool_that_fills_under_a_guest_pauses_it_and_loses_no_write() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("filling")?;
+    let resize = |size: &str| {
+        shell(&format!(
+            "mount -o remount,size={size} {}",
+            rig.hypervisor.folder(&rig.name)?.display()
+        ))
+    };
+    rig.create(&rig.vm("db", json!({})))?;
+    let guest = rig.guest("db")?;
+    resize("30m")?;
+    guest.run("(sleep 2; yes | dd of=/dev/vda bs=1M seek=100 count=20 iflag=fullblock conv=fsync; echo $? >/tmp/status) >/dev/null 2>&1 &")?;
+    assert_contains(rig.await_ready("db", "OutOfCapacity")?, "make room in its pool");
+
+    resize("1g")?;
+    rig.await_ready("db", "True")?;
+    let read_back = "until [ -s /tmp/status ]; do sleep 1; done; cat /tmp/status; dd if=/dev/vda bs=1M skip=100 count=20 iflag=direct 2>/dev/null | tr -dc y | wc -c";
+    assert_eq!(guest.run(read_back)?, format!("0\n{}", 10 << 20));
+    rig.delete_last("db")
+}
+
+#[test]
+fn uninstalling_keeps_every_vm_and_removes_the_workloads() -> Result<()> {
+    let name = "libvirt-uninstall";
+    let rig = Rig::on(Arc::new(new_installation()?), Libvirt::prepare(name)?, name)?.furnished()?;
+    rig.create(&rig.stopped_vm("db"))?;
+    rig.kubectl.apply(&machine(&rig, "by-hand", json!({})))?;
+    rig.kubectl.await_condition("lvm/by-hand", "Ready", "True")?;
+    let before = (rig.hypervisor.vms()?, rig.hypervisor.files()?);
+    assert_eq!(before.0.len(), 2);
+
+    run(rig.kubectl.command("delete --timeout=600s -f").arg(checkout("crds")))?;
+    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
+    let made = "deployments,roles --all-namespaces --selector=app.kubernetes.io/managed-by=banlieue-operator";
+    assert_eq!(rig.kubectl.list(made)?.len(), 0);
+    Ok(())
 }

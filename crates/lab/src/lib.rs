@@ -4,6 +4,7 @@
 pub mod cluster;
 pub mod guest;
 pub mod host;
+pub mod http;
 pub mod kubectl;
 pub mod process;
 pub mod proxy;

@@ -1,0 +1,64 @@
+//! Sends a request exactly as it is given.
+
+use std::io::{BufReader, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use super::{Request, Response, certificates};
+
+/// An HTTPS server.
+#[derive(Clone)]
+pub struct Upstream {
+    /// `HOST:PORT`.
+    authority: String,
+    /// Leads to a server that the lab's network cannot reach.
+    tunnel: Option<PathBuf>,
+    tls: Arc<ClientConfig>,
+}
+
+impl Upstream {
+    /// A server that has the lab's certificate.
+    pub fn in_lab(address: SocketAddr) -> Result<Self> {
+        Self::new(address.to_string(), None, &certificates()?.ca)
+    }
+
+    pub fn new(authority: String, tunnel: Option<PathBuf>, ca: &str) -> Result<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(ca.as_bytes()).flatten());
+        let tls = ClientConfig::builder_with_provider(super::tls::cryptography())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        Ok(Self { authority, tunnel, tls: Arc::new(tls) })
+    }
+
+    pub fn send(&self, mut request: Request) -> Result<Response> {
+        request.headers.set("Host", &self.authority);
+        request.headers.set("Connection", "close");
+        let mut response = match &self.tunnel {
+            Some(socket) => self.exchange(UnixStream::connect(socket)?, &request),
+            None => {
+                let stream = TcpStream::connect(&self.authority)?;
+                stream.set_nodelay(true)?;
+                self.exchange(stream, &request)
+            }
+        }?;
+        response.headers.remove("connection");
+        Ok(response)
+    }
+
+    fn exchange(&self, stream: impl Read + Write, request: &Request) -> Result<Response> {
+        let host = self.authority.rsplit_once(':').map_or(&*self.authority, |(host, _)| host);
+        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
+        let mut stream = StreamOwned::new(ClientConnection::new(self.tls.clone(), name)?, stream);
+        stream.write_all(&request.to_bytes())?;
+        Response::read(&mut BufReader::new(stream))
+    }
+}

@@ -8,6 +8,7 @@ pub mod http;
 pub mod kubectl;
 pub mod process;
 pub mod proxy;
+pub mod pve;
 pub mod roles;
 
 use std::path::{Path, PathBuf};

@@ -8,13 +8,14 @@ BINARY = $(TARGET)/$(PROFILE:dev=debug)/banlieue
 ARCHIVE ?= dist/banlieue-$(VERSION)-image.tar
 # Building the whole workspace each time lets the commands share their compiled dependencies.
 WORKSPACE := --workspace --locked
-E2E := cargo test $(WORKSPACE) --test e2e --config 'target."cfg(unix)".runner="$(SCRIPTS)/isolate.sh"' -- --test-threads=4
+E2E := cargo test $(WORKSPACE) --test e2e --config 'target."cfg(unix)".runner="$(SCRIPTS)/isolate.sh"' --
+THREADS := --test-threads=6
 # Runs a command with the lab's programs on PATH.
 TOOLS := bash -c '. $(SCRIPTS)/common.sh && exec "$$@"' --
 MANIFESTS = { echo '\# Written by `make generate` from the chart. Apply crds/ first.'; cat deploy/namespace.yaml; \
 	$(TOOLS) helm template banlieue $(CHART) --namespace banlieue-system --no-hooks; } | sed '/^ *$$/d'
 
-.PHONY: help check test e2e setup generate demo demo-down bench static-binary image release release-check
+.PHONY: help check test e2e test-live setup generate demo demo-down bench static-binary image release release-check
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -35,7 +36,13 @@ test: setup check ## Everything, after installing what it needs
 
 e2e: setup ## The end-to-end tests; ONLY=word picks some
 	$(MAKE) image PROFILE=dev ARCHIVE=$(TARGET)/debug/image.tar
-	$(E2E) $(ONLY)
+	@[ -n "$(REFERENCE_DATA)" ] || echo "REFERENCE_DATA is not set, so requests are not checked against Proxmox's schemas"
+	$(E2E) $(THREADS) $(ONLY)
+
+test-live: setup ## The conformance suite, on the backend that the file LIVE=settings.json names
+	@[ -n "$(LIVE)" ] || { echo 'name a file in LIVE; docs/development.md says what goes in it'; false; }
+	cargo build $(WORKSPACE)
+	$(TARGET)/debug/banlieue-lab live $(LIVE) $(E2E) --ignored --test-threads=1
 
 setup: ## Install the lab's programs and build its guest images
 	@$(SCRIPTS)/setup.sh
@@ -52,9 +59,9 @@ demo: setup ## Boot a Debian guest in a lab, and leave it up
 demo-down: ## Remove the demo
 	@$(SCRIPTS)/demo.sh down
 
-bench: setup static-binary ## Time apply to Ready beside virsh, and weigh the roles
+bench: setup static-binary ## The benchmarks; ONLY=word picks some
 	cargo build --locked --package banlieue-lab
-	@BANLIEUE_LAB_NAME=bench $(SCRIPTS)/isolate.sh $(TARGET)/debug/banlieue-lab bench $(BINARY)
+	@BANLIEUE_LAB_NAME=bench $(SCRIPTS)/isolate.sh $(TARGET)/debug/banlieue-lab bench $(BINARY) '$(ONLY)'
 
 static-binary:
 	cargo rustc --locked --package banlieue --bin banlieue --profile $(PROFILE) -- -C target-feature=+crt-static

@@ -183,7 +183,7 @@ spec:
                           additionalProperties:
                             maxLength: 1024
                             type: string
-                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks."
+                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`."
                           maxProperties: 128
                           nullable: true
                           type: object
@@ -240,7 +240,7 @@ spec:
                           additionalProperties:
                             maxLength: 1024
                             type: string
-                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks."
+                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`."
                           maxProperties: 128
                           nullable: true
                           type: object
@@ -385,6 +385,15 @@ spec:
                     nullable: true
                     type: string
                 type: object
+              maxInFlight:
+                description: >-
+                  How many VMs are made, destroyed or switched at once in each failure domain.
+                  Unset means 4 on Proxmox, and 8 elsewhere.
+                format: int32
+                maximum: 32.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               paused:
                 description: While true, nothing is done on the backend and no VM is placed there.
                 type: boolean
@@ -406,6 +415,78 @@ spec:
                 x-kubernetes-validations:
                 - message: cannot be changed; make another Provider
                   rule: self == oldSelf
+              proxmox:
+                description: Settings for a Proxmox VE cluster.
+                properties:
+                  balloonFloorPercent:
+                    description: >-
+                      Gives new VMs a balloon, which may shrink them to this share of their memory.
+                      Unset means no balloon.
+                    format: int32
+                    maximum: 100.0
+                    minimum: 10.0
+                    nullable: true
+                    type: integer
+                  cloneMode:
+                    description: "`auto`, the default, links a clone to its template where both are on one storage that allows it, and otherwise copies it in full."
+                    enum:
+                    - auto
+                    - linked
+                    - full
+                    type: string
+                  fallbackEndpoints:
+                    description: >-
+                      Other nodes' URLs, for when the endpoint fails. By default, the addresses that
+                      the cluster reports, on the endpoint's port.
+                    items:
+                      maxLength: 512
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a URL such as https://HOST:8006
+                        rule: >-
+                          self.matches(r'^https://([-A-Za-z0-9._]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[^\s#?]*)?$')
+                    maxItems: 32
+                    type: array
+                  keepFailedVMs:
+                    description: >-
+                      Keeps a VM that failed to build, for diagnosis, in place of removing it and
+                      trying again.
+                    type: boolean
+                  pool:
+                    description: The resource pool for new VMs whose machine names none. It must exist.
+                    maxLength: 255
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a resource pool's name, such as apps or team/apps
+                      rule: self.matches(r'^[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+){0,2}$')
+                  startOnBoot:
+                    description: Makes a node start new VMs when it boots, without waiting for the provider.
+                    type: boolean
+                  vmidRange:
+                    description: The VMIDs that new VMs may take. Unset means 1000 to 99999.
+                    nullable: true
+                    properties:
+                      end:
+                        description: The highest VMID.
+                        format: int32
+                        maximum: 999999999.0
+                        minimum: 100.0
+                        type: integer
+                      start:
+                        description: The lowest VMID.
+                        format: int32
+                        maximum: 999999999.0
+                        minimum: 100.0
+                        type: integer
+                    required:
+                    - end
+                    - start
+                    type: object
+                    x-kubernetes-validations:
+                    - message: start must not be above end
+                      rule: self.start <= self.end
+                type: object
               shutdownTimeoutSeconds:
                 description: How long a guest may take to shut down before its power is cut. Unset means 120.
                 format: int32
@@ -498,6 +579,83 @@ spec:
                             type: string
                           maxItems: 256
                           type: array
+                        capacity:
+                          description: >-
+                            How much it holds, where the backend says. Use is republished when it has
+                            changed by 2% of the whole.
+                          nullable: true
+                          properties:
+                            cpus:
+                              description: The logical CPUs.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                            memoryAvailableMiB:
+                              description: >-
+                                The memory that is not given to other people's running guests. This Provider's
+                                own VMs are not taken off.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                            memoryMiB:
+                              description: The memory in MiB.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                            otherCPUs:
+                              description: The virtual CPUs of other people's running guests.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                            otherVMs:
+                              description: How many of those guests there are.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
+                            storage:
+                              description: The space behind each storage class.
+                              items:
+                                properties:
+                                  freeGiB:
+                                    description: What is free of it.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                  shared:
+                                    description: Whether other failure domains use the same space.
+                                    type: boolean
+                                  storageClass:
+                                    description: The storage class.
+                                    maxLength: 253
+                                    type: string
+                                  totalGiB:
+                                    description: The size in GiB.
+                                    format: int32
+                                    maximum: 2147483647
+                                    minimum: 0.0
+                                    type: integer
+                                required:
+                                - freeGiB
+                                - storageClass
+                                - totalGiB
+                                type: object
+                              maxItems: 64
+                              type: array
+                              x-kubernetes-list-map-keys:
+                              - storageClass
+                              x-kubernetes-list-type: map
+                          type: object
                         features:
                           description: The Provider's features that work there.
                           items:
@@ -533,6 +691,15 @@ spec:
                     name:
                       description: The failure domain's name.
                       maxLength: 1024
+                      type: string
+                    unavailable:
+                      description: Why it takes no new VMs for now.
+                      enum:
+                      - Offline
+                      - Maintenance
+                      - PrivilegesMissing
+                      - null
+                      nullable: true
                       type: string
                   required:
                   - name

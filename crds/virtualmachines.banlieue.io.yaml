@@ -385,6 +385,16 @@ spec:
                         type: object
                     type: object
                 type: object
+              tags:
+                description: Tags for the VM on its backend.
+                items:
+                  maxLength: 63
+                  type: string
+                  x-kubernetes-validations:
+                  - message: must be letters, digits and '_', and after the first also '-', '+' and '.'
+                    rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_+.]*$')
+                maxItems: 64
+                type: array
               userData:
                 description: What the guest is given at its first boot.
                 nullable: true

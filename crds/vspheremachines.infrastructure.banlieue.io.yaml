@@ -116,6 +116,7 @@ spec:
                 nullable: true
                 type: string
               firmware:
+                default: efi
                 description: How the VM boots.
                 enum:
                 - bios
@@ -353,7 +354,6 @@ spec:
             - datacenter
             - datastore
             - disks
-            - firmware
             - memoryMiB
             - network
             - numCpus

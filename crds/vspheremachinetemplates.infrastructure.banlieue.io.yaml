@@ -102,6 +102,7 @@ spec:
                         nullable: true
                         type: string
                       firmware:
+                        default: efi
                         description: How the VM boots.
                         enum:
                         - bios
@@ -339,7 +340,6 @@ spec:
                     - datacenter
                     - datastore
                     - disks
-                    - firmware
                     - memoryMiB
                     - network
                     - numCpus

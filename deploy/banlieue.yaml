@@ -75,7 +75,7 @@ rules:
   # To tell an uninstall from a deletion.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: ["libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","virtualmachinepools.banlieue.io","virtualmachines.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
+    resourceNames: ["libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","proxmoxmachines.infrastructure.banlieue.io","proxmoxmachinetemplates.infrastructure.banlieue.io","virtualmachinepools.banlieue.io","virtualmachines.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
     verbs: [get]
 ---
 # Source: banlieue/templates/cluster-roles.yaml
@@ -97,7 +97,7 @@ rules:
     resources: [virtualmachines/status, vmimages/status]
     verbs: [patch, update]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachines]
+    resources: [libvirtmachines, proxmoxmachines]
     verbs: [get, list, watch, create, update, patch, delete]
   # User data. Giving a rendered Secret a new owner takes the right to delete it.
   - apiGroups: [""]
@@ -111,7 +111,7 @@ rules:
     verbs: [get]
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: ["libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","virtualmachinepools.banlieue.io","virtualmachines.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
+    resourceNames: ["libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","proxmoxmachines.infrastructure.banlieue.io","proxmoxmachinetemplates.infrastructure.banlieue.io","virtualmachinepools.banlieue.io","virtualmachines.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
     verbs: [get]
   - apiGroups: [events.k8s.io]
     resources: [events]
@@ -137,7 +137,7 @@ rules:
   # To tell an uninstall from a deletion.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: ["libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","virtualmachinepools.banlieue.io","virtualmachines.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
+    resourceNames: ["libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","proxmoxmachines.infrastructure.banlieue.io","proxmoxmachinetemplates.infrastructure.banlieue.io","virtualmachinepools.banlieue.io","virtualmachines.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
     verbs: [get]
   - apiGroups: [banlieue.io]
     resources: [providers]
@@ -146,10 +146,10 @@ rules:
     resources: [providers/status, providerclasses/status]
     verbs: [patch]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachines]
+    resources: [libvirtmachines, proxmoxmachines]
     verbs: [get, list, watch, patch]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachines/status]
+    resources: [libvirtmachines/status, proxmoxmachines/status]
     verbs: [update]
   - apiGroups: [""]
     resources: [secrets, configmaps]
@@ -409,6 +409,24 @@ spec:
     format: text
     level: info
 ---
+# Source: banlieue/templates/provider-classes.yaml
+apiVersion: banlieue.io/v1alpha1
+kind: ProviderClass
+metadata:
+  name: "proxmox"
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  backend: proxmox
+  image:
+    pullPolicy: IfNotPresent
+    repository: localhost/banlieue
+    tag: 0.1.0
+  logging:
+    format: text
+    level: info
+---
 # Source: banlieue/templates/policies.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -473,7 +491,7 @@ spec:
       - apiGroups: [infrastructure.banlieue.io]
         apiVersions: [v1alpha1]
         operations: [CREATE, UPDATE]
-        resources: [libvirtmachines, libvirtmachinetemplates, vspheremachines, vspheremachinetemplates]
+        resources: [libvirtmachines, libvirtmachinetemplates, proxmoxmachines, proxmoxmachinetemplates, vspheremachines, vspheremachinetemplates]
   matchConditions:
     - name: spec-changes
       expression: oldObject == null || object.spec != oldObject.spec

@@ -1,5 +1,5 @@
-//! The end-to-end tests: the real binary, a real API server and real hypervisors. `make e2e` runs
-//! them inside the lab. What a backend did is judged with its own tools, never from our status.
+//! The end-to-end tests: the real binary, a real API server and real or simulated hypervisors.
+//! `make e2e` runs them inside the lab. What a backend did is judged from outside, never from our status.
 
 mod admission;
 #[macro_use]
@@ -9,5 +9,6 @@ mod helm;
 mod libvirt;
 mod operator;
 mod policies;
+mod proxmox;
 mod rig;
 mod roles;

@@ -13,6 +13,9 @@ fn machine_spec(kind: &str, secret: &str) -> Value {
         "disks": [{"name": "os", "sizeGiB": 1}], "userDataSecretRef": {"name": secret},
     });
     let own = match kind {
+        "Proxmox" => json!({
+            "node": "n", "templateVmid": 9000, "storage": "s", "cores": 1, "osDiskSizeGiB": 1, "nics": [], "network": null, "disks": null,
+        }),
         "Libvirt" => {
             json!({"domainName": "d", "vcpus": 1, "pool": "p", "bootSource": {"kind": "backingVolume", "volume": "v"}})
         }
@@ -44,7 +47,7 @@ fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
             );
             objects.extend([vm, object("VirtualMachinePool", "db", pool), provider]);
         }
-        for backend in ["Libvirt", "VSphere"] {
+        for backend in ["Libvirt", "Proxmox", "VSphere"] {
             let spec = machine_spec(backend, name);
             objects.push(object(
                 &format!("{backend}MachineTemplate"),

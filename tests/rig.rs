@@ -34,7 +34,7 @@ pub fn shared_installation() -> Result<Arc<Installation>> {
 
 pub fn object(kind: &str, name: &str, spec: Value) -> Value {
     let group = match kind {
-        _ if kind.starts_with("Libvirt") || kind.starts_with("VSphere") => {
+        _ if ["Libvirt", "Proxmox", "VSphere"].iter().any(|backend| kind.starts_with(backend)) => {
             "infrastructure.banlieue.io"
         }
         _ => "banlieue.io",
@@ -101,7 +101,7 @@ impl<H: Hypervisor> Rig<H> {
 
     /// A rig with only its namespace and its ProviderClass.
     pub fn bare(name: &str) -> Result<Self> {
-        let name = format!("{}-{name}", H::BACKEND);
+        let name = format!("{}-{name}", H::SETTING);
         Self::on(shared_installation()?, H::prepare(&name)?, &name)
     }
 
@@ -111,7 +111,12 @@ impl<H: Hypervisor> Rig<H> {
         let class = json!({"backend": H::BACKEND, "image": {"repository": "localhost/banlieue", "tag": "test"}});
         let namespace =
             json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
-        kubectl.apply(&json!([namespace, object("ProviderClass", name, class)]))?;
+        kubectl.apply(
+            &[namespace, object("ProviderClass", name, class)]
+                .into_iter()
+                .chain(hypervisor.secrets())
+                .collect(),
+        )?;
         Ok(Self { name: name.into(), kubectl, hypervisor, provider_process: None, installation })
     }
 
@@ -181,7 +186,7 @@ impl<H: Hypervisor> Rig<H> {
         format!("{}/{name}", H::MACHINE)
     }
 
-    /// The backend VM with the UUID that the machine's providerID ends in.
+    /// The backend VM with the id that the machine's providerID ends in.
     pub fn seen(&self, name: &str) -> Result<SeenVm> {
         let id = banlieue_lab::kubectl::text(
             &self.kubectl.get(&self.machine(name))?["spec"]["providerID"],
@@ -189,7 +194,7 @@ impl<H: Hypervisor> Rig<H> {
         self.hypervisor
             .vms()?
             .into_iter()
-            .find(|vm| id.ends_with(&vm.uuid))
+            .find(|vm| id.ends_with(&format!("/{}", vm.id)))
             .with_context(|| format!("no VM has the id {id}"))
     }
 

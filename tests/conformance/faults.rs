@@ -18,11 +18,15 @@ pub fn an_outage_changes_nothing_and_deletion_waits_for_its_end<H: Hypervisor>()
         .kubectl
         .await_that(&provider, |provider| has_condition(provider, "ProviderReachable", "False"))?;
     assert_eq!(blind["status"]["failureDomains"], domains);
+    let count = domains.as_array().map_or(0, Vec::len);
     rig.await_ready("db", "Unknown")?;
     rig.kubectl.await_condition("vm/db", "PlacementValid", "True")?;
 
     rig.kubectl.apply(&rig.stopped_vm("new"))?;
-    assert_contains(rig.await_ready("new", "ProviderNotAlive")?, "1 are unreachable");
+    assert_contains(
+        rig.await_ready("new", "ProviderNotAlive")?,
+        &format!("{count} are unreachable"),
+    );
     rig.kubectl.delete("vm/new")?;
 
     rig.kubectl.run("delete vm/db --wait=false")?;
@@ -49,13 +53,15 @@ pub fn losing_any_reply_and_the_provider_leaves_exactly_one_vm<H: Hypervisor>() 
 fn lose_each_change<H: Hypervisor>(name: &str, loss: Loss, kills: bool) -> Result<()> {
     let mut rig = Rig::<H>::new(name)?;
     let proxy = rig.hypervisor.proxy().clone();
-    let (to_create, to_destroy) = H::CHANGES;
-
-    // An undisturbed round shows that no change is left out below.
+    // An undisturbed round counts the changes, so that none is left out below.
     rig.create(&rig.vm("db", json!({})))?;
-    let (made, file_count) = (proxy.counts().changes, rig.hypervisor.files()?.len());
+    let (to_create, file_count) = (proxy.counts().changes, rig.hypervisor.files()?.len());
     rig.delete_last("db")?;
-    assert_eq!((made, proxy.counts().changes - made), H::CHANGES);
+    let to_destroy = proxy.counts().changes - to_create;
+    assert!(
+        to_create >= H::FEWEST_CHANGES.0 && to_destroy >= H::FEWEST_CHANGES.1,
+        "{to_create} and {to_destroy}"
+    );
 
     let interrupt = |rig: &mut Rig<H>, spared, act: &dyn Fn(&Rig<H>) -> Result<()>| -> Result<()> {
         proxy.set_trap(spared, loss);

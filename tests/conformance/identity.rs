@@ -21,7 +21,7 @@ pub fn strangers_and_clones_are_left_alone<H: Hypervisor>() -> Result<()> {
     let clone = rig.hypervisor.clone_vm(&vm)?;
     rig.hypervisor.rename(&vm)?;
     rig.set_power("db", "PoweredOn")?;
-    assert_eq!(rig.seen("db")?.uuid, vm.uuid);
+    assert_eq!(rig.seen("db")?.id, vm.id);
     rig.kubectl.delete("vm/db")?;
     assert_eq!(
         (rig.hypervisor.vms()?, rig.hypervisor.files()?),
@@ -73,7 +73,7 @@ pub fn a_deleted_or_replaced_object_finds_its_vm_again<H: Hypervisor>() -> Resul
     assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
 
     let copy = rig.create(&merged(as_restored(original), json!({"metadata": {"name": "copy"}})))?;
-    assert_ne!(copy.uuid, vm.uuid);
+    assert_ne!(copy.id, vm.id);
     rig.kubectl.delete("vm/copy")?;
     assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
     rig.kubectl.delete("vm/db --cascade=foreground")?;
@@ -83,8 +83,9 @@ pub fn a_deleted_or_replaced_object_finds_its_vm_again<H: Hypervisor>() -> Resul
 pub fn a_vanished_vm_is_reported_and_not_rebuilt<H: Hypervisor>() -> Result<()> {
     let rig = Rig::<H>::new("vanished")?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
-    let files = rig.hypervisor.files()?;
     rig.hypervisor.unregister(&vm)?;
+    let files = rig.hypervisor.files()?;
+    assert!(!files.is_empty());
     rig.await_ready("db", "BackendMissing")?;
 
     // A new machine knows nothing but what the VirtualMachine remembers.
@@ -98,7 +99,7 @@ pub fn a_vanished_vm_is_reported_and_not_rebuilt<H: Hypervisor>() -> Result<()> 
 }
 
 pub fn deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm<H: Hypervisor>() -> Result<()> {
-    let name = format!("{}-restore", H::BACKEND);
+    let name = format!("{}-restore", H::SETTING);
     let rig = Rig::on(Arc::new(new_installation()?), H::prepare(&name)?, &name)?.furnished()?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
     rig.kubectl.await_that("vm/db", |vm| {

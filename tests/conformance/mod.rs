@@ -13,7 +13,8 @@ use serde_json::Value;
 #[derive(Clone, Debug, PartialEq)]
 pub struct SeenVm {
     pub name: String,
-    pub uuid: String,
+    /// The last part of its providerID.
+    pub id: String,
     /// As the API spells power states.
     pub power: &'static str,
 }
@@ -21,13 +22,19 @@ pub struct SeenVm {
 /// One test's share of a backend, handled with the backend's own tools.
 pub trait Hypervisor: Sized + Clone {
     const BACKEND: &str;
+    /// Tells the ways apart in which one backend is set up.
+    const SETTING: &str = Self::BACKEND;
     /// The machine kind, as kubectl takes it.
     const MACHINE: &str;
-    /// How many changes it takes to create and start a VM, and to destroy a running one.
-    const CHANGES: (usize, usize);
+    /// How many changes it takes at least to create and start a VM, and to destroy a running one.
+    const FEWEST_CHANGES: (usize, usize);
 
     fn prepare(namespace: &str) -> Result<Self>;
 
+    /// What the Provider logs in with.
+    fn secrets(&self) -> Vec<Value> {
+        Vec::new()
+    }
     /// Has the storage class `standard` and the network class `lan`, and connects through `proxy`.
     fn provider_spec(&self) -> Value;
     fn image_source(&self) -> Value;
@@ -42,7 +49,7 @@ pub trait Hypervisor: Sized + Clone {
     /// Waits until the VM runs.
     fn await_running(&self, vm: &SeenVm) -> Result<()>;
     fn rename(&self, vm: &SeenVm) -> Result<()>;
-    /// Removes the VM, and leaves its files.
+    /// Removes the VM, and leaves as many of its files as the backend allows.
     fn unregister(&self, vm: &SeenVm) -> Result<()>;
     /// Copies the VM with its mark, but not its disks.
     fn clone_vm(&self, vm: &SeenVm) -> Result<SeenVm>;
@@ -51,8 +58,18 @@ pub trait Hypervisor: Sized + Clone {
 }
 
 macro_rules! conformance_suite {
+    (@cases $hypervisor:ty, $attribute:meta, $($module:ident::$case:ident)+) => {$(
+        #[test]
+        #[$attribute]
+        fn $case() -> anyhow::Result<()> {
+            crate::conformance::$module::$case::<$hypervisor>()
+        }
+    )+};
     ($hypervisor:ty) => {
-        conformance_suite!($hypervisor:
+        conformance_suite!($hypervisor, cfg(test));
+    };
+    ($hypervisor:ty, $attribute:meta) => {
+        conformance_suite!(@cases $hypervisor, $attribute,
             lifecycle::power_follows_the_spec_and_deletion_leaves_nothing
             lifecycle::resources_apply_in_any_order
             lifecycle::an_edit_that_is_not_applied_is_reported
@@ -71,10 +88,4 @@ macro_rules! conformance_suite {
             faults::losing_any_reply_and_the_provider_leaves_exactly_one_vm
         );
     };
-    ($hypervisor:ty: $($module:ident::$case:ident)+) => {$(
-        #[test]
-        fn $case() -> anyhow::Result<()> {
-            crate::conformance::$module::$case::<$hypervisor>()
-        }
-    )+};
-}
+    }

@@ -48,7 +48,7 @@ fn the_guest_has_the_disks_and_interfaces_of_its_class() -> Result<()> {
     assert_eq!(sizes, "os 1\ndata 1\nlogs 5");
     assert_eq!(
         guest.run("nproc; hostname; cat /sys/class/net/eth1/mtu /sys/class/dmi/id/product_uuid")?,
-        format!("2\ndb\n9000\n{}", vm.uuid)
+        format!("2\ndb\n9000\n{}", vm.id)
     );
     let xml = libvirt.xml(&vm)?;
     for expected in
@@ -83,10 +83,10 @@ fn the_guest_has_the_disks_and_interfaces_of_its_class() -> Result<()> {
 fn a_guest_is_asked_to_shut_down_before_it_is_forced() -> Result<()> {
     let rig = Rig::<Libvirt>::new("shutdown")?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
-    let why_off = || rig.hypervisor.virsh(&format!("domstate --reason {}", vm.uuid));
+    let why_off = || rig.hypervisor.virsh(&format!("domstate --reason {}", vm.id));
     rig.guest("db")?.run("echo kept | dd of=/dev/vda bs=1M seek=900")?;
     let saved = rig.hypervisor.folder(&rig.name)?.join("memory");
-    rig.hypervisor.virsh(&format!("save {} {}", vm.uuid, saved.display()))?;
+    rig.hypervisor.virsh(&format!("save {} {}", vm.id, saved.display()))?;
     rig.kubectl.await_that("vm/db", |vm| vm["status"].to_string().contains("saved to a file"))?;
     rig.hypervisor.virsh(&format!("restore {}", saved.display()))?;
     fs::remove_file(saved)?;
@@ -135,12 +135,12 @@ fn efi_secure_boot_and_a_tpm_work_and_leave_no_state() -> Result<()> {
     let vm = rig.seen("secure")?;
     let guest = banlieue_lab::guest::Guest {
         virsh: rig.hypervisor.host.virsh.clone(),
-        domain: vm.uuid.clone(),
+        domain: vm.id.clone(),
     };
     assert_eq!(guest.run(secure_boot)?, "1");
     assert_eq!(guest.run("ls /sys/firmware/acpi/tables/TPM2 /dev/sda >/dev/null && cat /sys/class/net/eth0/address")?, "52:54:00:ab:cd:ef");
 
-    let state = [format!("qemu/nvram/{}_VARS.fd", vm.name), format!("swtpm/{}", vm.uuid)];
+    let state = [format!("qemu/nvram/{}_VARS.fd", vm.name), format!("swtpm/{}", vm.id)];
     let exists = || {
         state.clone().map(|path| {
             fs::exists(rig.hypervisor.host.folder.join("lib/libvirt").join(path)).unwrap()

@@ -36,7 +36,8 @@ pub struct Libvirt {
 
 impl Libvirt {
     fn on(host: Arc<Host>, namespace: &str) -> Result<Self> {
-        let proxy = Proxy::start(&state(format!("{namespace}.sock"))?, host.virsh.socket.clone())?;
+        let proxy =
+            Proxy::libvirt(&state(format!("{namespace}.sock"))?, host.virsh.socket.clone())?;
         let libvirt = Self { host, namespace: namespace.into(), proxy };
         libvirt.add_pool(namespace, "4g")?;
         libvirt.add_image("tiny.qcow2")?;
@@ -75,7 +76,7 @@ impl Libvirt {
     }
 
     fn xml(&self, vm: &SeenVm) -> Result<String> {
-        self.virsh(&format!("dumpxml {}", vm.uuid))
+        self.virsh(&format!("dumpxml {}", vm.id))
     }
 
     fn named(&self, name: &str) -> Result<SeenVm> {
@@ -98,7 +99,7 @@ impl Rig<Libvirt> {
     /// Waits until the VM's guest agent is up, and gives the way in.
     fn guest(&self, name: &str) -> Result<Guest> {
         self.kubectl.await_condition(&format!("vm/{name}"), "GuestReady", "True")?;
-        Ok(Guest { virsh: self.hypervisor.host.virsh.clone(), domain: self.seen(name)?.uuid })
+        Ok(Guest { virsh: self.hypervisor.host.virsh.clone(), domain: self.seen(name)?.id })
     }
 
     /// The Secret `login`, the ConfigMap `ca` and a Provider that uses both.
@@ -129,7 +130,7 @@ impl Rig<Libvirt> {
 impl Hypervisor for Libvirt {
     const BACKEND: &str = "libvirt";
     const MACHINE: &str = "libvirtmachines";
-    const CHANGES: (usize, usize) = (6, 4);
+    const FEWEST_CHANGES: (usize, usize) = (6, 4);
 
     fn prepare(namespace: &str) -> Result<Self> {
         static HOST: OnceLock<Result<Arc<Host>>> = OnceLock::new();
@@ -166,7 +167,7 @@ impl Hypervisor for Libvirt {
                 "shut off" => "PoweredOff",
                 _ => "other",
             };
-            Ok(SeenVm { uuid: self.virsh(&format!("domuuid {name}"))?, name, power })
+            Ok(SeenVm { id: self.virsh(&format!("domuuid {name}"))?, name, power })
         };
         names.into_iter().map(describe).collect()
     }
@@ -193,28 +194,28 @@ impl Hypervisor for Libvirt {
     }
 
     fn cut_power(&self, vm: &SeenVm) -> Result<()> {
-        self.virsh(&format!("destroy {}", vm.uuid)).map(drop)
+        self.virsh(&format!("destroy {}", vm.id)).map(drop)
     }
 
     fn await_running(&self, vm: &SeenVm) -> Result<()> {
         // virsh cannot say when it has subscribed, so the state is asked for between short waits.
         let script = format!(
             "until virsh domstate {0} | grep -q running; do virsh event {0} --event lifecycle --timeout 1; done; echo ok",
-            vm.uuid
+            vm.id
         );
         let mut command = std::process::Command::new("bash");
         command.env("LIBVIRT_DEFAULT_URI", self.host.virsh.uri()).args(["-c", &script]);
-        Daemon::start(&format!("await-{}", vm.uuid), &mut command)?
+        Daemon::start(&format!("await-{}", vm.id), &mut command)?
             .await_line(0, |line| line == "ok")
             .map(drop)
     }
 
     fn rename(&self, vm: &SeenVm) -> Result<()> {
-        self.virsh(&format!("domrename {} {}-renamed", vm.uuid, vm.name)).map(drop)
+        self.virsh(&format!("domrename {} {}-renamed", vm.id, vm.name)).map(drop)
     }
 
     fn unregister(&self, vm: &SeenVm) -> Result<()> {
-        self.virsh(&format!("undefine {}", vm.uuid)).map(drop)
+        self.virsh(&format!("undefine {}", vm.id)).map(drop)
     }
 
     fn clone_vm(&self, vm: &SeenVm) -> Result<SeenVm> {

@@ -164,11 +164,11 @@ fn a_disk_that_another_domain_uses_holds_deletion_and_a_foreign_disk_survives_it
         libvirt.files()?.into_iter().find(|file| file.contains("disk-os")).context("no disk")?;
     let foreign = libvirt.folder(&rig.name)?.join("foreign.raw");
     fs::write(&foreign, [7; 512])?;
-    libvirt.virsh(&format!("attach-disk {} {} vdz --config", vm.uuid, foreign.display()))?;
+    libvirt.virsh(&format!("attach-disk {} {} vdz --config", vm.id, foreign.display()))?;
     let borrower = libvirt.define_bare(&format!("{}_borrower", rig.name), "")?;
     libvirt.virsh(&format!(
         "attach-disk {} {} vda --config",
-        borrower.uuid,
+        borrower.id,
         ours.split(' ').next().unwrap()
     ))?;
 

@@ -8,9 +8,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::common::{
-    Architecture, GuestAgent, Ipam, OsFamily, Provisioning, StaticAddress, Target,
+    Architecture, GuestAgent, Ipam, Labels, OsFamily, Provisioning, StaticAddress, Target,
 };
-use crate::condition::Problem;
+use crate::condition::{Problem, Reason};
+use crate::device::{Bus, DiskPerformance, NicModel, Processor};
 use crate::infrastructure::machine::{MachineSettings, MachineStatus};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,7 +19,13 @@ pub struct Blueprint {
     pub settings: MachineSettings,
     /// What the VM is called on the backend.
     pub backend_name: String,
+    /// Where on the backend, by the keys of [`crate::names::location`].
+    pub location: Labels,
+    pub folder: Option<String>,
     pub cpus: u32,
+    pub processor: Processor,
+    /// The features to switch on.
+    pub features: Vec<String>,
     /// The backend's own reference to the image.
     pub image: String,
     /// Whether the image is an installer, to be booted beside an empty disk.
@@ -26,6 +33,7 @@ pub struct Blueprint {
     /// The OS disk comes first.
     pub disks: Vec<Disk>,
     pub nics: Vec<Nic>,
+    pub tags: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +42,8 @@ pub struct Disk {
     pub size_gib: u32,
     pub provisioning: Provisioning,
     pub storage: Target,
+    pub bus: Option<Bus>,
+    pub performance: DiskPerformance,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +53,8 @@ pub struct Nic {
     pub mac_address: Option<String>,
     pub mtu: Option<u32>,
     pub ipam: Ipam,
+    pub model: Option<NicModel>,
+    pub trunks: Vec<u32>,
 }
 
 /// A VMImage as one Provider has it.
@@ -57,6 +69,16 @@ pub struct Image {
 }
 
 impl Blueprint {
+    pub fn has_feature(&self, name: &str) -> bool {
+        self.features.iter().any(|feature| feature == name)
+    }
+
+    pub(crate) fn located(&self, key: &str) -> Result<String, Problem> {
+        self.location.get(key).cloned().ok_or_else(|| {
+            let message = format!("the failure domain has no attribute raw.{key}");
+            Problem::new(Reason::CapabilitiesIncomplete, message)
+        })
+    }
     pub fn static_addresses(&self) -> impl Iterator<Item = &StaticAddress> {
         self.nics.iter().filter_map(|nic| nic.ipam.fixed.as_ref())
     }

@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::common::{AddressPool, Firmware, Provisioning, Subnet, is_default};
+use crate::device::{Bus, DiskPerformance, NicModel, Processor};
 use crate::schema;
 
 /// A size of machine, and what a backend must offer to run it.
@@ -38,10 +39,20 @@ pub struct VMClassSpec {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = schema::rule(
+    "!has(self.maxCPUs) || self.maxCPUs >= self.cpus",
+    "maxCPUs must not be below cpus",
+))]
+#[schemars(transform = schema::rule(
+    "!has(self.sockets) || (has(self.maxCPUs) ? self.maxCPUs : self.cpus) % self.sockets == 0",
+    "sockets must divide cpus, or maxCPUs if that is set",
+))]
 pub struct Hardware {
-    /// The number of virtual CPUs.
+    /// The number of virtual CPUs, over all sockets.
     #[schemars(range(min = 1, max = 256))]
     pub cpus: u32,
+    #[serde(flatten)]
+    pub processor: Processor,
     /// Memory in MiB.
     #[serde(rename = "memoryMiB")]
     #[schemars(range(min = 128, max = 4_194_304))]
@@ -67,6 +78,12 @@ pub struct ClassDisk {
     /// Whether space is taken up front. A hint, followed where the storage allows.
     #[serde(default)]
     pub provisioning: Provisioning,
+    /// The bus. By default, one that the guest's family has drivers for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bus: Option<Bus>,
+    /// Caching, discard and limits.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub performance: DiskPerformance,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -91,6 +108,13 @@ pub struct ClassInterface {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 68, max = 65_535))]
     pub mtu: Option<u32>,
+    /// The device model. By default, one that the guest's family has drivers for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<NicModel>,
+    /// The VLANs that pass to the guest with their tags.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(inner(range(min = 1, max = 4094)))]
+    pub trunks: Vec<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,6 +6,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::device::{Aio, Bus, Cache, NicModel};
 use crate::schema;
 
 pub type Labels = BTreeMap<String, String>;
@@ -27,7 +28,7 @@ macro_rules! display_as_serialized {
         }
     )+};
 }
-display_as_serialized!(PowerState, Firmware, Architecture, GuestAgent);
+display_as_serialized!(PowerState, Firmware, Architecture, GuestAgent, Bus, NicModel, Cache, Aio);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NameRef {

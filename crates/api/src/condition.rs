@@ -48,11 +48,12 @@ names!(
         Pending, Provisioning, PowerChanging, NotApplied, GuestAnnounced,
         GuestNotAnnounced, ProviderNotFound, BackendMissing, BackendBusy, BackendRefMissing,
         VMNameConflict, IdentityConflict, DuplicateMark, OutOfCapacity, ProvisionFailed,
+        DuplicateAddress,
         // Providers.
         ProviderClassNotFound, ProviderClassInvalid, SecretMissing, SecretInvalid, ConnectFailed, Unauthorized,
         CapabilitiesIncomplete,
         // Images.
-        NoProviders, NotReady, VolumeNotFound,
+        NoProviders, NotReady, VolumeNotFound, TemplateNotFound,
     }
 );
 

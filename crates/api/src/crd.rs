@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::class::VMClass;
 use crate::image::VMImage;
 use crate::infrastructure::libvirt::{LibvirtMachine, LibvirtMachineTemplate};
+use crate::infrastructure::proxmox::{ProxmoxMachine, ProxmoxMachineTemplate};
 use crate::infrastructure::vsphere::{VSphereMachine, VSphereMachineTemplate};
 use crate::infrastructure::vsphere_cluster::VSphereCluster;
 use crate::pool::VirtualMachinePool;
@@ -32,6 +33,8 @@ pub fn all() -> Vec<Value> {
         finish::<VirtualMachinePool>(),
         finish::<LibvirtMachine>(),
         finish::<LibvirtMachineTemplate>(),
+        finish::<ProxmoxMachine>(),
+        finish::<ProxmoxMachineTemplate>(),
         finish::<VSphereCluster>(),
         finish::<VSphereMachine>(),
         finish::<VSphereMachineTemplate>(),

@@ -10,6 +10,7 @@ pub mod class;
 pub mod common;
 pub mod condition;
 pub mod crd;
+pub mod device;
 pub mod identity;
 pub mod image;
 pub mod infrastructure;

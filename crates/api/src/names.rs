@@ -56,6 +56,21 @@ pub mod feature {
     pub const HOT_ADD_CPU: &str = "hotAddCPU";
     pub const HOT_ADD_MEMORY: &str = "hotAddMemory";
     pub const GPU_PASSTHROUGH: &str = "gpuPassthrough";
+    /// These are also switched on in the VM. Any other only chooses its place.
+    pub const SWITCHED_ON: [&str; 4] =
+        [NESTED_VIRTUALIZATION, HOT_ADD_CPU, HOT_ADD_MEMORY, GPU_PASSTHROUGH];
+
+    pub(crate) fn those_on(features: &[(bool, &str)]) -> Vec<String> {
+        features.iter().filter(|(is_on, _)| *is_on).map(|(_, name)| (*name).into()).collect()
+    }
+}
+
+/// The keys of a failure domain's `raw` attributes that say where on its backend it is.
+pub mod location {
+    pub const NODE: &str = "node";
+    pub const DATACENTER: &str = "datacenter";
+    pub const CLUSTER: &str = "cluster";
+    pub const ALL: [&str; 3] = [NODE, DATACENTER, CLUSTER];
 }
 
 /// The keys read from a Secret or ConfigMap when a reference names none.

@@ -35,6 +35,8 @@ pub struct Placement {
     pub provider_class: String,
     pub backend: String,
     pub failure_domain: String,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub location: Labels,
     pub scheduled_at: Time,
     pub image: Image,
     /// By storage class.

@@ -54,6 +54,39 @@ pub fn endpoint(schema: &mut Schema) {
     text(schema, 1024, &format!(r"^(qemu(\+unix)?:///[^\s#]+|{remote}([/?][^\s#]*)?)$"), message);
 }
 
+pub fn https_endpoint(schema: &mut Schema) {
+    let pattern = r"^https://([-A-Za-z0-9._]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[^\s#?]*)?$";
+    text(schema, 512, pattern, "must be a URL such as https://HOST:8006");
+}
+
+pub fn cpu_model(schema: &mut Schema) {
+    let message = "must be a CPU model's name, such as host or x86-64-v3";
+    text(schema, 63, r"^[A-Za-z0-9][-A-Za-z0-9_.]*$", message);
+}
+
+pub fn tag(schema: &mut Schema) {
+    let message = "must be letters, digits and '_', and after the first also '-', '+' and '.'";
+    text(schema, 63, r"^[A-Za-z0-9_][-A-Za-z0-9_+.]*$", message);
+}
+
+/// The name of a node, a storage or a bridge. It ends up in paths and property strings.
+pub fn proxmox_id(schema: &mut Schema) {
+    let message = "must be letters, digits, '-', '_' and '.', starting with a letter or digit";
+    text(schema, 128, r"^[A-Za-z0-9][-A-Za-z0-9_.]*$", message);
+}
+
+pub fn proxmox_pool(schema: &mut Schema) {
+    let pattern = r"^[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+){0,2}$";
+    text(schema, 255, pattern, "must be a resource pool's name, such as apps or team/apps");
+}
+
+/// Proxmox runs smaller VMs than the other backends.
+pub fn proxmox_machine_settings(schema: &mut Schema) {
+    if let Some(minimum) = schema.pointer_mut("/properties/memoryMiB/minimum") {
+        *minimum = 16.into();
+    }
+}
+
 pub fn ip_address(schema: &mut Schema) {
     schema.insert("maxLength".into(), 45.into());
     add_rule(schema, "isIP(self)", "must be an IP address with no prefix, such as 192.0.2.10");
@@ -61,8 +94,14 @@ pub fn ip_address(schema: &mut Schema) {
 
 pub fn ip_addresses(schema: &mut Schema) {
     schema.insert("maxItems".into(), 16.into());
-    if let Some(Ok(items)) = schema.get_mut("items").map(<&mut Schema>::try_from) {
-        ip_address(items);
+    each(ip_address)(schema);
+}
+
+pub fn each(transform: fn(&mut Schema)) -> impl FnMut(&mut Schema) {
+    move |schema| {
+        if let Some(Ok(items)) = schema.get_mut("items").map(<&mut Schema>::try_from) {
+            transform(items);
+        }
     }
 }
 

@@ -73,6 +73,10 @@ pub struct VirtualMachineSpec {
     /// Where the VM may run. By default, anywhere in its namespace.
     #[serde(default, skip_serializing_if = "is_default")]
     pub placement: PlacementRules,
+    /// Tags for the VM on its backend.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), transform = schema::each(schema::tag))]
+    pub tags: Vec<String>,
     /// What the guest is given at its first boot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user_data: Option<UserDataSource>,

@@ -6,9 +6,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
+use banlieue_api::infrastructure::proxmox::ProxmoxMachine;
 use banlieue_controller::Controller;
 use banlieue_libvirt::Libvirt;
 use banlieue_operator::{BackendKind, Settings};
+use banlieue_provider::serve;
+use banlieue_proxmox::Proxmox;
 use banlieue_runtime::{Role, RoleOptions, Scope};
 use clap::{Parser, Subcommand, ValueEnum};
 
@@ -61,6 +64,7 @@ enum Command {
 #[derive(Clone, Copy, ValueEnum)]
 enum BackendName {
     Libvirt,
+    Proxmox,
 }
 
 // The roles wait on the network, so more threads would only cost memory on a large node.
@@ -78,14 +82,18 @@ async fn main() -> ExitCode {
 async fn run(command: Command) -> Result<(), Box<dyn std::error::Error>> {
     match command {
         Command::Controller(options) => {
-            let work = |role| Controller::new(role).with::<LibvirtMachine>().run();
+            let work = |role| {
+                Controller::new(role).with::<LibvirtMachine>().with::<ProxmoxMachine>().run()
+            };
             Role::run("controller", Scope::Cluster, &options, work).await?;
         }
-        Command::Provider { backend: BackendName::Libvirt, provider_name, options } => {
-            banlieue_provider::serve::<Libvirt>(&provider_name, &options).await?;
-        }
+        Command::Provider { backend, provider_name: name, options } => match backend {
+            BackendName::Libvirt => serve::<Libvirt>(&name, &options).await?,
+            BackendName::Proxmox => serve::<Proxmox>(&name, &options).await?,
+        },
         Command::Operator { provider_image, options } => {
-            let backends = vec![BackendKind::of::<LibvirtMachine>()];
+            let backends =
+                vec![BackendKind::of::<LibvirtMachine>(), BackendKind::of::<ProxmoxMachine>()];
             let settings = Settings {
                 backends,
                 default_image: provider_image,

@@ -12,6 +12,7 @@ HELM_OLDEST=3.14
 ETCD_VERSION=3.5.21
 # With 3.4, a watch that names no resource version times out.
 ETCD_OLDEST=3.5
+PYTHON_PACKAGES=(fakepve==0.5.0)
 
 cache=$BANLIEUE_LAB_CACHE
 mkdir -p "$cache/bin"
@@ -134,4 +135,12 @@ if [ ! -e "$cache/bin/static-busybox" ]; then
   unpack containernetworking-plugins
   unpack busybox-static
   link_unpacked busybox static-busybox
+fi
+
+if [ "$(cat "$cache/python/packages" 2>/dev/null)" != "${PYTHON_PACKAGES[*]}" ]; then
+  say "fetching ${PYTHON_PACKAGES[*]}"
+  python3 -m venv --clear "$cache/python"
+  "$cache/python/bin/pip" install --quiet --disable-pip-version-check "${PYTHON_PACKAGES[@]}"
+  ln -sf "$cache/python/bin/fakepve" "$cache/bin/"
+  echo "${PYTHON_PACKAGES[*]}" >"$cache/python/packages"
 fi

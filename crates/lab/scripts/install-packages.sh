@@ -8,7 +8,7 @@ packages=(
   build-essential ca-certificates cpio curl debian-archive-keyring dnsmasq-base dosfstools
   e2fsprogs fdisk iproute2 iptables isolinux libvirt-clients libvirt-daemon
   libvirt-daemon-driver-qemu libseccomp2 libwrap0 mmdebstrap mtools nftables openssh-client openssl ovmf
-  qemu-system-x86 qemu-utils shellcheck swtpm swtpm-tools syslinux syslinux-common tini xorriso
+  python3-venv qemu-system-x86 qemu-utils shellcheck swtpm swtpm-tools syslinux syslinux-common tini xorriso
 )
 # Only newer releases have these.
 newer_packages=(libvirt-daemon-driver-{interface,network,storage} libwtmpdb0)

@@ -1,11 +1,12 @@
-//! A real Kubernetes control plane and real libvirt hosts, for the tests, the demo and the
-//! benchmark. All of it runs inside `scripts/isolate.sh`, which is also what cleans up.
+//! A real Kubernetes control plane, real libvirt hosts and simulators of the other backends, for the
+//! tests, the demo and the benchmarks. It runs inside `scripts/isolate.sh`, which is what cleans up.
 
 pub mod cluster;
 pub mod guest;
 pub mod host;
 pub mod http;
 pub mod kubectl;
+pub mod live;
 pub mod process;
 pub mod proxy;
 pub mod pve;

@@ -11,8 +11,9 @@ fn main() -> Result<()> {
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["serve", binary] => demo::serve(binary.into()),
         ["demo"] => demo::show(),
-        ["bench", binary] => bench::run(binary.into()),
+        ["bench", binary, word] => bench::run(binary.as_ref(), word),
+        ["live", settings, command @ ..] => banlieue_lab::live::run(settings.as_ref(), command),
         ["smoke", binary] => smoke::run(binary.as_ref()),
-        _ => bail!("use make demo, make bench or make release-check"),
+        _ => bail!("use make demo, make bench, make test-live or make release-check"),
     }
 }

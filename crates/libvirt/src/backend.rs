@@ -35,6 +35,9 @@ impl Backend for Libvirt {
     type Machine = LibvirtMachine;
     type Handle = Handle;
 
+    const IN_FLIGHT: u32 = 8;
+    const WORKERS: u16 = 8;
+
     fn needs_credentials(endpoint: &str) -> bool {
         Transport::needs_credentials(endpoint)
     }
@@ -97,7 +100,12 @@ impl Backend for Libvirt {
         create::machine(&session, subject, guest).await
     }
 
-    async fn power(&self, vm: &Vm<Self>, action: PowerAction) -> Result<(), BackendError> {
+    async fn power(
+        &self,
+        _: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        action: PowerAction,
+    ) -> Result<(), BackendError> {
         let (session, domain) = (self.sessions.current().await?, &vm.handle.domain);
         let rpc = &session.rpc;
         let (step, result) = match (action, vm.handle.state) {

@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 
 use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::libvirt::BootKind;
-use banlieue_provider::{BackendError, ErrorKind, GuestData, Subject};
+use banlieue_provider::{BackendError, ErrorKind, GuestData, Subject, unless_gone};
 
 use crate::backend::Libvirt;
 use crate::destroy;
 use crate::domain::{Layout, disk_file, domain_xml, mark};
 use crate::host::{Platform, check_network};
 use crate::rpc::Connection;
-use crate::session::{Session, unless_gone};
+use crate::session::Session;
 use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
 
 /// A guest that starts with less room than this stalls at its first writes.
@@ -47,9 +47,7 @@ pub async fn machine(
                 ),
             )
         })?;
-    let cd = guest
-        .cd_image()
-        .map_err(|problem| BackendError::new(ErrorKind::Invalid, problem.message))?;
+    let cd = guest.cd_image()?;
     let (volumes, layout) = lay_out(subject, &pools, &image, guest, cd.as_deref());
     check_room(rpc, &pools, &volumes).await?;
 

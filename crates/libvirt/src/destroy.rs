@@ -1,12 +1,12 @@
 //! Removes a machine's volumes, and then its domain.
 
-use banlieue_provider::{BackendError, ErrorKind, Subject};
+use banlieue_provider::{BackendError, ErrorKind, Subject, unless_gone};
 
 use crate::backend::Libvirt;
 use crate::domain::{Definition, file_name};
 use crate::observe::state;
 use crate::rpc::{Connection, Domain, Volume};
-use crate::session::{Session, unless_gone};
+use crate::session::Session;
 use crate::storage::{FilePool, VolumeInfo};
 
 /// `domain` must have been seen to carry the subject's mark. Everything is checked before

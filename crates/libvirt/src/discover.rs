@@ -38,17 +38,14 @@ pub async fn host(
         check => Ok(check.map_err(|error| shortfalls.push(format!("{what}: {error}"))).is_ok()),
     };
     for class in &declared.storage_classes {
-        let check = async {
-            FilePool::named(rpc, pool_of(target(class)?).map_err(invalid)?).await.map(drop)
-        };
+        let check = async { FilePool::named(rpc, pool_of(target(class)?)?).await.map(drop) };
         if judge(format!("storage class {}", class.name), check.await)? {
             attributes.available_storage_classes.push(class.name.clone());
         }
     }
     for class in declared.network_classes.iter().map(|class| &class.mapping) {
-        let check = async {
-            check_network(rpc, &NetworkSource::from_target(target(class)?).map_err(invalid)?).await
-        };
+        let check =
+            async { check_network(rpc, &NetworkSource::from_target(target(class)?)?).await };
         if judge(format!("network class {}", class.name), check.await)? {
             attributes.available_network_classes.push(class.name.clone());
         }
@@ -72,7 +69,7 @@ pub async fn host(
         Some(mark.filter(|mark| mark.is_on(&domain.uuid.to_string()))?.identity)
     });
     Ok(Discovery {
-        failure_domains: vec![FailureDomain { name, labels, attributes }],
+        failure_domains: vec![FailureDomain { name, labels, attributes, unavailable: None }],
         shortfalls,
         warnings: warnings(provider, &platform, uses_tls),
         owners: owners.collect(),
@@ -81,10 +78,6 @@ pub async fn host(
 
 fn target(class: &ClassMapping) -> Result<&Target, BackendError> {
     class.target.as_ref().ok_or_else(|| BackendError::new(ErrorKind::Invalid, "it has no target"))
-}
-
-fn invalid(problem: Problem) -> BackendError {
-    BackendError::new(ErrorKind::Invalid, problem.message)
 }
 
 fn check_feature(platform: &Platform, name: &str) -> Result<(), BackendError> {
@@ -102,23 +95,10 @@ fn check_feature(platform: &Platform, name: &str) -> Result<(), BackendError> {
 }
 
 fn warnings(provider: &Provider, platform: &Platform, uses_tls: bool) -> Vec<String> {
-    let (spec, declared) = (&provider.spec, &provider.spec.capabilities);
-    let has_zones = declared.storage_classes.iter().any(|class| !class.per_zone.is_empty())
-        || declared
-            .network_classes
-            .iter()
-            .any(|class| !class.mapping.per_zone.is_empty() || !class.per_zone_subnet.is_empty());
-    let unused = [
-        (spec.connection.insecure_skip_tls_verify, "insecureSkipTLSVerify"),
-        (spec.connection.ca_bundle.is_some() && !uses_tls, "caBundle"),
-        (spec.use_content_library, "useContentLibrary"),
-        (!spec.failure_domain_name_overrides.is_empty(), "failureDomainNameOverrides"),
-        (has_zones, "perZone"),
-    ];
-    let unused = unused
-        .into_iter()
-        .filter(|(is_set, _)| *is_set)
-        .map(|(_, field)| format!("{field} has no effect on this endpoint"));
+    let spec = &provider.spec;
+    let unused = (spec.connection.ca_bundle.is_some() && !uses_tls)
+        .then(|| "caBundle has no effect on this endpoint".into())
+        .into_iter();
     let is_slow = !platform.accelerated && spec.libvirt.domain_type.is_none();
     unused
         .chain(is_slow.then(|| "the host has no KVM, so guests are emulated and slow".into()))

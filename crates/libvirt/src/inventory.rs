@@ -2,13 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use banlieue_provider::{BackendError, Mark};
+use banlieue_provider::{BackendError, Mark, unless_gone};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::domain::Definition;
 use crate::rpc::Domain;
-use crate::session::{Session, unless_gone};
+use crate::session::Session;
 
 #[derive(Default)]
 pub struct Inventory(Mutex<HashMap<Uuid, Entry>>);

@@ -8,13 +8,14 @@ use banlieue_api::infrastructure::libvirt::{AddressSource, LibvirtDetails, Libvi
 use banlieue_api::names::annotation;
 use banlieue_provider::{
     BackendError, ErrorKind, Guest, Hardware, Observation, ObservedDisk, RunState, Subject, Vm,
+    best_effort, unless_gone,
 };
 
 use crate::backend::{Handle, Libvirt};
 use crate::discover::failure_domain_name;
 use crate::domain::{DEFAULT_NIC_MODEL, Definition, bus_name, disk_of};
 use crate::rpc::{Connection, Domain, Informant};
-use crate::session::{Session, unless_gone};
+use crate::session::Session;
 use crate::storage::VolumeInfo;
 
 pub async fn machine(
@@ -192,12 +193,4 @@ async fn hardware(
         disks,
         other_differences,
     })
-}
-
-/// For a detail whose absence must not hide the domain itself.
-fn best_effort<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
-    match result {
-        Err(error) if error.is_outage() => Err(error),
-        other => Ok(other.ok()),
-    }
 }

@@ -97,11 +97,3 @@ impl Sessions {
         Ok(Arc::new(Session { rpc, inventory, host_identity: OnceCell::new() }))
     }
 }
-
-/// Turns "it is not there" into `None`.
-pub fn unless_gone<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
-    match result {
-        Err(error) if error.kind == ErrorKind::Gone => Ok(None),
-        other => other.map(Some),
-    }
-}

@@ -1,9 +1,8 @@
 //! Pools and volumes.
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{BackendError, ErrorKind, unless_gone};
 
 use crate::rpc::{Connection, Pool, Volume};
-use crate::session::unless_gone;
 use crate::xml::{self, Query, element};
 
 /// The kinds of pool whose volumes are files, as qcow2 overlays need.

@@ -22,6 +22,7 @@ type Data = BTreeMap<String, Vec<u8>>;
 #[derive(Clone, PartialEq)]
 pub struct Access {
     pub connection: Connection,
+    pub fallback_endpoints: Vec<String>,
     pub ca_bundle: Option<Vec<u8>>,
     credentials: Data,
 }
@@ -30,6 +31,16 @@ impl Access {
     /// One key of the credentials Secret.
     pub fn credential(&self, key: &str) -> Result<&[u8], Problem> {
         self.optional_credential(key).ok_or_else(|| self.invalid(key, "is missing; add it"))
+    }
+
+    /// One line of text, without the line end or the byte-order mark that a file brings along.
+    pub fn text_credential(&self, key: &str) -> Result<String, Problem> {
+        let text = str::from_utf8(self.credential(key)?).unwrap_or_default();
+        let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+        if line.is_empty() || line.contains(char::is_control) {
+            return Err(self.invalid(key, "must be one line of UTF-8 text"));
+        }
+        Ok(line.into())
     }
 
     pub fn optional_credential(&self, key: &str) -> Option<&[u8]> {
@@ -81,7 +92,8 @@ impl AccessWatches {
             }
             (None, None) => bundle.inline.map(String::into_bytes),
         };
-        Ok(Access { connection, ca_bundle, credentials })
+        let fallback_endpoints = provider.spec.proxmox.fallback_endpoints.clone();
+        Ok(Access { connection, fallback_endpoints, ca_bundle, credentials })
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a hypervisor must supply.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use banlieue_api::blueprint::{Blueprint, Machine};
@@ -21,6 +22,14 @@ pub trait Backend: Sized + Send + Sync + 'static {
     type Machine: Machine;
     /// How the backend addresses a VM that it has observed.
     type Handle: Send + Sync;
+
+    /// The default of a Provider's `maxInFlight`.
+    const IN_FLIGHT: u32;
+    /// How many machines are reconciled at once, over all failure domains.
+    const WORKERS: u16;
+    /// Whether files are looked for when a VM that was never finished is gone. Someone who removes
+    /// such a VM by hand may have left them.
+    const SWEEPS_UNFINISHED: bool = false;
 
     /// Whether this endpoint cannot be used without the credentials Secret.
     fn needs_credentials(endpoint: &str) -> bool;
@@ -56,7 +65,12 @@ pub trait Backend: Sized + Send + Sync + 'static {
         guest: &GuestData,
     ) -> Result<(), BackendError>;
 
-    async fn power(&self, vm: &Vm<Self>, action: PowerAction) -> Result<(), BackendError>;
+    async fn power(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        action: PowerAction,
+    ) -> Result<(), BackendError>;
 
     /// Removes the subject's files and then `vm`, so that the mark is the last thing to go. With no
     /// `vm`, someone else has removed it, and only files can be left.
@@ -78,6 +92,14 @@ pub struct Subject<'a, B: Backend> {
 }
 
 impl<B: Backend> Subject<'_, B> {
+    pub fn in_flight_limit(&self) -> usize {
+        self.provider.spec.max_in_flight.unwrap_or(B::IN_FLIGHT) as usize
+    }
+
+    pub fn shutdown_timeout(&self) -> Duration {
+        Duration::from_secs(self.provider.spec.shutdown_timeout_seconds.unwrap_or(120).into())
+    }
+
     /// The mark for a new VM whose hardware UUID is the identity's.
     pub fn mark(&self, finished: bool) -> Mark {
         let identity = self.identity.clone();
@@ -98,6 +120,7 @@ pub enum PowerAction {
     ForceOff,
 }
 
+#[derive(Default)]
 pub struct Discovery {
     pub failure_domains: Vec<FailureDomain>,
     /// What the Provider declares and the backend lacks, one sentence each.

@@ -21,6 +21,7 @@ use tracing::Instrument;
 
 use crate::access::{Access, AccessWatches};
 use crate::machine::power::Attempts;
+use crate::machine::slots::Slots;
 use crate::sweep::Sweep;
 use crate::{Backend, BackendError, News};
 
@@ -35,6 +36,7 @@ pub struct Context<B: Backend> {
     /// `None` until the Provider has been reconciled once.
     pub link: Mutex<Option<Result<Link<B>, Problem>>>,
     pub sweep: Sweep,
+    pub slots: Slots,
     /// By machine id.
     pub power_attempts: Mutex<HashMap<String, Attempts>>,
     pub calls: CallMetrics,
@@ -53,6 +55,12 @@ impl<B: Backend> Context<B> {
     pub fn backend(&self) -> Option<Result<Arc<B>, Problem>> {
         let link = self.link.lock();
         Some(link.as_ref()?.as_ref().map(|link| link.backend.clone()).map_err(Clone::clone))
+    }
+
+    pub fn release_slot(&self, machine: &str) {
+        let key = |name: &str| key(&self.wakers.namespace, name);
+        let admitted = self.slots.release(machine, |name| self.machines.get(&key(name)).is_some());
+        admitted.iter().for_each(|name| self.wakers.machines.0.wake(key(name)));
     }
 
     /// Makes a call that only reads, and measures it.

@@ -19,6 +19,8 @@ pub enum ErrorKind {
     MissingReference,
     /// A stranger has a name that the VM needs.
     NameTaken,
+    /// Another VM has a static address that this one asks for.
+    AddressTaken,
     /// A stranger is proven to hold what the recorded intent names. Choose again.
     IntentLost,
     /// The backend refuses the request as it stands.
@@ -49,6 +51,29 @@ impl BackendError {
     }
 }
 
+/// Turns "it is not there" into `None`.
+pub fn unless_gone<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
+    match result {
+        Err(error) if error.kind == ErrorKind::Gone => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// For a detail whose absence must not hide the VM itself.
+pub fn best_effort<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
+    match result {
+        Err(error) if error.is_outage() => Err(error),
+        other => Ok(other.ok()),
+    }
+}
+
+/// For a spec that a backend finds it cannot use.
+impl From<Problem> for BackendError {
+    fn from(problem: Problem) -> Self {
+        Self::new(ErrorKind::Invalid, problem.message)
+    }
+}
+
 impl From<BackendError> for Problem {
     fn from(error: BackendError) -> Self {
         let reason = match error.kind {
@@ -58,6 +83,7 @@ impl From<BackendError> for Problem {
             ErrorKind::OutOfCapacity => Reason::OutOfCapacity,
             ErrorKind::MissingReference => Reason::BackendRefMissing,
             ErrorKind::NameTaken => Reason::VMNameConflict,
+            ErrorKind::AddressTaken => Reason::DuplicateAddress,
             ErrorKind::Invalid => Reason::ProvisionFailed,
         };
         Problem::new(reason, error.message)

@@ -10,12 +10,16 @@ mod image;
 mod machine;
 mod observed;
 mod provider;
+mod settings;
+mod storage_selector;
 mod sweep;
+pub mod tls;
 mod wiring;
 
 pub use access::Access;
 pub use backend::{Backend, Discovery, News, Notify, PowerAction, Subject};
-pub use error::{BackendError, ErrorKind};
-pub use guest::GuestData;
+pub use error::{BackendError, ErrorKind, best_effort, unless_gone};
+pub use guest::{GuestData, ignition_cd};
 pub use observed::{Guest, Hardware, Mark, Observation, ObservedDisk, ObservedNic, RunState, Vm};
+pub use storage_selector::{StorageFacts, StorageSelector};
 pub use wiring::serve;

@@ -6,13 +6,13 @@ use std::time::Duration;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::ConditionType::{ProviderReachable, Ready, WorkloadReady};
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_api::provider::{Provider, ProviderStatus, UNCLAIMED_LIMIT};
+use banlieue_api::provider::{FailureDomain, Provider, ProviderStatus, UNCLAIMED_LIMIT};
 use banlieue_runtime::{Error, Next, key};
 use kube::runtime::reflector::ObjectRef;
 use serde_json::json;
 
 use crate::context::{Context, Link};
-use crate::{Access, Backend, Discovery};
+use crate::{Access, Backend, Discovery, settings};
 
 /// For what no event announces, such as a new bridge.
 const REDISCOVER: Duration = Duration::from_secs(30);
@@ -50,7 +50,7 @@ pub async fn reconcile<B: Backend>(
         }
         _ if provider.is_paused() => {}
         _ => match discover(&context, &provider).await {
-            Ok(discovery) => publish(&context, &mut new, discovery),
+            Ok(discovery) => publish(&context, &provider, &mut new, discovery),
             // The failure domains stay as they were last seen.
             Err(problem) => {
                 new.conditions.deny(Ready, &problem);
@@ -120,8 +120,23 @@ fn relink<B: Backend>(
     result
 }
 
-fn publish<B: Backend>(context: &Context<B>, status: &mut ProviderStatus, discovery: Discovery) {
-    let Discovery { failure_domains, shortfalls, warnings, mut owners } = discovery;
+fn publish<B: Backend>(
+    context: &Context<B>,
+    provider: &Provider,
+    status: &mut ProviderStatus,
+    discovery: Discovery,
+) {
+    let Discovery { mut failure_domains, shortfalls, mut warnings, mut owners } = discovery;
+    warnings.extend(settings::warnings(provider, B::Machine::BACKEND));
+    for FailureDomain { name, attributes, .. } in &mut failure_domains {
+        let old = status.failure_domains.iter().find(|old| old.name == *name);
+        let old = old.and_then(|old| old.attributes.capacity.as_ref());
+        if let (Some(old), Some(new)) = (old, &mut attributes.capacity)
+            && old.is_close_to(new)
+        {
+            new.clone_from(old);
+        }
+    }
     status.failure_domains = failure_domains;
 
     let namespace = &context.wakers.namespace;

@@ -16,7 +16,6 @@ use parking_lot::Mutex;
 use crate::context::{CallMetrics, Context, Wakers};
 use crate::{Backend, image, machine, provider, sweep};
 
-const MACHINE_CONCURRENCY: u16 = 8;
 const IMAGE_CONCURRENCY: u16 = 2;
 /// Long enough for a creation. Each backend call has a shorter deadline of its own.
 const DEADLINE: Duration = Duration::from_secs(600);
@@ -38,7 +37,7 @@ async fn run<B: Backend>(role: Role, provider_name: &str) {
     let mut providers = Watch::<Provider>::named(role.served(), provider_name);
     let mut provider_classes = Watch::<ProviderClass>::new(role.cluster_api());
     let mut images = Watch::<VMImage>::new(role.cluster_api());
-    let machine_queue = Queue::new(&role, "machine", MACHINE_CONCURRENCY).with_deadline(DEADLINE);
+    let machine_queue = Queue::new(&role, "machine", B::WORKERS).with_deadline(DEADLINE);
     let provider_queue = Queue::new(&role, "provider", 1).with_deadline(DEADLINE);
     let image_queue = Queue::new(&role, "vmimage", IMAGE_CONCURRENCY).with_deadline(DEADLINE);
     let wakers = Arc::new(Wakers {
@@ -68,7 +67,11 @@ async fn run<B: Backend>(role: Role, provider_name: &str) {
         let wakers = wakers.clone();
         move |change| {
             let findings = |provider: &Provider| {
-                let status = provider.status.clone().unwrap_or_default();
+                let mut status = provider.status.clone().unwrap_or_default();
+                status
+                    .failure_domains
+                    .iter_mut()
+                    .for_each(|domain| domain.attributes.capacity = None);
                 (provider.uid(), provider.is_paused(), status.conditions, status.failure_domains)
             };
             if change.old.map(findings) != change.new.map(findings) {
@@ -93,6 +96,7 @@ async fn run<B: Backend>(role: Role, provider_name: &str) {
         access: Default::default(),
         link: Mutex::default(),
         sweep: Default::default(),
+        slots: Default::default(),
         power_attempts: Mutex::default(),
         calls: CallMetrics::register(&role),
         wakers,

@@ -41,6 +41,7 @@ operator:
 # Each entry is a ProviderClass's spec. The image and logging default to the above. null leaves one out.
 providerClasses:
   libvirt: {backend: libvirt}
+  proxmox: {backend: proxmox}
 
 crds:
   # Helm itself never upgrades CRDs, so a Job does it before each install and upgrade.

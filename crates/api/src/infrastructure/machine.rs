@@ -32,6 +32,7 @@ pub struct MachineSettings {
     #[schemars(range(min = 128, max = 4_194_304))]
     pub memory_mib: u32,
     /// How the VM boots.
+    #[serde(default)]
     pub firmware: Firmware,
     /// Gives the VM a TPM 2.0.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -1,6 +1,8 @@
 //! Provider.
 
 mod capabilities;
+mod capacity;
+mod proxmox;
 mod status;
 
 use kube::{CustomResource, ResourceExt};
@@ -8,6 +10,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::capabilities::*;
+pub use self::capacity::*;
+pub use self::proxmox::*;
 pub use self::status::*;
 use crate::common::{KeyRef, NameRef, is_default};
 use crate::names::{BACKENDS, annotation};
@@ -61,6 +65,13 @@ pub struct ProviderSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = 86_400))]
     pub shutdown_timeout_seconds: Option<u32>,
+    /// How many VMs are made, destroyed or switched at once in each failure domain. Unset means 4 on Proxmox, and 8 elsewhere.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 32))]
+    pub max_in_flight: Option<u32>,
+    /// Settings for a Proxmox VE cluster.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub proxmox: ProxmoxSettings,
     /// Settings for a libvirt host.
     #[serde(default, skip_serializing_if = "is_default")]
     pub libvirt: LibvirtSettings,

@@ -3,8 +3,10 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Capacity;
 use crate::common::{Architecture, Firmware, Labels};
 use crate::condition::Conditions;
+use crate::names::location;
 use crate::schema;
 
 /// The most VMs that `unclaimedVMs` lists.
@@ -43,6 +45,24 @@ pub struct FailureDomain {
     /// What can be used there.
     #[serde(default, skip_serializing_if = "crate::common::is_default")]
     pub attributes: Attributes,
+    /// Why it takes no new VMs for now.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unavailable: Option<Unavailable>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Unavailable {
+    Offline,
+    Maintenance,
+    PrivilegesMissing,
+}
+
+impl FailureDomain {
+    pub fn location(&self) -> Labels {
+        let mut location = self.attributes.raw.clone();
+        location.retain(|key, _| location::ALL.contains(&key.as_str()));
+        location
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -63,6 +83,9 @@ pub struct Attributes {
     /// The firmware that is installed there. None listed means any.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub firmware: Vec<Firmware>,
+    /// How much it holds, where the backend says. Use is republished when it has changed by 2% of the whole.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<Capacity>,
     /// Facts in the backend's own terms.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub raw: Labels,

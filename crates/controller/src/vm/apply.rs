@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use serde_json::{Map, Value, json};
 
 use super::user_data::{Text, deliver};
-use super::{Pass, Stop, build, resolve};
+use super::{Pass, Stop, build, left_out, resolve};
 
 impl Pass<'_> {
     /// Writes the finalizer, the id and the placement in one version-checked patch. Returns whether
@@ -79,9 +79,8 @@ impl Pass<'_> {
                 None
             }
         };
-        self.findings.not_applied.extend(build::left_out(spec, pin));
-
-        let wanted = kind.normalise(&wanted)?;
+        let (asked, wanted) = (&wanted, kind.normalise(&wanted)?);
+        self.findings.not_applied.extend(left_out::between(asked, &wanted, kind.backend()));
         let meta = build::metadata(
             &self.vm,
             pin,

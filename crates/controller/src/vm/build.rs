@@ -3,10 +3,10 @@
 use banlieue_api::blueprint::{Blueprint, Disk, Nic};
 use banlieue_api::class::ClassInterface;
 use banlieue_api::common::{Ipam, NameRef, StaticAddress};
-use banlieue_api::condition::{Problem, Reason};
+
 use banlieue_api::identity::shorten;
 use banlieue_api::infrastructure::machine::MachineSettings;
-use banlieue_api::names::{annotation, feature, label};
+use banlieue_api::names::{annotation, label};
 use banlieue_api::pin::{Pin, Traces};
 use banlieue_api::vm::{VirtualMachine, VirtualMachineSpec};
 use kube::api::ObjectMeta;
@@ -30,6 +30,8 @@ pub fn blueprint(
             size_gib: wanted.map_or(disk.size_gib, |wanted| wanted.size_gib),
             provisioning: disk.provisioning,
             storage: placement.storage.get(&disk.storage_class).cloned().unwrap_or_default(),
+            bus: disk.bus,
+            performance: disk.performance.clone(),
         }
     });
     let nics = class.network.interfaces.iter().map(|interface| {
@@ -43,6 +45,8 @@ pub fn blueprint(
                 .unwrap_or_default(),
             mac_address: None,
             mtu: interface.mtu,
+            model: interface.model,
+            trunks: interface.trunks.clone(),
             ipam: Ipam { pool: interface.ipam.pool.clone().filter(|_| fixed.is_none()), fixed },
         }
     });
@@ -63,7 +67,12 @@ pub fn blueprint(
     Blueprint {
         settings,
         backend_name,
+        location: placement.location.clone(),
+        folder: spec.folder.clone(),
         cpus: overrides.cpus.unwrap_or(class.hardware.cpus),
+        processor: class.hardware.processor.clone(),
+        features: class.features.clone(),
+        tags: spec.tags.clone(),
         image: placement.image.reference.clone(),
         installs: placement.image.installs,
         disks: disks.collect(),
@@ -134,20 +143,6 @@ pub fn metadata(
         }));
     }
     meta
-}
-
-/// What the VM asks for that no field of its machine carries.
-pub fn left_out(spec: &VirtualMachineSpec, pin: &Pin) -> Vec<Problem> {
-    let not_switched_on = [feature::HOT_ADD_CPU, feature::HOT_ADD_MEMORY, feature::GPU_PASSTHROUGH];
-    let features =
-        pin.class.spec.features.iter().filter(|name| not_switched_on.contains(&name.as_str()));
-    let features = features
-        .map(|name| format!("feature {name} chose the place, but is not switched on in the VM"));
-    let folder = spec
-        .folder
-        .as_ref()
-        .map(|_| format!("spec.folder means nothing on {}", pin.placement.backend));
-    features.chain(folder).map(|message| Problem::new(Reason::NotApplied, message)).collect()
 }
 
 #[cfg(test)]

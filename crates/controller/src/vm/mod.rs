@@ -3,6 +3,7 @@
 mod apply;
 mod build;
 mod delete;
+mod left_out;
 mod place;
 mod resolve;
 mod status;

@@ -12,6 +12,7 @@ use banlieue_api::pin::{Network, Pin, PinnedClass, Placement, Traces};
 use banlieue_api::provider::Provider;
 use banlieue_api::selector::Selector;
 use banlieue_api::vm::MigrationPolicy;
+use banlieue_runtime::key;
 use banlieue_scheduler::{Candidate, Estate, Ledger, Request, Site};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
@@ -78,8 +79,9 @@ impl Pass<'_> {
     }
 
     /// Follows a changed `classRef` and, until the VM exists, the Provider's targets. Notes whether
-    /// the place still fits. The VM never moves.
+    /// the place still fits. The VM is never moved from here.
     pub(super) fn revise(&mut self, mut pin: Pin, traces: &Traces) -> Pin {
+        self.follow_move(&mut pin.placement);
         let mut class = pin.class.clone();
         if class.name != self.vm.spec.class_ref.name {
             match resolve::references(self.context, &self.vm) {
@@ -110,6 +112,21 @@ impl Pass<'_> {
             self.findings.misplacement = None;
         }
         pin
+    }
+
+    /// A VM that the backend or a person has moved counts where it is.
+    fn follow_move(&self, placement: &mut Placement) {
+        let seen = self
+            .findings
+            .machine
+            .as_ref()
+            .and_then(|machine| machine.status.failure_domain.as_ref());
+        let Some(seen) = seen.filter(|seen| **seen != placement.failure_domain) else { return };
+        let provider = self.context.providers.get(&key(&self.namespace, &placement.provider));
+        let mut domains = provider.iter().flat_map(|provider| provider.failure_domains());
+        if let Some(domain) = domains.find(|domain| domain.name == *seen) {
+            (placement.failure_domain, placement.location) = (seen.clone(), domain.location());
+        }
     }
 
     /// The placement as it would be resolved now, or `None` if that cannot be told.
@@ -183,6 +200,7 @@ fn placement(request: &Request<'_>, Candidate { site, domain }: Candidate<'_>) -
         provider_class,
         backend: site.backend.into(),
         failure_domain: domain.name.clone(),
+        location: domain.location(),
         scheduled_at: now(),
         image: Image {
             reference: reference.or(source).unwrap_or_default(),

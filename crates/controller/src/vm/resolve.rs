@@ -47,6 +47,20 @@ pub fn check_overrides(spec: &VirtualMachineSpec, class: &VMClassSpec) -> Result
     let class_name = &spec.class_ref.name;
     let invalid = |message| Err(Problem::new(Reason::InvalidOverride, message));
     let (disks, interfaces) = (&class.hardware.disks, &class.network.interfaces);
+    let processor = &class.hardware.processor;
+    match (spec.hardware_override.cpus, processor.max_cpus, processor.sockets) {
+        (Some(cpus), Some(most), _) if cpus > most => {
+            return invalid(format!(
+                "hardwareOverride gives {cpus} CPUs, above the maxCPUs of {most} in VMClass {class_name}"
+            ));
+        }
+        (Some(cpus), None, Some(sockets)) if !cpus.is_multiple_of(sockets) => {
+            return invalid(format!(
+                "hardwareOverride gives {cpus} CPUs, which the {sockets} sockets of VMClass {class_name} do not divide"
+            ));
+        }
+        _ => {}
+    }
     for wanted in &spec.hardware_override.disk_overrides {
         let name = &wanted.name;
         let Some(disk) = disks.iter().find(|disk| disk.name == *name) else {

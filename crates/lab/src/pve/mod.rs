@@ -11,6 +11,7 @@ mod config;
 mod controls;
 mod failure;
 mod faults;
+mod manual;
 mod multipart;
 mod property;
 mod routes;
@@ -36,6 +37,7 @@ use serde_json::Value;
 
 use self::call::{Call, Cluster};
 pub use self::faults::Hold;
+pub use self::manual::least_privileges;
 pub use self::schema::checks_schemas;
 use self::state::State;
 use crate::PATIENCE;

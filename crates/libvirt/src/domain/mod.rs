@@ -4,8 +4,8 @@ pub mod mark;
 mod read;
 mod write;
 
+use banlieue_api::device::Bus;
 use banlieue_api::identity::Identity;
-use banlieue_api::infrastructure::libvirt::Bus;
 
 pub use self::read::Definition;
 pub use self::write::{Layout, domain_xml};

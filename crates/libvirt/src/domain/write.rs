@@ -2,8 +2,9 @@
 
 use banlieue_api::blueprint::Blueprint;
 use banlieue_api::common::{Architecture, Firmware, OsFamily};
+use banlieue_api::device::Bus;
 use banlieue_api::identity::shorten;
-use banlieue_api::infrastructure::libvirt::{Bus, LibvirtMachineSpec};
+use banlieue_api::infrastructure::libvirt::LibvirtMachineSpec;
 use banlieue_provider::Mark;
 
 use super::{AGENT_CHANNEL, DEFAULT_NIC_MODEL, bus_name, mark};

@@ -114,9 +114,3 @@ fn unreachable(message: String) -> BackendError {
 fn denied(message: String) -> BackendError {
     BackendError::new(ErrorKind::Denied, message)
 }
-
-/// A key or certificate as text, however its editor saved it.
-fn pem_text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).replace('\u{feff}', "").replace("\r\n", "\n").trim().to_owned()
-        + "\n"
-}

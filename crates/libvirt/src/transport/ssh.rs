@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use banlieue_api::condition::Problem;
+use banlieue_provider::tls::pem_text;
 use banlieue_provider::{Access, BackendError};
 use russh::client::{Config, Handle, Handler};
 use russh::keys::{
@@ -13,7 +14,7 @@ use tokio::net::TcpStream;
 
 use super::endpoint::Peer;
 use super::known_hosts::HostKeys;
-use super::{SYSTEM_SOCKETS, Stream, denied, pem_text, unreachable};
+use super::{SYSTEM_SOCKETS, Stream, denied, unreachable};
 
 const PRIVATE_KEY: &str = "sshPrivateKey";
 const KNOWN_HOSTS: &str = "knownHosts";

@@ -78,6 +78,22 @@ impl GuestData {
     }
 }
 
+/// The CD that Ignition and Afterburn read on their platform `proxmoxve`, where nothing else is open
+/// to an API token. They want this label in lower case, and all four files.
+pub fn ignition_cd(
+    identity: &Identity,
+    blueprint: &Blueprint,
+    config: &String,
+) -> Result<Vec<u8>, Problem> {
+    let files = [
+        ("user-data", config),
+        ("meta-data", &nocloud::meta_data(identity, blueprint).to_string()),
+        ("network-config", &json!({"version": 1, "config": []}).to_string()),
+        ("vendor-data", &"{}".into()),
+    ];
+    cd::write("cidata", &files)
+}
+
 /// The text is UTF-8 by now, whatever it was saved as.
 fn declare_utf8(xml: String) -> String {
     match xml.strip_prefix("<?xml ").and_then(|rest| rest.split_once("?>")) {

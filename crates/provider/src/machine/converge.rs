@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use banlieue_api::blueprint::Machine;
+use banlieue_api::condition::ConditionType::Ready;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::annotation;
 use banlieue_api::user_data;
@@ -14,12 +15,12 @@ use serde_json::json;
 
 use super::ownership::Sighting;
 use super::power::PowerStep;
+use super::slots::Urgency;
 use super::{Outcome, Pass, Reach};
 use crate::{Backend, ErrorKind, GuestData, PowerAction, RunState};
 
 /// Enough to create, start and suspend a VM, and see the result.
 const STEPS_PER_PASS: usize = 5;
-const DEFAULT_SHUTDOWN_TIMEOUT_SECONDS: u32 = 120;
 pub(super) const TASK_POLL: Duration = Duration::from_secs(2);
 
 impl<B: Backend> Pass<'_, B> {
@@ -48,6 +49,9 @@ impl<B: Backend> Pass<'_, B> {
                     return blocked(missing(&provider_id));
                 }
                 (_, None) if self.vm().is_none_or(|vm| !vm.mark.finished) => {
+                    if let Some(waiting) = self.await_slot(&reach, Urgency::InTurn) {
+                        return Ok(waiting);
+                    }
                     self.create(&reach).await?
                 }
                 (_, provider_id) => {
@@ -71,7 +75,8 @@ impl<B: Backend> Pass<'_, B> {
         self.check_supported()?;
         let guest =
             GuestData::new(&self.identity, &self.blueprint, self.read_user_data(reach).await?)?;
-        if self.machine.report().0.conditions.is_empty() {
+        let ready = self.machine.report().0.conditions.get(Ready).cloned();
+        if ready.is_none_or(|ready| ready.reason == Reason::Pending.as_str()) {
             self.report(Some(&Problem::new(Reason::Provisioning, "the VM is being made"))).await?;
         }
         let subject = self.subject(reach);
@@ -161,17 +166,21 @@ impl<B: Backend> Pass<'_, B> {
     /// Takes one step, or says how the pass ends.
     async fn step_power(&self, reach: &Reach<B>) -> Result<Option<Outcome>, Error> {
         let Some(vm) = self.vm() else { return Ok(None) };
-        let seconds = reach
-            .provider
-            .spec
-            .shutdown_timeout_seconds
-            .unwrap_or(DEFAULT_SHUTDOWN_TIMEOUT_SECONDS);
+        let subject = self.subject(reach);
         let step = {
             let (mut all, now) = (self.context.power_attempts.lock(), Instant::now());
-            let mut attempts = all.remove(&self.identity.id).unwrap_or_default();
+            let mut attempts = all.get(&self.identity.id).copied().unwrap_or_default();
             let desired = self.blueprint.settings.desired_power_state;
-            let step = attempts.next(desired, &vm.state, Duration::from_secs(seconds.into()), now);
-            if !attempts.is_idle(now) {
+            let step = attempts.next(desired, &vm.state, subject.shutdown_timeout(), now);
+            // A step that is not taken must not count towards the guest's time.
+            if matches!(step, PowerStep::Act(_))
+                && let Some(waiting) = self.await_slot(reach, Urgency::First)
+            {
+                return Ok(Some(waiting));
+            }
+            if attempts.is_idle(now) {
+                all.remove(&self.identity.id);
+            } else {
                 all.insert(self.identity.id.clone(), attempts);
             }
             step
@@ -195,7 +204,11 @@ impl<B: Backend> Pass<'_, B> {
                 "the guest had crashed or did not shut down in time, so its power was cut",
             ),
         };
-        match self.context.change(call, &self.identity, reach.backend.power(vm, action)).await {
+        match self
+            .context
+            .change(call, &self.identity, reach.backend.power(&subject, vm, action))
+            .await
+        {
             Ok(()) => self.context.role.events.normal(&self.machine, reason, note).await,
             // The state changed under the action, or the guest refused: the next look tells which.
             Err(error)

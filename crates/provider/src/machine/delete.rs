@@ -10,6 +10,7 @@ use kube::ResourceExt;
 
 use super::converge::TASK_POLL;
 use super::ownership::Sighting;
+use super::slots::Urgency;
 use super::{Outcome, Pass};
 use crate::Backend;
 
@@ -37,6 +38,8 @@ impl<B: Backend> Pass<'_, B> {
             Err(outcome) => return Ok(outcome),
         };
 
+        // We make no file of an unfinished VM without its mark.
+        let may_have_files = traces.provider_id.is_some() || B::SWEEPS_UNFINISHED;
         let mut destroyed = false;
         loop {
             match self.look(&reach).await? {
@@ -46,8 +49,7 @@ impl<B: Backend> Pass<'_, B> {
                 Sighting::Ambiguous(problem) => {
                     return Ok(Outcome::Waiting(problem, Next::OnChange));
                 }
-                // A VM that was never finished had no files without its mark.
-                Sighting::Absent { .. } if destroyed || traces.provider_id.is_none() => {
+                Sighting::Absent { .. } if destroyed || !may_have_files => {
                     return self.release().await;
                 }
                 Sighting::Ours(_) if destroyed => {
@@ -55,6 +57,9 @@ impl<B: Backend> Pass<'_, B> {
                     return Ok(Outcome::Waiting(problem, Next::After(TASK_POLL)));
                 }
                 Sighting::Ours(_) | Sighting::Absent { .. } => {}
+            }
+            if let Some(waiting) = self.await_slot(&reach, Urgency::InTurn) {
+                return Ok(waiting);
             }
             let subject = self.subject(&reach);
             self.context

@@ -8,9 +8,11 @@ mod differences;
 pub mod fixtures;
 mod ownership;
 pub mod power;
+pub mod slots;
 mod status;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use banlieue_api::blueprint::{Blueprint, Machine};
 use banlieue_api::condition::{Problem, Reason};
@@ -24,8 +26,21 @@ use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use self::ownership::Sighting;
+use self::slots::Urgency;
 use crate::context::Context;
 use crate::{Backend, Subject, Vm};
+
+/// A slot that comes free ends the wait sooner.
+const SLOT_RECHECK: Duration = Duration::from_secs(120);
+
+/// Gives up a machine's slot however its pass ends.
+struct SlotGuard<'a, B: Backend>(&'a Context<B>, String);
+
+impl<B: Backend> Drop for SlotGuard<'_, B> {
+    fn drop(&mut self) {
+        self.0.release_slot(&self.1);
+    }
+}
 
 /// One pass over one machine. `machine` is replaced by the result of each write.
 struct Pass<'a, B: Backend> {
@@ -55,6 +70,7 @@ pub async fn reconcile<B: Backend>(
     machine: Arc<B::Machine>,
     context: Arc<Context<B>>,
 ) -> Result<Next, Error> {
+    let slot = SlotGuard(&context, machine.name_any());
     let deleting = is_deleting(&*machine);
     let Some(identity) = Identity::of(&*machine) else {
         if deleting {
@@ -90,6 +106,7 @@ pub async fn reconcile<B: Backend>(
         Err(error) if error.is_stale() => return Err(error),
         Err(error) => (Some(error.problem()), Err(error)),
     };
+    drop(slot);
     pass.report(problem.as_ref()).await?;
     next
 }
@@ -169,6 +186,17 @@ impl<B: Backend> Pass<'_, B> {
             Sighting::InFlight(_) | Sighting::Ambiguous(_) => None,
         };
         Ok(sighting)
+    }
+
+    /// How to end the pass, if it may not change anything yet.
+    fn await_slot(&self, reach: &Reach<B>, urgency: Urgency) -> Option<Outcome> {
+        let place = self.blueprint.location.values().cloned().collect::<Vec<_>>().join("/");
+        let limit = self.subject(reach).in_flight_limit();
+        if self.context.slots.take(&place, &self.identity.name, limit, urgency) {
+            return None;
+        }
+        let message = format!("waiting its turn; the Provider's maxInFlight is {limit}");
+        Some(Outcome::Waiting(Problem::new(Reason::Pending, message), Next::After(SLOT_RECHECK)))
     }
 
     fn vm(&self) -> Option<&Vm<B>> {

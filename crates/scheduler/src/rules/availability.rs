@@ -1,7 +1,8 @@
-//! Whether a Provider takes new VMs at all.
+//! Whether a failure domain takes new VMs at all.
 
 use banlieue_api::condition::{ConditionType, Reason, Status};
 use banlieue_api::names::label;
+use banlieue_api::provider::Unavailable;
 
 use super::{Verdict, require};
 use crate::Candidate;
@@ -22,5 +23,13 @@ pub fn check(place: Candidate<'_>) -> Verdict {
     let unreachable = provider.status.as_ref().is_some_and(|status| {
         status.conditions.is(ConditionType::ProviderReachable, Status::False)
     });
-    require(!unreachable, Reason::ProviderNotAlive, || "are unreachable".into())
+    require(!unreachable, Reason::ProviderNotAlive, || "are unreachable".into())?;
+    match place.domain.unavailable {
+        None => Ok(()),
+        Some(Unavailable::Offline) => Err((Reason::ProviderNotAlive, "are offline".into())),
+        Some(Unavailable::Maintenance) => closed(true, "are in maintenance"),
+        Some(Unavailable::PrivilegesMissing) => {
+            closed(true, "have a Provider that lacks privileges")
+        }
+    }
 }

@@ -146,6 +146,7 @@ spec:
                 nullable: true
                 type: string
               firmware:
+                default: efi
                 description: How the VM boots.
                 enum:
                 - bios
@@ -397,7 +398,6 @@ spec:
             - bootSource
             - disks
             - domainName
-            - firmware
             - memoryMiB
             - network
             - pool

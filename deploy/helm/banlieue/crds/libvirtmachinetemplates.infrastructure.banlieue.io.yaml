@@ -130,6 +130,7 @@ spec:
                         nullable: true
                         type: string
                       firmware:
+                        default: efi
                         description: How the VM boots.
                         enum:
                         - bios
@@ -381,7 +382,6 @@ spec:
                     - bootSource
                     - disks
                     - domainName
-                    - firmware
                     - memoryMiB
                     - network
                     - pool

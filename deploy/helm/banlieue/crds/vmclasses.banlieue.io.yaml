@@ -59,8 +59,16 @@ spec:
               hardware:
                 description: CPUs, memory and disks.
                 properties:
+                  cpuModel:
+                    description: The CPU model in the backend's terms, such as `host` or `x86-64-v3`.
+                    maxLength: 63
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a CPU model's name, such as host or x86-64-v3
+                      rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
                   cpus:
-                    description: The number of virtual CPUs.
+                    description: The number of virtual CPUs, over all sockets.
                     format: int32
                     maximum: 256.0
                     minimum: 1.0
@@ -69,6 +77,15 @@ spec:
                     description: The disks, in order. The first holds the image and the rest start empty.
                     items:
                       properties:
+                        bus:
+                          description: The bus. By default, one that the guest's family has drivers for.
+                          enum:
+                          - virtio
+                          - scsi
+                          - sata
+                          - null
+                          nullable: true
+                          type: string
                         name:
                           description: The disk's name within the VM.
                           maxLength: 63
@@ -76,6 +93,77 @@ spec:
                           x-kubernetes-validations:
                           - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
                             rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                        performance:
+                          description: Caching, discard and limits.
+                          properties:
+                            aio:
+                              description: How the host does the disk's I/O. By default, as the backend chooses.
+                              enum:
+                              - native
+                              - threads
+                              - io_uring
+                              - null
+                              nullable: true
+                              type: string
+                            cache:
+                              description: How the host caches the disk. By default, as the backend chooses.
+                              enum:
+                              - none
+                              - writethrough
+                              - writeback
+                              - directsync
+                              - unsafe
+                              - null
+                              nullable: true
+                              type: string
+                            discard:
+                              description: >-
+                                Whether space that the guest frees goes back to the storage. By default, where
+                                the storage is thin.
+                              nullable: true
+                              type: boolean
+                            iothread:
+                              description: Whether the disk has an I/O thread of its own. By default, where its bus allows.
+                              nullable: true
+                              type: boolean
+                            readIOPS:
+                              description: The most reads a second.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                            readMiBps:
+                              description: The most MiB read a second.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                            ssd:
+                              description: >-
+                                Whether the guest sees an SSD. By default, where the storage is thin and the
+                                bus allows.
+                              nullable: true
+                              type: boolean
+                            writeIOPS:
+                              description: The most writes a second.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                            writeMiBps:
+                              description: The most MiB written a second.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                          type: object
+                          x-kubernetes-validations:
+                          - message: aio native needs cache none or directsync
+                            rule: "!has(self.aio) || self.aio != 'native' || !has(self.cache) || self.cache in ['none', 'directsync']"
                         provisioning:
                           default: thin
                           description: Whether space is taken up front. A hint, followed where the storage allows.
@@ -106,17 +194,36 @@ spec:
                     x-kubernetes-validations:
                     - message: two entries have the same name; give each its own
                       rule: self.all(a, self.exists_one(b, a.name == b.name))
+                  maxCPUs:
+                    description: How many CPUs the VM can grow to while it runs.
+                    format: int32
+                    maximum: 256.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
                   memoryMiB:
                     description: Memory in MiB.
                     format: int32
                     maximum: 4194304.0
                     minimum: 128.0
                     type: integer
+                  sockets:
+                    description: How many sockets the CPUs are spread over. Unset means 1.
+                    format: int32
+                    maximum: 64.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
                 required:
                 - cpus
                 - disks
                 - memoryMiB
                 type: object
+                x-kubernetes-validations:
+                - message: maxCPUs must not be below cpus
+                  rule: "!has(self.maxCPUs) || self.maxCPUs >= self.cpus"
+                - message: sockets must divide cpus, or maxCPUs if that is set
+                  rule: "!has(self.sockets) || (has(self.maxCPUs) ? self.maxCPUs : self.cpus) % self.sockets == 0"
               network:
                 description: The network interfaces.
                 properties:
@@ -205,6 +312,17 @@ spec:
                           x-kubernetes-validations:
                           - message: set static or pool, not both
                             rule: "!has(self.static) || !has(self.pool)"
+                        model:
+                          description: The device model. By default, one that the guest's family has drivers for.
+                          enum:
+                          - virtio
+                          - e1000
+                          - e1000e
+                          - rtl8139
+                          - vmxnet3
+                          - null
+                          nullable: true
+                          type: string
                         mtu:
                           description: The MTU, if not the network's own.
                           format: int32
@@ -224,6 +342,15 @@ spec:
                           maxLength: 253
                           minLength: 1
                           type: string
+                        trunks:
+                          description: The VLANs that pass to the guest with their tags.
+                          items:
+                            format: int32
+                            maximum: 4094.0
+                            minimum: 1.0
+                            type: integer
+                          maxItems: 256
+                          type: array
                       required:
                       - ipam
                       - name

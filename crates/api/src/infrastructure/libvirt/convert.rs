@@ -4,7 +4,10 @@ use super::*;
 use crate::blueprint::{Blueprint, Disk, Machine, Nic};
 use crate::common::{OsFamily, Target};
 use crate::condition::{Problem, Reason};
+use crate::device::{NicModel, Processor};
 use crate::identity::shorten;
+use crate::infrastructure::{bad_target, only_entry};
+use crate::names::feature;
 
 /// The pool that a storage class's target names.
 pub fn pool_of(target: &Target) -> Result<&str, Problem> {
@@ -12,18 +15,6 @@ pub fn pool_of(target: &Target) -> Result<&str, Problem> {
         Some(("pool", name)) => Ok(name),
         _ => Err(bad_target(target, "{pool: NAME}")),
     }
-}
-
-fn only_entry(target: &Target) -> Option<(&str, &str)> {
-    let (key, value) = target.first_key_value().filter(|_| target.len() == 1)?;
-    Some((key, value))
-}
-
-fn bad_target(target: &Target, expected: &str) -> Problem {
-    Problem::new(
-        Reason::CapabilitiesIncomplete,
-        format!("the target {target:?} should be {expected}"),
-    )
 }
 
 impl NetworkKind {
@@ -75,7 +66,7 @@ impl Machine for LibvirtMachine {
             Ok(LibvirtDisk {
                 name: disk.name.clone(),
                 size_gib: disk.size_gib,
-                bus: if is_windows { Bus::Sata } else { Bus::Virtio },
+                bus: disk.bus.unwrap_or(if is_windows { Bus::Sata } else { Bus::Virtio }),
                 pool: Some(pool_of(&disk.storage)?).filter(|own| *own != pool).map(Into::into),
                 provisioning: disk.provisioning,
             })
@@ -86,7 +77,10 @@ impl Machine for LibvirtMachine {
                 source: NetworkSource::from_target(&nic.network)?,
                 ipam: nic.ipam.clone(),
                 mac_address: nic.mac_address.clone(),
-                model: is_windows.then(|| "e1000e".into()),
+                model: nic
+                    .model
+                    .or(is_windows.then_some(NicModel::E1000e))
+                    .map(|model| model.to_string()),
                 mtu: nic.mtu,
             })
         });
@@ -112,6 +106,8 @@ impl Machine for LibvirtMachine {
             size_gib: disk.size_gib,
             provisioning: disk.provisioning,
             storage: Target::from([("pool".into(), spec.pool_for(disk).into())]),
+            bus: Some(disk.bus),
+            performance: Default::default(),
         });
         let nics = spec.network.iter().map(|nic| Nic {
             name: nic.name.clone(),
@@ -119,11 +115,19 @@ impl Machine for LibvirtMachine {
             mac_address: nic.mac_address.clone(),
             mtu: nic.mtu,
             ipam: nic.ipam.clone(),
+            model: serde_json::from_value(nic.model.clone().into()).unwrap_or_default(),
+            trunks: Vec::new(),
         });
         Blueprint {
             settings: spec.settings.clone(),
             backend_name: spec.domain_name.clone(),
+            location: Default::default(),
+            folder: None,
             cpus: spec.vcpus,
+            processor: Processor { sockets: Some(1), ..Processor::default() },
+            // The guest has the host's CPU model, so it can nest wherever the host allows.
+            features: vec![feature::NESTED_VIRTUALIZATION.into()],
+            tags: Vec::new(),
             image: spec.boot_source.volume.clone(),
             installs: spec.boot_source.kind == BootKind::InstallMedia,
             disks: disks.collect(),

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 pub use self::convert::pool_of;
 use super::machine::{MachineSettings, MachineStatus, Template};
 use crate::common::{Ipam, Provisioning};
+use crate::device::Bus;
 use crate::schema;
 
 /// The domain that is wanted.
@@ -98,15 +99,6 @@ pub struct LibvirtDisk {
     /// Anything but `thin` reserves the space at once. An overlay is always thin.
     #[serde(default)]
     pub provisioning: Provisioning,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Bus {
-    #[default]
-    Virtio,
-    Scsi,
-    Sata,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,4 +1,4 @@
-//! `make bench`: from `kubectl apply` to Ready, beside `virsh` taking the same steps.
+//! From `kubectl apply` to Ready, beside `virsh` taking the same steps.
 
 use std::fs;
 use std::path::PathBuf;

@@ -1,0 +1,86 @@
+//! How much a failure domain holds.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::schema;
+
+/// A change in use of less than one part in this many is not published.
+const PRECISION: u32 = 50;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Capacity {
+    /// The logical CPUs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<u32>,
+    /// The memory in MiB.
+    #[serde(default, rename = "memoryMiB", skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u32>,
+    /// The memory that is not given to other people's running guests. This Provider's own VMs are not taken off.
+    #[serde(default, rename = "memoryAvailableMiB", skip_serializing_if = "Option::is_none")]
+    pub memory_available_mib: Option<u32>,
+    /// The virtual CPUs of other people's running guests.
+    #[serde(default, rename = "otherCPUs", skip_serializing_if = "Option::is_none")]
+    pub other_cpus: Option<u32>,
+    /// How many of those guests there are.
+    #[serde(default, rename = "otherVMs", skip_serializing_if = "Option::is_none")]
+    pub other_vms: Option<u32>,
+    /// The space behind each storage class.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), transform = schema::keyed_by(&["storageClass"]))]
+    pub storage: Vec<StorageCapacity>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StorageCapacity {
+    /// The storage class.
+    #[schemars(length(max = 253))]
+    pub storage_class: String,
+    /// The size in GiB.
+    #[serde(rename = "totalGiB")]
+    pub total_gib: u32,
+    /// What is free of it.
+    #[serde(rename = "freeGiB")]
+    pub free_gib: u32,
+    /// Whether other failure domains use the same space.
+    #[serde(default, skip_serializing_if = "crate::common::is_default")]
+    pub shared: bool,
+}
+
+impl Capacity {
+    /// Whether `newer` differs too little to be worth a write.
+    pub fn is_close_to(&self, newer: &Self) -> bool {
+        let near = |old: Option<u32>, new: Option<u32>, whole: Option<u32>| match (old, new) {
+            (Some(old), Some(new)) => old.abs_diff(new) <= whole.unwrap_or(0) / PRECISION,
+            _ => old == new,
+        };
+        let same_storage = |(old, new): (&StorageCapacity, &StorageCapacity)| {
+            (&old.storage_class, old.shared) == (&new.storage_class, new.shared)
+                && near(Some(old.total_gib), Some(new.total_gib), Some(new.total_gib))
+                && near(Some(old.free_gib), Some(new.free_gib), Some(new.total_gib))
+        };
+        (self.cpus, self.memory_mib) == (newer.cpus, newer.memory_mib)
+            && near(self.memory_available_mib, newer.memory_available_mib, newer.memory_mib)
+            && near(self.other_cpus, newer.other_cpus, newer.cpus)
+            && self.storage.len() == newer.storage.len()
+            && self.storage.iter().zip(&newer.storage).all(same_storage)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guests_that_write_do_not_cause_a_status_write_each_time() {
+        let with_free = |free_gib| Capacity {
+            storage: vec![StorageCapacity { total_gib: 1000, free_gib, ..Default::default() }],
+            ..Capacity::default()
+        };
+        assert!(with_free(500).is_close_to(&with_free(480)));
+        assert!(!with_free(500).is_close_to(&with_free(479)));
+        assert!(!with_free(500).is_close_to(&Capacity { cpus: Some(8), ..with_free(500) }));
+    }
+}

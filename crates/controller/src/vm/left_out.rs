@@ -1,0 +1,42 @@
+//! What a VM asks for and its backend's machine kind cannot carry. Pure.
+
+use banlieue_api::blueprint::Blueprint;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::device::DiskPerformance;
+use banlieue_api::names::feature;
+
+/// `kept` is `wanted` as it reads back from a machine.
+pub fn between(wanted: &Blueprint, kept: &Blueprint, backend: &str) -> Option<Problem> {
+    fn lost<T: PartialEq>(wanted: &Option<T>, kept: &Option<T>) -> bool {
+        wanted.is_some() && wanted != kept
+    }
+    let mut fields = Vec::new();
+    let mut note = |is_lost: bool, field: &str| fields.extend(is_lost.then(|| field.to_owned()));
+    let (asked, given) = (&wanted.processor, &kept.processor);
+    note(lost(&wanted.folder, &kept.folder), "spec.folder");
+    note(wanted.tags != kept.tags, "spec.tags");
+    note(lost(&asked.sockets, &given.sockets), "sockets");
+    note(lost(&asked.cpu_model, &given.cpu_model), "cpuModel");
+    note(lost(&asked.max_cpus, &given.max_cpus), "maxCPUs");
+    for name in wanted.features.iter().filter(|name| feature::SWITCHED_ON.contains(&name.as_str()))
+    {
+        let needs_ceiling = name == feature::HOT_ADD_CPU && asked.max_cpus.is_none();
+        let remark = if needs_ceiling { " with no maxCPUs" } else { "" };
+        note(!kept.has_feature(name), &format!("feature {name}{remark}"));
+    }
+    for (disk, kept) in wanted.disks.iter().zip(&kept.disks) {
+        let is_tuned = disk.performance != DiskPerformance::default();
+        note(lost(&disk.bus, &kept.bus), &format!("bus of disk {}", disk.name));
+        note(
+            is_tuned && disk.performance != kept.performance,
+            &format!("performance of disk {}", disk.name),
+        );
+    }
+    for (nic, kept) in wanted.nics.iter().zip(&kept.nics) {
+        note(lost(&nic.model, &kept.model), &format!("model of interface {}", nic.name));
+        note(lost(&nic.mtu, &kept.mtu), &format!("mtu of interface {}", nic.name));
+        note(nic.trunks != kept.trunks, &format!("trunks of interface {}", nic.name));
+    }
+    let message = format!("these have no effect on {backend}: {}", fields.join(", "));
+    (!fields.is_empty()).then(|| Problem::new(Reason::NotApplied, message))
+}

@@ -1,0 +1,28 @@
+//! Which of a Provider's settings mean nothing to its backend. Pure.
+
+use banlieue_api::provider::{LibvirtSettings, Provider, ProxmoxSettings};
+
+/// One sentence for each setting that is unused or unsafe.
+pub fn warnings(provider: &Provider, backend: &str) -> Vec<String> {
+    let (spec, declared) = (&provider.spec, &provider.spec.capabilities);
+    let has_zones = declared.storage_classes.iter().any(|class| !class.per_zone.is_empty())
+        || declared
+            .network_classes
+            .iter()
+            .any(|class| !class.mapping.per_zone.is_empty() || !class.per_zone_subnet.is_empty());
+    let skips_checks = spec.connection.insecure_skip_tls_verify;
+    let owned = [
+        ("spec.libvirt", "libvirt", spec.libvirt != LibvirtSettings::default()),
+        ("spec.proxmox", "proxmox", spec.proxmox != ProxmoxSettings::default()),
+        ("useContentLibrary", "vsphere", spec.use_content_library),
+        ("failureDomainNameOverrides", "vsphere", !spec.failure_domain_name_overrides.is_empty()),
+        ("perZone", "vsphere", has_zones),
+    ];
+    let unused = owned.into_iter().filter(|(_, owner, is_set)| *is_set && *owner != backend);
+    let unused = unused.map(|(field, ..)| format!("{field} has no effect on {backend}"));
+    let insecure = skips_checks.then(|| match spec.connection.endpoint.starts_with("https:") {
+        true => "insecureSkipTLSVerify is set, so anyone on the path can take the credentials; use caBundle".into(),
+        false => "insecureSkipTLSVerify has no effect on this endpoint".into(),
+    });
+    insecure.into_iter().chain(unused).collect()
+}

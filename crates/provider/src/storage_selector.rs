@@ -1,0 +1,124 @@
+//! Picks storage by a CEL expression.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use cel::{Context, Program, Value};
+
+use crate::{BackendError, ErrorKind};
+
+/// The parser and the interpreter recurse, on a stack that they share with the caller.
+const MOST_OPERATORS: usize = 64;
+const DEEPEST: usize = 8;
+
+/// What an expression can ask about one storage.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StorageFacts {
+    pub name: String,
+    pub kind: String,
+    pub shared: bool,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+impl StorageFacts {
+    pub fn total_gib(&self) -> u32 {
+        u32::try_from(self.total_bytes >> 30).unwrap_or(u32::MAX).min(i32::MAX as u32)
+    }
+
+    pub fn free_gib(&self) -> u32 {
+        u32::try_from(self.free_bytes >> 30).unwrap_or(u32::MAX).min(i32::MAX as u32)
+    }
+}
+
+pub struct StorageSelector<'a> {
+    text: &'a str,
+    program: Program,
+}
+
+impl<'a> StorageSelector<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, BackendError> {
+        if is_too_complex(text) {
+            return Err(invalid(text, "it is too long or too deeply nested"));
+        }
+        let program = catch_unwind(|| Program::compile(text))
+            .map_err(|_| invalid(text, "it is not CEL"))?
+            .map_err(|errors| {
+                invalid(text, errors.to_string().lines().next().unwrap_or_default())
+            })?;
+        Ok(Self { text, program })
+    }
+
+    pub fn matches(&self, storage: &StorageFacts) -> Result<bool, BackendError> {
+        let mut context = Context::default();
+        context.add_variable_from_value("name", storage.name.as_str());
+        context.add_variable_from_value("type", storage.kind.as_str());
+        context.add_variable_from_value("shared", storage.shared);
+        context.add_variable_from_value("freeGiB", i64::from(storage.free_gib()));
+        context.add_variable_from_value("totalGiB", i64::from(storage.total_gib()));
+        match catch_unwind(AssertUnwindSafe(|| self.program.execute(&context))) {
+            Ok(Ok(Value::Bool(holds))) => Ok(holds),
+            Ok(Err(error)) => Err(invalid(self.text, &error.to_string())),
+            _ => Err(invalid(self.text, "it does not give true or false")),
+        }
+    }
+}
+
+fn is_too_complex(text: &str) -> bool {
+    let depths = text.bytes().scan(0_usize, |depth, byte| {
+        match byte {
+            b'(' | b'[' | b'{' => *depth += 1,
+            b')' | b']' | b'}' => *depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        Some(*depth)
+    });
+    let operators = text.bytes().filter(|byte| b"!-+*/%?.<>=([{".contains(byte)).count();
+    depths.max() > Some(DEEPEST) || operators > MOST_OPERATORS
+}
+
+fn invalid(text: &str, cause: &str) -> BackendError {
+    let message = format!(
+        "the selector `{text}` cannot be used: {cause}; write CEL over name, type, shared, freeGiB and \
+         totalGiB, such as type == 'rbd' && freeGiB > 100"
+    );
+    BackendError::new(ErrorKind::Invalid, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn judge(text: &str) -> Result<bool, BackendError> {
+        let (name, kind) = ("local-lvm".into(), "lvmthin".into());
+        let storage = StorageFacts { name, kind, free_bytes: 50 << 30, ..Default::default() };
+        StorageSelector::parse(text)?.matches(&storage)
+    }
+
+    #[test]
+    fn names_types_tiers_and_space_can_be_asked_for() {
+        let cases = [
+            (r#"name == "local-lvm""#, true),
+            ("name.matches('^local.*') && !shared", true),
+            ("type in ['rbd', 'nfs'] || freeGiB > 50", false),
+            ("type == 'lvmthin' && freeGiB >= 50 && totalGiB == 0", true),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(judge(text), Ok(expected), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_bad_expression_is_quoted_and_nothing_overflows() {
+        let deep = [
+            "(".repeat(500),
+            "1+".repeat(500) + "1",
+            "1+".repeat(64) + "1",
+            "((((((((1))))))))".into(),
+        ];
+        let plain =
+            ["name ==", "nmae == 'a'", "name", "", "name matches '^a'", "'\\u", "1 / 0 > 1", "é"];
+        for text in plain.into_iter().chain(deep.iter().map(String::as_str)) {
+            assert!(judge(text).unwrap_err().message.contains(&format!("`{text}`")), "{text}");
+        }
+    }
+}

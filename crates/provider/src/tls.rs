@@ -1,0 +1,118 @@
+//! Trust in a backend's certificate, and HTTPS on it.
+
+use std::error::Error;
+use std::time::Duration;
+
+use banlieue_api::condition::{Problem, Reason};
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use crate::{Access, BackendError, ErrorKind};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// PEM as editors on any system save it, made plain.
+pub fn pem_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).replace('\u{feff}', "").replace("\r\n", "\n").trim().to_owned()
+        + "\n"
+}
+
+pub fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
+    let found: Vec<_> =
+        CertificateDer::pem_slice_iter(pem_text(pem).as_bytes()).collect::<Result<_, _>>().ok()?;
+    (!found.is_empty()).then_some(found)
+}
+
+fn trusted(access: &Access) -> Vec<CertificateDer<'static>> {
+    match &access.ca_bundle {
+        Some(bundle) => certificates(bundle).unwrap_or_default(),
+        None => rustls_native_certs::load_native_certs().certs,
+    }
+}
+
+/// The Provider's CA bundle, else the system's.
+pub fn roots(access: &Access) -> Result<RootCertStore, Problem> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(trusted(access));
+    if roots.is_empty() {
+        let message =
+            "there is no CA to trust; give its PEM certificate in spec.connection.caBundle";
+        return Err(Problem::new(Reason::SecretInvalid, message));
+    }
+    Ok(roots)
+}
+
+/// A client that follows no redirect, since one could carry the credentials elsewhere.
+pub fn https_client(access: &Access, idle: Duration) -> Result<reqwest::Client, Problem> {
+    let builder = reqwest::Client::builder()
+        .https_only(true)
+        .redirect(reqwest::redirect::Policy::none())
+        .user_agent(concat!("banlieue/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(CONNECT_TIMEOUT)
+        .pool_idle_timeout(idle);
+    let builder = if access.connection.insecure_skip_tls_verify {
+        builder.tls_danger_accept_invalid_certs(true)
+    } else {
+        roots(access)?;
+        let parsed =
+            trusted(access).into_iter().filter_map(|der| reqwest::Certificate::from_der(&der).ok());
+        builder.tls_certs_only(parsed)
+    };
+    builder.build().map_err(|error| {
+        let message = format!("the CA bundle cannot be used: {}", root_cause(&error));
+        Problem::new(Reason::SecretInvalid, message)
+    })
+}
+
+/// The refusal of `host`'s certificate, if that is what `error` comes from.
+pub fn distrust(host: &str, error: &(dyn Error + 'static)) -> Option<BackendError> {
+    use rustls::CertificateError::{Expired, ExpiredContext};
+    let message = match root_cause(error).downcast_ref()? {
+        // The library's own text has the time in it, and would change the condition at every try.
+        rustls::Error::InvalidCertificate(Expired | ExpiredContext { .. }) => {
+            format!("the certificate of {host} has expired; renew it there")
+        }
+        rustls::Error::InvalidCertificate(fault) => format!(
+            "the certificate of {host} is not trusted ({fault}); spec.connection.caBundle must hold its CA, \
+             and it must list {host} as a subject alternative name"
+        ),
+        _ => return None,
+    };
+    Some(BackendError::new(ErrorKind::Denied, message))
+}
+
+/// Types a request that got no answer. Only a change that was sent has an unknown outcome.
+pub fn no_answer(error: &reqwest::Error, is_change: bool) -> BackendError {
+    let host = error.url().and_then(|url| url.host_str()).unwrap_or("the backend");
+    distrust(host, error).unwrap_or_else(|| {
+        let was_sent = is_change && !error.is_connect();
+        let kind = if was_sent { ErrorKind::OutcomeUnknown } else { ErrorKind::Unreachable };
+        BackendError::new(kind, format!("{host} does not answer: {}", root_cause(error)))
+    })
+}
+
+/// Reads a reply of at most `limit` bytes.
+pub async fn read_body(
+    mut response: reqwest::Response,
+    limit: usize,
+    is_change: bool,
+) -> Result<Vec<u8>, BackendError> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(|error| no_answer(&error, is_change))? {
+        body.extend(chunk);
+        if body.len() > limit {
+            return Err(BackendError::new(
+                ErrorKind::OutcomeUnknown,
+                "the backend's reply is too long",
+            ));
+        }
+    }
+    Ok(body)
+}
+
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    // An I/O error's `source` skips the error that it wraps.
+    let wrapped = error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref());
+    wrapped.map(|inner| inner as _).or(error.source()).map_or(error, root_cause)
+}

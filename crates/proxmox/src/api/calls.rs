@@ -1,0 +1,230 @@
+//! One method for each route that is used.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Display};
+
+use banlieue_provider::ErrorKind;
+use reqwest::Method;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::client::{Client, Request};
+use super::task::Upid;
+use super::types::{GuestInterface, Member, Resource, Scalars, VmStatus};
+use crate::config::Config;
+use crate::{Result, fail};
+
+pub type Params = Vec<(String, String)>;
+
+pub fn params<const N: usize>(pairs: [(&str, impl Display); N]) -> Params {
+    pairs.iter().map(|(key, value)| ((*key).into(), value.to_string())).collect()
+}
+
+/// Where a guest is.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Place {
+    pub node: String,
+    pub vmid: u32,
+}
+
+impl Display for Place {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "VM {} on node {}", self.vmid, self.node)
+    }
+}
+
+impl Place {
+    fn request(&self, method: Method, rest: &[&str], params: Params) -> Request {
+        let vmid = self.vmid.to_string();
+        Request::new(method, &[&["nodes", &*self.node, "qemu", &*vmid], rest].concat(), params)
+    }
+}
+
+impl Client {
+    async fn get<T: DeserializeOwned>(&self, path: &[&str], params: Params) -> Result<T> {
+        self.call(&Request::new(Method::GET, path, params)).await
+    }
+
+    async fn column(&self, path: &[&str], params: Params, key: &str) -> Result<Vec<String>> {
+        let rows: Vec<Scalars> = self.get(path, params).await?;
+        Ok(rows.into_iter().filter_map(|mut row| row.0.remove(key)).collect())
+    }
+
+    pub async fn version(&self) -> Result<String> {
+        let mut about: Scalars = self.get(&["version"], Vec::new()).await?;
+        Ok(about.0.remove("version").unwrap_or_default())
+    }
+
+    /// By path, and then by privilege: whether it propagates.
+    pub async fn permissions(&self) -> Result<BTreeMap<String, Scalars>> {
+        self.get(&["access", "permissions"], Vec::new()).await
+    }
+
+    pub async fn resources(&self) -> Result<Vec<Resource>> {
+        self.get(&["cluster", "resources"], Vec::new()).await
+    }
+
+    /// Fails without quorum, since a node that is cut off knows only the past.
+    pub async fn members(&self) -> Result<Vec<Member>> {
+        let members: Vec<Member> = self.get(&["cluster", "status"], Vec::new()).await?;
+        let others = members.iter().filter(|member| member.kind == "node");
+        self.endpoints.learn(others.filter_map(|member| member.ip.parse().ok()));
+        if members.iter().any(|member| member.kind == "cluster" && !member.quorate) {
+            self.endpoints.rotate();
+            return fail(ErrorKind::Unreachable, "the cluster has no quorum; bring its nodes back");
+        }
+        Ok(members)
+    }
+
+    pub async fn nodes_in_maintenance(&self) -> Result<Vec<String>> {
+        let rows: Vec<Scalars> =
+            self.get(&["cluster", "ha", "status", "current"], Vec::new()).await?;
+        let nodes = rows.into_iter().filter_map(|Scalars(mut row)| {
+            let is_away =
+                row.get("type")? == "lrm" && row.get("status")?.contains("maintenance mode");
+            row.remove("node").filter(|_| is_away)
+        });
+        Ok(nodes.collect())
+    }
+
+    /// Unlike a listing, this also knows the guests that we may not see.
+    pub async fn is_vmid_free(&self, vmid: u32) -> Result<bool> {
+        match self.get::<IgnoredAny>(&["cluster", "nextid"], params([("vmid", vmid)])).await {
+            Err(error) if error.message.contains("already exists") => Ok(false),
+            other => other.map(|_| true),
+        }
+    }
+
+    /// Bridges and SDN vnets.
+    pub async fn bridges(&self, node: &str) -> Result<Vec<String>> {
+        self.column(&["nodes", node, "network"], params([("type", "any_bridge")]), "iface").await
+    }
+
+    pub async fn iso_images(&self, node: &str, storage: &str) -> Result<Vec<String>> {
+        let path = ["nodes", node, "storage", storage, "content"];
+        self.column(&path, params([("content", "iso")]), "volid").await
+    }
+
+    pub async fn volumes_of(&self, vm: &Place, storage: &str) -> Result<Vec<String>> {
+        let path = ["nodes", &vm.node, "storage", storage, "content"];
+        self.column(&path, params([("vmid", vm.vmid)]), "volid").await
+    }
+
+    /// Overwrites a file of that name.
+    pub async fn upload_iso(
+        &self,
+        node: &str,
+        storage: &str,
+        name: &str,
+        image: &[u8],
+    ) -> Result<()> {
+        // The server's parser is strict about order and case, and wants a length in advance.
+        let boundary = format!("{:032x}", fastrand::u128(..));
+        let head = format!(
+            "--{boundary}\r\nContent-Disposition: form-data; name=\"content\"\r\n\r\niso\r\n\
+             --{boundary}\r\nContent-Disposition: form-data; name=\"filename\"; filename=\"{name}\"\r\n\
+             Content-Type: application/octet-stream\r\n\r\n"
+        );
+        let body = [head.as_bytes(), image, format!("\r\n--{boundary}--\r\n").as_bytes()].concat();
+        let mut request =
+            Request::new(Method::POST, &["nodes", node, "storage", storage, "upload"], Vec::new());
+        request.upload = Some((format!("multipart/form-data; boundary={boundary}"), body));
+        self.run(request).await
+    }
+
+    pub async fn delete_volume(&self, node: &str, storage: &str, volume: &str) -> Result<()> {
+        let path = ["nodes", node, "storage", storage, "content", volume];
+        self.run(Request::new(Method::DELETE, &path, Vec::new())).await
+    }
+
+    /// With pending changes shown as if they were applied.
+    pub async fn config(&self, vm: &Place) -> Result<Config> {
+        self.call(&vm.request(Method::GET, &["config"], Vec::new())).await.map(Config::new)
+    }
+
+    pub async fn live_config(&self, vm: &Place) -> Result<Config> {
+        self.call(&vm.request(Method::GET, &["config"], params([("current", 1)])))
+            .await
+            .map(Config::new)
+    }
+
+    pub async fn container_config(&self, place: &Place) -> Result<Config> {
+        let path = ["nodes", &place.node, "lxc", &place.vmid.to_string(), "config"];
+        self.get(&path, Vec::new()).await.map(Config::new)
+    }
+
+    pub async fn status(&self, vm: &Place) -> Result<VmStatus> {
+        self.call(&vm.request(Method::GET, &["status", "current"], Vec::new())).await
+    }
+
+    pub async fn guest_interfaces(&self, vm: &Place) -> Result<Vec<GuestInterface>> {
+        #[derive(Deserialize)]
+        struct Answer {
+            result: serde_json::Value,
+        }
+        let request = vm.request(Method::GET, &["agent", "network-get-interfaces"], Vec::new());
+        // A guest can say anything, and that is no outage.
+        serde_json::from_value(self.call::<Answer>(&request).await?.result)
+            .or_else(|_| fail(ErrorKind::Invalid, "the guest agent gives no list of interfaces"))
+    }
+
+    /// Changes the config in a task, unless it has changed since `seen`.
+    pub async fn configure(&self, vm: &Place, seen: &Config, changes: Params) -> Result<()> {
+        self.run(vm.request(Method::POST, &["config"], guarded(seen, changes))).await
+    }
+
+    /// False if a snapshot holds a volume, which then stays.
+    pub async fn free_drives(
+        &self,
+        vm: &Place,
+        seen: &Config,
+        slots: BTreeSet<&str>,
+    ) -> Result<bool> {
+        let slots = Vec::from_iter(slots).join(",");
+        match self.configure(vm, seen, params([("delete", &*slots), ("force", "1")])).await {
+            Err(error) if error.message.contains("still in use (snapshot") => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+
+    /// For changes that allocate nothing, and so need no task.
+    pub async fn annotate(&self, vm: &Place, seen: &Config, changes: Params) -> Result<()> {
+        self.run(vm.request(Method::PUT, &["config"], guarded(seen, changes))).await
+    }
+
+    pub async fn resize(&self, vm: &Place, seen: &Config, slot: &str, gib: u32) -> Result<()> {
+        let size = params([("disk", slot), ("size", &format!("{gib}G"))]);
+        self.run(vm.request(Method::PUT, &["resize"], guarded(seen, size))).await
+    }
+
+    /// `action` is `clone`, `migrate` or `template`.
+    pub async fn act(&self, vm: &Place, action: &str, params: Params) -> Result<()> {
+        self.run(vm.request(Method::POST, &[action], params)).await
+    }
+
+    /// `action` is `start`, `stop`, `suspend` or `resume`.
+    pub async fn switch(&self, vm: &Place, action: &str, params: Params) -> Result<()> {
+        self.run(vm.request(Method::POST, &["status", action], params)).await
+    }
+
+    pub async fn begin_shutdown(&self, vm: &Place, seconds: u64) -> Result<Upid> {
+        self.call(&vm.request(
+            Method::POST,
+            &["status", "shutdown"],
+            params([("timeout", seconds)]),
+        ))
+        .await
+    }
+
+    /// Also takes the VM out of HA, replication and backup jobs. It is never repeated here, because
+    /// by then the VMID might be someone else's.
+    pub async fn destroy(&self, vm: &Place) -> Result<()> {
+        self.follow(&self.call(&vm.request(Method::DELETE, &[], params([("purge", 1)]))).await?)
+            .await
+    }
+}
+
+fn guarded(seen: &Config, mut changes: Params) -> Params {
+    changes.extend(seen.get("digest").map(|digest| ("digest".into(), digest.into())));
+    changes
+}

@@ -1,0 +1,213 @@
+//! Sends one request, to whichever node answers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use banlieue_api::condition::Problem;
+use banlieue_provider::{Access, BackendError, ErrorKind, tls};
+use hyper::ext::ReasonPhrase;
+use parking_lot::Mutex;
+use reqwest::Method;
+use reqwest::header::{CONTENT_TYPE, HeaderMap};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+use url::form_urlencoded::Serializer;
+
+use super::calls::Params;
+use super::endpoints::Endpoints;
+use super::error;
+use super::login::Login;
+use super::task::Tasks;
+use crate::{Result, fail};
+
+/// The server closes a connection that has been idle for 5 s.
+const IDLE: Duration = Duration::from_secs(3);
+/// A node gives up on another after 30 s, and its answer says more than our timeout would.
+const TIMEOUT: Duration = Duration::from_secs(40);
+const REPLY_LIMIT: usize = 64 << 20;
+/// A node serves the API with three workers.
+const REQUESTS_PER_NODE: usize = 4;
+const OUTAGE_SPACING: Duration = Duration::from_secs(1);
+/// Nodes ban clients that keep failing to log in. New credentials do not wait for this.
+const DENIED_SPACING: Duration = Duration::from_secs(20);
+const SILENCE: Duration = Duration::from_secs(120);
+
+pub struct Client {
+    http: reqwest::Client,
+    pub(super) endpoints: Endpoints,
+    pub(super) login: Login,
+    pub(super) tasks: Tasks,
+    /// An error that is given again, with no request, until its time.
+    pause: Mutex<Option<(BackendError, Instant)>>,
+    nodes: Mutex<HashMap<String, Node>>,
+}
+
+struct Node {
+    requests: Arc<Semaphore>,
+    silent_since: Option<Instant>,
+}
+
+pub(super) struct Request {
+    pub method: Method,
+    /// Each segment is escaped, so no name can change the route.
+    pub path: Vec<String>,
+    pub params: Params,
+    /// A content type and a body, in place of the parameters.
+    pub upload: Option<(String, Vec<u8>)>,
+}
+
+struct Reply {
+    status: u16,
+    reason: Option<String>,
+    body: Vec<u8>,
+}
+
+impl Request {
+    pub fn new(method: Method, path: &[&str], params: Params) -> Self {
+        Self {
+            method,
+            path: path.iter().map(|segment| (*segment).into()).collect(),
+            params,
+            upload: None,
+        }
+    }
+
+    fn node(&self) -> &str {
+        match &self.path[..] {
+            [root, node, ..] if root == "nodes" => node,
+            _ => "",
+        }
+    }
+
+    fn is_change(&self) -> bool {
+        self.method != Method::GET && self.path != ["access", "ticket"]
+    }
+}
+
+impl Client {
+    pub fn new(access: &Access) -> std::result::Result<Self, Problem> {
+        Ok(Self {
+            endpoints: Endpoints::new(access)?,
+            login: Login::new(access)?,
+            http: tls::https_client(access, IDLE)?,
+            tasks: Tasks::default(),
+            pause: Mutex::default(),
+            nodes: Mutex::default(),
+        })
+    }
+
+    /// Whether the cluster has lately failed to reach this node for us.
+    pub fn is_silent(&self, node: &str) -> bool {
+        self.with_node(node, |node| {
+            node.silent_since.is_some_and(|since| since.elapsed() < SILENCE)
+        })
+    }
+
+    fn with_node<T>(&self, name: &str, look: impl FnOnce(&mut Node) -> T) -> T {
+        let new =
+            || Node { requests: Arc::new(Semaphore::new(REQUESTS_PER_NODE)), silent_since: None };
+        look(self.nodes.lock().entry(name.into()).or_insert_with(new))
+    }
+
+    pub(super) async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let requests = self.with_node(request.node(), |node| node.requests.clone());
+        let _turn = requests.acquire().await;
+        let mut may_retry = true;
+        let reply = loop {
+            let buy = async |params| {
+                let request = Request::new(Method::POST, &["access", "ticket"], params);
+                self.decode(&request, self.send(&request, &HeaderMap::new()).await?)
+            };
+            let headers = self.login.headers(buy).await?;
+            let reply = self.send(request, &headers).await?;
+            if reply.status != 401
+                || !std::mem::take(&mut may_retry)
+                || !self.login.forget(&headers).await
+            {
+                break reply;
+            }
+        };
+        let is_silent = (595..=599).contains(&reply.status);
+        self.with_node(request.node(), |node| node.silent_since = is_silent.then(Instant::now));
+        self.decode(request, reply)
+    }
+
+    fn decode<T: DeserializeOwned>(&self, request: &Request, reply: Reply) -> Result<T> {
+        #[derive(Deserialize)]
+        struct Envelope<T> {
+            data: T,
+        }
+        let Reply { status, reason, body } = reply;
+        if status != 200 {
+            let error = error::from_reply(status, reason.as_deref(), &body, request.is_change());
+            if status == 401 {
+                *self.pause.lock() = Some((error.clone(), Instant::now() + DENIED_SPACING));
+            }
+            return Err(error);
+        }
+        // The parser's own message may quote the reply, and with it a ticket.
+        serde_json::from_slice::<Envelope<T>>(&body).map(|envelope| envelope.data).or_else(|_| {
+            let kind = if request.is_change() { ErrorKind::OutcomeUnknown } else { ErrorKind::Unreachable };
+            let path = request.path.join("/");
+            fail(kind, format!("the reply to /{path} is not Proxmox's; check that the endpoint is https://HOST:8006"))
+        })
+    }
+
+    /// A change goes to another node only if it was surely not sent.
+    async fn send(&self, request: &Request, headers: &HeaderMap) -> Result<Reply> {
+        if let Some((error, _)) =
+            self.pause.lock().as_ref().filter(|(_, until)| Instant::now() < *until)
+        {
+            return Err(error.clone());
+        }
+        let mut reported = BackendError::new(ErrorKind::Unreachable, "there is no endpoint");
+        for root in self.endpoints.in_order() {
+            match self.exchange(root.clone(), request, headers).await {
+                Ok(reply) => {
+                    self.endpoints.prefer(&root);
+                    return Ok(reply);
+                }
+                Err(error) if error.kind == ErrorKind::OutcomeUnknown => return Err(error),
+                Err(error) if self.endpoints.is_primary(&root) => reported = error,
+                Err(_) => {}
+            }
+        }
+        *self.pause.lock() = Some((reported.clone(), Instant::now() + OUTAGE_SPACING));
+        Err(reported)
+    }
+
+    async fn exchange(
+        &self,
+        mut url: url::Url,
+        request: &Request,
+        headers: &HeaderMap,
+    ) -> Result<Reply> {
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.extend(&request.path);
+        }
+        let form = Serializer::new(String::new()).extend_pairs(&request.params).finish();
+        let body = if [Method::GET, Method::DELETE].contains(&request.method) {
+            url.set_query(Some(&*form).filter(|form| !form.is_empty()));
+            None
+        } else {
+            request
+                .upload
+                .clone()
+                .or(Some(("application/x-www-form-urlencoded".into(), form.into())))
+        };
+        let mut builder = self.http.request(request.method.clone(), url).headers(headers.clone());
+        if let Some((content_type, body)) = body {
+            builder = builder.header(CONTENT_TYPE, content_type).body(body);
+        }
+        let response = builder.timeout(TIMEOUT).send().await;
+        let response = response.map_err(|error| tls::no_answer(&error, request.is_change()))?;
+        let phrase = response.extensions().get::<ReasonPhrase>();
+        Ok(Reply {
+            status: response.status().as_u16(),
+            reason: phrase.map(|phrase| String::from_utf8_lossy(phrase.as_bytes()).into()),
+            body: tls::read_body(response, REPLY_LIMIT, request.is_change()).await?,
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! Which node is asked. Any of them answers for the whole cluster.
+
+use std::net::IpAddr;
+
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_provider::Access;
+use parking_lot::Mutex;
+use url::Url;
+
+pub struct Endpoints {
+    /// The Provider's endpoint, and then its fallbacks.
+    given: Vec<Url>,
+    learned: Mutex<Vec<Url>>,
+    preferred: Mutex<Option<Url>>,
+}
+
+impl Endpoints {
+    pub fn new(access: &Access) -> Result<Self, Problem> {
+        let texts = [&access.connection.endpoint].into_iter().chain(&access.fallback_endpoints);
+        let given = texts.map(|text| api_root(text)).collect::<Result<_, _>>()?;
+        Ok(Self { given, learned: Mutex::default(), preferred: Mutex::default() })
+    }
+
+    /// All of them, from the one that last worked.
+    pub fn in_order(&self) -> Vec<Url> {
+        let mut all = [&self.given[..], &self.learned.lock()].concat();
+        let preferred = self.preferred.lock();
+        let first = all.iter().position(|url| Some(url) == preferred.as_ref());
+        all.rotate_left(first.unwrap_or(0));
+        all
+    }
+
+    pub fn is_primary(&self, url: &Url) -> bool {
+        self.given.first() == Some(url)
+    }
+
+    pub fn prefer(&self, url: &Url) {
+        if self.preferred.lock().replace(url.clone()).is_some_and(|old| old != *url) {
+            tracing::info!(node = url.host_str(), "now asking another node");
+        }
+    }
+
+    /// Passes over the node that is in use.
+    pub fn rotate(&self) {
+        self.in_order().get(1).inspect(|next| self.prefer(next));
+    }
+
+    /// Takes the cluster's own addresses, unless the Provider names its fallbacks.
+    pub fn learn(&self, addresses: impl Iterator<Item = IpAddr>) {
+        let [primary] = &self.given[..] else { return };
+        let urls = addresses.filter_map(|address| {
+            let mut url = primary.clone();
+            url.set_ip_host(address).ok().map(|()| url).filter(|url| url != primary)
+        });
+        *self.learned.lock() = urls.collect();
+    }
+}
+
+/// Takes the address of the web interface, or of the API.
+fn api_root(text: &str) -> Result<Url, Problem> {
+    let mut url = Url::parse(text).ok().filter(|url| url.scheme() == "https").ok_or_else(|| {
+        let message = format!("the endpoint {text} is not Proxmox's; write https://HOST:8006");
+        Problem::new(Reason::ConnectFailed, message)
+    })?;
+    let prefix = url.path().trim_end_matches('/').trim_end_matches("/api2/json").to_owned();
+    url.set_path(&format!("{prefix}/api2/json"));
+    url.set_query(None);
+    Ok(url)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_usual_spelling_leads_to_the_api() {
+        for path in ["", "/", "/api2/json", "/api2/json/", "/?console=kvm"] {
+            let url = api_root(&format!("https://pve:8006{path}")).unwrap();
+            assert_eq!(url.as_str(), "https://pve:8006/api2/json");
+        }
+        assert!(api_root("qemu+tls://pve/system").is_err());
+    }
+}

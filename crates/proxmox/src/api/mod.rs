@@ -1,0 +1,13 @@
+//! The wire client. Nothing outside this module looks at the text of an error.
+
+mod calls;
+mod client;
+mod endpoints;
+mod error;
+mod login;
+mod task;
+mod types;
+
+pub use self::calls::{Params, Place, params};
+pub use self::client::Client;
+pub use self::types::*;

@@ -1,0 +1,186 @@
+//! Tasks: starting one, following it to its end, and finding those that nobody follows.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use banlieue_provider::{BackendError, ErrorKind};
+use parking_lot::Mutex;
+use reqwest::Method;
+use serde::Deserialize;
+
+use super::calls::params;
+use super::client::{Client, Request};
+use super::error;
+use super::types::Scalars;
+use crate::{Result, fail};
+
+const LOCK_TRIES: u32 = 4;
+const FIRST_LOCK_WAIT: Duration = Duration::from_millis(500);
+const QUICKEST_POLL: Duration = Duration::from_millis(80);
+const SLOWEST_POLL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Upid {
+    text: String,
+    node: String,
+    pub kind: String,
+    /// A VMID, or nothing. A clone has that of its source.
+    pub subject: String,
+    user: String,
+}
+
+impl TryFrom<String> for Upid {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+        let ["UPID", node, _, _, _, kind, subject, user, ""] =
+            text.split(':').collect::<Vec<_>>()[..]
+        else {
+            return Err("not a task id");
+        };
+        let [node, kind, subject, user] = [node, kind, subject, user].map(String::from);
+        Ok(Self { text, node, kind, subject, user })
+    }
+}
+
+/// A running task that this process is not following.
+pub struct Stray {
+    pub upid: Upid,
+    /// Whether it was started with our credentials.
+    pub is_ours: bool,
+    /// Since this process first saw it.
+    pub age: Duration,
+}
+
+#[derive(Default)]
+pub struct Tasks {
+    followed: Mutex<HashSet<String>>,
+    /// By node, and then by task id.
+    first_seen: Mutex<HashMap<String, HashMap<String, Instant>>>,
+}
+
+struct Following<'a>(&'a Tasks, &'a str);
+
+impl Drop for Following<'_> {
+    fn drop(&mut self) {
+        self.0.followed.lock().remove(self.1);
+    }
+}
+
+#[derive(Deserialize)]
+struct Status {
+    status: String,
+    #[serde(default, rename = "exitstatus")]
+    exit: String,
+}
+
+impl Client {
+    /// Makes a change, and waits for its task if it has one. It is tried again after a file lock.
+    pub(super) async fn run(&self, request: Request) -> Result<()> {
+        let mut tries = 0;
+        loop {
+            let result = match self.call::<Option<Upid>>(&request).await {
+                Ok(Some(upid)) => self.follow(&upid).await,
+                other => other.map(drop),
+            };
+            tries += 1;
+            if tries == LOCK_TRIES || !result.as_ref().is_err_and(error::is_file_lock) {
+                return result;
+            }
+            tokio::time::sleep(
+                (FIRST_LOCK_WAIT * (1 << tries)).mul_f64(0.5 + fastrand::f64() / 2.0),
+            )
+            .await;
+        }
+    }
+
+    pub async fn follow(&self, upid: &Upid) -> Result<()> {
+        self.tasks.followed.lock().insert(upid.text.clone());
+        let (_following, started) = (Following(&self.tasks, &upid.text), Instant::now());
+        let path = ["nodes", &upid.node, "tasks", &upid.text, "status"];
+        let request = Request::new(Method::GET, &path, Vec::new());
+        let exit = loop {
+            // The end is noticed an eighth of the task's time late, at worst.
+            tokio::time::sleep((started.elapsed() / 8).clamp(QUICKEST_POLL, SLOWEST_POLL)).await;
+            let status: Status = self.call(&request).await.map_err(|error| {
+                BackendError::new(ErrorKind::OutcomeUnknown, error.message)
+                    .during("follow the task")
+            })?;
+            if status.status != "running" {
+                break status.exit;
+            }
+        };
+        match exit.as_str() {
+            "OK" => Ok(()),
+            _ if exit.starts_with("WARNINGS") => {
+                tracing::warn!(
+                    task = upid.text,
+                    exit,
+                    "a task ended with warnings; see its log in Proxmox"
+                );
+                Ok(())
+            }
+            "" | "unexpected status" => fail(ErrorKind::OutcomeUnknown, "the task was cut short"),
+            "migration aborted" => {
+                Err(error::from_text(&self.first_error(upid).await.unwrap_or(exit)))
+            }
+            _ => Err(error::from_text(&exit)),
+        }
+    }
+
+    /// For a task that gives its cause only in its log.
+    async fn first_error(&self, upid: &Upid) -> Option<String> {
+        let path = ["nodes", &upid.node, "tasks", &upid.text, "log"];
+        let lines: Vec<Scalars> =
+            self.call(&Request::new(Method::GET, &path, params([("limit", 5000)]))).await.ok()?;
+        let mut lines = lines.iter().filter_map(|line| line.0.get("t"));
+        let line = lines.find(|line| line.contains("ERROR") || line.contains("can't migrate"))?;
+        // The time, and a duration in brackets, would make each try read differently.
+        let text = line.trim_start_matches(|it: char| it.is_ascii_digit() || "-: ".contains(it));
+        Some(text.split_once("): ").map_or(text, |(_, cause)| cause).into())
+    }
+
+    pub async fn strays(&self, node: &str) -> Result<Vec<Stray>> {
+        #[derive(Deserialize)]
+        struct Row {
+            upid: String,
+            endtime: Option<serde_json::Value>,
+        }
+        // One that ends while the list is on its way was followed too.
+        let followed = self.tasks.followed.lock().clone();
+        let filter = params([("source", "active"), ("limit", "1000")]);
+        let rows: Vec<Row> =
+            self.call(&Request::new(Method::GET, &["nodes", node, "tasks"], filter)).await?;
+        let running = rows.into_iter().filter(|row| row.endtime.is_none()).map(|row| row.upid);
+        let strays = running
+            .filter(|text| !followed.contains(text) && !self.tasks.followed.lock().contains(text));
+
+        let mut first_seen = self.tasks.first_seen.lock();
+        let known = first_seen.entry(node.into()).or_default();
+        let since = |text: String| (known.get(&text).copied().unwrap_or_else(Instant::now), text);
+        *known = strays.map(since).map(|(since, text)| (text, since)).collect();
+        let found = known.iter().filter_map(|(text, since)| {
+            let upid = Upid::try_from(text.clone()).ok()?;
+            Some(Stray { is_ours: upid.user == self.login.user, age: since.elapsed(), upid })
+        });
+        Ok(found.collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_id_names_its_node_and_may_have_no_subject() {
+        let upid =
+            Upid::try_from("UPID:pve2:00001A2B:0003C4D5:65000000:imgcopy::a@pve!t:".to_owned())
+                .unwrap();
+        assert_eq!(
+            [upid.node, upid.kind, upid.subject, upid.user],
+            ["pve2", "imgcopy", "", "a@pve!t"]
+        );
+        assert!(Upid::try_from("UPID:pve2".to_owned()).is_err());
+    }
+}

@@ -1,0 +1,220 @@
+//! The client and what has been learned through it, shared by all machines.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use banlieue_provider::{ErrorKind, News, Notify, unless_gone};
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::api::{Client, Place};
+use crate::config::Config;
+use crate::inventory::{Guest, Inventory};
+use crate::privileges::Privileges;
+use crate::{Result, fail};
+
+/// Proxmox has no events, and refreshes its listing every 10 s.
+const POLL: Duration = Duration::from_secs(5);
+const PARALLEL_READS: usize = 8;
+/// How old a stranger's config may be when it decides a conflict.
+const RECENT: Duration = Duration::from_secs(30);
+/// How long a VMID is kept for the machine that chose it, which is time to record and use it.
+const RESERVATION: Duration = Duration::from_secs(900);
+const VMID_TRIES: usize = 20;
+
+pub struct Cluster {
+    pub api: Client,
+    pub notify: Notify,
+    pub inventory: Mutex<Inventory>,
+    /// As discovery last found them.
+    pub privileges: Mutex<Option<Arc<Privileges>>>,
+    /// By node.
+    pub bridges: Mutex<HashMap<String, (Vec<String>, Instant)>>,
+    /// The VMIDs for which a shutdown task of ours is waiting.
+    pub shutting_down: Mutex<HashSet<u32>>,
+    listing: tokio::sync::Mutex<()>,
+    reserved: Mutex<HashMap<u32, Instant>>,
+    turns: Mutex<HashMap<String, (usize, Arc<Semaphore>)>>,
+}
+
+impl Cluster {
+    pub fn new(api: Client, notify: Notify) -> Self {
+        Self {
+            api,
+            notify,
+            inventory: Mutex::default(),
+            privileges: Mutex::default(),
+            bridges: Mutex::default(),
+            shutting_down: Mutex::default(),
+            listing: Default::default(),
+            reserved: Mutex::default(),
+            turns: Mutex::default(),
+        }
+    }
+
+    /// Two requests each time, however many guests there are.
+    pub async fn poll(self: Arc<Self>) {
+        let mut was_reachable = true;
+        loop {
+            tokio::time::sleep(POLL).await;
+            let is_reachable = self.list().await.is_ok();
+            if std::mem::replace(&mut was_reachable, is_reachable) != is_reachable {
+                (self.notify)(News::Estate);
+            }
+            let oldest = {
+                let inventory = self.inventory.lock();
+                let strangers = inventory.guests.values().filter(|guest| guest.is_stranger());
+                let readable = strangers.filter(|guest| self.is_readable(&inventory, guest));
+                readable.min_by_key(|guest| guest.read_at).map(|guest| guest.place().vmid)
+            };
+            let _ =
+                self.read_guests(|guest| is_reachable && Some(guest.place().vmid) == oldest).await;
+        }
+    }
+
+    /// Brings the inventory up to the present. Callers that come together share one listing.
+    pub async fn list(&self) -> Result<()> {
+        let wanted_at = Instant::now();
+        let _alone = self.listing.lock().await;
+        if self.inventory.lock().listed_at < Some(wanted_at) {
+            let (asked_at, rows) = (Instant::now(), self.api.resources().await?);
+            let changes = self.inventory.lock().merge(rows, asked_at);
+            changes.owners.iter().for_each(|owner| (self.notify)(News::Vm(owner)));
+            if changes.estate {
+                (self.notify)(News::Estate);
+            }
+        }
+        self.read_guests(|guest| guest.read_at.is_none()).await
+    }
+
+    /// As [`Cluster::list`], and with recent configs of other people's guests.
+    pub async fn list_strangers(&self) -> Result<()> {
+        self.list().await?;
+        let _alone = self.listing.lock().await;
+        self.read_guests(|guest| {
+            guest.is_stranger() && guest.read_at.is_none_or(|at| at.elapsed() > RECENT)
+        })
+        .await
+    }
+
+    fn is_readable(&self, inventory: &Inventory, guest: &Guest) -> bool {
+        !inventory.is_offline(&guest.row.node) && !self.api.is_silent(&guest.row.node)
+    }
+
+    /// Passes over guests on nodes that are away.
+    pub async fn read_guests(&self, is_due: impl Fn(&Guest) -> bool) -> Result<()> {
+        let due: Vec<_> = {
+            let inventory = self.inventory.lock();
+            let due = inventory
+                .guests
+                .values()
+                .filter(|guest| is_due(guest) && self.is_readable(&inventory, guest));
+            due.map(|guest| (guest.place(), guest.is_container())).collect()
+        };
+        let reads = futures::stream::iter(due)
+            .map(|(place, is_container)| self.read_guest(place, is_container));
+        reads.buffer_unordered(PARALLEL_READS).try_collect().await
+    }
+
+    async fn read_guest(&self, place: Place, is_container: bool) -> Result<()> {
+        if self.api.is_silent(&place.node) {
+            return Ok(());
+        }
+        let read = if is_container {
+            self.api.container_config(&place).await
+        } else {
+            self.api.config(&place).await
+        };
+        match unless_gone(read) {
+            Ok(Some(config)) => {
+                let owner = self.inventory.lock().learn(&place, &config);
+                owner.inspect(|owner| (self.notify)(News::Vm(owner)));
+            }
+            Err(error) if error.is_outage() && !self.api.is_silent(&place.node) => {
+                return Err(error);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Reads a VM's config afresh, with its pending changes.
+    pub async fn config(&self, place: &Place) -> Result<Config> {
+        self.check_online(&place.node)?;
+        let config = self.api.config(place).await?;
+        self.inventory.lock().learn(place, &config);
+        Ok(config)
+    }
+
+    pub fn check_online(&self, node: &str) -> Result<()> {
+        if self.inventory.lock().is_offline(node) {
+            return fail(ErrorKind::Unreachable, format!("node {node} is offline"));
+        }
+        Ok(())
+    }
+
+    pub async fn read_bridges(&self, node: &str) -> Result<()> {
+        let mut found = self.api.bridges(node).await?;
+        found.sort();
+        self.bridges.lock().insert(node.into(), (found, Instant::now()));
+        Ok(())
+    }
+
+    pub fn has_bridge(&self, node: &str, bridge: &str) -> bool {
+        self.bridges
+            .lock()
+            .get(node)
+            .is_some_and(|(known, _)| known.iter().any(|name| name == bridge))
+    }
+
+    /// Leave to run one task after another on a node. A clone runs where its template is.
+    pub async fn turn(&self, node: &str, limit: usize) -> Option<OwnedSemaphorePermit> {
+        let semaphore = {
+            let mut turns = self.turns.lock();
+            turns.retain(|_, (size, _)| *size == limit);
+            turns
+                .entry(node.into())
+                .or_insert_with(|| (limit, Arc::new(Semaphore::new(limit))))
+                .1
+                .clone()
+        };
+        semaphore.acquire_owned().await.ok()
+    }
+
+    /// A free VMID. Other tools take the lowest, and backups are filed by VMID, so a random one
+    /// both avoids the race and seldom inherits another VM's history.
+    pub async fn pick_vmid(&self, range: std::ops::RangeInclusive<u32>) -> Result<u32> {
+        let (first, last) = (*range.start(), *range.end());
+        let start = fastrand::u32(first..=last.max(first));
+        let mut candidates = (start..=last).chain(first..start);
+        for _ in 0..VMID_TRIES {
+            let vmid = {
+                let (inventory, mut reserved) = (self.inventory.lock(), self.reserved.lock());
+                reserved.retain(|vmid, at| {
+                    at.elapsed() < RESERVATION && !inventory.guests.contains_key(vmid)
+                });
+                let free = candidates.find(|vmid| {
+                    !inventory.guests.contains_key(vmid) && !reserved.contains_key(vmid)
+                });
+                let Some(vmid) = free else { break };
+                reserved.insert(vmid, Instant::now());
+                vmid
+            };
+            let is_free = self.api.is_vmid_free(vmid).await;
+            if is_free == Ok(true) {
+                return Ok(vmid);
+            }
+            self.unreserve(vmid);
+            is_free?;
+        }
+        let message =
+            format!("no VMID from {first} to {last} is free; widen spec.proxmox.vmidRange");
+        fail(ErrorKind::OutOfCapacity, message)
+    }
+
+    pub fn unreserve(&self, vmid: u32) {
+        self.reserved.lock().remove(&vmid);
+    }
+}

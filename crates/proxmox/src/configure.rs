@@ -1,0 +1,312 @@
+//! What turns a fresh clone into the machine. Pure, and worked out from the config as it is, so
+//! that repeating it after a lost reply allocates nothing twice.
+
+use std::collections::BTreeSet;
+
+use banlieue_api::blueprint::Disk;
+use banlieue_api::common::{Architecture, Firmware, OsFamily};
+use banlieue_api::device::{DiskPerformance, NicModel};
+use banlieue_api::infrastructure::proxmox::StorageChoice;
+use banlieue_provider::ErrorKind;
+
+use crate::api::Params;
+use crate::config::{Config, Drive, Properties};
+use crate::mark::serial;
+use crate::storage::{Content, Storages};
+use crate::{Result, Subject, fail, hardware};
+
+/// What Proxmox's own wizard picks. With no model, it gives one that current guests refuse.
+const PORTABLE_CPU: &str = "x86-64-v2-AES";
+/// Gives each disk a controller, which an I/O thread needs.
+const SCSI_CONTROLLER: &str = "virtio-scsi-single";
+const LARGEST_MTU: u32 = 65_520;
+
+#[derive(Default)]
+struct Changes {
+    set: Params,
+    delete: Vec<String>,
+}
+
+impl Changes {
+    fn set(&mut self, key: &str, value: impl ToString) {
+        self.set.push((key.into(), value.to_string()));
+    }
+
+    fn set_or_delete(&mut self, config: &Config, key: &str, value: Option<impl ToString>) {
+        match value {
+            Some(value) => self.set(key, value),
+            None => self.delete.extend(config.get(key).map(|_| key.into())),
+        }
+    }
+
+    fn into_params(mut self) -> Params {
+        if !self.delete.is_empty() {
+            // Without force, a volume would stay as unused.
+            self.set
+                .extend([("delete".into(), self.delete.join(",")), ("force".into(), "1".into())]);
+        }
+        self.set
+    }
+}
+
+/// What must go in a step of its own: protection, which forbids removing any drive, and then the
+/// template's TPM and any EFI variables that do not suit. None once that is done.
+pub fn clearing(subject: &Subject<'_>, config: &Config) -> Option<Params> {
+    let mut changes = Changes::default();
+    if config.is_on("protection") {
+        changes.set("protection", 0);
+        return Some(changes.into_params());
+    }
+    let is_ours = config.uuid() == subject.identity.uuid().to_string();
+    let wanted = subject.blueprint.settings.firmware;
+    let has_wrong_keys = wanted == Firmware::Bios || hardware::firmware(config) != wanted;
+    let unwanted = ["tpmstate0"].into_iter().chain(has_wrong_keys.then_some("efidisk0"));
+    changes
+        .delete
+        .extend(unwanted.filter(|key| !is_ours && config.get(key).is_some()).map(Into::into));
+    Some(changes.into_params()).filter(|changes| !changes.is_empty())
+}
+
+/// `seed` is the volume of the guest's CD.
+pub fn building(
+    subject: &Subject<'_>,
+    config: &Config,
+    storages: &Storages,
+    seed: Option<&str>,
+) -> Result<Params> {
+    let mut changes = Changes::default();
+    system(&mut changes, subject, config);
+    interfaces(&mut changes, subject, config);
+    drives(&mut changes, subject, config, storages, seed)?;
+    Ok(changes.into_params())
+}
+
+fn system(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
+    let (spec, provider) = (&subject.machine.spec, &subject.provider.spec.proxmox);
+    let settings = &spec.settings;
+    changes.set("sockets", spec.sockets);
+    changes.set("cores", spec.cores);
+    changes.set_or_delete(config, "vcpus", spec.vcpus);
+    let needs_model =
+        config.get("cpu").is_none() && settings.architecture != Some(Architecture::Arm64);
+    if let Some(model) = spec.cpu_type.as_deref().or(needs_model.then_some(PORTABLE_CPU)) {
+        changes.set("cpu", model);
+    }
+    changes.set("memory", settings.memory_mib);
+    changes.set(
+        "balloon",
+        provider.balloon_floor_percent.map_or(0, |share| settings.memory_mib * share / 100),
+    );
+    changes.set("numa", u8::from(spec.numa || spec.memory_hot_plug));
+    let hot = [("cpu", spec.vcpus.is_some()), ("memory", spec.memory_hot_plug)];
+    let hot = hot.into_iter().filter_map(|(part, is_on)| is_on.then_some(part));
+    changes.set(
+        "hotplug",
+        ["network", "disk", "usb"].into_iter().chain(hot).collect::<Vec<_>>().join(","),
+    );
+    changes.set("bios", if settings.firmware == Firmware::Bios { "seabios" } else { "ovmf" });
+    changes.set("onboot", u8::from(provider.start_on_boot));
+    let tags = tag_list(spec.tags.iter().map(String::as_str));
+    changes.set_or_delete(config, "tags", Some(tags).filter(|tags| !tags.is_empty()));
+
+    match (config.get("ostype"), settings.os_family) {
+        (None | Some("other"), OsFamily::Linux) => changes.set("ostype", "l26"),
+        (None | Some("other" | "l26"), OsFamily::Windows) => changes.set("ostype", "win11"),
+        _ => {}
+    }
+    if !config.has_agent() {
+        changes.set("agent", 1);
+    }
+    let mut smbios = config.properties("smbios1");
+    smbios.set("uuid", Some(subject.identity.uuid()));
+    changes.set("smbios1", smbios);
+}
+
+fn interfaces(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
+    let nics = subject.machine.spec.nics.iter().zip(&subject.blueprint.nics);
+    let mut inherited: BTreeSet<_> =
+        config.numbered("net").map(|(key, _)| key.to_owned()).collect();
+    for (index, (nic, resolved)) in nics.enumerate() {
+        let mut properties = Properties::default();
+        properties.set(
+            &nic.model.to_string(),
+            resolved.mac_address.as_ref().map(|mac| mac.to_uppercase()),
+        );
+        properties.set("bridge", Some(&nic.attachment.bridge));
+        properties.set("tag", nic.attachment.vlan);
+        properties.set("firewall", nic.attachment.firewall.then_some(1));
+        properties
+            .set("mtu", nic.mtu.filter(|mtu| nic.model == NicModel::Virtio && *mtu <= LARGEST_MTU));
+        properties.set("trunks", Some(trunk_list(&nic.trunks)).filter(|trunks| !trunks.is_empty()));
+        let key = format!("net{index}");
+        inherited.remove(&key);
+        changes.set(&key, properties);
+    }
+    changes.delete.extend(inherited);
+}
+
+fn drives(
+    changes: &mut Changes,
+    subject: &Subject<'_>,
+    config: &Config,
+    storages: &Storages,
+    seed: Option<&str>,
+) -> Result<()> {
+    let (settings, existing) = (&subject.blueprint.settings, config.drives());
+    let (Some(boot_disk), Some((os_disk, data_disks))) =
+        (config.boot_disk(), subject.blueprint.disks.split_first())
+    else {
+        return fail(ErrorKind::Invalid, "the template has no disk");
+    };
+    // A guest that boots from another kind of controller may have no driver for ours.
+    let has_virtio_scsi = config.text("scsihw").starts_with("virtio-scsi")
+        || !existing.iter().any(|drive| drive.is_disk() && drive.bus() == "scsi");
+    if has_virtio_scsi {
+        changes.set("scsihw", SCSI_CONTROLLER);
+    }
+    let tune = |drive: &mut Drive, disk: &Disk| {
+        let is_thin = drive
+            .storage()
+            .and_then(|name| storages.named(name))
+            .is_some_and(|storage| storage.is_thin());
+        tune(drive, disk, is_thin, has_virtio_scsi);
+    };
+    let mut slots = Slots(existing.iter().map(|drive| drive.slot.clone()).collect());
+
+    let mut tuned = boot_disk.clone();
+    tune(&mut tuned, os_disk);
+    changes.set(&tuned.slot, &tuned.properties);
+    for disk in data_disks {
+        if existing.iter().any(|drive| {
+            drive.slot != boot_disk.slot
+                && drive.properties.get("serial") == Some(&serial(&disk.name))
+        }) {
+            continue;
+        }
+        let storage =
+            storages.choose(&StorageChoice::from_target(&disk.storage)?, Content::Disks, None)?;
+        let usual = if boot_disk.bus() == "ide" { "sata" } else { boot_disk.bus() };
+        let slot = slots.take(&disk.bus.map_or(usual.into(), |bus| bus.to_string()), false)?;
+        let mut drive = Drive {
+            slot,
+            properties: Properties::parse(&format!("{}:{}", storage.facts.name, disk.size_gib)),
+        };
+        tune(&mut drive, disk);
+        changes.set(&drive.slot, &drive.properties);
+    }
+
+    let home = boot_disk.storage().unwrap_or_default();
+    if settings.firmware != Firmware::Bios && config.get("efidisk0").is_none() {
+        let keys = u8::from(settings.firmware == Firmware::EfiSecure);
+        changes.set("efidisk0", format!("{home}:1,efitype=4m,pre-enrolled-keys={keys}"));
+    }
+    if settings.tpm_enabled && config.get("tpmstate0").is_none() {
+        changes.set("tpmstate0", format!("{home}:1,version=v2.0"));
+    }
+
+    // Proxmox's own CD has the label of ours.
+    changes.delete.extend(
+        existing.iter().filter(|drive| drive.is_cloud_init()).map(|drive| drive.slot.clone()),
+    );
+    if let Some(seed) = seed.filter(|seed| existing.iter().all(|drive| drive.volume() != *seed)) {
+        // Cloud kernels have no SATA driver, and Windows has no virtio one.
+        let bus =
+            if has_virtio_scsi && settings.os_family != OsFamily::Windows { "scsi" } else { "ide" };
+        changes.set(
+            &slots.take(bus, true).or_else(|_| slots.take("sata", true))?,
+            format!("{seed},media=cdrom"),
+        );
+    }
+    Ok(())
+}
+
+/// An installer boots only while the disk does not. This is set last, since adding a CD rewrites it.
+pub fn boot_order(config: &Config, seed: Option<&str>) -> Params {
+    let installers =
+        config.drives().into_iter().filter(|drive| drive.is_iso() && Some(drive.volume()) != seed);
+    let order: Vec<_> =
+        config.boot_disk().into_iter().chain(installers).map(|drive| drive.slot).collect();
+    let mut changes = Changes::default();
+    changes.set("boot", format!("order={}", order.join(";")));
+    changes.set_or_delete(config, "bootdisk", None::<&str>);
+    changes.into_params()
+}
+
+fn tune(drive: &mut Drive, disk: &Disk, is_thin: bool, has_virtio_scsi: bool) {
+    let has_ssd = drive.bus() != "virtio";
+    let has_thread = drive.bus() == "virtio" || (drive.bus() == "scsi" && has_virtio_scsi);
+    let defaults = [
+        ("discard", is_thin.then_some("on")),
+        ("ssd", is_thin.then_some("1")),
+        ("iothread", Some("1")),
+    ];
+    let defaults = defaults.into_iter().filter_map(|(key, value)| Some((key, value?.to_owned())));
+    for (key, value) in defaults.chain(explicit_options(&disk.performance)) {
+        // What the bus cannot do is left out, and then reported as a difference.
+        if (key != "ssd" || has_ssd) && (key != "iothread" || has_thread) {
+            drive.properties.set(key, Some(value).filter(|value| !value.is_empty()));
+        }
+    }
+    drive.properties.set("serial", Some(serial(&disk.name)));
+}
+
+/// In Proxmox's terms. An empty value is an option that must be absent.
+pub fn explicit_options(
+    wanted: &DiskPerformance,
+) -> impl Iterator<Item = (&'static str, String)> + use<> {
+    let switch = |wanted: Option<bool>, on: &str| {
+        wanted.map(|is_on| if is_on { on.into() } else { String::new() })
+    };
+    let limit = |wanted: Option<u32>| wanted.map(|limit| limit.to_string());
+    let options = [
+        ("cache", wanted.cache.map(|cache| cache.to_string())),
+        ("aio", wanted.aio.map(|aio| aio.to_string())),
+        ("discard", switch(wanted.discard, "on")),
+        ("ssd", switch(wanted.ssd, "1")),
+        ("iothread", switch(wanted.iothread, "1")),
+        ("iops_rd", limit(wanted.read_iops)),
+        ("iops_wr", limit(wanted.write_iops)),
+        ("mbps_rd", limit(wanted.read_mibps)),
+        ("mbps_wr", limit(wanted.write_mibps)),
+    ];
+    options.into_iter().filter_map(|(key, value)| Some((key, value?)))
+}
+
+/// As Proxmox stores them.
+pub fn tag_list<'a>(tags: impl Iterator<Item = &'a str>) -> String {
+    let tags: BTreeSet<_> = tags.filter(|tag| !tag.is_empty()).map(str::to_lowercase).collect();
+    tags.into_iter().collect::<Vec<_>>().join(";")
+}
+
+pub fn trunk_list(trunks: &[u32]) -> String {
+    trunks.iter().map(u32::to_string).collect::<Vec<_>>().join(";")
+}
+
+/// The drive slots that are in use.
+struct Slots(BTreeSet<String>);
+
+impl Slots {
+    /// A CD takes the last, which leaves disks their usual numbers.
+    fn take(&mut self, bus: &str, is_cd: bool) -> Result<String> {
+        let mut numbers: Vec<u32> = match bus {
+            "scsi" => (0..31).collect(),
+            "virtio" => (0..16).collect(),
+            "sata" => (0..6).collect(),
+            _ => vec![1, 3, 0, 2],
+        };
+        if is_cd {
+            numbers.reverse();
+        }
+        let free = numbers
+            .iter()
+            .map(|number| format!("{bus}{number}"))
+            .find(|slot| self.0.insert(slot.clone()));
+        let message = || {
+            format!(
+                "Proxmox takes only {} drives on the bus {bus}; put some on another",
+                numbers.len()
+            )
+        };
+        free.map_or_else(|| fail(ErrorKind::Invalid, message()), Ok)
+    }
+}

@@ -1,0 +1,341 @@
+//! Makes a VM: a clone that is marked unfinished, its CD, its hardware, and then the finished mark.
+//! So nothing of ours ever exists without a mark that leads to it.
+
+use std::collections::HashMap;
+
+use banlieue_api::condition::clip;
+use banlieue_api::infrastructure::proxmox::StorageChoice;
+use banlieue_api::provider::CloneMode;
+use banlieue_provider::{
+    BackendError, ErrorKind, GuestData, RunState, Vm, ignition_cd, unless_gone,
+};
+
+use futures::TryFutureExt;
+
+use crate::api::{Params, Place, params};
+use crate::backend::Proxmox;
+use crate::cluster::Cluster;
+use crate::config::Config;
+use crate::discover::check_bridge;
+use crate::intent::Intent;
+use crate::inventory::Guest;
+use crate::mark::{MachineMark, MarkedDisk, SeedPlace, serial};
+use crate::observe::STUB_LOCKS;
+use crate::storage::{Content, Storages};
+use crate::{Result, Subject, configure, destroy, fail, template};
+
+/// A guest that starts with less room than this stalls at its first writes.
+const HEADROOM: u64 = 64 << 20;
+const FAILURE_LIMIT: usize = 512;
+
+pub fn pool(subject: &Subject<'_>) -> Params {
+    let pool = subject.machine.spec.pool.as_ref().or(subject.provider.spec.proxmox.pool.as_ref());
+    pool.map(|pool| params([("pool", pool)])).unwrap_or_default()
+}
+
+pub async fn machine(
+    backend: &Proxmox,
+    subject: &Subject<'_>,
+    unfinished: Option<&Vm<Proxmox>>,
+    guest: &GuestData,
+) -> Result<()> {
+    let (cluster, spec) = (&*backend.cluster, &subject.machine.spec);
+    if let Some(vm) = unfinished
+        && !is_worth_finishing(subject, vm)?
+    {
+        return destroy::machine(cluster, subject, Some(&vm.handle.place)).await;
+    }
+    let intent = Intent::of(subject).filter(|intent| intent.node == spec.node);
+    let Some(vmid) = unfinished.map(|vm| vm.handle.place.vmid).or(intent.map(|intent| intent.vmid))
+    else {
+        return fail(ErrorKind::IntentLost, "the machine's node has changed");
+    };
+    let place = Place { node: spec.node.clone(), vmid };
+    let cd = match guest {
+        GuestData::Ignition(config) => {
+            Some(ignition_cd(subject.identity, subject.blueprint, config)?)
+        }
+        other => other.cd_image()?,
+    };
+
+    let storages = check_node(cluster, subject).await?;
+    let seed = cd
+        .as_ref()
+        .map(|_| storages.for_seed(subject.provider, spec.iso_storage.as_deref()))
+        .transpose()?;
+    let seed = seed
+        .map(|storage| SeedPlace { node: spec.node.clone(), storage: storage.facts.name.clone() });
+    let mark = unfinished
+        .map_or_else(|| MachineMark::building(subject, vmid, seed), |vm| vm.handle.mark.clone());
+    let _claim = backend.addresses.claim(cluster, &mark).await?;
+    if unfinished.is_none() {
+        if !is_vmid_open(cluster, subject, vmid).await? {
+            return Ok(());
+        }
+        check_name(cluster, subject).await?;
+        match clone(backend, subject, &storages, &mark, vmid).await {
+            // It may be our own, from a request whose reply was lost. The next look tells.
+            Err(error) if error.kind == ErrorKind::NameTaken => return Ok(()),
+            cloned => cloned?,
+        }
+    }
+    match finish(cluster, subject, &storages, &place, &mark, cd.as_deref()).await {
+        Err(error)
+            if !error.is_outage() && !matches!(error.kind, ErrorKind::Busy | ErrorKind::Gone) =>
+        {
+            give_up(cluster, subject, &place, &mark, error).await
+        }
+        finished => finished,
+    }
+}
+
+fn is_worth_finishing(subject: &Subject<'_>, vm: &Vm<Proxmox>) -> Result<bool> {
+    let (place, mark) = (&vm.handle.place, &vm.handle.mark);
+    match &mark.failure {
+        Some(failure) if subject.provider.spec.proxmox.keep_failed_vms => {
+            fail(ErrorKind::Invalid, kept(failure, place))
+        }
+        _ if vm.state != RunState::Off => fail(
+            ErrorKind::Busy,
+            format!("someone started the half-made {place}; stop it, and it is finished"),
+        ),
+        Some(_) => Ok(false),
+        None => {
+            Ok(mark.origin == subject.mark(false).origin && place.node == subject.machine.spec.node)
+        }
+    }
+}
+
+fn kept(failure: &str, place: &Place) -> String {
+    format!(
+        "{failure}. {place} is kept for diagnosis; to try again, destroy it or turn keepFailedVMs off"
+    )
+}
+
+async fn give_up(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: &Place,
+    mark: &MachineMark,
+    error: BackendError,
+) -> Result<()> {
+    if !subject.provider.spec.proxmox.keep_failed_vms {
+        destroy::machine(cluster, subject, Some(place)).await?;
+        return Err(error);
+    }
+    let failure = clip(&error.message, FAILURE_LIMIT);
+    let (config, mark) = (
+        read_own(cluster, subject, place).await?.0,
+        MachineMark { failure: Some(failure.into()), ..mark.clone() },
+    );
+    cluster.api.annotate(place, &config, params([("description", mark.description())])).await?;
+    fail(ErrorKind::Invalid, kept(failure, place))
+}
+
+/// What can be known to fail before anything is made.
+async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages> {
+    let spec = &subject.machine.spec;
+    if !cluster.inventory.lock().nodes.iter().any(|row| row.node == spec.node) {
+        return fail(ErrorKind::MissingReference, format!("the cluster has no node {}", spec.node));
+    }
+    cluster.check_online(&spec.node)?;
+    let memory = spec.settings.memory_mib;
+    if spec.memory_hot_plug && (memory < 1024 || !memory.is_multiple_of(512)) {
+        let message = format!(
+            "memory hot-plug needs at least 1024 MiB in steps of 512, and the VM has {memory}"
+        );
+        return fail(ErrorKind::Invalid, message);
+    }
+    for bridge in spec.nics.iter().map(|nic| &nic.attachment.bridge) {
+        if !cluster.has_bridge(&spec.node, bridge) {
+            cluster.read_bridges(&spec.node).await?;
+        }
+        check_bridge(cluster, &spec.node, bridge)?;
+    }
+    let storages = Storages::on(cluster, &spec.node);
+    let mut needed = HashMap::new();
+    for disk in &subject.blueprint.disks {
+        let storage =
+            storages.choose(&StorageChoice::from_target(&disk.storage)?, Content::Disks, None)?;
+        let (name, bytes) = (
+            &storage.facts.name,
+            if storage.is_thin() { 0 } else { u64::from(disk.size_gib) << 30 },
+        );
+        let needed = needed.entry(name).or_insert(HEADROOM);
+        *needed += bytes;
+        if storage.facts.free_bytes < *needed {
+            let message = format!(
+                "storage {name} on node {} is too full: the VM needs {} MiB there; make room",
+                spec.node,
+                *needed >> 20
+            );
+            return fail(ErrorKind::OutOfCapacity, message);
+        }
+    }
+    Ok(storages)
+}
+
+/// Fails if a stranger is proven to have the VMID. False if that cannot be told yet.
+async fn is_vmid_open(cluster: &Cluster, subject: &Subject<'_>, vmid: u32) -> Result<bool> {
+    let Some(holder) = cluster
+        .inventory
+        .lock()
+        .guests
+        .get(&vmid)
+        .map(|guest| (guest.place(), guest.is_container()))
+    else {
+        return Ok(true);
+    };
+    if let (place, false) = holder {
+        let Some(config) = unless_gone(cluster.config(&place).await)? else { return Ok(false) };
+        let is_ours =
+            MachineMark::on(vmid, &config).is_some_and(|mark| mark.identity() == *subject.identity);
+        if is_ours || STUB_LOCKS.contains(&config.text("lock")) {
+            return Ok(false);
+        }
+    }
+    fail(ErrorKind::IntentLost, format!("another guest has taken VMID {vmid}"))
+}
+
+/// Proxmox allows two VMs of one name, but people and the cloud controller manager go by it.
+async fn check_name(cluster: &Cluster, subject: &Subject<'_>) -> Result<()> {
+    let name = &subject.blueprint.backend_name;
+    let has_name = |guest: &Guest| !guest.is_container() && guest.name() == name;
+    cluster.read_guests(has_name).await?;
+    match cluster.inventory.lock().guests.values().find(|guest| has_name(guest)) {
+        Some(stranger) => {
+            let message = format!(
+                "{} is called {name} and is not this machine's, so it is left alone; rename one of the two",
+                stranger.place()
+            );
+            fail(ErrorKind::NameTaken, message)
+        }
+        None => Ok(()),
+    }
+}
+
+async fn clone(
+    backend: &Proxmox,
+    subject: &Subject<'_>,
+    storages: &Storages,
+    mark: &MachineMark,
+    vmid: u32,
+) -> Result<()> {
+    let (cluster, spec) = (&*backend.cluster, &subject.machine.spec);
+    let template = template::read(cluster, subject).await?;
+    let boot_disk = template.config.boot_disk();
+    let storage = storages.choose(
+        &spec.storage,
+        Content::Disks,
+        boot_disk.as_ref().and_then(|disk| disk.storage()),
+    )?;
+    let template = template.within_reach(cluster, &backend.copying, subject, storage).await?;
+    let (source, storage_name) = (&template.place, &storage.facts.name);
+    let is_linked = match (subject.provider.spec.proxmox.clone_mode, template.can_link_on(storage))
+    {
+        (CloneMode::Linked, false) => {
+            let message = format!(
+                "a linked clone on storage {storage_name} needs template {} there, and a storage that allows it; use cloneMode auto",
+                spec.template_vmid
+            );
+            return fail(ErrorKind::Invalid, message);
+        }
+        (mode, can_link) => can_link && mode != CloneMode::Full,
+    };
+    let mut request = params([
+        ("newid", vmid.to_string()),
+        ("name", subject.blueprint.backend_name.clone()),
+        ("description", mark.description()),
+        ("full", u8::from(!is_linked).to_string()),
+    ]);
+    request.extend((!is_linked).then(|| ("storage".into(), storage_name.clone())));
+    request.extend((source.node != spec.node).then(|| ("target".into(), spec.node.clone())));
+    request.extend(pool(subject));
+    let _turn = cluster.turn(&source.node, subject.in_flight_limit()).await;
+    cluster
+        .api
+        .act(source, "clone", request)
+        .await
+        .map_err(|error| error.during(format_args!("clone template {}", source.vmid)))
+}
+
+/// Reads the config of a VM that must still be the subject's. Its digest guards the next change.
+pub async fn read_own(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: &Place,
+) -> Result<(Config, MachineMark)> {
+    let config = cluster.config(place).await?;
+    match MachineMark::on(place.vmid, &config) {
+        Some(mark) if mark.identity() == *subject.identity => Ok((config, mark)),
+        _ => fail(ErrorKind::Gone, format!("{place} is no longer this machine's")),
+    }
+}
+
+async fn finish(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    storages: &Storages,
+    place: &Place,
+    mark: &MachineMark,
+    cd: Option<&[u8]>,
+) -> Result<()> {
+    let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
+    let (api, read) =
+        (&cluster.api, || read_own(cluster, subject, place).map_ok(|(config, _)| config));
+    let (mut config, found) = read_own(cluster, subject, place).await?;
+    // Another process has finished it, and the guest may have run.
+    if found.building.is_none() {
+        return Ok(());
+    }
+    let mut seed = None;
+    if let (Some(image), Some(SeedPlace { node, storage })) = (cd, &mark.seed) {
+        let name = format!("{}seed.iso", subject.identity.file_prefix());
+        api.upload_iso(node, storage, &name, image)
+            .await
+            .map_err(|error| error.during("upload the guest's CD"))?;
+        seed = Some(format!("{storage}:iso/{name}"));
+    }
+    for _ in 0..2 {
+        let Some(changes) = configure::clearing(subject, &config) else { break };
+        api.annotate(place, &config, changes)
+            .await
+            .map_err(|error| error.during("clear the clone"))?;
+        config = read().await?;
+    }
+    let changes = configure::building(subject, &config, storages, seed.as_deref())?;
+    api.configure(place, &config, changes)
+        .await
+        .map_err(|error| error.during("set the hardware"))?;
+    config = read().await?;
+
+    let wanted = subject.machine.spec.os_disk_size_gib;
+    if let Some(disk) =
+        config.boot_disk().filter(|disk| disk.bytes() < Some(u64::from(wanted) << 30))
+    {
+        api.resize(place, &config, &disk.slot, wanted)
+            .await
+            .map_err(|error| error.during("grow the OS disk"))?;
+        config = read().await?;
+    }
+    let finished =
+        MachineMark { building: None, disks: list_disks(subject, &config), ..mark.clone() };
+    // A finished mark on another UUID would disown the VM.
+    if !api.live_config(place).await?.uuid().eq_ignore_ascii_case(&finished.uuid) {
+        return fail(ErrorKind::Busy, format!("the changes to {place} have not been applied"));
+    }
+    let mut changes = configure::boot_order(&config, seed.as_deref());
+    changes.extend(params([("description", finished.description())]));
+    api.annotate(place, &config, changes).await
+}
+
+fn list_disks(subject: &Subject<'_>, config: &Config) -> Vec<MarkedDisk> {
+    let drives = config.drives().into_iter().filter(|drive| drive.owner().is_some());
+    let listed = drives.map(|drive| {
+        let mut names = subject.blueprint.disks.iter().map(|disk| &disk.name);
+        let name =
+            names.find(|name| drive.properties.get("serial") == Some(&serial(name))).cloned();
+        MarkedDisk { name, volume: drive.volume().into(), slot: drive.slot }
+    });
+    listed.collect()
+}

@@ -1,0 +1,231 @@
+//! The nodes as failure domains.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use banlieue_api::common::{Architecture, Labels, Target};
+use banlieue_api::identity::shorten;
+use banlieue_api::infrastructure::proxmox::{Attachment, StorageChoice};
+use banlieue_api::names::{label, location};
+use banlieue_api::provider::{
+    Attributes, Capacity, ClassMapping, FailureDomain, Provider, StorageCapacity, Unavailable,
+};
+use banlieue_provider::{BackendError, Discovery, ErrorKind};
+use futures::future::join_all;
+
+use crate::api::Resource;
+use crate::cluster::Cluster;
+use crate::privileges::{Privileges, complaint};
+use crate::storage::{Content, SEED_CLASS, Storages};
+use crate::{Result, fail};
+
+/// So that the traffic at rest does not grow with the cluster.
+const NETWORK_READS: usize = 4;
+const OLDEST: (u32, u32) = (8, 4);
+
+pub fn failure_domain_name(provider: &Provider, node: &str) -> String {
+    shorten(&format!("{}-{node}", provider.metadata.name.as_deref().unwrap_or_default()), 253)
+}
+
+pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery> {
+    let version = cluster.api.version().await?;
+    let mut numbers = version.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
+    let release = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    let privileges = Arc::new(Privileges(cluster.api.permissions().await?));
+    *cluster.privileges.lock() = Some(privileges.clone());
+    let pool = provider.spec.proxmox.pool.as_deref();
+    let unseeing = privileges.lacking_to_see();
+    if !unseeing.is_empty() {
+        return fail(
+            ErrorKind::Denied,
+            complaint(&[unseeing, privileges.lacking_to_run(release.0, pool, true)].concat()),
+        );
+    }
+    cluster.api.members().await?;
+    cluster.list().await?;
+    let in_maintenance = cluster.api.nodes_in_maintenance().await?;
+    let nodes = cluster.inventory.lock().nodes.clone();
+    read_networks(cluster, &nodes).await?;
+
+    let lacking = privileges.lacking_to_run(release.0, pool, nodes.len() > 1);
+    let mut survey =
+        Survey { cluster, provider, version, faults: Vec::new(), found: BTreeSet::new() };
+    let mut discovery = Discovery::default();
+    for node in &nodes {
+        let is_away = node.status != "online" || cluster.api.is_silent(&node.node);
+        let mut domain = survey.domain(node, is_away);
+        domain.unavailable = match () {
+            () if is_away => Some(Unavailable::Offline),
+            () if in_maintenance.contains(&node.node) => Some(Unavailable::Maintenance),
+            () => (!lacking.is_empty()).then_some(Unavailable::PrivilegesMissing),
+        };
+        discovery.warnings.extend(is_away.then(|| format!("node {} is offline", node.node)));
+        discovery.failure_domains.push(domain);
+    }
+    discovery.shortfalls.extend((!lacking.is_empty()).then(|| complaint(&lacking)));
+    // What only some nodes have is no fault. The failure domains show which.
+    for (what, error) in survey.faults {
+        if survey.found.insert(what.clone()) {
+            discovery.shortfalls.push(format!("{what}: {error}"));
+        }
+    }
+    let too_old =
+        format!("this is Proxmox VE {}, and banlieue is written for 8.4 and later", survey.version);
+    discovery.warnings.extend((release < OLDEST).then_some(too_old));
+    discovery.owners = cluster
+        .inventory
+        .lock()
+        .guests
+        .values()
+        .filter_map(|guest| guest.summary.owner.clone())
+        .collect();
+    Ok(discovery)
+}
+
+async fn read_networks(cluster: &Cluster, nodes: &[Resource]) -> Result<()> {
+    let read_at = |node: &str| cluster.bridges.lock().get(node).map(|(_, at)| *at);
+    let online = nodes.iter().filter(|node| node.status == "online");
+    let mut due: Vec<_> = online
+        .map(|node| (!cluster.api.is_silent(&node.node), read_at(&node.node), &node.node))
+        .collect();
+    due.sort();
+    let due =
+        due.iter().enumerate().filter(|(rank, (_, at, _))| *rank < NETWORK_READS || at.is_none());
+    let reads = due
+        .map(async |(_, (_, _, node))| (*node, cluster.read_bridges(node).await))
+        .collect::<Vec<_>>();
+    join_all(reads)
+        .await
+        .into_iter()
+        .filter(|(node, _)| !cluster.api.is_silent(node))
+        .try_for_each(|(_, read)| read)
+}
+
+struct Survey<'a> {
+    cluster: &'a Cluster,
+    provider: &'a Provider,
+    version: String,
+    faults: Vec<(String, BackendError)>,
+    /// What works on some node.
+    found: BTreeSet<String>,
+}
+
+impl Survey<'_> {
+    fn domain(&mut self, node: &Resource, is_away: bool) -> FailureDomain {
+        let name = failure_domain_name(self.provider, &node.node);
+        let mut labels = self.provider.metadata.labels.clone().unwrap_or_default();
+        labels
+            .extend([(label::NAME.into(), name.clone()), (label::HOST.into(), node.node.clone())]);
+        let last_known = self.provider.failure_domains().iter().find(|domain| domain.name == name);
+        let attributes = match last_known {
+            Some(domain) if is_away => domain.attributes.clone(),
+            _ if is_away => self.basics(node),
+            _ => self.attributes(node),
+        };
+        FailureDomain { name, labels, attributes, unavailable: None }
+    }
+
+    fn basics(&self, node: &Resource) -> Attributes {
+        let is_arm = node.architecture == "aarch64";
+        Attributes {
+            features: self.provider.spec.capabilities.features.clone(),
+            architectures: vec![if is_arm { Architecture::Arm64 } else { Architecture::Amd64 }],
+            raw: Labels::from([
+                (location::NODE.into(), node.node.clone()),
+                ("version".into(), self.version.clone()),
+                ("endpoint".into(), self.provider.spec.connection.endpoint.clone()),
+            ]),
+            ..Attributes::default()
+        }
+    }
+
+    fn attributes(&mut self, node: &Resource) -> Attributes {
+        let (cluster, provider) = (self.cluster, self.provider);
+        let (declared, storages) = (&provider.spec.capabilities, Storages::on(cluster, &node.node));
+        let (mut attributes, mut capacity) = (self.basics(node), self.compute(node));
+        for class in &declared.storage_classes {
+            let content = if class.name == SEED_CLASS { Content::Isos } else { Content::Disks };
+            let chosen = target(class).and_then(|target| {
+                storages.choose(&StorageChoice::from_target(target)?, content, None)
+            });
+            if let Some(storage) = self.judge(format!("storage class {}", class.name), chosen) {
+                let facts = &storage.facts;
+                attributes.available_storage_classes.push(class.name.clone());
+                capacity.storage.push(StorageCapacity {
+                    storage_class: class.name.clone(),
+                    total_gib: facts.total_gib(),
+                    free_gib: facts.free_gib(),
+                    shared: facts.shared,
+                });
+            }
+        }
+        self.judge("guests' data CDs".into(), storages.for_seed(provider, None));
+        for class in declared.network_classes.iter().map(|class| &class.mapping) {
+            let check = target(class).and_then(|target| {
+                check_bridge(cluster, &node.node, &Attachment::from_target(target)?.bridge)
+            });
+            if self.judge(format!("network class {}", class.name), check).is_some() {
+                attributes.available_network_classes.push(class.name.clone());
+            }
+        }
+
+        let list =
+            |names: Vec<String>| banlieue_api::condition::clip(&names.join(","), 1024).to_owned();
+        let bridges = cluster.bridges.lock().get(&node.node).map(|(names, _)| names.clone());
+        attributes.raw.extend([
+            (
+                "storages".into(),
+                list(storages.all.iter().map(|storage| storage.facts.name.clone()).collect()),
+            ),
+            ("bridges".into(), list(bridges.unwrap_or_default())),
+        ]);
+        Attributes { capacity: Some(capacity), ..attributes }
+    }
+
+    fn compute(&self, node: &Resource) -> Capacity {
+        let inventory = self.cluster.inventory.lock();
+        let others = inventory.guests.values().filter(|guest| {
+            let namespace = guest.summary.owner.as_ref().map(|owner| &owner.namespace);
+            guest.row.node == node.node
+                && namespace != self.provider.metadata.namespace.as_ref()
+                && !["stopped", "unknown", ""].contains(&guest.row.status.as_str())
+        });
+        let (count, cpus, memory) =
+            others.fold((0, 0_u64, 0_u64), |(count, cpus, memory), guest| {
+                (
+                    count + 1,
+                    cpus.saturating_add(guest.row.maxcpu),
+                    memory.saturating_add(guest.row.maxmem),
+                )
+            });
+        let figure = |value: u64| Some(value.min(i32::MAX as u64) as u32);
+        Capacity {
+            cpus: figure(node.maxcpu),
+            memory_mib: figure(node.maxmem >> 20),
+            memory_available_mib: figure(node.maxmem.saturating_sub(memory) >> 20),
+            other_cpus: figure(cpus),
+            other_vms: figure(count),
+            storage: Vec::new(),
+        }
+    }
+
+    fn judge<T>(&mut self, what: String, check: Result<T>) -> Option<T> {
+        if check.is_ok() {
+            self.found.insert(what.clone());
+        }
+        check.map_err(|error| self.faults.push((what, error))).ok()
+    }
+}
+
+fn target(class: &ClassMapping) -> Result<&Target> {
+    class.target.as_ref().map_or_else(|| fail(ErrorKind::Invalid, "it has no target"), Ok)
+}
+
+pub fn check_bridge(cluster: &Cluster, node: &str, bridge: &str) -> Result<()> {
+    if cluster.has_bridge(node, bridge) {
+        return Ok(());
+    }
+    let message =
+        format!("node {node} has no bridge or vnet {bridge}; add it, or grant SDN.Use on it");
+    fail(ErrorKind::MissingReference, message)
+}

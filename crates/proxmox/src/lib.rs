@@ -1,0 +1,31 @@
+//! The Proxmox VE backend: a client of its REST API, and the [`Proxmox`] backend on it.
+
+mod addresses;
+mod api;
+mod backend;
+mod cluster;
+mod config;
+mod configure;
+mod create;
+mod destroy;
+mod discover;
+mod hardware;
+mod intent;
+mod inventory;
+mod mark;
+mod observe;
+mod power;
+mod privileges;
+mod storage;
+mod template;
+
+pub use backend::Proxmox;
+
+use banlieue_provider::{BackendError, ErrorKind};
+
+type Result<T> = std::result::Result<T, BackendError>;
+type Subject<'a> = banlieue_provider::Subject<'a, Proxmox>;
+
+fn fail<T>(kind: ErrorKind, message: impl Into<String>) -> Result<T> {
+    Err(BackendError::new(kind, message))
+}

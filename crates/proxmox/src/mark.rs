@@ -1,0 +1,184 @@
+//! Our lines in a guest's description, the one thing that a clone can be given from its start.
+//! They are a stored format.
+
+use std::net::IpAddr;
+
+use banlieue_api::identity::{Identity, shorten};
+use banlieue_provider::Mark;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Subject;
+use crate::config::{Config, Drive};
+
+const MACHINE: &str = "banlieue-machine-v1: ";
+const COPY: &str = "banlieue-template-copy-v1: ";
+/// The longest serial number that a disk shows.
+const SERIAL_LIMIT: usize = 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MachineMark {
+    pub namespace: String,
+    pub name: String,
+    pub id: String,
+    pub uuid: String,
+    pub origin: String,
+    /// Until the VM is finished. A clone gets a random UUID, so till then this tells it from a copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub building: Option<u32>,
+    /// Why the VM was not finished, if it is kept for diagnosis.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+    /// The static addresses on its CD.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seed: Option<SeedPlace>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disks: Vec<MarkedDisk>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SeedPlace {
+    pub node: String,
+    pub storage: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MarkedDisk {
+    /// None for a further disk that came with the template.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    pub slot: String,
+    pub volume: String,
+}
+
+pub fn serial(disk: &str) -> String {
+    shorten(disk, SERIAL_LIMIT)
+}
+
+impl MachineMark {
+    pub fn building(subject: &Subject<'_>, vmid: u32, seed: Option<SeedPlace>) -> Self {
+        let Mark {
+            identity: Identity { namespace, name, id }, hardware_uuid: uuid, origin, ..
+        } = subject.mark(false);
+        let addresses =
+            subject.blueprint.static_addresses().filter_map(|fixed| fixed.address.parse().ok());
+        let (building, addresses) = (Some(vmid), addresses.collect());
+        Self {
+            namespace,
+            name,
+            id,
+            uuid,
+            origin,
+            building,
+            failure: None,
+            addresses,
+            seed,
+            disks: Vec::new(),
+        }
+    }
+
+    /// The mark, unless it only came along with a clone.
+    pub fn on(vmid: u32, config: &Config) -> Option<Self> {
+        Self::within(config).filter(|mark| match mark.building {
+            Some(building) => building == vmid,
+            None => mark.uuid.eq_ignore_ascii_case(&config.uuid()),
+        })
+    }
+
+    pub fn within(config: &Config) -> Option<Self> {
+        read(config, MACHINE)
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity { namespace: self.namespace.clone(), name: self.name.clone(), id: self.id.clone() }
+    }
+
+    pub fn neutral(&self) -> Mark {
+        let (hardware_uuid, origin) = (self.uuid.clone(), self.origin.clone());
+        Mark { identity: self.identity(), hardware_uuid, finished: self.building.is_none(), origin }
+    }
+
+    pub fn description(&self) -> String {
+        let (namespace, name) = (&self.namespace, &self.name);
+        write(&format!("Managed by banlieue as {namespace}/{name}."), MACHINE, self)
+    }
+
+    /// The entry for a drive. A move to another storage or node renames a volume and keeps its
+    /// serial number, and leaves the old volume behind as unused.
+    pub fn entry_for(&self, drive: &Drive) -> Option<&MarkedDisk> {
+        self.disks.iter().find(|disk| match &disk.name {
+            _ if drive.bus() == "unused" => disk.volume == drive.volume(),
+            Some(name) => drive.properties.get("serial") == Some(&serial(name)),
+            None => disk.slot == drive.slot,
+        })
+    }
+}
+
+/// On a node's own copy of a template.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CopyMark {
+    pub source: u32,
+    /// Of the source's config.
+    pub fingerprint: String,
+    /// The node that it is for.
+    pub node: String,
+    pub vmid: u32,
+    pub finished: bool,
+}
+
+impl CopyMark {
+    pub fn on(vmid: u32, config: &Config) -> Option<Self> {
+        read(config, COPY).filter(|mark: &Self| mark.vmid == vmid)
+    }
+
+    pub fn description(&self) -> String {
+        write(
+            &format!("banlieue's copy of template {} for node {}.", self.source, self.node),
+            COPY,
+            self,
+        )
+    }
+}
+
+fn write(introduction: &str, prefix: &str, mark: &impl Serialize) -> String {
+    let json = serde_json::json!(mark);
+    format!("{introduction} Leave the next line as it is.\n\n    {prefix}{json}")
+}
+
+fn read<T: DeserializeOwned>(config: &Config, prefix: &str) -> Option<T> {
+    let mut lines = config.text("description").lines();
+    lines.find_map(|line| serde_json::from_str(line.trim().strip_prefix(prefix)?).ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    /// VMs in the field carry this line.
+    const STORED: &str = r#"banlieue-machine-v1: {"namespace":"team","name":"db","id":"i","uuid":"abc","origin":"o","disks":[{"name":"os","slot":"scsi0","volume":"a:vm-7-disk-0"}]}"#;
+
+    fn config(uuid: &str) -> Config {
+        let values = json!({
+            "description": format!("my notes\r\n  {STORED}\r\nmore"), "smbios1": format!("uuid={uuid}"),
+            "scsi0": "b:vm-7-disk-0,serial=os", "scsi1": "a:vm-7-disk-1", "unused0": "a:vm-7-disk-0", "unused1": "a:vm-7-disk-2",
+        });
+        Config::new(from_value(values).unwrap())
+    }
+
+    #[test]
+    fn the_mark_survives_other_notes_and_does_not_hold_on_a_clone() {
+        assert_eq!(MachineMark::on(7, &config("ABC")).unwrap().name, "db");
+        assert_eq!(MachineMark::on(8, &config("other")), None);
+    }
+
+    #[test]
+    fn a_moved_disk_is_still_ours_and_an_added_one_is_not() {
+        let (config, mark) = (config("abc"), MachineMark::on(7, &config("abc")).unwrap());
+        let ours = config.drives().into_iter().filter(|drive| mark.entry_for(drive).is_some());
+        assert_eq!(ours.map(|drive| drive.slot).collect::<Vec<_>>(), ["scsi0", "unused0"]);
+    }
+}

@@ -1,0 +1,267 @@
+//! Finds a machine's VM, or proves that there is none.
+
+use std::time::{Duration, Instant};
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::common::PowerState;
+use banlieue_api::infrastructure::proxmox::{ProxmoxAddressSource, ProxmoxDetails, ProxmoxMachine};
+use banlieue_provider::{ErrorKind, Guest, Observation, RunState, Vm};
+
+use crate::api::{Place, VmStatus};
+use crate::backend::{Handle, Proxmox};
+use crate::cluster::Cluster;
+use crate::config::Config;
+use crate::discover::failure_domain_name;
+use crate::intent::Intent;
+use crate::mark::MachineMark;
+use crate::privileges::{Privileges, complaint};
+use crate::{Result, Subject, fail, hardware};
+
+/// The locks under which a config may have no description yet, or none any more.
+pub const STUB_LOCKS: [&str; 3] = ["clone", "create", "destroyed"];
+/// A clone has claimed its VMID by then, and a small upload has landed.
+const CLAIMING: Duration = Duration::from_secs(30);
+/// Asking an agent that has yet to start blocks one of the node's few workers for seconds.
+const AGENT_START_SECONDS: u64 = 2;
+const LISTING_TRIES: usize = 3;
+
+pub async fn machine(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observation<Proxmox>> {
+    let is_ours = |vm: &Vm<Proxmox>| vm.mark.identity == *subject.identity;
+    if cluster.inventory.lock().listed_at.is_some()
+        && let Ok(known) = read_candidates(cluster, subject).await
+        && known.vms.iter().any(|vm| is_ours(vm) && vm.mark.finished)
+    {
+        return Ok(known);
+    }
+    // The tasks come first. One that has ended by now has left its result for the listing to show.
+    let members = cluster.api.members().await?;
+    let asked = members.iter().find(|member| member.local).map(|member| member.name.clone());
+    let task = stray_task(cluster, subject, asked).await?;
+    for _ in 0..LISTING_TRIES {
+        cluster.list().await?;
+        let mut found = match read_candidates(cluster, subject).await {
+            Err(error) if error.kind == ErrorKind::Gone => continue,
+            found => found?,
+        };
+        if !found.vms.iter().any(is_ours) {
+            Intent::of(subject).map(|intent| intent.check_same_cluster(&members)).transpose()?;
+            if !is_listing_whole(cluster, subject).await? {
+                continue;
+            }
+        }
+        found.in_flight = found.in_flight.or(task);
+        return Ok(found);
+    }
+    fail(
+        ErrorKind::Denied,
+        "the machine's VMID is in use, but its guest cannot be read; grant VM.Audit on it",
+    )
+}
+
+async fn is_listing_whole(cluster: &Cluster, subject: &Subject<'_>) -> Result<bool> {
+    let lacking = cluster.privileges.lock().as_ref().map(|privileges| privileges.lacking_to_see());
+    let lacking = match lacking {
+        Some(lacking) => lacking,
+        None => Privileges(cluster.api.permissions().await?).lacking_to_see(),
+    };
+    if !lacking.is_empty() {
+        return fail(ErrorKind::Denied, complaint(&lacking));
+    }
+    match Intent::of(subject)
+        .filter(|intent| !cluster.inventory.lock().guests.contains_key(&intent.vmid))
+    {
+        Some(intent) => cluster.api.is_vmid_free(intent.vmid).await,
+        None => Ok(true),
+    }
+}
+
+/// A task whose reply was lost, or that an earlier process started, and that may be building the VM.
+async fn stray_task(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    asked: Option<String>,
+) -> Result<Option<String>> {
+    let Some(intent) =
+        Intent::of(subject).filter(|_| subject.blueprint.settings.provider_id.is_none())
+    else {
+        return Ok(None);
+    };
+    if cluster.inventory.lock().listed_at.is_none() {
+        cluster.list().await?;
+    }
+    let mut nodes: Vec<_> = {
+        let inventory = cluster.inventory.lock();
+        let template =
+            inventory.place_of(subject.machine.spec.template_vmid).map(|place| place.node);
+        // An upload is a task of the node that was asked.
+        let nodes = [Some(intent.node), template, asked].into_iter().flatten();
+        nodes
+            .filter(|node| {
+                inventory.nodes.iter().any(|row| row.node == *node) && !inventory.is_offline(node)
+            })
+            .collect()
+    };
+    nodes.sort();
+    nodes.dedup();
+    for node in nodes {
+        let stray = cluster.api.strays(&node).await?.into_iter().find(|stray| {
+            let may_be_for_it =
+                stray.is_ours && ["qmclone", "imgcopy"].contains(&stray.upid.kind.as_str());
+            let builds = ["qmconfig", "resize", "qmdestroy"].contains(&stray.upid.kind.as_str());
+            (may_be_for_it && stray.age < CLAIMING)
+                || (builds && stray.upid.subject == intent.vmid.to_string())
+        });
+        if let Some(stray) = stray {
+            return Ok(Some(format!("a {} task on node {node}", stray.upid.kind)));
+        }
+    }
+    Ok(None)
+}
+
+async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observation<Proxmox>> {
+    let (identity, intended) = (subject.identity, Intent::of(subject).map(|intent| intent.vmid));
+    let places: Vec<_> = {
+        let inventory = cluster.inventory.lock();
+        let candidates = inventory.guests.iter().filter(|(vmid, guest)| {
+            let owner = guest.summary.owner.as_ref();
+            let is_namesake = owner.is_some_and(|owner| {
+                (&owner.namespace, &owner.name) == (&identity.namespace, &identity.name)
+            });
+            // On a node that is away, the name is all that can be known.
+            let may_be =
+                guest.read_at.is_none() && guest.row.name == subject.blueprint.backend_name;
+            !guest.is_container() && (is_namesake || may_be || Some(**vmid) == intended)
+        });
+        candidates.map(|(_, guest)| guest.place()).collect()
+    };
+    let (mut vms, mut stub) = (Vec::new(), None);
+    for place in places {
+        cluster.check_online(&place.node)?;
+        let config = cluster.api.live_config(&place).await?;
+        cluster.inventory.lock().learn(&place, &config);
+        let (mark, lock) = (MachineMark::on(place.vmid, &config), config.text("lock"));
+        match mark {
+            Some(mark) if mark.building.is_none() || lock.is_empty() => {
+                vms.push(describe(cluster, subject, place, &config, mark).await?);
+            }
+            _ if mark.is_some() || STUB_LOCKS.contains(&lock) => {
+                let vmid = place.vmid;
+                stub = Some(format!(
+                    "the {lock} lock on {place}; if no task holds it, run qm unlock {vmid}"
+                ));
+            }
+            _ => {}
+        }
+    }
+    let is_found = vms.iter().any(|vm| vm.mark.identity == *identity);
+    Ok(Observation { vms, in_flight: stub.filter(|_| !is_found) })
+}
+
+async fn describe(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: Place,
+    config: &Config,
+    mark: MachineMark,
+) -> Result<Vm<Proxmox>> {
+    let status = cluster.api.status(&place).await?;
+    if let Some(guest) = cluster.inventory.lock().guests.get_mut(&place.vmid) {
+        let seen = if status.qmpstatus.is_empty() { &status.status } else { &status.qmpstatus };
+        guest.seen = Some((seen.clone(), Instant::now()));
+    }
+    let state =
+        run_state(&status, config.text("lock"), subject.blueprint.settings.desired_power_state);
+    let has_agent =
+        state == RunState::Running && config.has_agent() && status.uptime >= AGENT_START_SECONDS;
+    let guest = if has_agent { ask_agent(cluster, &place).await? } else { Guest::default() };
+    let address_source = match state {
+        _ if guest.agent_answers => Some(ProxmoxAddressSource::GuestAgent),
+        RunState::Running if !mark.addresses.is_empty() => Some(ProxmoxAddressSource::Static),
+        _ => None,
+    };
+    let provider = &subject.blueprint.settings.provider_ref.name;
+    Ok(Vm {
+        name: format!("{} ({})", config.text("name"), place.vmid),
+        hardware_uuid: mark.uuid.clone(),
+        provider_id: format!("{}://{provider}/{}", ProxmoxMachine::BACKEND, place.vmid),
+        failure_domain: failure_domain_name(subject.provider, &place.node),
+        hardware: hardware::read(subject, config, &mark),
+        details: ProxmoxDetails {
+            vmid: Some(place.vmid),
+            node: Some(place.node.clone()),
+            address_source,
+        },
+        mark: mark.neutral(),
+        handle: Handle { place, status, mark },
+        state,
+        guest,
+    })
+}
+
+async fn ask_agent(cluster: &Cluster, place: &Place) -> Result<Guest> {
+    let interfaces = match cluster.api.guest_interfaces(place).await {
+        Err(error) if error.kind == ErrorKind::Unreachable => return Err(error),
+        Err(_) => return Ok(Guest::default()),
+        Ok(interfaces) => interfaces,
+    };
+    let addresses = interfaces.iter().flat_map(|interface| {
+        let addresses =
+            interface.ip_addresses.iter().filter_map(|address| address.ip_address.parse().ok());
+        addresses.map(|address| (interface.hardware_address.to_lowercase(), address))
+    });
+    Ok(Guest { agent_answers: true, addresses: addresses.collect() })
+}
+
+/// Someone else's lock counts only where it stands in the way, so a nightly backup changes nothing.
+fn run_state(status: &VmStatus, lock: &str, desired: PowerState) -> RunState {
+    let state = match status.qmpstatus.as_str() {
+        _ if status.is_stopped() && lock == "suspended" => return RunState::Suspended,
+        _ if status.is_stopped() => RunState::Off,
+        // A backup starts QEMU for a stopped VM, and never lets it run.
+        "prelaunch" if !lock.is_empty() => RunState::Off,
+        "running" | "" => RunState::Running,
+        "paused" | "suspended" | "prelaunch" => RunState::Suspended,
+        "io-error" => RunState::Stalled(
+            "the guest is paused because a disk cannot be written; make room in its storage".into(),
+        ),
+        "internal-error" | "guest-panicked" | "shutdown" => RunState::Crashed,
+        other => return RunState::Busy(format!("the VM to leave the state {other}")),
+    };
+    match (desired, &state) {
+        (PowerState::PoweredOn, RunState::Running)
+        | (PowerState::PoweredOff, RunState::Off)
+        | (PowerState::Suspended, RunState::Suspended) => state,
+        _ if !lock.is_empty() => RunState::Busy(format!("the {lock} lock on the VM")),
+        _ if ["fence", "recovery", "migrate", "relocate"].contains(&status.ha.state.as_str()) => {
+            RunState::Busy("HA to move the VM".into())
+        }
+        _ => state,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use PowerState::*;
+
+    use super::*;
+
+    #[test]
+    fn a_backup_disturbs_nothing_that_is_as_wanted() {
+        let state = |qmpstatus: &str, lock, desired| {
+            let status = if qmpstatus == "stopped" { "stopped" } else { "running" };
+            run_state(
+                &VmStatus {
+                    status: status.into(),
+                    qmpstatus: qmpstatus.into(),
+                    ..Default::default()
+                },
+                lock,
+                desired,
+            )
+        };
+        assert_eq!(state("running", "backup", PoweredOn), RunState::Running);
+        assert_eq!(state("prelaunch", "backup", PoweredOff), RunState::Off);
+        assert!(matches!(state("stopped", "backup", PoweredOn), RunState::Busy(_)));
+        assert_eq!(state("stopped", "suspended", PoweredOn), RunState::Suspended);
+    }
+}

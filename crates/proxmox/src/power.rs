@@ -1,0 +1,92 @@
+//! Switches a VM, itself or through HA.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use banlieue_provider::{ErrorKind, News, PowerAction};
+
+use crate::api::{Place, VmStatus, params};
+use crate::backend::Handle;
+use crate::cluster::Cluster;
+use crate::create::read_own;
+use crate::{Result, Subject, fail};
+
+/// A waiting shutdown holds the VM's lock, so the guest can be asked again only after this.
+const SHUTDOWN_TASK: Duration = Duration::from_secs(30);
+/// HA acts through two loops of 10 s each.
+const HA_POLLS: u32 = 90;
+const HA_POLL: Duration = Duration::from_millis(500);
+
+pub async fn switch(
+    cluster: &Arc<Cluster>,
+    subject: &Subject<'_>,
+    vm: &Handle,
+    action: PowerAction,
+) -> Result<()> {
+    let (api, Handle { place, status, .. }) = (&cluster.api, vm);
+    let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
+    read_own(cluster, subject, place).await?;
+    let (step, result) = match action {
+        PowerAction::Run if status.is_stopped() => ("start", start(cluster, place, status).await),
+        PowerAction::Run => ("resume", api.switch(place, "resume", Vec::new()).await),
+        PowerAction::Suspend => ("suspend", api.switch(place, "suspend", Vec::new()).await),
+        PowerAction::Shutdown | PowerAction::RepeatShutdown => {
+            ("shut down", shut_down(cluster, subject, vm).await)
+        }
+        PowerAction::ForceOff => return cut(cluster, place, status).await,
+    };
+    result.map_err(|error| error.during(format_args!("{step} {place}")))
+}
+
+async fn start(cluster: &Cluster, place: &Place, status: &VmStatus) -> Result<()> {
+    cluster.api.switch(place, "start", Vec::new()).await?;
+    if status.ha.managed { await_ha(cluster, place, false).await } else { Ok(()) }
+}
+
+pub async fn cut(cluster: &Cluster, place: &Place, status: &VmStatus) -> Result<()> {
+    let stop = async {
+        if !status.ha.managed {
+            return cluster.api.switch(place, "stop", params([("overrule-shutdown", 1)])).await;
+        }
+        cluster.api.switch(place, "stop", Vec::new()).await?;
+        await_ha(cluster, place, true).await
+    };
+    stop.await.map_err(|error| error.during(format_args!("stop {place}")))
+}
+
+/// HA's task ends as soon as the request is queued.
+async fn await_ha(cluster: &Cluster, place: &Place, stopped: bool) -> Result<()> {
+    for _ in 0..HA_POLLS {
+        if cluster.api.status(place).await?.is_stopped() == stopped {
+            return Ok(());
+        }
+        tokio::time::sleep(HA_POLL).await;
+    }
+    fail(ErrorKind::Busy, "HA has yet to act; see ha-manager status")
+}
+
+async fn shut_down(cluster: &Arc<Cluster>, subject: &Subject<'_>, vm: &Handle) -> Result<()> {
+    let place = &vm.place;
+    if vm.status.ha.state == "request_stop" || !cluster.shutting_down.lock().insert(place.vmid) {
+        return Ok(());
+    }
+    let waiting = ShuttingDown(cluster.clone(), place.vmid);
+    // HA cuts the power itself when the time is up.
+    let timeout = if vm.status.ha.managed { subject.shutdown_timeout() } else { SHUTDOWN_TASK };
+    let upid = cluster.api.begin_shutdown(place, timeout.as_secs().max(1)).await?;
+    let identity = subject.identity.clone();
+    tokio::spawn(async move {
+        if waiting.0.api.follow(&upid).await.is_ok() {
+            (waiting.0.notify)(News::Vm(&identity));
+        }
+    });
+    Ok(())
+}
+
+struct ShuttingDown(Arc<Cluster>, u32);
+
+impl Drop for ShuttingDown {
+    fn drop(&mut self) {
+        self.0.shutting_down.lock().remove(&self.1);
+    }
+}

@@ -1,0 +1,149 @@
+//! Which storage a disk or a CD goes to. Pure.
+
+use banlieue_api::infrastructure::proxmox::StorageChoice;
+use banlieue_api::provider::Provider;
+use banlieue_provider::{ErrorKind, StorageFacts, StorageSelector};
+
+use crate::api::Resource;
+use crate::cluster::Cluster;
+use crate::privileges::{ON_DISK_STORAGE, ON_SEED_STORAGE, Privileges, complaint};
+use crate::{Result, fail};
+
+/// The storage class that, if the Provider has it, says where guests' CDs go.
+pub const SEED_CLASS: &str = "seed-iso";
+const THIN_BLOCKS: [&str; 4] = ["lvmthin", "zfspool", "zfs", "rbd"];
+const THIN_FILES: [&str; 5] = ["dir", "nfs", "cifs", "glusterfs", "btrfs"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Content {
+    Disks,
+    Isos,
+}
+
+#[derive(Clone)]
+pub struct Storage {
+    pub facts: StorageFacts,
+    content: String,
+}
+
+impl Storage {
+    fn takes(&self, content: Content) -> bool {
+        self.content
+            .split(',')
+            .any(|name| name == if content == Content::Disks { "images" } else { "iso" })
+    }
+
+    /// Whether a disk takes only the space that is written, and can give it back.
+    pub fn is_thin(&self) -> bool {
+        THIN_BLOCKS.iter().chain(&THIN_FILES).any(|kind| *kind == self.facts.kind)
+    }
+}
+
+/// The storages that work on one node.
+pub struct Storages {
+    node: String,
+    pub all: Vec<Storage>,
+    privileges: Option<std::sync::Arc<Privileges>>,
+}
+
+impl Storages {
+    pub fn on(cluster: &Cluster, node: &str) -> Self {
+        let describe = |row: &Resource| Storage {
+            content: row.content.clone(),
+            facts: StorageFacts {
+                name: row.storage.clone(),
+                kind: row.plugintype.clone(),
+                shared: row.shared,
+                total_bytes: row.maxdisk,
+                free_bytes: row.maxdisk.saturating_sub(row.disk),
+            },
+        };
+        let privileges = cluster.privileges.lock().clone();
+        let inventory = cluster.inventory.lock();
+        let rows =
+            inventory.storages.iter().filter(|row| row.node == node && row.status == "available");
+        Self { node: node.into(), all: rows.map(describe).collect(), privileges }
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Storage> {
+        self.all.iter().find(|storage| storage.facts.name == name)
+    }
+
+    pub fn is_shared(&self, name: &str) -> bool {
+        self.named(name).is_some_and(|storage| storage.facts.shared)
+    }
+
+    pub fn taking(&self, content: Content) -> impl Iterator<Item = &Storage> {
+        self.all.iter().filter(move |storage| storage.takes(content))
+    }
+
+    /// Of several that match, `preferred` wins, then a shared one for a CD, then the emptiest.
+    pub fn choose(
+        &self,
+        choice: &StorageChoice,
+        content: Content,
+        preferred: Option<&str>,
+    ) -> Result<&Storage> {
+        let selector =
+            choice.storage_selector.as_deref().map(StorageSelector::parse).transpose()?;
+        let mut matching = Vec::new();
+        for storage in self.taking(content) {
+            let is_named = choice.storage.as_ref().is_none_or(|name| *name == storage.facts.name);
+            if is_named
+                && selector
+                    .as_ref()
+                    .map_or(Ok(true), |selector| selector.matches(&storage.facts))?
+            {
+                matching.push(storage);
+            }
+        }
+        let needed: &[_] =
+            if content == Content::Disks { &ON_DISK_STORAGE } else { &ON_SEED_STORAGE };
+        let lacking = |storage: &Storage| {
+            self.privileges.as_ref()?.lacking_on_storage(&storage.facts.name, needed)
+        };
+        let best = matching.into_iter().max_by_key(|storage| {
+            let facts = &storage.facts;
+            let is_preferred =
+                Some(facts.name.as_str()) == preferred && facts.free_bytes > facts.total_bytes / 10;
+            (
+                lacking(storage).is_none(),
+                is_preferred,
+                content == Content::Isos && facts.shared,
+                facts.free_bytes,
+            )
+        });
+        let Some(best) = best else { return self.none_matches(choice, content) };
+        lacking(best)
+            .map_or(Ok(best), |lacking| fail(ErrorKind::MissingReference, complaint(&[lacking])))
+    }
+
+    fn none_matches<T>(&self, choice: &StorageChoice, content: Content) -> Result<T> {
+        let which = match (&choice.storage, &choice.storage_selector) {
+            (Some(name), _) => format!(" {name}"),
+            (_, Some(text)) => format!(" matching `{text}`"),
+            (None, None) => String::new(),
+        };
+        let takes = if content == Content::Disks { "disk images" } else { "ISO images" };
+        let message = format!(
+            "node {} has no active storage{which} that takes {takes}; add one, or grant Datastore.Audit on it",
+            self.node
+        );
+        fail(ErrorKind::MissingReference, message)
+    }
+
+    /// `named` is the machine's own choice.
+    pub fn for_seed(&self, provider: &Provider, named: Option<&str>) -> Result<&Storage> {
+        let class = provider
+            .spec
+            .capabilities
+            .storage_class(SEED_CLASS)
+            .and_then(|class| class.target.as_ref());
+        let choice = match (named, class) {
+            (Some(name), _) => StorageChoice::named(name),
+            (None, Some(target)) => StorageChoice::from_target(target)?,
+            (None, None) => StorageChoice::default(),
+        };
+        self.choose(&choice, Content::Isos, None)
+    }
+}

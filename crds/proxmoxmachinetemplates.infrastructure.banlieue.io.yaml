@@ -1,0 +1,651 @@
+# Written by `banlieue crdgen`; edit the types in crates/api.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    cluster.x-k8s.io/v1beta2: v1alpha1
+  name: proxmoxmachinetemplates.infrastructure.banlieue.io
+spec:
+  group: infrastructure.banlieue.io
+  names:
+    categories:
+    - banlieue
+    kind: ProxmoxMachineTemplate
+    plural: proxmoxmachinetemplates
+    shortNames:
+    - pvemt
+    singular: proxmoxmachinetemplate
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns: null
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A ProxmoxMachine spec for Cluster API to make machines from.
+        properties:
+          spec:
+            description: What is stamped out.
+            properties:
+              template:
+                description: The machine.
+                properties:
+                  spec:
+                    description: The spec of each object that is made from the template.
+                    properties:
+                      architecture:
+                        description: The guest's CPU architecture. By default, the host's.
+                        enum:
+                        - amd64
+                        - arm64
+                        - null
+                        nullable: true
+                        type: string
+                      cores:
+                        description: The cores of each socket.
+                        format: int32
+                        maximum: 512.0
+                        minimum: 1.0
+                        type: integer
+                      cpuType:
+                        description: The CPU model. By default the template's, or `x86-64-v2-AES` if it names none.
+                        maxLength: 63
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a CPU model's name, such as host or x86-64-v3
+                          rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                      dataDisks:
+                        description: Further disks, which start empty.
+                        items:
+                          properties:
+                            aio:
+                              description: How the host does the disk's I/O. By default, as the backend chooses.
+                              enum:
+                              - native
+                              - threads
+                              - io_uring
+                              - null
+                              nullable: true
+                              type: string
+                            bus:
+                              description: The bus. By default, the OS disk's.
+                              enum:
+                              - virtio
+                              - scsi
+                              - sata
+                              - null
+                              nullable: true
+                              type: string
+                            cache:
+                              description: How the host caches the disk. By default, as the backend chooses.
+                              enum:
+                              - none
+                              - writethrough
+                              - writeback
+                              - directsync
+                              - unsafe
+                              - null
+                              nullable: true
+                              type: string
+                            discard:
+                              description: >-
+                                Whether space that the guest frees goes back to the storage. By default, where
+                                the storage is thin.
+                              nullable: true
+                              type: boolean
+                            iothread:
+                              description: Whether the disk has an I/O thread of its own. By default, where its bus allows.
+                              nullable: true
+                              type: boolean
+                            name:
+                              description: The disk's name, which is also its serial number.
+                              maxLength: 63
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                                rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                            readIOPS:
+                              description: The most reads a second.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                            readMiBps:
+                              description: The most MiB read a second.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                            sizeGiB:
+                              description: The size in GiB.
+                              format: int32
+                              maximum: 65536.0
+                              minimum: 1.0
+                              type: integer
+                            ssd:
+                              description: >-
+                                Whether the guest sees an SSD. By default, where the storage is thin and the
+                                bus allows.
+                              nullable: true
+                              type: boolean
+                            storage:
+                              description: The storage's name.
+                              maxLength: 128
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                                rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                            storageSelector:
+                              description: >-
+                                A CEL expression over `name`, `type`, `shared`, `freeGiB` and `totalGiB`, which
+                                picks the storage when the disk is made.
+                              maxLength: 1024
+                              minLength: 1
+                              nullable: true
+                              type: string
+                            writeIOPS:
+                              description: The most writes a second.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                            writeMiBps:
+                              description: The most MiB written a second.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                          required:
+                          - name
+                          - sizeGiB
+                          type: object
+                          x-kubernetes-validations:
+                          - message: aio native needs cache none or directsync
+                            rule: "!has(self.aio) || self.aio != 'native' || !has(self.cache) || self.cache in ['none', 'directsync']"
+                          - message: set storage or storageSelector, not both
+                            rule: "!has(self.storage) || !has(self.storageSelector)"
+                        maxItems: 31
+                        type: array
+                        x-kubernetes-validations:
+                        - message: two entries have the same name; give each its own
+                          rule: self.all(a, self.exists_one(b, a.name == b.name))
+                      desiredPowerState:
+                        default: PoweredOn
+                        description: The power state to keep the VM in.
+                        enum:
+                        - PoweredOn
+                        - PoweredOff
+                        - Suspended
+                        type: string
+                      failureDomain:
+                        description: The failure domain that the VM was placed in.
+                        maxLength: 256
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      firmware:
+                        default: efi
+                        description: How the VM boots.
+                        enum:
+                        - bios
+                        - efi
+                        - efi-secure
+                        type: string
+                      guestAgent:
+                        default: cloud-init
+                        description: What reads user data in the guest.
+                        enum:
+                        - cloud-init
+                        - ignition
+                        - sysprep
+                        - none
+                        type: string
+                      isoStorage:
+                        description: >-
+                          The storage for the guest's data CD. By default, that of the Provider's storage
+                          class `seed-iso`, else one that takes ISO images, shared if there is one.
+                        maxLength: 128
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                          rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                      memoryHotPlug:
+                        description: >-
+                          Turns memory hot-plug on, and NUMA with it. The memory must be at least 1024
+                          MiB, in steps of 512.
+                        type: boolean
+                      memoryMiB:
+                        description: Memory in MiB.
+                        format: int32
+                        maximum: 4194304.0
+                        minimum: 16.0
+                        type: integer
+                      nics:
+                        description: The interfaces, in order.
+                        items:
+                          properties:
+                            bridge:
+                              description: The bridge or SDN vnet.
+                              maxLength: 128
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                                rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                            firewall:
+                              description: Puts the interface behind Proxmox's firewall, where that is switched on.
+                              type: boolean
+                            ipam:
+                              description: How the interface gets its address. `{}` means DHCP.
+                              properties:
+                                pool:
+                                  description: An address claimed from a pool.
+                                  nullable: true
+                                  properties:
+                                    poolRef:
+                                      description: The IPAM pool.
+                                      properties:
+                                        apiGroup:
+                                          description: The object's API group.
+                                          maxLength: 1024
+                                          type: string
+                                        kind:
+                                          description: The object's kind.
+                                          maxLength: 1024
+                                          type: string
+                                        name:
+                                          description: The object's name.
+                                          maxLength: 1024
+                                          type: string
+                                        namespace:
+                                          description: The object's namespace, if not the referrer's.
+                                          maxLength: 1024
+                                          nullable: true
+                                          type: string
+                                      required:
+                                      - apiGroup
+                                      - kind
+                                      - name
+                                      type: object
+                                  required:
+                                  - poolRef
+                                  type: object
+                                static:
+                                  description: A fixed address.
+                                  nullable: true
+                                  properties:
+                                    address:
+                                      description: The interface's IPv4 or IPv6 address.
+                                      maxLength: 45
+                                      type: string
+                                      x-kubernetes-validations:
+                                      - message: must be an IP address with no prefix, such as 192.0.2.10
+                                        rule: isIP(self)
+                                    domain:
+                                      description: The DNS search domain, which also completes the guest's FQDN.
+                                      maxLength: 253
+                                      nullable: true
+                                      type: string
+                                      x-kubernetes-validations:
+                                      - message: must be a DNS domain, such as example.com
+                                        rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                                    gateway:
+                                      description: The default router.
+                                      maxLength: 45
+                                      nullable: true
+                                      type: string
+                                      x-kubernetes-validations:
+                                      - message: must be an IP address with no prefix, such as 192.0.2.10
+                                        rule: isIP(self)
+                                    nameservers:
+                                      description: The DNS servers.
+                                      items:
+                                        maxLength: 45
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - message: must be an IP address with no prefix, such as 192.0.2.10
+                                          rule: isIP(self)
+                                      maxItems: 16
+                                      type: array
+                                    prefix:
+                                      description: The length of the subnet's prefix.
+                                      format: int32
+                                      maximum: 128.0
+                                      minimum: 0.0
+                                      type: integer
+                                  required:
+                                  - address
+                                  - prefix
+                                  type: object
+                                  x-kubernetes-validations:
+                                  - message: prefix must be at most 32 for an IPv4 address
+                                    rule: self.address.contains(':') || self.prefix <= 32
+                                  - message: gateway and address must both be IPv4 or both be IPv6
+                                    rule: "!has(self.gateway) || self.gateway.contains(':') == self.address.contains(':')"
+                              type: object
+                              x-kubernetes-validations:
+                              - message: set static or pool, not both
+                                rule: "!has(self.static) || !has(self.pool)"
+                            macAddress:
+                              description: The MAC address. By default, one derived from the machine's id.
+                              maxLength: 17
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a unicast MAC address, such as 52:54:00:12:34:56
+                                rule: self.matches(r'^[0-9A-Fa-f][02468ACEace](:[0-9A-Fa-f]{2}){5}$')
+                            model:
+                              default: virtio
+                              description: The device model.
+                              enum:
+                              - virtio
+                              - e1000
+                              - e1000e
+                              - rtl8139
+                              - vmxnet3
+                              type: string
+                            mtu:
+                              description: The MTU, if not the default. Only `virtio` takes one.
+                              format: int32
+                              maximum: 65535.0
+                              minimum: 68.0
+                              nullable: true
+                              type: integer
+                            name:
+                              description: The interface's name within the VM.
+                              maxLength: 63
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                                rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                            trunks:
+                              description: The VLANs that pass to the guest with their tags.
+                              items:
+                                format: int32
+                                maximum: 4094.0
+                                minimum: 1.0
+                                type: integer
+                              maxItems: 256
+                              type: array
+                            vlan:
+                              description: The VLAN that the guest's untagged traffic is on.
+                              format: int32
+                              maximum: 4094.0
+                              minimum: 1.0
+                              nullable: true
+                              type: integer
+                          required:
+                          - bridge
+                          - ipam
+                          - name
+                          type: object
+                        maxItems: 16
+                        type: array
+                        x-kubernetes-validations:
+                        - message: two entries have the same name; give each its own
+                          rule: self.all(a, self.exists_one(b, a.name == b.name))
+                      node:
+                        description: The node that the VM is made on. One that is moved later is followed.
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                          rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                      numa:
+                        description: Shows the guest a NUMA node for each socket.
+                        type: boolean
+                      osDisk:
+                        default:
+                          name: os
+                        description: The OS disk's name and options. It stays on the template's bus.
+                        properties:
+                          aio:
+                            description: How the host does the disk's I/O. By default, as the backend chooses.
+                            enum:
+                            - native
+                            - threads
+                            - io_uring
+                            - null
+                            nullable: true
+                            type: string
+                          bus:
+                            description: The bus that the template's disk is expected on. Another is reported.
+                            enum:
+                            - virtio
+                            - scsi
+                            - sata
+                            - null
+                            nullable: true
+                            type: string
+                          cache:
+                            description: How the host caches the disk. By default, as the backend chooses.
+                            enum:
+                            - none
+                            - writethrough
+                            - writeback
+                            - directsync
+                            - unsafe
+                            - null
+                            nullable: true
+                            type: string
+                          discard:
+                            description: >-
+                              Whether space that the guest frees goes back to the storage. By default, where
+                              the storage is thin.
+                            nullable: true
+                            type: boolean
+                          iothread:
+                            description: Whether the disk has an I/O thread of its own. By default, where its bus allows.
+                            nullable: true
+                            type: boolean
+                          name:
+                            default: os
+                            description: The disk's name, which is also its serial number.
+                            maxLength: 63
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                              rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                          readIOPS:
+                            description: The most reads a second.
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          readMiBps:
+                            description: The most MiB read a second.
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          ssd:
+                            description: >-
+                              Whether the guest sees an SSD. By default, where the storage is thin and the
+                              bus allows.
+                            nullable: true
+                            type: boolean
+                          writeIOPS:
+                            description: The most writes a second.
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          writeMiBps:
+                            description: The most MiB written a second.
+                            format: int32
+                            maximum: 2147483647
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                        type: object
+                        x-kubernetes-validations:
+                        - message: aio native needs cache none or directsync
+                          rule: "!has(self.aio) || self.aio != 'native' || !has(self.cache) || self.cache in ['none', 'directsync']"
+                      osDiskSizeGiB:
+                        description: The size of the OS disk in GiB. It is never smaller than the template's.
+                        format: int32
+                        maximum: 65536.0
+                        minimum: 1.0
+                        type: integer
+                      osFamily:
+                        default: linux
+                        description: The guest's family, which chooses the clock and the default devices.
+                        enum:
+                        - linux
+                        - windows
+                        - bsd
+                        - other
+                        type: string
+                      pool:
+                        description: The resource pool, if not the Provider's.
+                        maxLength: 255
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a resource pool's name, such as apps or team/apps
+                          rule: self.matches(r'^[-A-Za-z0-9_.]+(/[-A-Za-z0-9_.]+){0,2}$')
+                      providerID:
+                        description: >-
+                          Written by the provider before the first power-on. Once it is set, the VM is
+                          never made again.
+                        maxLength: 512
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      providerRef:
+                        description: The Provider in this namespace that runs the VM.
+                        properties:
+                          name:
+                            description: The object's name.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                      sockets:
+                        default: 1
+                        description: The CPU sockets.
+                        format: int32
+                        maximum: 64.0
+                        minimum: 1.0
+                        type: integer
+                      storage:
+                        description: The storage's name.
+                        maxLength: 128
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
+                          rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                      storageSelector:
+                        description: >-
+                          A CEL expression over `name`, `type`, `shared`, `freeGiB` and `totalGiB`, which
+                          picks the storage when the disk is made.
+                        maxLength: 1024
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      tags:
+                        description: The VM's tags.
+                        items:
+                          maxLength: 63
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be letters, digits and '_', and after the first also '-', '+' and '.'
+                            rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_+.]*$')
+                        maxItems: 64
+                        type: array
+                      templateVmid:
+                        description: The template to clone, on any node.
+                        format: int32
+                        maximum: 999999999.0
+                        minimum: 100.0
+                        type: integer
+                      tpmEnabled:
+                        description: Gives the VM a TPM 2.0.
+                        type: boolean
+                      userData:
+                        description: User data that is not secret. Placeholders are not replaced here.
+                        maxLength: 524288
+                        nullable: true
+                        type: string
+                      userDataSecretRef:
+                        description: >-
+                          A Secret in this namespace that holds the user data. The default key is
+                          `user-data`.
+                        nullable: true
+                        properties:
+                          key:
+                            description: The key to read, if not the default.
+                            maxLength: 253
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          name:
+                            description: The object's name.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                              rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                        required:
+                        - name
+                        type: object
+                      vcpus:
+                        description: How many CPUs are plugged in. Setting it turns CPU hot-plug on.
+                        format: int32
+                        maximum: 512.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      vmName:
+                        description: >-
+                          The name that the VM is given. Unset means `NAME.NAMESPACE`. It is found by its
+                          mark, so it may be renamed later.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                          rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                    required:
+                    - cores
+                    - memoryMiB
+                    - nics
+                    - node
+                    - osDiskSizeGiB
+                    - providerRef
+                    - templateVmid
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set userData or userDataSecretRef, not both
+                      rule: "!has(self.userData) || !has(self.userDataSecretRef)"
+                    - message: set exactly one of storage and storageSelector
+                      rule: has(self.storage) != has(self.storageSelector)
+                    - message: vcpus must not be above sockets times cores
+                      rule: "!has(self.vcpus) || self.vcpus <= self.sockets * self.cores"
+                    - message: a data disk has the name of the OS disk; give each its own
+                      rule: "!has(self.dataDisks) || self.dataDisks.all(disk, disk.name != self.osDisk.name)"
+                required:
+                - spec
+                type: object
+            required:
+            - template
+            type: object
+        required:
+        - spec
+        title: ProxmoxMachineTemplate
+        type: object
+    served: true
+    storage: true

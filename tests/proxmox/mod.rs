@@ -1,0 +1,271 @@
+//! Proxmox VE: the conformance suite, and what only this backend does. No server here is a real one,
+//! unless `make test-live` names it.
+
+mod api;
+mod connections;
+mod deletion;
+mod discovery;
+mod fakepve;
+mod hardware;
+mod races;
+mod share;
+
+use std::marker::PhantomData;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use banlieue_lab::http::{Request, Upstream, certificates};
+use banlieue_lab::kubectl::text;
+use banlieue_lab::live::Live;
+use banlieue_lab::process::poll;
+use banlieue_lab::proxy::{Call, Proxy};
+use banlieue_lab::pve::{self, Options, Simulator, Version};
+use serde_json::{Value, json};
+
+use self::api::{Api, number};
+use self::share::{Guest, Share};
+use crate::conformance::{Hypervisor, SeenVm};
+use crate::rig::{Rig, secret};
+
+mod shared_storage {
+    conformance_suite!(super::Proxmox<super::SharedStorage>);
+}
+
+mod local_storage {
+    conformance_suite!(super::Proxmox<super::LocalStorage>);
+}
+
+mod live {
+    conformance_suite!(super::Proxmox<super::UsersCluster>, ignore = "make test-live runs this");
+}
+
+/// A server, and what a test uses on it.
+pub struct Site {
+    upstream: Upstream,
+    /// As in the file for `make test-live`.
+    settings: Value,
+    administrator: Value,
+    simulator: Option<Simulator>,
+}
+
+pub trait Setting: Clone {
+    const NAME: &str;
+
+    fn start() -> Result<Site>;
+}
+
+/// Version 9, by token.
+#[derive(Clone)]
+pub struct SharedStorage;
+
+/// Version 8 with its older errors, by password, and only `local` and `local-lvm`.
+#[derive(Clone)]
+pub struct LocalStorage;
+
+#[derive(Clone)]
+pub struct UsersCluster;
+
+fn simulated(options: Options, credentials: Value, storage: &str) -> Result<Site> {
+    let simulator = Simulator::with_least_role(options)?;
+    let settings = json!({
+        "credentials": credentials, "template": "9000", "storage": {"storage": storage}, "network": {"bridge": "vmbr0"},
+        "vmidRange": {"start": 1000, "end": 8999},
+    });
+    let administrator = json!({"username": "root@pam", "password": pve::ROOT_PASSWORD});
+    Ok(Site {
+        upstream: Upstream::in_lab(simulator.address("pve1"))?,
+        settings,
+        administrator,
+        simulator: Some(simulator),
+    })
+}
+
+impl Setting for SharedStorage {
+    const NAME: &str = "pve-shared";
+
+    fn start() -> Result<Site> {
+        simulated(
+            Options { shared_storage: true, ..Options::default() },
+            Simulator::token(),
+            "ceph",
+        )
+    }
+}
+
+impl Setting for LocalStorage {
+    const NAME: &str = "pve-local";
+
+    fn start() -> Result<Site> {
+        let options = Options { version: Version::V8, bare_errors: true, ..Options::default() };
+        simulated(options, json!({"username": pve::USER, "password": pve::PASSWORD}), "local-lvm")
+    }
+}
+
+impl Setting for UsersCluster {
+    const NAME: &str = "banlieue-test";
+
+    fn start() -> Result<Site> {
+        let Live { settings, upstream } = Live::open()?;
+        Ok(Site {
+            upstream,
+            administrator: settings["credentials"].clone(),
+            settings,
+            simulator: None,
+        })
+    }
+}
+
+#[derive(Clone)]
+pub struct Proxmox<S> {
+    share: Arc<Share>,
+    site: Arc<Site>,
+    proxy: Proxy,
+    address: SocketAddr,
+    setting: PhantomData<S>,
+}
+
+fn classify(request: &Request) -> Call {
+    match (request.method.as_str(), request.target.trim_start_matches("/api2/json")) {
+        (_, "/cluster/resources") => Call::Look,
+        ("GET", _) | (_, "/access/ticket") => Call::Other,
+        _ => Call::Change,
+    }
+}
+
+impl<S: Setting> Proxmox<S> {
+    fn call(
+        &self,
+        method: &str,
+        vm: &SeenVm,
+        rest: &str,
+        params: &[(&str, &str)],
+    ) -> Result<Value> {
+        self.share.api.call(method, &format!("{}{rest}", self.share.guest(vm)?.path()), params)
+    }
+}
+
+impl<S: Setting> Rig<Proxmox<S>> {
+    fn simulator(&self) -> Result<&Simulator> {
+        self.hypervisor.site.simulator.as_ref().context("this test needs the simulator")
+    }
+
+    fn guest(&self, name: &str) -> Result<Guest> {
+        self.hypervisor.share.guest(&self.seen(name)?)
+    }
+
+    fn vm_on(&self, name: &str, node: &str) -> Value {
+        self.vm(
+            name,
+            json!({"placement": {"failureDomainSelector": {"matchLabels": {"host": node}}}}),
+        )
+    }
+
+    /// The VMID that the machine has recorded.
+    fn intent(&self, name: &str) -> Result<String> {
+        let machine = self.kubectl.get(&self.machine(name))?;
+        Ok(text(&machine["metadata"]["annotations"]["banlieue.io/intent"])
+            .split('/')
+            .take(1)
+            .collect())
+    }
+
+    fn count_tasks(&self, kind: &str) -> Result<usize> {
+        Ok(self.simulator()?.tasks().iter().filter(|task| task.kind == kind).count())
+    }
+}
+
+impl<S: Setting> Hypervisor for Proxmox<S> {
+    const BACKEND: &str = "proxmox";
+    const SETTING: &str = S::NAME;
+    const MACHINE: &str = "proxmoxmachines";
+    const FEWEST_CHANGES: (usize, usize) = (5, 4);
+
+    fn prepare(namespace: &str) -> Result<Self> {
+        let site = S::start()?;
+        let range = &site.settings["vmidRange"];
+        ensure!(number(&range["start"]) >= 100, "set vmidRange");
+        let api = Api::log_in(site.upstream.clone(), &site.administrator)?;
+        let mut share =
+            Share::new(api, namespace, number(&range["start"])..=number(&range["end"]))?;
+        share.tidies = S::NAME == UsersCluster::NAME;
+        let upstream = site.upstream.clone();
+        let (proxy, address) = Proxy::https(classify, move |request| upstream.send(request))?;
+        Ok(Self {
+            share: Arc::new(share),
+            site: Arc::new(site),
+            proxy,
+            address,
+            setting: PhantomData,
+        })
+    }
+
+    fn secrets(&self) -> Vec<Value> {
+        vec![secret("login", self.site.settings["credentials"].clone())]
+    }
+
+    fn provider_spec(&self) -> Value {
+        let settings = &self.site.settings;
+        json!({
+            "connection": {
+                "endpoint": format!("https://{}", self.address),
+                "credentialsRef": {"name": "login"},
+                "caBundle": {"inline": certificates().map(|lab| lab.ca.clone()).unwrap_or_default()},
+            },
+            "proxmox": {"vmidRange": settings["vmidRange"]},
+            "capabilities": {
+                "storageClasses": [{"name": "standard", "target": settings["storage"]}],
+                "networkClasses": [{"name": "lan", "target": settings["network"]}],
+            },
+        })
+    }
+
+    fn image_source(&self) -> Value {
+        json!({"kind": "Template", "ref": self.site.settings["template"]})
+    }
+
+    fn proxy(&self) -> &Proxy {
+        &self.proxy
+    }
+
+    fn vms(&self) -> Result<Vec<SeenVm>> {
+        assert_eq!(
+            self.site.simulator.iter().flat_map(Simulator::violations).collect::<Vec<_>>(),
+            [""; 0]
+        );
+        self.share.vms()
+    }
+
+    fn files(&self) -> Result<Vec<String>> {
+        self.share.files()
+    }
+
+    fn cut_power(&self, vm: &SeenVm) -> Result<()> {
+        self.call("POST", vm, "/status/stop", &[]).map(drop)
+    }
+
+    fn await_running(&self, vm: &SeenVm) -> Result<()> {
+        poll(|| {
+            ensure!(self.call("GET", vm, "/status/current", &[])?["status"] == "running");
+            Ok(())
+        })
+    }
+
+    fn rename(&self, vm: &SeenVm) -> Result<()> {
+        self.call("PUT", vm, "/config", &[("name", &format!("renamed-{}", vm.name))]).map(drop)
+    }
+
+    fn unregister(&self, vm: &SeenVm) -> Result<()> {
+        self.call("DELETE", vm, "", &[]).map(drop)
+    }
+
+    fn clone_vm(&self, vm: &SeenVm) -> Result<SeenVm> {
+        let description = text(&self.share.guest(vm)?.config["description"]);
+        self.share.make(&format!("clone-{}", vm.name), &[("description", &description)])
+    }
+
+    fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm> {
+        let disk = format!("{}:1", text(&self.site.settings["storage"]["storage"]));
+        self.share.make(&format!("{vm_name}.{}", self.share.namespace), &[("scsi0", &disk)])
+    }
+}

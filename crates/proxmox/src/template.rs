@@ -115,7 +115,9 @@ fn copies(cluster: &Cluster, is_wanted: impl Fn(&CopyMark) -> bool) -> Vec<(Plac
 
 /// Keeps machines from making the same copy side by side.
 #[derive(Default)]
-pub struct Copying(Mutex<HashMap<u32, Arc<tokio::sync::Mutex<()>>>>);
+pub struct Copying(Mutex<HashMap<(u32, String), Gate>>);
+
+type Gate = Arc<tokio::sync::Mutex<()>>;
 
 impl Template {
     fn volumes(&self) -> impl Iterator<Item = Drive> {
@@ -161,9 +163,15 @@ impl Template {
             storage,
             fingerprint: self.fingerprint(),
         };
-        let one_at_a_time = copying.0.lock().entry(self.place.vmid).or_default().clone();
-        let is_finished = copy.known().is_some_and(|(_, mark)| mark.finished);
-        let _alone = if is_finished { None } else { Some(one_at_a_time.lock().await) };
+        let gate = copying.0.lock().entry((self.place.vmid, node.clone())).or_default().clone();
+        let is_finished = || copy.known().is_some_and(|(_, mark)| mark.finished);
+        let _alone = if is_finished() { None } else { Some(gate.lock().await) };
+        // One turn serves all the steps, since a whole node is waiting for them.
+        let _turn = if is_finished() {
+            None
+        } else {
+            cluster.turn(&self.place.node, subject.in_flight_limit()).await
+        };
         for _ in 0..COPY_STEPS {
             let step = copy.advance().await;
             match step.map_err(|error| {
@@ -217,7 +225,6 @@ impl Copy<'_> {
         if mark.finished && config.is_on("template") {
             return Ok(Some(Template { place, config }));
         }
-        let _turn = self.cluster.turn(&place.node, self.subject.in_flight_limit()).await;
         self.check_idle(&place, config.get("lock")).await?;
         if config.is_on("protection") || config.is_on("onboot") {
             api.annotate(&place, &config, params([("protection", 0), ("onboot", 0)])).await?;
@@ -281,7 +288,6 @@ impl Copy<'_> {
             );
             return fail(ErrorKind::Invalid, message);
         }
-        let _turn = cluster.turn(&source.node, self.subject.in_flight_limit()).await;
         // An earlier clone shows its mark only when it has copied a disk.
         self.check_idle(source, None).await?;
         cluster.list().await?;

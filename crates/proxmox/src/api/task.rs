@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{BackendError, ErrorKind, task_poll};
 use parking_lot::Mutex;
 use reqwest::Method;
 use serde::Deserialize;
@@ -16,8 +16,6 @@ use crate::{Result, fail};
 
 const LOCK_TRIES: u32 = 4;
 const FIRST_LOCK_WAIT: Duration = Duration::from_millis(500);
-const QUICKEST_POLL: Duration = Duration::from_millis(80);
-const SLOWEST_POLL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
@@ -101,8 +99,7 @@ impl Client {
         let path = ["nodes", &upid.node, "tasks", &upid.text, "status"];
         let request = Request::new(Method::GET, &path, Vec::new());
         let exit = loop {
-            // The end is noticed an eighth of the task's time late, at worst.
-            tokio::time::sleep((started.elapsed() / 8).clamp(QUICKEST_POLL, SLOWEST_POLL)).await;
+            tokio::time::sleep(task_poll(started.elapsed())).await;
             let status: Status = self.call(&request).await.map_err(|error| {
                 BackendError::new(ErrorKind::OutcomeUnknown, error.message)
                     .during("follow the task")

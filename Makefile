@@ -30,6 +30,9 @@ check: ## Format, clippy, unit tests and generated files; needs only Rust
 
 test: setup check ## Everything, after installing what it needs
 	shellcheck -x -P SCRIPTDIR .ci/run deploy/*.sh $(SCRIPTS)/*.sh $(SCRIPTS)/guest/*.sh
+	$(TOOLS) ruff check --quiet --no-cache $(SCRIPTS)
+	$(TOOLS) ruff format --quiet --no-cache --check --line-length 100 $(SCRIPTS)
+	$(TOOLS) mypy --strict --cache-dir /dev/null $(SCRIPTS)
 	$(TOOLS) helm lint --strict --quiet $(CHART)
 	@$(MANIFESTS) | diff deploy/banlieue.yaml - || { echo 'deploy/banlieue.yaml is out of date; run make generate'; false; }
 	$(MAKE) e2e

@@ -34,6 +34,16 @@ debian_mirror() {
   apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p
 }
 
+# private_apt MIRROR SUITE: sets `private` to the options for an apt of one Debian release, whose
+# lists are in the working directory and not the system's.
+private_apt() {
+  mkdir -p lists/partial archives/partial
+  printf "%s [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $1 $2 main\n" deb deb-src >sources.list
+  private=(-o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=- -o Dir::State::status=/dev/null
+    -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD" -o "APT::Sandbox::User=$(id -un)")
+  apt-get -qq "${private[@]}" update
+}
+
 # join_lab_network NAME ADDRESS SUBNET: a network namespace on the lab's bridge, routing SUBNET.
 join_lab_network() {
   ip netns add "$1"

@@ -12,7 +12,7 @@ HELM_OLDEST=3.14
 ETCD_VERSION=3.5.21
 # With 3.4, a watch that names no resource version times out.
 ETCD_OLDEST=3.5
-PYTHON_PACKAGES=(fakepve==0.5.0)
+PYTHON_PACKAGES=(fakepve==0.5.0 pyvmomi==9.1.1.0 mypy==2.5.0 ruff==0.17.8)
 
 cache=$BANLIEUE_LAB_CACHE
 mkdir -p "$cache/bin"
@@ -43,12 +43,8 @@ fetch_etcd() {
   local mirror release=etcd-v$ETCD_VERSION-linux-amd64
   mirror=$(debian_mirror)
   if [ -n "$mirror" ]; then
-    # Debian 13's build also runs on Debian 12. Private lists keep it out of the system's apt.
-    mkdir -p lists/partial archives/partial
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >sources.list
-    local private=(-o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
-      -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work" -o "APT::Sandbox::User=$(id -un)")
-    apt-get -qq "${private[@]}" update
+    # Debian 13's build also runs on Debian 12.
+    private_apt "$mirror" trixie
     unpack etcd-server "${private[@]}"
     ln -sf "$cache/unpacked/usr/bin/etcd" "$cache/bin/"
   else
@@ -141,6 +137,14 @@ if [ "$(cat "$cache/python/packages" 2>/dev/null)" != "${PYTHON_PACKAGES[*]}" ];
   say "fetching ${PYTHON_PACKAGES[*]}"
   python3 -m venv --clear "$cache/python"
   "$cache/python/bin/pip" install --quiet --disable-pip-version-check "${PYTHON_PACKAGES[@]}"
-  ln -sf "$cache/python/bin/fakepve" "$cache/bin/"
+  ln -sf "$cache"/python/bin/{fakepve,mypy,ruff} "$cache/bin/"
+  # A link would lose the environment.
+  printf '#!/bin/sh\nexec "%s" "$@"\n' "$cache/python/bin/python" >"$cache/bin/lab-python"
+  chmod +x "$cache/bin/lab-python"
   echo "${PYTHON_PACKAGES[*]}" >"$cache/python/packages"
+fi
+
+if ! command -v vcsim >/dev/null || ! command -v govc >/dev/null; then
+  say "building vcsim and govc (a minute or two, once)"
+  "$SCRIPTS/build-vcsim.sh"
 fi

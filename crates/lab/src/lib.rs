@@ -11,6 +11,7 @@ pub mod process;
 pub mod proxy;
 pub mod pve;
 pub mod roles;
+pub mod vcsim;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;

@@ -118,9 +118,14 @@ impl Daemon {
 
     /// Sends a line to a script, and waits for its "ok".
     pub fn command(&mut self, line: &str) -> Result<()> {
-        let from = self.lines().len();
+        self.ask(line, |answer| answer == "ok").map(drop)
+    }
+
+    /// Sends a line, and gives the first later one that `wanted` accepts.
+    pub fn ask(&mut self, line: &str, wanted: impl Fn(&str) -> bool) -> Result<String> {
+        let from = self.transcript.0.lock().0.len();
         writeln!(self.child.stdin.as_mut().context("no input")?, "{line}")?;
-        self.await_line(from, |line| line == "ok").map(drop)
+        self.await_line(from, wanted)
     }
 
     pub fn signal(&self, signal: &str) -> Result<()> {

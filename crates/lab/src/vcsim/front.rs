@@ -1,0 +1,287 @@
+//! Stands before vcsim and adds what a real vCenter does: tasks that run for a while or fail,
+//! answers in pages, and logins that expire. It also checks the form of every request.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::{Condvar, Mutex};
+
+use super::{USER, check_request};
+use crate::PATIENCE;
+use crate::http::{Request, Response, Upstream};
+use crate::proxy::Call;
+
+const UPDATES_PER_PAGE: usize = 5;
+/// Tests count the watch's turns, and cannot wait for whole ones.
+const WAIT_SECONDS: &str = "2";
+
+#[derive(Clone)]
+pub struct Front {
+    upstream: Upstream,
+    state: Arc<(Mutex<State>, Condvar)>,
+}
+
+#[derive(Default)]
+struct State {
+    /// SOAP methods, and REST methods with their paths.
+    calls: Vec<String>,
+    violations: Vec<String>,
+    /// Each for the next request that has this text in it.
+    plans: Vec<(String, Plan)>,
+    /// By their ids, which are `task-front-` and the index.
+    tasks: Vec<Task>,
+    /// The bodies of further pages, by the token or version that asks for each.
+    pages: HashMap<String, String>,
+}
+
+enum Plan {
+    Hold,
+    /// The `fault` element's type, and its message.
+    Fail(String, String),
+    ExpireLogin,
+}
+
+enum Task {
+    Held(Request),
+    Failed(String, String),
+    /// vcsim's own task.
+    Released(String),
+}
+
+/// Keeps a task running, with no effect yet.
+#[must_use = "the task runs until this is released"]
+pub struct Hold(Front);
+
+/// The text of the first such element.
+fn field<'a>(xml: &'a str, name: &str) -> &'a str {
+    elements(xml, name)
+        .first()
+        .and_then(|whole| whole.split_once('>')?.1.rsplit_once('<'))
+        .map_or("", |(text, _)| text)
+}
+
+/// For elements that never hold one of their own name.
+fn elements<'a>(xml: &'a str, name: &str) -> Vec<&'a str> {
+    let (open, close) = (format!("<{name}"), format!("</{name}>"));
+    let starts = xml
+        .match_indices(&open)
+        .map(|(at, _)| &xml[at..])
+        .filter(|rest| rest[open.len()..].starts_with([' ', '>']));
+    starts.filter_map(|rest| Some(&rest[..rest.find(&close)? + close.len()])).collect()
+}
+
+/// The SOAP method, or else the HTTP method and the path.
+pub fn method(request: &Request) -> String {
+    let body = String::from_utf8_lossy(&request.body);
+    let call = body.split_once("Body><").and_then(|(_, rest)| rest.split([' ', '>']).next());
+    call.map_or_else(|| format!("{} {}", request.method, request.target), String::from)
+}
+
+fn reply(method: &str, returned: &str) -> Response {
+    let body = format!(
+        r#"<s:Envelope xmlns:s="http://schemas.xmlsoap.org/soap/envelope/" xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"><s:Body><{method}Response xmlns="urn:vim25">{returned}</{method}Response></s:Body></s:Envelope>"#
+    );
+    Response { status: 200, reason: "OK".into(), body: body.into(), ..Response::default() }
+}
+
+impl Front {
+    pub fn new(upstream: Upstream) -> Self {
+        Self { upstream, state: Arc::default() }
+    }
+
+    pub fn classify(request: &Request) -> Call {
+        match method(request).as_str() {
+            "WaitForUpdatesEx" => Call::Look,
+            name if name.ends_with("_Task")
+                || ["CreateFolder", "ShutdownGuest"].contains(&name) =>
+            {
+                Call::Change
+            }
+            _ => Call::Other,
+        }
+    }
+
+    pub fn calls(&self) -> Vec<String> {
+        self.state.0.lock().calls.clone()
+    }
+
+    pub fn count(&self, call: &str) -> usize {
+        self.calls().iter().filter(|made| *made == call).count()
+    }
+
+    pub fn await_count(&self, call: &str, count: usize) -> Result<()> {
+        self.await_that(|state| state.calls.iter().filter(|made| *made == call).count() >= count)
+    }
+
+    pub fn violations(&self) -> Vec<String> {
+        self.state.0.lock().violations.clone()
+    }
+
+    pub fn hold_task(&self, marker: &str) -> Hold {
+        self.state.0.lock().plans.push((marker.into(), Plan::Hold));
+        Hold(self.clone())
+    }
+
+    pub fn fail_task(&self, marker: &str, fault: &str, message: &str) {
+        self.state.0.lock().plans.push((marker.into(), Plan::Fail(fault.into(), message.into())));
+    }
+
+    pub fn expire_login_before(&self, marker: &str) {
+        self.state.0.lock().plans.push((marker.into(), Plan::ExpireLogin));
+    }
+
+    fn await_that(&self, holds: impl Fn(&State) -> bool) -> Result<()> {
+        let waited =
+            self.state.1.wait_while_for(&mut self.state.0.lock(), |state| !holds(state), PATIENCE);
+        ensure!(!waited.timed_out(), "the provider never made the expected call");
+        Ok(())
+    }
+
+    pub fn answer(&self, mut request: Request) -> Result<Response> {
+        let (method, body) = (method(&request), String::from_utf8(request.body.clone())?);
+        let verdict =
+            if request.target.starts_with("/rest") { Ok(()) } else { check_request(&body) };
+        let mut state = self.state.0.lock();
+        state.calls.push(method.clone());
+        state.violations.extend(verdict.err().map(|error| error.to_string()));
+        self.state.1.notify_all();
+        let planned = state.plans.iter().position(|(marker, _)| body.contains(marker));
+        let task = match planned.map(|index| state.plans.remove(index).1) {
+            Some(Plan::Hold) => Some(Task::Held(request.clone())),
+            Some(Plan::Fail(fault, message)) => Some(Task::Failed(fault, message)),
+            Some(Plan::ExpireLogin) => {
+                let this = r#"<Logout xmlns="urn:vim25"><_this type="SessionManager">SessionManager</_this></Logout>"#;
+                let body =
+                    body.replace(elements(&body, &method).first().context("no call")?, this).into();
+                self.upstream.send(Request { body, ..request.clone() }).map(|_| None)?
+            }
+            None => None,
+        };
+        if let Some(task) = task {
+            state.tasks.push(task);
+            return Ok(reply(
+                &method,
+                &format!(
+                    r#"<returnval type="Task">task-front-{}</returnval>"#,
+                    state.tasks.len() - 1
+                ),
+            ));
+        }
+        if let Some(page) =
+            ["token", "version"].iter().find_map(|name| state.pages.remove(field(&body, name)))
+        {
+            return Ok(reply(&method, &page));
+        }
+        let asked: Vec<_> =
+            elements(&body, "obj").iter().map(|object| field(object, "obj")).collect();
+        let body =
+            match asked.iter().map(|id| state.task(id)).collect::<Option<Vec<_>>>().as_deref() {
+                Some([Task::Released(real)]) => body.replace(asked[0], real),
+                Some([_, ..]) => return Ok(reply(&method, &state.describe_tasks(&asked))),
+                _ => body.replace(
+                    &format!(">{}</maxWait", field(&body, "maxWaitSeconds")),
+                    &format!(">{WAIT_SECONDS}</maxWait"),
+                ),
+            };
+        drop(state);
+
+        request.body = body.clone().into();
+        let mut response = self.upstream.send(request)?;
+        let (answer, mut state) =
+            (String::from_utf8_lossy(&response.body).into_owned(), self.state.0.lock());
+        if method == "WaitForUpdatesEx" && elements(&answer, "objectSet").len() > UPDATES_PER_PAGE {
+            return Ok(reply(&method, &state.page_updates(&answer)));
+        }
+        if body.contains(">recentTask<") {
+            response.body = answer
+                .replacen(
+                    "</objects>",
+                    &format!("{}</objects>", state.recent_tasks(field(&body, "obj"))),
+                    1,
+                )
+                .into();
+        }
+        Ok(response)
+    }
+}
+
+impl State {
+    /// `task-front-old` is one that ended long ago.
+    fn task(&self, id: &str) -> Option<&Task> {
+        static OLD: Task = Task::Failed(String::new(), String::new());
+        match id.strip_prefix("task-front-")? {
+            "old" => Some(&OLD),
+            index => self.tasks.get(index.parse::<usize>().ok()?),
+        }
+    }
+
+    fn recent_tasks(&self, object: &str) -> String {
+        let is_on_it = |task: &Task| matches!(task, Task::Held(request) if field(&String::from_utf8_lossy(&request.body), "_this") == object);
+        let Some(index) = self.tasks.iter().position(is_on_it) else { return String::new() };
+        let ids = ["old".into(), index.to_string()].map(|id| {
+            format!(
+                r#"<ManagedObjectReference type="Task">task-front-{id}</ManagedObjectReference>"#
+            )
+        });
+        format!(
+            r#"<propSet><name>recentTask</name><val xsi:type="ArrayOfManagedObjectReference">{}</val></propSet>"#,
+            ids.concat()
+        )
+    }
+
+    /// Gives the first page, and keeps the others.
+    fn chain(&mut self, count: usize, page: impl Fn(usize, Option<&str>) -> String) -> String {
+        let series = self.calls.len();
+        let key = |index: usize| (index < count).then(|| format!("page-{series}-{index}"));
+        self.pages.extend(
+            (1..count)
+                .filter_map(|index| Some((key(index)?, page(index, key(index + 1).as_deref())))),
+        );
+        page(0, key(1).as_deref())
+    }
+
+    fn describe_tasks(&mut self, ids: &[&str]) -> String {
+        let infos: Vec<_> = ids.iter().map(|id| match self.task(id) {
+            Some(Task::Held(request)) => {
+                let what = if method(request) == "CloneVM_Task" { "clone" } else { "reconfigure" };
+                format!("<descriptionId>VirtualMachine.{what}</descriptionId><state>running</state><reason><userName>{USER}</userName></reason>")
+            }
+            Some(Task::Failed(fault, message)) => {
+                format!(r#"<state>error</state><error><fault xsi:type="{fault}"/><localizedMessage>{message}</localizedMessage></error>"#)
+            }
+            _ => "<state>success</state>".into(),
+        }).collect();
+        self.chain(ids.len(), |index, next| {
+            let (token, id, info) = (next.map(|key| format!("<token>{key}</token>")).unwrap_or_default(), ids[index], &infos[index]);
+            format!(r#"<returnval>{token}<objects><obj type="Task">{id}</obj><propSet><name>info</name><val xsi:type="TaskInfo">{info}</val></propSet></objects></returnval>"#)
+        })
+    }
+
+    fn page_updates(&mut self, answer: &str) -> String {
+        let updates = elements(answer, "objectSet");
+        let pages: Vec<_> = updates.chunks(UPDATES_PER_PAGE).collect();
+        self.chain(pages.len(), |index, next| {
+            let (version, updates) = (next.unwrap_or(field(answer, "version")), pages[index].concat());
+            format!("<returnval><version>{version}</version><filterSet>{updates}</filterSet><truncated>{}</truncated></returnval>", next.is_some())
+        })
+    }
+}
+
+impl Hold {
+    pub fn reached(&self) -> Result<()> {
+        self.0.await_that(|state| state.tasks.iter().any(|task| matches!(task, Task::Held(_))))
+    }
+
+    /// Lets the task have its effect, and end.
+    pub fn release(self) -> Result<()> {
+        for task in &mut self.0.state.0.lock().tasks {
+            if let Task::Held(request) = task {
+                let answer = String::from_utf8(self.0.upstream.send(request.clone())?.body)?;
+                ensure!(answer.contains("task-"), "vcsim refused the task: {answer}");
+                *task = Task::Released(field(&answer, "returnval").into());
+            }
+        }
+        Ok(())
+    }
+}

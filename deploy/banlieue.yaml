@@ -97,7 +97,7 @@ rules:
     resources: [virtualmachines/status, vmimages/status]
     verbs: [patch, update]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachines, proxmoxmachines]
+    resources: [libvirtmachines, proxmoxmachines, vspheremachines]
     verbs: [get, list, watch, create, update, patch, delete]
   # User data. Giving a rendered Secret a new owner takes the right to delete it.
   - apiGroups: [""]
@@ -146,10 +146,10 @@ rules:
     resources: [providers/status, providerclasses/status]
     verbs: [patch]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachines, proxmoxmachines]
+    resources: [libvirtmachines, proxmoxmachines, vspheremachines]
     verbs: [get, list, watch, patch]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachines/status, proxmoxmachines/status]
+    resources: [libvirtmachines/status, proxmoxmachines/status, vspheremachines/status]
     verbs: [update]
   - apiGroups: [""]
     resources: [secrets, configmaps]
@@ -419,6 +419,24 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   backend: proxmox
+  image:
+    pullPolicy: IfNotPresent
+    repository: localhost/banlieue
+    tag: 0.1.0
+  logging:
+    format: text
+    level: info
+---
+# Source: banlieue/templates/provider-classes.yaml
+apiVersion: banlieue.io/v1alpha1
+kind: ProviderClass
+metadata:
+  name: "vsphere"
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  backend: vsphere
   image:
     pullPolicy: IfNotPresent
     repository: localhost/banlieue

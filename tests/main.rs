@@ -12,3 +12,4 @@ mod policies;
 mod proxmox;
 mod rig;
 mod roles;
+mod vsphere;

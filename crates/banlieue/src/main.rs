@@ -7,12 +7,14 @@ use std::process::ExitCode;
 
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
 use banlieue_api::infrastructure::proxmox::ProxmoxMachine;
+use banlieue_api::infrastructure::vsphere::VSphereMachine;
 use banlieue_controller::Controller;
 use banlieue_libvirt::Libvirt;
 use banlieue_operator::{BackendKind, Settings};
 use banlieue_provider::serve;
 use banlieue_proxmox::Proxmox;
 use banlieue_runtime::{Role, RoleOptions, Scope};
+use banlieue_vsphere::VSphere;
 use clap::{Parser, Subcommand, ValueEnum};
 
 /// Runs Kubernetes VirtualMachines on the hypervisors you already own.
@@ -65,6 +67,7 @@ enum Command {
 enum BackendName {
     Libvirt,
     Proxmox,
+    Vsphere,
 }
 
 // The roles wait on the network, so more threads would only cost memory on a large node.
@@ -83,17 +86,25 @@ async fn run(command: Command) -> Result<(), Box<dyn std::error::Error>> {
     match command {
         Command::Controller(options) => {
             let work = |role| {
-                Controller::new(role).with::<LibvirtMachine>().with::<ProxmoxMachine>().run()
+                Controller::new(role)
+                    .with::<LibvirtMachine>()
+                    .with::<ProxmoxMachine>()
+                    .with::<VSphereMachine>()
+                    .run()
             };
             Role::run("controller", Scope::Cluster, &options, work).await?;
         }
         Command::Provider { backend, provider_name: name, options } => match backend {
             BackendName::Libvirt => serve::<Libvirt>(&name, &options).await?,
             BackendName::Proxmox => serve::<Proxmox>(&name, &options).await?,
+            BackendName::Vsphere => serve::<VSphere>(&name, &options).await?,
         },
         Command::Operator { provider_image, options } => {
-            let backends =
-                vec![BackendKind::of::<LibvirtMachine>(), BackendKind::of::<ProxmoxMachine>()];
+            let backends = vec![
+                BackendKind::of::<LibvirtMachine>(),
+                BackendKind::of::<ProxmoxMachine>(),
+                BackendKind::of::<VSphereMachine>(),
+            ];
             let settings = Settings {
                 backends,
                 default_image: provider_image,

@@ -45,7 +45,10 @@ pub fn run(file: &Path, command: &[&str]) -> Result<()> {
     let settings: Value =
         serde_json::from_slice(&read(file)?).context("the settings are not JSON")?;
     let (backend, authority) = (text(&settings["backend"]), authority(&settings)?);
-    ensure!(["proxmox"].contains(&backend.as_str()), "set backend to proxmox");
+    ensure!(
+        ["proxmox", "vsphere"].contains(&backend.as_str()),
+        "set backend to proxmox or vsphere"
+    );
     let ca = read(&file.with_file_name(settings["caFile"].as_str().context("set caFile")?))?;
     TcpStream::connect(&authority).with_context(|| format!("cannot reach {authority}"))?;
 

@@ -30,13 +30,18 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Whether files are looked for when a VM that was never finished is gone. Someone who removes
     /// such a VM by hand may have left them.
     const SWEEPS_UNFINISHED: bool = false;
+    /// Whether every change to a VM comes as [`News`], so that none need be read in turn.
+    const ANNOUNCES_EVERYTHING: bool = false;
 
     /// Whether this endpoint cannot be used without the credentials Secret.
     fn needs_credentials(endpoint: &str) -> bool;
 
-    /// Checks `access` and does no I/O. The backend connects when it is first used, and again
-    /// whenever it has to.
+    /// Checks `access`, and waits for no I/O. The backend connects by itself, and again whenever it
+    /// has to.
     fn open(access: &Access, notify: Notify) -> Result<Self, Problem>;
+
+    /// Ends any login that the backend would otherwise keep open. No call is made after this.
+    async fn close(&self) {}
 
     async fn discover(&self, provider: &Provider) -> Result<Discovery, BackendError>;
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::Problem;
@@ -34,7 +34,7 @@ pub struct Context<B: Backend> {
     pub wakers: Arc<Wakers<B::Machine>>,
     pub access: tokio::sync::Mutex<AccessWatches>,
     /// `None` until the Provider has been reconciled once.
-    pub link: Mutex<Option<Result<Link<B>, Problem>>>,
+    pub link: SharedLink<B>,
     pub sweep: Sweep,
     pub slots: Slots,
     /// By machine id.
@@ -42,9 +42,24 @@ pub struct Context<B: Backend> {
     pub calls: CallMetrics,
 }
 
-pub struct Link<B> {
+pub type SharedLink<B> = Arc<Mutex<Option<Result<Link<B>, Problem>>>>;
+
+pub struct Link<B: Backend> {
     pub access: Access,
     pub backend: Arc<B>,
+}
+
+/// Closes a backend that has been replaced, once the passes that use it have ended.
+impl<B: Backend> Drop for Link<B> {
+    fn drop(&mut self) {
+        let backend = self.backend.clone();
+        tokio::spawn(async move {
+            while Arc::strong_count(&backend) > 1 {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            backend.close().await;
+        });
+    }
 }
 
 impl<B: Backend> Context<B> {

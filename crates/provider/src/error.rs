@@ -23,6 +23,8 @@ pub enum ErrorKind {
     AddressTaken,
     /// A stranger is proven to hold what the recorded intent names. Choose again.
     IntentLost,
+    /// The backend has no way to deliver this user data.
+    UserDataInvalid,
     /// The backend refuses the request as it stands.
     Invalid,
 }
@@ -84,6 +86,7 @@ impl From<BackendError> for Problem {
             ErrorKind::MissingReference => Reason::BackendRefMissing,
             ErrorKind::NameTaken => Reason::VMNameConflict,
             ErrorKind::AddressTaken => Reason::DuplicateAddress,
+            ErrorKind::UserDataInvalid => Reason::UserDataInvalid,
             ErrorKind::Invalid => Reason::ProvisionFailed,
         };
         Problem::new(reason, error.message)

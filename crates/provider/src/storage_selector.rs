@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use banlieue_api::provider::{StorageCapacity, figure};
 use cel::{Context, Program, Value};
 
 use crate::{BackendError, ErrorKind};
@@ -21,12 +22,10 @@ pub struct StorageFacts {
 }
 
 impl StorageFacts {
-    pub fn total_gib(&self) -> u32 {
-        u32::try_from(self.total_bytes >> 30).unwrap_or(u32::MAX).min(i32::MAX as u32)
-    }
-
-    pub fn free_gib(&self) -> u32 {
-        u32::try_from(self.free_bytes >> 30).unwrap_or(u32::MAX).min(i32::MAX as u32)
+    pub fn capacity(&self, class: &str) -> StorageCapacity {
+        let [total_gib, free_gib] =
+            [self.total_bytes, self.free_bytes].map(|bytes| figure(bytes >> 30));
+        StorageCapacity { storage_class: class.into(), total_gib, free_gib, shared: self.shared }
     }
 }
 
@@ -53,8 +52,8 @@ impl<'a> StorageSelector<'a> {
         context.add_variable_from_value("name", storage.name.as_str());
         context.add_variable_from_value("type", storage.kind.as_str());
         context.add_variable_from_value("shared", storage.shared);
-        context.add_variable_from_value("freeGiB", i64::from(storage.free_gib()));
-        context.add_variable_from_value("totalGiB", i64::from(storage.total_gib()));
+        context.add_variable_from_value("freeGiB", (storage.free_bytes >> 30) as i64);
+        context.add_variable_from_value("totalGiB", (storage.total_bytes >> 30) as i64);
         match catch_unwind(AssertUnwindSafe(|| self.program.execute(&context))) {
             Ok(Ok(Value::Bool(holds))) => Ok(holds),
             Ok(Err(error)) => Err(invalid(self.text, &error.to_string())),

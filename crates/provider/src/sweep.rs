@@ -44,6 +44,9 @@ impl Sweep {
 }
 
 pub async fn run<B: Backend>(context: &Context<B>) {
+    if B::ANNOUNCES_EVERYTHING {
+        return;
+    }
     let (mut last_changing, mut last_settled) = (String::new(), String::new());
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

@@ -13,12 +13,13 @@ use kube::ResourceExt;
 use kube::runtime::watcher;
 use parking_lot::Mutex;
 
-use crate::context::{CallMetrics, Context, Wakers};
+use crate::context::{CallMetrics, Context, SharedLink, Wakers};
 use crate::{Backend, image, machine, provider, sweep};
 
 const IMAGE_CONCURRENCY: u16 = 2;
 /// Long enough for a creation. Each backend call has a shorter deadline of its own.
 const DEADLINE: Duration = Duration::from_secs(600);
+const CLOSING: Duration = Duration::from_secs(5);
 
 /// Serves one Provider until the process is told to stop.
 pub async fn serve<B: Backend>(
@@ -26,11 +27,17 @@ pub async fn serve<B: Backend>(
     options: &RoleOptions,
 ) -> Result<(), StartError> {
     let name = format!("provider-{}", B::Machine::BACKEND);
-    let work = |role| run::<B>(role, provider_name);
-    Role::run(&name, Scope::Provider(provider_name), options, work).await
+    let link = SharedLink::<B>::default();
+    let work = |role| run(role, provider_name, link.clone());
+    let result = Role::run(&name, Scope::Provider(provider_name), options, work).await;
+    let last = link.lock().take();
+    if let Some(Ok(link)) = last {
+        let _ = tokio::time::timeout(CLOSING, link.backend.close()).await;
+    }
+    result
 }
 
-async fn run<B: Backend>(role: Role, provider_name: &str) {
+async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
     let namespace = role.namespace.clone().unwrap_or_default();
     let ours = watcher::Config::default().fields(&format!("spec.providerRef.name={provider_name}"));
     let mut machines = Watch::<B::Machine>::filtered(role.served(), ours);
@@ -94,7 +101,7 @@ async fn run<B: Backend>(role: Role, provider_name: &str) {
         machines: machines.start(&role),
         images: images.start(&role),
         access: Default::default(),
-        link: Mutex::default(),
+        link,
         sweep: Default::default(),
         slots: Default::default(),
         power_attempts: Mutex::default(),

@@ -1,6 +1,5 @@
 //! The nodes as failure domains.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use banlieue_api::common::{Architecture, Labels, Target};
@@ -8,9 +7,9 @@ use banlieue_api::identity::shorten;
 use banlieue_api::infrastructure::proxmox::{Attachment, StorageChoice};
 use banlieue_api::names::{label, location};
 use banlieue_api::provider::{
-    Attributes, Capacity, ClassMapping, FailureDomain, Provider, StorageCapacity, Unavailable,
+    Attributes, Capacity, ClassMapping, FailureDomain, Provider, Unavailable,
 };
-use banlieue_provider::{BackendError, Discovery, ErrorKind};
+use banlieue_provider::{Discovery, ErrorKind, Findings};
 use futures::future::join_all;
 
 use crate::api::Resource;
@@ -48,8 +47,7 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
     read_networks(cluster, &nodes).await?;
 
     let lacking = privileges.lacking_to_run(release.0, pool, nodes.len() > 1);
-    let mut survey =
-        Survey { cluster, provider, version, faults: Vec::new(), found: BTreeSet::new() };
+    let mut survey = Survey { cluster, provider, version, findings: Findings::default() };
     let mut discovery = Discovery::default();
     for node in &nodes {
         let is_away = node.status != "online" || cluster.api.is_silent(&node.node);
@@ -63,12 +61,7 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
         discovery.failure_domains.push(domain);
     }
     discovery.shortfalls.extend((!lacking.is_empty()).then(|| complaint(&lacking)));
-    // What only some nodes have is no fault. The failure domains show which.
-    for (what, error) in survey.faults {
-        if survey.found.insert(what.clone()) {
-            discovery.shortfalls.push(format!("{what}: {error}"));
-        }
-    }
+    discovery.shortfalls.extend(survey.findings.shortfalls());
     let too_old =
         format!("this is Proxmox VE {}, and banlieue is written for 8.4 and later", survey.version);
     discovery.warnings.extend((release < OLDEST).then_some(too_old));
@@ -105,9 +98,7 @@ struct Survey<'a> {
     cluster: &'a Cluster,
     provider: &'a Provider,
     version: String,
-    faults: Vec<(String, BackendError)>,
-    /// What works on some node.
-    found: BTreeSet<String>,
+    findings: Findings,
 }
 
 impl Survey<'_> {
@@ -148,23 +139,19 @@ impl Survey<'_> {
             let chosen = target(class).and_then(|target| {
                 storages.choose(&StorageChoice::from_target(target)?, content, None)
             });
-            if let Some(storage) = self.judge(format!("storage class {}", class.name), chosen) {
-                let facts = &storage.facts;
+            if let Some(storage) =
+                self.findings.judge(format!("storage class {}", class.name), chosen)
+            {
                 attributes.available_storage_classes.push(class.name.clone());
-                capacity.storage.push(StorageCapacity {
-                    storage_class: class.name.clone(),
-                    total_gib: facts.total_gib(),
-                    free_gib: facts.free_gib(),
-                    shared: facts.shared,
-                });
+                capacity.storage.push(storage.facts.capacity(&class.name));
             }
         }
-        self.judge("guests' data CDs".into(), storages.for_seed(provider, None));
+        self.findings.judge("guests' data CDs".into(), storages.for_seed(provider, None));
         for class in declared.network_classes.iter().map(|class| &class.mapping) {
             let check = target(class).and_then(|target| {
                 check_bridge(cluster, &node.node, &Attachment::from_target(target)?.bridge)
             });
-            if self.judge(format!("network class {}", class.name), check).is_some() {
+            if self.findings.judge(format!("network class {}", class.name), check).is_some() {
                 attributes.available_network_classes.push(class.name.clone());
             }
         }
@@ -190,30 +177,11 @@ impl Survey<'_> {
                 && namespace != self.provider.metadata.namespace.as_ref()
                 && !["stopped", "unknown", ""].contains(&guest.row.status.as_str())
         });
-        let (count, cpus, memory) =
-            others.fold((0, 0_u64, 0_u64), |(count, cpus, memory), guest| {
-                (
-                    count + 1,
-                    cpus.saturating_add(guest.row.maxcpu),
-                    memory.saturating_add(guest.row.maxmem),
-                )
-            });
-        let figure = |value: u64| Some(value.min(i32::MAX as u64) as u32);
-        Capacity {
-            cpus: figure(node.maxcpu),
-            memory_mib: figure(node.maxmem >> 20),
-            memory_available_mib: figure(node.maxmem.saturating_sub(memory) >> 20),
-            other_cpus: figure(cpus),
-            other_vms: figure(count),
-            storage: Vec::new(),
-        }
-    }
-
-    fn judge<T>(&mut self, what: String, check: Result<T>) -> Option<T> {
-        if check.is_ok() {
-            self.found.insert(what.clone());
-        }
-        check.map_err(|error| self.faults.push((what, error))).ok()
+        Capacity::of(
+            node.maxcpu,
+            node.maxmem,
+            others.map(|guest| (guest.row.maxcpu, guest.row.maxmem)),
+        )
     }
 }
 

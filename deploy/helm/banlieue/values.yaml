@@ -42,6 +42,7 @@ operator:
 providerClasses:
   libvirt: {backend: libvirt}
   proxmox: {backend: proxmox}
+  vsphere: {backend: vsphere}
 
 crds:
   # Helm itself never upgrades CRDs, so a Job does it before each install and upgrade.

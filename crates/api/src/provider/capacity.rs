@@ -49,7 +49,27 @@ pub struct StorageCapacity {
     pub shared: bool,
 }
 
+/// As large a figure as the schema takes.
+pub fn figure(value: u64) -> u32 {
+    value.min(i32::MAX as u64) as u32
+}
+
 impl Capacity {
+    /// Memory is in bytes. `others` are the CPUs and memory of other people's running guests.
+    pub fn of(cpus: u64, memory: u64, others: impl Iterator<Item = (u64, u64)>) -> Self {
+        let (count, other_cpus, other_memory) =
+            others.fold((0, 0_u64, 0_u64), |sum, (cpus, memory)| {
+                (sum.0 + 1, sum.1.saturating_add(cpus), sum.2.saturating_add(memory))
+            });
+        Self {
+            cpus: Some(figure(cpus)),
+            memory_mib: Some(figure(memory >> 20)),
+            memory_available_mib: Some(figure(memory.saturating_sub(other_memory) >> 20)),
+            other_cpus: Some(figure(other_cpus)),
+            other_vms: Some(figure(count)),
+            storage: Vec::new(),
+        }
+    }
     /// Whether `newer` differs too little to be worth a write.
     pub fn is_close_to(&self, newer: &Self) -> bool {
         let near = |old: Option<u32>, new: Option<u32>, whole: Option<u32>| match (old, new) {

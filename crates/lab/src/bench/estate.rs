@@ -51,7 +51,7 @@ impl Estate {
         Ok(estate)
     }
 
-    fn kubectl(&self) -> &Kubectl {
+    pub fn kubectl(&self) -> &Kubectl {
         &self.installation.cluster.kubectl
     }
 

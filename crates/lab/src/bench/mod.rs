@@ -3,6 +3,7 @@
 mod estate;
 mod libvirt;
 mod proxmox;
+mod vsphere;
 
 use std::path::Path;
 
@@ -10,7 +11,11 @@ use anyhow::{Result, ensure};
 
 /// Runs the benchmarks whose names have `word` in them.
 pub fn run(binary: &Path, word: &str) -> Result<()> {
-    let all = [("libvirt", libvirt::run as fn(_) -> _), ("proxmox", proxmox::run)];
+    let all = [
+        ("libvirt", libvirt::run as fn(_) -> _),
+        ("proxmox", proxmox::run),
+        ("vsphere", vsphere::run),
+    ];
     let picked: Vec<_> = all.into_iter().filter(|(name, _)| name.contains(word)).collect();
     ensure!(!picked.is_empty(), "there is no benchmark {word}");
     picked.into_iter().try_for_each(|(name, run)| {

@@ -138,7 +138,7 @@ pub(crate) fn undeliverable(blueprint: &Blueprint, is_seen: impl Fn(&str) -> boo
         .static_addresses()
         .filter(|fixed| agent != GuestAgent::CloudInit && !is_seen(&fixed.address));
     let addresses = addresses.map(|fixed| {
-        format!("the guest is not seen to have {}; with guestAgent {agent}, only its user data can set that", fixed.address)
+        format!("the guest is not seen to have {}; with guestAgent {agent}, its user data may have to set that", fixed.address)
     });
     user_data.into_iter().chain(addresses).collect()
 }

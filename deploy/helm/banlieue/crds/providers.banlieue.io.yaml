@@ -183,7 +183,7 @@ spec:
                           additionalProperties:
                             maxLength: 1024
                             type: string
-                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`."
+                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`. On vSphere: `datastore`, `datastoreCluster`, `tagCategory` with `tag`, or `selector`, and `portGroup` or `distributedPortGroup` with an optional `switch`."
                           maxProperties: 128
                           nullable: true
                           type: object
@@ -240,7 +240,7 @@ spec:
                           additionalProperties:
                             maxLength: 1024
                             type: string
-                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`."
+                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`. On vSphere: `datastore`, `datastoreCluster`, `tagCategory` with `tag`, or `selector`, and `portGroup` or `distributedPortGroup` with an optional `switch`."
                           maxProperties: 128
                           nullable: true
                           type: object

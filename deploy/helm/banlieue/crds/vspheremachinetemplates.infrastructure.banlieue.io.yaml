@@ -44,14 +44,45 @@ spec:
                         description: The compute cluster.
                         maxLength: 1024
                         type: string
+                      cpuHotAdd:
+                        description: Lets CPUs be added while the VM runs.
+                        type: boolean
                       datacenter:
                         description: The datacenter.
                         maxLength: 1024
                         type: string
                       datastore:
-                        description: The datastore or datastore cluster.
+                        description: A datastore, or a datastore cluster, whose emptiest member is taken.
                         maxLength: 1024
+                        minLength: 1
+                        nullable: true
                         type: string
+                      datastoreSelector:
+                        description: >-
+                          Takes the emptiest datastore that matches this CEL expression over `name`,
+                          `type`, `shared`, `freeGiB` and `totalGiB`.
+                        maxLength: 1024
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      datastoreTag:
+                        description: >-
+                          Takes the emptiest datastore that has this tag, or whose datastore cluster has
+                          it.
+                        nullable: true
+                        properties:
+                          category:
+                            description: The name of the tag's category.
+                            maxLength: 1024
+                            type: string
+                          name:
+                            description: The tag's name.
+                            maxLength: 1024
+                            type: string
+                        required:
+                        - category
+                        - name
+                        type: object
                       desiredPowerState:
                         default: PoweredOn
                         description: The power state to keep the VM in.
@@ -64,6 +95,38 @@ spec:
                         description: The disks, in order. The first is the template's and the rest start empty.
                         items:
                           properties:
+                            datastore:
+                              description: A datastore, or a datastore cluster, whose emptiest member is taken.
+                              maxLength: 1024
+                              minLength: 1
+                              nullable: true
+                              type: string
+                            datastoreSelector:
+                              description: >-
+                                Takes the emptiest datastore that matches this CEL expression over `name`,
+                                `type`, `shared`, `freeGiB` and `totalGiB`.
+                              maxLength: 1024
+                              minLength: 1
+                              nullable: true
+                              type: string
+                            datastoreTag:
+                              description: >-
+                                Takes the emptiest datastore that has this tag, or whose datastore cluster has
+                                it.
+                              nullable: true
+                              properties:
+                                category:
+                                  description: The name of the tag's category.
+                                  maxLength: 1024
+                                  type: string
+                                name:
+                                  description: The tag's name.
+                                  maxLength: 1024
+                                  type: string
+                              required:
+                              - category
+                              - name
+                              type: object
                             name:
                               description: The disk's name within the VM.
                               maxLength: 63
@@ -89,6 +152,9 @@ spec:
                           - name
                           - sizeGiB
                           type: object
+                          x-kubernetes-validations:
+                          - message: set at most one of datastore, datastoreTag and datastoreSelector
+                            rule: "(has(self.datastore) ? 1 : 0) + (has(self.datastoreTag) ? 1 : 0) + (has(self.datastoreSelector) ? 1 : 0) <= 1"
                         maxItems: 32
                         minItems: 1
                         type: array
@@ -110,7 +176,9 @@ spec:
                         - efi-secure
                         type: string
                       folder:
-                        description: The folder for the VM.
+                        description: >-
+                          The VM's folder, below the datacenter's. It is created if need be. By default,
+                          `templateFolder` or the top.
                         maxLength: 1024
                         nullable: true
                         type: string
@@ -123,16 +191,25 @@ spec:
                         - sysprep
                         - none
                         type: string
+                      memoryHotAdd:
+                        description: Lets memory be added while the VM runs.
+                        type: boolean
                       memoryMiB:
                         description: Memory in MiB.
                         format: int32
                         maximum: 4194304.0
                         minimum: 128.0
                         type: integer
+                      nestedVirtualization:
+                        description: Lets the guest run VMs of its own.
+                        type: boolean
                       network:
                         description: The interfaces, in order.
                         items:
                           properties:
+                            distributed:
+                              description: Passes over standard port groups of that name.
+                              type: boolean
                             ipam:
                               description: How the interface gets its address. `{}` means DHCP.
                               properties:
@@ -225,13 +302,28 @@ spec:
                               - message: set static or pool, not both
                                 rule: "!has(self.static) || !has(self.pool)"
                             macAddress:
-                              description: The MAC address, if not a generated one.
+                              description: The MAC address. By default, one derived from the machine's id.
                               maxLength: 17
                               nullable: true
                               type: string
                               x-kubernetes-validations:
                               - message: must be a unicast MAC address, such as 52:54:00:12:34:56
                                 rule: self.matches(r'^[0-9A-Fa-f][02468ACEace](:[0-9A-Fa-f]{2}){5}$')
+                            model:
+                              default: vmxnet3
+                              description: The device model.
+                              enum:
+                              - vmxnet3
+                              - e1000
+                              - e1000e
+                              type: string
+                            mtu:
+                              description: The MTU that cloud-init sets in the guest.
+                              format: int32
+                              maximum: 65535.0
+                              minimum: 68.0
+                              nullable: true
+                              type: integer
                             name:
                               description: The interface's name within the VM.
                               maxLength: 63
@@ -240,8 +332,13 @@ spec:
                               - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
                                 rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
                             portGroup:
-                              description: The standard or distributed port group.
+                              description: The standard or distributed port group, or the NSX segment.
                               maxLength: 1024
+                              type: string
+                            switch:
+                              description: The distributed switch, where several have a port group of that name.
+                              maxLength: 1024
+                              nullable: true
                               type: string
                           required:
                           - ipam
@@ -294,14 +391,23 @@ spec:
                         maxLength: 1024
                         nullable: true
                         type: string
+                      sockets:
+                        description: >-
+                          How many sockets they are spread over. Unset means 1, or with `cpuHotAdd` one
+                          for each.
+                        format: int32
+                        maximum: 64.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
                       template:
-                        description: The name of the template to clone.
+                        description: The name of the template to clone, which may follow its folder's.
                         maxLength: 1024
                         type: string
                       templateFolder:
                         description: >-
                           The folder that holds the template. By default, the whole datacenter is
-                          searched.
+                          searched, and then the others.
                         maxLength: 1024
                         nullable: true
                         type: string
@@ -335,10 +441,18 @@ spec:
                         required:
                         - name
                         type: object
+                      vmName:
+                        description: >-
+                          The name that the VM is given. Unset means `NAME.NAMESPACE`. It is found by its
+                          mark, so it may be renamed later.
+                        maxLength: 80
+                        minLength: 1
+                        nullable: true
+                        pattern: ^[^\x00-\x1f]+$
+                        type: string
                     required:
                     - cluster
                     - datacenter
-                    - datastore
                     - disks
                     - memoryMiB
                     - network
@@ -349,6 +463,10 @@ spec:
                     x-kubernetes-validations:
                     - message: set userData or userDataSecretRef, not both
                       rule: "!has(self.userData) || !has(self.userDataSecretRef)"
+                    - message: set exactly one of datastore, datastoreTag and datastoreSelector
+                      rule: "[has(self.datastore), has(self.datastoreTag), has(self.datastoreSelector)].exists_one(given, given)"
+                    - message: sockets must divide numCpus
+                      rule: "!has(self.sockets) || self.numCpus % self.sockets == 0"
                 required:
                 - spec
                 type: object

@@ -46,7 +46,7 @@ containers:
 
 {{/* The machine kinds that this release drives, each with a suffix. */}}
 {{- define "banlieue.machines" -}}
-[libvirtmachines{{ . }}, proxmoxmachines{{ . }}]
+[libvirtmachines{{ . }}, proxmoxmachines{{ . }}, vspheremachines{{ . }}]
 {{- end }}
 
 {{- define "banlieue.crdNames" -}}

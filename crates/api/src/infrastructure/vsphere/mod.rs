@@ -1,11 +1,15 @@
 //! VSphereMachine and its template.
 
+mod convert;
+mod target;
+
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::target::{DatastoreChoice, PortGroup, Tag};
 use super::machine::{MachineSettings, MachineStatus, Template};
-use crate::common::{Ipam, Provisioning};
+use crate::common::{Ipam, Provisioning, is_default};
 use crate::schema;
 
 /// The clone that is wanted.
@@ -18,7 +22,7 @@ use crate::schema;
     shortname = "vsm",
     status = "VSphereMachineStatus",
     selectable = ".spec.providerRef.name",
-    doc = "One VM in a vCenter.",
+    doc = "One VM in a vCenter. The controller makes one for each VirtualMachine that it places there.",
     printcolumn(name = "Provider", type_ = "string", json_path = ".spec.providerRef.name"),
     printcolumn(
         name = "Provisioned",
@@ -35,29 +39,55 @@ use crate::schema;
     printcolumn(name = "Cluster", type_ = "string", json_path = ".spec.cluster", priority = "1")
 )]
 #[serde(rename_all = "camelCase")]
+#[schemars(transform = schema::rule(
+    "[has(self.datastore), has(self.datastoreTag), has(self.datastoreSelector)].exists_one(given, given)",
+    "set exactly one of datastore, datastoreTag and datastoreSelector",
+))]
+#[schemars(transform = schema::rule(
+    "!has(self.sockets) || self.numCpus % self.sockets == 0",
+    "sockets must divide numCpus",
+))]
 pub struct VSphereMachineSpec {
     #[serde(flatten)]
     pub settings: MachineSettings,
+    /// The name that the VM is given. Unset means `NAME.NAMESPACE`. It is found by its mark, so it may be renamed later.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 80), regex(pattern = r"^[^\x00-\x1f]+$"))]
+    pub vm_name: Option<String>,
     /// The datacenter.
     pub datacenter: String,
     /// The compute cluster.
     pub cluster: String,
-    /// The datastore or datastore cluster.
-    pub datastore: String,
-    /// The folder for the VM.
+    /// The storage of disks that name none.
+    #[serde(flatten)]
+    pub storage: DatastoreChoice,
+    /// The VM's folder, below the datacenter's. It is created if need be. By default, `templateFolder` or the top.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folder: Option<String>,
     /// The resource pool's path. By default, the cluster's root pool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resource_pool: Option<String>,
-    /// The name of the template to clone.
+    /// The name of the template to clone, which may follow its folder's.
     pub template: String,
-    /// The folder that holds the template. By default, the whole datacenter is searched.
+    /// The folder that holds the template. By default, the whole datacenter is searched, and then the others.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub template_folder: Option<String>,
     /// The number of virtual CPUs.
     #[schemars(range(min = 1, max = 256))]
     pub num_cpus: u32,
+    /// How many sockets they are spread over. Unset means 1, or with `cpuHotAdd` one for each.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 64))]
+    pub sockets: Option<u32>,
+    /// Lets CPUs be added while the VM runs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cpu_hot_add: bool,
+    /// Lets memory be added while the VM runs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub memory_hot_add: bool,
+    /// Lets the guest run VMs of its own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub nested_virtualization: bool,
     /// The disks, in order. The first is the template's and the rest start empty.
     #[schemars(length(min = 1, max = 32), transform = schema::unique_names)]
     pub disks: Vec<VSphereDisk>,
@@ -67,6 +97,10 @@ pub struct VSphereMachineSpec {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = schema::rule(
+    "(has(self.datastore) ? 1 : 0) + (has(self.datastoreTag) ? 1 : 0) + (has(self.datastoreSelector) ? 1 : 0) <= 1",
+    "set at most one of datastore, datastoreTag and datastoreSelector",
+))]
 pub struct VSphereDisk {
     /// The disk's name within the VM.
     #[schemars(transform = schema::device_name)]
@@ -78,6 +112,8 @@ pub struct VSphereDisk {
     /// Whether space is taken up front.
     #[serde(default)]
     pub provisioning: Provisioning,
+    #[serde(flatten)]
+    pub storage: DatastoreChoice,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -86,22 +122,44 @@ pub struct VSphereNic {
     /// The interface's name within the VM.
     #[schemars(transform = schema::device_name)]
     pub name: String,
-    /// The standard or distributed port group.
-    pub port_group: String,
+    #[serde(flatten)]
+    pub network: PortGroup,
     /// How the interface gets its address. `{}` means DHCP.
     pub ipam: Ipam,
-    /// The MAC address, if not a generated one.
+    /// The MAC address. By default, one derived from the machine's id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(transform = schema::mac_address)]
     pub mac_address: Option<String>,
+    /// The device model.
+    #[serde(default)]
+    pub model: Adapter,
+    /// The MTU that cloud-init sets in the guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 68, max = 65_535))]
+    pub mtu: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Adapter {
+    #[default]
+    Vmxnet3,
+    E1000,
+    E1000e,
 }
 
 /// The VM as it was last seen.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
 pub struct VSphereMachineStatus {
     #[serde(flatten)]
     pub machine: MachineStatus,
+    #[serde(flatten)]
+    pub details: VSphereDetails,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VSphereDetails {
     /// The VM's instance UUID.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instance_uuid: Option<String>,

@@ -1,0 +1,107 @@
+//! vSphere as a [`Backend`].
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::image::{ImageSource, SourceKind};
+use banlieue_api::infrastructure::vsphere::VSphereMachine;
+use banlieue_api::provider::Provider;
+use banlieue_provider::{
+    Access, Backend, Discovery, GuestData, Notify, Observation, PowerAction, Subject, Vm,
+};
+use banlieue_runtime::Task;
+
+use crate::mark::Intent;
+use crate::soap::{Client, Ref};
+use crate::watch::VCenter;
+use crate::{Result, create, destroy, discover, leftovers, observe, template};
+
+/// One vCenter.
+pub struct VSphere {
+    vcenter: Arc<VCenter>,
+    _watch: Task,
+}
+
+#[async_trait]
+impl Backend for VSphere {
+    type Machine = VSphereMachine;
+    type Handle = Ref;
+
+    const IN_FLIGHT: u32 = 8;
+    const WORKERS: u16 = 64;
+    const ANNOUNCES_EVERYTHING: bool = true;
+
+    fn needs_credentials(_: &str) -> bool {
+        true
+    }
+
+    fn open(access: &Access, notify: Notify) -> std::result::Result<Self, Problem> {
+        let vcenter = Arc::new(VCenter::new(Client::new(access)?, notify));
+        Ok(Self { _watch: Task::spawn(vcenter.clone().watch()), vcenter })
+    }
+
+    async fn close(&self) {
+        self.vcenter.log_out().await;
+    }
+
+    async fn discover(&self, provider: &Provider) -> Result<Discovery> {
+        discover::vcenter(&self.vcenter, provider).await
+    }
+
+    async fn find_image(
+        &self,
+        _: &Provider,
+        source: &ImageSource,
+    ) -> Result<std::result::Result<String, Problem>> {
+        if source.kind != SourceKind::Template {
+            return Ok(Err(Problem::new(
+                Reason::Unsupported,
+                "vSphere clones templates; use a source of kind Template",
+            )));
+        }
+        self.vcenter.synced().await?;
+        Ok(template::check(&self.vcenter.inventory(), &source.reference)
+            .map(|()| source.reference.clone()))
+    }
+
+    async fn observe(&self, subject: &Subject<'_, Self>) -> Result<Observation<Self>> {
+        observe::machine(&self.vcenter, subject).await
+    }
+
+    async fn choose(&self, subject: &Subject<'_, Self>) -> Result<String> {
+        let vcenter =
+            self.vcenter.soap.session().await?.content.text_at("about.instanceUuid").into();
+        Ok(Intent { vcenter, template: create::find_template(&self.vcenter.inventory(), subject)? }
+            .text())
+    }
+
+    async fn create(
+        &self,
+        subject: &Subject<'_, Self>,
+        unfinished: Option<&Vm<Self>>,
+        guest: &GuestData,
+    ) -> Result<()> {
+        create::machine(&self.vcenter, subject, unfinished, guest).await
+    }
+
+    async fn power(&self, _: &Subject<'_, Self>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
+        let (soap, this) = (&self.vcenter.soap, &vm.handle);
+        let (step, result) = match action {
+            PowerAction::Run => ("start", soap.power_on(this).await),
+            PowerAction::Suspend => ("suspend", soap.suspend(this).await),
+            PowerAction::Shutdown | PowerAction::RepeatShutdown => {
+                ("shut down", soap.shut_down_guest(this).await)
+            }
+            PowerAction::ForceOff => ("stop", soap.power_off(this).await),
+        };
+        result.map_err(|error| error.during(format_args!("{step} the VM")))
+    }
+
+    async fn destroy(&self, subject: &Subject<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()> {
+        match vm {
+            Some(vm) => destroy::machine(&self.vcenter, subject, &vm.handle).await,
+            None => leftovers::remove(&self.vcenter, subject).await,
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! Makes a VM: a clone that is marked unfinished, its hardware, its TPM, and then its name and the
+//! finished mark. Each step follows from what the VM is read to be.
+
+use std::collections::HashMap;
+
+use banlieue_provider::{ErrorKind, GuestData, RunState, Vm};
+
+use crate::backend::VSphere;
+use crate::devices::{DEVICES, Devices, TPM};
+use crate::inventory::Inventory;
+use crate::mark::{Intent, MachineMark, Stage, working_name};
+use crate::observe::read_own;
+use crate::site::{Datastore, Site, backing};
+use crate::soap::{Ref, Xml, escape_name};
+use crate::tags::Tagged;
+use crate::watch::VCenter;
+use crate::{Result, Subject, configure, destroy, fail, guest, hardware, template};
+
+/// Where everything goes.
+pub struct Plan {
+    pub host: Ref,
+    pub pool: Ref,
+    pub vm_folder: Ref,
+    /// Holds the VM's own files.
+    pub home: Datastore,
+    /// For each disk.
+    pub datastores: Vec<Datastore>,
+    /// For each interface.
+    pub backings: Vec<Xml>,
+}
+
+pub fn find_template(inventory: &Inventory, subject: &Subject<'_>) -> Result<Ref> {
+    let spec = &subject.machine.spec;
+    let folder = spec
+        .template_folder
+        .iter()
+        .map(|folder| folder.trim_matches('/'))
+        .filter(|folder| !folder.is_empty());
+    let reference = folder.chain([spec.template.as_str()]).collect::<Vec<_>>().join("/");
+    template::find(inventory, &reference, &spec.datacenter)
+        .or_else(|problem| fail(ErrorKind::MissingReference, problem.message))
+}
+
+pub async fn tagged(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Tagged> {
+    let spec = &subject.machine.spec;
+    let choices = spec.disks.iter().map(|disk| spec.storage_for(disk));
+    vcenter
+        .tags
+        .holders(&vcenter.soap, choices.filter_map(|choice| choice.datastore_tag.clone()).collect())
+        .await
+}
+
+/// Picks the least loaded host that reaches everything. Without DRS vCenter picks none, and with it
+/// the VM is moved when it starts. An `unfinished` VM keeps its host.
+fn plan(
+    inventory: &Inventory,
+    subject: &Subject<'_>,
+    tagged: &Tagged,
+    unfinished: Option<&Ref>,
+) -> Result<Plan> {
+    let spec = &subject.machine.spec;
+    let site = Site::named(inventory, &spec.datacenter, &spec.cluster)?;
+    let on = |site: &Site<'_>| -> Result<Plan> {
+        let datastores = spec
+            .disks
+            .iter()
+            .map(|disk| site.datastore(spec.storage_for(disk), tagged))
+            .collect::<Result<Vec<_>>>()?;
+        let backings =
+            spec.network.iter().map(|nic| Ok(backing(inventory, site.network(&nic.network)?)));
+        Ok(Plan {
+            host: site.hosts.first().map(|host| host.this.clone()).unwrap_or_default(),
+            pool: site.resource_pool(spec.resource_pool.as_deref())?,
+            vm_folder: site.datacenter.reference("vmFolder").unwrap_or_default(),
+            home: datastores
+                .first()
+                .cloned()
+                .map_or_else(|| site.datastore(&spec.storage, tagged), Ok)?,
+            backings: backings.collect::<Result<_>>()?,
+            datastores,
+        })
+    };
+    on(&site)?;
+    let mut load = HashMap::<Ref, u64>::new();
+    for vm in inventory.vms.values().map(|vm| &vm.object).filter(|vm| !vm.is("config.template")) {
+        *load.entry(vm.reference("runtime.host").unwrap_or_default()).or_default() +=
+            u64::from(vm.number::<u32>("config.hardware.memoryMB"));
+    }
+    let mut hosts = site.hosts.clone();
+    hosts.sort_by_key(|host| {
+        load.get(&host.this).map_or(0, |used| {
+            used.saturating_mul(1 << 30) / host.number::<u64>("summary.hardware.memorySize").max(1)
+        })
+    });
+    let current = unfinished.and_then(|vm| inventory.vms.get(vm)?.object.reference("runtime.host"));
+    hosts.sort_by_key(|host| Some(&host.this) != current.as_ref());
+    let found =
+        hosts.into_iter().find_map(|host| on(&Site { hosts: vec![host], ..site.clone() }).ok());
+    let message = || {
+        format!(
+            "no one host of cluster {} has all of the VM's datastores and networks",
+            spec.cluster
+        )
+    };
+    found.map_or_else(|| fail(ErrorKind::MissingReference, message()), Ok)
+}
+
+pub async fn machine(
+    vcenter: &VCenter,
+    subject: &Subject<'_>,
+    unfinished: Option<&Vm<VSphere>>,
+    guest: &GuestData,
+) -> Result<()> {
+    if let Some(vm) = unfinished {
+        if vm.state != RunState::Off {
+            return fail(
+                ErrorKind::Busy,
+                format!(
+                    "someone started the half-made VM {}; stop it, and it is finished",
+                    vm.name
+                ),
+            );
+        }
+        if vm.mark.origin != subject.mark(false).origin {
+            return destroy::machine(vcenter, subject, &vm.handle).await;
+        }
+    }
+    let guestinfo = guest::guestinfo(subject, guest)?;
+    let tagged = tagged(vcenter, subject).await?;
+    let plan = plan(&vcenter.inventory(), subject, &tagged, unfinished.map(|vm| &vm.handle))?;
+    let vm = match unfinished {
+        Some(vm) => vm.handle.clone(),
+        None => clone(vcenter, subject, &plan).await?,
+    };
+    match finish(vcenter, subject, &plan, &vm, guest, guestinfo).await {
+        Err(error)
+            if !error.is_outage() && !matches!(error.kind, ErrorKind::Busy | ErrorKind::Gone) =>
+        {
+            destroy::machine(vcenter, subject, &vm).await?;
+            Err(error)
+        }
+        finished => finished,
+    }
+}
+
+async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Plan) -> Result<Ref> {
+    let (soap, name) = (&vcenter.soap, &subject.blueprint.backend_name);
+    let template = find_template(&vcenter.inventory(), subject)?;
+    if Intent::of(subject).is_none_or(|intent| intent.template != template) {
+        return fail(ErrorKind::IntentLost, "the machine's template has changed");
+    }
+    let spec = configure::cloning(subject, plan, &soap.read(&template, &[DEVICES]).await?)?;
+    let folder = folder(vcenter, subject, &plan.vm_folder).await?;
+    let uuid = subject.identity.uuid().to_string();
+    let has_uuid = vcenter.inventory().vms.values().find_map(|vm| {
+        (vm.owner.is_none() && vm.object.text("config.instanceUuid") == uuid)
+            .then(|| vm.object.name())
+    });
+    if let Some(stranger) = has_uuid.or(soap.find_child(&folder, name).await?.map(|_| name.clone()))
+    {
+        let message = format!(
+            "the VM {stranger} exists and is not this machine's, so it is left alone; rename one of the two"
+        );
+        return fail(ErrorKind::NameTaken, message);
+    }
+    soap.clone_vm(&template, &folder, &working_name(subject.identity), spec).await.map_err(
+        |mut error| {
+            // Only an earlier clone of ours has that name. The next look finds it.
+            if error.kind == ErrorKind::NameTaken {
+                error.kind = ErrorKind::Busy;
+            }
+            error.during(format_args!("clone the template {}", subject.machine.spec.template))
+        },
+    )
+}
+
+/// Makes what is missing of the path.
+async fn folder(vcenter: &VCenter, subject: &Subject<'_>, root: &Ref) -> Result<Ref> {
+    let (soap, spec, mut folder) = (&vcenter.soap, &subject.machine.spec, root.clone());
+    let path = spec.folder.as_deref().or(spec.template_folder.as_deref()).unwrap_or_default();
+    for name in path.split('/').filter(|name| !name.is_empty()) {
+        let mut child = soap.find_child(&folder, name).await?;
+        if child.is_none() {
+            child = match soap.create_folder(&folder, name).await {
+                Err(error) if error.kind == ErrorKind::NameTaken => {
+                    soap.find_child(&folder, name).await?
+                }
+                made => Some(
+                    made.map_err(|error| error.during(format_args!("create the folder {name}")))?,
+                ),
+            };
+        }
+        match child.filter(|child| child.kind == "Folder") {
+            Some(child) => folder = child,
+            None => {
+                return fail(
+                    ErrorKind::NameTaken,
+                    format!("{name}, in the folder {path}, is not a folder; choose another"),
+                );
+            }
+        }
+    }
+    Ok(folder)
+}
+
+async fn finish(
+    vcenter: &VCenter,
+    subject: &Subject<'_>,
+    plan: &Plan,
+    this: &Ref,
+    guest: &GuestData,
+    guestinfo: Vec<Xml>,
+) -> Result<()> {
+    let (soap, settings, read) =
+        (&vcenter.soap, &subject.blueprint.settings, || read_own(vcenter, subject, this));
+    let (mut vm, mut mark) = read().await?;
+    if mark.stage == Stage::Cloned {
+        let spec = configure::building(subject, plan, &vm, &mark, guestinfo)?;
+        soap.reconfigure(this, spec).await.map_err(|error| error.during("set the hardware"))?;
+        (vm, mark) = read().await?;
+    }
+    // Another process has finished it, and the guest may have run.
+    if mark.stage == Stage::Finished {
+        return Ok(());
+    }
+    if settings.tpm_enabled && !Devices::of(&vm).has(TPM) {
+        let added = soap.reconfigure(this, configure::adding_tpm(&vm)).await;
+        added.map_err(|error| {
+            error.during("add the TPM, which needs EFI, hardware version 14 and a key provider")
+        })?;
+        (vm, mark) = read().await?;
+    }
+    if let GuestData::Sysprep(answers) = guest
+        && vm.text("config.tools.pendingCustomization").is_empty()
+    {
+        let spec = guest::customization(subject.blueprint, answers);
+        soap.customize(this, spec).await.map_err(|error| error.during("customize the guest"))?;
+        (vm, mark) = read().await?;
+    }
+
+    let disks = Devices::of(&vm).disks();
+    let kept = [
+        ("TPM", Devices::of(&vm).has(TPM) == settings.tpm_enabled),
+        ("firmware", hardware::firmware(&vm) == settings.firmware),
+        ("BIOS UUID", vm.text("config.uuid").eq_ignore_ascii_case(&mark.uuid)),
+        ("disks", mark.disks.iter().all(|entry| disks.iter().any(|disk| disk.slot == entry.slot))),
+    ];
+    if let Some((what, _)) = kept.iter().find(|(_, is_kept)| !is_kept) {
+        return fail(
+            ErrorKind::Invalid,
+            format!("vCenter accepted the VM's {what}, and did not apply that"),
+        );
+    }
+    for entry in &mut mark.disks {
+        entry.uuid =
+            disks.iter().filter(|disk| disk.slot == entry.slot).map(|disk| disk.uuid()).collect();
+    }
+    let finished = MachineMark { stage: Stage::Finished, ..mark };
+    let spec = configure::guarded(&vm)
+        .with("name", escape_name(&subject.blueprint.backend_name))
+        .child(finished.option());
+    soap.reconfigure(this, spec).await.map_err(|error| {
+        error.during(format_args!("name the VM {}", subject.blueprint.backend_name))
+    })
+}

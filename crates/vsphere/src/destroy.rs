@@ -1,0 +1,59 @@
+//! Removes a VM with its own disks, and no others.
+
+use banlieue_provider::ErrorKind;
+
+use crate::configure::{guarded, removal};
+use crate::devices::Devices;
+use crate::mark::Stage;
+use crate::observe::read_own;
+use crate::soap::Ref;
+use crate::watch::VCenter;
+use crate::{Result, Subject, fail};
+
+/// Stop, snapshots, other people's disks and the VM, with room for a disk that comes meanwhile.
+const STEPS: usize = 6;
+
+/// Destroying deletes every disk that the VM or one of its snapshots has, so it comes only straight
+/// after a read that shows none but ours.
+pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Result<()> {
+    let soap = &vcenter.soap;
+    for _ in 0..STEPS {
+        let (vm, mark) = read_own(vcenter, subject, this).await?;
+        if vm.is("config.template") {
+            let message = format!(
+                "someone has made a template of {}, so it is not removed; destroy it by hand, or remove the machine's finalizer",
+                vm.name()
+            );
+            return fail(ErrorKind::Busy, message);
+        }
+        if let Some(task) = soap.strays(&vm).await?.pop() {
+            return fail(
+                ErrorKind::Busy,
+                format!("waiting for the task {} on {}", task.what, vm.name()),
+            );
+        }
+        let disks = Devices::of(&vm).disks();
+        let foreign: Vec<_> = disks
+            .iter()
+            .filter(|disk| mark.stage != Stage::Cloned && mark.entry_for(disk, &disks).is_none())
+            .collect();
+        let (step, result) = if vm.text("runtime.powerState") != "poweredOff" {
+            ("stop", soap.power_off(this).await)
+        } else if vm.get("snapshot").is_some_and(|all| all.at("rootSnapshotList").is_some()) {
+            ("remove the snapshots of", soap.remove_snapshots(this).await)
+        } else if !foreign.is_empty() {
+            let files: Vec<_> =
+                foreign.iter().map(|disk| disk.device.text_at("backing.fileName")).collect();
+            tracing::info!(?files, "detaching disks that banlieue did not make");
+            let spec = guarded(&vm).and(foreign.iter().map(|disk| removal(disk.device)));
+            ("detach other people's disks from", soap.reconfigure(this, spec).await)
+        } else {
+            return soap
+                .destroy(this)
+                .await
+                .map_err(|error| error.during(format_args!("destroy {}", vm.name())));
+        };
+        result.map_err(|error| error.during(format_args!("{step} {}", vm.name())))?;
+    }
+    fail(ErrorKind::Busy, "the VM keeps being changed while it is destroyed")
+}

@@ -1,0 +1,73 @@
+//! A VM's devices, as vCenter lists them. Pure.
+
+use banlieue_api::infrastructure::vsphere::Adapter;
+
+use crate::soap::{Object, Xml};
+
+pub const DEVICES: &str = "config.hardware.device";
+/// The path of the VM's definition.
+pub const HOME: &str = "config.files.vmPathName";
+pub const TPM: &str = "VirtualTPM";
+
+pub struct Devices<'a>(pub &'a [Xml]);
+
+pub struct Disk<'a> {
+    pub device: &'a Xml,
+    pub slot: String,
+}
+
+impl Disk<'_> {
+    pub fn uuid(&self) -> &str {
+        self.device.text_at("backing.uuid")
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.device.parsed::<u64>("capacityInKB").unwrap_or(0).saturating_mul(1024)
+    }
+}
+
+pub fn adapter_kind(adapter: Adapter) -> &'static str {
+    match adapter {
+        Adapter::Vmxnet3 => "VirtualVmxnet3",
+        Adapter::E1000 => "VirtualE1000",
+        Adapter::E1000e => "VirtualE1000e",
+    }
+}
+
+pub fn is_scsi(controller: &Xml) -> bool {
+    controller.at("sharedBus").is_some() && controller.kind != "VirtualNVMEController"
+}
+
+impl<'a> Devices<'a> {
+    pub fn of(vm: &'a Object) -> Self {
+        Self(vm.list(DEVICES))
+    }
+
+    pub fn has(&self, kind: &str) -> bool {
+        self.0.iter().any(|device| device.kind == kind)
+    }
+
+    pub fn nics(&self) -> impl Iterator<Item = &'a Xml> + use<'a> {
+        self.0.iter().filter(|device| {
+            device.at("macAddress").is_some() || device.at("addressType").is_some()
+        })
+    }
+
+    /// In the order of their keys, which puts the usual boot disk first.
+    pub fn disks(&self) -> Vec<Disk<'a>> {
+        let mut disks: Vec<_> =
+            self.0.iter().filter(|device| device.kind == "VirtualDisk").collect();
+        disks.sort_by_key(|disk| disk.parsed::<i64>("key"));
+        disks.into_iter().map(|device| Disk { device, slot: self.slot_of(device) }).collect()
+    }
+
+    pub fn slot_of(&self, device: &Xml) -> String {
+        let controller =
+            self.0.iter().find(|other| other.text_at("key") == device.text_at("controllerKey"));
+        let bus = controller.map_or_else(String::new, |controller| {
+            let family = if is_scsi(controller) { "scsi" } else { &controller.kind };
+            format!("{family}{}", controller.text_at("busNumber"))
+        });
+        format!("{bus}:{}", device.text_at("unitNumber"))
+    }
+}

@@ -1,0 +1,200 @@
+//! The clusters as failure domains.
+
+use std::collections::HashMap;
+
+use banlieue_api::common::{Architecture, Labels};
+use banlieue_api::infrastructure::vsphere::{DatastoreChoice, PortGroup};
+use banlieue_api::names::{label, location};
+use banlieue_api::provider::{Attributes, Capacity, FailureDomain, Provider, Unavailable};
+use banlieue_provider::{Discovery, Findings};
+
+use crate::Result;
+use crate::site::{Site, is_connected};
+use crate::soap::Object;
+use crate::tags::Tagged;
+use crate::watch::VCenter;
+
+const NAME_LIMIT: usize = 63;
+const NAME_START: usize = 54;
+
+pub fn failure_domain_name(provider: &Provider, datacenter: &str, cluster: &str) -> String {
+    let mut overrides = provider.spec.failure_domain_name_overrides.iter();
+    match overrides
+        .find(|entry| entry.zone.datacenter == datacenter && entry.zone.cluster == cluster)
+    {
+        Some(entry) => slug(&[&entry.name]),
+        None => slug(&[provider.metadata.name.as_deref().unwrap_or_default(), datacenter, cluster]),
+    }
+}
+
+/// Manifests select failure domains by these names, so the rule is a stored format.
+fn slug(parts: &[&str]) -> String {
+    let lower = parts.join("-").to_ascii_lowercase();
+    let words: Vec<_> = lower
+        .split(|it: char| !it.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .collect();
+    let whole = words.join("-");
+    if whole.len() <= NAME_LIMIT {
+        return whole;
+    }
+    let fnv = parts
+        .join("\0")
+        .bytes()
+        .fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+    format!("{}-{fnv:08x}", whole[..NAME_START].trim_end_matches('-'))
+}
+
+pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery> {
+    vcenter.synced().await?;
+    let classes = provider.spec.capabilities.storage_classes.iter();
+    let targets = classes.flat_map(|class| {
+        class.target.iter().chain(class.per_zone.iter().map(|entry| &entry.target))
+    });
+    let tags = targets
+        .filter_map(|target| DatastoreChoice::from_target(target).ok()?.datastore_tag)
+        .collect();
+    let tagged = vcenter.tags.holders(&vcenter.soap, tags).await?;
+
+    let inventory = vcenter.inventory();
+    let (mut discovery, mut findings) = (Discovery::default(), Findings::default());
+    let mut domains: Vec<_> = Site::all(&inventory)
+        .map(|site| describe(&site, provider, &tagged, &mut findings))
+        .collect();
+    domains.sort_by(|a, b| a.name.cmp(&b.name));
+    for namesakes in domains.chunk_by(|a, b| a.name == b.name) {
+        match namesakes {
+            [domain] => discovery.failure_domains.push(domain.clone()),
+            _ => discovery.shortfalls.push(format!(
+                "{} clusters would be the failure domain {}, so none is used; rename one, or use failureDomainNameOverrides",
+                namesakes.len(),
+                namesakes.first().map_or("", |domain| &domain.name)
+            )),
+        }
+    }
+    discovery.shortfalls.extend(domains.is_empty().then(|| {
+        "no cluster can be seen; put the hosts in one, and give the user a role on it".into()
+    }));
+    discovery.shortfalls.extend(findings.shortfalls());
+
+    let (spec, declared) = (&provider.spec, &provider.spec.capabilities);
+    let mappings = declared
+        .storage_classes
+        .iter()
+        .chain(declared.network_classes.iter().map(|class| &class.mapping));
+    let zones = mappings.flat_map(|class| &class.per_zone).map(|entry| &entry.zone);
+    let subnets = declared
+        .network_classes
+        .iter()
+        .flat_map(|class| &class.per_zone_subnet)
+        .map(|entry| &entry.zone);
+    for zone in zones
+        .chain(subnets)
+        .chain(spec.failure_domain_name_overrides.iter().map(|entry| &entry.zone))
+    {
+        discovery.warnings.extend(
+            Site::named(&inventory, &zone.datacenter, &zone.cluster)
+                .err()
+                .map(|error| error.message),
+        );
+    }
+    discovery.warnings.sort();
+    discovery.warnings.dedup();
+    discovery.warnings.extend(
+        spec.use_content_library.then(|| {
+            "useContentLibrary has no effect, since this release imports no images".into()
+        }),
+    );
+    discovery.owners = inventory.vms.values().filter_map(|vm| vm.owner.clone()).collect();
+    Ok(discovery)
+}
+
+fn describe(
+    site: &Site<'_>,
+    provider: &Provider,
+    tagged: &Tagged,
+    findings: &mut Findings,
+) -> FailureDomain {
+    let (datacenter, cluster) = (site.datacenter.name(), site.cluster.name());
+    let name = failure_domain_name(provider, &datacenter, &cluster);
+    let raw = Labels::from([
+        (location::DATACENTER.into(), datacenter),
+        (location::CLUSTER.into(), cluster),
+    ]);
+    let mut labels = provider.metadata.labels.clone().unwrap_or_default();
+    labels.extend(raw.clone().into_iter().chain([(label::NAME.into(), name.clone())]));
+    let declared = &provider.spec.capabilities;
+    let attributes = Attributes {
+        raw,
+        features: declared.features.clone(),
+        architectures: vec![Architecture::Amd64],
+        ..Attributes::default()
+    };
+    let mut domain = FailureDomain { name, labels, attributes, unavailable: None };
+    if site.hosts.is_empty() {
+        let is_up = site.inventory.children("HostSystem", &site.cluster.this).any(is_connected);
+        domain.unavailable =
+            Some(if is_up { Unavailable::Maintenance } else { Unavailable::Offline });
+        return domain;
+    }
+
+    let mut capacity = compute(site, provider);
+    for class in &declared.storage_classes {
+        let Some(target) = class.target_in(&domain) else { continue };
+        let chosen = DatastoreChoice::from_target(target)
+            .map_err(Into::into)
+            .and_then(|choice| site.datastore(&choice, tagged));
+        if let Some(datastore) = findings.judge(format!("storage class {}", class.name), chosen) {
+            domain.attributes.available_storage_classes.push(class.name.clone());
+            capacity.storage.push(datastore.facts.capacity(&class.name));
+        }
+    }
+    for class in declared.network_classes.iter().map(|class| &class.mapping) {
+        let Some(target) = class.target_in(&domain) else { continue };
+        let found = PortGroup::from_target(target)
+            .map_err(Into::into)
+            .and_then(|wanted| site.network(&wanted));
+        if findings.judge(format!("network class {}", class.name), found).is_some() {
+            domain.attributes.available_network_classes.push(class.name.clone());
+        }
+    }
+    domain.attributes.capacity = Some(capacity);
+    domain
+}
+
+fn compute(site: &Site<'_>, provider: &Provider) -> Capacity {
+    let hosts: HashMap<_, _> = site.hosts.iter().map(|host| (&host.this, host)).collect();
+    let others = site.inventory.vms.values().filter(|vm| {
+        vm.owner.as_ref().map(|owner| &owner.namespace) != provider.metadata.namespace.as_ref()
+            && vm.object.text("runtime.powerState") == "poweredOn"
+            && vm.object.reference("runtime.host").is_some_and(|host| hosts.contains_key(&host))
+    });
+    let size = |vm: &Object| {
+        (
+            vm.number("config.hardware.numCPU"),
+            vm.number::<u64>("config.hardware.memoryMB").saturating_mul(1 << 20),
+        )
+    };
+    let sum =
+        |path| site.hosts.iter().fold(0_u64, |sum, host| sum.saturating_add(host.number(path)));
+    Capacity::of(
+        sum("summary.hardware.numCpuThreads"),
+        sum("summary.hardware.memorySize"),
+        others.map(|vm| size(&vm.object)),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The hash comes from an FNV-1a written in Python.
+    #[test]
+    fn names_are_slugs_and_long_ones_end_in_a_hash() {
+        assert_eq!(slug(&["vc", "DC 1", "_Prod/É (a)"]), "vc-dc-1-prod-a");
+        assert_eq!(
+            slug(&["vc", &"d".repeat(50), &"c".repeat(20)]),
+            format!("vc-{}-b38aac3a", "d".repeat(50))
+        );
+    }
+}

@@ -1,0 +1,172 @@
+//! Guest data, as guestinfo or as a customization. Pure.
+
+use std::io::Write;
+use std::net::Ipv4Addr;
+
+use banlieue_api::blueprint::Blueprint;
+use banlieue_api::common::StaticAddress;
+use banlieue_api::identity::shorten;
+use banlieue_provider::{ErrorKind, GuestData};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::Value;
+
+use crate::mark::option;
+use crate::soap::{Xml, el};
+use crate::{Result, Subject, fail};
+
+/// The most that a guest can read of one value.
+const VALUE_LIMIT: usize = 64 << 10;
+/// Below this, data stays easy for a person to decode.
+const PLAIN_LIMIT: usize = 16 << 10;
+
+/// The entries for the VM's extraConfig.
+pub fn guestinfo(subject: &Subject<'_>, guest: &GuestData) -> Result<Vec<Xml>> {
+    let (blueprint, host_name) = (subject.blueprint, shorten(&subject.identity.name, 63));
+    let mut options = match guest {
+        GuestData::CloudInit { meta_data, user_data, network_config } => {
+            let mut meta_data: Value = serde_json::from_str(meta_data).unwrap_or_default();
+            if let Value::Object(fields) = &mut meta_data {
+                fields.insert(
+                    "network".into(),
+                    serde_json::from_str(network_config).unwrap_or_default(),
+                );
+            }
+            [encoded("metadata", &meta_data.to_string())?, encoded("userdata", user_data)?].concat()
+        }
+        GuestData::Ignition(config) => {
+            let arguments = kernel_arguments(blueprint, &host_name)
+                .map(|text| option("guestinfo.afterburn.initrd.network-kargs", &text));
+            encoded("ignition.config.data", config)?.into_iter().chain(arguments).collect()
+        }
+        GuestData::Sysprep(_) | GuestData::None => Vec::new(),
+    };
+    // For images that set their network up by a script of their own.
+    let mut plain = vec![("hostname", host_name)];
+    if let Some(StaticAddress { address, prefix, subnet }) =
+        blueprint.static_addresses().next().cloned()
+    {
+        plain.extend([
+            ("ip", address),
+            ("prefix", prefix.to_string()),
+            ("dns", subnet.nameservers.join(",")),
+        ]);
+        plain.extend([
+            ("gateway", subnet.gateway.unwrap_or_default()),
+            ("domain", subnet.domain.unwrap_or_default()),
+        ]);
+    }
+    options.extend(
+        plain
+            .iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(key, value)| option(&format!("guestinfo.network.{key}"), value)),
+    );
+    Ok(options)
+}
+
+fn encoded(key: &str, text: &str) -> Result<Vec<Xml>> {
+    let (encoding, bytes) = if text.len() <= PLAIN_LIMIT {
+        ("base64", Ok(text.into()))
+    } else {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
+        ("gzip+base64", encoder.write_all(text.as_bytes()).and_then(|()| encoder.finish()))
+    };
+    let value =
+        BASE64_STANDARD.encode(bytes.or_else(|error| fail(ErrorKind::Invalid, error.to_string()))?);
+    if value.len() > VALUE_LIMIT {
+        let message = format!(
+            "the user data is {} KiB when compressed and encoded, and vSphere passes a guest at most {}; have the guest download the rest",
+            value.len().div_ceil(1024),
+            VALUE_LIMIT >> 10
+        );
+        return fail(ErrorKind::UserDataInvalid, message);
+    }
+    Ok(vec![
+        option(&format!("guestinfo.{key}"), &value),
+        option(&format!("guestinfo.{key}.encoding"), encoding),
+    ])
+}
+
+fn netmask(prefix: u8) -> Ipv4Addr {
+    u32::MAX.checked_shl(32_u32.saturating_sub(prefix.into())).unwrap_or(0).into()
+}
+
+/// For the first boot. Each interface is named by its MAC address, since guests order them by slot.
+fn kernel_arguments(blueprint: &Blueprint, host_name: &str) -> Option<String> {
+    blueprint.static_addresses().next()?;
+    let mut arguments = Vec::new();
+    for (index, nic) in blueprint.nics.iter().enumerate() {
+        arguments.push(format!("ifname=net{index}:{}", nic.mac_address.as_ref()?));
+        let Some(fixed) = &nic.ipam.fixed else {
+            arguments.push(format!("ip=net{index}:dhcp"));
+            continue;
+        };
+        let quote = |address: &String| {
+            if address.contains(':') { format!("[{address}]") } else { address.clone() }
+        };
+        let mask = if fixed.is_ipv6() {
+            fixed.prefix.to_string()
+        } else {
+            netmask(fixed.prefix).to_string()
+        };
+        let gateway = fixed.subnet.gateway.as_ref().map(quote).unwrap_or_default();
+        arguments.push(format!(
+            "ip={}::{gateway}:{mask}:{host_name}:net{index}:none",
+            quote(&fixed.address)
+        ));
+        arguments.extend(
+            fixed.subnet.nameservers.iter().map(|server| format!("nameserver={}", quote(server))),
+        );
+    }
+    Some(arguments.join(" "))
+}
+
+/// A whole answer file, and each interface's address.
+pub fn customization(blueprint: &Blueprint, answers: &str) -> Xml {
+    let mappings = blueprint.nics.iter().map(|nic| {
+        let (fixed, dhcp) = (
+            nic.ipam.fixed.as_ref(),
+            el("adapter").child(el("ip").typed("CustomizationDhcpIpGenerator")),
+        );
+        let adapter = match fixed {
+            None => dhcp,
+            Some(fixed) if fixed.is_ipv6() => {
+                let address = el("ip")
+                    .typed("CustomizationFixedIpV6")
+                    .with("ipAddress", &fixed.address)
+                    .with("subnetMask", fixed.prefix);
+                dhcp.child(
+                    el("ipV6Spec").child(address).with_each("gateway", &fixed.subnet.gateway),
+                )
+            }
+            Some(fixed) => el("adapter")
+                .child(el("ip").typed("CustomizationFixedIp").with("ipAddress", &fixed.address))
+                .with("subnetMask", netmask(fixed.prefix))
+                .with_each("gateway", &fixed.subnet.gateway),
+        };
+        let subnet = fixed.map(|fixed| fixed.subnet.clone()).unwrap_or_default();
+        let adapter = adapter
+            .with_each("dnsServerList", subnet.nameservers)
+            .with_each("dnsDomain", subnet.domain);
+        el("nicSettingMap").with_each("macAddress", &nic.mac_address).child(adapter)
+    });
+    el("spec")
+        .child(el("identity").typed("CustomizationSysprepText").with("value", answers))
+        .child(el("globalIPSettings"))
+        .and(mappings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_prefix_has_its_mask() {
+        assert_eq!(
+            [0, 9, 32].map(|prefix| netmask(prefix).to_string()),
+            ["0.0.0.0", "255.128.0.0", "255.255.255.255"]
+        );
+    }
+}

@@ -1,0 +1,94 @@
+//! Removes the files of a VM that someone has taken out of the inventory.
+
+use banlieue_provider::ErrorKind;
+
+use crate::devices::{DEVICES, Devices, HOME};
+use crate::mark::working_name;
+use crate::site::Site;
+use crate::soap::{Ref, Xml};
+use crate::watch::VCenter;
+use crate::{Result, Subject, create, fail};
+
+struct Directory {
+    datastore: Ref,
+    path: String,
+    files: Vec<String>,
+}
+
+pub async fn remove(vcenter: &VCenter, subject: &Subject<'_>) -> Result<()> {
+    let name = working_name(subject.identity);
+    let Some((datacenter, mut directories)) = find(vcenter, subject, &name).await? else {
+        return Ok(());
+    };
+    // Destroying takes the VM's definition along. What it leaves are other people's disks.
+    let definition = format!("{name}.vmx");
+    if !directories.iter().any(|directory| directory.files.contains(&definition)) {
+        return Ok(());
+    }
+    for directory in &directories {
+        check_unused(vcenter, directory).await?;
+    }
+    // So the definition goes last.
+    directories.sort_by_key(|directory| directory.files.contains(&definition));
+    for Directory { path, files, .. } in &directories {
+        let is_log = |file: &str| file.starts_with("vmware") && file.ends_with(".log");
+        let mut own: Vec<_> =
+            files.iter().filter(|file| file.starts_with(&name) || is_log(file)).collect();
+        own.sort_by_key(|file| **file == definition);
+        let emptied = (own.len() == files.len()).then(|| path.clone());
+        for path in own.iter().map(|file| format!("{path}/{file}")).chain(emptied) {
+            let removed = vcenter.soap.delete_path(&datacenter, &path).await;
+            removed.map_err(|error| error.during(format_args!("remove {path}")))?;
+        }
+    }
+    Ok(())
+}
+
+/// The datacenter and the VM's directories, unless its cluster has gone and with it the way to them.
+async fn find(
+    vcenter: &VCenter,
+    subject: &Subject<'_>,
+    name: &str,
+) -> Result<Option<(Ref, Vec<Directory>)>> {
+    let (spec, tagged) = (&subject.machine.spec, create::tagged(vcenter, subject).await?);
+    let (datacenter, datastores) = {
+        let inventory = vcenter.inventory();
+        let Ok(site) = Site::named(&inventory, &spec.datacenter, &spec.cluster) else {
+            return Ok(None);
+        };
+        let choices: Vec<_> = spec.disks.iter().map(|disk| spec.storage_for(disk)).collect();
+        (site.datacenter.this.clone(), site.ever_chosen(&choices, &tagged)?)
+    };
+    let mut directories = Vec::new();
+    for (datastore, path_name) in datastores {
+        let path = format!("[{path_name}] {name}");
+        let files = vcenter.soap.list_directory(&datastore, &path).await;
+        let files = files.map_err(|error| error.during(format_args!("look into {path}")))?;
+        directories.extend(files.map(|files| Directory { datastore, path, files }));
+    }
+    Ok(Some((datacenter, directories)))
+}
+
+/// A VM that is off holds no lock on its disks.
+async fn check_unused(vcenter: &VCenter, directory: &Directory) -> Result<()> {
+    let datastore = vcenter.soap.read(&directory.datastore, &["vm"]).await?;
+    let vms: Vec<_> = datastore.list("vm").iter().map(Xml::reference).collect();
+    let is_inside = |file: &str| file.starts_with(&format!("{}/", directory.path));
+    for vm in vcenter.soap.read_all(&vms, &["name", HOME, DEVICES]).await? {
+        let disks = Devices::of(&vm).disks();
+        let mut backings = disks.iter().flat_map(|disk| {
+            std::iter::successors(disk.device.at("backing"), |backing| backing.at("parent"))
+        });
+        if is_inside(vm.text(HOME))
+            || backings.any(|backing| is_inside(backing.text_at("fileName")))
+        {
+            let message = format!(
+                "the VM {} uses files in {} and lacks this machine's mark, so nothing is removed; free them, or remove the machine's finalizer",
+                vm.name(),
+                directory.path
+            );
+            return fail(ErrorKind::Busy, message);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! Our key in a VM's extraConfig, and the machine's intent. They are stored formats.
+
+use banlieue_api::identity::Identity;
+use banlieue_provider::Mark;
+use serde::{Deserialize, Serialize};
+
+use crate::Subject;
+use crate::devices::Disk;
+use crate::soap::{Object, Ref, Xml, el};
+
+/// The guest cannot read or write a key outside `guestinfo`.
+pub const KEY: &str = "banlieue.machine.v1";
+pub const EXTRA_CONFIG: &str = "config.extraConfig";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MachineMark {
+    pub namespace: String,
+    pub name: String,
+    pub id: String,
+    /// The instance UUID, which neither a clone nor a backup tool's replica keeps.
+    pub uuid: String,
+    pub origin: String,
+    pub stage: Stage,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disks: Vec<MarkedDisk>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Stage {
+    Cloned,
+    /// Written in the very change that adds the disks, so they are never added twice.
+    Configured,
+    Finished,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MarkedDisk {
+    /// None for a further disk that came with the template.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// Its controller and unit, such as `scsi0:1`.
+    pub slot: String,
+    /// A move to another datastore renames the file, and keeps this.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub uuid: String,
+}
+
+pub fn option(key: &str, value: &str) -> Xml {
+    el("extraConfig").with("key", key).child(el("value").typed("xsd:string").valued(value))
+}
+
+impl MachineMark {
+    pub fn new(subject: &Subject<'_>) -> Self {
+        let Mark {
+            identity: Identity { namespace, name, id }, hardware_uuid: uuid, origin, ..
+        } = subject.mark(false);
+        Self { namespace, name, id, uuid, origin, stage: Stage::Cloned, disks: Vec::new() }
+    }
+
+    /// The mark, unless it only came along with a clone.
+    pub fn on(vm: &Object) -> Option<Self> {
+        let entry = vm.list(EXTRA_CONFIG).iter().rfind(|entry| entry.text_at("key") == KEY)?;
+        let mark: Self = serde_json::from_str(entry.text_at("value")).ok()?;
+        mark.uuid.eq_ignore_ascii_case(vm.text("config.instanceUuid")).then_some(mark)
+    }
+
+    pub fn option(&self) -> Xml {
+        option(KEY, &serde_json::json!(self).to_string())
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity { namespace: self.namespace.clone(), name: self.name.clone(), id: self.id.clone() }
+    }
+
+    pub fn neutral(&self) -> Mark {
+        let (hardware_uuid, origin) = (self.uuid.clone(), self.origin.clone());
+        Mark {
+            identity: self.identity(),
+            hardware_uuid,
+            finished: self.stage == Stage::Finished,
+            origin,
+        }
+    }
+
+    /// A disk of a clone or a restore can have the UUID of ours. The slot then tells them apart.
+    pub fn entry_for(&self, disk: &Disk<'_>, all: &[Disk<'_>]) -> Option<&MarkedDisk> {
+        let is_unique = all.iter().filter(|other| other.uuid() == disk.uuid()).count() == 1;
+        self.disks.iter().find(|entry| {
+            let is_in_slot = entry.slot == disk.slot;
+            if entry.uuid.is_empty() {
+                is_in_slot
+            } else {
+                entry.uuid == disk.uuid() && (is_unique || is_in_slot)
+            }
+        })
+    }
+}
+
+/// What the VM is called until it is finished. vCenter refuses a second VM of one name in a folder,
+/// and names the VM's directory and files after it for good, which makes it their mark.
+pub fn working_name(identity: &Identity) -> String {
+    format!("{}vm", identity.file_prefix())
+}
+
+/// Stored as `VCENTER/TEMPLATE`: the vCenter's UUID, and the template whose tasks show a clone.
+pub struct Intent {
+    pub vcenter: String,
+    pub template: Ref,
+}
+
+impl Intent {
+    pub fn of(subject: &Subject<'_>) -> Option<Self> {
+        let (vcenter, template) = subject.intent?.split_once('/')?;
+        Some(Self { vcenter: vcenter.into(), template: Ref::new("VirtualMachine", template) })
+    }
+
+    pub fn text(&self) -> String {
+        format!("{}/{}", self.vcenter, self.template.id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_two_disks_with_one_uuid_only_that_in_our_slot_is_ours() {
+        let mark: MachineMark = serde_json::from_str(
+            r#"{"namespace": "a", "name": "b", "id": "c", "uuid": "d", "origin": "e", "stage": "finished",
+                "disks": [{"slot": "scsi0:0", "uuid": "6000"}]}"#,
+        )
+        .unwrap();
+        let device = el("device").child(el("backing").with("uuid", "6000"));
+        let ours = |slots: &[&str]| {
+            let all: Vec<_> =
+                slots.iter().map(|slot| Disk { device: &device, slot: (*slot).into() }).collect();
+            all.iter().map(|disk| mark.entry_for(disk, &all).is_some()).collect::<Vec<_>>()
+        };
+        assert_eq!(ours(&["scsi1:0"]), [true]);
+        assert_eq!(ours(&["scsi0:0", "scsi0:1"]), [true, false]);
+        assert_eq!(ours(&["scsi0:1", "scsi0:2"]), [false, false]);
+    }
+}

@@ -1,0 +1,223 @@
+//! Finds a machine's VM, or proves that there is none.
+
+use std::collections::BTreeSet;
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::infrastructure::vsphere::{VSphereDetails, VSphereMachine};
+use banlieue_api::names::annotation;
+use banlieue_provider::{ErrorKind, Guest, Observation, RunState, Vm, unless_gone};
+
+use crate::backend::VSphere;
+use crate::devices::{DEVICES, Devices, HOME};
+use crate::discover::failure_domain_name;
+use crate::mark::{EXTRA_CONFIG, Intent, MachineMark, Stage, working_name};
+use crate::soap::{Object, Ref};
+use crate::watch::VCenter;
+use crate::{Result, Subject, fail, hardware};
+
+const PROPERTIES: [&str; 26] = [
+    HOME,
+    DEVICES,
+    EXTRA_CONFIG,
+    "config.bootOptions",
+    "config.changeVersion",
+    "config.cpuHotAddEnabled",
+    "config.firmware",
+    "config.hardware.memoryMB",
+    "config.hardware.numCPU",
+    "config.hardware.numCoresPerSocket",
+    "config.instanceUuid",
+    "config.memoryHotAddEnabled",
+    "config.nestedHVEnabled",
+    "config.template",
+    "config.tools.pendingCustomization",
+    "config.uuid",
+    "guest.ipAddress",
+    "guest.net",
+    "guest.toolsRunningStatus",
+    "name",
+    "recentTask",
+    "resourcePool",
+    "runtime.connectionState",
+    "runtime.powerState",
+    "runtime.question",
+    "snapshot",
+];
+
+/// Fails if vCenter knows only the VM's past.
+pub async fn read(vcenter: &VCenter, this: &Ref) -> Result<Object> {
+    let vm = vcenter.soap.read(this, &PROPERTIES).await?;
+    match vm.text("runtime.connectionState") {
+        "connected" if vm.get("config.instanceUuid").is_some() => Ok(vm),
+        "connected" | "" => {
+            fail(ErrorKind::Busy, format!("vCenter has yet to finish the VM {}", vm.name()))
+        }
+        state => fail(
+            ErrorKind::Unreachable,
+            format!("the VM {} is {state}; mend its host or datastore", vm.name()),
+        ),
+    }
+}
+
+/// Reads a VM that must still be the subject's. Its `changeVersion` guards the next change.
+pub async fn read_own(
+    vcenter: &VCenter,
+    subject: &Subject<'_>,
+    this: &Ref,
+) -> Result<(Object, MachineMark)> {
+    let vm = read(vcenter, this).await?;
+    match MachineMark::on(&vm).filter(|mark| mark.identity() == *subject.identity) {
+        Some(mark) => Ok((vm, mark)),
+        None => fail(ErrorKind::Gone, format!("the VM {} is no longer this machine's", vm.name())),
+    }
+}
+
+pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Observation<VSphere>> {
+    vcenter.synced().await?;
+    let (identity, stub_name) = (subject.identity, working_name(subject.identity));
+    let last_seen = subject.machine.report().1.vm_ref.map(|id| Ref::new("VirtualMachine", &id));
+    let known: BTreeSet<_> = {
+        let inventory = vcenter.inventory();
+        let candidates = inventory.vms.iter().filter(|(_, vm)| match &vm.owner {
+            Some(owner) => (&owner.namespace, &owner.name) == (&identity.namespace, &identity.name),
+            None => vm.object.text("name") == stub_name,
+        });
+        // A VM that is hidden from us leaves the watch as if it were gone, but cannot be read.
+        candidates.map(|(this, _)| this.clone()).chain(last_seen).collect()
+    };
+    let mut found = Observation { vms: Vec::new(), in_flight: None };
+    for this in &known {
+        look(vcenter, subject, this, &mut found).await?;
+    }
+    let own = found.vms.iter().find(|vm| vm.mark.identity == *identity).map(|vm| vm.mark.finished);
+    if own == Some(true) {
+        return Ok(found);
+    }
+    // The tasks come first. One that has ended by now has left its VM for the search to find.
+    if let Some(intent) = Intent::of(subject) {
+        check_same_vcenter(vcenter, &intent).await?;
+        if subject.blueprint.settings.provider_id.is_none() {
+            found.in_flight = found.in_flight.or(stray_clone(vcenter, &intent.template).await?);
+        }
+    }
+    if own.is_none()
+        && let Some(this) = vcenter.soap.find_vm(&identity.uuid().to_string()).await?
+    {
+        look(vcenter, subject, &this, &mut found).await?;
+    }
+    Ok(found)
+}
+
+async fn check_same_vcenter(vcenter: &VCenter, intent: &Intent) -> Result<()> {
+    if vcenter.soap.session().await?.content.text_at("about.instanceUuid") == intent.vcenter {
+        return Ok(());
+    }
+    let message = format!(
+        "the VM was made in the vCenter {}, but the endpoint now leads to another; point it back, or if that \
+         one is gone for good, remove the machine's annotation {}",
+        intent.vcenter,
+        annotation::INTENT
+    );
+    fail(ErrorKind::Unreachable, message)
+}
+
+/// A task does not say what it clones to, and its VM cannot be found before it ends.
+async fn stray_clone(vcenter: &VCenter, template: &Ref) -> Result<Option<String>> {
+    let Some(template) = unless_gone(vcenter.soap.read(template, &["name", "recentTask"]).await)?
+    else {
+        return Ok(None);
+    };
+    let is_cloning = vcenter
+        .soap
+        .strays(&template)
+        .await?
+        .iter()
+        .any(|task| task.is_ours && task.what.ends_with(".clone"));
+    Ok(is_cloning.then(|| format!("a clone of {} that may be this machine's", template.name())))
+}
+
+async fn look(
+    vcenter: &VCenter,
+    subject: &Subject<'_>,
+    this: &Ref,
+    found: &mut Observation<VSphere>,
+) -> Result<()> {
+    let vm = match unless_gone(read(vcenter, this).await) {
+        Err(error) if error.kind == ErrorKind::Busy => {
+            found.in_flight = Some("vCenter to finish the clone".into());
+            return Ok(());
+        }
+        vm => vm?,
+    };
+    let Some((mark, vm)) = vm.and_then(|vm| Some((MachineMark::on(&vm)?, vm))) else {
+        return Ok(());
+    };
+    if mark.stage != Stage::Finished
+        && let Some(task) = vcenter.soap.strays(&vm).await?.pop()
+    {
+        found.in_flight = Some(format!("the task {} on the unfinished VM", task.what));
+    }
+    let inventory = vcenter.inventory();
+    let compute = inventory.compute_of(&vm);
+    let datacenter = compute.and_then(|compute| inventory.datacenter_of(compute));
+    let spec = &subject.machine.spec;
+    let (datacenter, cluster) = (
+        datacenter.map_or(spec.datacenter.clone(), Object::name),
+        compute.map_or(spec.cluster.clone(), Object::name),
+    );
+    found.vms.push(Vm {
+        handle: this.clone(),
+        name: vm.name(),
+        hardware_uuid: mark.uuid.clone(),
+        provider_id: format!("{}://{}", VSphereMachine::BACKEND, mark.uuid),
+        failure_domain: failure_domain_name(subject.provider, &datacenter, &cluster),
+        state: run_state(&vm),
+        hardware: hardware::read(&inventory, subject, &vm, &mark),
+        guest: guest(subject, &vm),
+        details: VSphereDetails {
+            instance_uuid: Some(mark.uuid.clone()),
+            vm_ref: Some(this.id.clone()),
+        },
+        mark: mark.neutral(),
+    });
+    Ok(())
+}
+
+fn run_state(vm: &Object) -> RunState {
+    if let Some(question) = vm.get("runtime.question") {
+        return RunState::Busy(format!("an answer in vCenter to: {}", question.text_at("text")));
+    }
+    match vm.text("runtime.powerState") {
+        _ if vm.is("config.template") => {
+            RunState::Busy("someone to turn the template back into a VM".into())
+        }
+        "poweredOn" => RunState::Running,
+        "suspended" => RunState::Suspended,
+        _ => RunState::Off,
+    }
+}
+
+/// The guest's bridges and containers belong to no device, and are left out.
+fn guest(subject: &Subject<'_>, vm: &Object) -> Guest {
+    let mut addresses = Vec::new();
+    for interface in vm.list("guest.net") {
+        let device = Devices::of(vm)
+            .nics()
+            .find(|nic| nic.text_at("key") == interface.text_at("deviceConfigId"));
+        let Some(mac) = device.map(|nic| nic.text_at("macAddress").to_lowercase()) else {
+            continue;
+        };
+        let detailed = interface
+            .at("ipConfig")
+            .into_iter()
+            .flat_map(|config| config.all("ipAddress"))
+            .map(|it| it.text_at("ipAddress"));
+        let texts = detailed.chain(interface.all("ipAddress").map(|it| it.text.as_str()));
+        addresses.extend(texts.filter_map(|text| Some((mac.clone(), text.parse().ok()?))));
+    }
+    if vm.list("guest.net").is_empty() {
+        let first = subject.blueprint.nics.first().and_then(|nic| nic.mac_address.clone());
+        addresses.extend(first.zip(vm.text("guest.ipAddress").parse().ok()));
+    }
+    Guest { agent_answers: vm.text("guest.toolsRunningStatus") == "guestToolsRunning", addresses }
+}

@@ -1,0 +1,266 @@
+//! One cluster, and what its hosts reach. Pure.
+
+use banlieue_api::infrastructure::vsphere::{DatastoreChoice, PortGroup};
+use banlieue_provider::{ErrorKind, StorageFacts, StorageSelector};
+
+use crate::inventory::Inventory;
+use crate::soap::{Object, Ref, Xml, el};
+use crate::tags::Tagged;
+use crate::{Result, fail};
+
+pub const CLUSTER: &str = "ClusterComputeResource";
+const DISTRIBUTED: &str = "DistributedVirtualPortgroup";
+
+#[derive(Clone)]
+pub struct Site<'a> {
+    pub inventory: &'a Inventory,
+    pub datacenter: &'a Object,
+    pub cluster: &'a Object,
+    /// Those that take VMs.
+    pub hosts: Vec<&'a Object>,
+}
+
+#[derive(Clone)]
+pub struct Datastore {
+    pub this: Ref,
+    pub facts: StorageFacts,
+    /// As it is written between brackets in a path.
+    pub path_name: String,
+}
+
+pub fn is_connected(host: &Object) -> bool {
+    host.text("runtime.connectionState") == "connected"
+}
+
+fn is_accessible(datastore: &Object) -> bool {
+    datastore.get("summary").is_some_and(|summary| summary.text_at("accessible") == "true")
+}
+
+impl<'a> Site<'a> {
+    pub fn all(inventory: &'a Inventory) -> impl Iterator<Item = Self> {
+        inventory.all(CLUSTER).filter_map(move |cluster| {
+            let hosts = inventory.children("HostSystem", &cluster.this);
+            let hosts = hosts
+                .filter(|host| is_connected(host) && !host.is("runtime.inMaintenanceMode"))
+                .collect();
+            Some(Self { inventory, datacenter: inventory.datacenter_of(cluster)?, cluster, hosts })
+        })
+    }
+
+    pub fn named(inventory: &'a Inventory, datacenter: &str, cluster: &str) -> Result<Self> {
+        let mut sites = Self::all(inventory)
+            .filter(|site| site.datacenter.name() == datacenter && site.cluster.name() == cluster);
+        match (sites.next(), sites.next()) {
+            (Some(site), None) => Ok(site),
+            (None, _) => fail(
+                ErrorKind::MissingReference,
+                format!("there is no cluster {cluster} in datacenter {datacenter}"),
+            ),
+            _ => fail(
+                ErrorKind::MissingReference,
+                format!(
+                    "the cluster {cluster} in datacenter {datacenter} is ambiguous; rename one"
+                ),
+            ),
+        }
+    }
+
+    /// What some host has in one of its lists.
+    fn reached(&self, list: &str) -> Vec<&'a Object> {
+        let mut references: Vec<_> =
+            self.hosts.iter().flat_map(|host| host.list(list)).map(Xml::reference).collect();
+        references.sort();
+        references.dedup();
+        references.iter().filter_map(|this| self.inventory.get(this)).collect()
+    }
+
+    pub fn datastores(&self, choice: &DatastoreChoice, tagged: &Tagged) -> Result<Vec<Datastore>> {
+        let selector =
+            choice.datastore_selector.as_deref().map(StorageSelector::parse).transpose()?;
+        let is_named = self.naming(choice, tagged)?;
+        let mut matching = Vec::new();
+        for object in self.reached("datastore") {
+            let Some(summary) = object.get("summary") else { continue };
+            if !is_accessible(object)
+                || !["", "normal"].contains(&summary.text_at("maintenanceMode"))
+            {
+                continue;
+            }
+            let facts = StorageFacts {
+                name: object.name(),
+                kind: summary.text_at("type").into(),
+                shared: summary.text_at("multipleHostAccess") == "true",
+                total_bytes: summary.parsed("capacity").unwrap_or(0),
+                free_bytes: summary.parsed("freeSpace").unwrap_or(0),
+            };
+            if is_named(object)
+                && selector.as_ref().map_or(Ok(true), |selector| selector.matches(&facts))?
+            {
+                matching.push(Datastore {
+                    this: object.this.clone(),
+                    path_name: object.text("name").into(),
+                    facts,
+                });
+            }
+        }
+        Ok(matching)
+    }
+
+    /// Tells whether a datastore, or its cluster, has the choice's name and tag.
+    fn naming(
+        &self,
+        choice: &DatastoreChoice,
+        tagged: &Tagged,
+    ) -> Result<impl Fn(&Object) -> bool> {
+        let holders =
+            choice.datastore_tag.as_ref().and_then(|tag| tagged.get(tag).cloned()).transpose()?;
+        Ok(move |datastore: &Object| {
+            let parent = self.inventory.ancestors(datastore).next();
+            [datastore].into_iter().chain(parent.filter(|it| it.this.kind == "StoragePod")).any(
+                |it| {
+                    choice.datastore.as_ref().is_none_or(|name| *name == it.name())
+                        && holders.as_ref().is_none_or(|holders| holders.contains(&it.this))
+                },
+            )
+        })
+    }
+
+    /// Each datastore that `choices` can have given, whatever a selector says of it now, with its name
+    /// in paths. Fails if one cannot be looked into.
+    pub fn ever_chosen(
+        &self,
+        choices: &[&DatastoreChoice],
+        tagged: &Tagged,
+    ) -> Result<Vec<(Ref, String)>> {
+        let hosts = self.inventory.children("HostSystem", &self.cluster.this).collect();
+        let mut datastores = Self { hosts, ..self.clone() }.reached("datastore");
+        // A tag that has been deleted rules nothing out.
+        let namings: Vec<_> =
+            choices.iter().map(|choice| self.naming(choice, tagged).ok()).collect();
+        datastores.retain(|it| {
+            namings.iter().any(|naming| naming.as_ref().is_none_or(|is_named| is_named(it)))
+        });
+        if let Some(lost) = datastores.iter().find(|datastore| !is_accessible(datastore)) {
+            let message = format!(
+                "the datastore {} may hold the VM's files and is inaccessible; mend or unmount it",
+                lost.name()
+            );
+            return fail(ErrorKind::Unreachable, message);
+        }
+        Ok(datastores.iter().map(|it| (it.this.clone(), it.text("name").into())).collect())
+    }
+
+    /// The emptiest that matches.
+    pub fn datastore(&self, choice: &DatastoreChoice, tagged: &Tagged) -> Result<Datastore> {
+        let emptiest = self
+            .datastores(choice, tagged)?
+            .into_iter()
+            .max_by_key(|datastore| datastore.facts.free_bytes);
+        emptiest.map_or_else(|| self.lacks(&format!("datastore for {:?}", choice.target())), Ok)
+    }
+
+    fn lacks<T>(&self, what: &str) -> Result<T> {
+        let message = format!("no working host of cluster {} has a {what}", self.cluster.name());
+        fail(ErrorKind::MissingReference, message)
+    }
+
+    pub fn network(&self, wanted: &PortGroup) -> Result<&'a Object> {
+        let mut found = self.reached("network");
+        found.retain(|network| is_port_group(self.inventory, network, wanted));
+        match found[..] {
+            [network]
+                if network.this.kind == DISTRIBUTED
+                    && switch_of(self.inventory, network).is_none() =>
+            {
+                let message = format!(
+                    "the user cannot see the switch of port group {}; give it Read-only there",
+                    wanted.port_group
+                );
+                fail(ErrorKind::MissingReference, message)
+            }
+            [network] => Ok(network),
+            [] => self.lacks(&format!("network for {:?}", wanted.target())),
+            _ => {
+                let places: Vec<_> = found
+                    .iter()
+                    .map(|network| {
+                        switch_of(self.inventory, network)
+                            .map_or("a standard switch".into(), Object::name)
+                    })
+                    .collect();
+                let message = format!(
+                    "the port group {} is ambiguous in cluster {}, where it is on {}; name it as distributedPortGroup, with its switch, or rename one",
+                    wanted.port_group,
+                    self.cluster.name(),
+                    places.join(" and ")
+                );
+                fail(ErrorKind::MissingReference, message)
+            }
+        }
+    }
+
+    /// `path` is below the cluster's root pool.
+    pub fn resource_pool(&self, path: Option<&str>) -> Result<Ref> {
+        let root = self.cluster.reference("resourcePool");
+        let names = path.unwrap_or_default().split('/').filter(|name| !name.is_empty());
+        let child = |parent: Ref, name: &str| {
+            let found =
+                self.inventory.children("ResourcePool", &parent).find(|pool| pool.name() == name);
+            found.map(|pool| pool.this.clone())
+        };
+        let below = |skipped| names.clone().skip(skipped).try_fold(root.clone()?, child);
+        // People also copy the path from tools that show the root pool.
+        let found =
+            below(0).or_else(|| below(names.clone().position(|name| name == "Resources")? + 1));
+        let message = || {
+            format!(
+                "cluster {} has no resource pool {}; create it",
+                self.cluster.name(),
+                path.unwrap_or_default()
+            )
+        };
+        found.map_or_else(|| fail(ErrorKind::MissingReference, message()), Ok)
+    }
+}
+
+fn switch_of<'a>(inventory: &'a Inventory, network: &Object) -> Option<&'a Object> {
+    inventory.get(&network.reference("config.distributedVirtualSwitch")?)
+}
+
+pub fn is_port_group(inventory: &Inventory, network: &Object, wanted: &PortGroup) -> bool {
+    network.name() == wanted.port_group
+        && (!wanted.distributed || network.this.kind == DISTRIBUTED)
+        && wanted.switch.as_ref().is_none_or(|name| {
+            switch_of(inventory, network).is_some_and(|switch| switch.name() == *name)
+        })
+}
+
+/// What plugs an interface into `network`.
+pub fn backing(inventory: &Inventory, network: &Object) -> Xml {
+    let backing = |kind| el("backing").typed(&format!("VirtualEthernetCard{kind}BackingInfo"));
+    match (network.this.kind.as_str(), network.get("summary")) {
+        (DISTRIBUTED, _) => {
+            let switch = switch_of(inventory, network).map_or("", |switch| switch.text("uuid"));
+            backing("DistributedVirtualPort").child(
+                el("port").with("switchUuid", switch).with("portgroupKey", network.text("key")),
+            )
+        }
+        (_, Some(summary)) => backing("OpaqueNetwork")
+            .with("opaqueNetworkId", summary.text_at("opaqueNetworkId"))
+            .with("opaqueNetworkType", summary.text_at("opaqueNetworkType")),
+        _ => backing("Network").with("deviceName", network.name()).to("network", &network.this),
+    }
+}
+
+/// The network that an interface is plugged into.
+pub fn network_of<'a>(inventory: &'a Inventory, nic: &Xml) -> Option<&'a Object> {
+    if let Some(key) = nic.at("backing.port.portgroupKey") {
+        return inventory.all(DISTRIBUTED).find(|network| network.text("key") == key.text);
+    }
+    if let Some(id) = nic.at("backing.opaqueNetworkId") {
+        return inventory.all("OpaqueNetwork").find(|network| {
+            network.get("summary").is_some_and(|it| it.text_at("opaqueNetworkId") == id.text)
+        });
+    }
+    inventory.get(&nic.at("backing.network")?.reference())
+}

@@ -1,0 +1,97 @@
+//! One function for each method that acts on the inventory.
+
+use super::client::{Client, request};
+use super::fault::unless_missing;
+use super::xml::{Ref, Xml, el, escape_name};
+use crate::Result;
+
+fn if_any(returned: Xml) -> Option<Ref> {
+    Some(returned.reference()).filter(|found| !found.id.is_empty())
+}
+
+impl Client {
+    /// Unlike the watch, this does not lag.
+    pub async fn find_vm(&self, instance_uuid: &str) -> Result<Option<Ref>> {
+        let search = request("FindByUuid", &self.session().await?.manager("searchIndex"))
+            .with("uuid", instance_uuid);
+        self.call(search.with("vmSearch", true).with("instanceUuid", true)).await.map(if_any)
+    }
+
+    pub async fn find_child(&self, parent: &Ref, name: &str) -> Result<Option<Ref>> {
+        let search = request("FindChild", &self.session().await?.manager("searchIndex"));
+        self.call(search.to("entity", parent).with("name", escape_name(name))).await.map(if_any)
+    }
+
+    pub async fn create_folder(&self, parent: &Ref, name: &str) -> Result<Ref> {
+        Ok(self
+            .call(request("CreateFolder", parent).with("name", escape_name(name)))
+            .await?
+            .reference())
+    }
+
+    pub async fn clone_vm(
+        &self,
+        template: &Ref,
+        folder: &Ref,
+        name: &str,
+        spec: Xml,
+    ) -> Result<Ref> {
+        let clone = request("CloneVM_Task", template)
+            .to("folder", folder)
+            .with("name", name)
+            .child(spec.named("spec"));
+        Ok(self.run(clone).await?.reference())
+    }
+
+    pub async fn reconfigure(&self, vm: &Ref, spec: Xml) -> Result<()> {
+        self.run(request("ReconfigVM_Task", vm).child(spec.named("spec"))).await.map(drop)
+    }
+
+    pub async fn customize(&self, vm: &Ref, spec: Xml) -> Result<()> {
+        self.run(request("CustomizeVM_Task", vm).child(spec.named("spec"))).await.map(drop)
+    }
+
+    /// Also resumes.
+    pub async fn power_on(&self, vm: &Ref) -> Result<()> {
+        self.run(request("PowerOnVM_Task", vm)).await.map(drop)
+    }
+
+    pub async fn power_off(&self, vm: &Ref) -> Result<()> {
+        self.run(request("PowerOffVM_Task", vm)).await.map(drop)
+    }
+
+    pub async fn suspend(&self, vm: &Ref) -> Result<()> {
+        self.run(request("SuspendVM_Task", vm)).await.map(drop)
+    }
+
+    pub async fn shut_down_guest(&self, vm: &Ref) -> Result<()> {
+        self.call(request("ShutdownGuest", vm)).await.map(drop)
+    }
+
+    pub async fn remove_snapshots(&self, vm: &Ref) -> Result<()> {
+        self.run(request("RemoveAllSnapshots_Task", vm)).await.map(drop)
+    }
+
+    pub async fn destroy(&self, vm: &Ref) -> Result<()> {
+        self.run(request("Destroy_Task", vm)).await.map(drop)
+    }
+
+    /// The names in a directory. None, if it is not there.
+    pub async fn list_directory(&self, datastore: &Ref, path: &str) -> Result<Option<Vec<String>>> {
+        let browser =
+            self.read(datastore, &["browser"]).await?.reference("browser").unwrap_or_default();
+        let search = request("SearchDatastore_Task", &browser)
+            .with("datastorePath", path)
+            .child(el("searchSpec").with("matchPattern", "*"));
+        let found = unless_missing(self.run(search).await)?;
+        Ok(found.map(|found| found.all("file").map(|file| file.text_at("path").into()).collect()))
+    }
+
+    /// Removes a file, or a directory with all that is in it, if it is there.
+    pub async fn delete_path(&self, datacenter: &Ref, path: &str) -> Result<()> {
+        let delete =
+            request("DeleteDatastoreFile_Task", &self.session().await?.manager("fileManager"));
+        unless_missing(self.run(delete.with("name", path).to("datacenter", datacenter)).await)
+            .map(drop)
+    }
+}

@@ -1,0 +1,224 @@
+//! The one login, and calls within it. Nothing here has `Debug`.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_provider::{Access, BackendError, ErrorKind, tls};
+use reqwest::header::{CONTENT_TYPE, COOKIE, SET_COOKIE};
+use tokio::sync::Mutex;
+use url::Url;
+
+use super::fault::{self, Failure};
+use super::xml::{Ref, Xml, el};
+use crate::{Result, fail};
+
+/// The oldest that is supported. Later servers answer in its terms.
+const ACTION: &str = "urn:vim25/7.0.0.0";
+const IDLE: Duration = Duration::from_secs(30);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
+const REPLY_LIMIT: usize = 128 << 20;
+const OUTAGE_SPACING: Duration = Duration::from_secs(1);
+/// Directories lock an account after a few failures in half an hour. New credentials do not wait.
+const DENIED_SPACING: Duration = Duration::from_secs(900);
+
+pub struct Client {
+    pub http: reqwest::Client,
+    pub url: Url,
+    pub user: String,
+    pub password: String,
+    state: Mutex<State>,
+    /// The tasks that this process is following.
+    pub(super) followed: parking_lot::Mutex<HashSet<Ref>>,
+}
+
+enum State {
+    Out,
+    In(Arc<Session>),
+    /// Why there is no login, and when to try again.
+    Refused(BackendError, Instant),
+    Closed,
+}
+
+pub struct Session {
+    cookie: String,
+    /// The service's content: its managers, and what it says about itself.
+    pub content: Xml,
+    /// As vCenter spells the user in tasks.
+    pub user: String,
+}
+
+impl Session {
+    pub fn manager(&self, name: &str) -> Ref {
+        self.content.at(name).map(Xml::reference).unwrap_or_default()
+    }
+}
+
+/// A call of `method` on `this`, to which the arguments are added.
+pub fn request(method: &str, this: &Ref) -> Xml {
+    el(method).to("_this", this)
+}
+
+impl Client {
+    pub fn new(access: &Access) -> std::result::Result<Self, Problem> {
+        let endpoint = &access.connection.endpoint;
+        let mut url =
+            Url::parse(endpoint).ok().filter(|url| url.scheme() == "https").ok_or_else(|| {
+                Problem::new(
+                    Reason::ConnectFailed,
+                    format!("the endpoint {endpoint} is not vCenter's; write https://HOST/sdk"),
+                )
+            })?;
+        if ["", "/ui"].contains(&url.path().trim_end_matches('/')) {
+            url.set_path("/sdk");
+        }
+        Ok(Self {
+            user: access.text_credential("username")?.trim().into(),
+            password: access.text_credential("password")?,
+            http: tls::https_client(access, IDLE)?,
+            state: Mutex::new(State::Out),
+            followed: Default::default(),
+            url,
+        })
+    }
+
+    /// An outage does not end it, since each login that is given up stays open in vCenter.
+    pub async fn session(&self) -> Result<Arc<Session>> {
+        let mut state = self.state.lock().await;
+        match &*state {
+            State::In(session) => return Ok(session.clone()),
+            State::Refused(error, until) if Instant::now() < *until => return Err(error.clone()),
+            State::Closed => return fail(ErrorKind::Unreachable, "the provider is stopping"),
+            State::Out | State::Refused(..) => {}
+        }
+        let opened = self.log_in().await;
+        *state = match &opened {
+            Ok(session) => State::In(session.clone()),
+            Err((error, spacing)) => State::Refused(error.clone(), Instant::now() + *spacing),
+        };
+        opened.map_err(|(error, _)| error)
+    }
+
+    async fn log_in(&self) -> std::result::Result<Arc<Session>, (BackendError, Duration)> {
+        let outage = |error: BackendError| {
+            let kind =
+                if error.kind == ErrorKind::Denied { error.kind } else { ErrorKind::Unreachable };
+            (BackendError::new(kind, error.message), OUTAGE_SPACING)
+        };
+        let about =
+            request("RetrieveServiceContent", &Ref::new("ServiceInstance", "ServiceInstance"));
+        let (content, _) =
+            self.exchange(None, about, TIMEOUT).await.map_err(|failure| outage(failure.into()))?;
+        let mut session = Session { cookie: String::new(), content, user: String::new() };
+        if session.content.text_at("about.apiType") != "VirtualCenter" {
+            return Err(outage(BackendError::new(
+                ErrorKind::Invalid,
+                "the endpoint is an ESXi host, which cannot clone; name its vCenter",
+            )));
+        }
+        let login = request("Login", &session.manager("sessionManager"))
+            .with("userName", &self.user)
+            .with("password", &self.password);
+        match self.exchange(None, login, TIMEOUT).await.map_err(BackendError::from) {
+            Ok((user, cookie)) => {
+                (session.user, session.cookie) = (user.text_at("userName").into(), cookie)
+            }
+            Err(error) if error.kind == ErrorKind::Denied => {
+                let message = format!(
+                    "{error}; mend the Secret. So that the account is not locked, these credentials wait 15 minutes for their next try"
+                );
+                return Err((BackendError::new(error.kind, message), DENIED_SPACING));
+            }
+            Err(error) => return Err(outage(error)),
+        }
+        tracing::info!("logged in to vCenter");
+        Ok(Arc::new(session))
+    }
+
+    pub async fn expire(&self, session: &Arc<Session>) {
+        let mut state = self.state.lock().await;
+        if matches!(&*state, State::In(current) if Arc::ptr_eq(current, session)) {
+            *state = State::Out;
+        }
+    }
+
+    pub async fn log_out(&self) {
+        if let State::In(session) = std::mem::replace(&mut *self.state.lock().await, State::Closed)
+        {
+            let _ =
+                self.send(&session, request("Logout", &session.manager("sessionManager"))).await;
+        }
+    }
+
+    /// Runs `work`, and once more in a new session if this one has expired.
+    pub(super) async fn in_session<T, Work>(&self, work: impl Fn(Arc<Session>) -> Work) -> Result<T>
+    where
+        Work: Future<Output = std::result::Result<T, Failure>>,
+    {
+        let session = self.session().await?;
+        match work(session.clone()).await {
+            Err(Failure::Expired) => self.expire(&session).await,
+            done => return Ok(done?),
+        }
+        Ok(work(self.session().await?).await?)
+    }
+
+    /// Gives what the method returns, which is empty if it returns nothing.
+    pub(super) async fn call(&self, request: Xml) -> Result<Xml> {
+        let request = &request;
+        self.in_session(|session| async move { self.send(&session, request.clone()).await }).await
+    }
+
+    pub(super) async fn send(
+        &self,
+        session: &Session,
+        request: Xml,
+    ) -> std::result::Result<Xml, Failure> {
+        self.exchange(Some(session), request, TIMEOUT).await.map(|(value, _)| value)
+    }
+
+    /// Also gives the cookies that were set.
+    pub(super) async fn exchange(
+        &self,
+        session: Option<&Session>,
+        request: Xml,
+        timeout: Duration,
+    ) -> std::result::Result<(Xml, String), Failure> {
+        let is_change = request.name().ends_with("_Task");
+        let envelope = format!(
+            r#"<?xml version="1.0" encoding="UTF-8"?><soapenv:Envelope xmlns:soapenv="http://schemas.xmlsoap.org/soap/envelope/" xmlns:xsd="http://www.w3.org/2001/XMLSchema" xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"><soapenv:Body>{}</soapenv:Body></soapenv:Envelope>"#,
+            request.to_string().replacen('>', r#" xmlns="urn:vim25">"#, 1)
+        );
+        let mut post = self.http.post(self.url.clone()).timeout(timeout).body(envelope);
+        post = post.header(CONTENT_TYPE, "text/xml; charset=utf-8").header("SOAPAction", ACTION);
+        if let Some(session) = session {
+            post = post.header(COOKIE, &session.cookie);
+        }
+        let response = post.send().await.map_err(|error| tls::no_answer(&error, is_change))?;
+        let cookies = response
+            .headers()
+            .get_all(SET_COOKIE)
+            .iter()
+            .filter_map(|value| value.to_str().ok()?.split(';').next());
+        let (cookies, status) = (cookies.collect::<Vec<_>>().join("; "), response.status());
+        let body = tls::read_body(response, REPLY_LIMIT, is_change).await?;
+
+        let mut envelope = Xml::parse(&String::from_utf8_lossy(&body)).unwrap_or_default();
+        let body = envelope.children.pop().filter(|body| body.name() == "Body");
+        match body.and_then(|mut body| body.children.pop()) {
+            Some(reply) if reply.name() == "Fault" => Err(fault::from_reply(&reply)),
+            Some(mut reply) if reply.name() == format!("{}Response", request.name()) => {
+                Ok((reply.children.pop().unwrap_or_default(), cookies))
+            }
+            _ => {
+                let kind =
+                    if is_change { ErrorKind::OutcomeUnknown } else { ErrorKind::Unreachable };
+                let message = format!(
+                    "the reply, with HTTP status {status}, is not vCenter's; it may be starting, or the endpoint is not https://HOST/sdk"
+                );
+                Err(BackendError::new(kind, message).into())
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Tasks: following one to its end, and finding those that nobody follows.
+
+use std::time::Instant;
+
+use banlieue_provider::{BackendError, ErrorKind, task_poll, unless_gone};
+
+use super::client::Client;
+use super::fault;
+use super::properties::Object;
+use super::xml::{Ref, Xml};
+use crate::Result;
+
+/// A running task that this process is not following.
+pub struct Stray {
+    /// Such as `VirtualMachine.clone`.
+    pub what: String,
+    /// Whether it was started with our credentials.
+    pub is_ours: bool,
+}
+
+struct Following<'a>(&'a Client, &'a Ref);
+
+impl Drop for Following<'_> {
+    fn drop(&mut self) {
+        self.0.followed.lock().remove(self.1);
+    }
+}
+
+impl Client {
+    /// Starts a task, and gives its result.
+    pub(super) async fn run(&self, request: Xml) -> Result<Xml> {
+        let task = self.call(request).await?.reference();
+        self.followed.lock().insert(task.clone());
+        let (_following, started) = (Following(self, &task), Instant::now());
+        loop {
+            let mut read = self.read(&task, &["info"]).await.map_err(|error| {
+                BackendError::new(ErrorKind::OutcomeUnknown, error.message)
+                    .during("follow the task")
+            })?;
+            let info = read.properties.remove("info").unwrap_or_default();
+            match info.text_at("state") {
+                "success" => return Ok(info.at("result").cloned().unwrap_or_default()),
+                "error" => {
+                    return Err(fault::from_localized(info.at("error").unwrap_or(&info)).into());
+                }
+                _ => tokio::time::sleep(task_poll(started.elapsed())).await,
+            }
+        }
+    }
+
+    /// `object` must have been read with `recentTask`.
+    pub async fn strays(&self, object: &Object) -> Result<Vec<Stray>> {
+        let is_stray = |task: &Ref| !self.followed.lock().contains(task);
+        let tasks: Vec<_> =
+            object.list("recentTask").iter().map(Xml::reference).filter(is_stray).collect();
+        let mut found = unless_gone(self.read_all(&tasks, &["info"]).await)?.unwrap_or_default();
+        if found.is_empty() {
+            // One has been forgotten since it was listed, and that fails the whole read.
+            for task in &tasks {
+                found.extend(unless_gone(self.read(task, &["info"]).await)?);
+            }
+        }
+        let user = &self.session().await?.user;
+        let infos =
+            found.iter().filter(|task| is_stray(&task.this)).filter_map(|task| task.get("info"));
+        let running = infos.filter(|info| ["queued", "running"].contains(&info.text_at("state")));
+        let describe = |info: &Xml| Stray {
+            what: info.text_at("descriptionId").into(),
+            is_ours: info.text_at("reason.userName").eq_ignore_ascii_case(user),
+        };
+        Ok(running.map(describe).collect())
+    }
+}

@@ -1,0 +1,207 @@
+//! A SOAP value, as it is read or to be written. Pure.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use roxmltree::{Document, Node};
+
+const SCHEMA_INSTANCE: &str = "http://www.w3.org/2001/XMLSchema-instance";
+const DEEPEST: usize = 48;
+
+/// A managed object reference.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ref {
+    pub kind: String,
+    pub id: String,
+}
+
+impl Ref {
+    pub fn new(kind: &str, id: &str) -> Self {
+        Self { kind: kind.into(), id: id.into() }
+    }
+}
+
+/// It has no `Debug`, since it may hold a password or user data.
+#[derive(Clone, Default, PartialEq)]
+pub struct Xml {
+    name: String,
+    /// Its `xsi:type`.
+    pub kind: String,
+    /// The attribute `type`, of a reference.
+    target_kind: String,
+    pub text: String,
+    pub children: Vec<Xml>,
+}
+
+pub fn el(name: &str) -> Xml {
+    Xml { name: name.into(), ..Xml::default() }
+}
+
+impl Xml {
+    pub fn parse(text: &str) -> Option<Self> {
+        if nesting(text) > DEEPEST {
+            return None;
+        }
+        Some(Self::from_node(Document::parse(text).ok()?.root_element()))
+    }
+
+    fn from_node(node: Node<'_, '_>) -> Self {
+        let attribute = |namespace| {
+            let found =
+                node.attributes().find(|it| it.name() == "type" && it.namespace() == namespace);
+            found.map_or("", |it| it.value()).trim_start_matches("vim25:").to_owned()
+        };
+        let children: Vec<_> =
+            node.children().filter(Node::is_element).map(Self::from_node).collect();
+        Self {
+            name: node.tag_name().name().into(),
+            kind: attribute(Some(SCHEMA_INSTANCE)),
+            target_kind: attribute(None),
+            text: node.text().filter(|_| children.is_empty()).unwrap_or_default().into(),
+            children,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    pub fn typed(self, kind: &str) -> Self {
+        Self { kind: kind.into(), ..self }
+    }
+
+    pub fn valued(self, value: impl Display) -> Self {
+        Self { text: value.to_string(), ..self }
+    }
+
+    pub fn and(mut self, children: impl IntoIterator<Item = Xml>) -> Self {
+        self.children.extend(children);
+        self
+    }
+
+    pub fn child(self, child: Xml) -> Self {
+        self.and([child])
+    }
+
+    pub fn with(self, name: &str, value: impl Display) -> Self {
+        self.child(el(name).valued(value))
+    }
+
+    /// A field for each value: none, one or many.
+    pub fn with_each(self, name: &str, values: impl IntoIterator<Item = impl Display>) -> Self {
+        values.into_iter().fold(self, |parent, value| parent.with(name, value))
+    }
+
+    pub fn to(self, name: &str, target: &Ref) -> Self {
+        self.child(Self { target_kind: target.kind.clone(), ..el(name).valued(&target.id) })
+    }
+
+    /// Changes a field, if it is there.
+    pub fn set(&mut self, name: &str, value: impl Display) {
+        self.children
+            .iter_mut()
+            .filter(|child| child.name == name)
+            .for_each(|child| child.text = value.to_string());
+    }
+
+    pub fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Xml> {
+        self.children.iter().filter(move |child| child.name == name)
+    }
+
+    /// Follows field names that are joined by dots.
+    pub fn at(&self, path: &str) -> Option<&Xml> {
+        path.split('.')
+            .try_fold(self, |parent, name| parent.children.iter().find(|child| child.name == name))
+    }
+
+    pub fn text_at(&self, path: &str) -> &str {
+        self.at(path).map_or("", |found| &found.text)
+    }
+
+    pub fn parsed<T: FromStr>(&self, path: &str) -> Option<T> {
+        self.text_at(path).parse().ok()
+    }
+
+    pub fn reference(&self) -> Ref {
+        Ref::new(&self.target_kind, &self.text)
+    }
+}
+
+/// An upper bound, found without the recursion that the parser would need.
+fn nesting(text: &str) -> usize {
+    let tags = text.split('<').skip(1).map(|rest| rest.split('>').next().unwrap_or_default());
+    let depths = tags.filter(|tag| !tag.starts_with('?') && !tag.ends_with('/')).scan(
+        0_usize,
+        |depth, tag| {
+            *depth = if tag.starts_with('/') { depth.saturating_sub(1) } else { *depth + 1 };
+            Some(*depth)
+        },
+    );
+    depths.max().unwrap_or(0)
+}
+
+impl Display for Xml {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let escape = |text: &str| {
+            text.replace('&', "&amp;")
+                .replace('<', "&lt;")
+                .replace('>', "&gt;")
+                .replace('"', "&quot;")
+                .replace('\r', "&#13;")
+        };
+        write!(formatter, "<{}", self.name)?;
+        for (attribute, value) in [("xsi:type", &self.kind), ("type", &self.target_kind)] {
+            if !value.is_empty() {
+                write!(formatter, " {attribute}=\"{}\"", escape(value))?;
+            }
+        }
+        write!(formatter, ">{}", escape(&self.text))?;
+        self.children.iter().try_for_each(|child| child.fmt(formatter))?;
+        write!(formatter, "</{}>", self.name)
+    }
+}
+
+/// As the inventory spells a name.
+pub fn escape_name(name: &str) -> String {
+    name.replace('%', "%25").replace('/', "%2f").replace('\\', "%5c")
+}
+
+pub fn unescape_name(name: &str) -> String {
+    let escapes = [("%2f", "/"), ("%2F", "/"), ("%5c", "\\"), ("%5C", "\\"), ("%25", "%")];
+    escapes.iter().fold(name.into(), |name, (escape, plain)| name.replace(escape, plain))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_stays_text_and_a_type_is_found_under_any_prefix() {
+        let hostile = "</a><b c=\"d\">&amp;\r\n";
+        assert_eq!(
+            Xml::parse(&el("a").with("b", hostile).to_string()).unwrap().text_at("b"),
+            hostile
+        );
+        let value = Xml::parse(&format!(
+            r#"<v xmlns:q="{SCHEMA_INSTANCE}" q:type="T" type="Folder">f</v>"#
+        ))
+        .unwrap();
+        assert_eq!((&*value.kind, value.reference()), ("T", Ref::new("Folder", "f")));
+    }
+
+    #[test]
+    fn deep_nesting_is_refused_before_it_is_parsed() {
+        assert!(Xml::parse(&("<a>".repeat(100_000) + &"</a>".repeat(100_000))).is_none());
+    }
+
+    #[test]
+    fn names_are_unescaped_once() {
+        for name in ["10.0.0.0/24", "50%", "a\\b", "%2f"] {
+            assert_eq!(unescape_name(&escape_name(name)), name);
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Finds a template by its name, or by the end of its path. Pure.
+
+use banlieue_api::condition::{Problem, Reason};
+
+use crate::inventory::Inventory;
+use crate::soap::{Object, Ref};
+
+struct Found<'a> {
+    vm: &'a Object,
+    datacenter: String,
+    /// `DATACENTER/FOLDER/NAME`.
+    path: String,
+}
+
+fn matching<'a>(inventory: &'a Inventory, reference: &str) -> Vec<Found<'a>> {
+    let suffix = format!("/{}", reference.trim_start_matches('/'));
+    let vms =
+        inventory.vms.values().map(|vm| &vm.object).filter(|vm| reference.ends_with(&vm.name()));
+    let found = vms.map(|vm| {
+        let datacenter = inventory.datacenter_of(vm).map(Object::name).unwrap_or_default();
+        let path = [vec![datacenter.clone()], inventory.folders_of(vm), vec![vm.name()]]
+            .concat()
+            .join("/");
+        Found { vm, datacenter, path }
+    });
+    let mut found: Vec<_> =
+        found.filter(|found| format!("/{}", found.path).ends_with(&suffix)).collect();
+    found.sort_by(|a, b| a.path.cmp(&b.path));
+    found
+}
+
+fn templates<'a>(inventory: &'a Inventory, reference: &str) -> Result<Vec<Found<'a>>, Problem> {
+    let (templates, others): (Vec<_>, Vec<_>) = matching(inventory, reference)
+        .into_iter()
+        .partition(|found| found.vm.is("config.template"));
+    let message = match others.first() {
+        _ if !templates.is_empty() => return Ok(templates),
+        Some(other) => format!("{} is not a template; convert it to one", other.path),
+        None => format!("there is no template {reference}; give its name, or its folder and name"),
+    };
+    Err(Problem::new(Reason::TemplateNotFound, message))
+}
+
+fn ambiguous(reference: &str, found: &[Found<'_>]) -> Problem {
+    let paths: Vec<_> = found.iter().map(|found| found.path.as_str()).collect();
+    let message =
+        format!("the template {reference} is ambiguous; give one of {}", paths.join(", "));
+    Problem::new(Reason::TemplateNotFound, message)
+}
+
+/// Each datacenter may have its own of one name.
+pub fn check(inventory: &Inventory, reference: &str) -> Result<(), Problem> {
+    let found = templates(inventory, reference)?;
+    let twins = found.chunk_by(|a, b| a.datacenter == b.datacenter).find(|group| group.len() > 1);
+    twins.map_or(Ok(()), |twins| Err(ambiguous(reference, twins)))
+}
+
+/// The one in the datacenter, or else the one in vCenter.
+pub fn find(inventory: &Inventory, reference: &str, datacenter: &str) -> Result<Ref, Problem> {
+    let (near, far): (Vec<_>, Vec<_>) = templates(inventory, reference)?
+        .into_iter()
+        .partition(|found| found.datacenter == datacenter);
+    match if near.is_empty() { &far[..] } else { &near[..] } {
+        [one] => Ok(one.vm.this.clone()),
+        several => Err(ambiguous(reference, several)),
+    }
+}

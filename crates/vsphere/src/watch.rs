@@ -1,0 +1,121 @@
+//! Keeps the inventory true, from one watch on all of vCenter.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use banlieue_provider::{BackendError, ErrorKind, News, Notify};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch::Sender;
+
+use crate::Result;
+use crate::inventory::{Concern, Inventory, WATCHED};
+use crate::soap::{Client, Failure, Watch};
+use crate::tags::Tags;
+
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+
+pub struct VCenter {
+    pub soap: Client,
+    pub tags: Tags,
+    notify: Notify,
+    inventory: Mutex<Inventory>,
+    /// Whether the inventory is current, or why not. `None` while it is being read.
+    health: Sender<Option<Result<()>>>,
+}
+
+impl VCenter {
+    pub fn new(soap: Client, notify: Notify) -> Self {
+        Self {
+            soap,
+            notify,
+            tags: Tags::default(),
+            inventory: Mutex::default(),
+            health: Sender::new(None),
+        }
+    }
+
+    /// Waits until the inventory is current.
+    pub async fn synced(&self) -> Result<()> {
+        let health = self
+            .health
+            .subscribe()
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|health| health.clone());
+        health.unwrap_or_else(|| {
+            Err(BackendError::new(ErrorKind::Unreachable, "the watch has ended"))
+        })
+    }
+
+    pub fn inventory(&self) -> MutexGuard<'_, Inventory> {
+        self.inventory.lock()
+    }
+
+    pub async fn log_out(&self) {
+        tokio::join!(self.tags.log_out(&self.soap), self.soap.log_out());
+    }
+
+    pub async fn watch(self: Arc<Self>) {
+        let (mut last, mut delay) = (None, FIRST_RETRY);
+        loop {
+            let Err(failure) = self.follow(&mut last).await;
+            let was_healthy = *self.health.borrow() == Some(Ok(()));
+            let is_expired = matches!(failure, Failure::Expired);
+            if let Some(watch) = last.take_if(|_| is_expired) {
+                self.soap.expire(&watch.session).await;
+            }
+            if was_healthy {
+                delay = FIRST_RETRY;
+            }
+            if was_healthy && is_expired {
+                self.health.send_replace(None);
+                continue;
+            }
+            // Whatever it was, it says nothing about any VM.
+            let error = BackendError::from(failure);
+            let kind =
+                if error.kind == ErrorKind::Denied { error.kind } else { ErrorKind::Unreachable };
+            self.health.send_replace(Some(Err(BackendError::new(kind, error.message))));
+            if was_healthy {
+                (self.notify)(News::Estate);
+            }
+            tokio::time::sleep(delay).await;
+            delay = (delay * 2).min(LONGEST_RETRY);
+        }
+    }
+
+    /// A reply may have been lost, so a watch that has failed is never taken up again.
+    async fn follow(&self, last: &mut Option<Watch>) -> std::result::Result<Infallible, Failure> {
+        if let Some(old) = last {
+            old.stop(&self.soap).await?;
+        }
+        let watch = last.insert(Watch::new(self.soap.session().await?));
+        watch.start(&self.soap, WATCHED).await?;
+        let mut fresh = Inventory::default();
+        loop {
+            let (changes, has_more) = watch.next(&self.soap).await?;
+            changes.into_iter().for_each(|change| drop(fresh.apply(change)));
+            if !has_more {
+                break;
+            }
+        }
+        *self.inventory() = fresh;
+        self.health.send_replace(Some(Ok(())));
+        (self.notify)(News::Connected);
+        loop {
+            for change in watch.next(&self.soap).await?.0 {
+                let concern = self.inventory().apply(change);
+                match concern {
+                    Concern::Machines(owners) => {
+                        owners.iter().for_each(|owner| (self.notify)(News::Vm(owner)))
+                    }
+                    Concern::Estate => (self.notify)(News::Estate),
+                    Concern::Nobody => {}
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Deleting a machine whose VM is no longer in the inventory.
+
+use anyhow::{Context, Result};
+
+use super::VSphere;
+use crate::conformance::{Hypervisor, SeenVm};
+use crate::rig::{Rig, assert_contains};
+
+/// Makes the VM, has `remove` take it away, and gives its directory.
+fn lose_vm(rig: &Rig<VSphere>, remove: fn(&VSphere, &SeenVm) -> Result<()>) -> Result<String> {
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let files = rig.hypervisor.files()?;
+    remove(&rig.hypervisor, &vm)?;
+    rig.await_ready("db", "BackendMissing")?;
+    Ok(files[0].split_once('/').context("no directory")?.0.into())
+}
+
+#[test]
+fn disks_that_outlived_the_destroying_stay_whatever_their_name() -> Result<()> {
+    let rig = Rig::<VSphere>::new("outlived")?;
+    let (vsphere, directory) = (
+        &rig.hypervisor,
+        lose_vm(&rig, |vsphere, vm| vsphere.govc_on(vm, "vm.destroy @").map(drop))?,
+    );
+    vsphere.govc(&format!("datastore.mkdir -p {directory}"))?;
+    vsphere.govc(&format!("datastore.disk.create -size 1M {directory}/{directory}_1.vmdk"))?;
+    let before = vsphere.files()?;
+    rig.kubectl.delete("vm/db")?;
+    assert_eq!((before.len(), vsphere.files()?), (1, before));
+    Ok(())
+}
+
+#[test]
+fn a_disk_in_use_holds_the_deletion_and_other_peoples_files_stay() -> Result<()> {
+    let rig = Rig::<VSphere>::new("rescued")?;
+    let (vsphere, directory) = (&rig.hypervisor, lose_vm(&rig, VSphere::unregister)?);
+    let own = vsphere.files()?.remove(0);
+    vsphere.govc(&format!("datastore.disk.create -size 1M {directory}/theirs.vmdk"))?;
+    let rescuer = vsphere.share.make("rescuer", "")?;
+    let disk = own.split(' ').next().context("no path")?;
+    vsphere.govc_on(&rescuer, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
+
+    rig.kubectl.run("delete vm/db --wait=false")?;
+    let message = rig.kubectl.await_condition(&rig.machine("db"), "Ready", "BackendBusy")?;
+    assert_contains(message, "the VM rescuer uses files in");
+    assert!(vsphere.files()?.contains(&own));
+
+    vsphere.govc_on(&rescuer, "vm.unregister @")?;
+    rig.kubectl.await_gone("vm/db")?;
+    let left = vsphere.files()?;
+    assert!(left.len() == 1 && left[0].contains("/theirs.vmdk"), "{left:?}");
+    Ok(())
+}

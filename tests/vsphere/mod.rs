@@ -1,0 +1,186 @@
+//! vSphere: the conformance suite, and what only this backend does. The server is vcsim, unless
+//! `make test-live` names a real one.
+
+mod discovery;
+mod faults;
+mod hardware;
+mod leftovers;
+mod share;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use banlieue_lab::http::{Upstream, certificates};
+use banlieue_lab::kubectl::text;
+use banlieue_lab::live::Live;
+use banlieue_lab::process::poll;
+use banlieue_lab::proxy::{Call, Proxy};
+use banlieue_lab::vcsim::{Front, Govc, Vcsim};
+use serde_json::{Value, json};
+
+use self::share::Share;
+use crate::conformance::{Hypervisor, SeenVm};
+use crate::rig::{Rig, secret, shared_installation};
+
+mod conformance {
+    conformance_suite!(super::VSphere);
+}
+
+mod live {
+    conformance_suite!(super::VSphere<true>, ignore = "make test-live runs this");
+}
+
+#[derive(Clone)]
+pub struct VSphere<const LIVE: bool = false> {
+    share: Arc<Share>,
+    front: Front,
+    proxy: Proxy,
+    address: SocketAddr,
+    _vcsim: Option<Arc<Vcsim>>,
+}
+
+impl<const LIVE: bool> VSphere<LIVE> {
+    fn simulated(namespace: &str, flags: &str) -> Result<Self> {
+        let vcsim = Vcsim::start(namespace, flags)?;
+        let settings = json!({
+            "credentials": Vcsim::credentials(), "template": "tiny", "datacenter": "DC0", "cluster": "DC0_C0",
+            "storage": {"datastore": "LocalDS_0"}, "network": {"portGroup": "VM Network"},
+        });
+        let share = Share::new(vcsim.govc.clone(), settings, namespace, false)?;
+        Self::before(Upstream::in_lab(vcsim.address)?, share, Some(vcsim))
+    }
+
+    fn before(upstream: Upstream, share: Share, vcsim: Option<Vcsim>) -> Result<Self> {
+        let front = Front::new(upstream);
+        let answering = front.clone();
+        let (proxy, address) =
+            Proxy::https(Front::classify, move |request| answering.answer(request))?;
+        Ok(Self { share: Arc::new(share), front, proxy, address, _vcsim: vcsim.map(Arc::new) })
+    }
+
+    fn govc(&self, words: &str) -> Result<String> {
+        self.share.govc.run(words, &[])
+    }
+
+    /// `@` in `words` stands for the VM.
+    fn govc_on(&self, vm: &SeenVm, words: &str) -> Result<String> {
+        self.govc(&words.replace('@', &self.share.path(vm)?))
+    }
+
+    fn property(&self, vm: &SeenVm, path: &str) -> Result<Value> {
+        let mut found = self
+            .share
+            .govc
+            .collect(&format!("{} {path}", text(&self.share.object(vm)?["self"])))?;
+        Ok(found.pop().context("no such VM")?[path].take())
+    }
+
+    /// vcsim keeps every value that a key has had.
+    fn extra_config(&self, vm: &SeenVm, key: &str) -> Result<String> {
+        let options = self.property(vm, "config.extraConfig")?;
+        let option = options["OptionValue"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .rfind(|option| option["Key"] == key);
+        Ok(option.map(|option| text(&option["Value"])).unwrap_or_default())
+    }
+}
+
+impl Rig<VSphere> {
+    /// A rig with no Provider yet, so that vcsim can be furnished first. It does not announce every change.
+    fn with_vcsim(name: &str, flags: &str) -> Result<Self> {
+        let name = format!("vsphere-{name}");
+        Self::on(shared_installation()?, VSphere::simulated(&name, flags)?, &name)
+    }
+}
+
+impl<const LIVE: bool> Hypervisor for VSphere<LIVE> {
+    const BACKEND: &str = "vsphere";
+    const SETTING: &str = if LIVE { "banlieue-test" } else { "vsphere" };
+    const MACHINE: &str = "vspheremachines";
+    const FEWEST_CHANGES: (usize, usize) = (4, 2);
+
+    fn prepare(namespace: &str) -> Result<Self> {
+        if !LIVE {
+            return Self::simulated(namespace, "");
+        }
+        let Live { settings, upstream } = Live::open()?;
+        let tunnel = upstream.clone();
+        let (_, address) = Proxy::https(|_| Call::Other, move |request| tunnel.send(request))?;
+        let govc = Govc::new(address, &settings["credentials"])?;
+        Self::before(upstream, Share::new(govc, settings, namespace, true)?, None)
+    }
+
+    fn secrets(&self) -> Vec<Value> {
+        vec![secret("login", self.share.settings["credentials"].clone())]
+    }
+
+    fn provider_spec(&self) -> Value {
+        let settings = &self.share.settings;
+        // Only the one cluster has the classes, so no other is used.
+        let class = |name, target: &Value| json!([{"name": name, "perZone": [{"datacenter": settings["datacenter"], "cluster": settings["cluster"], "target": target}]}]);
+        json!({
+            "connection": {
+                "endpoint": format!("https://{}/sdk", self.address),
+                "credentialsRef": {"name": "login"},
+                "caBundle": {"inline": certificates().map(|lab| lab.ca.clone()).unwrap_or_default()},
+            },
+            "capabilities": {"storageClasses": class("standard", &settings["storage"]), "networkClasses": class("lan", &settings["network"])},
+        })
+    }
+
+    fn image_source(&self) -> Value {
+        json!({"kind": "Template", "ref": self.share.settings["template"]})
+    }
+
+    fn proxy(&self) -> &Proxy {
+        &self.proxy
+    }
+
+    fn vms(&self) -> Result<Vec<SeenVm>> {
+        assert_eq!(self.front.violations(), [""; 0]);
+        self.share.vms()
+    }
+
+    fn files(&self) -> Result<Vec<String>> {
+        self.share.files()
+    }
+
+    fn cut_power(&self, vm: &SeenVm) -> Result<()> {
+        self.govc_on(vm, "vm.power -off @").map(drop)
+    }
+
+    fn await_running(&self, vm: &SeenVm) -> Result<()> {
+        poll(|| {
+            ensure!(self.property(vm, "runtime.powerState")? == "poweredOn");
+            Ok(())
+        })
+    }
+
+    fn rename(&self, vm: &SeenVm) -> Result<()> {
+        self.govc_on(vm, &format!("object.rename @ renamed-{}", vm.name)).map(drop)
+    }
+
+    fn unregister(&self, vm: &SeenVm) -> Result<()> {
+        if !LIVE {
+            // On vcsim a template's disk names the file of its latest clone, which would seem in use.
+            self.govc("vm.clone -vm tiny -on=false latest")?;
+            self.govc("vm.destroy latest")?;
+        }
+        self.govc_on(vm, "vm.unregister @").map(drop)
+    }
+
+    fn clone_vm(&self, vm: &SeenVm) -> Result<SeenVm> {
+        let clone = self.share.make(&format!("clone-{}", vm.name), "")?;
+        let mark = format!("banlieue.machine.v1={}", self.extra_config(vm, "banlieue.machine.v1")?);
+        ensure!(mark.contains(&vm.id), "no mark");
+        self.share.govc.run("vm.change -vm", &[&self.share.path(&clone)?, "-e", &mark])?;
+        Ok(clone)
+    }
+
+    fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm> {
+        self.share.make(&format!("{vm_name}.{}", self.share.namespace), "-disk 1M")
+    }
+}

@@ -108,6 +108,8 @@ pub fn deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm<H: Hypervisor>() -> 
     let before = (vec![vm], rig.hypervisor.files()?);
     let backup = as_restored(rig.kubectl.get("vm/db")?);
     let lose_the_cluster = |rig: Rig<H>, crds: &str| -> Result<Rig<H>> {
+        // The API server can take 5 minutes to delete a CRD whose objects it has never listed.
+        rig.kubectl.run("get banlieue --all-namespaces")?;
         rig.kubectl.delete(crds)?;
         rig.kubectl.delete("crd --all")?;
         assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);

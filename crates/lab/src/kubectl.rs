@@ -82,7 +82,7 @@ impl Kubectl {
     pub fn watch(&self, what: &str) -> Result<Watch> {
         let selection = what.replacen('/', " --field-selector=metadata.name=", 1);
         let mut child = self
-            .command(&format!("get {selection} --watch -o json"))
+            .command(&format!("get {selection} --watch --chunk-size=0 -o json"))
             .stdout(Stdio::piped())
             .spawn()?;
         let output = BufReader::new(child.stdout.take().context("no output")?);

@@ -41,21 +41,18 @@ pub fn run(binary: PathBuf) -> Result<()> {
     rest(&vcsim, &mut estate)?;
     drop((estate, vcsim));
 
-    // vcsim reads its whole inventory for each change while anyone watches, so that is timed apart.
-    for is_watched in [false, true] {
-        let vcsim = Vcsim::start("baseline", "")?;
-        let _watcher = is_watched.then(|| start(&binary, &vcsim)).transpose()?;
-        let started = Instant::now();
-        let mut command = Command::new("bash");
-        command.args(["-c", &format!("seq {VMS} | xargs -P {IN_FLIGHT} -n 1 bash -c \"$STEPS\"")]);
-        run_command(command.env("STEPS", STEPS).envs(vcsim.govc.environment.clone()))?;
-        let (taken, watched) = (started.elapsed(), if is_watched { "with" } else { "without" });
-        println!(
-            "govc, {IN_FLIGHT} at a time, {watched} an idle provider watching: {:.1} s; ratio {:.2} (target: at most 1.5)",
-            taken.as_secs_f64(),
-            ours.div_duration_f64(taken)
-        );
-    }
+    let vcsim = Vcsim::start("baseline", "")?;
+
+    let started = Instant::now();
+    let mut command = Command::new("bash");
+    command.args(["-c", &format!("seq {VMS} | xargs -P {IN_FLIGHT} -n 1 bash -c \"$STEPS\"")]);
+    run_command(command.env("STEPS", STEPS).envs(vcsim.govc.environment.clone()))?;
+    let taken = started.elapsed();
+    println!(
+        "govc, {IN_FLIGHT} at a time: {:.1} s; ratio {:.2} (target: at most 1.5)",
+        taken.as_secs_f64(),
+        ours.div_duration_f64(taken)
+    );
     Ok(())
 }
 

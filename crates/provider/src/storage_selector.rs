@@ -1,15 +1,15 @@
 //! Picks storage by a CEL expression.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread;
 
 use banlieue_api::provider::{StorageCapacity, figure};
 use cel::{Context, Program, Value};
 
 use crate::{BackendError, ErrorKind};
 
-/// The parser and the interpreter recurse, on a stack that they share with the caller.
+/// The parser and the interpreter recurse for each operator, with large frames.
+const STACK_BYTES: usize = 128 << 20;
 const MOST_OPERATORS: usize = 64;
-const DEEPEST: usize = 8;
 
 /// What an expression can ask about one storage.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,43 +36,39 @@ pub struct StorageSelector<'a> {
 
 impl<'a> StorageSelector<'a> {
     pub fn parse(text: &'a str) -> Result<Self, BackendError> {
-        if is_too_complex(text) {
-            return Err(invalid(text, "it is too long or too deeply nested"));
+        let symbols = text.bytes().filter(|byte| b"!-+*/%?.<>=([{".contains(byte)).count();
+        if symbols + text.matches("in").count() > MOST_OPERATORS {
+            return Err(invalid(text, "it is too long"));
         }
-        let program = catch_unwind(|| Program::compile(text))
-            .map_err(|_| invalid(text, "it is not CEL"))?
-            .map_err(|errors| {
-                invalid(text, errors.to_string().lines().next().unwrap_or_default())
-            })?;
+        let program = on_own_stack(|| Program::compile(text).map_err(|errors| errors.to_string()))
+            .map_err(|cause| invalid(text, cause.lines().next().unwrap_or_default()))?;
         Ok(Self { text, program })
     }
 
     pub fn matches(&self, storage: &StorageFacts) -> Result<bool, BackendError> {
+        on_own_stack(|| self.evaluate(storage)).map_err(|cause| invalid(self.text, &cause))
+    }
+
+    fn evaluate(&self, storage: &StorageFacts) -> Result<bool, String> {
         let mut context = Context::default();
         context.add_variable_from_value("name", storage.name.as_str());
         context.add_variable_from_value("type", storage.kind.as_str());
         context.add_variable_from_value("shared", storage.shared);
         context.add_variable_from_value("freeGiB", (storage.free_bytes >> 30) as i64);
         context.add_variable_from_value("totalGiB", (storage.total_bytes >> 30) as i64);
-        match catch_unwind(AssertUnwindSafe(|| self.program.execute(&context))) {
-            Ok(Ok(Value::Bool(holds))) => Ok(holds),
-            Ok(Err(error)) => Err(invalid(self.text, &error.to_string())),
-            _ => Err(invalid(self.text, "it does not give true or false")),
+        match self.program.execute(&context).map_err(|error| error.to_string())? {
+            Value::Bool(holds) => Ok(holds),
+            _ => Err("it does not give true or false".into()),
         }
     }
 }
 
-fn is_too_complex(text: &str) -> bool {
-    let depths = text.bytes().scan(0_usize, |depth, byte| {
-        match byte {
-            b'(' | b'[' | b'{' => *depth += 1,
-            b')' | b']' | b'}' => *depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        Some(*depth)
-    });
-    let operators = text.bytes().filter(|byte| b"!-+*/%?.<>=([{".contains(byte)).count();
-    depths.max() > Some(DEEPEST) || operators > MOST_OPERATORS
+/// This also contains the library's panics.
+fn on_own_stack<T: Send>(work: impl FnOnce() -> Result<T, String> + Send) -> Result<T, String> {
+    thread::scope(|scope| {
+        let running = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        running.map_err(|error| error.to_string())?.join().map_err(|_| "it is not CEL")?
+    })
 }
 
 fn invalid(text: &str, cause: &str) -> BackendError {
@@ -112,7 +108,9 @@ mod tests {
             "(".repeat(500),
             "1+".repeat(500) + "1",
             "1+".repeat(64) + "1",
-            "((((((((1))))))))".into(),
+            "(".repeat(64) + "1" + &")".repeat(64),
+            "[".repeat(64) + &"]".repeat(64),
+            "1 in ".repeat(64) + "1",
         ];
         let plain =
             ["name ==", "nmae == 'a'", "name", "", "name matches '^a'", "'\\u", "1 / 0 > 1", "é"];

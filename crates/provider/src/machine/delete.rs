@@ -61,12 +61,23 @@ impl<B: Backend> Pass<'_, B> {
             if let Some(waiting) = self.await_slot(&reach, Urgency::InTurn) {
                 return Ok(waiting);
             }
+            if !self.is_still_held().await? {
+                return Ok(Outcome::Silent);
+            }
             let subject = self.subject(&reach);
             self.context
                 .change("destroy", &self.identity, reach.backend.destroy(&subject, self.vm()))
                 .await?;
             destroyed = true;
         }
+    }
+
+    /// The cache can still show a machine that we have let go, or that a person has given up.
+    async fn is_still_held(&self) -> Result<bool, Error> {
+        let api = self.context.role.served::<B::Machine>();
+        Ok(api.get_opt(&self.machine.name_any()).await?.is_some_and(|live| {
+            live.uid() == self.machine.uid() && has_finalizer(&live, B::Machine::FINALIZER)
+        }))
     }
 
     async fn release(&self) -> Result<Outcome, Error> {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use banlieue_provider::ErrorKind;
 use parking_lot::Mutex;
@@ -60,7 +61,7 @@ impl AddressClaims {
                 .copied()
                 .find(|address| is_other && mark.addresses.contains(address))
         };
-        cluster.list_strangers().await?;
+        cluster.list_strangers(Duration::from_secs(30)).await?;
         cluster.read_guests(|guest| clash(guest).is_some()).await?;
         match cluster
             .inventory

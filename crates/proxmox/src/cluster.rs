@@ -18,8 +18,7 @@ use crate::{Result, fail};
 /// Proxmox has no events, and refreshes its listing every 10 s.
 const POLL: Duration = Duration::from_secs(5);
 const PARALLEL_READS: usize = 8;
-/// How old a stranger's config may be when it decides a conflict.
-const RECENT: Duration = Duration::from_secs(30);
+
 /// How long a VMID is kept for the machine that chose it, which is time to record and use it.
 const RESERVATION: Duration = Duration::from_secs(900);
 const VMID_TRIES: usize = 20;
@@ -89,12 +88,13 @@ impl Cluster {
         self.read_guests(|guest| guest.read_at.is_none()).await
     }
 
-    /// As [`Cluster::list`], and with recent configs of other people's guests.
-    pub async fn list_strangers(&self) -> Result<()> {
+    /// As [`Cluster::list`], and with configs of other people's guests that are at most `age` old.
+    pub async fn list_strangers(&self, age: Duration) -> Result<()> {
+        let wanted_at = Instant::now();
         self.list().await?;
         let _alone = self.listing.lock().await;
         self.read_guests(|guest| {
-            guest.is_stranger() && guest.read_at.is_none_or(|at| at.elapsed() > RECENT)
+            guest.is_stranger() && guest.read_at.is_none_or(|at| at + age < wanted_at)
         })
         .await
     }

@@ -1,6 +1,7 @@
 //! Removes a machine's disks and its CD, and then the VM.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use banlieue_provider::ErrorKind;
 
@@ -20,7 +21,8 @@ pub async fn machine(
     subject: &Subject<'_>,
     place: Option<&Place>,
 ) -> Result<()> {
-    cluster.list_strangers().await?;
+    // A disk that someone attached elsewhere a moment ago must show.
+    cluster.list_strangers(Duration::ZERO).await?;
     let Some(place) = place else { return remove_stray_seeds(cluster, subject).await };
     let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
     let api = &cluster.api;

@@ -135,7 +135,7 @@ impl<K: Object> Queue<K> {
     {
         let Self { waker: Waker(shared), receiver, metrics, concurrency, deadline } = self;
         let attempt = |object: Arc<K>, context| {
-            let (shared, metrics) = (shared.clone(), metrics.clone());
+            let (shared, metrics, store) = (shared.clone(), metrics.clone(), store.clone());
             let key = ObjectRef::from_obj(&*object);
             let span = tracing::info_span!(
                 "reconcile",
@@ -147,6 +147,8 @@ impl<K: Object> Queue<K> {
                 if let Some(rest) = shared.begin(&key, deadline) {
                     return Ok::<_, Infallible>(Action::requeue(rest));
                 }
+                // A change since `object` was taken woke nothing, as this run was still waiting.
+                let object = store.get(&key).unwrap_or(object);
                 let started = Instant::now();
                 let outcome = tokio::time::timeout(deadline, reconcile(object, context)).await.ok();
                 let result = classify(outcome.as_ref());

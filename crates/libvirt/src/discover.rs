@@ -1,13 +1,13 @@
 //! The host as a failure domain, and the images that it has.
 
-use banlieue_api::common::{Firmware, Labels, Target};
+use banlieue_api::common::{Firmware, Labels};
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::shorten;
 use banlieue_api::image::{ImageSource, SourceKind};
 use banlieue_api::infrastructure::libvirt::{NetworkSource, pool_of};
 use banlieue_api::names::{feature, label};
-use banlieue_api::provider::{Attributes, ClassMapping, FailureDomain, Provider};
-use banlieue_provider::{BackendError, Discovery, ErrorKind, Resident, StorageFacts};
+use banlieue_api::provider::{Attributes, FailureDomain, Provider};
+use banlieue_provider::{BackendError, Discovery, ErrorKind, Resident, StorageFacts, target_of};
 
 use crate::host::{Platform, check_network};
 use crate::rpc::Connection;
@@ -39,7 +39,7 @@ pub async fn host(
     };
     for class in &declared.storage_classes {
         let check = async {
-            let pool = FilePool::refreshed(rpc, pool_of(target(class)?)?).await?;
+            let pool = FilePool::refreshed(rpc, pool_of(target_of(class)?)?).await?;
             let (total_bytes, free_bytes) = (pool.capacity, pool.available);
             let facts = StorageFacts {
                 name: pool.pool.name,
@@ -56,7 +56,7 @@ pub async fn host(
     }
     for class in declared.network_classes.iter().map(|class| &class.mapping) {
         let check =
-            async { check_network(rpc, &NetworkSource::from_target(target(class)?)?).await };
+            async { check_network(rpc, &NetworkSource::from_target(target_of(class)?)?).await };
         if judge(format!("network class {}", class.name), check.await)? {
             attributes.available_network_classes.push(class.name.clone());
         }
@@ -88,10 +88,6 @@ pub async fn host(
         shortfalls,
         warnings: warnings(provider, &platform, uses_tls),
     })
-}
-
-fn target(class: &ClassMapping) -> Result<&Target, BackendError> {
-    class.target.as_ref().ok_or_else(|| BackendError::new(ErrorKind::Invalid, "it has no target"))
 }
 
 fn check_feature(platform: &Platform, name: &str) -> Result<(), BackendError> {

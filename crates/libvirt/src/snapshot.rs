@@ -68,10 +68,7 @@ impl Snapshots<Self> for Libvirt {
     ) -> Result<Consistency, BackendError> {
         let rpc = &self.sessions.current().await?.rpc;
         let domain = &Own::read(rpc, subject, &vm.handle.domain).await?.domain;
-        let consistency = match vm.consistency() {
-            Consistency::Stopped if domain.is_active() => {
-                return Err(BackendError::new(ErrorKind::Busy, "the domain has just been started"));
-            }
+        let consistency = match vm.confirm_consistency(!domain.is_active())? {
             Consistency::Frozen => match rpc.freeze(domain).await {
                 Ok(()) => Consistency::Frozen,
                 Err(error) if error.is_outage() => return Err(error),

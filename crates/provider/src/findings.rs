@@ -2,7 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use crate::BackendError;
+use banlieue_api::common::Target;
+use banlieue_api::provider::ClassMapping;
+
+use crate::{BackendError, ErrorKind};
+
+/// The target that a class has in every failure domain.
+pub fn target_of(class: &ClassMapping) -> Result<&Target, BackendError> {
+    class.target.as_ref().ok_or_else(|| BackendError::new(ErrorKind::Invalid, "it has no target"))
+}
 
 #[derive(Default)]
 pub struct Findings {

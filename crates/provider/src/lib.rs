@@ -30,7 +30,7 @@ pub use backend::{
     Backend, Destination, Discovery, Holder, Journey, News, Notify, PowerAction, Progress,
 };
 pub use error::{BackendError, ErrorKind, best_effort, check_room, unless_gone};
-pub use findings::Findings;
+pub use findings::{Findings, target_of};
 pub use guest::{GuestData, IGNITION_FILE, SEED_FILE, ignition_cd, is_guest_data};
 pub use image::{Edition, Format, ImageFile, ImageStore, Order, import_built};
 pub use observed::{

@@ -9,7 +9,7 @@ use banlieue_api::condition::Problem;
 use banlieue_api::identity::Identity;
 use banlieue_api::snapshot::Consistency;
 
-use crate::{Backend, ObservedVolume, Setting};
+use crate::{Backend, BackendError, ErrorKind, ObservedVolume, Setting};
 
 /// What we write on a VM to say whose it is.
 #[derive(Clone, Debug, PartialEq)]
@@ -68,6 +68,17 @@ impl<B: Backend> Vm<B> {
             RunState::Off => Consistency::Stopped,
             RunState::Running if self.guest.agent_answers => Consistency::Frozen,
             _ => Consistency::Crash,
+        }
+    }
+
+    /// For just before a snapshot, with the power state read again: one that is called `Stopped`
+    /// must be so.
+    pub fn confirm_consistency(&self, is_off_now: bool) -> Result<Consistency, BackendError> {
+        match self.consistency() {
+            Consistency::Stopped if !is_off_now => {
+                Err(BackendError::new(ErrorKind::Busy, "the VM has just been started"))
+            }
+            consistency => Ok(consistency),
         }
     }
 }

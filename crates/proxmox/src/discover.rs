@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use banlieue_api::common::{Architecture, Labels, Target};
+use banlieue_api::common::{Architecture, Labels};
 use banlieue_api::identity::shorten;
 use banlieue_api::infrastructure::proxmox::{Attachment, StorageChoice};
 use banlieue_api::names::{label, location};
 use banlieue_api::provider::{
-    Attributes, Capacity, ClassMapping, FailureDomain, Provider, SECURITY_GROUP_LIMIT, Unavailable,
+    Attributes, Capacity, FailureDomain, Provider, SECURITY_GROUP_LIMIT, Unavailable,
 };
-use banlieue_provider::{Discovery, ErrorKind, Findings, Resident, StorageFacts, best_effort};
+use banlieue_provider::{
+    Discovery, ErrorKind, Findings, Resident, StorageFacts, best_effort, target_of,
+};
 use futures::future::join_all;
 
 use crate::api::Resource;
@@ -159,7 +161,7 @@ impl Survey<'_> {
             (self.basics(node), Capacity::of(node.maxcpu, node.maxmem));
         for class in &declared.storage_classes {
             let content = if class.name == SEED_CLASS { Content::Isos } else { Content::Disks };
-            let chosen = target(class).and_then(|target| {
+            let chosen = target_of(class).and_then(|target| {
                 let choice = StorageChoice::from_target(target)?;
                 storages.choose(&choice, content, None)?;
                 storages.matching(&choice, content)
@@ -174,7 +176,7 @@ impl Survey<'_> {
         }
         self.findings.judge("guests' data CDs".into(), storages.for_seed(provider, None));
         for class in declared.network_classes.iter().map(|class| &class.mapping) {
-            let check = target(class).and_then(|target| {
+            let check = target_of(class).and_then(|target| {
                 check_bridge(cluster, &node.node, &Attachment::from_target(target)?.bridge)
             });
             if self.findings.judge(format!("network class {}", class.name), check).is_some() {
@@ -194,10 +196,6 @@ impl Survey<'_> {
         ]);
         Attributes { capacity: Some(capacity), ..attributes }
     }
-}
-
-fn target(class: &ClassMapping) -> Result<&Target> {
-    class.target.as_ref().map_or_else(|| fail(ErrorKind::Invalid, "it has no target"), Ok)
 }
 
 pub fn check_bridge(cluster: &Cluster, node: &str, bridge: &str) -> Result<()> {

@@ -87,16 +87,12 @@ impl Snapshots<Self> for Proxmox {
     ) -> Result<Consistency> {
         let (cluster, place) = (&self.cluster, &vm.handle.place);
         let agent = read_own(cluster, subject, place).await?.0.properties("agent");
-        if vm.consistency() == Consistency::Stopped
-            && !cluster.api.status(place).await?.is_stopped()
-        {
-            return fail(ErrorKind::Busy, "the VM has just been started");
-        }
+        let consistency = vm.confirm_consistency(cluster.api.status(place).await?.is_stopped())?;
         cluster
             .api
             .act(place, "snapshot", params([("snapname", name), ("description", description)]))
             .await?;
-        Ok(match vm.consistency() {
+        Ok(match consistency {
             Consistency::Frozen if agent.get("freeze-fs") == Some("0") => Consistency::Crash,
             other => other,
         })

@@ -6,7 +6,7 @@ use banlieue_api::common::{Architecture, Labels};
 use banlieue_api::infrastructure::vsphere::{DatastoreChoice, PortGroup};
 use banlieue_api::names::{label, location};
 use banlieue_api::provider::{Attributes, Capacity, FailureDomain, Provider, Unavailable};
-use banlieue_provider::{Discovery, Findings, Resident, StorageFacts};
+use banlieue_provider::{Discovery, Findings, Resident, StorageFacts, target_of};
 
 use crate::Result;
 use crate::inventory::{Inventory, Vm};
@@ -80,11 +80,12 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
     let (spec, declared) = (&provider.spec, &provider.spec.capabilities);
     let mappings = (declared.storage_classes.iter().map(|class| ("storage", class)))
         .chain(declared.network_classes.iter().map(|class| ("network", &class.mapping)));
-    let unmapped =
-        mappings.clone().filter(|(_, class)| class.target.is_none() && class.per_zone.is_empty());
-    discovery.shortfalls.extend(
-        unmapped.map(|(sort, class)| format!("{sort} class {}: it has no target", class.name)),
-    );
+    for (sort, class) in mappings.clone().filter(|(_, class)| class.per_zone.is_empty()) {
+        let lack = target_of(class).err();
+        discovery
+            .shortfalls
+            .extend(lack.map(|lack| format!("{sort} class {}: {lack}", class.name)));
+    }
     let zones = mappings.flat_map(|(_, class)| &class.per_zone).map(|entry| &entry.zone);
     let subnets = declared
         .network_classes

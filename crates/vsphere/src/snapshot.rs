@@ -75,10 +75,8 @@ impl Snapshots<Self> for VSphere {
         description: &str,
     ) -> Result<Consistency> {
         let (read, _) = read_own(&self.vcenter, subject, &vm.handle).await?;
-        let consistency = vm.consistency();
-        if consistency == Consistency::Stopped && read.text("runtime.powerState") != "poweredOff" {
-            return fail(ErrorKind::Busy, "the VM has just been started");
-        }
+        let consistency =
+            vm.confirm_consistency(read.text("runtime.powerState") == "poweredOff")?;
         self.vcenter
             .soap
             .create_snapshot(&vm.handle, name, description, consistency == Consistency::Frozen)

@@ -98,8 +98,13 @@ impl<B: Backend> Pass<'_, B> {
         Ok(())
     }
 
-    fn set_back(&self, edit: &Edit, error: BackendError) {
-        self.note_setback(edit, error, false);
+    async fn set_back(&self, edit: &Edit, error: BackendError) {
+        self.note_setback(edit, error.clone(), false);
+        // The start that follows takes the cause out of the status.
+        if self.is_off() && self.blueprint.settings.desired_power_state != PowerState::PoweredOff {
+            let problem = error.during("change the stopped VM").into();
+            self.context.role.events.warning(&self.machine, &problem).await;
+        }
     }
 
     fn note_setback(&self, edit: &Edit, error: BackendError, awaits_snapshots: bool) {
@@ -177,13 +182,8 @@ impl<B: Backend> Pass<'_, B> {
         }
         let (now, mut due) = (Instant::now(), plan.edits());
         for edit in due.iter().filter(|edit| self.edited.contains(edit)) {
-            self.set_back(
-                edit,
-                BackendError::new(
-                    ErrorKind::Invalid,
-                    "the hypervisor accepted this and did not apply it",
-                ),
-            );
+            let cause = "the hypervisor accepted this and did not apply it";
+            self.set_back(edit, BackendError::new(ErrorKind::Invalid, cause)).await;
         }
         self.edited.clear();
         for Setback { edit, retry_at, .. } in self.setbacks().failed {
@@ -228,13 +228,7 @@ impl<B: Backend> Pass<'_, B> {
                     self.edited.push(edit);
                 }
                 Err(error) => {
-                    self.set_back(&edit, error.clone());
-                    // The start that follows takes the cause out of the status.
-                    let desired = self.blueprint.settings.desired_power_state;
-                    if self.is_off() && desired != PowerState::PoweredOff {
-                        let problem = error.clone().during("change the stopped VM").into();
-                        self.context.role.events.warning(&self.machine, &problem).await;
-                    }
+                    self.set_back(&edit, error.clone()).await;
                     if matches!(
                         error.kind,
                         ErrorKind::Unreachable | ErrorKind::OutcomeUnknown | ErrorKind::Gone

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use banlieue_lab::http::{Request, Response, Service, Upstream, certificates, serve};
+use banlieue_lab::process::{Daemon, poll, shell};
 use banlieue_lab::pve::{self, Options, Simulator};
 use banlieue_lab::state;
 use serde_json::Value;
@@ -69,7 +70,7 @@ fn proxmox_is_found_however_it_is_typed_and_what_is_wrong_is_named() -> Result<(
 
     let fails = |words: String, secret| on_terminal(&discover(&words, user, secret), 1);
     assert_contains(fails(format!("{address}"), token)?, "--ca-file");
-    assert_contains(fails(format!("{address} {trust}"), "wrong")?, "login");
+    assert_contains(fails(format!("{address} {trust}"), "wrong")?, "refuses the credentials");
     let meagre = Simulator::start(Options::default())?;
     meagre.grant("/", &["Sys.Audit", "VM.Audit", "Datastore.Audit"])?;
     assert_contains(fails(format!("{} {trust}", meagre.address("pve1")), token)?, "VM.Allocate");
@@ -97,6 +98,27 @@ fn a_vcenter_is_found_however_it_is_typed() -> Result<()> {
         on_terminal(&discover(&format!("{address}/sdk {trust}"), &user, &password), 0)?,
         "found image tiny",
     );
+    let refusal = on_terminal(&discover(&format!("{address}/sdk {trust}"), &user, "wrong"), 1)?;
+    assert!(refusal.contains("refuses the credentials") && !refusal.contains("wait"), "{refusal}");
     assert_eq!(vsphere.proxy().counts().changes, 0);
+    Ok(())
+}
+
+#[test]
+fn a_login_is_asked_for_on_a_terminal_and_its_secret_is_not_shown() -> Result<()> {
+    let (simulator, trust) =
+        (Simulator::with_least_role(Options::default())?, trust("discover-prompt.pem")?);
+    let line =
+        format!("tty; {BINARY} discover {} --backend proxmox {trust}", simulator.address("pve1"));
+    let mut terminal =
+        Daemon::start("prompt", Command::new("script").args(["-qec", &line, "/dev/null"]))?;
+    let device = terminal.await_line(0, |line| line.starts_with("/dev/"))?;
+    terminal.ask(pve::TOKEN_ID, |line| line.contains(pve::TOKEN_ID))?;
+    poll(|| shell(&format!("stty -F {} | grep -w -- -echo", device.trim())))?;
+    terminal.ask(pve::TOKEN_SECRET, |line| line.contains("kind: Provider"))?;
+    terminal.await_end();
+    assert!(terminal.wait()?.success());
+    let shown = terminal.lines().concat();
+    assert!(shown.contains("Token: ") && !shown.contains(pve::TOKEN_SECRET), "{shown}");
     Ok(())
 }

@@ -80,10 +80,7 @@ impl Client {
         }
         self.session().await?;
         if login.refused_at.is_some_and(|at| at.elapsed() < DENIED_SPACING) {
-            return fail(
-                ErrorKind::Denied,
-                "the REST API refuses the credentials; mend the Secret",
-            );
+            return fail(ErrorKind::Denied, "the REST API refuses the credentials, so check them");
         }
         let opened = send(
             self.route(Method::POST, "cis/session").basic_auth(&self.user, Some(&self.password)),

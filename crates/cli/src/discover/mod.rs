@@ -83,8 +83,7 @@ impl Arguments {
             let text = error
                 .to_string()
                 .replace("spec.connection.caBundle", "--ca-file")
-                .replace("spec.connection.endpoint", "the endpoint")
-                .replace("check the Secret", "check the login");
+                .replace("spec.connection.endpoint", "the endpoint");
             anyhow!(
                 text.replace(&format!(" of Secret {name}"), "")
                     .replace("is missing; add it", "is missing; give it with --from-file")

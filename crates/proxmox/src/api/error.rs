@@ -71,11 +71,14 @@ pub fn from_reply(status: u16, reason: Option<&str>, body: &[u8], is_change: boo
         text += &format!(" {parameter}: {}", fault.as_str().unwrap_or_default().trim());
     }
     let typed = |kind, advice: &str| {
-        BackendError::new(kind, format!("{}{advice}", clip(&text, TEXT_LIMIT)))
+        BackendError::new(
+            kind,
+            format!("{}{advice}", clip(&text, TEXT_LIMIT).trim_end_matches(['!', '.'])),
+        )
     };
     let unanswered = if is_change { ErrorKind::OutcomeUnknown } else { ErrorKind::Unreachable };
     match status {
-        401 => typed(ErrorKind::Denied, "; Proxmox refuses the credentials, so check the Secret"),
+        401 => typed(ErrorKind::Denied, "; Proxmox refuses the credentials, so check them"),
         403 => typed(ErrorKind::Denied, "; grant that to the user, and to its token too"),
         400 | 501 => from_text(&text),
         500 if stated.is_some() => from_text(&text),

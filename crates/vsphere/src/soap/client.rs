@@ -61,6 +61,17 @@ pub fn request(method: &str, this: &Ref) -> Xml {
     el(method).to("_this", this)
 }
 
+/// For a login that is not even tried, because the last one has failed.
+fn held_back(last: &BackendError) -> BackendError {
+    let remark = match last.kind {
+        ErrorKind::Denied => {
+            "; so that the account is not locked, they wait 15 minutes for their next try"
+        }
+        _ => "",
+    };
+    BackendError::new(last.kind, format!("{last}{remark}"))
+}
+
 impl Client {
     pub fn new(access: &Access) -> std::result::Result<Self, Problem> {
         let endpoint = &access.connection.endpoint;
@@ -90,7 +101,9 @@ impl Client {
         let mut state = self.state.lock().await;
         match &*state {
             State::In(session) => return Ok(session.clone()),
-            State::Refused(error, until) if Instant::now() < *until => return Err(error.clone()),
+            State::Refused(error, until) if Instant::now() < *until => {
+                return Err(held_back(error));
+            }
             State::Closed => return fail(ErrorKind::Unreachable, "the provider is stopping"),
             State::Out | State::Refused(..) => {}
         }
@@ -127,9 +140,7 @@ impl Client {
                 (session.user, session.cookie) = (user.text_at("userName").into(), cookie)
             }
             Err(error) if error.kind == ErrorKind::Denied => {
-                let message = format!(
-                    "{error}; mend the Secret. So that the account is not locked, these credentials wait 15 minutes for their next try"
-                );
+                let message = format!("{error}; vCenter refuses the credentials, so check them");
                 return Err((BackendError::new(error.kind, message), DENIED_SPACING));
             }
             Err(error) => return Err(outage(error)),

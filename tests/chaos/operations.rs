@@ -19,21 +19,29 @@ pub fn db<A: Arena>(arena: &A) -> Value {
     arena.rig().light_vm(merged(arena.only_in(0), policies))
 }
 
-pub fn perform<A: Arena>(arena: &A, operation: &str) -> Result<()> {
+/// Gives whether the system gave up, so that it had to be asked again.
+pub fn perform<A: Arena>(arena: &A, operation: &str) -> Result<bool> {
     let rig = arena.rig();
     match operation {
-        "create" => rig.create(&db(arena)).map(drop),
-        "delete" => rig.kubectl.delete("vm/db"),
         "grow" => resize(rig, 384, &["large"]),
         "shrink" => resize(rig, 256, &[]),
         "move" => migrate(arena, 1),
         "move back" => migrate(arena, 0),
         "snapshot" => take_snapshot(rig),
+        _ => ask_once(arena, operation).map(|()| false),
+    }
+}
+
+fn ask_once<A: Arena>(arena: &A, operation: &str) -> Result<()> {
+    let rig = arena.rig();
+    match operation {
+        "create" => rig.create(&db(arena)).map(drop),
+        "delete" => rig.kubectl.delete("vm/db"),
         "restore" => rig.restore("undo", "one"),
         "forget" => rig.kubectl.delete("vmsnapshot/one vmrestore/undo"),
         "add volume" => {
             rig.kubectl.apply(&volume("data", 2))?;
-            perform(arena, "attach")
+            ask_once(arena, "attach")
         }
         "attach" => set_volumes(rig, &["data"], Some("db")),
         "detach" | "detach again" => set_volumes(rig, &[], None),
@@ -61,13 +69,14 @@ pub fn perform<A: Arena>(arena: &A, operation: &str) -> Result<()> {
 }
 
 /// A change that the backend has refused has spent its restart, and gets another.
-fn resize<H: Hypervisor>(rig: &Rig<H>, mib: u32, tags: &[&str]) -> Result<()> {
+fn resize<H: Hypervisor>(rig: &Rig<H>, mib: u32, tags: &[&str]) -> Result<bool> {
     rig.edit(json!({"hardwareOverride": {"memoryMiB": mib}, "tags": tags}))?;
-    if !rig.await_automatic_restart()? {
+    let has_given_up = !rig.await_automatic_restart()?;
+    if has_given_up {
         let version = text(&rig.kubectl.get("vm/db")?["metadata"]["resourceVersion"]);
         rig.kubectl.run(&format!("annotate vm/db --overwrite banlieue.io/restart={version}"))?;
     }
-    rig.await_pending(&[]).map(drop)
+    rig.await_pending(&[]).map(|_| has_given_up)
 }
 
 /// If the backend refuses this live, it is done during a restart, whose end must be awaited too.
@@ -78,7 +87,7 @@ fn set_volumes<H: Hypervisor>(rig: &Rig<H>, volumes: &[&str], holder: Option<&st
 }
 
 /// A snapshot that the backend has refused is not taken again, so another takes its place.
-fn take_snapshot<H: Hypervisor>(rig: &Rig<H>) -> Result<()> {
+fn take_snapshot<H: Hypervisor>(rig: &Rig<H>) -> Result<bool> {
     let is_taken = |snapshot: &Value| has_condition(snapshot, "Ready", "True");
     rig.kubectl.apply(&snapshot("one"))?;
     let first = rig.kubectl.await_that("vmsnapshot/one", |snapshot| {
@@ -88,13 +97,14 @@ fn take_snapshot<H: Hypervisor>(rig: &Rig<H>) -> Result<()> {
         rig.kubectl.delete("vmsnapshot/one")?;
         rig.take_snapshot("one")?;
     }
-    Ok(())
+    Ok(!is_taken(&first))
 }
 
 /// A move that has failed has spent its approval, and gets another.
-fn migrate<A: Arena>(arena: &A, to: usize) -> Result<()> {
+fn migrate<A: Arena>(arena: &A, to: usize) -> Result<bool> {
     let kubectl = &arena.rig().kubectl;
     kubectl.patch("vm/db", &json!({"spec": arena.only_in(to)}))?;
+    let mut approvals = 0;
     loop {
         let is_there =
             |vm: &Value| vm["status"]["scheduled"]["failureDomain"] == arena.domains()[to].1;
@@ -105,8 +115,9 @@ fn migrate<A: Arena>(arena: &A, to: usize) -> Result<()> {
             is_there(vm) || (waits && vm["metadata"]["annotations"][APPROVAL].is_null())
         })?;
         if is_there(&vm) {
-            return arena.await_arrival("db", to).map(drop);
+            return arena.await_arrival("db", to).map(|_| approvals > 1);
         }
         kubectl.run(&format!("annotate vm/db --overwrite {APPROVAL}=true"))?;
+        approvals += 1;
     }
 }

@@ -41,6 +41,12 @@ struct Lane {
     mishap: Mishap,
 }
 
+impl Lane {
+    fn is_refusal(&self) -> bool {
+        self.is_to_backend && self.mishap == Mishap::Failure
+    }
+}
+
 impl fmt::Display for Lane {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let server = if self.is_to_backend { "backend" } else { "Kubernetes" };
@@ -123,7 +129,9 @@ impl<A: Arena> Campaign<A> {
 
 pub fn run<A: Arena>(campaign: &mut Campaign<A>, scenarios: &[&str]) -> Result<()> {
     // The first VM in a failure domain may leave a copy of the template there.
-    ["create", "delete"].iter().try_for_each(|operation| perform(&campaign.arena, operation))?;
+    for operation in ["create", "delete"] {
+        perform(&campaign.arena, operation)?;
+    }
     let stranger = campaign.rig().hypervisor.plant_stranger("stranger")?;
     let (mut db, files) = (None, campaign.rig().hypervisor.files()?);
     for scenario in scenarios {
@@ -150,7 +158,7 @@ fn sweep<A: Arena>(
     db: Option<&SeenVm>,
 ) -> Result<()> {
     let undisturbed =
-        |operation: &&str| perform(&campaign.arena, operation).and_then(|()| campaign.shape(db));
+        |operation: &&str| perform(&campaign.arena, operation).and_then(|_| campaign.shape(db));
     let shapes: Vec<_> = operations.iter().map(undisturbed).collect::<Result<_>>()?;
     let (lanes, vms) = (campaign.lanes(), campaign.arena.inventory()?);
     // A move makes the files anew, so there only the stamp shows that they are the same.
@@ -164,6 +172,7 @@ fn sweep<A: Arena>(
         ),
     };
     let mut queues: Vec<Vec<(Lane, usize)>> = operations.iter().map(&mut turns).collect();
+    let mut given_up = Vec::new();
     while queues.iter().any(|queue| !queue.is_empty()) {
         for ((operation, queue), expected) in operations.iter().zip(&mut queues).zip(&shapes) {
             let turn = queue.pop();
@@ -176,11 +185,15 @@ fn sweep<A: Arena>(
             });
             let (proxy, start) =
                 (turn.map(|(lane, spared)| campaign.arm(lane, spared)), std::time::Instant::now());
-            perform(&campaign.arena, operation).context(title.clone())?;
+            let has_given_up = perform(&campaign.arena, operation).context(title.clone())?;
             let has_sprung = proxy.is_some_and(Proxy::disarm);
+            if has_given_up && !(has_sprung && turn.is_some_and(|(lane, _)| lane.is_refusal())) {
+                given_up.push(title.clone());
+            }
             campaign.note(format_args!(
-                "{} {title} ({:.1?})",
+                "{} {title}{} ({:.1?})",
                 if has_sprung { "fault" } else { "plain" },
+                if has_given_up { ", asked again" } else { "" },
                 start.elapsed()
             ))?;
             queue.extend(
@@ -202,5 +215,9 @@ fn sweep<A: Arena>(
         let now = campaign.arena.inventory()?;
         ensure!(now == vms, "the VMs are {now:?}, not {vms:?}");
     }
+    ensure!(
+        given_up.is_empty(),
+        "the backend refused nothing, yet these were given up: {given_up:?}"
+    );
     Ok(())
 }

@@ -103,21 +103,19 @@ fn take_snapshot<H: Hypervisor>(rig: &Rig<H>) -> Result<bool> {
 /// A move that has failed has spent its approval, and gets another.
 fn migrate<A: Arena>(arena: &A, to: usize) -> Result<bool> {
     let kubectl = &arena.rig().kubectl;
-    kubectl.patch("vm/db", &json!({"spec": arena.only_in(to)}))?;
-    let mut approvals = 0;
+    let approved =
+        json!({"metadata": {"annotations": {APPROVAL: "true"}}, "spec": arena.only_in(to)});
+    let is_there = |vm: &Value| vm["status"]["scheduled"]["failureDomain"] == arena.domains()[to].1;
+    let has_failed = |vm: &Value| {
+        has_condition(vm, "Migrating", "MoveFailed")
+            && vm["metadata"]["annotations"][APPROVAL].is_null()
+    };
+    let mut has_given_up = false;
     loop {
-        let is_there =
-            |vm: &Value| vm["status"]["scheduled"]["failureDomain"] == arena.domains()[to].1;
-        let vm = kubectl.await_that("vm/db", |vm| {
-            let waits = ["MoveNeedsApproval", "MoveFailed"]
-                .iter()
-                .any(|reason| has_condition(vm, "Migrating", reason));
-            is_there(vm) || (waits && vm["metadata"]["annotations"][APPROVAL].is_null())
-        })?;
-        if is_there(&vm) {
-            return arena.await_arrival("db", to).map(|_| approvals > 1);
+        kubectl.patch("vm/db", &approved)?;
+        if is_there(&kubectl.await_that("vm/db", |vm| is_there(vm) || has_failed(vm))?) {
+            return arena.await_arrival("db", to).map(|_| has_given_up);
         }
-        kubectl.run(&format!("annotate vm/db --overwrite {APPROVAL}=true"))?;
-        approvals += 1;
+        has_given_up = true;
     }
 }

@@ -33,3 +33,19 @@ fn an_unanswered_change_is_tried_again_and_a_refused_one_is_explained() -> Resul
     assert_eq!(rig.hypervisor.hardware(&vm)?.memory_mib, 512);
     rig.delete_last("db")
 }
+
+#[test]
+fn a_change_that_is_accepted_and_not_made_is_explained() -> Result<()> {
+    let rig = Rig::<Proxmox<LocalStorage>>::new("idle-restart")?;
+    let vm = rig.create(&rig.vm("db", json!({"updatePolicy": {"restart": "Automatic"}})))?;
+    let before = rig.hypervisor.hardware(&vm)?;
+    rig.simulator()?.refuse_next("POST", "/config", 200, "OK");
+    rig.edit(json!({"hardwareOverride": {"memoryMiB": 384}}))?;
+    assert!(!rig.await_automatic_restart()?);
+    assert_eq!((rig.hypervisor.hardware(&vm)?, rig.seen("db")?.power), (before, "PoweredOn"));
+    rig.kubectl.await_that("events.events.k8s.io", |event| {
+        text(&event["note"])
+            == "cannot change the stopped VM: the hypervisor accepted this and did not apply it"
+    })?;
+    rig.delete_last("db")
+}

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use banlieue_lab::proxy::Loss;
+use banlieue_lab::webhook::delete_slowly;
 use serde_json::json;
 
 use super::{LocalStorage, Proxmox, SharedStorage};
 use crate::conformance::Hypervisor;
-use crate::rig::{Rig, assert_contains};
+use crate::rig::{Rig, assert_contains, merged};
 
 #[test]
 fn a_clone_that_loses_its_vmid_takes_another() -> Result<()> {
@@ -30,6 +31,24 @@ fn a_clone_that_loses_its_vmid_takes_another() -> Result<()> {
     rig.delete_last("db")?;
     assert_eq!(rival()?, before);
     Ok(())
+}
+
+#[test]
+fn a_deletion_that_overtakes_the_finalizer_leaves_nothing() -> Result<()> {
+    let rig = Rig::<Proxmox<SharedStorage>>::new("overtaken")?;
+    let class = merged(rig.class(json!({})), json!({"metadata": {"name": "overtaken-late"}}));
+    rig.kubectl.apply(&rig.vm("db", json!({"classRef": {"name": "overtaken-late"}})))?;
+    rig.await_ready("db", "ClassNotFound")?;
+
+    let clone = rig.simulator()?.hold_next_task_midway("qmclone");
+    delete_slowly(&rig.kubectl, &rig.name, "db", || {
+        rig.kubectl.apply(&class)?;
+        clone.reached()
+    })?;
+    assert!(!rig.kubectl.exists("vm/db")?, "the API server has waited for the finalizer");
+    drop(clone);
+    rig.kubectl.await_gone(&rig.machine("db"))?;
+    rig.assert_nothing_left()
 }
 
 #[test]

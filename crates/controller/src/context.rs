@@ -14,6 +14,7 @@ use std::sync::Arc;
 use crate::claims::Claims;
 use crate::cluster_api::Core;
 use crate::machines::Machines;
+use crate::overtaken::Newborns;
 use crate::placements::Placements;
 use crate::sources::Sources;
 
@@ -25,6 +26,7 @@ pub struct Context {
     pub providers: Cache<Provider>,
     pub volumes: Cache<VMVolume>,
     pub vm_waker: Waker<VirtualMachine>,
+    pub newborns: Newborns,
     pub machines: Machines,
     pub placements: Arc<Placements>,
     pub sources: Sources,

@@ -10,6 +10,7 @@ mod image;
 mod in_use;
 mod machines;
 mod metrics;
+mod overtaken;
 mod placements;
 mod pools;
 mod preview;

@@ -63,6 +63,7 @@ impl Previewer {
             },
             sources: Sources::unwatched(role),
             machines: Machines::default(),
+            newborns: Default::default(),
             watch_filter: None,
             providers,
             provider_classes,

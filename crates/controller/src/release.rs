@@ -16,8 +16,11 @@ use banlieue_runtime::objects::{has_finalizer, if_found, is_deleting};
 use banlieue_runtime::{Error, Next, Role, key};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
+use serde_json::json;
 
 use crate::context::Context;
+use crate::overtaken::Fate;
+use crate::vm::leaves;
 
 /// A change to the VirtualMachine ends the wait sooner.
 const RECHECK: Duration = Duration::from_secs(30);
@@ -39,26 +42,49 @@ pub async fn reconcile<M: Machine>(machine: Arc<M>, context: Arc<Context>) -> Re
             if has_provider || !role.is_uninstalling::<M>().await? {
                 return Ok(Next::After(RECHECK));
             }
-        } else if is_still_needed(role, &identity, &traces).await?
-            && !role.is_uninstalling::<M>().await?
-        {
-            return Ok(Next::After(RECHECK));
+        } else if !role.is_uninstalling::<M>().await? {
+            let vms = role.api::<VirtualMachine>(&identity.namespace);
+            let is_held = match if_found(vms.get(&identity.name).await)? {
+                Some(vm) => is_still_needed(role, &vm, &identity, &traces).await?,
+                None => settle_for_owner(&context, machine, &identity).await?,
+            };
+            if is_held {
+                return Ok(Next::After(RECHECK));
+            }
         }
     }
     role.set_finalizer(&role.api::<M>(&identity.namespace), machine, M::FINALIZER, false).await?;
     Ok(Next::OnChange)
 }
 
-async fn is_still_needed(role: &Role, identity: &Identity, traces: &Traces) -> Result<bool, Error> {
-    let vms = role.api::<VirtualMachine>(&identity.namespace);
-    let Some(vm) = if_found(vms.get(&identity.name).await)? else { return Ok(false) };
-    if is_deleting(&vm) {
-        return Ok(has_finalizer(&vm, finalizer::VIRTUAL_MACHINE));
+/// Gives the leave that an overtaken VirtualMachine had no time to. Says whether the machine must stay.
+async fn settle_for_owner<M: Machine>(
+    context: &Context,
+    machine: &M,
+    identity: &Identity,
+) -> Result<bool, Error> {
+    let fate = context.newborns.fate_of_owner(machine);
+    if let Some(Fate::Overtaken { retains }) = fate {
+        let [leave, _] = leaves(retains);
+        let kind = context.machines.kind(M::BACKEND)?;
+        kind.annotate(machine.meta(), json!({leave: identity.id})).await?;
+    }
+    Ok(fate.is_some())
+}
+
+async fn is_still_needed(
+    role: &Role,
+    vm: &VirtualMachine,
+    identity: &Identity,
+    traces: &Traces,
+) -> Result<bool, Error> {
+    if is_deleting(vm) {
+        return Ok(has_finalizer(vm, finalizer::VIRTUAL_MACHINE));
     }
     // The machine's successor is made from what the VirtualMachine remembers.
-    let remembered = Traces::of_vm(&vm);
+    let remembered = Traces::of_vm(vm);
     let forgets_id = traces.provider_id.is_some() && remembered.provider_id != traces.provider_id;
-    if Identity::of(&vm).as_ref() != Some(identity)
+    if Identity::of(vm).as_ref() != Some(identity)
         || remembered.intent != traces.intent
         || forgets_id
     {

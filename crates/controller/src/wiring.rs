@@ -23,6 +23,7 @@ use crate::cluster_api::{self, Core};
 use crate::concerns::{self, Concerned};
 use crate::context::Context;
 use crate::machines::{Kind, Machines};
+use crate::overtaken::Newborns;
 use crate::placements::Placements;
 use crate::sources::Sources;
 use crate::{drain, image, in_use, metrics, pools, release, unattended, vm};
@@ -46,6 +47,7 @@ pub struct Controller {
     placements: Arc<Placements>,
     vm_queue: Queue<VirtualMachine>,
     provider_holds: Queue<Provider>,
+    newborns: Newborns,
     machines: Machines,
     loops: Vec<Loop>,
 }
@@ -54,7 +56,10 @@ impl Controller {
     /// With a `watch_filter`, only VMs and Cluster API's objects that are labelled with it are reconciled.
     pub fn new(mut role: Role, watch_filter: Option<String>) -> Self {
         role.events = role.events.deferred();
-        let (vms, providers) = (Watch::new(role.served()), Watch::new(role.served()));
+        let (mut vms, providers) = (Watch::new(role.served()), Watch::new(role.served()));
+        // It listens first, since the release of a machine asks it.
+        let newborns = Newborns::default();
+        vms.on_change(newborns.listener());
         let provider_classes = Watch::new(role.cluster_api());
         let vm_queue = Queue::new(&role, "virtualmachine", VM_CONCURRENCY);
         let placements = Placements::new(
@@ -75,6 +80,7 @@ impl Controller {
             watch_filter,
             placements: Arc::new(placements),
             provider_holds: Queue::new(&role, "provider-in-use", OTHER_CONCURRENCY),
+            newborns,
             machines: Machines::default(),
             loops: Vec::new(),
             role,
@@ -144,6 +150,7 @@ impl Controller {
             placements,
             vm_queue,
             provider_holds,
+            newborns,
             machines,
             mut loops,
         } = self;
@@ -198,6 +205,7 @@ impl Controller {
         let sources = Sources::start(&role, vm_queue.waker());
         vms.on_change(sources.listener());
         let context = Arc::new(Context {
+            newborns,
             provider_classes: provider_classes.start(&role),
             claims: Claims::new(&role, claims.start(&role)),
             core: Core { clusters: clusters.start(&role), machines: core_machines.start(&role) },

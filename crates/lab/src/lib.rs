@@ -15,6 +15,7 @@ pub mod pve;
 pub mod replica;
 pub mod roles;
 pub mod vcsim;
+pub mod webhook;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;

@@ -34,6 +34,8 @@ pub struct Change<'a, K> {
     pub object: &'a K,
     pub old: Option<&'a K>,
     pub new: Option<&'a K>,
+    /// Found by listing again, so `old` may be far out of date.
+    pub is_from_list: bool,
 }
 
 impl<K: Object> Change<'_, K> {
@@ -149,26 +151,27 @@ impl<K: Object> Watch<K> {
             _ => Vec::new(),
         };
         self.writer.apply_watcher_event(&event);
+        let is_from_list = matches!(event, Event::InitDone);
+        let tell = |object: &K, old: Option<&K>, new: Option<&K>| {
+            let change = Change { object, old, new, is_from_list };
+            self.listeners.iter().for_each(|listener| listener(&change));
+        };
         match &event {
-            Event::Apply(object) => self.tell(object, known.first().map(Arc::as_ref), Some(object)),
-            Event::Delete(object) => self.tell(object, Some(object), None),
+            Event::Apply(object) => tell(object, known.first().map(Arc::as_ref), Some(object)),
+            Event::Delete(object) => tell(object, Some(object), None),
             Event::InitDone => {
                 let mut known: HashMap<_, _> =
                     known.iter().map(|old| (ObjectRef::from_obj(&**old), &**old)).collect();
                 for new in store.state() {
                     let old = known.remove(&ObjectRef::from_obj(&*new));
                     if old.is_none_or(|old| old.resource_version() != new.resource_version()) {
-                        self.tell(&new, old, Some(&new));
+                        tell(&new, old, Some(&new));
                     }
                 }
-                known.into_values().for_each(|old| self.tell(old, Some(old), None));
+                known.into_values().for_each(|old| tell(old, Some(old), None));
             }
             Event::Init | Event::InitApply(_) => {}
         }
-    }
-
-    fn tell(&self, object: &K, old: Option<&K>, new: Option<&K>) {
-        self.listeners.iter().for_each(|listener| listener(&Change { object, old, new }));
     }
 }
 

@@ -30,7 +30,7 @@ impl Pass<'_> {
             self.await_destruction().await?;
             // An orphaned machine may be taken back, addresses and all.
             if self.findings.machine.is_none() {
-                self.release_addresses(self.retains() && !Traces::of_vm(&self.vm).is_empty())
+                self.release_addresses(retains(&self.vm) && !Traces::of_vm(&self.vm).is_empty())
                     .await?;
             }
         }
@@ -73,7 +73,7 @@ impl Pass<'_> {
             return Err(Problem::new(Reason::Deleting, "waiting for the VM's move to end").into());
         }
 
-        let retains = self.retains();
+        let retains = retains(&self.vm);
         if machine.annotation(annotation::NEVER_RAN).is_some() {
             let kind = self.context.machines.kind(machine.backend)?;
             kind.annotate(&machine.meta, json!({annotation::NEVER_RAN: null})).await?;
@@ -86,12 +86,6 @@ impl Pass<'_> {
         let act = if retains { "take its mark off" } else { "destroy" };
         let message = format!("waiting for Provider {} to {act} the VM", pin.placement.provider);
         Err(Problem::new(Reason::Deleting, message).into())
-    }
-
-    fn retains(&self) -> bool {
-        let spec = &self.vm.spec;
-        spec.deletion_protection
-            || DeletionPolicy::retains(spec.deletion_policy, spec.adopt.is_some())
     }
 
     /// Deletes a machine, with leave to destroy its VM or to give it up.
@@ -128,13 +122,17 @@ impl Pass<'_> {
         let mut meta = build::metadata(&self.vm, pin, traces, kind.finalizer(), None);
         meta.annotations
             .get_or_insert_default()
-            .insert(leaves(self.retains())[0].into(), pin.identity.id.clone());
+            .insert(leaves(retains(&self.vm))[0].into(), pin.identity.id.clone());
         kind.write(meta, &blueprint).await
     }
 }
 
+pub fn retains(VirtualMachine { spec, .. }: &VirtualMachine) -> bool {
+    spec.deletion_protection || DeletionPolicy::retains(spec.deletion_policy, spec.adopt.is_some())
+}
+
 /// The annotation that gives a machine its leave, and the one that must not be beside it.
-fn leaves(retains: bool) -> [&'static str; 2] {
+pub fn leaves(retains: bool) -> [&'static str; 2] {
     if retains {
         [annotation::RETAIN, annotation::DESTROY]
     } else {

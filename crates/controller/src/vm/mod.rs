@@ -31,6 +31,7 @@ use banlieue_runtime::{Error, Next};
 use kube::ResourceExt;
 use serde_json::json;
 
+pub use self::delete::{leaves, retains};
 use self::status::Findings;
 use crate::context::Context;
 use crate::machines::{MachineView, PAUSED_BY_VM};

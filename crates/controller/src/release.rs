@@ -63,13 +63,16 @@ async fn settle_for_owner<M: Machine>(
     machine: &M,
     identity: &Identity,
 ) -> Result<bool, Error> {
-    let fate = context.newborns.fate_of_owner(machine);
-    if let Some(Fate::Overtaken { retains }) = fate {
+    let Some(fate) = context.newborns.fate_of_owner(machine) else { return Ok(false) };
+    if context.role.is_uninstalling::<VirtualMachine>().await? {
+        return Ok(false);
+    }
+    if let Fate::Overtaken { retains } = fate {
         let [leave, _] = leaves(retains);
         let kind = context.machines.kind(M::BACKEND)?;
         kind.annotate(machine.meta(), json!({leave: identity.id})).await?;
     }
-    Ok(fate.is_some())
+    Ok(true)
 }
 
 async fn is_still_needed(

@@ -1,7 +1,7 @@
 //! Notices a VirtualMachine whose deletion overtook our finalizer.
 //!
 //! The API server decides whether to wait for finalizers when it first reads the object. One that is
-//! added after that goes with the object (kubernetes/kubernetes#77988), while its machine is being made.
+//! added after that goes with the object, while its machine is being made.
 
 use std::collections::HashMap;
 use std::sync::Arc;

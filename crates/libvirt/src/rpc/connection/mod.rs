@@ -176,11 +176,15 @@ impl<'a> Exchange<'a> {
     }
 
     async fn reply(&mut self) -> Result<Vec<u8>, BackendError> {
+        Ok(self.frame().await?.payload)
+    }
+
+    async fn frame(&mut self) -> Result<Frame, BackendError> {
         match self.replies.recv().await {
             Some(frame) if frame.status == status::ERROR => {
                 Err(super::error::from_payload(&frame.payload))
             }
-            Some(frame) => Ok(frame.payload),
+            Some(frame) => Ok(frame),
             None => {
                 let cause =
                     self.connection.waiting.lock().as_ref().err().cloned().unwrap_or_default();

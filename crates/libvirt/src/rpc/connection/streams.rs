@@ -68,11 +68,15 @@ impl Connection {
         let (mut exchange, mut content) = (Exchange::begin(self, procedure)?, Vec::new());
         let talk = async {
             exchange.send(kind::CALL, status::OK, arguments).await;
-            exchange.reply().await?;
-            while let Some(chunk) = Some(exchange.reply().await?)
-                .filter(|chunk| !chunk.is_empty() && content.len() as u64 <= length)
-            {
-                content.extend(chunk);
+            // libvirtd starts the stream before it replies, so any of it may overtake the reply.
+            let (mut is_answered, mut has_ended) = (false, false);
+            while !(is_answered && has_ended) && content.len() as u64 <= length {
+                let frame = exchange.frame().await?;
+                match frame.kind {
+                    kind::STREAM if frame.payload.is_empty() => has_ended = true,
+                    kind::STREAM => content.extend(frame.payload),
+                    _ => is_answered = true,
+                }
             }
             exchange.send(kind::STREAM, status::OK, Vec::new()).await;
             exchange.reply().await
@@ -83,7 +87,53 @@ impl Connection {
         if content.len() as u64 == length {
             Ok(content)
         } else {
-            Err(unknown("libvirt's stream has the wrong length".into()))
+            Err(unknown(format!("libvirt sent {} bytes of a file of {length}", content.len())))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+    use crate::rpc::frame::{Frame, REMOTE_PROGRAM};
+
+    async fn download(length: u64, frames: &[(u32, &str)]) -> Result<Vec<u8>, BackendError> {
+        let (ours, mut peer) = tokio::io::duplex(1 << 16);
+        let connection = Connection::start(ours, drop);
+        let serve = async {
+            let Frame { procedure, serial, .. } = Frame::read(&mut peer).await.unwrap();
+            for &(kind, text) in frames {
+                let status = if kind == kind::STREAM { status::CONTINUE } else { status::OK };
+                let (program, payload) = (REMOTE_PROGRAM, text.into());
+                let frame = Frame { program, procedure, kind, serial, status, payload };
+                peer.write_all(&frame.to_bytes()).await.unwrap();
+            }
+            let end = Frame::read(&mut peer).await.unwrap();
+            peer.write_all(&end.to_bytes()).await.unwrap();
+        };
+        tokio::join!(connection.receive_stream(Duration::from_secs(3), 1, vec![], length), serve).0
+    }
+
+    const REPLY: (u32, &str) = (1, "");
+    const STREAM: [(u32, &str); 3] =
+        [(kind::STREAM, "se"), (kind::STREAM, "ed"), (kind::STREAM, "")];
+
+    #[tokio::test(start_paused = true)]
+    async fn a_download_is_whole_wherever_the_reply_falls() {
+        for place in 0..=STREAM.len() {
+            let mut frames = STREAM.to_vec();
+            frames.insert(place, REPLY);
+            assert_eq!(download(4, &frames).await, Ok(b"seed".to_vec()), "{frames:?}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_download_of_another_length_is_refused() {
+        for length in [3, 5] {
+            let error = download(length, &[&[REPLY], &STREAM[..]].concat()).await.unwrap_err();
+            assert_eq!(error.message, format!("libvirt sent 4 bytes of a file of {length}"));
         }
     }
 }

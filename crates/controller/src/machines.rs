@@ -68,7 +68,7 @@ impl MachineView {
         self.meta.annotations.as_ref()?.get(key)
     }
 
-    fn of<M: Machine>(machine: &M) -> Self {
+    pub fn of<M: Machine>(machine: &M) -> Self {
         Self {
             backend: M::BACKEND,
             meta: machine.meta().clone(),

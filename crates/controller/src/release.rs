@@ -16,11 +16,11 @@ use banlieue_runtime::objects::{has_finalizer, if_found, is_deleting};
 use banlieue_runtime::{Error, Next, Role, key};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
-use serde_json::json;
 
 use crate::context::Context;
+use crate::machines::MachineView;
 use crate::overtaken::Fate;
-use crate::vm::leaves;
+use crate::vm::give_leave;
 
 /// A change to the VirtualMachine ends the wait sooner.
 const RECHECK: Duration = Duration::from_secs(30);
@@ -68,9 +68,8 @@ async fn settle_for_owner<M: Machine>(
         return Ok(false);
     }
     if let Fate::Overtaken { retains } = fate {
-        let [leave, _] = leaves(retains);
         let kind = context.machines.kind(M::BACKEND)?;
-        kind.annotate(machine.meta(), json!({leave: identity.id})).await?;
+        give_leave(kind, &MachineView::of(machine), &identity.id, retains).await?;
     }
     Ok(true)
 }

@@ -11,7 +11,7 @@ use kube::{Resource, ResourceExt};
 use serde_json::json;
 
 use super::{Pass, Stop, build, foreign_machine, is_paused};
-use crate::machines::MachineView;
+use crate::machines::{MachineKind, MachineView};
 
 impl Pass<'_> {
     /// Returns `Ok` once the VirtualMachine is no longer held.
@@ -96,14 +96,7 @@ impl Pass<'_> {
         retains: bool,
     ) -> Result<(), Error> {
         let kind = self.context.machines.kind(machine.backend)?;
-        let (id, [leave, other]) = (&pin.identity.id, leaves(retains));
-        if machine.annotation(leave) != Some(id) || machine.is_paused_by_vm() {
-            let mut annotations = json!({annotation::MACHINE_ID: id, leave: id, other: null});
-            if machine.is_paused_by_vm() {
-                annotations[annotation::CLUSTER_API_PAUSED] = json!(null);
-            }
-            kind.annotate(&machine.meta, annotations).await?;
-        }
+        give_leave(kind, machine, &pin.identity.id, retains).await?;
         if !machine.deleting {
             kind.delete(&machine.meta).await?;
         }
@@ -131,8 +124,25 @@ pub fn retains(VirtualMachine { spec, .. }: &VirtualMachine) -> bool {
     spec.deletion_protection || DeletionPolicy::retains(spec.deletion_policy, spec.adopt.is_some())
 }
 
+/// Lets a machine destroy its VM or give it up, and lifts a pause that would keep it from that.
+pub async fn give_leave(
+    kind: &dyn MachineKind,
+    machine: &MachineView,
+    id: &str,
+    retains: bool,
+) -> Result<(), Error> {
+    let [leave, other] = leaves(retains);
+    let mut annotations = json!({annotation::MACHINE_ID: id, leave: id, other: null});
+    if machine.is_paused_by_vm() {
+        annotations[annotation::CLUSTER_API_PAUSED] = json!(null);
+    } else if machine.annotation(leave).is_some_and(|given| given == id) {
+        return Ok(());
+    }
+    kind.annotate(&machine.meta, annotations).await
+}
+
 /// The annotation that gives a machine its leave, and the one that must not be beside it.
-pub fn leaves(retains: bool) -> [&'static str; 2] {
+fn leaves(retains: bool) -> [&'static str; 2] {
     if retains {
         [annotation::RETAIN, annotation::DESTROY]
     } else {

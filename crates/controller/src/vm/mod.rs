@@ -31,7 +31,7 @@ use banlieue_runtime::{Error, Next};
 use kube::ResourceExt;
 use serde_json::json;
 
-pub use self::delete::{leaves, retains};
+pub use self::delete::{give_leave, retains};
 use self::status::Findings;
 use crate::context::Context;
 use crate::machines::{MachineView, PAUSED_BY_VM};

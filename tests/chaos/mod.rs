@@ -22,9 +22,6 @@ use crate::rig::{Rig, new_installation};
 
 /// A backend joins by implementing this and calling `chaos_suite!`.
 pub trait Arena: TwoDomains<Hypervisor: Importer> {
-    /// Whether a connection that breaks, to either end, calls a move off.
-    const MOVES_NEED_CONNECTIONS: bool = false;
-
     /// Gives each Provider's name, and the proxy before its backend.
     fn stop_providers(&mut self) -> Vec<(&'static str, Proxy)>;
 

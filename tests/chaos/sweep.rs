@@ -41,6 +41,12 @@ struct Lane {
     mishap: Mishap,
 }
 
+impl Lane {
+    fn is_refusal(&self) -> bool {
+        self.is_to_backend && self.mishap == Mishap::Failure
+    }
+}
+
 impl fmt::Display for Lane {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let server = if self.is_to_backend { "backend" } else { "Kubernetes" };
@@ -84,21 +90,6 @@ impl<A: Arena> Campaign<A> {
             }
         }
         lanes
-    }
-
-    fn may_give_up(&self, operation: &str, lane: Lane) -> bool {
-        let target = match operation {
-            "move" => Some(1),
-            "move back" => Some(0),
-            _ => None,
-        };
-        // The source's provider calls the target too, and only loses its line when that one crashes.
-        let breaks_move = target.is_some_and(|target| {
-            lane.mishap == Mishap::LostReply
-                || self.victims[lane.victim].name == self.arena.domains()[target].0
-        });
-        lane.is_to_backend
-            && (lane.mishap == Mishap::Failure || (A::MOVES_NEED_CONNECTIONS && breaks_move))
     }
 
     fn arm(&self, lane: Lane, spared: usize) -> &Proxy {
@@ -196,10 +187,7 @@ fn sweep<A: Arena>(
                 (turn.map(|(lane, spared)| campaign.arm(lane, spared)), std::time::Instant::now());
             let has_given_up = perform(&campaign.arena, operation).context(title.clone())?;
             let has_sprung = proxy.is_some_and(Proxy::disarm);
-            if has_given_up
-                && !(has_sprung
-                    && turn.is_some_and(|(lane, _)| campaign.may_give_up(operation, lane)))
-            {
+            if has_given_up && !(has_sprung && turn.is_some_and(|(lane, _)| lane.is_refusal())) {
                 given_up.push(title.clone());
             }
             campaign.note(format_args!(

@@ -21,8 +21,6 @@ impl Hosts {
 }
 
 impl Arena for Hosts {
-    const MOVES_NEED_CONNECTIONS: bool = true;
-
     fn stop_providers(&mut self) -> Vec<(&'static str, Proxy)> {
         (self.rig.provider_process, self.second_process) = (None, None);
         vec![("host", self.host(0).proxy().clone()), ("second", self.host(1).proxy().clone())]

@@ -4,15 +4,16 @@
 //! becomes persistent only once the copy is whole. So the two hosts alone tell how far a move is.
 
 mod arrival;
+mod attempts;
 mod outset;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use banlieue_api::common::PowerState;
 use banlieue_provider::{BackendError, Destination, ErrorKind, Journey, Progress, Subject};
-use parking_lot::Mutex;
 
+use self::attempts::Attempt;
+pub use self::attempts::Attempts;
 use crate::backend::Libvirt;
 use crate::domain::{Departure, DomainMark, Drive, Verdict, moved_prefix};
 use crate::observe::state;
@@ -20,10 +21,6 @@ use crate::own::Own;
 use crate::rpc::{Domain, Job};
 use crate::session::Session;
 use crate::{destroy, volume};
-
-/// The moves that this process has begun, by id: `None` while the call runs, and then why it failed.
-#[derive(Clone, Default)]
-pub struct Attempts(Arc<Mutex<HashMap<String, Option<String>>>>);
 
 struct Target<'a> {
     session: Arc<Session>,
@@ -70,7 +67,7 @@ pub async fn advance(
         None => under_way.begin().await?,
     };
     if !matches!(progress, Progress::UnderWay { .. }) {
-        backend.attempts.0.lock().remove(&journey.target.id);
+        backend.attempts.forget(&journey.target.id);
     }
     Ok(progress)
 }
@@ -113,7 +110,12 @@ impl Move<'_> {
     async fn begin(&mut self) -> Result<Progress, BackendError> {
         let checked = async { outset::check(self, &Target::reach(self.journey).await?).await };
         if let Err(error) = checked.await {
-            return Ok(Progress::Abandoned(error.message));
+            let (attempts, id) = (&self.backend.attempts, &self.journey.target.id);
+            attempts.end(id, error);
+            return Ok(match attempts.of(id) {
+                Attempt::Failed(cause) => Progress::Abandoned(cause),
+                _ => Progress::under_way(describe(None)),
+            });
         }
         let is_off = !self.own.domain.is_active()
             && !self.source.rpc.has_managed_save(&self.own.domain).await?;
@@ -129,13 +131,13 @@ impl Move<'_> {
 
     async fn resume(&mut self, departure: &Departure) -> Result<Progress, BackendError> {
         let (source, is_cancelled) = (self.source.clone(), self.journey.target.cancelled);
-        let attempt = self.backend.attempts.0.lock().get(&departure.id).cloned();
+        let attempt = self.backend.attempts.of(&departure.id);
         let job = if self.own.domain.is_active() {
             source.rpc.job(&self.own.domain).await?
         } else {
             None
         };
-        if job.is_some() || attempt == Some(None) {
+        if job.is_some() || attempt == Attempt::Running {
             if is_cancelled {
                 // It may just have ended.
                 let _ = source.rpc.abort_job(&self.own.domain).await;
@@ -171,10 +173,10 @@ impl Move<'_> {
         for prefix in copies.iter().chain([&moved_prefix(self.subject.identity, &departure.id)]) {
             destroy::volumes_named(&target.session, target.subject, prefix).await?;
         }
-        let cause = match attempt.flatten() {
+        let cause = match attempt {
             _ if is_cancelled => "it was called off".into(),
-            Some(failure) => failure,
-            None => return Ok(self.launch(&target, departure).await),
+            Attempt::Failed(cause) => cause,
+            _ => return Ok(self.launch(&target, departure).await),
         };
         self.stay(departure, at_source.0).await?;
         Ok(Progress::Abandoned(cause))
@@ -210,18 +212,16 @@ impl Move<'_> {
         };
         match prepared.await {
             Ok((migration, rpc)) => {
-                attempts.0.lock().insert(id.clone(), None);
+                attempts.start(&id);
                 let domain = self.own.domain.clone();
                 tokio::spawn(async move {
-                    let failure =
-                        rpc.migrate(&domain, &migration).await.err().map(|error| error.message);
+                    // An arrival shows on the target, so this is read only if there was none.
+                    let absent = BackendError::new(ErrorKind::Invalid, "the domain did not arrive");
                     attempts
-                        .0
-                        .lock()
-                        .insert(id, failure.or(Some("the domain did not arrive".into())));
+                        .end(&id, rpc.migrate(&domain, &migration).await.err().unwrap_or(absent));
                 });
             }
-            Err(error) => drop(attempts.0.lock().insert(id, Some(error.message))),
+            Err(error) => attempts.end(&id, error),
         }
         Progress::under_way(describe(None))
     }

@@ -1,0 +1,76 @@
+//! What only this process knows of a move: whether its call runs, and how it failed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use banlieue_provider::{BackendError, ErrorKind};
+use parking_lot::Mutex;
+
+/// A move holds up all else that is done to its VM, so it does not wait for a host that stays away.
+const MOST_LOST_CONNECTIONS: u32 = 3;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Attempt {
+    #[default]
+    Due,
+    Running,
+    Failed(String),
+}
+
+#[derive(Default)]
+struct Record {
+    attempt: Attempt,
+    lost_connections: u32,
+}
+
+/// By the move's id.
+#[derive(Clone, Default)]
+pub struct Attempts(Arc<Mutex<HashMap<String, Record>>>);
+
+impl Attempts {
+    pub fn of(&self, id: &str) -> Attempt {
+        self.0.lock().get(id).map(|record| record.attempt.clone()).unwrap_or_default()
+    }
+
+    pub fn start(&self, id: &str) {
+        self.0.lock().entry(id.into()).or_default().attempt = Attempt::Running;
+    }
+
+    /// Another attempt is due if this one only lost its connection.
+    pub fn end(&self, id: &str, error: BackendError) {
+        let mut records = self.0.lock();
+        let record = records.entry(id.into()).or_default();
+        let is_lost = matches!(error.kind, ErrorKind::Unreachable | ErrorKind::OutcomeUnknown);
+        record.lost_connections += u32::from(is_lost);
+        record.attempt = if is_lost && record.lost_connections < MOST_LOST_CONNECTIONS {
+            tracing::warn!(%error, "will try the move again");
+            Attempt::Due
+        } else {
+            Attempt::Failed(error.message)
+        };
+    }
+
+    pub fn forget(&self, id: &str) {
+        self.0.lock().remove(id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_ends_a_move_at_once_and_a_lost_connection_the_third_time() {
+        let attempts = Attempts::default();
+        let after = |id, kind| {
+            attempts.start(id);
+            attempts.end(id, BackendError::new(kind, "cause"));
+            attempts.of(id)
+        };
+        let failed = Attempt::Failed("cause".into());
+        assert_eq!(after("lost", ErrorKind::OutcomeUnknown), Attempt::Due);
+        assert_eq!(after("refused", ErrorKind::Invalid), failed);
+        assert_eq!(after("lost", ErrorKind::Unreachable), Attempt::Due);
+        assert_eq!(after("lost", ErrorKind::Unreachable), failed);
+    }
+}

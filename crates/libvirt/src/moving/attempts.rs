@@ -2,12 +2,15 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use banlieue_provider::{BackendError, ErrorKind};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 /// A move holds up all else that is done to its VM, so it does not wait for a host that stays away.
-const MOST_LOST_CONNECTIONS: u32 = 3;
+/// This is a time and not a count, since `Sessions` repeats one failure to all who ask soon after.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Attempt {
@@ -20,7 +23,7 @@ pub enum Attempt {
 #[derive(Default)]
 struct Record {
     attempt: Attempt,
-    lost_connections: u32,
+    first_failure: Option<Instant>,
 }
 
 /// By the move's id.
@@ -41,8 +44,8 @@ impl Attempts {
         let mut records = self.0.lock();
         let record = records.entry(id.into()).or_default();
         let is_lost = matches!(error.kind, ErrorKind::Unreachable | ErrorKind::OutcomeUnknown);
-        record.lost_connections += u32::from(is_lost);
-        record.attempt = if is_lost && record.lost_connections < MOST_LOST_CONNECTIONS {
+        let since = record.first_failure.get_or_insert_with(Instant::now);
+        record.attempt = if is_lost && since.elapsed() < PATIENCE {
             tracing::warn!(%error, "will try the move again");
             Attempt::Due
         } else {
@@ -59,8 +62,8 @@ impl Attempts {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_refusal_ends_a_move_at_once_and_a_lost_connection_the_third_time() {
+    #[tokio::test(start_paused = true)]
+    async fn a_refusal_ends_a_move_at_once_and_lost_connections_after_a_while() {
         let attempts = Attempts::default();
         let after = |id, kind| {
             attempts.start(id);
@@ -70,7 +73,10 @@ mod tests {
         let failed = Attempt::Failed("cause".into());
         assert_eq!(after("lost", ErrorKind::OutcomeUnknown), Attempt::Due);
         assert_eq!(after("refused", ErrorKind::Invalid), failed);
-        assert_eq!(after("lost", ErrorKind::Unreachable), Attempt::Due);
+        for _ in 0..10 {
+            assert_eq!(after("lost", ErrorKind::Unreachable), Attempt::Due);
+            tokio::time::advance(PATIENCE / 10).await;
+        }
         assert_eq!(after("lost", ErrorKind::Unreachable), failed);
     }
 }

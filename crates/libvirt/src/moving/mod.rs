@@ -132,11 +132,7 @@ impl Move<'_> {
     async fn resume(&mut self, departure: &Departure) -> Result<Progress, BackendError> {
         let (source, is_cancelled) = (self.source.clone(), self.journey.target.cancelled);
         let attempt = self.backend.attempts.of(&departure.id);
-        let job = if self.own.domain.is_active() {
-            source.rpc.job(&self.own.domain).await?
-        } else {
-            None
-        };
+        let job = self.job().await?;
         if job.is_some() || attempt == Attempt::Running {
             if is_cancelled {
                 // It may just have ended.
@@ -180,6 +176,18 @@ impl Move<'_> {
         };
         self.stay(departure, at_source.0).await?;
         Ok(Progress::Abandoned(cause))
+    }
+
+    async fn job(&self) -> Result<Option<Job>, BackendError> {
+        let (rpc, domain) = (&self.source.rpc, &self.own.domain);
+        if !domain.is_active() {
+            return Ok(None);
+        }
+        match rpc.job(domain).await {
+            // The move may end while the question waits its turn.
+            Err(_) if rpc.domain_state(domain).await?.0 == state::SHUT_OFF => Ok(None),
+            job => job,
+        }
     }
 
     /// Leaves the domain as it was before the move.

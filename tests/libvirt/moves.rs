@@ -241,6 +241,26 @@ fn a_cut_link_or_a_killed_provider_leaves_exactly_one_copy() -> Result<()> {
 }
 
 #[test]
+fn a_move_to_a_host_that_stays_away_is_called_off() -> Result<()> {
+    let mut hosts = Hosts::prepare("away")?;
+    let spec = json!({"migrationPolicy": "manual", "desiredPowerState": "PoweredOff"});
+    hosts.rig.create(&hosts.rig.vm("db", merged(hosts.only_in(0), spec)))?;
+    // With no provider to report the outage, the host is still chosen.
+    hosts.second_process = None;
+    hosts.host(1).host.stop_libvirtd()?;
+
+    let approval = json!({"annotations": {"banlieue.io/migrate": "true"}});
+    hosts.rig.kubectl.patch("vm/db", &json!({"metadata": approval, "spec": hosts.only_in(1)}))?;
+    assert_contains(
+        hosts.rig.kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?,
+        "cannot reach the target host",
+    );
+    hosts.host(1).host.start_libvirtd()?;
+    assert_eq!(hosts.census()?, [vec!["PoweredOff"], vec![]]);
+    hosts.rig.kubectl.delete("vm/db")
+}
+
+#[test]
 fn a_stopped_vm_takes_its_efi_variables_and_autostart_along() -> Result<()> {
     let hosts = Hosts::prepare("efi")?;
     let (rig, domain) = (&hosts.rig, hosts.guest(0).domain);

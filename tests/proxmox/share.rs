@@ -61,11 +61,21 @@ impl Share {
             let mut guest =
                 Guest { vmid: number(&row["vmid"]), node: text(&row["node"]), config: Value::Null };
             if self.vmids.contains(&guest.vmid) && !self.earlier_vms.contains(&guest.vmid) {
-                guest.config = self.api.get(&format!("{}/config", guest.path()))?;
+                let Some(config) = self.read(&guest, "config")? else { return self.guests() };
+                guest.config = config;
                 guests.push(guest);
             }
         }
         Ok(guests)
+    }
+
+    /// Gives `None` if the VM has left its node since it was listed, as a clone does once it is made.
+    fn read(&self, guest: &Guest, part: &str) -> Result<Option<Value>> {
+        let is_it = |row: &Value| number(&row["vmid"]) == guest.vmid && row["node"] == guest.node;
+        match self.api.get(&format!("{}/{part}", guest.path())) {
+            Err(_) if !self.api.list("/cluster/resources")?.iter().any(is_it) => Ok(None),
+            value => value.map(Some),
+        }
     }
 
     /// A stub with no name yet counts too, or one that was left behind would go unseen.
@@ -85,15 +95,13 @@ impl Share {
     pub fn vms(&self) -> Result<Vec<SeenVm>> {
         let mut vms = Vec::new();
         for guest in self.guests()?.iter().filter(|guest| self.is_own(guest)) {
-            let power =
-                match self.api.get(&format!("{}/status/current", guest.path()))?["qmpstatus"]
-                    .as_str()
-                {
-                    Some("running") => "PoweredOn",
-                    Some("paused") => "Suspended",
-                    Some("stopped") => "PoweredOff",
-                    _ => "other",
-                };
+            let Some(status) = self.read(guest, "status/current")? else { return self.vms() };
+            let power = match status["qmpstatus"].as_str() {
+                Some("running") => "PoweredOn",
+                Some("paused") => "Suspended",
+                Some("stopped") => "PoweredOff",
+                _ => "other",
+            };
             vms.push(SeenVm {
                 name: text(&guest.config["name"]),
                 id: guest.vmid.to_string(),

@@ -16,6 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub enum Attempt {
     #[default]
     Due,
+    /// Due again, since the last one lost its connection.
+    Lost(String),
     Running,
     Failed(String),
 }
@@ -39,7 +41,6 @@ impl Attempts {
         self.0.lock().entry(id.into()).or_default().attempt = Attempt::Running;
     }
 
-    /// Another attempt is due if this one only lost its connection.
     pub fn end(&self, id: &str, error: BackendError) {
         let mut records = self.0.lock();
         let record = records.entry(id.into()).or_default();
@@ -47,7 +48,7 @@ impl Attempts {
         let since = record.first_failure.get_or_insert_with(Instant::now);
         record.attempt = if is_lost && since.elapsed() < PATIENCE {
             tracing::warn!(%error, "will try the move again");
-            Attempt::Due
+            Attempt::Lost(error.message)
         } else {
             Attempt::Failed(error.message)
         };
@@ -70,11 +71,11 @@ mod tests {
             attempts.end(id, BackendError::new(kind, "cause"));
             attempts.of(id)
         };
-        let failed = Attempt::Failed("cause".into());
-        assert_eq!(after("lost", ErrorKind::OutcomeUnknown), Attempt::Due);
+        let (lost, failed) = (Attempt::Lost("cause".into()), Attempt::Failed("cause".into()));
+        assert_eq!(after("lost", ErrorKind::OutcomeUnknown), lost);
         assert_eq!(after("refused", ErrorKind::Invalid), failed);
         for _ in 0..10 {
-            assert_eq!(after("lost", ErrorKind::Unreachable), Attempt::Due);
+            assert_eq!(after("lost", ErrorKind::Unreachable), lost);
             tokio::time::advance(PATIENCE / 10).await;
         }
         assert_eq!(after("lost", ErrorKind::Unreachable), failed);

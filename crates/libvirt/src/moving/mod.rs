@@ -114,7 +114,7 @@ impl Move<'_> {
             attempts.end(id, error);
             return Ok(match attempts.of(id) {
                 Attempt::Failed(cause) => Progress::Abandoned(cause),
-                _ => Progress::under_way(describe(None)),
+                attempt => Progress::under_way(describe(&attempt, None)),
             });
         }
         let is_off = !self.own.domain.is_active()
@@ -138,7 +138,7 @@ impl Move<'_> {
                 // It may just have ended.
                 let _ = source.rpc.abort_job(&self.own.domain).await;
             }
-            return Ok(Progress::under_way(describe(job)));
+            return Ok(Progress::under_way(describe(&attempt, job)));
         }
 
         // With no job left, the source stays as it is now, and so does the outcome.
@@ -231,7 +231,7 @@ impl Move<'_> {
             }
             Err(error) => attempts.end(&id, error),
         }
-        Progress::under_way(describe(None))
+        Progress::under_way(describe(&self.backend.attempts.of(&departure.id), None))
     }
 
     async fn set_departure(&mut self, departure: Option<Departure>) -> Result<(), BackendError> {
@@ -246,9 +246,11 @@ fn unclear(message: &str) -> BackendError {
 }
 
 /// In steps of a tenth, since each new text is a write.
-fn describe(job: Option<Job>) -> String {
-    match job.and_then(|job| job.done_bytes.saturating_mul(10).checked_div(job.total_bytes)) {
-        Some(tenths) => format!("{}% is copied", tenths.min(9) * 10),
-        None => "the copy is beginning".into(),
+fn describe(attempt: &Attempt, job: Option<Job>) -> String {
+    let tenths = job.and_then(|job| job.done_bytes.saturating_mul(10).checked_div(job.total_bytes));
+    match (tenths, attempt) {
+        (Some(tenths), _) => format!("{}% is copied", tenths.min(9) * 10),
+        (None, Attempt::Lost(cause)) => format!("the copy will begin again: {cause}"),
+        (None, _) => "the copy is beginning".into(),
     }
 }

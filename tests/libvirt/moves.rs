@@ -8,6 +8,7 @@ use anyhow::Result;
 use banlieue_lab::guest::Guest;
 use banlieue_lab::kubectl::{condition, has_condition, text};
 use banlieue_lab::process::Daemon;
+use banlieue_lab::proxy::{Call, Effect, Loss, Trap};
 use banlieue_lab::roles::Installation;
 use serde_json::{Value, json};
 
@@ -237,6 +238,31 @@ fn a_cut_link_or_a_killed_provider_leaves_exactly_one_copy() -> Result<()> {
     assert_eq!(hosts.census()?, [["Suspended"], ["PoweredOn"]]);
     hosts.rig.kubectl.delete("vm/db")?;
     assert_eq!((hosts.census()?, hosts.files()?), ([vec![], vec![]], 0));
+    Ok(())
+}
+
+#[test]
+fn a_running_guest_arrives_though_a_connection_is_lost() -> Result<()> {
+    let hosts = Hosts::prepare("hang-up")?;
+    let boot_id = hosts.boot(json!({"migrationPolicy": "manual"}))?;
+    let (kubectl, proxy) = (&hosts.rig.kubectl, hosts.host(1).proxy());
+    // As the target, the second host makes a volume first. As the source, it is asked to migrate
+    // once the mark and autostart are written.
+    for (to, spared, loss) in [(1, 0, Loss::Reply), (0, 2, Loss::Request)] {
+        proxy.arm(Trap { call: Call::Change, spared, loss, effect: Effect::HangUp });
+        let approval = json!({"annotations": {"banlieue.io/migrate": "true"}});
+        kubectl.patch("vm/db", &json!({"metadata": approval, "spec": hosts.only_in(to)}))?;
+        let vm = kubectl.await_that("vm/db", |vm| {
+            vm["status"]["scheduled"]["failureDomain"] == hosts.domains()[to].1
+                || has_condition(vm, "Migrating", "MoveFailed")
+        })?;
+        assert!(!has_condition(&vm, "Migrating", "MoveFailed"), "{}", condition(&vm, "Migrating"));
+        hosts.await_arrival("db", to)?;
+        assert!(proxy.disarm(), "no connection was lost");
+        hosts.assert_runs_only_on(to, &boot_id)?;
+    }
+    kubectl.delete("vm/db")?;
+    assert_eq!(hosts.files()?, 0);
     Ok(())
 }
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
-use banlieue_lab::kubectl::{has_condition, text};
+use banlieue_lab::kubectl::{condition, has_condition, text};
+use banlieue_lab::proxy::Proxy;
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
@@ -92,6 +93,7 @@ fn two_hundred_claims_race_for_fifty_members_while_the_controller_is_killed() ->
             None => {}
         }
     }
+    assert_eq!(holders.values().max().unwrap(), "job049", "a claim was served out of turn");
     let (claims, mut decided) = (rig.kubectl.watch("vmclaim")?, BTreeMap::new());
     while decided.len() < 200 {
         let claim = claims.until(|claim| {
@@ -123,6 +125,29 @@ fn two_hundred_claims_race_for_fifty_members_while_the_controller_is_killed() ->
     rig.kubectl.delete("vmclaim/job000")?;
     assert!(!holders.contains_key(&rig.bind("job050", json!({}))?));
     assert_eq!(rig.hypervisor.vms()?.len(), 50);
+    Ok(())
+}
+
+#[test]
+fn claims_keep_their_order_while_the_cache_of_vms_is_behind() -> Result<()> {
+    let installation = Arc::new(new_installation()?);
+    let mut rig =
+        Rig::on(installation, Simulated::prepare("claim-lag")?, "claim-lag")?.furnished()?;
+    rig.kubectl.apply(&rig.pool("ci", json!({"maxReplicas": 2})))?;
+    rig.await_available("ci", 2)?;
+    let launch = rig.installation.launch_of_role("controller")?.with("--no-leader-elect");
+    let proxy = Proxy::kubernetes(&launch.kubeconfig)?;
+    let lagging = launch.start()?;
+    lagging.await_line(0, |line| line.ends_with("watching"))?;
+
+    proxy.stall_watch_of("virtualmachines");
+    let first = rig.bind("a", json!({}))?;
+    Arc::get_mut(&mut rig.installation).unwrap().controller = None;
+    rig.kubectl.apply(&json!([claim("b", json!({})), claim("c", json!({}))]))?;
+    let last = rig.kubectl.await_that("vmclaim/c", |claim| claim["status"].is_object())?;
+    assert_eq!(condition(&last, "Bound")["reason"], "NoMemberAvailable");
+    proxy.stall_watches(false);
+    assert_ne!(rig.bind("b", json!({}))?, first);
     Ok(())
 }
 

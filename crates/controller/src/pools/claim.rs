@@ -43,6 +43,11 @@ fn chosen_by(claim: &VirtualMachineClaim) -> Option<&String> {
     id_of(claim).and(claim.annotations().get(annotation::MEMBER))
 }
 
+fn held_by(claim: &VirtualMachineClaim) -> Option<&String> {
+    chosen_by(claim)
+        .filter(|_| matches!(phase_of(claim), ClaimPhase::Bound | ClaimPhase::Releasing))
+}
+
 fn draws_on(claim: &VirtualMachineClaim, pool: &VirtualMachinePool) -> bool {
     claim.spec.pool_ref.as_ref().is_some_and(|named| named.name == pool.name_any())
         || claim.spec.pool_selector.as_ref().is_some_and(|selector| selector.matches(pool.labels()))
@@ -138,22 +143,22 @@ impl Pass<'_> {
         }
         let mut vms = context.vms.state();
         vms.retain(|vm| vm.metadata.namespace == *namespace && pool_of(vm).is_some());
+        let mut all = self.shared.claims.state();
+        all.retain(|claim| claim.metadata.namespace == *namespace);
+        // The cache of VMs may still show these as free, which would let a claim jump the queue.
+        let held: HashSet<_> = all.iter().filter_map(|claim| held_by(claim)).collect();
         let stock = |pool: &Arc<VirtualMachinePool>| {
             let members = Mould::of(pool, context).members(&vms).into_iter().map(|member| member.0);
-            let (available, others): (Vec<_>, Vec<_>) =
+            let (mut available, others): (Vec<_>, Vec<_>) =
                 members.partition(|member| member.state == State::Available);
-            Stock {
-                pool: pool.name_any(),
-                available,
-                claimed: others.iter().filter(|member| member.state == State::Claimed).count(),
-            }
+            let claimed = others.iter().filter(|member| member.state == State::Claimed).count()
+                + available.extract_if(.., |member| held.contains(&member.name)).count();
+            Stock { pool: pool.name_any(), available, claimed }
         };
         let served: HashSet<_> =
             vms.iter().filter_map(|vm| vm.annotations().get(annotation::CLAIM_ID)).collect();
-        let all = self.shared.claims.state();
         let rivals = all.iter().map(|claim| &**claim).filter(|claim| {
-            claim.metadata.namespace == *namespace
-                && claim.metadata.name != self.claim.metadata.name
+            claim.metadata.name != self.claim.metadata.name
                 && phase_of(claim) == ClaimPhase::Pending
                 && !is_deleting(*claim)
                 && context.serves(*claim)

@@ -65,7 +65,8 @@ pub fn wire(role: &Role, vms: &mut Watch<VirtualMachine>, images: &mut Watch<VMI
     let wake = wake_pending.clone();
     claims.on_change(move |change| {
         // What was allotted to it is now another's.
-        if change.old.is_some() && !change.is_status_only() {
+        let has_failed = phase_of(change.object) == ClaimPhase::Failed;
+        if change.old.is_some() && (has_failed || !change.is_status_only()) {
             wake(&change.object.metadata.namespace);
         }
     });

@@ -35,8 +35,13 @@ impl Proxy {
 
     /// While they are stalled, the caches behind them grow stale.
     pub fn stall_watches(&self, are_stalled: bool) {
-        self.0.0.lock().are_watches_stalled = are_stalled;
+        self.0.0.lock().stalled = are_stalled.then(String::new);
         self.0.1.notify_all();
+    }
+
+    /// Lets one cache fall behind the others.
+    pub fn stall_watch_of(&self, plural: &str) {
+        self.0.0.lock().stalled = Some(format!("/{plural}?"));
     }
 
     fn converse(&self, client: TcpStream, server: &Upstream) -> Result<()> {
@@ -49,7 +54,7 @@ impl Proxy {
                 let mut request = request;
                 request.headers.set("Connection", "close");
                 server.get_mut().write_all(&request.to_bytes())?;
-                return self.stream(&mut server, client.get_mut());
+                return self.stream(&request.target, &mut server, client.get_mut());
             }
             // Leases are written at rest too, and Events decide nothing.
             let is_change = request.method != "GET" && !is_of("/leases") && !is_of("/events");
@@ -64,11 +69,11 @@ impl Proxy {
         }
     }
 
-    fn stream(&self, from: &mut impl BufRead, to: &mut TcpStream) -> Result<()> {
+    fn stream(&self, url: &str, from: &mut impl BufRead, to: &mut TcpStream) -> Result<()> {
         loop {
             let bytes = from.fill_buf()?;
             ensure!(!bytes.is_empty(), "the watch has ended");
-            self.await_that(|state| !state.are_watches_stalled)?;
+            self.await_that(|state| state.stalled.as_ref().is_none_or(|it| !url.contains(it)))?;
             to.write_all(bytes)?;
             let length = bytes.len();
             from.consume(length);

@@ -64,7 +64,8 @@ pub struct Counts {
 struct State {
     counts: Counts,
     trap: Option<Trap>,
-    are_watches_stalled: bool,
+    /// Watches whose URL holds this text are held back.
+    stalled: Option<String>,
     is_cut: bool,
     open: Vec<UnixStream>,
 }

@@ -40,6 +40,16 @@ fn a_login_that_expires_in_mid_read_is_not_a_missing_vm() -> Result<()> {
 }
 
 #[test]
+fn a_vm_that_goes_before_the_watch_has_shown_it_is_reported_missing() -> Result<()> {
+    let rig = Rig::<VSphere>::new("unseen")?;
+    let vsphere = &rig.hypervisor;
+    vsphere.front.between_updates(|| vsphere.unregister(&rig.create(&rig.stopped_vm("db"))?))?;
+    rig.await_ready("db", "BackendMissing")?;
+    assert_eq!(vsphere.front.count("CloneVM_Task"), 1);
+    rig.delete_last("db")
+}
+
+#[test]
 fn a_wrong_password_is_tried_once_and_logins_are_closed() -> Result<()> {
     let mut rig = Rig::<VSphere>::new("logins")?;
     let vsphere = rig.hypervisor.clone();

@@ -82,6 +82,7 @@ async fn read(
         provider_id: subject.provider_id(&uuid),
         failure_domain: failure_domain_name(subject.provider),
         hardware: hardware::read(rpc, subject, &domain, &mark, [&definition, present]).await?,
+        is_unannounced: false,
         details: LibvirtDetails { domain_uuid: Some(uuid.clone()), address_source },
         hardware_uuid: uuid,
         handle: Handle { domain, state: code },

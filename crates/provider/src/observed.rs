@@ -58,6 +58,8 @@ pub struct Vm<B: Backend> {
     pub state: RunState,
     pub hardware: Hardware,
     pub guest: Guest,
+    /// The backend's watch has yet to show the VM, and so would not tell of its end.
+    pub is_unannounced: bool,
     pub details: <B::Machine as Machine>::Details,
 }
 

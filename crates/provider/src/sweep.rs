@@ -19,7 +19,7 @@ const TICKS_PER_SETTLED_READ: u64 = 10;
 /// A guest that has no address after this long is taken to be settled without one.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-/// The machines that wait for an address or the marker, and since when.
+/// The machines that wait for an address, the marker or the backend's watch, and since when.
 #[derive(Default)]
 pub struct Sweep(Mutex<BTreeMap<String, Instant>>);
 

@@ -201,6 +201,7 @@ async fn describe(
         provider_id: subject.provider_id(place.vmid),
         failure_domain: failure_domain_name(subject.provider, &place.node),
         hardware,
+        is_unannounced: false,
         details: ProxmoxDetails {
             vmid: Some(place.vmid),
             node: Some(place.node.clone()),

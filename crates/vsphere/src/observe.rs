@@ -194,6 +194,7 @@ async fn look(
         state: run_state(&vm),
         hardware,
         guest: guest(subject, &vm),
+        is_unannounced: inventory.vms.get(this).is_none_or(|shown| shown.owner.is_none()),
         details: VSphereDetails {
             instance_uuid: Some(mark.uuid.clone()),
             vm_ref: Some(this.id.clone()),

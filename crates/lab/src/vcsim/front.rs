@@ -28,6 +28,7 @@ struct State {
     calls: Vec<String>,
     violations: Vec<String>,
     fails_upload: bool,
+    is_watch_stalled: bool,
     /// VMs that were made templates, which vcsim's watch never shows.
     templates: Vec<String>,
     /// VMs that were cloned. On vcsim, the disk of each names the file of its latest clone.
@@ -155,6 +156,19 @@ impl Front {
         self.state.0.lock().plans.push((marker.into(), Plan::ExpireLogin));
     }
 
+    /// Runs `work` between two turns of the watch, which then sees only the net change.
+    pub fn between_updates(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut state = self.state.0.lock();
+        let earlier = state.calls.len();
+        state.is_watch_stalled = true;
+        drop(state);
+        self.await_that(|state| state.calls[earlier..].iter().any(|it| it == "WaitForUpdatesEx"))?;
+        let outcome = work();
+        self.state.0.lock().is_watch_stalled = false;
+        self.state.1.notify_all();
+        outcome
+    }
+
     fn await_that(&self, holds: impl Fn(&State) -> bool) -> Result<()> {
         let waited =
             self.state.1.wait_while_for(&mut self.state.0.lock(), |state| !holds(state), PATIENCE);
@@ -183,6 +197,9 @@ impl Front {
         state.originals.extend((method == "CloneVM_Task").then(|| field(&body, "_this").into()));
         state.violations.extend(verdict.err().map(|error| error.to_string()));
         self.state.1.notify_all();
+        if method == "WaitForUpdatesEx" {
+            self.state.1.wait_while(&mut state, |state| state.is_watch_stalled);
+        }
         let planned = state.plans.iter().position(|(marker, _)| body.contains(marker));
         let task = match planned.map(|index| state.plans.remove(index).1) {
             Some(Plan::Hold) => Some(Task::Held(request.clone())),

@@ -128,7 +128,7 @@ impl<B: Backend> Pass<'_, B> {
         let awaits_address = !B::ANNOUNCES_EVERYTHING && by_interface.iter().any(Vec::is_empty);
         self.context.sweep.set_changing(
             &self.identity.name,
-            is_running && (self.is_installing() || awaits_address),
+            vm.is_unannounced || (is_running && (self.is_installing() || awaits_address)),
         );
         let internal = |address: &IpAddr| Address {
             kind: AddressKind::InternalIP,

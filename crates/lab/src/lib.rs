@@ -24,7 +24,11 @@ use std::time::Duration;
 pub const ADDRESS: &str = "10.213.0.1";
 
 /// How long any one wait may take before it counts as a failure. Emulated guests share two cores.
-pub const PATIENCE: Duration = Duration::from_secs(600);
+/// `BANLIEUE_LAB_PATIENCE` gives other seconds, for a test that is expected to fail.
+pub fn patience() -> Duration {
+    let seconds = std::env::var("BANLIEUE_LAB_PATIENCE").ok().and_then(|text| text.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(600))
+}
 
 /// A path in the lab's state. Fails outside the lab, so that nothing runs on the bare machine.
 pub fn state(path: impl AsRef<Path>) -> anyhow::Result<PathBuf> {

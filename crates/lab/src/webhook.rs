@@ -8,9 +8,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::{Condvar, Mutex};
 use serde_json::{Value, json};
 
-use crate::PATIENCE;
 use crate::http::{Request, Response, Service, certificates, serve};
 use crate::kubectl::Kubectl;
+use crate::patience;
 
 #[derive(Default)]
 struct State {
@@ -30,7 +30,7 @@ impl Service for Gate {
         if asked["dryRun"] != true {
             state.is_reached = true;
             self.0.1.notify_all();
-            self.0.1.wait_while_for(&mut state, |state| !state.is_open, PATIENCE);
+            self.0.1.wait_while_for(&mut state, |state| !state.is_open, patience());
         }
         review["response"] = json!({"uid": asked["uid"], "allowed": true});
         let mut response =
@@ -70,7 +70,7 @@ pub fn delete_slowly(
     }
     std::thread::scope(|scope| {
         let deletion = scope.spawn(|| kubectl.run(&delete));
-        changed.wait_while_for(&mut state.lock(), |state| !state.is_reached, PATIENCE);
+        changed.wait_while_for(&mut state.lock(), |state| !state.is_reached, patience());
         let outcome = meanwhile();
         state.lock().is_open = true;
         changed.notify_all();

@@ -15,7 +15,7 @@ use serde_json::{Deserializer, Value, json};
 use self::shortcut::Shortcut;
 pub use self::watch::Watch;
 use self::watch::{Source, was_cut};
-use crate::PATIENCE;
+use crate::patience;
 use crate::process::{SHORT_GO_RUN, feed, run};
 
 #[derive(Clone)]
@@ -90,7 +90,7 @@ impl Kubectl {
         match Shortcut::new(self)?.delete(what) {
             Ok(departure) => self.see_off(what, Some(departure)),
             Err(_) => {
-                self.run(&format!("delete {what} --timeout={}s", PATIENCE.as_secs())).map(drop)
+                self.run(&format!("delete {what} --timeout={}s", patience().as_secs())).map(drop)
             }
         }
     }
@@ -104,7 +104,7 @@ impl Kubectl {
         if let Some(outcome) = outcome.filter(|outcome| !outcome.as_ref().is_err_and(was_cut)) {
             return outcome.map(drop);
         }
-        self.run(&format!("wait {what} --for=delete --timeout={}s", PATIENCE.as_secs())).map(drop)
+        self.run(&format!("wait {what} --for=delete --timeout={}s", patience().as_secs())).map(drop)
     }
 
     /// Watches `KIND/NAME`, which need not exist yet, or all of `KIND`.

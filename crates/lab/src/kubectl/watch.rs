@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::PATIENCE;
+use crate::patience;
 
 pub struct Watch {
     pub(super) what: String,
@@ -24,7 +24,7 @@ pub(super) enum Source {
 impl Watch {
     /// The next version for which `holds` is true.
     pub fn until(&self, mut holds: impl FnMut(&Value) -> bool) -> Result<Value> {
-        let (deadline, mut last) = (Instant::now() + PATIENCE, Value::Null);
+        let (deadline, mut last) = (Instant::now() + patience(), Value::Null);
         loop {
             let next =
                 self.versions.recv_timeout(deadline.saturating_duration_since(Instant::now()));

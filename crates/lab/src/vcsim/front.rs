@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::{Condvar, Mutex};
 
 use super::{USER, check_request};
-use crate::PATIENCE;
 use crate::http::{Request, Response, Upstream};
+use crate::patience;
 use crate::proxy::Call;
 
 const UPDATES_PER_PAGE: usize = 5;
@@ -170,8 +170,11 @@ impl Front {
     }
 
     fn await_that(&self, holds: impl Fn(&State) -> bool) -> Result<()> {
-        let waited =
-            self.state.1.wait_while_for(&mut self.state.0.lock(), |state| !holds(state), PATIENCE);
+        let waited = self.state.1.wait_while_for(
+            &mut self.state.0.lock(),
+            |state| !holds(state),
+            patience(),
+        );
         ensure!(!waited.timed_out(), "the provider never made the expected call");
         Ok(())
     }

@@ -421,6 +421,16 @@ spec:
                     minimum: 1.0
                     nullable: true
                     type: integer
+                  migrationTransport:
+                    description: >-
+                      How QEMU sends a migrating VM's memory and disks. `Plain` is unencrypted, and
+                      both hosts must allow it. Unset means `TLS`, but `Plain` for a `qemu+tcp` endpoint.
+                    enum:
+                    - TLS
+                    - Plain
+                    - null
+                    nullable: true
+                    type: string
                   migrationURI:
                     description: >-
                       The URI by which other hosts' libvirtd reaches this one, to move a VM here. By
@@ -960,6 +970,50 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              installation:
+                description: >-
+                  The id of this cluster, which marks on the backend carry. It follows from the
+                  UID of the namespace `kube-system`.
+                maxLength: 1024
+                nullable: true
+                type: string
+              lease:
+                description: >-
+                  The Lease that shows the provider to be running, as `NAMESPACE/NAME`. Unset
+                  with `--no-leader-elect`.
+                maxLength: 1024
+                nullable: true
+                type: string
+              leftovers:
+                description: >-
+                  Files that were kept when their VM was deleted. An entry goes when its file
+                  does.
+                items:
+                  properties:
+                    command:
+                      description: The command that removes it. Make sure first that no VM uses it.
+                      maxLength: 1024
+                      type: string
+                    failureDomain:
+                      description: A failure domain that reaches the file.
+                      maxLength: 1024
+                      type: string
+                    machine:
+                      description: The name of the machine that the file belonged to.
+                      maxLength: 1024
+                      type: string
+                    path:
+                      description: What the backend calls the file.
+                      maxLength: 1024
+                      type: string
+                  required:
+                  - command
+                  - failureDomain
+                  - machine
+                  - path
+                  type: object
+                maxItems: 2048
+                type: array
               observedGeneration:
                 description: The `metadata.generation` that this status describes.
                 format: int64
@@ -972,6 +1026,31 @@ spec:
                 items:
                   maxLength: 1024
                   type: string
+                maxItems: 2048
+                type: array
+              unclaimedVolumes:
+                description: >-
+                  The disks of this namespace's volumes that are on the backend and have no
+                  VMVolume. A new VMVolume of the same name gets no blank disk.
+                items:
+                  properties:
+                    backendRef:
+                      description: What the backend calls the disk.
+                      maxLength: 1024
+                      type: string
+                    failureDomain:
+                      description: A failure domain that reaches the disk.
+                      maxLength: 1024
+                      type: string
+                    id:
+                      description: The id that its VMVolume had.
+                      maxLength: 1024
+                      type: string
+                  required:
+                  - backendRef
+                  - failureDomain
+                  - id
+                  type: object
                 maxItems: 2048
                 type: array
               workload:

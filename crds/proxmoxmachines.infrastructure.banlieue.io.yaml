@@ -751,6 +751,11 @@ spec:
                 - Agent
                 - Marker
                 type: string
+              retainUserData:
+                description: >-
+                  Leaves that Secret's data on the backend, for a guest that reads it at each
+                  boot. By default it is removed once the guest has read it.
+                type: boolean
               securityGroups:
                 description: Security groups of the cluster's firewall, in the order that they apply.
                 items:

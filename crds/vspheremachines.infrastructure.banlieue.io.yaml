@@ -607,6 +607,11 @@ spec:
                 maxLength: 1024
                 nullable: true
                 type: string
+              retainUserData:
+                description: >-
+                  Leaves that Secret's data on the backend, for a guest that reads it at each
+                  boot. By default it is removed once the guest has read it.
+                type: boolean
               sockets:
                 description: >-
                   How many sockets they are spread over. Unset means 1, or with `cpuHotAdd` one

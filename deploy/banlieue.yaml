@@ -125,6 +125,11 @@ rules:
   - apiGroups: [banlieue.io]
     resources: [vmimages/status]
     verbs: [get, patch]
+  # Its UID tells this cluster from another that a backup was restored into.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
   # To tell an uninstall from a deletion.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
@@ -241,6 +246,11 @@ rules:
   - apiGroups: [banlieue.io]
     resources: [vmimages/status]
     verbs: [get, patch]
+  # Its UID tells this cluster from another that a backup was restored into.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
   # To tell an uninstall from a deletion.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]

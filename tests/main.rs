@@ -21,4 +21,5 @@ mod proxmox;
 mod rig;
 mod roles;
 mod scheduler;
+mod upgrade;
 mod vsphere;

@@ -7,6 +7,7 @@ mod cluster_api;
 mod connections;
 mod data;
 mod debian;
+mod disks;
 mod guests;
 mod images;
 mod moves;

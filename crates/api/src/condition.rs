@@ -32,6 +32,8 @@ names!(
         Attached,
         HighlyAvailable,
         Firewalled,
+        UserDataRemoved,
+        ProviderAlive,
     }
 );
 
@@ -39,7 +41,7 @@ names!(
     /// Why a condition has its status. `docs/troubleshooting.md` explains each.
     Reason {
         // Any kind.
-        Reconciled, Paused, NotPaused, Deleting, KubernetesRefused,
+        Reconciled, Paused, NotPaused, Deleting, KubernetesRefused, RecordInvalid,
         // Resolving a VirtualMachine.
         ClassNotFound, ImageNotFound, ImageClassMismatch, InvalidOverride, AddressMissing,
         UserDataNotFound, UserDataInvalid, Unsupported,
@@ -51,7 +53,7 @@ names!(
         Pending, Provisioning, PowerChanging, NotApplied, GuestAnnounced,
         GuestNotAnnounced, ProviderNotFound, BackendMissing, BackendBusy, BackendRefMissing,
         VMNameConflict, IdentityConflict, DuplicateMark, OutOfCapacity, ProvisionFailed,
-        DuplicateAddress, GuestShutDown,
+        DuplicateAddress, GuestShutDown, Stopped, UserDataNotRead, HeldByAnotherCluster,
         // Changing, moving and adopting it.
         ChangesPending, Moving, MoveNeedsApproval, MoveNeedsRestart, MoveImpossible, MoveFailed,
         AdoptionRefused,

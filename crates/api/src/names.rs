@@ -66,6 +66,12 @@ pub mod annotation {
     pub const PROVIDER: &str = "banlieue.io/provider";
     /// On what the operator makes: the ProviderClass that it was made from, if there was one.
     pub const PROVIDER_CLASS: &str = "banlieue.io/provider-class";
+    /// On a Provider, as `FROM/TO`: installation `TO` takes over all that `FROM` holds on the backend.
+    pub const TAKE_OVER: &str = "banlieue.io/take-over";
+    /// On a paused machine: a token that its VM's mark holds too. The cluster that resumes it gets the VM.
+    pub const HANDOVER: &str = "banlieue.io/handover";
+    /// On a snapshot or a volume: its VirtualMachine, while that has `deletionProtection`.
+    pub const PROTECTED_BY: &str = "banlieue.io/protected-by";
     /// On a machine whose guest may stay off: the VM has been seen running, so it is not started again.
     pub const HAS_RUN: &str = "banlieue.io/has-run";
     /// On a VM that a pool made: `POOL/VM`, so that a copy under another name is no member.

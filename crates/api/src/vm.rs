@@ -262,6 +262,12 @@ pub struct UserDataSource {
     /// A ConfigMap in the VM's namespace. The default key is `user-data`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub config_map_ref: Option<KeyRef>,
+    /// Leaves data from a Secret on the backend, for a guest that reads it at each boot. By default it is removed once the guest has read it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retain: bool,
+    /// `false` leaves placeholders such as `${DOMAIN}` as they are written. Unset means `true`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub substitute: Option<bool>,
 }
 
 /// Where the VM runs, and how it is doing.

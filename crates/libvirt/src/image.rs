@@ -66,6 +66,7 @@ impl ImageStore for Libvirt {
                 None => None,
             };
             editions.push(Edition {
+                installation: None, // INTERIM
                 finished: image.is_some() && stored.done.is_some(),
                 reference: image.map_or_else(|| order.stem() + &id, |image| image.path),
                 zones: order.domains().iter().map(|zone| zone.name.clone()).collect(),

@@ -78,6 +78,7 @@ async fn read(
     }
     let uuid = domain.uuid.to_string();
     Ok(Some(Vm {
+        was_shut_down_by_guest: false, // INTERIM
         name: domain.name.clone(),
         provider_id: subject.provider_id(&uuid),
         failure_domain: failure_domain_name(subject.provider),
@@ -151,7 +152,7 @@ async fn guest(
     // Asking an agent that is not there fills the host's log.
     if has_agent && let Some(addresses) = ask(Informant::Agent).await? {
         return Ok((
-            Guest { agent_answers: true, has_marker: false, addresses },
+            Guest { agent_answers: true, addresses, ..Guest::default() },
             Some(AddressSource::GuestAgent),
         ));
     }

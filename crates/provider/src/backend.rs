@@ -8,11 +8,11 @@ use banlieue_api::condition::Problem;
 use banlieue_api::identity::Identity;
 use banlieue_api::image::ImageSource;
 use banlieue_api::moving::MoveTarget;
-use banlieue_api::provider::{FailureDomain, Provider};
+use banlieue_api::provider::{FailureDomain, Leftover, Provider};
 
 use crate::{
-    Access, BackendError, Edit, GuestData, ImageStore, Observation, Resident, Snapshots, Subject,
-    Survey, Vm, VolumeStore,
+    Access, BackendError, Edit, GuestData, ImageStore, MarkState, Observation, Resident, Snapshots,
+    Subject, Survey, Vm, VolumeStore,
 };
 
 /// One hypervisor, cluster or vCenter.
@@ -69,6 +69,11 @@ pub trait Backend:
     /// before [`Backend::create`] is called, and kept until that fails with `IntentLost`.
     async fn choose(&self, subject: &Subject<'_, Self>) -> Result<String, BackendError>;
 
+    /// What the intent should be now, for a VM that is here. `None` leaves it as it is.
+    async fn current_intent(&self, _: &Vm<Self>) -> Result<Option<String>, BackendError> {
+        Ok(None)
+    }
+
     /// The `providerID` that a VM made under the subject's intent will have.
     fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String>;
 
@@ -116,8 +121,46 @@ pub trait Backend:
     async fn release(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>)
     -> Result<(), BackendError>;
 
-    /// Removes the subject's files and then `vm`, so that the mark is the last thing to go. With no
-    /// `vm`, someone else has removed it, and only files can be left.
+    /// Replaces this part of the mark, and changes nothing else. The VM may be running. Fails if
+    /// the VM no longer has the subject's mark.
+    async fn write_mark_state(
+        &self,
+        _subject: &Subject<'_, Self>,
+        _vm: &Vm<Self>,
+        _state: &MarkState,
+    ) -> Result<(), BackendError> {
+        Ok(()) // INTERIM
+    }
+
+    /// Replaces what the guest was given at its first boot with `rest`, which has no user data,
+    /// so that no copy of that stays on the backend. The VM may be running, and must still boot.
+    async fn remove_user_data(
+        &self,
+        _subject: &Subject<'_, Self>,
+        _vm: &Vm<Self>,
+        _rest: &GuestData,
+    ) -> Result<(), BackendError> {
+        Ok(()) // INTERIM
+    }
+
+    /// The files that deleting the machine leaves. With a `vm`, those are the ones that
+    /// [`Backend::destroy`] will not remove though they may hold its data. With none, they are all
+    /// of the machine's files, since the VM may live on where we cannot see it. Changes nothing.
+    async fn leftovers(
+        &self,
+        _subject: &Subject<'_, Self>,
+        _vm: Option<&Vm<Self>>,
+    ) -> Result<Vec<Leftover>, BackendError> {
+        Ok(Vec::new()) // INTERIM
+    }
+
+    /// `false` must prove that the file is gone.
+    async fn is_still_there(&self, _: &Provider, _: &Leftover) -> Result<bool, BackendError> {
+        Ok(true) // INTERIM
+    }
+
+    /// Removes the subject's files and then `vm`, so that the mark is the last thing to go. It is
+    /// called with no `vm` only for a machine that never ran, whose VM someone else has removed.
     async fn destroy(
         &self,
         subject: &Subject<'_, Self>,

@@ -31,6 +31,8 @@ use crate::{Backend, BackendError, News};
 
 pub struct Context<B: Backend> {
     pub role: Role,
+    /// The id of this cluster.
+    pub installation: String,
     pub providers: Cache<Provider>,
     pub provider_classes: Cache<ProviderClass>,
     pub machines: Cache<B::Machine>,

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::annotation;
+use banlieue_api::provider::Provider;
 
 /// A guest that starts with less room than this stalls at its first writes.
 const HEADROOM: u64 = 64 << 20;
@@ -103,6 +104,28 @@ pub fn check_room(storage: impl Display, free: u64, bytes: u64) -> Result<(), Ba
     }
     let message =
         format!("{storage} is too full: the VM needs {} MiB free there; make room", needed >> 20);
+    Err(BackendError::new(ErrorKind::OutOfCapacity, message))
+}
+
+/// Fails if writing `bytes` more would leave `storage` with less than the Provider keeps in reserve.
+/// A full storage pauses every guest on it, whoever filled it.
+pub fn check_reserve(
+    provider: &Provider,
+    storage: impl Display,
+    [total, free]: [u64; 2],
+    bytes: u64,
+) -> Result<(), BackendError> {
+    let percent = provider.spec.scheduling.storage_reserve_percent.unwrap_or(10);
+    let reserve = total / 100 * u64::from(percent);
+    if free >= reserve.saturating_add(bytes) {
+        return Ok(());
+    }
+    let message = format!(
+        "{storage} has {} MiB free, of which the Provider's storageReservePercent keeps {} MiB, and this needs {} MiB; make room there",
+        free >> 20,
+        reserve >> 20,
+        bytes.div_ceil(1 << 20)
+    );
     Err(BackendError::new(ErrorKind::OutOfCapacity, message))
 }
 

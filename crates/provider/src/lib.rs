@@ -8,6 +8,7 @@ mod error;
 mod findings;
 mod guest;
 mod image;
+mod installation;
 mod machine;
 mod observed;
 mod pace;
@@ -29,12 +30,13 @@ pub use access::Access;
 pub use backend::{
     Backend, Destination, Discovery, Holder, Journey, News, Notify, PowerAction, Progress,
 };
-pub use error::{BackendError, ErrorKind, best_effort, check_room, unless_gone};
+pub use error::{BackendError, ErrorKind, best_effort, check_reserve, check_room, unless_gone};
 pub use findings::{Findings, target_of};
 pub use guest::{GuestData, IGNITION_FILE, SEED_FILE, ignition_cd, is_guest_data};
 pub use image::{Edition, Format, ImageFile, ImageStore, Order, import_built};
 pub use observed::{
-    Guest, Hardware, Mark, Observation, ObservedDisk, ObservedNic, RunState, Verdict, Vm,
+    Guest, Hardware, Mark, MarkState, Observation, ObservedDisk, ObservedNic, RunState,
+    UserDataState, Verdict, Vm,
 };
 pub use pace::task_poll;
 pub use plan::{Edit, HIGH_AVAILABILITY, Remedy, SECURITY_GROUPS, Setting, foresee, target_text};
@@ -43,5 +45,6 @@ pub use storage_selector::{StorageFacts, StorageSelector};
 pub use subject::Subject;
 pub use survey::{FoundDisk, FoundNic, FoundVm, Offer, Survey, Template};
 pub use usage::Resident;
+pub use volume::mark::{MarkedVolume, VolumeMark};
 pub use volume::{ObservedVolume, Volume, VolumeStore};
 pub use wiring::serve;

@@ -1,5 +1,6 @@
 //! What a backend sees, in terms that are the same for all.
 
+use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
 use banlieue_api::blueprint::{Machine, Nic};
@@ -23,6 +24,31 @@ pub struct Mark {
     pub origin: String,
     /// The addresses that an adopted VM came with, by interface.
     pub mac_addresses: Labels,
+    pub state: MarkState,
+}
+
+/// The part of a mark that changes during a VM's life. It is a stored format. Going back to a
+/// snapshot, and migrating, must leave it as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MarkState {
+    /// The cluster that holds the VM. A mark of format 1 names none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub installation: Option<String>,
+    /// A hash of the name of each restore that has run, the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub restores: Vec<String>,
+    /// Unset if the VM was given no Secret, or was made before such data was removed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user_data: Option<UserDataState>,
+}
+
+/// Whether user data from a Secret is still on the backend.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum UserDataState {
+    Present,
+    Removed,
 }
 
 impl Mark {
@@ -56,6 +82,9 @@ pub struct Vm<B: Backend> {
     pub failure_domain: String,
     pub mark: Mark,
     pub state: RunState,
+    /// Whether the VM is off because its guest shut down. False after a crash, a power cut, or
+    /// whenever the backend does not know.
+    pub was_shut_down_by_guest: bool,
     pub hardware: Hardware,
     pub guest: Guest,
     /// The backend's watch has yet to show the VM, and so would not tell of its end.
@@ -142,6 +171,8 @@ pub struct Guest {
     pub agent_answers: bool,
     /// Looked for only while the subject [awaits it](crate::Subject::awaits_marker).
     pub has_marker: bool,
+    /// Looked for only while the subject [names a proof](crate::Subject::user_data_proof).
+    pub has_read_user_data: bool,
     /// Each with its interface's MAC address in lower case. Unfiltered and in any order.
     pub addresses: Vec<(String, IpAddr)>,
 }

@@ -71,6 +71,7 @@ pub async fn reconcile<B: Backend>(
         },
     }
 
+    new.installation = Some(context.installation.clone());
     new.observed_generation = provider.metadata.generation;
     new.conditions.stamp(provider.metadata.generation);
     if new != old {

@@ -68,6 +68,8 @@ impl ObservedSnapshot {
 pub enum SnapshotObstacle {
     UntilOff(String),
     Lasting(String),
+    /// It would take a storage below its [reserve](crate::check_reserve), so it waits.
+    NoRoom(String),
 }
 
 /// For a change to the disks that would leave a snapshot unable to be restored.

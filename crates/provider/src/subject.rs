@@ -5,17 +5,21 @@ use std::time::Duration;
 
 use banlieue_api::availability::Failover;
 use banlieue_api::blueprint::{Blueprint, Disk, Machine, Nic};
-use banlieue_api::common::{Labels, ReadySignal};
+use banlieue_api::common::{GuestAgent, Labels, ReadySignal};
 use banlieue_api::identity::Identity;
 use banlieue_api::provider::Provider;
 use banlieue_api::vm::AffinityMode;
 
-use crate::{Backend, BackendError, ErrorKind, HIGH_AVAILABILITY, Mark, Volume};
+use crate::{
+    Backend, BackendError, ErrorKind, HIGH_AVAILABILITY, Mark, MarkState, UserDataState, Volume,
+};
 
 pub struct Subject<'a, B: Backend> {
     pub provider: &'a Provider,
     pub machine: &'a B::Machine,
     pub identity: &'a Identity,
+    /// The id of this cluster.
+    pub installation: &'a str,
     /// The machine's blueprint, with every MAC address filled in.
     pub blueprint: &'a Blueprint,
     pub intent: Option<&'a str>,
@@ -39,6 +43,28 @@ impl<B: Backend> Subject<'_, B> {
 
     pub fn awaits_marker(&self) -> bool {
         self.blueprint.settings.ready_signal == ReadySignal::Marker && !self.is_installed()
+    }
+
+    /// Whether the user data comes from a Secret, and is to leave the backend once the guest has read it.
+    pub fn removes_user_data(&self) -> bool {
+        let settings = &self.blueprint.settings;
+        settings.user_data_secret_ref.is_some() && !settings.retain_user_data
+    }
+
+    /// A file in the guest whose existence proves that it has read its user data. `None` while
+    /// nothing waits for that proof, and for guests that leave none.
+    pub fn user_data_proof(&self, mark: &Mark) -> Option<String> {
+        if !self.removes_user_data() || mark.state.user_data != Some(UserDataState::Present) {
+            return None;
+        }
+        match self.blueprint.settings.guest_agent {
+            // The folder is named by the instance id, so a file from the image's own first boot does not count.
+            GuestAgent::CloudInit => {
+                Some(format!("/var/lib/cloud/instances/{}/boot-finished", self.identity.uuid()))
+            }
+            GuestAgent::Ignition => Some("/etc/.ignition-result.json".into()),
+            GuestAgent::Sysprep | GuestAgent::None => None,
+        }
     }
 
     /// Whether the spec has asked for a field, as far as the status remembers.
@@ -91,7 +117,16 @@ impl<B: Backend> Subject<'_, B> {
     pub fn mark(&self, finished: bool) -> Mark {
         let identity = self.identity.clone();
         let origin = crate::guest::origin(self.identity, self.blueprint);
+        let settings = &self.blueprint.settings;
+        let is_given_secret = settings.user_data_secret_ref.is_some()
+            && settings.guest_agent != GuestAgent::None
+            && settings.adopt_id.is_none();
         Mark {
+            state: MarkState {
+                installation: Some(self.installation.into()),
+                restores: Vec::new(),
+                user_data: is_given_secret.then_some(UserDataState::Present),
+            },
             hardware_uuid: identity.uuid().to_string(),
             identity,
             finished,

@@ -126,6 +126,7 @@ async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
     });
 
     let context = Arc::new(Context::<B> {
+        installation: crate::installation::read(&role).await,
         providers: providers.start(&role),
         provider_classes: provider_classes.start(&role),
         machines: machines.start(&role),

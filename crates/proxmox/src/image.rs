@@ -80,6 +80,7 @@ impl ImageStore for Proxmox {
                     && (node == place.node || storages.all(|(storage, _)| there.is_shared(storage)))
             };
             Some(Edition {
+                installation: None, // INTERIM
                 id: order.split(&mark.name)?.0.into(),
                 finished: mark.finished,
                 reference: place.vmid.to_string(),

@@ -1,6 +1,7 @@
 //! Our lines in a guest's description, the one thing that a clone can be given from its start.
 //! They are a stored format.
 
+use banlieue_provider::MarkState;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
@@ -51,6 +52,8 @@ pub struct MachineMark {
     pub volumes: BTreeMap<String, VolumePlace>,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub mac_addresses: Labels,
+    #[serde(flatten)]
+    pub state: MarkState,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,9 +127,10 @@ impl MachineMark {
             hardware_uuid: uuid,
             origin,
             mac_addresses,
+            state,
             ..
         } = common;
-        Self { namespace, name, id, uuid, origin, mac_addresses, ..Self::default() }
+        Self { namespace, name, id, uuid, origin, mac_addresses, state, ..Self::default() }
     }
 
     /// The mark, unless it only came along with a clone.
@@ -153,6 +157,7 @@ impl MachineMark {
             finished: self.building.is_none(),
             origin,
             mac_addresses: self.mac_addresses.clone(),
+            state: self.state.clone(),
         }
     }
 

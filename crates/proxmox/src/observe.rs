@@ -195,6 +195,7 @@ async fn describe(
     ha::compare(cluster, subject, &place, config, &mut hardware).await?;
     firewall::compare(cluster, subject, &place, config, &mut hardware).await?;
     Ok(Vm {
+        was_shut_down_by_guest: false, // INTERIM
         name: format!("{} ({})", config.text("name"), place.vmid),
         hardware_uuid: mark.uuid.clone(),
         // As the cloud controller manager has it, with the Provider's name as the region.
@@ -232,7 +233,7 @@ async fn ask_agent(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> R
             .guest_file(place, marker::FILE)
             .await
             .is_ok_and(|phase| phase.trim() == marker::VALUE);
-    Ok(Guest { agent_answers: true, has_marker, addresses })
+    Ok(Guest { agent_answers: true, has_marker, has_read_user_data: false, addresses })
 }
 
 /// Someone else's lock counts only where it stands in the way, so a nightly backup changes nothing.

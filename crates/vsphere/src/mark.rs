@@ -3,6 +3,7 @@
 use banlieue_api::common::Labels;
 use banlieue_api::identity::{Identity, volume_tag_in};
 use banlieue_provider::Mark;
+use banlieue_provider::MarkState;
 use serde::{Deserialize, Serialize};
 
 use crate::Subject;
@@ -29,6 +30,8 @@ pub struct MachineMark {
     pub volumes: Vec<MarkedDisk>,
     #[serde(default, rename = "macAddresses", skip_serializing_if = "Labels::is_empty")]
     pub mac_addresses: Labels,
+    #[serde(flatten)]
+    pub state: MarkState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +70,7 @@ impl MachineMark {
             hardware_uuid: uuid,
             origin,
             mac_addresses,
+            state,
             ..
         } = common;
         Self {
@@ -78,6 +82,7 @@ impl MachineMark {
             stage: Stage::Cloned,
             disks: Vec::new(),
             volumes: Vec::new(),
+            state,
             mac_addresses,
         }
     }
@@ -120,6 +125,7 @@ impl MachineMark {
             finished: self.stage == Stage::Finished,
             origin,
             mac_addresses: self.mac_addresses.clone(),
+            state: self.state.clone(),
         }
     }
 

@@ -186,6 +186,7 @@ async fn look(
         compute.map_or(spec.cluster.clone(), Object::name),
     );
     found.vms.push(Vm {
+        was_shut_down_by_guest: false, // INTERIM
         handle: this.clone(),
         name: vm.name(),
         hardware_uuid: mark.uuid.clone(),
@@ -247,6 +248,7 @@ fn guest(subject: &Subject<'_>, vm: &Object) -> Guest {
     let phase =
         vm.list(EXTRA_CONFIG).iter().rfind(|entry| entry.text_at("key") == marker::GUESTINFO);
     Guest {
+        has_read_user_data: false, // INTERIM
         agent_answers: vm.text("guest.toolsRunningStatus") == "guestToolsRunning",
         has_marker: subject.awaits_marker()
             && phase.is_some_and(|phase| phase.text_at("value").trim() == marker::VALUE),

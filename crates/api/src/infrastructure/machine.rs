@@ -74,6 +74,9 @@ pub struct MachineSettings {
     /// A Secret in this namespace that holds the user data. The default key is `user-data`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user_data_secret_ref: Option<KeyRef>,
+    /// Leaves that Secret's data on the backend, for a guest that reads it at each boot. By default it is removed once the guest has read it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retain_user_data: bool,
     /// How edits and drift reach the VM.
     #[serde(default, skip_serializing_if = "is_default")]
     pub update_policy: MachinePolicy,

@@ -153,6 +153,16 @@ pub struct LibvirtSettings {
     #[serde(default, rename = "migrationMiBps", skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub migration_mibps: Option<u32>,
+    /// How QEMU sends a migrating VM's memory and disks. `Plain` is unencrypted, and both hosts must allow it. Unset means `TLS`, but `Plain` for a `qemu+tcp` endpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub migration_transport: Option<MigrationTransport>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum MigrationTransport {
+    #[serde(rename = "TLS")]
+    Tls,
+    Plain,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -33,6 +33,20 @@ pub struct ProviderStatus {
     #[serde(default, rename = "unclaimedVMs", skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = UNCLAIMED_LIMIT))]
     pub unclaimed_vms: Vec<String>,
+    /// The disks of this namespace's volumes that are on the backend and have no VMVolume. A new VMVolume of the same name gets no blank disk.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = UNCLAIMED_LIMIT))]
+    pub unclaimed_volumes: Vec<UnclaimedVolume>,
+    /// Files that were kept when their VM was deleted. An entry goes when its file does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = UNCLAIMED_LIMIT))]
+    pub leftovers: Vec<Leftover>,
+    /// The id of this cluster, which marks on the backend carry. It follows from the UID of the namespace `kube-system`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub installation: Option<String>,
+    /// The Lease that shows the provider to be running, as `NAMESPACE/NAME`. Unset with `--no-leader-elect`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<String>,
     /// The `metadata.generation` that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
@@ -113,4 +127,28 @@ pub struct Workload {
     /// The Provider's `metadata.generation` that the Deployment was made from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UnclaimedVolume {
+    /// The id that its VMVolume had.
+    pub id: String,
+    /// A failure domain that reaches the disk.
+    pub failure_domain: String,
+    /// What the backend calls the disk.
+    pub backend_ref: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Leftover {
+    /// The name of the machine that the file belonged to.
+    pub machine: String,
+    /// A failure domain that reaches the file.
+    pub failure_domain: String,
+    /// What the backend calls the file.
+    pub path: String,
+    /// The command that removes it. Make sure first that no VM uses it.
+    pub command: String,
 }

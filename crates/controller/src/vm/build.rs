@@ -74,6 +74,7 @@ pub fn blueprint(
         guest_agent: placement.image.guest_agent,
         user_data: None,
         user_data_secret_ref: None,
+        retain_user_data: spec.user_data.as_ref().is_some_and(|source| source.retain),
         update_policy: spec.update_policy.machine.clone(),
         deletion_policy: None,
         volumes: volumes.collect(),

@@ -92,6 +92,7 @@ impl DomainMark {
             .with("uuid", &mark.hardware_uuid)
             .with("finished", mark.finished)
             .with("origin", &mark.origin)
+            .with("state", serde_json::json!(mark.state))
             .with_any("move", departure.as_ref().map(|departure| &departure.id))
             .with_any("wasOff", departure.as_ref().map(|departure| departure.was_off))
             .with_any("autostarts", departure.as_ref().map(|departure| departure.autostarts))
@@ -131,6 +132,7 @@ impl DomainMark {
             finished: node.attribute("finished") != Some("false"),
             origin: text(node, "origin").unwrap_or_default(),
             mac_addresses: interfaces.collect(),
+            state: serde_json::from_str(node.attribute("state").unwrap_or("{}")).ok()?,
         };
         let departure = text(node, "move").map(|id| Departure {
             id,

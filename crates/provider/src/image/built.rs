@@ -125,7 +125,11 @@ pub async fn import_built<B: Backend>(
         )
         .await?;
         let backend = B::open(&access, Arc::new(|_| ()))?;
-        let order = Order { provider: Arc::new(provider), image: Arc::new(image), edition };
+        let installation = provider.status.as_ref().and_then(|status| status.installation.clone());
+        let installation =
+            installation.ok_or("the Provider has not reported its installation yet")?;
+        let order =
+            Order { provider: Arc::new(provider), image: Arc::new(image), installation, edition };
         let failures =
             deliver(&backend, &order, &file, &progress, |zone| tracing::info!(zone, "importing"))
                 .await;

@@ -61,7 +61,12 @@ pub async fn reconcile<B: Backend>(
         .filter(|_| !is_ending);
     let mut pass = Pass {
         context: &context,
-        order: Order { provider, image: image.clone(), edition: String::new() },
+        order: Order {
+            provider,
+            image: image.clone(),
+            installation: context.installation.clone(),
+            edition: String::new(),
+        },
         row,
     };
     if source.is_none() && !pass.has_imports() {

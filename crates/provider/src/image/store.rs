@@ -35,6 +35,11 @@ pub trait ImageStore {
         file: &ImageFile,
     ) -> Result<(), BackendError>;
 
+    /// Makes the order's installation the one that holds this edition, and changes nothing else.
+    async fn mark_edition(&self, _: &Order, _: &Self::Stored) -> Result<(), BackendError> {
+        Ok(()) // INTERIM
+    }
+
     /// Gives false, and removes nothing, if a disk or a VM depends on it.
     async fn discard(&self, order: &Order, stored: &Self::Stored) -> Result<bool, BackendError>;
 }
@@ -44,6 +49,8 @@ pub trait ImageStore {
 pub struct Order {
     pub provider: Arc<Provider>,
     pub image: Arc<VMImage>,
+    /// The id of this cluster.
+    pub installation: String,
     /// The one that is wanted. Empty if none is.
     pub edition: String,
 }
@@ -52,6 +59,8 @@ pub struct Order {
 pub struct Edition<Stored> {
     pub id: String,
     pub finished: bool,
+    /// The cluster that holds it. An import of format 1 names none.
+    pub installation: Option<String>,
     /// What machines call it.
     pub reference: String,
     /// The failure domains in which VMs can be made from it.

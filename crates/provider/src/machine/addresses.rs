@@ -43,7 +43,7 @@ mod tests {
     fn reported(agent_answers: bool, seen: &[(&str, &str)]) -> Vec<String> {
         let addresses =
             seen.iter().map(|(mac, address)| ((*mac).into(), address.parse().unwrap())).collect();
-        by_interface(&blueprint(), &Guest { agent_answers, addresses, has_marker: false })
+        by_interface(&blueprint(), &Guest { agent_answers, addresses, ..Guest::default() })
             .concat()
             .iter()
             .map(IpAddr::to_string)

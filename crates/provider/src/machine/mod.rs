@@ -233,6 +233,7 @@ impl<B: Backend> Pass<'_, B> {
             provider: &reach.provider,
             machine: &self.machine,
             identity: &self.identity,
+            installation: &self.context.installation,
             blueprint: &self.blueprint,
             volumes: &self.volumes.wanted,
             volume_files: &[],

@@ -112,6 +112,7 @@ impl<B: Backend> Pass<'_, B> {
                         machine,
                         blueprint: &blueprint,
                         identity: &self.identity,
+                        installation: &self.context.installation,
                         intent: None,
                         volumes: &volumes,
                         volume_files: &[],

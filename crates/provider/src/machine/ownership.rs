@@ -65,6 +65,7 @@ mod tests {
     fn mark(id: &str) -> Mark {
         let identity = Identity { id: id.into(), ..identity() };
         Mark {
+            state: Default::default(),
             identity,
             hardware_uuid: "uuid".into(),
             finished: true,

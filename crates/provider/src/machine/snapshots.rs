@@ -225,6 +225,9 @@ impl<B: Backend> Pass<'_, B> {
                 Some(SnapshotObstacle::Lasting(cause)) => {
                     Problem::new(Reason::SnapshotUnsupported, format!("{cause}; nothing was done"))
                 }
+                Some(SnapshotObstacle::NoRoom(cause)) => {
+                    Problem::new(Reason::InsufficientCapacity, cause)
+                }
                 Some(SnapshotObstacle::UntilOff(cause)) if vm.state != RunState::Off => {
                     let message = format!(
                         "{cause}, so it is taken when the VM is next off; give the VM's annotation {} a new value",

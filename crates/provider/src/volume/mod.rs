@@ -1,6 +1,7 @@
 //! Volumes. While a machine holds one, that machine's reconciler looks after it.
 
 pub mod detached;
+pub mod mark;
 pub mod status;
 
 use async_trait::async_trait;
@@ -8,7 +9,7 @@ use banlieue_api::common::Target;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
 
-use crate::{Backend, BackendError, Subject, Vm};
+use crate::{Backend, BackendError, MarkedVolume, Subject, Vm, VolumeMark};
 
 /// A volume that a machine holds and wants.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,6 +61,23 @@ pub trait VolumeStore<B: Backend> {
     /// Fails if the VM could not be destroyed even without its volumes. Changes nothing.
     async fn check_destroy(&self, subject: &Subject<'_, B>, vm: &Vm<B>)
     -> Result<(), BackendError>;
+
+    /// Every volume whose disk exists and has a mark, attached or not, of any namespace. It is
+    /// called at each discovery, so its calls must not grow with the number of VMs or volumes.
+    async fn marked_volumes(&self, _: &Provider) -> Result<Vec<MarkedVolume>, BackendError> {
+        Ok(Vec::new()) // INTERIM
+    }
+
+    /// Writes or replaces the mark of the disk that `record` names, attached or not. The mark stays
+    /// with the disk when it is attached, detached or migrated, and goes when the disk is removed.
+    async fn mark_volume(
+        &self,
+        _: &Provider,
+        _record: &VolumeRecord,
+        _mark: &VolumeMark,
+    ) -> Result<(), BackendError> {
+        Ok(()) // INTERIM
+    }
 
     /// A VM of anyone's that has the volume. `None` must prove that there is none.
     async fn volume_user(

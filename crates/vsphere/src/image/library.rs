@@ -43,6 +43,7 @@ pub async fn leftovers(client: &Client, order: &Order) -> Result<Vec<Edition<Sto
         );
         if let Some((id, _)) = order.split(&name) {
             found.push(Edition {
+                installation: None, // INTERIM
                 id: id.into(),
                 finished: false,
                 reference: name,

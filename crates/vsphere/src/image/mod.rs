@@ -106,6 +106,7 @@ impl ImageStore for VSphere {
                 .iter()
                 .filter(|zone| rest.strip_prefix('-') == Some(&tag(&zone.name)));
             editions.push(Edition {
+                installation: None, // INTERIM
                 id: id.into(),
                 finished,
                 zones: zones.map(|zone| zone.name.clone()).collect(),

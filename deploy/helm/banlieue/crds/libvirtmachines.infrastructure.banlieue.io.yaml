@@ -570,6 +570,11 @@ spec:
                 - Agent
                 - Marker
                 type: string
+              retainUserData:
+                description: >-
+                  Leaves that Secret's data on the backend, for a guest that reads it at each
+                  boot. By default it is removed once the guest has read it.
+                type: boolean
               sockets:
                 description: How many sockets the CPUs are spread over. Unset means 1.
                 format: int32

@@ -595,6 +595,11 @@ spec:
                     required:
                     - name
                     type: object
+                  retain:
+                    description: >-
+                      Leaves data from a Secret on the backend, for a guest that reads it at each
+                      boot. By default it is removed once the guest has read it.
+                    type: boolean
                   secretRef:
                     description: A Secret in the VM's namespace. The default key is `user-data`.
                     nullable: true
@@ -615,6 +620,10 @@ spec:
                     required:
                     - name
                     type: object
+                  substitute:
+                    description: "`false` leaves placeholders such as `${DOMAIN}` as they are written. Unset means `true`."
+                    nullable: true
+                    type: boolean
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of secretRef and configMapRef

@@ -14,6 +14,11 @@
   - apiGroups: [banlieue.io]
     resources: [vmimages/status]
     verbs: [get, patch]
+  # Its UID tells this cluster from another that a backup was restored into.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
   # To tell an uninstall from a deletion.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]

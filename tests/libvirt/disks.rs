@@ -1,0 +1,1 @@
+//! Disks that administrators and backup tools have touched.

@@ -20,6 +20,8 @@ pub mod annotation {
     pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
     /// `clusterctl move` waits until no object has it.
     pub const BLOCK_MOVE: &str = "clusterctl.cluster.x-k8s.io/block-move";
+    /// On a machine of ours: the Machine that was seen to own it.
+    pub const SEEN_OWNER: &str = "banlieue.io/seen-owner";
 }
 
 /// The Secret that holds a Machine's bootstrap data.
@@ -138,6 +140,13 @@ impl ContractRef {
     pub fn names<K: kube::Resource<DynamicType = ()>>(&self) -> Option<&str> {
         (self.api_group == K::group(&()) && self.kind == K::kind(&())).then_some(&self.name)
     }
+}
+
+/// Whether the VM of this machine may be destroyed only once a Cluster API Machine was deleted.
+/// Either sign is enough, since a restore may drop the owner reference.
+pub fn belongs_to_machine(machine: &impl ResourceExt) -> bool {
+    machine.annotations().contains_key(crate::names::annotation::CLUSTER)
+        || owner_of(machine, "Machine").is_some()
 }
 
 /// The name of the object's owner of this kind of Cluster API's.

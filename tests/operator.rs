@@ -63,6 +63,7 @@ fn every_field_of_the_class_reaches_the_pod_and_nothing_is_left_behind() -> Resu
     let deployment = pods.get(&format!("deployment/{name}"))?;
     let container = &pod(&deployment)["containers"][0];
     assert_eq!(deployment["spec"]["replicas"], 3);
+    assert_eq!(pod(&deployment)["volumes"][0]["emptyDir"]["sizeLimit"], "33Gi");
     assert_eq!(
         (&container["image"], &container["imagePullPolicy"]),
         (&json!(format!("localhost/banlieue:v2@{digest}")), &json!("Never"))
@@ -158,8 +159,12 @@ fn a_provider_holds_only_its_own_rights() -> Result<()> {
     let (_, name) = rig.installation.workload(&rig.name, PROVIDER)?;
     let token = Kubectl::new(rig.installation.kubeconfig_of(SYSTEM, &name)?);
 
-    token.within(&rig.name).run("get secret/ours")?;
+    for words in ["get secret/ours", "get providers", &format!("get namespace/{}", rig.name)] {
+        token.within(&rig.name).run(words)?;
+    }
     let refused = [
+        (&other.name, "get providers".into()),
+        (&other.name, format!("get namespace/{}", other.name)),
         (&rig.name, "get secrets".into()),
         (&other.name, "get secret/theirs".into()),
         (&other.name, "get libvirtmachines".into()),

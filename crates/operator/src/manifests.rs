@@ -1,6 +1,7 @@
 //! A Provider and its class in, the objects that run it out. Pure.
 
 use banlieue_api::identity::{shorten, tag};
+use banlieue_api::image::IMPORT_SCRATCH_GIB;
 use banlieue_api::names::{self, annotation, label};
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClassSpec;
@@ -101,11 +102,16 @@ impl Workload<'_> {
 
     fn rules(&self) -> Vec<Value> {
         let (own, machines) = ([self.provider.name_any()], &self.backend.machines);
+        let home = [self.provider.namespace().unwrap_or_default()];
         let (secrets, config_maps) = self.provider.access_objects();
         let read = ["get", "list", "watch"];
         let mut rules = vec![
             rule("banlieue.io", "providers", &read, Some(&own)),
             rule("banlieue.io", "providers/status", &["patch"], Some(&own)),
+            // No Provider's credentials may be given to a guest, and a VM may be on another Provider.
+            rule("banlieue.io", "providers", &["get", "list"], None),
+            // To tell the deletion of the namespace from that of one object.
+            rule("", "namespaces", &["get"], Some(&home)),
             rule("infrastructure.banlieue.io", machines, &["get", "list", "watch", "patch"], None),
             rule("infrastructure.banlieue.io", &format!("{machines}/status"), &["update"], None),
             rule("events.k8s.io", "events", &["create", "patch"], None),
@@ -120,12 +126,9 @@ impl Workload<'_> {
         for (resource, names) in [("secrets", secrets), ("configmaps", config_maps)] {
             rules.extend((!names.is_empty()).then(|| rule("", resource, &read, Some(&names))));
         }
-        // To move a VM to another Provider, it logs in there.
+        // To migrate a VM to another Provider, it logs in there.
         if self.backend.changes_provider {
-            rules.extend([
-                rule("banlieue.io", "providers", &["get"], None),
-                rule("", "configmaps", &["get"], None),
-            ]);
+            rules.push(rule("", "configmaps", &["get"], None));
         }
         rules.extend(self.class.additional_rules.iter().map(|rule| json!(rule)));
         rules
@@ -137,6 +140,8 @@ impl Workload<'_> {
         let claims: Vec<_> = claims
             .map(|claim| json!({"name": claim.name, "resourceClaimName": claim.name}))
             .collect();
+        // The kubelet evicts a pod that passes this size, so the provider's own limit is lower.
+        let scratch = format!("{}Gi", IMPORT_SCRATCH_GIB + 1);
         let selector = json!({"matchLabels": {"app.kubernetes.io/instance": name}});
         json!({
             "replicas": class.replicas.unwrap_or(1),
@@ -158,7 +163,7 @@ impl Workload<'_> {
                         "runAsNonRoot": true, "runAsUser": NOBODY, "runAsGroup": NOBODY, "seccompProfile": {"type": "RuntimeDefault"},
                     },
                     "containers": [self.container()],
-                    "volumes": [{"name": "imports", "emptyDir": {}}],
+                    "volumes": [{"name": "imports", "emptyDir": {"sizeLimit": scratch}}],
                 },
             },
         })

@@ -13,6 +13,9 @@ pub use self::status::*;
 use crate::common::{Architecture, GuestAgent, NameRef, OsFamily, ReadySignal};
 use crate::schema;
 
+/// How much of its pod's scratch volume a provider fills with the images that it is importing.
+pub const IMPORT_SCRATCH_GIB: u64 = 32;
+
 /// The operating system, and where each backend finds it.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(

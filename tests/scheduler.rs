@@ -39,7 +39,7 @@ pub fn with_racks(rig: Lab, count: usize, attributes: Value) -> Result<Lab> {
     rig.kubectl.apply(&json!([
         rig.class(json!({})),
         rig.image(json!({})),
-        rig.provider(json!({}))
+        rig.provider(json!({"scheduling": {"memoryReserveMiB": 0}}))
     ]))?;
     report_racks(&rig, count, attributes)?;
     Ok(rig)
@@ -228,13 +228,15 @@ fn killing_the_controller_amid_creates_and_deletes_breaks_no_rule() -> Result<()
         let watch = rig.kubectl.watch("vm")?;
         let _killed_at_its_first_write = start()?;
         watch.until(|vm| {
-            let is_touched = vm["metadata"]["finalizers"].is_array() || vm["status"].is_object();
+            let is_touched =
+                vm["metadata"]["finalizers"].is_array() || vm["status"]["conditions"].is_array();
             is_touched && name_of(vm).starts_with(&format!("vm{round}-"))
         })?;
     }
     let _controller = start()?;
     for name in &alive {
-        rig.kubectl.await_that(&format!("vm/{name}"), |vm| vm["status"].is_object())?;
+        rig.kubectl
+            .await_that(&format!("vm/{name}"), |vm| vm["status"]["conditions"].is_array())?;
     }
     rig.kubectl.delete("vm --all")?;
     rig.kubectl.apply(&rig.vm("last", json!({})))?;

@@ -17,7 +17,7 @@ pub struct Scheduling {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 100, max = 1000))]
     pub memory_overcommit_percent: Option<u32>,
-    /// The memory in MiB that each failure domain keeps for itself. Unset means 0.
+    /// The memory in MiB that each failure domain keeps for itself. Unset means a sixteenth of its memory, but at least 1024 and at most a quarter.
     #[serde(default, rename = "memoryReserveMiB", skip_serializing_if = "Option::is_none")]
     pub memory_reserve_mib: Option<u32>,
     /// How many GiB of disks may share one GiB of storage. Raise it only for thin disks. Unset means 1.

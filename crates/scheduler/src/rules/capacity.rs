@@ -67,13 +67,20 @@ impl Limits {
             room(i64::from(cpus) * or(settings.cpu_overcommit_ratio, 4), or(capacity.other_cpus, 0))
         });
         let memory_mib = capacity.memory_mib.or(capacity.memory_available_mib).map(|total| {
-            let usable = i64::from(total) - or(settings.memory_reserve_mib, 0);
+            let usable =
+                i64::from(total) - or(settings.memory_reserve_mib, default_reserve_mib(total));
             let whole = usable * or(settings.memory_overcommit_percent, 100) / 100;
             room(whole, capacity.other_memory_mib().into())
         });
         let overhead_mib = or(capacity.memory_overhead_mib_per_vm, 0);
         Self { cpus, memory_mib, overhead_mib, other_vms: or(capacity.other_vms, 0) }
     }
+}
+
+/// A host needs memory for its own system, and more with many guests. A small host keeps less, so
+/// that it can still run some.
+fn default_reserve_mib(total_mib: u32) -> u32 {
+    (total_mib / 16).max(1024).min(total_mib / 4)
 }
 
 /// One storage, which several classes and failure domains may draw on.

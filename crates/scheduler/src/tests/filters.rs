@@ -132,16 +132,30 @@ fn capacity_is_what_overcommit_reserves_and_other_guests_leave() {
     let disks =
         |free| json!({"storage": [{"storageClass": "gold", "totalGiB": 10, "freeGiB": free}]});
     let cases = [
-        (json!({"memoryMiB": 512}), json!({}), 4, "have too little memory"),
+        (json!({"memoryMiB": 512}), json!({"memoryReserveMiB": 0}), 4, "have too little memory"),
+        // The default reserve is a quarter of a small host, 1 GiB of a middling one and a sixteenth of a large one.
+        (json!({"memoryMiB": 512}), json!({}), 3, "have too little memory"),
         (
-            json!({"memoryMiB": 512, "memoryAvailableMiB": 383}),
+            json!({"memoryMiB": 8192, "memoryAvailableMiB": 1024 + 256}),
             json!({}),
             2,
             "have too little memory",
         ),
         (
-            json!({"memoryMiB": 512, "memoryOverheadMiBPerVM": 32}),
+            json!({"memoryMiB": 65_536, "memoryAvailableMiB": 4096 + 256}),
             json!({}),
+            2,
+            "have too little memory",
+        ),
+        (
+            json!({"memoryMiB": 512, "memoryAvailableMiB": 383}),
+            json!({"memoryReserveMiB": 0}),
+            2,
+            "have too little memory",
+        ),
+        (
+            json!({"memoryMiB": 512, "memoryOverheadMiBPerVM": 32}),
+            json!({"memoryReserveMiB": 0}),
             3,
             "have too little memory",
         ),
@@ -153,7 +167,7 @@ fn capacity_is_what_overcommit_reserves_and_other_guests_leave() {
         ),
         (
             json!({"memoryMiB": 512, "memoryAvailableMiB": 0, "memoryOvercommittedMiB": 256}),
-            json!({"memoryOvercommitPercent": 200}),
+            json!({"memoryReserveMiB": 0, "memoryOvercommitPercent": 200}),
             2,
             "have too little memory",
         ),

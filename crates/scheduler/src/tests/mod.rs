@@ -24,6 +24,7 @@ impl World {
                 "spec": {
                     "providerClassRef": {"name": "libvirt"},
                     "connection": {"endpoint": "qemu:///system"},
+                    "scheduling": {"memoryReserveMiB": 0},
                     "capabilities": {
                         "storageClasses": [{"name": "gold", "target": {"pool": "p"}}],
                         "networkClasses": [{"name": "lan", "target": {"network": "n"}}],

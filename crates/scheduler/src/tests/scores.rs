@@ -26,7 +26,7 @@ fn each_weight_alone_picks_the_domain_that_is_best_at_it() {
         let mut weights = json!({"memory": 0, "cpu": 0, "storage": 0, "guestCount": 0});
         weights[weight] = json!(1);
         world
-            .set_everywhere("/spec/scheduling", json!({"weights": weights}))
+            .set_everywhere("/spec/scheduling", json!({"memoryReserveMiB": 0, "weights": weights}))
             .set(&format!("/providers/0{CAPACITY}"), capacity(512, 8, 50, 1))
             .set(&format!("/providers/1{CAPACITY}"), capacity(900, 8, 90, 3))
             .set(&format!("/providers/2{CAPACITY}"), capacity(512, 12, 50, 2));
@@ -52,9 +52,10 @@ fn a_preference_outweighs_room_unless_its_weight_is_lowered() {
     ] {
         for (weights, places) in [(json!({}), "acb"), (json!({"preferences": 1}), "aba")] {
             let mut world = World::new();
-            world
-                .set(path, rule.clone())
-                .set_everywhere("/spec/scheduling", json!({"weights": weights}));
+            world.set(path, rule.clone()).set_everywhere(
+                "/spec/scheduling",
+                json!({"memoryReserveMiB": 0, "weights": weights}),
+            );
             world.set_everywhere(CAPACITY, json!({"memoryMiB": 12_800}));
             world.set(&format!("/providers/2{CAPACITY}"), json!({"memoryMiB": 128}));
             assert_eq!(world.fill(3), places, "{path} {weights}");

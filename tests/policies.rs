@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::libvirt::Libvirt;
 use crate::rig::{Rig, assert_contains, merged, object, shared_installation};
 
-fn machine_spec(kind: &str, secret: &str) -> Value {
+pub fn machine_spec(kind: &str, secret: &str) -> Value {
     let common = json!({
         "providerRef": {"name": "none"}, "memoryMiB": 128, "firmware": "bios", "network": [],
         "disks": [{"name": "os", "sizeGiB": 1}], "userDataSecretRef": {"name": secret},
@@ -106,6 +106,47 @@ fn edit_covers_vms_and_never_providers_machines_or_placements() -> Result<()> {
 }
 
 #[test]
+fn only_the_roles_write_records_on_vms_claims_and_machines() -> Result<()> {
+    let rig = Rig::<Libvirt>::bare("records")?;
+    rig.kubectl.run("create rolebinding edit --clusterrole=banlieue-edit --user=edit")?;
+    rig.kubectl.run("create rolebinding core --clusterrole=banlieue-cluster-api --user=core")?;
+    let create = |user: &str, objects: &Value| {
+        rig.kubectl.send(&format!("create --dry-run=server --as={user}"), objects)
+    };
+    let with = |base: &Value, part: &str, name: &str| {
+        merged(base.clone(), json!({"metadata": {part: {format!("banlieue.io/{name}"): "x"}}}))
+    };
+    let vm = rig.stopped_vm("db");
+    let claim = object("VirtualMachineClaim", "job", json!({"poolRef": {"name": "ci"}}));
+    let spec = merged(machine_spec("Libvirt", ""), json!({"userDataSecretRef": null}));
+    let machine = object("LibvirtMachine", "node", spec);
+    let requests = ["restart", "migrate", "migrate-to", "machine-id"];
+    poll(|| create("edit", &json!(requests.map(|name| with(&vm, "annotations", name)))))?;
+    poll(|| create("core", &with(&machine, "annotations", "restart")))?;
+
+    let on_vm = "placement pinned-class move intent provider-id addresses refusals destroy claim-id bound-at member-of pool-user-data";
+    for (user, base, part, names) in [
+        ("edit", &vm, "annotations", on_vm),
+        ("edit", &vm, "labels", "claim pool-template"),
+        ("edit", &claim, "annotations", "claim-id member bound-at"),
+        ("core", &machine, "annotations", "placement intent destroy handover"),
+    ] {
+        let forged: Vec<_> = names.split(' ').map(|name| with(base, part, name)).collect();
+        let refusals = create(user, &json!(forged)).unwrap_err().to_string();
+        assert_eq!(refusals.matches("only those who may").count(), forged.len(), "{refusals}");
+    }
+
+    // A record that is there keeps nobody from editing the rest, or from replacing the object.
+    rig.kubectl.apply(&with(&vm, "annotations", "refusals"))?;
+    rig.kubectl.run("label vm/db team=a --as=edit")?;
+    assert!(
+        rig.kubectl.run("annotate vm/db banlieue.io/refusals=y --overwrite --as=edit").is_err()
+    );
+    rig.kubectl.run("annotate vm/db banlieue.io/refusals- --as=edit")?;
+    rig.kubectl.delete("vm/db")
+}
+
+#[test]
 fn a_class_cannot_grant_what_would_break_the_isolation() -> Result<()> {
     let kubectl = &shared_installation()?.cluster.kubectl;
     let create = |group, resource, verb| {
@@ -143,6 +184,11 @@ fn adopting_takes_the_verb_adopt_on_that_provider() -> Result<()> {
             json!({"providerRef": {"name": provider}, "adoptID": "db", "userDataSecretRef": null});
         [
             rig.vm("db", json!({"adopt": {"providerName": provider, "id": "db"}})),
+            object(
+                "LibvirtMachineTemplate",
+                "db",
+                json!({"template": {"spec": merged(machine_spec("Libvirt", ""), machine.clone())}}),
+            ),
             object("LibvirtMachine", "db", merged(machine_spec("Libvirt", ""), machine)),
         ]
     };

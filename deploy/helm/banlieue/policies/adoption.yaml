@@ -1,4 +1,5 @@
-# Whoever adopts a VM can stop and destroy it, whoever made it.
+# Whoever adopts a VM can stop and destroy it, whoever made it. A template counts too, since Cluster API
+# makes machines from it under its own rights.
 matchConstraints:
   resourceRules:
     - apiGroups: [banlieue.io]
@@ -9,14 +10,21 @@ matchConstraints:
       apiVersions: [v1alpha1]
       operations: [CREATE, UPDATE]
       resources: [libvirtmachines, proxmoxmachines, vspheremachines]
+    - apiGroups: [infrastructure.banlieue.io]
+      apiVersions: [v1alpha1]
+      operations: [CREATE]
+      resources: [libvirtmachinetemplates, proxmoxmachinetemplates, vspheremachinetemplates]
 matchConditions:
   - name: adopts
     expression: >-
-      has(dyn(object.spec).adopt) || (has(dyn(object.spec).adoptID) && (oldObject == null
+      has(dyn(object.spec).adopt) || (request.kind.kind.endsWith('Template') && has(dyn(object.spec).template.spec.adoptID))
+        || (has(dyn(object.spec).adoptID) && (oldObject == null
         || dyn(oldObject.spec).?adoptID != dyn(object.spec).?adoptID || dyn(oldObject.spec).?providerRef != dyn(object.spec).?providerRef))
 variables:
+  - name: spec
+    expression: "request.kind.kind.endsWith('Template') ? dyn(object.spec).template.spec : dyn(object.spec)"
   - name: provider
-    expression: "string(has(dyn(object.spec).adopt) ? dyn(object.spec).adopt.providerName : dyn(object.spec).?providerRef.?name.orValue(''))"
+    expression: "string(has(variables.spec.adopt) ? variables.spec.adopt.providerName : variables.spec.?providerRef.?name.orValue(''))"
 validations:
   - expression: variables.provider != ''
     message: a machine with adoptID must name its Provider in providerRef

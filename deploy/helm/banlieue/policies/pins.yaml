@@ -1,19 +1,43 @@
-# A machine is built from these annotations, so writing them is as good as writing a machine.
+# The roles trust what they have recorded under banlieue.io/: where a VM runs, which VM on the backend
+# it stands for, and whose claim it is. Removing a record is allowed, since kubectl replace does that.
 matchConstraints:
   resourceRules:
     - apiGroups: [banlieue.io]
       apiVersions: [v1alpha1]
       operations: [CREATE, UPDATE]
-      resources: [virtualmachines]
-matchConditions:
-  - name: writes-a-pin
+      resources: [virtualmachines, virtualmachineclaims]
+    - apiGroups: [infrastructure.banlieue.io]
+      apiVersions: [v1alpha1]
+      operations: [CREATE, UPDATE]
+      resources: [libvirtmachines, proxmoxmachines, vspheremachines]
+variables:
+  # A machine id gives only a VM that an earlier object of the same namespace and name had.
+  - name: annotations
     expression: >-
-      ['banlieue.io/placement', 'banlieue.io/pinned-class', 'banlieue.io/move'].exists(key, object.metadata.?annotations[?key].hasValue()
+      object.metadata.?annotations.orValue({}).filter(key, key.startsWith('banlieue.io/')
+        && !(key in ['banlieue.io/restart', 'banlieue.io/migrate', 'banlieue.io/migrate-to', 'banlieue.io/machine-id'])
         && (oldObject == null || object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]))
+  - name: labels
+    expression: >-
+      ['banlieue.io/claim', 'banlieue.io/pool', 'banlieue.io/pool-template', 'banlieue.io/pool-image-revision']
+        .filter(key, request.resource.resource == 'virtualmachines' && object.metadata.?labels[?key].hasValue()
+          && (oldObject == null || object.metadata.?labels[?key] != oldObject.metadata.?labels[?key]))
+  - name: writesNoRecord
+    expression: size(variables.annotations) == 0 && size(variables.labels) == 0
 validations:
   - expression: >-
-      authorizer.group('infrastructure.banlieue.io').resource('libvirtmachines').namespace(request.namespace).check('create').allowed()
+      variables.writesNoRecord || request.resource.group != 'banlieue.io'
+        || authorizer.group('infrastructure.banlieue.io').resource('libvirtmachines').namespace(request.namespace).check('create').allowed()
     message: >-
-      only those who may create machines may write the annotations banlieue.io/placement, banlieue.io/move and
-      banlieue.io/pinned-class; remove them from the manifest
+      only those who may create machines may write labels and annotations under banlieue.io/, other than
+      restart, migrate, migrate-to and machine-id; remove them from the manifest
+    reason: Forbidden
+  # Cluster API may write machines, and copies annotations to them from objects that users write.
+  - expression: >-
+      variables.writesNoRecord || request.resource.group == 'banlieue.io'
+        || authorizer.group(request.resource.group).resource(request.resource.resource).subresource('status')
+          .namespace(request.namespace).name(request.name).check('update').allowed()
+    message: >-
+      only those who may update this machine's status may write annotations under banlieue.io/, other than
+      restart and machine-id; remove them from the manifest
     reason: Forbidden

@@ -3,9 +3,12 @@
 use std::process::Command;
 
 use anyhow::Result;
+use banlieue_api::identity::Identity;
 use serde_json::{Value, json};
 
 use crate::cli::{BINARY, Outcome};
+use crate::conformance::volumes::volume;
+use crate::policies::machine_spec;
 use crate::rig::{assert_contains, class_spec, merged, object, shared_installation};
 
 fn sound(kind: &str) -> Value {
@@ -18,6 +21,10 @@ fn sound(kind: &str) -> Value {
         "Provider" => {
             json!({"providerClassRef": {"name": "none"}, "connection": {"endpoint": "qemu+ssh://ops@[fd00::1]:22/system"}})
         }
+        "VirtualMachinePool" => {
+            json!({"template": {"spec": sound("VirtualMachine")["spec"]}, "warmReplicas": 0, "maxReplicas": 0, "readiness": "GuestReady"})
+        }
+        "LibvirtMachineTemplate" => json!({"template": {"spec": machine_spec("Libvirt", "none")}}),
         _ => json!({"classRef": {"name": "none"}, "imageRef": {"name": "none"}}),
     };
     object(kind, "admission", spec)
@@ -103,6 +110,42 @@ fn what_is_wrong_in_itself_is_refused_by_name() -> Result<()> {
             "spec.connection.caBundle",
             "exactly one",
         ),
+        (
+            "VirtualMachinePool",
+            json!({"template": {"annotations": {"banlieue.io/placement": "{}"}}}),
+            "spec.template.annotations",
+            "own records",
+        ),
+        (
+            "VirtualMachinePool",
+            json!({"template": {"labels": {"banlieue.io/claim": "job"}}}),
+            "spec.template.labels",
+            "own records",
+        ),
+        (
+            "VirtualMachinePool",
+            json!({"template": {"annotations": {"cluster.x-k8s.io/paused": ""}}}),
+            "spec.template.annotations",
+            "destroyed after use",
+        ),
+        (
+            "VirtualMachinePool",
+            json!({"maxReplicas": 1001}),
+            "spec.maxReplicas",
+            "less than or equal to 1000",
+        ),
+        (
+            "LibvirtMachineTemplate",
+            json!({"template": {"metadata": {"annotations": {"banlieue.io/intent": "x"}}}}),
+            "spec.template.metadata.annotations",
+            "own records",
+        ),
+        (
+            "LibvirtMachineTemplate",
+            json!({"template": {"spec": {"providerID": "x"}}}),
+            "spec.template.spec",
+            "providerID",
+        ),
     ];
     for (kind, patch, field, cause) in cases {
         let wrong = merged(sound(kind), json!({"spec": patch}));
@@ -135,4 +178,24 @@ fn defaults_are_filled_in_and_the_image_cannot_change() -> Result<()> {
         .unwrap_err();
     assert_contains(error.to_string(), "spec.imageRef");
     kubectl.send("delete", &objects).map(drop)
+}
+
+#[test]
+fn a_volume_may_be_lowered_as_far_as_its_real_size() -> Result<()> {
+    let kubectl = &shared_installation()?.cluster.kubectl;
+    let resize = |gib: u32| {
+        kubectl.patch("vmvolume/admission --dry-run=server", &json!({"spec": {"sizeGiB": gib}}))
+    };
+    kubectl.apply(&volume("admission", 1000))?;
+    kubectl.await_that("vmvolume/admission", |volume| volume["status"]["conditions"].is_array())?;
+    resize(1)?;
+    // This stands for a provider, which has made the disk and could not grow it.
+    let id = Identity::issue("default", "admission").id;
+    kubectl.patch(
+        "vmvolume/admission --subresource=status",
+        &json!({"status": {"id": id, "sizeGiB": 2}}),
+    )?;
+    resize(2)?;
+    assert_contains(resize(1).unwrap_err().to_string(), "never shrunk");
+    kubectl.delete("vmvolume/admission")
 }

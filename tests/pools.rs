@@ -144,7 +144,8 @@ fn claims_keep_their_order_while_the_cache_of_vms_is_behind() -> Result<()> {
     let first = rig.bind("a", json!({}))?;
     Arc::get_mut(&mut rig.installation).unwrap().controller = None;
     rig.kubectl.apply(&json!([claim("b", json!({})), claim("c", json!({}))]))?;
-    let last = rig.kubectl.await_that("vmclaim/c", |claim| claim["status"].is_object())?;
+    let last =
+        rig.kubectl.await_that("vmclaim/c", |claim| claim["status"]["conditions"].is_array())?;
     assert_eq!(condition(&last, "Bound")["reason"], "NoMemberAvailable");
     proxy.stall_watches(false);
     assert_ne!(rig.bind("b", json!({}))?, first);

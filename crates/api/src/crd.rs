@@ -46,12 +46,18 @@ pub fn all() -> Vec<Value> {
         "rule": "self.spec.readiness != 'GuestReady' || self.spec.template.spec.desiredPowerState == 'PoweredOn'",
         "message": "only a member that is PoweredOn can be GuestReady; use the readiness InfrastructureReady",
     });
+    // The disk's real size counts, so that a request which was too large can be taken back.
+    let never_shrunk = json!({
+        "rule": "self.spec.sizeGiB >= oldSelf.spec.sizeGiB || !has(oldSelf.status) || !has(oldSelf.status.sizeGiB) || self.spec.sizeGiB >= oldSelf.status.sizeGiB",
+        "fieldPath": ".spec.sizeGiB",
+        "message": "a volume is never shrunk; ask for at least its present size, which is in status.sizeGiB",
+    });
     vec![
         with_rules(finish::<VirtualMachine>(), json!(fixed)),
         finish::<VirtualMachineClaim>(),
         finish::<VirtualMachineSnapshot>(),
         finish::<VirtualMachineRestore>(),
-        finish::<VMVolume>(),
+        with_rules(finish::<VMVolume>(), json!([never_shrunk])),
         finish::<VMClass>(),
         finish::<VMImage>(),
         finish::<Provider>(),
@@ -63,21 +69,48 @@ pub fn all() -> Vec<Value> {
         finish::<LibvirtCluster>(),
         finish::<LibvirtClusterTemplate>(),
         finish::<LibvirtMachine>(),
-        finish::<LibvirtMachineTemplate>(),
+        without_records(finish::<LibvirtMachineTemplate>()),
         finish::<ProxmoxCluster>(),
         finish::<ProxmoxClusterTemplate>(),
         finish::<ProxmoxMachine>(),
-        finish::<ProxmoxMachineTemplate>(),
+        without_records(finish::<ProxmoxMachineTemplate>()),
         finish::<VSphereCluster>(),
         finish::<VSphereClusterTemplate>(),
         finish::<VSphereMachine>(),
-        finish::<VSphereMachineTemplate>(),
+        without_records(finish::<VSphereMachineTemplate>()),
     ]
 }
 
 fn with_rules(mut crd: Value, rules: Value) -> Value {
     crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["x-kubernetes-validations"] = rules;
     crd
+}
+
+/// Cluster API copies a machine template under its own rights, so one must not carry what the roles
+/// record on a machine. The rules are not on the root, where a stored template that breaks them
+/// would fail every later write.
+fn without_records(mut crd: Value) -> Value {
+    let root = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+    let template = &mut root["properties"]["spec"]["properties"]["template"]["properties"];
+    for part in ["labels", "annotations"] {
+        if let Ok(keys) = (&mut template["metadata"]["properties"][part]).try_into() {
+            schema::no_reserved_keys(keys);
+        }
+    }
+    if let Ok(spec) = (&mut template["spec"]).try_into() {
+        let message = "banlieue writes providerID and moveTo for each machine; remove them";
+        schema::add_rule(spec, "!has(self.providerID) && !has(self.moveTo)", message);
+    }
+    crd
+}
+
+/// Helm, Flux and other users of kstatus take an object with no status for one that is ready. This
+/// default has them wait until a controller has seen it.
+fn default_to_unobserved(root: &mut Value) {
+    if let Some(generation) = root.pointer_mut("/properties/status/properties/observedGeneration") {
+        generation["default"] = json!(-1);
+        root["properties"]["status"]["default"] = json!({});
+    }
 }
 
 /// Adds what all our kinds have in common.
@@ -98,6 +131,7 @@ fn finish<K: CustomResourceExt>() -> Value {
         );
     }
     schema::bound(&mut version["schema"]["openAPIV3Schema"]);
+    default_to_unobserved(&mut version["schema"]["openAPIV3Schema"]);
     crd
 }
 

@@ -6,8 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::common::{Labels, Subnet};
 use crate::condition::Conditions;
+use crate::names::annotation;
 use crate::schema;
 use crate::vm::VirtualMachineSpec;
+
+/// The most members that a pool may have.
+pub const MEMBER_LIMIT: u32 = 1000;
 
 /// How many VMs to keep ready, and what they look like.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -23,7 +27,12 @@ use crate::vm::VirtualMachineSpec;
     printcolumn(name = "Warm", type_ = "integer", json_path = ".spec.warmReplicas"),
     printcolumn(name = "Available", type_ = "integer", json_path = ".status.available"),
     printcolumn(name = "Provisioning", type_ = "integer", json_path = ".status.provisioning"),
-    printcolumn(name = "Claimed", type_ = "integer", json_path = ".status.claimed")
+    printcolumn(name = "Claimed", type_ = "integer", json_path = ".status.claimed"),
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].status"
+    )
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(transform = schema::rule(
@@ -34,8 +43,10 @@ pub struct VirtualMachinePoolSpec {
     /// What each member is made from.
     pub template: MemberTemplate,
     /// How many ready, unclaimed members to keep.
+    #[schemars(range(max = MEMBER_LIMIT))]
     pub warm_replicas: u32,
     /// The most members there may be, claimed ones included.
+    #[schemars(range(max = MEMBER_LIMIT))]
     pub max_replicas: u32,
     /// The most members that may be starting at once.
     #[serde(default = "default_max_surge")]
@@ -79,15 +90,42 @@ pub enum PoolReadiness {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MemberTemplate {
-    /// Labels for each member.
+    /// Labels for each member. Keys under `banlieue.io/` are refused.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    #[schemars(transform = schema::no_reserved_keys)]
     pub labels: Labels,
-    /// Annotations for each member.
+    /// Annotations for each member. Keys under `banlieue.io/` are refused, except `restart` and `migrate`.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     #[schemars(extend("additionalProperties" = {"type": "string", "maxLength": 262_144}))]
+    #[schemars(transform = schema::no_reserved_keys)]
+    #[schemars(transform = schema::no_lifecycle_keys)]
     pub annotations: Labels,
     /// Each member's spec.
     pub spec: VirtualMachineSpec,
+}
+
+impl MemberTemplate {
+    /// Removes the labels and annotations that the schema refuses, and returns their keys. A pool
+    /// that was stored before the schema had that rule may still have them.
+    pub fn remove_reserved_keys(&mut self) -> Vec<String> {
+        let labels = self.labels.extract_if(.., |key, _| is_reserved(key));
+        let annotations = self
+            .annotations
+            .extract_if(.., |key, _| is_reserved(key) || LIFECYCLE_KEYS.contains(&key.as_str()));
+        labels.chain(annotations).map(|(key, _)| key).collect()
+    }
+}
+
+/// The roles trust what is recorded under this prefix, so no template may pass it on.
+pub(crate) const RESERVED_PREFIX: &str = "banlieue.io/";
+/// These are not records but requests, which anyone who can edit a VM may make.
+pub(crate) const REQUEST_KEYS: [&str; 2] = [annotation::RESTART, annotation::MIGRATE];
+/// These would keep a member's VM from being destroyed after use.
+pub(crate) const LIFECYCLE_KEYS: [&str; 2] =
+    [annotation::CLUSTER_API_PAUSED, annotation::DELETE_FOR_MOVE];
+
+fn is_reserved(key: &str) -> bool {
+    key.starts_with(RESERVED_PREFIX) && !REQUEST_KEYS.contains(&key)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -138,7 +176,7 @@ pub struct VirtualMachinePoolStatus {
     /// The revision of the image that new members get.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image_revision: Option<String>,
-    /// `Warm` and `Capacity`.
+    /// `Ready`, `Warm` and `Capacity`, and `Synced` if a part of the spec is ignored.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// The `metadata.generation` that this status describes.

@@ -3,6 +3,8 @@
 use schemars::Schema;
 use serde_json::{Value, json};
 
+use crate::pool::{LIFECYCLE_KEYS, REQUEST_KEYS, RESERVED_PREFIX};
+
 pub fn add_rule(schema: &mut Schema, rule: &str, message: &str) {
     let rules = schema.ensure_object().entry("x-kubernetes-validations").or_insert(json!([]));
     if let Value::Array(rules) = rules {
@@ -126,6 +128,21 @@ pub fn each(transform: fn(&mut Schema)) -> impl FnMut(&mut Schema) {
 pub fn unique_names(schema: &mut Schema) {
     let rule = "self.all(a, self.exists_one(b, a.name == b.name))";
     add_rule(schema, rule, "two entries have the same name; give each its own");
+}
+
+/// For the labels or annotations in a template, which a controller copies under its own rights.
+pub fn no_reserved_keys(schema: &mut Schema) {
+    let rule =
+        format!("self.all(key, !key.startsWith('{RESERVED_PREFIX}') || key in {REQUEST_KEYS:?})");
+    add_rule(schema, &rule, "keys under banlieue.io/ are for banlieue's own records; remove them");
+}
+
+pub fn no_lifecycle_keys(schema: &mut Schema) {
+    let message = format!(
+        "a pool's members are destroyed after use; remove {}",
+        LIFECYCLE_KEYS.join(" and ")
+    );
+    add_rule(schema, &format!("self.all(key, !(key in {LIFECYCLE_KEYS:?}))"), &message);
 }
 
 pub fn keyed_by(keys: &'static [&'static str]) -> impl FnMut(&mut Schema) {

@@ -20,6 +20,11 @@ use crate::selector::Selector;
     printcolumn(name = "Pool", type_ = "string", json_path = ".status.poolRef.name"),
     printcolumn(name = "VM", type_ = "string", json_path = ".status.virtualMachineRef.name"),
     printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].status"
+    ),
     printcolumn(name = "Address", type_ = "string", json_path = ".status.addresses[0].address"),
     printcolumn(name = "Expires", type_ = "string", json_path = ".status.expiresAt")
 )]
@@ -43,6 +48,9 @@ pub struct VirtualMachineClaimSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub ttl_seconds: Option<u32>,
+    /// The claim deletes itself, which destroys the VM, when the guest shuts down. A crash never does that. By default, a VM that stops stays off with its disks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub release_on_shutdown: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -81,7 +89,7 @@ pub enum ClaimPhase {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct VirtualMachineClaimStatus {
-    /// How far the claim is. `Failed` is for good.
+    /// How far the claim is. A `Failed` claim has lost its VM, and gets no other.
     #[serde(default)]
     pub phase: ClaimPhase,
     /// The VirtualMachine.
@@ -99,7 +107,7 @@ pub struct VirtualMachineClaimStatus {
     /// When its time to live ends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Time>,
-    /// `Bound`.
+    /// `Bound` and `Ready`, and `Synced` if `releaseOnShutdown` cannot take effect.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// The `metadata.generation` that this status describes.

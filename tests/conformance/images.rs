@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use banlieue_lab::http::{FileServer, Page};
 use banlieue_lab::kubectl::{has_condition, text};
 use banlieue_lab::process::{poll, shell};
@@ -11,7 +11,9 @@ use banlieue_lab::state;
 use serde_json::{Value, json};
 
 use super::{Hypervisor, SeenVm};
-use crate::rig::{Rig, assert_contains, merged};
+use crate::cluster_api::moves::second_installation;
+use crate::libvirt::Libvirt;
+use crate::rig::{PROVIDER, Rig, assert_contains, merged};
 
 pub trait Importer: Hypervisor {
     /// How many changes it takes at least to import into one zone.
@@ -40,6 +42,7 @@ macro_rules! import_suite {
             images::an_import_outlives_any_lost_reply_and_the_provider
             images::an_import_stands_in_for_a_missing_ref_and_can_be_retained
             images::the_marker_makes_a_guest_ready
+            images::a_cluster_uses_the_import_of_another_and_never_removes_it
         );
     };
 }
@@ -279,4 +282,111 @@ pub fn the_marker_makes_a_guest_ready<H: Importer>() -> Result<()> {
     rig.kubectl.delete("vm/db")?;
     rig.delete_image()?;
     rig.assert_nothing_left()
+}
+
+pub fn a_cluster_uses_the_import_of_another_and_never_removes_it<H: Importer>() -> Result<()> {
+    let (home, server) = (Rig::<H>::new("held-image")?, FileServer::start()?);
+    let mut away =
+        Rig::on(second_installation()?, home.hypervisor.clone(), &home.name)?.furnished()?;
+    let url = server.put("/image", Page::File(home.hypervisor.image_file(&home.scratch()?)?));
+    let import = |rig: &Rig<H>| {
+        rig.import(&url, json!({}), json!({}))?;
+        rig.await_imported_row().map(drop)
+    };
+    import(&home)?;
+    let first = home.hypervisor.imported()?;
+    import(&away)?;
+    away.kubectl.delete(&away.image_name())?;
+    assert_eq!((server.requests_for("/image").len(), &home.hypervisor.imported()?), (1, &first));
+    away.kubectl
+        .await_that("events.events.k8s.io", |event| event["reason"] == "HeldByAnotherCluster")?;
+
+    // A revision in one cluster replaces nothing of the other's, and each removes only its own.
+    import(&away)?;
+    away.kubectl.run(&format!("annotate {} banlieue.io/force-reimport=1", away.image_name()))?;
+    away.await_row(r#""revision":"gen-1-"#)?;
+    away.await_row(r#""ready":true,"resolvedRef""#)?;
+    away.await_image("True")?;
+    let mut second = away.await_imported(2 * first.len())?;
+    second.retain(|name| !first.contains(name));
+    home.kubectl.delete(&home.image_name())?;
+    assert_eq!(home.hypervisor.imported()?, second);
+
+    away.provider_process = None;
+    let provider = format!("provider/{PROVIDER}");
+    let id =
+        |rig: &Rig<H>| rig.kubectl.get(&provider).map(|it| text(&it["status"]["installation"]));
+    let handover = format!("banlieue.io/take-over={}/{}", id(&away)?, id(&home)?);
+    home.kubectl.run(&format!("annotate {provider} {handover}"))?;
+    import(&home)?;
+    home.delete_image()
+}
+
+/// What is refused does not depend on the backend, so one stands for all.
+#[test]
+fn what_is_cut_short_unpacks_too_far_or_is_no_installer_is_refused() -> Result<()> {
+    let (rig, server) = (Rig::<Libvirt>::new("unsound-images")?, FileServer::start()?);
+    let folder = rig.scratch()?;
+    make_disk(&folder)?;
+    let iso = make_iso(&folder)?.display().to_string();
+    let script = "convert() { qemu-img convert -f raw -O qcow2 $2 disk.raw $1; }
+        convert plain ''; convert packed -c; convert split '-o extended_l2=on'; convert laid-out '-o preallocation=metadata'
+        for whole in plain packed split; do head -c -70000 $whole >$whole-cut; done
+        { head -c 512 disk.raw; head -c 300M /dev/zero | tr '\\0' x; } | zstd -q >swelling";
+    shell(&format!("cd {}; {script}; head -c 40000 {iso} >cd-cut", folder.display()))?;
+    let outcome = |name: &str, spec| {
+        let url = server.put(&format!("/{name}"), Page::File(folder.join(name)));
+        rig.import(&url, json!({}), spec)?;
+        let is_decided = |image: &Value| {
+            ["True", "ImportFailed"].iter().any(|end| has_condition(image, "Ready", end))
+        };
+        let image = rig.kubectl.await_that(&rig.image_name(), is_decided)?;
+        Ok::<_, anyhow::Error>(image["status"]["perProvider"][0].clone())
+    };
+    let manual = json!({"template": {"installMode": "manual"}});
+    let mut accepted = Vec::new();
+    for name in ["plain-cut", "packed-cut", "split-cut", "cd-cut", "swelling"] {
+        let row = outcome(name, if name == "cd-cut" { manual.clone() } else { json!({}) })?;
+        let cause = if name == "swelling" { "100 times" } else { "cut short" };
+        accepted.extend((!text(&row["message"]).contains(cause)).then_some(name));
+    }
+    rig.kubectl.apply(&rig.image(manual))?;
+    let image = rig.kubectl.await_that(&rig.image_name(), |image| {
+        ["True", "Unsupported"].iter().any(|end| has_condition(image, "Ready", end))
+    })?;
+    accepted.extend(has_condition(&image, "Ready", "True").then_some("a disk as an installer"));
+    assert_eq!(accepted, [""; 0]);
+    assert_eq!(rig.hypervisor.imported()?, [""; 0]);
+
+    for name in ["plain", "packed", "split", "laid-out"] {
+        let row = outcome(name, json!({}))?;
+        assert_eq!(row["ready"], true, "{name}: {row}");
+    }
+    rig.delete_image()
+}
+
+/// Only libvirt's pools are real file systems, which a test can fill.
+#[test]
+fn an_import_waits_at_the_reserve_and_is_downloaded_once() -> Result<()> {
+    let (rig, server) = (Rig::<Libvirt>::new("image-reserve")?, FileServer::start()?);
+    let pool = state(format!("pools/{0}/{0}", rig.name))?.display().to_string();
+    shell(&format!(
+        "mount -o remount,size=400m {pool}
+         fallocate -l $(($(df --output=avail -B1 {pool} | tail -1) - (41 << 20))) {pool}/filler"
+    ))?;
+    let url = server.put("/image", Page::File(make_disk(&rig.scratch()?)?));
+    rig.import(&url, json!({}), json!({}))?;
+    rig.await_image("OutOfCapacity")?;
+    let provider = rig.provider_process.as_ref().context("no provider")?;
+    poll(|| {
+        let is_try = |line: &&String| line.contains("backend change") && line.contains("import");
+        ensure!(provider.lines().iter().filter(is_try).count() >= 2, "it has not tried again");
+        Ok(())
+    })?;
+    assert_eq!(rig.hypervisor.imported()?, [""; 0]);
+
+    std::fs::remove_file(format!("{pool}/filler"))?;
+    rig.await_image("True")?;
+    assert_eq!(server.requests_for("/image").len(), 1);
+    rig.delete_image()
 }

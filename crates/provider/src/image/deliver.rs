@@ -8,9 +8,13 @@ use banlieue_api::provider::FailureDomain;
 use banlieue_runtime::logging::AUDIT;
 use kube::ResourceExt;
 
-use super::progress::Progress;
+use super::progress::{Progress, UPLOADING};
 use super::{Edition, Format, ImageFile, ImageStore, Order};
-use crate::BackendError;
+use crate::installation::Custody;
+use crate::{BackendError, ErrorKind};
+
+pub const NO_INSTALLER: &str =
+    "only an ISO can be installed by each VM; set template.installMode to immediate";
 
 /// By zone.
 pub type Failures = BTreeMap<String, Problem>;
@@ -20,9 +24,7 @@ pub fn failure(cause: impl ToString) -> Problem {
 }
 
 pub fn check_format<S: ImageStore>(image: &VMImage, format: Format) -> Result<(), Problem> {
-    let no_installer = (image.spec.installs() && format != Format::Iso).then_some(
-        "only an ISO can be installed by each VM; set template.installMode to immediate",
-    );
+    let no_installer = (image.spec.installs() && format != Format::Iso).then_some(NO_INSTALLER);
     match S::objection(image, format).or(no_installer) {
         Some(objection) => Err(Problem::new(
             Reason::Unsupported,
@@ -42,12 +44,15 @@ pub async fn deliver<S: ImageStore + Sync>(
 ) -> Failures {
     let mut failures = Failures::new();
     for zone in order.zones() {
-        progress.begin("uploading", Some(file.length));
+        progress.begin(UPLOADING, Some(file.length));
         reach(&zone.name);
         if let Err(error) = deliver_to(store, order, zone, file).await {
             // What this cannot remove, the next try does.
             let _ = clear_half_made(store, order).await;
-            failures.insert(zone.name.clone(), failure(error));
+            // Storage that fills up half-way is a failure, since each try costs a whole upload.
+            let is_waiting = error.kind == ErrorKind::OutOfCapacity && progress.is_before_upload();
+            let problem = if is_waiting { error.into() } else { failure(error) };
+            failures.insert(zone.name.clone(), problem);
         }
     }
     failures
@@ -59,27 +64,49 @@ async fn deliver_to<S: ImageStore>(
     zone: &FailureDomain,
     file: &ImageFile,
 ) -> Result<(), BackendError> {
-    if order.serving(zone, &clear_half_made(store, order).await?).is_some() {
+    let editions = clear_half_made(store, order).await?;
+    if order.serving(zone, &editions).is_some() {
         return Ok(());
+    }
+    if let Some(problem) = order.foreign_import(&editions) {
+        return Err(problem.into());
     }
     let result = store.store(order, zone, file).await;
     audit("import", order, &order.edition, result.as_ref().map(|()| "accepted"));
     result
 }
 
-/// Gives the finished ones.
+/// Removes what this cluster has left of the wanted edition, and gives the other editions.
 async fn clear_half_made<S: ImageStore>(
     store: &S,
     order: &Order,
 ) -> Result<Vec<Edition<S::Stored>>, BackendError> {
-    let (finished, half_made): (Vec<_>, Vec<_>) =
-        store.editions(order).await?.into_iter().partition(|edition| edition.finished);
-    for edition in half_made.iter().filter(|edition| edition.id == order.edition) {
+    let (half_made, others): (Vec<_>, Vec<_>) =
+        store.editions(order).await?.into_iter().partition(|edition| {
+            !edition.finished && edition.id == order.edition && !order.is_foreign(edition)
+        });
+    for edition in &half_made {
         discard(store, order, edition).await?;
     }
-    Ok(finished)
+    Ok(others)
 }
 
+/// Marks the finished editions that no cluster holds yet, or that are handed over to this one.
+/// A failure leaves the image usable, and the next pass tries again.
+pub async fn take_over<S: ImageStore + Sync>(
+    store: &S,
+    order: &Order,
+    editions: &[Edition<S::Stored>],
+) {
+    for edition in editions {
+        if edition.finished && order.custody(edition) == Custody::ToTake {
+            let result = store.mark_edition(order, &edition.stored).await;
+            audit("mark", order, &edition.id, result.as_ref().map(|()| "accepted"));
+        }
+    }
+}
+
+/// The caller has made sure that no other cluster holds the edition.
 pub async fn discard<S: ImageStore>(
     store: &S,
     order: &Order,

@@ -14,10 +14,11 @@ use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, Response, Url};
 use tokio::sync::mpsc;
 
-use super::ImageFile;
 use super::checksum::Checksum;
 use super::progress::Progress;
+use super::scratch::Space;
 use super::unpack::{unpack, unwritable};
+use super::{ImageFile, extent};
 use crate::tls::{certificates, root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -27,11 +28,18 @@ const QUEUED_CHUNKS: usize = 16;
 
 type Login = BTreeMap<String, Vec<u8>>;
 
+/// An image that has been checked, and the scratch space that it takes up.
+pub struct Download {
+    pub file: ImageFile,
+    _space: Space,
+}
+
 pub async fn download(
     role: &Role,
     source: &ImageSource,
+    mut space: Space,
     progress: Arc<Progress>,
-) -> Result<ImageFile, String> {
+) -> Result<Download, String> {
     let url = Url::parse(source.url().unwrap_or_default())
         .map_err(|error| format!("importFrom is no URL: {error}"))?;
     // The query may be a signature.
@@ -46,8 +54,8 @@ pub async fn download(
     let ((sender, chunks), wanted) = (mpsc::channel(QUEUED_CHUNKS), Arc::new(()));
     let owner = Arc::downgrade(&wanted);
     let writer = tokio::task::spawn_blocking(move || {
-        unpack(Pipe { chunks, current: Cursor::default() }, &file, &|| owner.strong_count() > 0)
-            .map(|()| file)
+        let input = Pipe { chunks, current: Cursor::default() };
+        unpack(input, &file, &mut space, &|| owner.strong_count() > 0).map(|()| (file, space))
     });
     let mut checksum = Checksum::new(source.checksum.as_deref());
     let cut = |error: reqwest::Error| failed(format!("it was cut short: {}", root_cause(&error)));
@@ -60,13 +68,17 @@ pub async fn download(
         }
     };
     drop(sender);
-    let file = writer.await.map_err(|error| error.to_string())??;
+    let (file, space) = writer.await.map_err(|error| error.to_string())??;
     if !is_whole {
         return Err(failed("there are more bytes after the compressed image".into()));
     }
     // That it is a web page says more than that its checksum is wrong.
     let file = ImageFile::inspect(file, progress)?;
-    checksum.verify().map(|()| file)
+    checksum.verify()?;
+    let is_verified = source.checksum.is_some();
+    let measure =
+        move || extent::check(&file, is_verified).map(|()| Download { file, _space: space });
+    tokio::task::spawn_blocking(measure).await.map_err(|error| error.to_string())?
 }
 
 /// Whoever writes a VMImage chooses the URL, so the Secret itself must say where it may be sent.

@@ -13,13 +13,16 @@ use parking_lot::Mutex;
 
 use super::Order;
 use super::deliver::{Failures, check_format, deliver, failure};
-use super::download::download;
-use super::progress::Progress;
+use super::download::{Download, download};
+use super::progress::{Progress, UPLOADING};
+use super::scratch::Scratch;
 use crate::Backend;
 use crate::context::Context;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(6 * 3600);
+/// Asking for room again costs only a few reads, since the file is kept.
+const ROOM_PAUSE: Duration = Duration::from_secs(15);
 
 /// All by the image's name.
 #[derive(Default)]
@@ -29,6 +32,7 @@ pub struct Imports {
     leftovers: Mutex<HashSet<String>>,
     /// Decompression is what takes memory, so there is one download at a time.
     downloading: tokio::sync::Mutex<()>,
+    scratch: Scratch,
 }
 
 struct Import {
@@ -45,6 +49,15 @@ pub struct State {
     /// The one that is being served, once the file is here.
     zone: Mutex<Option<String>>,
     end: Mutex<Option<(Instant, Failures)>>,
+    /// The file, while it waits for room on the backend. The next try takes it from here.
+    kept: Mutex<Option<Download>>,
+    /// What the last try waited for. It is reported until this one gets further, so that the status
+    /// does not change with each try.
+    waited_for: Failures,
+}
+
+fn lacks_room(problem: &Problem) -> bool {
+    problem.reason == Reason::OutOfCapacity
 }
 
 impl State {
@@ -52,8 +65,24 @@ impl State {
         self.end.lock().is_none()
     }
 
+    /// The state of a try that goes on with this one's file, if that was kept.
+    fn resume(&self) -> Option<Self> {
+        let download = self.kept.lock().take()?;
+        let (progress, end) = (self.progress.clone(), self.end.lock());
+        let mut waited_for = end.as_ref().map(|(_, failures)| failures.clone())?;
+        waited_for.retain(|_, problem| lacks_room(problem));
+        progress.begin(UPLOADING, Some(download.file.length));
+        Some(Self { progress, kept: Mutex::new(Some(download)), waited_for, ..Self::default() })
+    }
+
     /// Why `zone` does not have the image yet.
     pub fn of(&self, zone: &str) -> Problem {
+        if let Some(problem) = self.waited_for.get(zone)
+            && self.is_running()
+            && self.progress.is_before_upload()
+        {
+            return problem.clone();
+        }
         let message = match (&*self.end.lock(), &*self.zone.lock()) {
             (Some((_, failures)), _) => match failures.get(zone) {
                 Some(problem) => return problem.clone(),
@@ -77,15 +106,17 @@ impl Imports {
     ) -> Arc<State> {
         let (mut latest, name, generation) =
             (self.latest.lock(), order.image.name_any(), order.image.metadata.generation);
-        let last = latest.get(&name).filter(|last| {
-            last.edition == order.edition
-                && (last.generation == generation || last.state.is_running())
-        });
+        let same = latest.get(&name).filter(|last| last.edition == order.edition);
+        let last = same.filter(|last| last.generation == generation || last.state.is_running());
         if let Some(last) = last.filter(|last| !last.is_due()) {
             return last.state.clone();
         }
-        let (state, tries) = (Arc::new(State::default()), last.map_or(0, |last| last.tries + 1));
-        state.progress.begin("waiting for another download", None);
+        // Waiting for room is no failure, so it does not lengthen the pause after one.
+        let tries = last.map_or(0, |last| last.tries + u32::from(!last.only_lacks_room()));
+        let state = Arc::new(same.and_then(|same| same.state.resume()).unwrap_or_default());
+        if state.kept.lock().is_none() {
+            state.progress.begin("waiting for another download", None);
+        }
         let _task = Task::spawn(run(
             context.clone(),
             backend.clone(),
@@ -129,13 +160,20 @@ impl Imports {
 }
 
 impl Import {
+    fn only_lacks_room(&self) -> bool {
+        let end = self.state.end.lock();
+        end.as_ref()
+            .is_some_and(|(_, failures)| !failures.is_empty() && failures.values().all(lacks_room))
+    }
+
     fn is_due(&self) -> bool {
+        let longest = if self.only_lacks_room() { ROOM_PAUSE } else { LONGEST_PAUSE };
         self.state.end.lock().as_ref().is_some_and(|(at, failures)| {
             let is_hopeless =
                 failures.values().any(|problem| problem.reason == Reason::Unsupported);
             let pause =
                 FIRST_PAUSE * if is_hopeless { u32::MAX } else { 3u32.saturating_pow(self.tries) };
-            at.elapsed() >= pause.min(LONGEST_PAUSE)
+            at.elapsed() >= pause.min(longest)
         })
     }
 }
@@ -148,18 +186,23 @@ async fn run<B: Backend>(
     state: Arc<State>,
 ) {
     let wake = || context.wakers.images.0.wake(ObjectRef::from_obj(&*order.image));
-    let file = {
-        let _alone = context.imports.downloading.lock().await;
-        download(&context.role, &source, state.progress.clone()).await.map_err(failure)
+    let kept = state.kept.lock().take();
+    let downloaded = match kept {
+        Some(kept) => Ok(kept),
+        None => {
+            let _alone = context.imports.downloading.lock().await;
+            let space = context.imports.scratch.space();
+            download(&context.role, &source, space, state.progress.clone()).await.map_err(failure)
+        }
     };
-    let failures = match file
-        .and_then(|file| check_format::<B>(&order.image, file.format).map(|()| file))
+    let failures = match downloaded
+        .and_then(|found| check_format::<B>(&order.image, found.file.format).map(|()| found))
     {
-        Ok(file) => {
-            deliver(&*backend, &order, &file, &state.progress, |zone| {
-                *state.zone.lock() = Some(zone.into())
-            })
-            .await
+        Ok(found) => {
+            let reach = |zone: &str| *state.zone.lock() = Some(zone.into());
+            let failures = deliver(&*backend, &order, &found.file, &state.progress, reach).await;
+            *state.kept.lock() = failures.values().any(lacks_room).then_some(found);
+            failures
         }
         Err(problem) => order.zones().map(|zone| (zone.name.clone(), problem.clone())).collect(),
     };

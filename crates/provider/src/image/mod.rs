@@ -4,11 +4,13 @@ mod built;
 mod checksum;
 mod deliver;
 mod download;
+mod extent;
 mod file;
 mod format;
 mod imports;
 mod progress;
 mod row;
+mod scratch;
 mod store;
 mod unpack;
 
@@ -124,17 +126,34 @@ impl<B: Backend> Pass<'_, B> {
     }
 
     async fn editions(&self, backend: &B) -> Result<Vec<Edition<B::Stored>>, Error> {
-        Ok(self.context.read("editions", backend.editions(&self.order)).await?)
+        let editions = self.context.read("editions", backend.editions(&self.order)).await?;
+        deliver::take_over(backend, &self.order, &editions).await;
+        Ok(editions)
+    }
+
+    /// The backend's own reference to what `ref` names, or why that cannot be used.
+    async fn find(
+        &self,
+        backend: &B,
+        source: &ImageSource,
+    ) -> Result<Result<String, Problem>, Error> {
+        let (context, order) = (self.context, &self.order);
+        let found = context.read("find_image", backend.find_image(&order.provider, source)).await?;
+        if let Ok(reference) = &found
+            && order.image.spec.installs()
+            && context.read("is_disk_image", backend.is_disk_image(reference)).await?
+        {
+            let message = format!("{reference} is a disk image: {}", deliver::NO_INSTALLER);
+            return Ok(Err(Problem::new(Reason::Unsupported, message)));
+        }
+        Ok(found)
     }
 
     async fn provide(&mut self, backend: &Arc<B>, source: &ImageSource) -> Result<(), Error> {
         if source.kind == SourceKind::Url {
             return self.import(backend, source).await;
         }
-        let found = self
-            .context
-            .read("find_image", backend.find_image(&self.order.provider, source))
-            .await?;
+        let found = self.find(backend, source).await?;
         if source.import_from.is_some()
             && found.as_ref().is_err_and(|problem| problem.reason != Reason::Unsupported)
         {
@@ -184,10 +203,12 @@ impl<B: Backend> Pass<'_, B> {
         let mut editions = self.editions(backend).await?;
         let order = &self.order;
         let is_wanting = order.zones().any(|zone| order.serving(zone, &editions).is_none());
-        let state =
-            (is_wanting && !is_built).then(|| imports.pursue(self.context, backend, order, source));
-        let row = row::by_zone(order, &editions, |zone| {
-            state.as_ref().map_or_else(|| built::delay(order), |state| state.of(zone))
+        let foreign_import = order.foreign_import(&editions);
+        let state = (is_wanting && !is_built && foreign_import.is_none())
+            .then(|| imports.pursue(self.context, backend, order, source));
+        let row = row::by_zone(order, &editions, |zone| match &state {
+            Some(state) => state.of(zone),
+            None => foreign_import.clone().unwrap_or_else(|| built::delay(order)),
         });
         let row = row::with_remark(row, &order.template(), B::ignores);
         let is_ready = row.ready;
@@ -212,8 +233,10 @@ impl<B: Backend> Pass<'_, B> {
         Ok(())
     }
 
-    /// A failure says nothing about the image, and waits for the next pass. Gives whether all have gone.
-    async fn tidy(&self, backend: &B, editions: Vec<Edition<B::Stored>>) -> bool {
+    /// A failure says nothing about the image, and waits for the next pass. Gives whether all
+    /// that this cluster holds have gone.
+    async fn tidy(&self, backend: &B, mut editions: Vec<Edition<B::Stored>>) -> bool {
+        editions.retain(|edition| !self.order.is_foreign(edition));
         let left = self.remove(backend, editions).await;
         left.inspect_err(|error| tracing::warn!(%error, "an old edition stays for now"))
             .is_ok_and(|left| left.is_empty())
@@ -230,7 +253,9 @@ impl<B: Backend> Pass<'_, B> {
         editions.retain(|edition| {
             !(edition.finished && is_deleting(&*image) && self.order.template().retain_on_delete)
         });
-        let left = self.remove(backend, editions).await?;
+        let (foreign, own): (Vec<_>, Vec<_>) =
+            editions.into_iter().partition(|edition| self.order.is_foreign(edition));
+        let left = self.remove(backend, own).await?;
         if let Some((reference, _)) = left.iter().find(|(_, user)| *user == User::Machine) {
             return Err(Problem::new(
                 Reason::Deleting,
@@ -244,6 +269,12 @@ impl<B: Backend> Pass<'_, B> {
             role.events
                 .warning(&*self.order.provider, &Problem::new(Reason::NotApplied, message))
                 .await;
+        }
+        for Edition { reference, .. } in foreign {
+            let message =
+                format!("{reference} is left on the backend, since another cluster holds it");
+            let problem = Problem::new(Reason::HeldByAnotherCluster, message);
+            role.events.warning(&*self.order.provider, &problem).await;
         }
         self.write(None).await
     }

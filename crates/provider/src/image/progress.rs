@@ -4,6 +4,8 @@ use std::fmt;
 
 use parking_lot::Mutex;
 
+pub const UPLOADING: &str = "uploading";
+
 #[derive(Default)]
 pub struct Progress(Mutex<Step>);
 
@@ -21,6 +23,12 @@ impl Progress {
 
     pub fn advance(&self, bytes: usize) {
         self.0.lock().done += bytes as u64;
+    }
+
+    /// Whether the file is here, and the backend has not yet been sent any of it.
+    pub fn is_before_upload(&self) -> bool {
+        let step = *self.0.lock();
+        step.name == UPLOADING && step.done == 0
     }
 
     pub fn percent(&self) -> Option<u64> {

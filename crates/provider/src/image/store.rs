@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use banlieue_api::common::Target;
+use banlieue_api::condition::Problem;
 use banlieue_api::identity::{shorten, tag};
 use banlieue_api::image::{ImageTemplate, VMImage};
 use banlieue_api::provider::{FailureDomain, Provider};
 use kube::ResourceExt;
 
 use super::{Format, ImageFile};
+use crate::installation::{Custody, custody};
 use crate::{BackendError, ErrorKind};
 
 /// As for VMs, any call may be cut short, and only [`ImageStore::editions`] is believed.
@@ -23,6 +25,12 @@ pub trait ImageStore {
 
     /// Why the backend cannot take this, with the remedy.
     fn objection(image: &VMImage, format: Format) -> Option<&'static str>;
+
+    /// Whether `reference`, which `find_image` gave, is a file that no CD drive can read. A backend
+    /// whose references are templates has none.
+    async fn is_disk_image(&self, _reference: &str) -> Result<bool, BackendError> {
+        Ok(false)
+    }
 
     /// Everything whose name begins with the order's stem, half-made or not.
     async fn editions(&self, order: &Order) -> Result<Vec<Edition<Self::Stored>>, BackendError>;
@@ -123,6 +131,26 @@ impl Order {
                 ErrorKind::MissingReference,
                 format!("no storage class works in {}; mend the Provider's", zone.name),
             )
+        })
+    }
+
+    pub(super) fn custody<S>(&self, edition: &Edition<S>) -> Custody {
+        let what = format!("the import {}", edition.reference);
+        custody(&self.provider, &self.installation, edition.installation.as_deref(), &what)
+    }
+
+    /// Whether another cluster holds the edition. This one may use it, but never remove it.
+    pub(super) fn is_foreign<S>(&self, edition: &Edition<S>) -> bool {
+        matches!(self.custody(edition), Custody::Foreign(_))
+    }
+
+    /// What to wait for, if another cluster is half-way through importing the wanted edition.
+    pub(super) fn foreign_import<S>(&self, all: &[Edition<S>]) -> Option<Problem> {
+        let mut begun =
+            all.iter().filter(|edition| !edition.finished && edition.id == self.edition);
+        begun.find_map(|edition| match self.custody(edition) {
+            Custody::Foreign(problem) => Some(problem),
+            Custody::Ours | Custody::ToTake => None,
         })
     }
 

@@ -1,5 +1,6 @@
 //! Writes a stream to a file, decompressed and with its zeros as holes.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
@@ -10,23 +11,33 @@ use ruzstd::decoding::StreamingDecoder;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 
 use super::ImageFile;
+use super::scratch::Space;
 
 const BLOCK: usize = 256 << 10;
 /// Enough for `xz -9`.
 const XZ_MEMORY_KIB: u32 = 96 << 10;
 /// Enough for `zstd -19`. The decoder may hold twice as much.
 const ZSTD_WINDOW: u64 = 64 << 20;
+/// Real images unpack to less than ten times their size, leaving out their zeros. A file that goes
+/// far beyond that is refused before it has filled the scratch volume.
+const MOST_GROWTH: u64 = 100;
+/// The start of an image may be packed much better than the whole.
+const FREE_GROWTH: u64 = 128 << 20;
+/// Zeros take no space, but they take time, during which no other image is downloaded.
+const LONGEST_GIB: u64 = 256;
 
 /// `is_wanted` is asked between blocks, since a little input can unpack to a great deal.
 pub fn unpack(
     mut input: impl Read,
     file: &File,
+    space: &mut Space,
     is_wanted: &dyn Fn() -> bool,
 ) -> Result<(), String> {
     let mut magic = Vec::new();
     input.by_ref().take(6).read_to_end(&mut magic).map_err(damaged)?;
-    let mut input = BufReader::new(magic.as_slice().chain(input));
-    let mut output = Output { file, length: 0, is_wanted };
+    let packed = &Cell::new(0);
+    let mut input = BufReader::new(Counted(magic.as_slice().chain(input), packed));
+    let mut output = Output { file, length: 0, space, packed, is_wanted };
     match magic[..] {
         [0x1f, 0x8b, ..] => output.append(MultiGzDecoder::new(input))?,
         [0xfd, b'7', b'z', b'X', b'Z', 0] => {
@@ -59,9 +70,21 @@ fn zstd_frame(input: &mut impl Read, output: &mut Output<'_>) -> Result<(), Stri
     io::copy(&mut input.take(skipped.into()), &mut io::sink()).map(drop).map_err(damaged)
 }
 
+/// Counts the bytes that are read through it.
+struct Counted<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Counted<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|count| self.1.set(self.1.get() + *count as u64))
+    }
+}
+
 struct Output<'a> {
     file: &'a File,
     length: u64,
+    space: &'a mut Space,
+    /// How much of the input has been read.
+    packed: &'a Cell<u64>,
     is_wanted: &'a dyn Fn() -> bool,
 }
 
@@ -73,10 +96,26 @@ impl Output<'_> {
                 return Err("the import was called off".into());
             }
             if !ImageFile::is_hole(&block) {
+                self.space.grow(block.len() as u64)?;
                 self.file.write_all_at(&block, self.length).map_err(unwritable)?;
             }
             self.length += block.len() as u64;
+            self.check_size()?;
             block.clear();
+        }
+        Ok(())
+    }
+
+    fn check_size(&self) -> Result<(), String> {
+        if self.space.size() > FREE_GROWTH + MOST_GROWTH * self.packed.get() {
+            return Err(format!(
+                "the file unpacks to more than {MOST_GROWTH} times its size; if it is a real image, publish it unpacked"
+            ));
+        }
+        if self.length > LONGEST_GIB << 30 {
+            return Err(format!(
+                "the file unpacks to more than {LONGEST_GIB} GiB; convert it to a qcow2, or shrink it"
+            ));
         }
         Ok(())
     }
@@ -101,13 +140,30 @@ mod tests {
 
     use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
+    use super::super::scratch::Scratch;
     use super::*;
 
     fn unpacked(packed: &[u8]) -> Result<Vec<u8>, String> {
         let (mut file, mut content) = (tempfile::tempfile().unwrap(), Vec::new());
-        unpack(packed, &file, &|| true)?;
+        unpack(packed, &file, &mut Scratch::default().space(), &|| true)?;
         file.read_to_end(&mut content).unwrap();
         Ok(content)
+    }
+
+    #[test]
+    fn a_small_file_may_unpack_to_many_zeros_but_not_to_much_data() {
+        let outcome = |byte: u8| {
+            // A zstd frame of 2048 blocks, each of which repeats one byte 131072 times.
+            let mut packed = b"\x28\xb5\x2f\xfd\0\x38".to_vec();
+            packed.extend([2, 0, 0x10, byte].repeat(2047));
+            packed.extend([3, 0, 0x10, byte]);
+            let (file, mut space) = (tempfile::tempfile().unwrap(), Scratch::default().space());
+            let result = unpack(&packed[..], &file, &mut space, &|| true);
+            (result, file.metadata().unwrap().len() >> 20)
+        };
+        assert_eq!(outcome(0), (Ok(()), 256));
+        let (result, written_mib) = outcome(1);
+        assert!(result.unwrap_err().contains("times its size") && written_mib < 130);
     }
 
     #[test]

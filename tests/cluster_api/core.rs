@@ -203,8 +203,14 @@ impl<'a, H: ClusterBackend> Core<'a, H> {
         self.kubectl.await_condition(&self.rig.machine(name), "Ready", reason)
     }
 
+    /// A Machine that is deleted stays, by its finalizer, until core has deleted ours and seen it go.
     pub fn remove_machine(&self, name: &str) -> Result<()> {
+        let (machine, hold) =
+            (core_machine(name), |held| json!({"metadata": {"finalizers": held}}));
+        self.kubectl.patch(&machine, &hold(json!(["machine.cluster.x-k8s.io"])))?;
+        self.kubectl.run(&format!("delete {machine} --wait=false"))?;
         self.kubectl.delete(&self.rig.machine(name))?;
-        self.kubectl.delete(&format!("{} secret/{name}", core_machine(name)))
+        self.kubectl.patch(&machine, &hold(Value::Null))?;
+        self.kubectl.delete(&format!("secret/{name}"))
     }
 }

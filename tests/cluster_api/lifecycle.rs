@@ -146,10 +146,12 @@ pub fn a_machine_goes_when_its_owners_have_gone<H: ClusterBackend>() -> Result<(
     names.iter().try_for_each(|name| core.await_machine(name).map(drop))?;
 
     core.kubectl.delete("secret/a")?;
-    let watch = core.kubectl.watch(&rig.machine("a"))?;
-    watch.until(|_| true)?;
-    core.kubectl.delete(&rig.machine("a"))?;
-    watch.until(|machine| has_condition(machine, "Ready", "Deleting"))?;
+    core.kubectl.run(&format!("delete {} --wait=false", rig.machine("a")))?;
+    core.await_reason("a", "Deleting")?;
+    rig.hypervisor.proxy().await_looks(2)?;
+    assert_eq!(rig.hypervisor.vms()?.len(), 3, "its Machine has not been deleted");
+    core.kubectl.delete(&core_machine("a"))?;
+    core.kubectl.await_gone(&rig.machine("a"))?;
     assert_eq!(rig.hypervisor.vms()?.len(), 2);
 
     // The garbage collector may or may not be there first.

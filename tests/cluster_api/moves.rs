@@ -11,11 +11,13 @@ use serde_json::{Value, json};
 use super::ClusterBackend;
 use super::core::{Core, THE_CLUSTER, core_machine};
 use super::ipam::{self, ADDRESSES, CLAIMS};
-use crate::rig::{Rig, as_restored, new_installation, shared};
+use crate::conformance::Hypervisor;
+use crate::libvirt::Libvirt;
+use crate::rig::{Rig, as_restored, merged, new_installation, shared};
 
 const MACHINES: [&str; 2] = ["a", "b"];
 
-fn second_installation() -> Result<Arc<Installation>> {
+pub fn second_installation() -> Result<Arc<Installation>> {
     static CELL: OnceLock<Result<Arc<Installation>>> = OnceLock::new();
     shared(&CELL, new_installation)
 }
@@ -136,4 +138,43 @@ pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
     assert_eq!(restored.kubectl.list(CLAIMS)?, [Value::Null; 0]);
     restored.kubectl.delete(THE_CLUSTER)?;
     home.assert_nothing_left()
+}
+
+#[test]
+fn machines_that_are_restored_with_their_old_owner_references_keep_their_vms() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("old-owners")?;
+    let core = Core::new(&rig)?.with_cluster()?;
+    core.kubectl.apply(&rig.template("worker", json!({"desiredPowerState": "PoweredOff"})))?;
+    for name in MACHINES {
+        core.add_machine(name, "worker", json!({}), None)?;
+        core.await_machine(name)?;
+    }
+    let state = || Ok::<_, anyhow::Error>((rig.hypervisor.vms()?, rig.hypervisor.files()?));
+    let (before, backup) = (state()?, objects(&core)?);
+    delete_for_move(&backup, &core)?;
+
+    // One machine comes back after its Machine, and the other without it.
+    for object in &backup {
+        let is_core = object["kind"] == "Machine";
+        if object["kind"] == "LibvirtMachine" || is_core && object["metadata"]["name"] == "a" {
+            let owners = json!({"ownerReferences": object["metadata"]["ownerReferences"]});
+            let restored = merged(as_restored(object.clone()), json!({"metadata": owners}));
+            rig.kubectl.send("create", &restored)?;
+        }
+    }
+    MACHINES.iter().try_for_each(|name| rig.kubectl.await_gone(&rig.machine(name)))?;
+    assert_eq!(state()?, before);
+    for vm in &before.0 {
+        rig.kubectl.await_that("events.events.k8s.io", |event| {
+            event["type"] == "Warning" && text(&event["note"]).contains(&vm.name)
+        })?;
+    }
+
+    core.kubectl.delete(&core_machine("a"))?;
+    copy(&backup, &core)?;
+    core.finish_cluster()?;
+    MACHINES.iter().try_for_each(|name| core.await_machine(name).map(drop))?;
+    assert_eq!(state()?, before);
+    MACHINES.iter().try_for_each(|name| core.remove_machine(name))?;
+    rig.assert_nothing_left()
 }

@@ -1,15 +1,16 @@
 //! The reconciler of machines that have no VirtualMachine. It gives one of Cluster API's its place
-//! and its Cluster's pause, and any of them its addresses.
+//! and its Cluster's pause, approves its deletion, and gives any of them its addresses.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
-use banlieue_api::cluster_api::annotation::BLOCK_MOVE;
+use banlieue_api::cluster_api::annotation::{BLOCK_MOVE, SEEN_OWNER};
 use banlieue_api::cluster_api::label::CONTROL_PLANE;
+use banlieue_api::cluster_api::{CoreMachine, belongs_to_machine};
 use banlieue_api::common::Labels;
-use banlieue_api::condition::ConditionType::{AddressesHeld, BootstrapDataReady, Paused, Ready};
-use banlieue_api::condition::{Conditions, Problem, Reason, Status};
+use banlieue_api::condition::ConditionType::{AddressesHeld, BootstrapDataReady, Ready};
+use banlieue_api::condition::{Conditions, Problem, Reason};
 use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::cluster::{ClusterSettings, InfraCluster};
 use banlieue_api::names::{annotation, finalizer, label};
@@ -20,18 +21,17 @@ use banlieue_api::pin::{Pin, Traces, claimed_by};
 use banlieue_api::selector::Selector;
 use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
 use banlieue_runtime::{Error, Next, key};
+use k8s_openapi::jiff::Timestamp;
 use kube::{Api, ResourceExt};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::deletion::{self, SeenOwner, Verdict};
 use super::owners::Owners;
 use super::place::Order;
-use super::{Family, bootstrap};
+use super::{Family, bootstrap, pause};
 use crate::claims::{Claimant, note_loss};
 use crate::vm::resolve::find;
 
-/// The values of annotations that we have set, and so may take off again.
-const PAUSED_BY_CLUSTER: &str = "Cluster";
-const BEING_MADE: &str = "the VM is being made";
 /// A bootstrap Secret is sound by the time it is named, as a rule, so it is not watched.
 const SECRET_RECHECK: Duration = Duration::from_secs(5);
 
@@ -68,8 +68,10 @@ impl<M: Machine> Pass<'_, M> {
     async fn run(&mut self) -> Result<(), Error> {
         self.pass_on_pause().await?;
         if is_deleting(&self.machine) {
+            self.decide_deletion().await?;
             return self.release_addresses().await;
         }
+        self.note_owner().await?;
         if self.annotation(annotation::CLUSTER_API_PAUSED).is_some() {
             return Err(Problem::new(Reason::Paused, "the machine or its Cluster is paused").into());
         }
@@ -86,37 +88,65 @@ impl<M: Machine> Pass<'_, M> {
         }
     }
 
-    /// Also holds `clusterctl move` up until the provider has made the VM or has heard of the pause.
     async fn pass_on_pause(&mut self) -> Result<(), Error> {
-        let (machine, pause) = (&self.machine, self.annotation(annotation::CLUSTER_API_PAUSED));
-        let wanted_pause = match (pause, &self.owners.cluster) {
-            (None, Some(cluster)) if cluster.spec.paused => Some(PAUSED_BY_CLUSTER),
-            (Some(PAUSED_BY_CLUSTER), Some(cluster)) if !cluster.spec.paused => None,
-            (Some(PAUSED_BY_CLUSTER), None) if is_deleting(machine) => None,
-            _ => pause,
-        };
-        let has_stopped = pause.and(wanted_pause).is_some()
-            && machine.report().0.conditions.is(Paused, Status::True);
-        let is_being_made = self.annotation(annotation::CLUSTER).is_some()
-            && machine.settings().provider_id.is_none();
-        let block = self.annotation(BLOCK_MOVE);
-        let wanted_block = block
-            .filter(|value| *value != BEING_MADE)
-            .or((is_being_made && !has_stopped).then_some(BEING_MADE));
-        let changes = [
-            (annotation::CLUSTER_API_PAUSED, pause, wanted_pause),
-            (BLOCK_MOVE, block, wanted_block),
-        ];
-        let changes: Map<_, _> = changes
-            .into_iter()
-            .filter(|(_, old, new)| old != new)
-            .map(|(key, _, new)| (key.into(), json!(new)))
-            .collect();
-        if changes.is_empty() {
-            Ok(())
-        } else {
-            self.patch(json!({"metadata": {"annotations": changes}})).await
+        let changes = pause::changes(&self.machine, self.owners.cluster.as_deref());
+        if changes.is_empty() { Ok(()) } else { self.annotate(changes.into()).await }
+    }
+
+    /// Keeps the note that [`deletion::judge`] will need, from before there is a VM.
+    async fn note_owner(&mut self) -> Result<(), Error> {
+        let Some(owner) = self.owners.machine.clone() else { return Ok(()) };
+        let now = Timestamp::now();
+        if deletion::is_on_probation(&self.machine, &owner, now) {
+            self.next = Next::After(deletion::PROBATION.unsigned_abs());
         }
+        match SeenOwner::observe(&self.machine, &owner, now) {
+            Some(seen) if SeenOwner::of(&self.machine).as_ref() != Some(&seen) => {
+                self.annotate(json!({SEEN_OWNER: json!(seen).to_string()})).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The provider destroys the VM of a Machine only with our approval.
+    async fn decide_deletion(&mut self) -> Result<(), Error> {
+        let (role, machine) = (&self.family.context.role, &self.machine);
+        let traces = Traces::of_machine(machine);
+        let Some(identity) = Identity::of(machine).filter(|_| self.lacks_approval()) else {
+            return Ok(());
+        };
+        if traces.is_empty()
+            || !has_finalizer(machine, M::FINALIZER)
+            || self.annotation(annotation::DELETE_FOR_MOVE).is_some()
+        {
+            return Ok(());
+        }
+        // The cache may not yet show a Machine that has just been restored.
+        let found = match deletion::owner_name(machine) {
+            Some(name) => role.api::<CoreMachine>(&identity.namespace).get_opt(&name).await?,
+            None => None,
+        };
+        match deletion::judge(machine, found.as_ref(), Timestamp::now()) {
+            Verdict::Wait => Ok(()),
+            Verdict::Destroy if !role.is_uninstalling::<CoreMachine>().await? => {
+                self.annotate(json!({annotation::DESTROY: identity.id})).await
+            }
+            Verdict::Destroy | Verdict::Keep => {
+                let message = format!(
+                    "VM {} is left on its backend, because its Machine was not seen to be deleted. To get it \
+                     back, restore this machine without its old owner references; otherwise delete the VM there",
+                    machine.blueprint().backend_name
+                );
+                role.events.warning(machine, &Problem::new(Reason::NotApplied, message)).await;
+                let rest = finalizers(machine, M::FINALIZER, false);
+                self.patch(json!({"metadata": {"finalizers": rest}})).await
+            }
+        }
+    }
+
+    fn lacks_approval(&self) -> bool {
+        belongs_to_machine(&self.machine)
+            && !Identity::of(&self.machine).is_some_and(|id| id.is_doomed_by(&self.machine))
     }
 
     async fn read_order(&mut self) -> Result<Order, Error> {
@@ -211,7 +241,7 @@ impl<M: Machine> Pass<'_, M> {
             return Ok(());
         };
         let mut placed = order.placed(&self.machine, &pin)?;
-        placed.annotations_mut().entry(BLOCK_MOVE.into()).or_insert(BEING_MADE.into());
+        placed.annotations_mut().entry(BLOCK_MOVE.into()).or_insert(pause::NOT_PAUSED.into());
         let written =
             self.api().replace(&placed.name_any(), &context.role.post_params(), &placed).await?;
         self.take_written(written);
@@ -234,7 +264,7 @@ impl<M: Machine> Pass<'_, M> {
             return Ok(());
         }
         pin.placement.failure_domain = seen;
-        self.patch(json!({"metadata": {"annotations": {annotation::PLACEMENT: json!(pin.placement).to_string()}}})).await
+        self.annotate(json!({annotation::PLACEMENT: json!(pin.placement).to_string()})).await
     }
 
     async fn identity(&mut self) -> Result<Identity, Error> {
@@ -267,7 +297,7 @@ impl<M: Machine> Pass<'_, M> {
         if claimed == known {
             return Ok(());
         }
-        self.patch(json!({"metadata": {"annotations": {annotation::ADDRESSES: json!(claimed).to_string()}}})).await
+        self.annotate(json!({annotation::ADDRESSES: json!(claimed).to_string()})).await
     }
 
     async fn guard_addresses(&mut self) -> Result<(), Error> {
@@ -285,7 +315,9 @@ impl<M: Machine> Pass<'_, M> {
             return Ok(());
         }
         if self.annotation(annotation::DELETE_FOR_MOVE).is_none() {
-            let is_kept = retains(machine) || context.role.is_uninstalling::<M>().await?;
+            let is_kept = retains(machine)
+                || self.lacks_approval()
+                || context.role.is_uninstalling::<M>().await?;
             context
                 .claims
                 .release(&self.claimant(), is_kept && !Traces::of_machine(machine).is_empty())
@@ -342,6 +374,10 @@ impl<M: Machine> Pass<'_, M> {
 
     fn api(&self) -> Api<M> {
         self.family.context.role.api(&self.machine.namespace().unwrap_or_default())
+    }
+
+    async fn annotate(&mut self, annotations: Value) -> Result<(), Error> {
+        self.patch(json!({"metadata": {"annotations": annotations}})).await
     }
 
     async fn patch(&mut self, patch: Value) -> Result<(), Error> {

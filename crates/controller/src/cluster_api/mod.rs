@@ -3,8 +3,10 @@
 
 mod bootstrap;
 mod cluster;
+mod deletion;
 mod machine;
 mod owners;
+mod pause;
 mod place;
 mod template;
 mod wiring;

@@ -13,7 +13,7 @@ use kube::ResourceExt;
 use super::Core;
 
 pub struct Owners {
-    machine: Option<Arc<CoreMachine>>,
+    pub machine: Option<Arc<CoreMachine>>,
     /// Known even when the Machine has gone.
     pub cluster_name: Option<String>,
     pub cluster: Option<Arc<Cluster>>,

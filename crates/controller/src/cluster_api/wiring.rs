@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use banlieue_api::blueprint::Machine;
-use banlieue_api::cluster_api::{Cluster, CoreMachine, IPAddressClaim, owner_of};
+use banlieue_api::cluster_api::{Cluster, CoreMachine, IPAddressClaim};
 use banlieue_api::image::VMImage;
 use banlieue_api::infrastructure::template::MachineTemplate;
 use banlieue_api::ownership::is_made_by_controller;
@@ -14,7 +14,7 @@ use futures::FutureExt;
 use kube::runtime::reflector::Store;
 use kube::{Resource, ResourceExt};
 
-use super::{Family, cluster, machine, template};
+use super::{Family, cluster, deletion, machine, template};
 use crate::claims::claimant_of;
 use crate::wiring::{Loop, OTHER_CONCURRENCY};
 
@@ -97,7 +97,7 @@ pub fn wire<M: Machine>(
             let owner = &change.object.metadata;
             wake(&|machine| {
                 machine.meta().namespace == owner.namespace
-                    && owner_of(machine, "Machine") == owner.name.as_deref()
+                    && deletion::owner_name(machine) == owner.name
             });
         }
     });

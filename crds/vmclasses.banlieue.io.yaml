@@ -357,8 +357,8 @@ spec:
                                   type: array
                                 prefix:
                                   description: >-
-                                    The length of the subnet's prefix. The prefix in a VM's override takes its
-                                    place.
+                                    The length of the subnet's prefix. A VM whose address has another says so in
+                                    `Synced`.
                                   format: int32
                                   maximum: 128.0
                                   minimum: 0.0

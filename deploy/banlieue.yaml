@@ -209,7 +209,11 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames: [clusters.cluster.x-k8s.io, machines.cluster.x-k8s.io, ipaddressclaims.ipam.cluster.x-k8s.io]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
+  # To notice a provider that has stopped.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch]
   # User data. Giving a rendered Secret a new owner takes the right to delete it.
   - apiGroups: [""]
     resources: [secrets]
@@ -985,6 +989,34 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: protected-data.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    cluster.x-k8s.io/provider: infrastructure-banlieue
+spec:
+  failurePolicy: Fail
+  # Deleting a namespace deletes every object in it, and would take a protected VM's data from under it.
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [DELETE]
+        resources: [virtualmachinesnapshots, vmvolumes]
+  matchConditions:
+    - name: is-protected
+      expression: oldObject.metadata.?annotations[?'banlieue.io/protected-by'].hasValue()
+  validations:
+    - expression: "!has(namespaceObject.metadata.deletionTimestamp)"
+      messageExpression: >-
+        oldObject.metadata.name + ' belongs to the protected VirtualMachine ' + oldObject.metadata.annotations['banlieue.io/protected-by']
+          + '; set its spec.deletionProtection to false first'
+      reason: Forbidden
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: provider-classes.banlieue.io
   labels:
     app.kubernetes.io/name: banlieue
@@ -1131,6 +1163,19 @@ metadata:
     cluster.x-k8s.io/provider: infrastructure-banlieue
 spec:
   policyName: pins.banlieue.io
+  validationActions: [Deny]
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: protected-data.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    cluster.x-k8s.io/provider: infrastructure-banlieue
+spec:
+  policyName: protected-data.banlieue.io
   validationActions: [Deny]
 ---
 # Source: banlieue/templates/policies.yaml

@@ -159,7 +159,7 @@ impl<H: Hypervisor> Rig<H> {
         let spec = merged(
             self.hypervisor.provider_spec(),
             // Tests share small hosts.
-            json!({"providerClassRef": {"name": self.name}, "scheduling": {"cpuOvercommitRatio": 64}}),
+            json!({"providerClassRef": {"name": self.name}, "scheduling": {"cpuOvercommitRatio": 64, "memoryReserveMiB": 0}}),
         );
         object("Provider", PROVIDER, merged(spec, patch))
     }

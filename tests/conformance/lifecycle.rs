@@ -176,7 +176,7 @@ pub fn a_vm_that_may_stay_off_is_started_only_when_asked<H: Hypervisor>() -> Res
     rig.provider_process = None;
     rig.hypervisor.cut_power(&vm)?;
     rig.start_provider()?;
-    rig.await_ready("db", "GuestShutDown")?;
+    rig.await_ready("db", "Stopped")?;
     assert_eq!(rig.seen("db")?.power, "PoweredOff");
 
     rig.set_power("db", "PoweredOff")?;

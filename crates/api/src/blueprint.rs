@@ -185,6 +185,11 @@ pub trait Machine: Kind {
     /// interfaces. What only this kind can say is kept.
     fn take_placement(&mut self, placed: Self);
 
+    /// What the spec sets to no effect, given its other fields. One sentence each.
+    fn without_effect(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     fn settings(&self) -> &MachineSettings;
 
     fn report(&self) -> (MachineStatus, Self::Details);

@@ -146,7 +146,7 @@ pub struct ClassIpam {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SharedSubnet {
-    /// The length of the subnet's prefix. The prefix in a VM's override takes its place.
+    /// The length of the subnet's prefix. A VM whose address has another says so in `Synced`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = 128))]
     pub prefix: Option<u8>,

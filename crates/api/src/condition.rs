@@ -33,7 +33,6 @@ names!(
         HighlyAvailable,
         Firewalled,
         UserDataRemoved,
-        ProviderAlive,
     }
 );
 
@@ -54,6 +53,7 @@ names!(
         GuestNotAnnounced, ProviderNotFound, BackendMissing, BackendBusy, BackendRefMissing,
         VMNameConflict, IdentityConflict, DuplicateMark, OutOfCapacity, ProvisionFailed,
         DuplicateAddress, GuestShutDown, Stopped, UserDataNotRead, HeldByAnotherCluster,
+        LeftBehind,
         // Changing, moving and adopting it.
         ChangesPending, Moving, MoveNeedsApproval, MoveNeedsRestart, MoveImpossible, MoveFailed,
         AdoptionRefused,

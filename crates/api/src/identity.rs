@@ -124,6 +124,12 @@ impl Identity {
     }
 }
 
+/// Whether `text` has the form of [`Identity::snapshot_name`].
+pub fn is_snapshot_name(text: &str) -> bool {
+    let digits = text.strip_prefix("banlieue-").unwrap_or_default();
+    digits.len() == 20 && digits.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
 /// Whether `text` has the form of [`Identity::volume_tag`].
 pub fn is_volume_tag(text: &str) -> bool {
     let digits = text.strip_prefix("vol").unwrap_or_default();

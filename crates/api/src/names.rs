@@ -18,6 +18,8 @@ pub mod label {
     pub const UNSCHEDULABLE: &str = "banlieue.io/unschedulable";
     /// On a Secret or ConfigMap that a Provider with VMs logs in with.
     pub const HELD: &str = "banlieue.io/held";
+    /// On each Lease that a role has held, so that the controller watches no others.
+    pub const LEASE: &str = "banlieue.io/lease";
     /// With the value [`OPERATOR`], on everything that the operator makes.
     pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
     pub const OPERATOR: &str = "banlieue-operator";
@@ -51,6 +53,10 @@ pub mod annotation {
     pub const MOVE: &str = "banlieue.io/move";
     /// `"true"` approves one move, and is removed when that begins.
     pub const MIGRATE: &str = "banlieue.io/migrate";
+    /// The failure domain that the VM is to migrate to. It is removed when that migration ends.
+    pub const MIGRATE_TO: &str = "banlieue.io/migrate-to";
+    /// On a VM that a pool made: a keyed hash of the user data that it was given.
+    pub const POOL_USER_DATA: &str = "banlieue.io/pool-user-data";
     /// Each new value restarts the VM once.
     pub const RESTART: &str = "banlieue.io/restart";
     /// On a machine: the value of `RESTART` that has been acted on.
@@ -72,6 +78,8 @@ pub mod annotation {
     pub const HANDOVER: &str = "banlieue.io/handover";
     /// On a snapshot or a volume: its VirtualMachine, while that has `deletionProtection`.
     pub const PROTECTED_BY: &str = "banlieue.io/protected-by";
+    /// `"1"` on a VM that was given its user data by the rules of format 1, which it is still compared by.
+    pub const USER_DATA_FORMAT: &str = "banlieue.io/user-data-format";
     /// On a machine whose guest may stay off: the VM has been seen running, so it is not started again.
     pub const HAS_RUN: &str = "banlieue.io/has-run";
     /// On a VM that a pool made: `POOL/VM`, so that a copy under another name is no member.

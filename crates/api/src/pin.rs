@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use crate::blueprint::{Image, Machine};
 use crate::common::{Labels, StaticAddress, Subnet, Target};
 use crate::identity::Identity;
 use crate::names::annotation;
 use crate::sizing::PinnedClass;
+use crate::stored::{self, Stored};
 use crate::vm::VirtualMachine;
 
 /// With the VirtualMachine's spec and its user data, a pin is all that a machine is built from.
@@ -36,6 +35,8 @@ pub struct Move {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Placement {
+    #[serde(default)]
+    pub provider_namespace: String,
     pub provider: String,
     pub provider_class: String,
     pub backend: String,
@@ -62,10 +63,10 @@ impl Pin {
     pub fn of(object: &impl ResourceExt) -> Option<Self> {
         Some(Self {
             identity: Identity::of(object)?,
-            class: read(object, annotation::PINNED_CLASS)?,
-            placement: read(object, annotation::PLACEMENT)?,
-            moving: read(object, annotation::MOVE),
-            addresses: read(object, annotation::ADDRESSES).unwrap_or_default(),
+            class: read(object)?,
+            placement: read(object)?,
+            moving: read(object),
+            addresses: read(object).unwrap_or_default(),
         })
     }
 
@@ -79,12 +80,12 @@ impl Pin {
         [
             (
                 annotation::ADDRESSES,
-                (!self.addresses.is_empty()).then(|| json!(self.addresses).to_string()),
+                (!self.addresses.is_empty()).then(|| stored::write(&self.addresses)),
             ),
             (annotation::MACHINE_ID, Some(self.identity.id.clone())),
-            (annotation::PINNED_CLASS, Some(json!(self.class).to_string())),
-            (annotation::PLACEMENT, Some(json!(self.placement).to_string())),
-            (annotation::MOVE, self.moving.as_ref().map(|moving| json!(moving).to_string())),
+            (annotation::PINNED_CLASS, Some(stored::write(&self.class))),
+            (annotation::PLACEMENT, Some(stored::write(&self.placement))),
+            (annotation::MOVE, self.moving.as_ref().map(|moving| stored::write(moving))),
         ]
     }
 }
@@ -94,7 +95,7 @@ pub type Claimed = BTreeMap<String, StaticAddress>;
 
 /// Without those that came along with copied YAML.
 pub fn claimed_by(object: &impl ResourceExt) -> Claimed {
-    Identity::of(object).and_then(|_| read(object, annotation::ADDRESSES)).unwrap_or_default()
+    Identity::of(object).and_then(|_| read(object)).unwrap_or_default()
 }
 
 /// What shows that something may exist on the backend. A machine and its VirtualMachine each
@@ -127,6 +128,8 @@ impl Traces {
 #[serde(rename_all = "camelCase")]
 pub struct Refusal {
     pub id: String,
+    #[serde(default)]
+    pub provider_namespace: String,
     pub provider: String,
     pub failure_domain: String,
 }
@@ -134,12 +137,13 @@ pub struct Refusal {
 impl Refusal {
     /// Without those that came along with copied YAML.
     pub fn all_of(vm: &VirtualMachine) -> Vec<Self> {
-        let mut all: Vec<Self> = read(vm, annotation::REFUSALS).unwrap_or_default();
+        let mut all: Vec<Self> = read(vm).unwrap_or_default();
         all.retain(|refusal| Identity::if_issued_to(vm, &refusal.id).is_some());
         all
     }
 }
 
-fn read<T: DeserializeOwned>(object: &impl ResourceExt, key: &str) -> Option<T> {
-    serde_json::from_str(object.annotations().get(key)?).ok()
+/// A record that cannot be read is left out here, and reported by [`stored::check`].
+fn read<T: Stored>(object: &impl ResourceExt) -> Option<T> {
+    stored::read(object.annotations(), object.meta().namespace.as_deref()?).ok()?
 }

@@ -7,13 +7,12 @@ use std::fmt::Debug;
 
 use kube::ResourceExt;
 use schemars::JsonSchema;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::condition::Conditions;
+use crate::condition::{Conditions, Problem};
 use crate::identity::Identity;
 use crate::infrastructure::Kind;
-use crate::names::annotation;
+use crate::stored::{self, Stored};
 
 /// What has been done on the backend, and how the object is doing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -31,7 +30,7 @@ pub struct RecordStatus<R> {
 
 pub trait Recorded: Kind {
     const FINALIZER: &str;
-    type Record: Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned + Send + Sync;
+    type Record: Clone + Debug + Default + PartialEq + Stored + Send + Sync;
 
     fn id_in(record: &Self::Record) -> &str;
     fn report(&self) -> Option<&RecordStatus<Self::Record>>;
@@ -39,14 +38,23 @@ pub trait Recorded: Kind {
 
     /// `None` until something may exist on a backend. A record that came with copied YAML is none.
     fn record(&self) -> Option<Self::Record> {
-        let reported = || self.report().map(|status| status.record.clone());
+        let reported = || {
+            let mut record = self.report()?.record.clone();
+            record.complete(self.meta().namespace.as_deref()?);
+            Some(record)
+        };
         self.annotated_record()
             .or_else(|| reported().filter(|record| self.issued(record).is_some()))
     }
 
     fn annotated_record(&self) -> Option<Self::Record> {
-        let record = serde_json::from_str(self.annotations().get(annotation::RECORD)?).ok()?;
+        let record = stored::read(self.annotations(), self.meta().namespace.as_deref()?).ok()??;
         self.issued(&record).map(|_| record)
+    }
+
+    /// Why the annotation cannot be read. Nothing may be done for such an object.
+    fn invalid_record(&self) -> Option<Problem> {
+        stored::read::<Self::Record>(self.annotations(), "").err()
     }
 
     fn issued(&self, record: &Self::Record) -> Option<Identity> {

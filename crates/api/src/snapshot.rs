@@ -6,9 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::common::{NameRef, is_default};
-use crate::names::finalizer;
+use crate::names::{annotation, finalizer};
 use crate::record::{RecordStatus, Recorded, recorded};
 use crate::schema;
+use crate::stored::Stored;
 
 /// Which VM to take a snapshot of. It cannot be changed.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -83,7 +84,7 @@ pub struct Task {
 #[kube(
     shortname = "vmrestore",
     status = "RestoreStatus",
-    doc = "Puts a VM's disks and volumes back to a snapshot, once. All that was written since is lost.",
+    doc = "Puts a VM's disks and volumes back to a snapshot, once for each name. All that was written since is lost.",
     printcolumn(name = "VM", type_ = "string", json_path = ".spec.virtualMachineRef.name"),
     printcolumn(name = "Snapshot", type_ = "string", json_path = ".spec.snapshotRef.name"),
     printcolumn(
@@ -120,6 +121,14 @@ pub struct RestoreRecord {
 
 recorded!(VirtualMachineSnapshot, SnapshotRecord, finalizer::SNAPSHOT, task.id);
 recorded!(VirtualMachineRestore, RestoreRecord, finalizer::RESTORE, task.id);
+
+impl Stored for SnapshotRecord {
+    const KEY: &str = annotation::RECORD;
+}
+
+impl Stored for RestoreRecord {
+    const KEY: &str = annotation::RECORD;
+}
 
 impl RestoreRecord {
     pub fn is_over(&self) -> bool {

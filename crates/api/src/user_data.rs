@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use crate::common::StaticAddress;
 use crate::condition::{Problem, Reason};
 use crate::names;
 
@@ -67,29 +66,6 @@ pub fn decode(stored: &[u8]) -> Result<String, Problem> {
     within_limit(if text.contains('\n') { text } else { text.replace('\r', "\n") })
 }
 
-/// Replaces the seven placeholders. Any other `${...}` stays as written.
-pub fn substitute(
-    text: &str,
-    name: &str,
-    address: Option<&StaticAddress>,
-) -> Result<String, Problem> {
-    let subnet = address.map(|address| address.subnet.clone()).unwrap_or_default();
-    let domain = subnet.domain.unwrap_or_default();
-    let values = [
-        ("${VM_NAME}", name.into()),
-        ("${FQDN}", fqdn(name, &domain)),
-        ("${IP}", address.map(|address| address.address.clone()).unwrap_or_default()),
-        ("${PREFIX}", address.map(|address| address.prefix.to_string()).unwrap_or_default()),
-        ("${GATEWAY}", subnet.gateway.unwrap_or_default()),
-        ("${DNS}", subnet.nameservers.join(",")),
-        ("${DOMAIN}", domain),
-    ];
-    // The schema keeps `$` out of every value, so one replacement cannot feed the next.
-    values
-        .iter()
-        .try_fold(text.to_owned(), |text, (token, value)| within_limit(text.replace(token, value)))
-}
-
 /// `<name>.<domain>`, unless the name already ends that way.
 pub fn fqdn(name: &str, domain: &str) -> String {
     let suffix = format!(".{domain}");
@@ -116,7 +92,7 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Problem> {
     text.ok_or_else(|| invalid("is damaged UTF-16; save it as UTF-8".into()))
 }
 
-fn within_limit(text: String) -> Result<String, Problem> {
+pub(crate) fn within_limit(text: String) -> Result<String, Problem> {
     if text.len() <= LIMIT { Ok(text) } else { Err(too_large()) }
 }
 
@@ -125,7 +101,7 @@ fn too_large() -> Problem {
     invalid(format!("is over the limit of {limit} KiB; have the guest download large files"))
 }
 
-fn invalid(what: String) -> Problem {
+pub(crate) fn invalid(what: String) -> Problem {
     Problem::new(Reason::UserDataInvalid, format!("the user data {what}"))
 }
 
@@ -134,7 +110,6 @@ mod tests {
     use std::io::Write;
 
     use super::*;
-    use crate::common::Subnet;
 
     const TEXT: &str = "#cloud-config\nmotd: héllo 世界\n";
 
@@ -175,30 +150,9 @@ mod tests {
     }
 
     #[test]
-    fn the_limit_applies_after_unpacking_and_after_substitution() {
+    fn the_limit_applies_after_unpacking() {
         assert!(decode(&vec![b'a'; LIMIT]).is_ok());
         assert_eq!(decode(&vec![b'a'; LIMIT + 1]), Err(too_large()));
         assert_eq!(decode(&gzip(&vec![b'a'; 8 * LIMIT])), Err(too_large()));
-        assert_eq!(
-            substitute(&"${VM_NAME}".repeat(3000), &"n".repeat(253), None),
-            Err(too_large())
-        );
-    }
-
-    #[test]
-    fn only_the_seven_placeholders_are_replaced() {
-        let text = "${VM_NAME} ${FQDN} ${IP}/${PREFIX} ${GATEWAY} ${DNS} ${DOMAIN} ${HOME} $IP";
-        let subnet = Subnet {
-            gateway: Some("10.0.0.1".into()),
-            nameservers: vec!["10.0.0.2".into(), "10.0.0.3".into()],
-            domain: Some("lab.test".into()),
-        };
-        let address = StaticAddress { address: "10.0.0.9".into(), prefix: 24, subnet };
-        assert_eq!(
-            substitute(text, "db", Some(&address)).unwrap(),
-            "db db.lab.test 10.0.0.9/24 10.0.0.1 10.0.0.2,10.0.0.3 lab.test ${HOME} $IP"
-        );
-        assert_eq!(substitute(text, "db", None).unwrap(), "db db. /    ${HOME} $IP");
-        assert_eq!(fqdn("db.lab.test", "LAB.test"), "db.lab.test");
     }
 }

@@ -277,7 +277,7 @@ pub struct VirtualMachineStatus {
     /// The guest's addresses, in the order of its interfaces.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<Address>,
-    /// `Ready`, `Scheduled`, `PlacementValid`, `InfrastructureReady`, `GuestReady`, `Synced`, `RestartRequired`, `Migrating`, `HighlyAvailable`, `Firewalled` and `Paused`.
+    /// `Ready`, `Scheduled`, `PlacementValid`, `InfrastructureReady`, `GuestReady`, `Synced`, `RestartRequired`, `Migrating`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved` and `Paused`.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// The size that the hypervisor has.
@@ -304,6 +304,9 @@ pub struct VirtualMachineStatus {
     /// The placement, once there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scheduled: Option<Scheduled>,
+    /// The snapshots that banlieue took of the VM and that have no VirtualMachineSnapshot, by their names on the backend.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unclaimed_snapshots: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,15 +1,18 @@
 //! VMVolume.
 
-use kube::CustomResource;
+use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::change::DeletionPolicy;
 use crate::common::{Target, is_default};
-use crate::condition::{Problem, Reason};
-use crate::names::finalizer;
+use crate::condition::{ConditionType, Conditions, Problem, Reason};
+use crate::identity::Identity;
+use crate::names::{annotation, finalizer};
+use crate::provider::{Provider, UnclaimedVolume};
 use crate::record::{RecordStatus, Recorded, recorded};
 use crate::schema;
+use crate::stored::{self, Stored};
 
 /// Sets a volume's name apart where it stands among the names of disks.
 pub const DISK_PREFIX: &str = "volume/";
@@ -39,9 +42,9 @@ pub const DISK_PREFIX: &str = "volume/";
 )]
 #[serde(rename_all = "camelCase")]
 pub struct VMVolumeSpec {
-    /// The size in GiB. It can only grow.
+    /// The size in GiB: no less than the disk has.
     #[serde(rename = "sizeGiB")]
-    #[schemars(range(min = 1, max = 65_536), transform = schema::rule("self >= oldSelf", "a volume is never shrunk"))]
+    #[schemars(range(min = 1, max = 65_536))]
     pub size_gib: u32,
     /// One of the Provider's storage classes. It cannot be changed.
     #[schemars(length(min = 1, max = 253), transform = schema::rule("self == oldSelf", "cannot be changed; make another VMVolume"))]
@@ -59,6 +62,9 @@ pub struct VolumeRecord {
     /// Tells this volume from any other of its name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub id: String,
+    /// The namespace of the Provider that has the disk.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub provider_namespace: String,
     /// The Provider that has the disk.
     #[serde(default, skip_serializing_if = "is_default")]
     pub provider_name: String,
@@ -68,6 +74,10 @@ pub struct VolumeRecord {
     /// The file, on libvirt and vSphere. On Proxmox, the volume's name when it was last attached.
     #[serde(default, skip_serializing_if = "is_default")]
     pub backend_ref: String,
+    /// The `banlieue.io/intent` of the machine that last had it, which identifies the backend that has the disk.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 65_536))]
+    pub intent: Option<String>,
     /// The size that the disk has. Once this is set, the disk is never made again.
     #[serde(default, rename = "sizeGiB", skip_serializing_if = "Option::is_none")]
     pub size_gib: Option<u32>,
@@ -103,7 +113,42 @@ pub struct MachineVolume {
 
 recorded!(VMVolume, VolumeRecord, finalizer::VOLUME, id);
 
+impl Stored for VolumeRecord {
+    const KEY: &str = annotation::RECORD;
+
+    fn complete(&mut self, namespace: &str) {
+        stored::fill(&mut self.provider_namespace, namespace);
+    }
+}
+
 impl VMVolume {
+    /// The record that leads to `found`, if that disk was made for a VMVolume of this namespace and name.
+    pub fn record_for(&self, provider: &Provider, found: &UnclaimedVolume) -> Option<VolumeRecord> {
+        Some(VolumeRecord {
+            id: Identity::if_issued_to(self, &found.id)?.id,
+            provider_namespace: provider.namespace()?,
+            provider_name: provider.name_any(),
+            failure_domain: found.failure_domain.clone(),
+            backend_ref: found.backend_ref.clone(),
+            // Any size keeps the disk from being made again. The real one is read once it is attached.
+            size_gib: Some(self.spec.size_gib),
+            ..VolumeRecord::default()
+        })
+    }
+
+    /// For a VMVolume with no record, whose name `earlier` was made for.
+    pub fn conflict_with(&self, earlier: &VolumeRecord) -> Problem {
+        let name = self.name_any();
+        let message = format!(
+            "Provider {} has the disk of an earlier VMVolume {name}, so no blank one is made. Use another name, \
+             or take the disk back with kubectl annotate vmvolume {name} --overwrite '{}={}'",
+            earlier.provider_name,
+            annotation::RECORD,
+            stored::write(earlier).replace('\'', r"\u0027"),
+        );
+        Problem::new(Reason::IdentityConflict, message)
+    }
+
     /// What marks the disk on its backend.
     pub fn tag(&self) -> Option<String> {
         Some(self.issued(&self.record()?)?.volume_tag())
@@ -114,4 +159,10 @@ pub fn in_use(volume: &str, vm: &str) -> Problem {
     let message =
         format!("VMVolume {volume} belongs to the VM {vm}; take it out of that VM's volumes");
     Problem::new(Reason::VolumeInUse, message)
+}
+
+/// A volume with no VM is as far as it can get, so tools that wait for `Ready` must not wait for it.
+pub fn await_first_vm(conditions: &mut Conditions) {
+    let message = "the disk is made when a VM first has it among its volumes";
+    conditions.affirm(ConditionType::Ready, Reason::WaitingForVirtualMachine, message);
 }

@@ -8,6 +8,7 @@ mod context;
 mod drain;
 mod image;
 mod in_use;
+mod liveness;
 mod machines;
 mod metrics;
 mod overtaken;

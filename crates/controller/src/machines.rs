@@ -7,12 +7,14 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use banlieue_api::blueprint::{Blueprint, Machine};
 use banlieue_api::common::TypedRef;
-use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::condition::ConditionType::{GuestReady, Ready};
+use banlieue_api::condition::{Problem, Reason, Status};
 use banlieue_api::identity::Identity;
-use banlieue_api::infrastructure::machine::MachineStatus;
+use banlieue_api::infrastructure::machine::{FoundOn, MachineStatus};
+use futures::future::try_join_all;
 
 use banlieue_api::names::annotation;
-use banlieue_api::ownership::is_made_by_controller;
+use banlieue_api::ownership::{awaits_controller, is_made_by_controller};
 use banlieue_api::pin::{Pin, Traces};
 use banlieue_runtime::objects::{if_found, is_deleting};
 use banlieue_runtime::{Cache, Change, Error, Role, Watch, key};
@@ -26,6 +28,8 @@ use serde_json::{Value, json};
 /// How long a machine that was just created may be missing from the cache.
 const CACHE_LAG: Duration = Duration::from_secs(10);
 
+/// How many statuses are written at once.
+const STATUS_WRITES: usize = 16;
 /// The value of a pause annotation that the controller passed on, and so may take off again.
 pub const PAUSED_BY_VM: &str = "VirtualMachine";
 
@@ -62,6 +66,17 @@ impl MachineView {
     /// Whether its status says where the VM is, and no move could be changing that.
     pub fn is_at_rest(&self) -> bool {
         self.is_current() && self.blueprint.settings.move_to.is_none()
+    }
+
+    /// Whether the VM is migrating, or is not on the Provider that the machine names.
+    pub fn is_between_places(&self) -> bool {
+        self.blueprint.settings.move_to.is_some() || self.found_elsewhere().is_some()
+    }
+
+    /// The other Provider that the VM has been found on.
+    pub fn found_elsewhere(&self) -> Option<&FoundOn> {
+        let named = &self.blueprint.settings.provider_ref.name;
+        self.status.found_on.as_ref().filter(|found| found.provider_name != *named)
     }
 
     pub fn annotation(&self, key: &str) -> Option<&String> {
@@ -105,6 +120,13 @@ pub trait MachineKind: Send + Sync {
     /// Merges annotations into this version of the machine.
     async fn annotate(&self, meta: &ObjectMeta, annotations: Value) -> Result<(), Error>;
     async fn delete(&self, meta: &ObjectMeta) -> Result<(), Error>;
+    /// Says on each machine of a Provider that no provider looks after it.
+    async fn report_unattended(
+        &self,
+        namespace: &str,
+        provider: &str,
+        problem: &Problem,
+    ) -> Result<(), Error>;
 }
 
 pub struct Kind<M: Machine> {
@@ -219,6 +241,49 @@ impl<M: Machine> MachineKind for Kind<M> {
     async fn delete(&self, meta: &ObjectMeta) -> Result<(), Error> {
         Ok(self.role.delete(&self.api(meta), meta).await?)
     }
+
+    async fn report_unattended(
+        &self,
+        namespace: &str,
+        provider: &str,
+        problem: &Problem,
+    ) -> Result<(), Error> {
+        let mut machines = self.cache.state();
+        machines.retain(|machine| {
+            machine.meta().namespace.as_deref() == Some(namespace)
+                && machine.settings().provider_ref.name == provider
+        });
+        let api = self.role.api::<M>(namespace);
+        for batch in machines.chunks(STATUS_WRITES) {
+            let changed = Vec::from_iter(
+                batch.iter().filter_map(|machine| as_unattended(&**machine, problem)),
+            );
+            try_join_all(changed.iter().map(|machine| self.role.replace_status(&api, machine)))
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+/// The machine with the status that it has without a provider, or `None` if it needs no other.
+fn as_unattended<M: Machine>(machine: &M, problem: &Problem) -> Option<M> {
+    let (mut status, details) = machine.report();
+    let reason = status.conditions.get(Ready).map(|ready| ready.reason.as_str());
+    if reason == Some(problem.reason.as_str()) || awaits_controller(machine) {
+        return None;
+    }
+    if Traces::of_machine(machine).is_empty() {
+        // Any other reason, such as an earlier VM of this name, holds whether or not a provider runs.
+        reason.is_none_or(|reason| reason == Reason::Pending.as_str()).then_some(())?;
+        status.conditions.deny(Ready, problem);
+    } else {
+        for kind in [Ready, GuestReady] {
+            status.conditions.set(kind, Status::Unknown, problem.reason.as_str(), &problem.message);
+        }
+    }
+    let mut machine = machine.clone();
+    machine.set_report(status, details);
+    Some(machine)
 }
 
 #[derive(Default)]

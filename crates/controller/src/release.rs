@@ -3,6 +3,7 @@
 //! The provider cannot decide this. When a namespace is deleted, a machine may be deleted a moment
 //! before its VirtualMachine, and letting it go then would strand the VM.
 
+use banlieue_api::condition::Reason;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -63,10 +64,21 @@ async fn settle_for_owner<M: Machine>(
     machine: &M,
     identity: &Identity,
 ) -> Result<bool, Error> {
-    let Some(fate) = context.newborns.fate_of_owner(machine) else { return Ok(false) };
     if context.role.is_uninstalling::<VirtualMachine>().await? {
         return Ok(false);
     }
+    let Some(fate) = context.newborns.fate_of_owner(machine) else {
+        // `kubectl replace` drops our finalizer, so a deletion just after it looks like a lost object.
+        let settings = machine.settings();
+        let note = format!(
+            "the VirtualMachine went without a deletion that banlieue saw, so the VM {} is left on Provider {}; apply the VirtualMachine again to take it back",
+            machine.blueprint().backend_name,
+            settings.provider_ref.name
+        );
+        tracing::warn!(namespace = identity.namespace, name = identity.name, "{note}");
+        context.role.events.warn_owners(machine, Reason::LeftBehind.as_str(), &note).await;
+        return Ok(false);
+    };
     if let Fate::Overtaken { retains } = fate {
         let kind = context.machines.kind(M::BACKEND)?;
         give_leave(kind, &MachineView::of(machine), &identity.id, retains).await?;

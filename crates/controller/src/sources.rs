@@ -1,7 +1,8 @@
 //! The Secrets and ConfigMaps that VMs name.
 //!
 //! Only metadata is watched, and none of it is kept. Content is read when a VM first needs it and
-//! again after it changes, so objects that no VM names cost nothing.
+//! again after it changes, so objects that no VM names cost nothing. Large content is read at each
+//! use, so that memory does not grow with user data.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -19,6 +20,9 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 type VmKey = ObjectRef<VirtualMachine>;
+
+/// The most bytes of one object that are kept.
+const KEPT_LIMIT: usize = 8 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SourceKind {
@@ -90,7 +94,17 @@ impl Sources {
                 SourceKind::ConfigMap => self.fetch(&namespace, name, data_of_config_map).await,
             }
         };
-        Ok(content.get_or_try_init(|| fetch).await?.clone())
+        if let Some(kept) = content.get() {
+            return Ok(kept.clone());
+        }
+        let fetched = fetch.await?;
+        let size: usize =
+            fetched.iter().flat_map(|content| content.data.values()).map(Vec::len).sum();
+        if size <= KEPT_LIMIT {
+            // Another VM may have read it meanwhile.
+            let _ = content.set(fetched.clone());
+        }
+        Ok(fetched)
     }
 
     /// Forgets what only a VM that is gone, or that names other data now, was reading.

@@ -25,6 +25,7 @@ pub fn resolve(class: &VMClassSpec, image: Image, place: Candidate<'_>) -> Place
         ))
     });
     Placement {
+        provider_namespace: site.provider.metadata.namespace.clone().unwrap_or_default(),
         provider: site.name().into(),
         provider_class: site.provider.spec.provider_class_ref.name.clone(),
         backend: site.backend.clone(),

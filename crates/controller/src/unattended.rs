@@ -6,15 +6,17 @@ use std::sync::Arc;
 use banlieue_api::condition::ConditionType::Ready;
 use banlieue_api::condition::{Conditions, Problem, Reason};
 use banlieue_api::identity::Identity;
+use banlieue_api::names::annotation;
 use banlieue_api::provider::Provider;
 use banlieue_api::record::Recorded;
 use banlieue_api::snapshot::{VirtualMachineRestore, VirtualMachineSnapshot, VmTask};
 use banlieue_api::vm::VirtualMachine;
-use banlieue_api::volume::VMVolume;
+use banlieue_api::volume::{VMVolume, VolumeRecord, await_first_vm};
 use banlieue_runtime::objects::is_deleting;
 use banlieue_runtime::{Error, Next, Queue, Role, Waker, Watch, key};
 use futures::FutureExt;
 use kube::ResourceExt;
+use serde_json::json;
 
 use crate::context::Context;
 use crate::wiring::{Loop, OTHER_CONCURRENCY};
@@ -23,10 +25,31 @@ pub fn wire(
     role: &Role,
     vms: &mut Watch<VirtualMachine>,
     volumes: &mut Watch<VMVolume>,
+    providers: &mut Watch<Provider>,
     (vm_waker, provider_holds): (Waker<VirtualMachine>, Waker<Provider>),
 ) -> [Loop; 3] {
     let (queue, store) = (Queue::new(role, "vmvolume", OTHER_CONCURRENCY), vms.store());
     volumes.on_change(queue.waker().listener());
+    let (waker, volume_store) = (queue.waker(), volumes.store());
+    vms.on_change(move |change| {
+        let is_protected =
+            |vm: Option<&VirtualMachine>| vm.is_some_and(|vm| vm.spec.deletion_protection);
+        if is_protected(change.old) != is_protected(change.new) {
+            waker.wake_where(&volume_store, |volume| {
+                volume.metadata.namespace == change.object.metadata.namespace
+            });
+        }
+    });
+    let (waker, volume_store) = (queue.waker(), volumes.store());
+    providers.on_change(move |change| {
+        if change.old.map_or(&[][..], Provider::unclaimed_volumes)
+            != change.new.map_or(&[][..], Provider::unclaimed_volumes)
+        {
+            waker.wake_where(&volume_store, |volume| {
+                volume.metadata.namespace == change.object.metadata.namespace
+            });
+        }
+    });
     volumes.on_change(move |change| {
         let (namespace, name) = (change.object.namespace(), change.object.name_any());
         vm_waker.wake_where(&store, |vm| {
@@ -76,8 +99,9 @@ async fn snapshot(
     snapshot: Arc<VirtualMachineSnapshot>,
     context: Arc<Context>,
 ) -> Result<Next, Error> {
+    let snapshot = note_protection(&context, &*snapshot, Some(snapshot.vm_name())).await?;
     let message = "the VM that it was taken of has gone, and the snapshot with it; delete this";
-    task(&*snapshot, &context, Some(Problem::new(Reason::SnapshotMissing, message))).await
+    task(&snapshot, &context, Some(Problem::new(Reason::SnapshotMissing, message))).await
 }
 
 async fn restore(
@@ -96,6 +120,10 @@ async fn task<K: VmTask>(
     without_vm: Option<Problem>,
 ) -> Result<Next, Error> {
     let (role, mut task) = (&context.role, task.clone());
+    if let Some(problem) = task.invalid_record() {
+        role.report_on(&mut task, |conditions| conditions.deny(Ready, &problem)).await?;
+        return Ok(Next::OnChange);
+    }
     let (namespace, name) = (task.namespace().unwrap_or_default(), task.vm_name().to_owned());
     let vm = context.vms.get(&key(&namespace, &name));
     if is_deleting(&task) && role.is_only_leaving(&task).await? {
@@ -147,18 +175,54 @@ fn wait(conditions: &mut Conditions, waiting: &Problem) {
     }
 }
 
+/// Notes on a snapshot or a volume that its VM is protected, since admission sees one object at a
+/// time. Gives the object as it is then.
+async fn note_protection<K: Recorded>(
+    context: &Context,
+    object: &K,
+    vm: Option<&str>,
+) -> Result<K, Error> {
+    let (role, namespace) = (&context.role, object.namespace().unwrap_or_default());
+    let is_protected = |name: &&str| {
+        context.vms.get(&key(&namespace, name)).is_some_and(|vm| vm.spec.deletion_protection)
+    };
+    let protector = vm.filter(is_protected);
+    if object.annotations().get(annotation::PROTECTED_BY).map(String::as_str) == protector {
+        return Ok(object.clone());
+    }
+    let patch = json!({"metadata": {"annotations": {annotation::PROTECTED_BY: protector}}});
+    Ok(role.patch(&role.api(&namespace), object.meta(), patch).await?)
+}
+
+/// The record of a disk that a Provider has found, and that was made for an earlier VMVolume of this name.
+pub fn earlier_record(context: &Context, volume: &VMVolume) -> Option<VolumeRecord> {
+    let providers = context.providers.state();
+    let mut near = providers
+        .iter()
+        .filter(|provider| provider.metadata.namespace == volume.metadata.namespace);
+    near.find_map(|provider| {
+        provider.unclaimed_volumes().iter().find_map(|found| volume.record_for(provider, found))
+    })
+}
+
 async fn volume(volume: Arc<VMVolume>, context: Arc<Context>) -> Result<Next, Error> {
-    let (role, mut volume) = (&context.role, (*volume).clone());
-    if is_deleting(&volume) {
-        if volume.record().is_none() || role.is_only_leaving(&volume).await? {
+    let (role, record) = (&context.role, volume.record());
+    let holder = record.as_ref().and_then(|record| Some(&*record.holder.as_ref()?.name));
+    let mut volume = note_protection(&context, &*volume, holder).await?;
+    if let Some(problem) = volume.invalid_record() {
+        role.report_on(&mut volume, |conditions| conditions.deny(Ready, &problem)).await?;
+    } else if is_deleting(&volume) {
+        if record.is_none() || role.is_only_leaving(&volume).await? {
             role.let_go(&volume).await?;
         }
-    } else if volume.record().is_none() {
-        let waiting = Problem::new(
-            Reason::WaitingForVirtualMachine,
-            "the disk is made when a VM first has it among its volumes",
-        );
-        role.report_on(&mut volume, |conditions| conditions.deny(Ready, &waiting)).await?;
+    } else if record.is_none() {
+        let conflict =
+            earlier_record(&context, &volume).map(|earlier| volume.conflict_with(&earlier));
+        let judge = |conditions: &mut Conditions| match &conflict {
+            Some(conflict) => conditions.deny(Ready, conflict),
+            None => await_first_vm(conditions),
+        };
+        role.report_on(&mut volume, judge).await?;
     }
     Ok(Next::OnChange)
 }

@@ -22,6 +22,7 @@ use crate::claims::{Claims, claimant_of};
 use crate::cluster_api::{self, Core};
 use crate::concerns::{self, Concerned};
 use crate::context::Context;
+use crate::liveness;
 use crate::machines::{Kind, Machines};
 use crate::overtaken::Newborns;
 use crate::placements::Placements;
@@ -155,11 +156,13 @@ impl Controller {
             mut loops,
         } = self;
         loops.push(pools::wire(&role, &mut vms, &mut images));
+        loops.push(liveness::wire(&role, &mut providers));
         let mut volumes = Watch::new(role.served());
         loops.extend(unattended::wire(
             &role,
             &mut vms,
             &mut volumes,
+            &mut providers,
             (vm_queue.waker(), provider_holds.waker()),
         ));
         let mut classes = Watch::<VMClass>::new(role.cluster_api());

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use banlieue_api::blueprint::Machine;
@@ -27,6 +28,7 @@ use crate::machine::change::Setbacks;
 use crate::machine::power::Attempts;
 use crate::machine::slots::Slots;
 use crate::sweep::Sweep;
+use crate::volume::custody::KnownMarks;
 use crate::{Backend, BackendError, News};
 
 pub struct Context<B: Backend> {
@@ -52,6 +54,11 @@ pub struct Context<B: Backend> {
     pub setbacks: Mutex<HashMap<String, Setbacks>>,
     /// The other Provider's backend, while a machine is on its way there.
     pub peers: Mutex<HashMap<String, (Access, Arc<B>)>>,
+    /// When the other Providers were last searched in vain for a missing VM, by machine id.
+    pub searched: Mutex<HashMap<String, Instant>>,
+    pub volume_marks: KnownMarks,
+    /// Where in the Provider's list of leftovers the next check begins.
+    pub next_leftover: AtomicUsize,
     pub calls: CallMetrics,
 }
 

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_api::identity::tag;
+use banlieue_api::identity::{random_tag, tag};
 use banlieue_api::names::annotation;
 use banlieue_api::provider::Provider;
 use banlieue_runtime::Role;
@@ -29,6 +29,11 @@ pub async fn read(role: &Role) -> String {
     }
 }
 
+/// What a mark names in place of an installation while its VM is offered to whichever cluster shows this token.
+pub fn handover_token(own: &str) -> String {
+    format!("{own}.{}", random_tag())
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Custody {
     Ours,
@@ -44,9 +49,11 @@ pub fn custody(provider: &Provider, own: &str, marked: Option<&str>, what: &str)
     if marked == own {
         return Custody::Ours;
     }
+    // A VM that is on offer stays with the cluster that offered it until another shows the token.
+    let marked = marked.split_once('.').map_or(marked, |(offering, _)| offering);
     // Naming both sides makes the annotation harmless in a backup that reaches a third cluster.
     let handover = format!("{marked}/{own}");
-    if provider.annotations().get(annotation::TAKE_OVER) == Some(&handover) {
+    if marked == own || provider.annotations().get(annotation::TAKE_OVER) == Some(&handover) {
         return Custody::ToTake;
     }
     let message = format!(
@@ -55,4 +62,30 @@ pub fn custody(provider: &Provider, own: &str, marked: Option<&str>, what: &str)
         annotation::TAKE_OVER
     );
     Custody::Foreign(Problem::new(Reason::HeldByAnotherCluster, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn judged(take_over: Option<&str>, marked: Option<&str>) -> Custody {
+        let mut provider = Provider::new("kvm", Default::default());
+        provider
+            .annotations_mut()
+            .extend(take_over.map(|value| (annotation::TAKE_OVER.into(), value.into())));
+        custody(&provider, "here", marked, "the VM")
+    }
+
+    #[test]
+    fn only_an_annotation_that_names_both_clusters_takes_over() {
+        assert_eq!(judged(None, Some("here")), Custody::Ours);
+        assert_eq!(judged(None, None), Custody::ToTake);
+        assert_eq!(judged(None, Some(&handover_token("here"))), Custody::ToTake);
+        for marked in ["there".into(), handover_token("there")] {
+            assert_eq!(judged(Some("there/here"), Some(&marked)), Custody::ToTake);
+            for other in [None, Some("there/third"), Some("third/here"), Some("here/there")] {
+                assert!(matches!(judged(other, Some(&marked)), Custody::Foreign(_)));
+            }
+        }
+    }
 }

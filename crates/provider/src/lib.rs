@@ -9,6 +9,7 @@ mod findings;
 mod guest;
 mod image;
 mod installation;
+mod leftovers;
 mod machine;
 mod observed;
 mod pace;

@@ -1,11 +1,12 @@
 //! The Provider reconciler: opens the backend, and publishes what is found there.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::ConditionType::{ProviderReachable, Ready, WorkloadReady};
-use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::condition::{Problem, Reason, Status};
 use banlieue_api::provider::{Provider, ProviderStatus, UNCLAIMED_LIMIT, Unavailable};
 use banlieue_runtime::{Error, Next, key};
 use kube::runtime::reflector::ObjectRef;
@@ -13,7 +14,8 @@ use serde_json::json;
 
 use crate::context::{Context, Link};
 use crate::usage::Placed;
-use crate::{Access, Backend, Discovery, settings};
+use crate::volume::custody::Marks;
+use crate::{Access, Backend, Discovery, leftovers, settings};
 
 /// For what no event announces, such as a new bridge.
 const REDISCOVER: Duration = Duration::from_secs(30);
@@ -24,10 +26,11 @@ pub async fn reconcile<B: Backend>(
 ) -> Result<Next, Error> {
     let class_name = &provider.spec.provider_class_ref.name;
     let class = context.provider_classes.get(&ObjectRef::new(class_name));
-    // The operator's and the controller's parts are left out.
+    // The parts that others write are left out.
     let mut old = ProviderStatus {
         workload: None,
         drains: Vec::new(),
+        leftovers: Vec::new(),
         ..provider.status.clone().unwrap_or_default()
     };
     old.conditions.remove(WorkloadReady);
@@ -53,15 +56,26 @@ pub async fn reconcile<B: Backend>(
             new.conditions.deny(Ready, &problem);
             *context.link.lock() = Some(Err(problem));
         }
-        _ if provider.is_paused() => {}
+        _ if provider.is_paused() => {
+            // This takes back what the controller wrote while no provider ran.
+            for kind in [Ready, ProviderReachable] {
+                if new.conditions.is(kind, Status::Unknown) {
+                    new.conditions.set(kind, Status::Unknown, Reason::Paused.as_str(), "");
+                }
+            }
+        }
         _ => match (placed(&context), discover(&context, &provider).await) {
-            (before, Ok(discovery)) => publish(
-                &context,
-                &provider,
-                &mut new,
-                discovery,
-                &before.and_later(placed(&context)),
-            ),
+            (before, Ok((backend, discovery))) => {
+                publish(
+                    &context,
+                    &provider,
+                    &mut new,
+                    discovery,
+                    &before.and_later(placed(&context)),
+                );
+                list_unclaimed_volumes(&context, &backend, &provider, &mut new).await;
+                leftovers::prune(&context, &backend, &provider).await?;
+            }
             // The failure domains stay as they were last seen.
             (_, Err(problem)) => {
                 new.conditions.deny(Ready, &problem);
@@ -72,13 +86,15 @@ pub async fn reconcile<B: Backend>(
     }
 
     new.installation = Some(context.installation.clone());
+    new.lease.clone_from(&context.role.lease);
     new.observed_generation = provider.metadata.generation;
     new.conditions.stamp(provider.metadata.generation);
     if new != old {
         let role = &context.role;
         let mut status = json!(new);
-        // Left out, it would stay if another manager, such as a restore, had written it.
+        // Left out, these would stay if another manager, such as a restore, had written them.
         status["unclaimedVMs"] = json!(new.unclaimed_vms);
+        status["unclaimedVolumes"] = json!(new.unclaimed_volumes);
         role.apply_status(&role.served(), &*provider, &role.field_manager, status).await?;
         role.events.transitions(&*provider, &old.conditions, &new.conditions, &[Ready]).await;
     }
@@ -92,7 +108,7 @@ fn placed<B: Backend>(context: &Context<B>) -> Placed {
 async fn discover<B: Backend>(
     context: &Context<B>,
     provider: &Provider,
-) -> Result<Discovery, Problem> {
+) -> Result<(Arc<B>, Discovery), Problem> {
     let needs_credentials = B::needs_credentials(&provider.spec.connection.endpoint);
     let access = context
         .access
@@ -101,7 +117,26 @@ async fn discover<B: Backend>(
         .read(&context.role, &context.wakers.provider, provider, needs_credentials)
         .await;
     let backend = relink(context, provider, access)?;
-    Ok(context.read("discover", backend.discover(provider)).await?)
+    let discovery = context.read("discover", backend.discover(provider)).await?;
+    Ok((backend, discovery))
+}
+
+/// If the marks cannot be read, the list stays as it was.
+async fn list_unclaimed_volumes<B: Backend>(
+    context: &Context<B>,
+    backend: &B,
+    provider: &Provider,
+    status: &mut ProviderStatus,
+) {
+    let mut found = match (Marks { context, backend, provider }).list().await {
+        Ok(found) => found,
+        Err(error) => return tracing::warn!(%error, "cannot list the volumes on the backend"),
+    };
+    let recorded: HashSet<_> =
+        context.volumes.state().iter().filter_map(|volume| volume.tag()).collect();
+    found.retain(|found| !recorded.contains(&found.mark.tag));
+    found.sort_by(|one, other| one.mark.id.cmp(&other.mark.id));
+    status.unclaimed_volumes = found.iter().take(UNCLAIMED_LIMIT).map(Into::into).collect();
 }
 
 /// Opens the backend anew if the way to it has changed.

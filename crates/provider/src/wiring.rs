@@ -1,5 +1,7 @@
 //! Which change wakes which reconciler.
 
+use banlieue_api::names::annotation;
+use kube::runtime::reflector::Store;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -65,7 +67,7 @@ async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
         Watch::<VMVolume>::new(role.served()),
         Queue::new(&role, "vmvolume", VOLUME_CONCURRENCY).with_deadline(DEADLINE),
     );
-    wire_volumes(&mut volumes, &mut machines, volume_queue.waker(), &wakers);
+    wire_volumes(&mut volumes, &mut machines, providers.store(), volume_queue.waker(), &wakers);
     machines.on_change(wake_neighbours(wakers.clone()));
 
     let imports = Arc::new(image::Imports::default());
@@ -102,6 +104,7 @@ async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
     providers.on_change(provider_queue.waker().listener());
     providers.on_change({
         let wakers = wakers.clone();
+        let (volume_waker, volumes) = (volume_queue.waker(), volumes.store());
         move |change| {
             let findings = |provider: &Provider| {
                 let mut status = provider.status.clone().unwrap_or_default();
@@ -109,10 +112,15 @@ async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
                     .failure_domains
                     .iter_mut()
                     .for_each(|domain| domain.attributes.capacity = None);
-                (provider.uid(), provider.is_paused(), status.conditions, status.failure_domains)
+                let orders = (
+                    provider.is_paused(),
+                    provider.annotations().get(annotation::TAKE_OVER).cloned(),
+                );
+                (provider.uid(), orders, status.conditions, status.failure_domains)
             };
             if change.old.map(findings) != change.new.map(findings) {
                 wakers.wake_machines_and_images();
+                volume_waker.wake_where(&volumes, |_| true);
             }
         }
     });
@@ -142,6 +150,9 @@ async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
         power_attempts: Mutex::default(),
         setbacks: Mutex::default(),
         peers: Mutex::default(),
+        searched: Mutex::default(),
+        volume_marks: Mutex::default(),
+        next_leftover: Default::default(),
         calls: CallMetrics::register(&role),
         wakers,
         role,
@@ -181,6 +192,7 @@ fn watch_tasks<K: VmTask, M: Machine>(role: &Role, wakers: &Arc<Wakers<M>>) -> C
 fn wire_volumes<M: Machine>(
     volumes: &mut Watch<VMVolume>,
     machines: &mut Watch<M>,
+    providers: Store<Provider>,
     detached: Waker<VMVolume>,
     wakers: &Arc<Wakers<M>>,
 ) {
@@ -188,6 +200,16 @@ fn wire_volumes<M: Machine>(
     let (wakers, store) = (wakers.clone(), volumes.store());
     volumes.on_change(detached.listener());
     volumes.on_change(move |change| {
+        // The Provider's list of disks that have no VMVolume may be out of date.
+        let is_recorded = |volume: &VMVolume| volume.record().is_some();
+        let listed = providers
+            .get(&wakers.provider_key())
+            .and_then(|provider| Some(provider.status.as_ref()?.unclaimed_volumes.len()));
+        if change.new.is_none()
+            || (listed > Some(0) && change.old.map(is_recorded) != change.new.map(is_recorded))
+        {
+            wakers.provider.nudge(wakers.provider_key());
+        }
         let (name, holder) = (change.object.name_any(), holder(change.object));
         if !change.is_status_only() {
             wakers.machines.0.wake_where(&wakers.machines.1, |machine| {

@@ -124,8 +124,13 @@ impl Events {
         .await;
     }
 
-    /// Tells of a change that was made on the hypervisor, also on the object's owner.
-    pub async fn drift(&self, object: &impl Resource<DynamicType = ()>, note: &str) {
+    /// Puts a warning on the object and on its owners, which are what users look at.
+    pub async fn warn_owners(
+        &self,
+        object: &impl Resource<DynamicType = ()>,
+        reason: &str,
+        note: &str,
+    ) {
         let owners = object.meta().owner_references.iter().flatten().map(|owner| ObjectReference {
             api_version: Some(owner.api_version.clone()),
             kind: Some(owner.kind.clone()),
@@ -135,7 +140,7 @@ impl Events {
             ..ObjectReference::default()
         });
         for reference in owners.chain([object.object_ref(&())]) {
-            self.publish(reference, EventType::Warning, "Drifted", note).await;
+            self.publish(reference, EventType::Warning, reason, note).await;
         }
     }
 

@@ -1,5 +1,6 @@
 //! Leader election on a Lease. Every write is version-checked, and no two clocks are compared.
 
+use banlieue_api::names::label;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
@@ -138,7 +139,8 @@ impl Election {
     }
 
     async fn write(&self, lease: &Lease, spec: Value) -> Result<Lease, Error> {
-        Ok(self.role.patch(&self.api, &lease.metadata, json!({"spec": spec})).await?)
+        let patch = json!({"metadata": {"labels": {label::LEASE: "true"}}, "spec": spec});
+        Ok(self.role.patch(&self.api, &lease.metadata, patch).await?)
     }
 
     fn is_ours(&self, lease: &Lease) -> bool {

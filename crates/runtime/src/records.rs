@@ -4,6 +4,7 @@ use banlieue_api::condition::ConditionType::{Attached, Ready};
 use banlieue_api::condition::Conditions;
 use banlieue_api::names::annotation;
 use banlieue_api::record::{RecordStatus, Recorded};
+use banlieue_api::stored;
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -21,7 +22,7 @@ impl Role {
         // An object that is being deleted takes no new finalizer.
         let is_held = is_held && (!is_deleting(object) || has_finalizer(object, K::FINALIZER));
         let metadata = json!({
-            "annotations": {annotation::RECORD: json!(record).to_string()},
+            "annotations": {annotation::RECORD: stored::write(record)},
             "finalizers": finalizers(object, K::FINALIZER, is_held),
         });
         let api = self.api(&object.namespace().unwrap_or_default());

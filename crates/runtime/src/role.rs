@@ -42,6 +42,8 @@ pub struct Role {
     pub namespace: Option<String>,
     /// Names this role in managed fields and Events.
     pub field_manager: String,
+    /// The Lease that this role holds, as `NAMESPACE/NAME`.
+    pub lease: Option<String>,
     pub(crate) identity: String,
     pub(crate) health: Arc<Health>,
     pub(crate) registry: Arc<Mutex<Registry>>,
@@ -75,6 +77,7 @@ impl Role {
         );
 
         let mut election = None;
+        let mut leader = role.clone();
         let lead = async {
             if !options.no_leader_elect {
                 // Not the served namespace: deleting that must not stop the role that empties it.
@@ -86,6 +89,7 @@ impl Role {
                     banlieue_api::names::lease(name, role.namespace.as_deref(), scope.provider());
                 let lease = options.leader_election_id.as_deref().unwrap_or(&usual);
                 election = Some(Election::join(&role, namespace, lease));
+                leader.lease = Some(format!("{namespace}/{lease}"));
             }
             drop(starting);
             let term = match &election {
@@ -93,7 +97,7 @@ impl Role {
                 None => None,
             };
             leading.set(1);
-            let work = work(role.clone());
+            let work = work(leader);
             match term {
                 Some((election, term)) => tokio::select! {
                     biased;
@@ -166,6 +170,7 @@ impl Role {
             queue_metrics: QueueMetrics::register(&mut registry),
             registry: Arc::new(Mutex::new(registry)),
             health: Arc::default(),
+            lease: None,
             client,
             field_manager,
             identity,

@@ -112,6 +112,12 @@ pub struct MachineStatus {
     /// The id in the mark of the VM to adopt, if an earlier object of this name made that.
     #[serde(default, rename = "earlierID", skip_serializing_if = "Option::is_none")]
     pub earlier_id: Option<String>,
+    /// Where the VM was found, when the Provider that the spec names does not have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub found_on: Option<FoundOn>,
+    /// The snapshots that banlieue took of the VM and that have no VirtualMachineSnapshot, by their names on the backend.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unclaimed_snapshots: Vec<String>,
     /// Whether the guest has given the `installed` marker.
     #[serde(default, skip_serializing_if = "is_default")]
     pub guest_installed: bool,
@@ -130,7 +136,7 @@ pub struct MachineStatus {
     /// Where the VM differs from its spec.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pending_changes: Vec<PendingChange>,
-    /// `Ready`, `GuestReady`, `Synced`, `RestartRequired`, `HighlyAvailable`, `Firewalled`, `Paused`, `BootstrapDataReady` and `AddressesHeld`.
+    /// `Ready`, `GuestReady`, `Synced`, `RestartRequired`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved`, `Paused`, `BootstrapDataReady` and `AddressesHeld`.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// The failure domain that the VM was found in.
@@ -148,6 +154,15 @@ pub struct MachineStatus {
     /// Whether the VM has the TPM that was asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tpm_attached: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct FoundOn {
+    /// The Provider in this namespace that has the VM.
+    pub provider_name: String,
+    /// The failure domain there.
+    pub failure_domain: String,
 }
 
 impl MachineStatus {

@@ -229,6 +229,10 @@ impl Provider {
         home == other || space(home).is_some_and(|name| space(other) == Some(name))
     }
 
+    pub fn unclaimed_volumes(&self) -> &[UnclaimedVolume] {
+        self.status.as_ref().map_or(&[], |status| &status.unclaimed_volumes)
+    }
+
     pub fn failure_domains(&self) -> &[FailureDomain] {
         self.status.as_ref().map_or(&[], |status| &status.failure_domains)
     }

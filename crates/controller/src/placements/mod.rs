@@ -259,6 +259,15 @@ impl Placements {
             {
                 here.left_out = None;
                 self.wake(witnesses, &namespace, here.waiting.woken(|_| true));
+                let placed = here
+                    .estate
+                    .occupants()
+                    .filter(|occupant| occupant.place.provider == provider.name_any());
+                self.wake(
+                    witnesses,
+                    &namespace,
+                    placed.map(|occupant| &*occupant.tenant.name).collect(),
+                );
             }
         }
     }

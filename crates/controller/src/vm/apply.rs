@@ -20,11 +20,23 @@ impl Pass<'_> {
         let begins_move =
             pin.moving.is_some() && !self.vm.annotations().contains_key(annotation::MOVE);
         let spent_approval = begins_move.then_some((annotation::MIGRATE, None));
-        let wanted =
-            pinned.iter().map(|(key, value)| (*key, value.as_ref())).chain(spent_approval).chain([
+        let is_request_over = pin.moving.is_none()
+            && self.vm.annotations().get(annotation::MIGRATE_TO).is_some_and(|to| {
+                *to == pin.placement.failure_domain
+                    || self.vm.annotations().contains_key(annotation::MOVE)
+            });
+        let spent_request = is_request_over.then_some((annotation::MIGRATE_TO, None));
+        let format = self.has_first_format_user_data(traces).then(|| "1".to_owned());
+        let wanted = pinned
+            .iter()
+            .map(|(key, value)| (*key, value.as_ref()))
+            .chain(spent_approval)
+            .chain(spent_request)
+            .chain([
                 (annotation::INTENT, traces.intent.as_ref()),
                 (annotation::PROVIDER_ID, traces.provider_id.as_ref()),
                 (annotation::DESTROY, None),
+                (annotation::USER_DATA_FORMAT, format.as_ref()),
             ]);
         let changes: Map<String, Value> = wanted
             .filter(|(key, value)| self.vm.annotations().get(*key) != *value)
@@ -58,8 +70,8 @@ impl Pass<'_> {
         let kind = self.context.machines.kind(&pin.placement.backend)?;
         let existing = self.findings.machine.clone();
         match &existing {
-            // One that is moving must still hear how that ends.
-            Some(machine) if machine.deleting && machine.blueprint.settings.move_to.is_none() => {
+            // One that is migrating must still hear how that ends, and where its VM was found.
+            Some(machine) if machine.deleting && !machine.is_between_places() => {
                 let message = "the machine was deleted, and will be made again for the same VM";
                 return Err(Problem::new(Reason::Pending, message).into());
             }
@@ -101,6 +113,7 @@ impl Pass<'_> {
         }
         let (asked, wanted) = (&wanted, kind.normalise(&wanted)?);
         self.findings.review.not_applied.extend(left_out::between(asked, &wanted, kind.backend()));
+        self.findings.review.not_applied.extend(left_out::prefixes(&pin.class.spec, &wanted));
         let meta = build::metadata(
             &self.vm,
             pin,
@@ -143,6 +156,7 @@ impl Pass<'_> {
 
 fn keep_guest_data(wanted: &mut Blueprint, given: &Blueprint) {
     wanted.settings.user_data.clone_from(&given.settings.user_data);
+    wanted.settings.retain_user_data |= given.settings.retain_user_data;
     wanted.settings.user_data_secret_ref.clone_from(&given.settings.user_data_secret_ref);
     for nic in &mut wanted.nics {
         given

@@ -164,7 +164,10 @@ pub fn metadata(
     for (key, value) in pin
         .annotations()
         .into_iter()
-        .chain([(annotation::RESTART, restart.cloned())])
+        .chain(
+            [annotation::RESTART, annotation::USER_DATA_FORMAT]
+                .map(|key| (key, vm.annotations().get(key).cloned())),
+        )
         .chain(restarted)
     {
         match value {

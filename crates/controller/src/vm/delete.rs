@@ -68,7 +68,7 @@ impl Pass<'_> {
             return Ok(());
         }
 
-        if machine.blueprint.settings.move_to.is_some() {
+        if machine.is_between_places() {
             self.converge().await?;
             return Err(Problem::new(Reason::Deleting, "waiting for the VM's move to end").into());
         }

@@ -1,4 +1,4 @@
-//! Takes a VM that never ran away from a backend that has no room for it.
+//! Takes a VM that never ran away from a backend that has no room for it, or whose provider has stopped.
 //!
 //! The machine is doomed, the refusal is written on the VirtualMachine, the machine is deleted, and
 //! once it has gone the pin is dropped. Each step shows that the one before it was done.
@@ -7,6 +7,7 @@ use banlieue_api::condition::{ConditionType, Problem, Reason};
 use banlieue_api::identity::Identity;
 use banlieue_api::names::annotation;
 use banlieue_api::pin::{Pin, Refusal, Traces};
+use banlieue_api::stored;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_scheduler::{Origin, Place, Request};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
@@ -45,17 +46,23 @@ impl Pass<'_> {
                 kind.annotate(&machine.meta, json!({annotation::DESTROY: identity.id})).await?;
             }
             let Place { provider, domain } = place.clone();
-            refusals.push(Refusal { id: identity.id, provider, failure_domain: domain });
-            let refusals = json!(refusals).to_string();
+            refusals.push(Refusal {
+                id: identity.id,
+                provider_namespace: self.namespace.clone(),
+                provider,
+                failure_domain: domain,
+            });
+            let refusals = stored::write(&refusals);
             self.patch_vm(json!({"annotations": {annotation::REFUSALS: refusals}})).await?;
-            let note = format!("{} has no room, so the VM goes elsewhere: {cause}", place.domain);
+            let note =
+                format!("{} cannot take the VM, so it goes elsewhere: {cause}", place.domain);
             self.context.role.events.normal(&self.vm, "Rescheduling", &note).await;
         }
         if machine.doomed {
             self.dismiss(&machine, pin, false).await?;
         }
         let message = format!(
-            "waiting for Provider {} to clear up in {}, which had no room for the VM",
+            "waiting for Provider {} to clear up in {}, which could not take the VM",
             place.provider, place.domain
         );
         Err(Problem::new(Reason::Scheduling, message).into())
@@ -105,7 +112,7 @@ impl Pass<'_> {
     }
 }
 
-/// The backend's words, if it has no room for a VM that cannot hold any data yet.
+/// Why its place cannot take a VM that holds no data yet.
 fn refusal_of<'a>(vm: &VirtualMachine, machine: &'a MachineView) -> Option<&'a str> {
     let offered_at = machine.annotation(annotation::NEVER_RAN).and_then(|time| time.parse().ok());
     let is_offered =
@@ -115,6 +122,11 @@ fn refusal_of<'a>(vm: &VirtualMachine, machine: &'a MachineView) -> Option<&'a s
         && Traces::of_vm(vm).provider_id.is_none()
         && machine.status.initialization.is_none();
     let ready = machine.status.conditions.get(ConditionType::Ready)?;
+    // The provider records an intent before it makes anything.
+    let is_untouched = is_unmade && machine.traces.is_empty() && Traces::of_vm(vm).is_empty();
+    if ready.reason == Reason::ProviderNotAlive.as_str() {
+        return (is_untouched && vm.spec.adopt.is_none()).then_some(&ready.message);
+    }
     // A volume that was made for it there would not come along.
     let is_free_to_go = vm.spec.adopt.is_none() && vm.spec.volumes.is_empty();
     let never_ran = is_free_to_go && (is_unmade || is_offered);

@@ -1,6 +1,7 @@
 //! What a VM asks for and its backend's machine kind cannot carry. Pure.
 
 use banlieue_api::blueprint::Blueprint;
+use banlieue_api::class::VMClassSpec;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::device::DiskPerformance;
 use banlieue_api::names::feature;
@@ -46,4 +47,19 @@ pub fn between(wanted: &Blueprint, kept: &Blueprint, backend: &str) -> Option<Pr
     }
     let message = format!("these have no effect on {backend}: {}", fields.join(", "));
     (!fields.is_empty()).then(|| Problem::new(Reason::NotApplied, message))
+}
+
+/// Names each interface whose address has another prefix than the one that its class gives.
+pub fn prefixes(class: &VMClassSpec, machine: &Blueprint) -> Vec<Problem> {
+    let differing = class.network.interfaces.iter().filter_map(|interface| {
+        let of_class = interface.ipam.fixed.as_ref()?.prefix?;
+        let nic = machine.nics.iter().find(|nic| nic.name == interface.name)?;
+        let own = Some(nic.ipam.fixed.as_ref()?.prefix).filter(|own| *own != of_class)?;
+        let message = format!(
+            "the class's prefix {of_class} has no effect on interface {}, whose address has {own}",
+            nic.name
+        );
+        Some(Problem::new(Reason::NotApplied, message))
+    });
+    differing.collect()
 }

@@ -17,6 +17,7 @@ mod status;
 mod user_data;
 mod volumes;
 
+use banlieue_api::stored;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -88,7 +89,13 @@ pub async fn reconcile(vm: Arc<VirtualMachine>, context: Arc<Context>) -> Result
     let findings = Findings { pin: Pin::of(&*vm), machine, ..Findings::default() };
     let mut pass = Pass { context: &context, namespace, name, vm: (*vm).clone(), findings };
 
-    let outcome = if is_deleting(&*vm) {
+    let of_machine =
+        pass.findings.machine.as_ref().and_then(|machine| machine.meta.annotations.as_ref());
+    let outcome = if let Some(problem) =
+        [vm.annotations()].into_iter().chain(of_machine).find_map(|all| stored::check(all).err())
+    {
+        Err(problem.into())
+    } else if is_deleting(&*vm) {
         match pass.delete().await {
             Ok(()) => return Ok(Next::OnChange),
             stopped => stopped,
@@ -150,7 +157,7 @@ impl Pass<'_> {
         self.fall_back().await?;
         self.take_back().await?;
         let machine = self.findings.machine.clone();
-        let user_data = self.read_user_data().await?;
+        let mut user_data = self.read_user_data().await?;
         let (mut pin, traces) = match self.recall(machine.as_ref()).await? {
             Some((pin, traces)) => (self.revise(pin, &traces)?, traces),
             None => {
@@ -161,6 +168,9 @@ impl Pass<'_> {
                 (self.place(&class, image.as_deref())?, traces)
             }
         };
+        if let Ok(Some(text)) = &mut user_data {
+            text.has_first_format = self.has_first_format_user_data(&traces);
+        }
         let verified = self.write_pin(&pin, &traces).await?;
         self.findings.pin = Some(pin.clone());
         self.claim_addresses(&mut pin, &traces).await?;

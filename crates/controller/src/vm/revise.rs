@@ -1,5 +1,6 @@
 //! Brings a placed VM's pin in line with its spec, as far as its place allows.
 
+use banlieue_runtime::key;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -49,6 +50,9 @@ impl Pass<'_> {
                 if is_made {
                     self.steer(&mut pin, &wanted, misfit, here, &mut review, waits);
                 }
+            } else {
+                waits.push(Wait::new(&self.shape(&pin.class).tenant));
+                review.not_applied.push(self.unknown_place(&pin.placement));
             }
             self.call_off_if_unwanted(&mut pin);
             pin
@@ -58,6 +62,31 @@ impl Pass<'_> {
         }
         self.findings.review = review;
         revised.ok_or(Stop::Outdated)
+    }
+
+    /// Without its place, no edit of a VM's size, volumes or placement can be checked.
+    fn unknown_place(&self, placement: &Placement) -> Problem {
+        let (name, class) = (&placement.provider, &placement.provider_class);
+        let (reason, missing) = match self.context.providers.get(&key(&self.namespace, name)) {
+            None => (Reason::ProviderNotFound, format!("Provider {name}")),
+            Some(provider)
+                if provider
+                    .backend(self.context.provider_classes.get(&ObjectRef::new(class)).as_deref())
+                    .is_none() =>
+            {
+                (Reason::ProviderClassNotFound, format!("ProviderClass {class}"))
+            }
+            Some(_) => (
+                Reason::PlacementInvalid,
+                format!("failure domain {} of Provider {name}", placement.failure_domain),
+            ),
+        };
+        Problem::new(
+            reason,
+            format!(
+                "edits to the class, overrides, volumes and placement wait until {missing} is there"
+            ),
+        )
     }
 
     pub(super) fn wanted_class(&self, pinned: &PinnedClass) -> Result<PinnedClass, Problem> {
@@ -74,25 +103,42 @@ impl Pass<'_> {
 
     /// A VM that the backend or a person has moved counts where it is.
     fn follow(&self, pin: &mut Pin, estate: &Estate) {
-        let seen = self
-            .findings
-            .machine
-            .as_ref()
-            .filter(|machine| machine.is_at_rest() && pin.moving.is_none());
-        let seen = seen.and_then(|machine| machine.status.failure_domain.clone());
-        let Some(domain) = seen.filter(|seen| *seen != pin.placement.failure_domain) else {
-            return;
-        };
-        if let Some(place) =
-            estate.candidate(&Place { provider: pin.placement.provider.clone(), domain })
-        {
-            let there =
-                targets::resolve(&pin.class.effective(), pin.placement.image.clone(), place);
-            let placement = &mut pin.placement;
-            (placement.failure_domain, placement.location) = (there.failure_domain, there.location);
-            placement.storage.extend(there.storage);
-            placement.networks.extend(there.networks);
+        let seen = self.seen_place(&pin.placement, estate).filter(|_| pin.moving.is_none());
+        let seen = seen.filter(|seen| *seen != Place::of(&pin.placement));
+        let Some(place) = seen.and_then(|seen| estate.candidate(&seen)) else { return };
+        let mut there =
+            targets::resolve(&pin.class.effective(), pin.placement.image.clone(), place);
+        // A class that has no target there keeps the one that it had.
+        let Placement { mut storage, mut networks, scheduled_at, .. } = pin.placement.clone();
+        storage.append(&mut there.storage);
+        networks.append(&mut there.networks);
+        pin.placement = Placement { storage, networks, scheduled_at, ..there };
+    }
+
+    fn seen_place(&self, named: &Placement, estate: &Estate) -> Option<Place> {
+        let machine = self.findings.machine.as_ref()?;
+        // A backup may name a host that has since been drained and retired. No provider can search for it then.
+        if self.context.providers.get(&key(&self.namespace, &named.provider)).is_none() {
+            let has_it = |place: &Candidate<'_>| {
+                let (site, status) = (place.site(), &place.site().provider.status);
+                site.backend == named.backend
+                    && status
+                        .as_ref()
+                        .is_some_and(|status| status.unclaimed_vms.contains(&self.name))
+            };
+            let changes_provider =
+                self.context.machines.kind(&named.backend).ok()?.changes_provider();
+            return estate
+                .candidates()
+                .find(has_it)
+                .filter(|_| changes_provider)
+                .map(Candidate::place);
         }
+        let (provider, domain) = match machine.found_elsewhere() {
+            Some(found) => (&found.provider_name, &found.failure_domain),
+            None => (&named.provider, machine.status.failure_domain.as_ref()?),
+        };
+        machine.is_at_rest().then(|| Place { provider: provider.clone(), domain: domain.clone() })
     }
 
     /// Takes on `wanted` if it fits. Gives why the VM would be better off elsewhere.

@@ -2,6 +2,7 @@
 
 use banlieue_api::change::{ChangeClass, HardwareStatus, PendingChange};
 use banlieue_api::common::Target;
+use banlieue_api::condition::ConditionType::UserDataRemoved;
 use banlieue_api::condition::ConditionType::{
     AddressesHeld, Firewalled, GuestReady, HighlyAvailable, InfrastructureReady, Migrating,
     PlacementValid, Ready, RestartRequired, Scheduled, Synced,
@@ -117,7 +118,7 @@ fn compose(mut status: VirtualMachineStatus, findings: &Findings) -> VirtualMach
         None => conditions
             .deny(InfrastructureReady, &Problem::new(Reason::Pending, "waiting for the provider")),
     }
-    for kind in [GuestReady, RestartRequired, HighlyAvailable, Firewalled] {
+    for kind in [GuestReady, RestartRequired, HighlyAvailable, Firewalled, UserDataRemoved] {
         conditions.mirror(kind, of_machine(kind));
     }
     if pause.is_none() {
@@ -150,6 +151,7 @@ fn compose(mut status: VirtualMachineStatus, findings: &Findings) -> VirtualMach
         status.addresses.clone_from(&machine.status.addresses);
         status.observed_power_state = machine.status.observed_power_state;
         status.restarted.clone_from(&machine.status.restarted);
+        status.unclaimed_snapshots.clone_from(&machine.status.unclaimed_snapshots);
         status.initialization = machine.status.initialization.clone().or(status.initialization);
         status.pending_changes = findings
             .pin

@@ -4,13 +4,16 @@ use banlieue_api::blueprint::Blueprint;
 use banlieue_api::common::KeyRef;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::shorten;
-use banlieue_api::names::{key, label};
-use banlieue_api::pin::Pin;
+use banlieue_api::names::{annotation, key, label};
+use banlieue_api::pin::{Pin, Traces};
+use banlieue_api::placeholders::Placeholders;
 use banlieue_api::provider::Provider;
+use banlieue_api::stored;
 use banlieue_api::user_data;
 use banlieue_api::vm::VirtualMachineSpec;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
@@ -23,7 +26,11 @@ use crate::sources::SourceKind;
 pub struct Text {
     text: String,
     origin: SourceKind,
+    pub has_first_format: bool,
 }
+
+/// Larger data from a ConfigMap travels in a Secret too, since every role caches each machine whole.
+const INLINE_LIMIT: usize = 4 * 1024;
 
 /// Puts the rendered text, or a reference to it, in `machine`. Returns what the Secret must hold.
 pub fn deliver(
@@ -32,20 +39,21 @@ pub fn deliver(
     pin: &Pin,
     machine: &mut Blueprint,
 ) -> Result<Option<String>, Problem> {
-    let Some(Text { text, origin }) = text else { return Ok(None) };
-    let rendered =
-        user_data::substitute(&text, &pin.identity.name, build::first_address(spec, machine))?;
-    Ok(match origin {
-        SourceKind::ConfigMap => {
-            machine.settings.user_data = Some(rendered);
-            None
-        }
-        SourceKind::Secret => {
-            machine.settings.user_data_secret_ref =
-                Some(KeyRef { name: secret_name(pin), key: None });
-            Some(rendered)
-        }
-    })
+    let Some(Text { text, origin, has_first_format }) = text else { return Ok(None) };
+    let placeholders = Placeholders::new(&pin.identity.name, build::first_address(spec, machine));
+    let rendered = match spec.user_data.as_ref().and_then(|source| source.substitute) {
+        Some(false) => text,
+        _ if has_first_format => placeholders.substitute_as_first_format(&text)?,
+        _ => placeholders.substitute(&text)?,
+    };
+    let is_public = origin == SourceKind::ConfigMap;
+    if is_public && (rendered.len() <= INLINE_LIMIT || has_first_format) {
+        machine.settings.user_data = Some(rendered);
+        return Ok(None);
+    }
+    machine.settings.retain_user_data |= is_public;
+    machine.settings.user_data_secret_ref = Some(KeyRef { name: secret_name(pin), key: None });
+    Ok(Some(rendered))
 }
 
 pub fn changed() -> Problem {
@@ -60,6 +68,19 @@ fn secret_name(pin: &Pin) -> String {
 }
 
 impl Pass<'_> {
+    /// Whether the VM was given its user data by the rules of format 1. Rendering it by today's
+    /// would make data that nobody has edited look changed.
+    pub(super) fn has_first_format_user_data(&self, traces: &Traces) -> bool {
+        let of_machine =
+            self.findings.machine.as_ref().and_then(|machine| machine.meta.annotations.as_ref());
+        let mut annotations = [self.vm.annotations()].into_iter().chain(of_machine);
+        traces.provider_id.is_some()
+            && self.vm.spec.user_data.is_some()
+            && annotations.any(|all| {
+                all.contains_key(annotation::USER_DATA_FORMAT) || stored::has_first_format(all)
+            })
+    }
+
     /// The inner error is the user's to mend, and does not stop a VM that already exists.
     pub(super) async fn read_user_data(&self) -> Result<Result<Option<Text>, Problem>, Stop> {
         let source = self.vm.spec.user_data.as_ref();
@@ -83,7 +104,7 @@ impl Pass<'_> {
             content.as_ref().map(|content| &content.data),
             key.as_deref(),
         );
-        Ok(text.map(|text| Some(Text { text, origin })))
+        Ok(text.map(|text| Some(Text { text, origin, has_first_format: false })))
     }
 
     pub(super) async fn write_secret(

@@ -13,6 +13,7 @@ use kube::ResourceExt;
 
 use super::Pass;
 use super::revise::Shape;
+use crate::unattended::earlier_record;
 
 impl Pass<'_> {
     fn volume(&self, name: &str) -> Option<Arc<VMVolume>> {
@@ -24,6 +25,9 @@ impl Pass<'_> {
         let waiting =
             |why| Problem::new(Reason::WaitingForVolume, format!("VMVolume {name} {why}"));
         let volume = self.volume(name).ok_or_else(|| waiting("does not exist"))?;
+        if let Some(problem) = volume.invalid_record() {
+            return Err(Problem::new(problem.reason, format!("VMVolume {name}: {problem}")));
+        }
         match volume.record().and_then(|record| record.holder) {
             Some(holder) if holder.name == self.name => Ok(pinned(&volume)),
             Some(holder) => Err(in_use(name, &holder.name)),
@@ -67,7 +71,11 @@ impl Pass<'_> {
         let class = wanted.effective();
         let (mut tenant, mut unmade) = (Tenant::of(&self.vm, &class), class.clone());
         for volume in &wanted.volumes {
-            let Some(record) = self.volume(&volume.name).and_then(|found| found.record()) else {
+            // The disk of an earlier VMVolume of this name counts too, or a blank one could be made elsewhere.
+            let record = self
+                .volume(&volume.name)
+                .and_then(|found| found.record().or_else(|| earlier_record(self.context, &found)));
+            let Some(record) = record else {
                 continue;
             };
             let is_new = held.iter().all(|own| own.name != volume.name);

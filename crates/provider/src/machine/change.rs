@@ -252,7 +252,7 @@ impl<B: Backend> Pass<'_, B> {
                 let PendingChange { field, current, desired, .. } = &pending;
                 let note =
                     format!("{field} is {current} on the hypervisor, where it should be {desired}");
-                self.context.role.events.drift(&self.machine, &note).await;
+                self.context.role.events.warn_owners(&self.machine, "Drifted", &note).await;
                 self.told.push(pending);
             }
         }

@@ -1,30 +1,29 @@
 //! Takes a machine that is not being deleted towards its spec.
 
+use banlieue_api::common::PowerState;
 use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::ConditionType::Ready;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::annotation;
-use banlieue_api::user_data;
-use banlieue_runtime::objects::data_of_secret;
 use banlieue_runtime::{Error, Next};
-use k8s_openapi::api::core::v1::Secret;
-use kube::ResourceExt;
 use serde_json::json;
 
 use super::ownership::Sighting;
+use super::search::Search;
 use super::slots::Urgency;
 use super::{Outcome, Pass, Reach, Step};
-use crate::{Backend, Edit, ErrorKind, GuestData, RunState};
+use crate::{Backend, Edit, ErrorKind, RunState};
 use banlieue_api::moving::MovePhase;
 
-/// Enough to change a VM, stop it, change it again and start it, and see the result.
-const STEPS_PER_PASS: usize = 8;
+/// Enough to take a VM over, change it, stop it, change it again and start it, and see the result.
+const STEPS_PER_PASS: usize = 9;
 pub(super) const TASK_POLL: Duration = Duration::from_secs(2);
 
 impl<B: Backend> Pass<'_, B> {
     pub(super) async fn converge(&mut self) -> Result<Outcome, Error> {
+        self.offer_if_paused().await?;
         let reach = match self.reach() {
             Ok(reach) => reach,
             Err(outcome) => return Ok(outcome),
@@ -45,6 +44,11 @@ impl<B: Backend> Pass<'_, B> {
                 Sighting::Absent { namesake } => namesake,
                 Sighting::Ours(_) => None,
             };
+            match self.step_custody(&reach).await? {
+                Step::Idle => {}
+                Step::Acted => continue,
+                Step::End(outcome) => return Ok(outcome),
+            }
             let step = match (self.machine.settings().provider_id.clone(), self.vm()) {
                 (Some(provider_id), _) => self.step_made(&reach, &provider_id, namesake).await?,
                 (None, Some(vm)) if vm.mark.finished => {
@@ -83,6 +87,9 @@ impl<B: Backend> Pass<'_, B> {
 
     /// For a VM that is whole, and that its machine does not yet know of.
     async fn step_new(&mut self, reach: &Reach<B>, has_just_made: bool) -> Result<Step, Error> {
+        if let Some(refusal) = self.adoption_would_cut_power() {
+            return Ok(Step::End(Outcome::Waiting(refusal, Next::OnChange)));
+        }
         self.record_provider_id().await?;
         if !has_just_made || self.vm().is_none_or(|vm| vm.state != RunState::Off) {
             return Ok(Step::Acted);
@@ -107,12 +114,35 @@ impl<B: Backend> Pass<'_, B> {
         }
     }
 
+    /// A manifest that was imported while the VM was off says `PoweredOff`, though nobody chose that.
+    fn adoption_would_cut_power(&self) -> Option<Problem> {
+        let settings = &self.blueprint.settings;
+        let cuts_power = settings.adopt_id.is_some()
+            && settings.desired_power_state == PowerState::PoweredOff
+            && self.vm()?.state != RunState::Off;
+        let message = "the VM is on, and adopting it with desiredPowerState PoweredOff would shut it down; \
+                       set PoweredOn, or shut it down first";
+        cuts_power.then(|| Problem::new(Reason::AdoptionRefused, message))
+    }
+
     async fn step_made(
         &mut self,
         reach: &Reach<B>,
         provider_id: &str,
         namesake: Option<Problem>,
     ) -> Result<Step, Error> {
+        if let Some(problem) = self.foreign_on_target(reach).await {
+            return self.only_report(problem).await.map(Step::End);
+        }
+        if self.vm().is_none() && !self.is_moving() {
+            match self.search_in_turn(reach).await? {
+                Search::Nowhere => {}
+                Search::Found(problem) => {
+                    return Ok(Step::End(Outcome::Waiting(problem, Next::OnChange)));
+                }
+                Search::Foreign(problem) => return self.only_report(problem).await.map(Step::End),
+            }
+        }
         let has_left = self
             .present_move()
             .is_some_and(|report| matches!(report.phase, MovePhase::Moving | MovePhase::Arrived));
@@ -135,6 +165,9 @@ impl<B: Backend> Pass<'_, B> {
         if let Some(waiting) = self.await_answer().await? {
             return Ok(Step::End(waiting));
         }
+        self.refresh_intent(reach).await?;
+        self.list_unclaimed_snapshots(reach).await?;
+        self.remove_user_data(reach).await?;
         self.note_restart().await?;
         match self.step_edits(reach).await? {
             Step::Idle => match self.step_snapshot(reach).await? {
@@ -142,6 +175,17 @@ impl<B: Backend> Pass<'_, B> {
                 other => Ok(other),
             },
             other => Ok(other),
+        }
+    }
+
+    /// Keeps the intent in step with where the VM is, since it decides whose "no such VM" is believed.
+    pub(super) async fn refresh_intent(&mut self, reach: &Reach<B>) -> Result<(), Error> {
+        let Some(vm) = self.vm().filter(|vm| vm.mark.finished) else { return Ok(()) };
+        match reach.backend.current_intent(vm).await? {
+            Some(intent) if self.subject(reach).intent != Some(&intent) => {
+                self.patch(json!({"metadata": {"annotations": {annotation::INTENT: intent}}})).await
+            }
+            _ => Ok(()),
         }
     }
 
@@ -160,6 +204,7 @@ impl<B: Backend> Pass<'_, B> {
             );
             return Err(Problem::new(Reason::BackendBusy, message).into());
         }
+        self.lists_snapshots = false;
         let mut guest = self.guest_data(reach).await?;
         let ready = self.machine.report().0.conditions.get(Ready).cloned();
         if ready.is_none_or(|ready| ready.reason == Reason::Pending.as_str()) {
@@ -185,53 +230,6 @@ impl<B: Backend> Pass<'_, B> {
             }
             result => Ok(result?),
         }
-    }
-
-    pub(super) async fn guest_data(&self, reach: &Reach<B>) -> Result<GuestData, Error> {
-        let mut guest =
-            GuestData::new(&self.identity, &self.blueprint, self.read_user_data(reach).await?)?;
-        guest.announce(self.machine.settings().provider_id.as_deref());
-        Ok(guest)
-    }
-
-    async fn read_user_data(&self, reach: &Reach<B>) -> Result<Option<String>, Error> {
-        let settings = &self.blueprint.settings;
-        let Some(source) = &settings.user_data_secret_ref else {
-            return Ok(settings
-                .user_data
-                .as_ref()
-                .map(|text| user_data::decode(text.as_bytes()))
-                .transpose()?);
-        };
-        if reach.provider.logs_in_with(&source.name) {
-            return Err(user_data::credentials_refused(&source.name).into());
-        }
-        let data = self
-            .context
-            .role
-            .served::<Secret>()
-            .get_opt(&source.name)
-            .await?
-            .as_ref()
-            .map(data_of_secret);
-        if data.is_none() && source.name.starts_with(&self.identity.file_prefix()) {
-            return Err(Problem::new(
-                Reason::Pending,
-                "waiting for the controller to render the user data",
-            )
-            .into());
-        }
-        let bootstrap = data.as_ref().and_then(|data| data.get(source.key.as_ref()?));
-        if let Some(stored) =
-            bootstrap.filter(|_| self.machine.annotations().contains_key(annotation::CLUSTER))
-        {
-            return Ok(Some(user_data::bootstrap_data(stored)?));
-        }
-        Ok(Some(user_data::from_object(
-            &format!("Secret {}", source.name),
-            data.as_ref(),
-            source.key.as_deref(),
-        )?))
     }
 
     /// From here on the VM may hold data, so it is never made again.

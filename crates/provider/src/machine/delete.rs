@@ -1,5 +1,7 @@
 //! Deletion, which ends only when the backend shows the VM gone.
 
+use banlieue_api::cluster_api::belongs_to_machine;
+use banlieue_api::provider::Leftover;
 use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
@@ -16,9 +18,11 @@ use kube::ResourceExt;
 
 use super::converge::TASK_POLL;
 use super::ownership::Sighting;
+use super::search::Search;
 use super::slots::Urgency;
 use super::{Outcome, Pass, Reach, Step};
-use crate::{Backend, Edit, Subject};
+use crate::installation::Custody;
+use crate::{Backend, Edit, Subject, leftovers};
 
 impl<B: Backend> Pass<'_, B> {
     pub(super) async fn delete(&mut self) -> Result<Outcome, Error> {
@@ -41,15 +45,20 @@ impl<B: Backend> Pass<'_, B> {
             if self.context.role.is_uninstalling::<B::Machine>().await? {
                 return self.release().await;
             }
+            if belongs_to_machine(&self.machine) {
+                // The controller approves the deletion, or lets the machine go and keeps the VM.
+                let message = "the VM is destroyed only once its Cluster API Machine is deleted; delete the Machine";
+                return Ok(Outcome::Waiting(
+                    Problem::new(Reason::Deleting, message),
+                    Next::OnChange,
+                ));
+            }
         }
         let reach = match self.reach() {
             Ok(reach) => reach,
             Err(outcome) => return Ok(outcome),
         };
 
-        // We make no file of an unfinished VM without its mark.
-        let mut may_have_files =
-            (traces.provider_id.is_some() || B::SWEEPS_UNFINISHED) && !retains(&self.machine);
         if is_of_cluster_api(&self.machine)
             && self.machine.report().0.conditions.is(Ready, Status::True)
         {
@@ -64,7 +73,15 @@ impl<B: Backend> Pass<'_, B> {
                 Sighting::Ambiguous(problem) => {
                     return Ok(Outcome::Waiting(problem, Next::OnChange));
                 }
-                Sighting::Absent { .. } if destroyed || !may_have_files => {
+                Sighting::Absent { .. } if destroyed => return self.release().await,
+                Sighting::Absent { .. } if self.may_have_run() => {
+                    return self.delete_without_vm(&reach).await;
+                }
+                // We make no file of an unfinished VM without its mark.
+                Sighting::Absent { .. }
+                    if retains(&self.machine)
+                        || (traces.provider_id.is_none() && !B::SWEEPS_UNFINISHED) =>
+                {
                     return self.release().await;
                 }
                 Sighting::Ours(_) if destroyed => {
@@ -73,9 +90,9 @@ impl<B: Backend> Pass<'_, B> {
                 }
                 Sighting::Ours(_) | Sighting::Absent { .. } => {}
             }
-            if self.may_have_run_after_all() && self.vm().is_none() {
-                may_have_files = false;
-                continue;
+            if let Some(Custody::Foreign(problem)) = self.vm().map(|vm| self.custody_of(&reach, vm))
+            {
+                return self.leave_to_other_cluster(problem).await;
             }
             if let Some(waiting) = self.await_slot(&reach, Urgency::InTurn) {
                 return Ok(waiting);
@@ -83,6 +100,7 @@ impl<B: Backend> Pass<'_, B> {
             if !self.is_still_held().await? {
                 return Ok(Outcome::Silent);
             }
+            self.refresh_intent(&reach).await?;
             let keeps_vm = retains(&self.machine) || self.may_have_run_after_all();
             if !keeps_vm {
                 self.blueprint.settings.volumes.clear();
@@ -91,9 +109,10 @@ impl<B: Backend> Pass<'_, B> {
                     return self.shed_volumes(&reach).await;
                 }
             }
-            let volumes = self.context.volumes.state();
-            let files: Vec<_> =
-                volumes.iter().filter_map(|volume| Some(volume.record()?.backend_ref)).collect();
+            if !keeps_vm && self.vm().is_some() && self.may_have_run() {
+                self.name_leftovers(&reach).await?;
+            }
+            let files = self.volume_files();
             let subject = Subject { volume_files: &files, ..self.subject(&reach) };
             match self.vm().filter(|vm| vm.mark.finished && keeps_vm) {
                 Some(vm) => {
@@ -115,6 +134,62 @@ impl<B: Backend> Pass<'_, B> {
             }
             destroyed = true;
         }
+    }
+
+    /// Whether the VM's disks may hold data.
+    fn may_have_run(&self) -> bool {
+        let never_ran = self.machine.annotations().contains_key(annotation::NEVER_RAN)
+            && !self.may_have_run_after_all();
+        self.machine.settings().provider_id.is_some() && !never_ran
+    }
+
+    /// The VM may live on where we cannot see it, on the same disks, so none of them is removed.
+    async fn delete_without_vm(&mut self, reach: &Reach<B>) -> Result<Outcome, Error> {
+        match self.search(reach).await? {
+            Search::Found(problem) => Ok(Outcome::Waiting(problem, Next::After(TASK_POLL))),
+            Search::Foreign(problem) => self.leave_to_other_cluster(problem).await,
+            Search::Nowhere => {
+                if !retains(&self.machine) {
+                    self.name_leftovers(reach).await?;
+                }
+                self.release().await
+            }
+        }
+    }
+
+    async fn leave_to_other_cluster(&self, problem: Problem) -> Result<Outcome, Error> {
+        self.context.role.events.warning(&self.machine, &problem).await;
+        self.release().await
+    }
+
+    /// This comes before anything is removed, so that no crash can leave a file unnamed.
+    async fn name_leftovers(&self, reach: &Reach<B>) -> Result<(), Error> {
+        let files = self.volume_files();
+        let subject = Subject { volume_files: &files, ..self.subject(reach) };
+        let kept =
+            self.context.read("leftovers", reach.backend.leftovers(&subject, self.vm())).await?;
+        if kept.is_empty() {
+            return Ok(());
+        }
+        leftovers::add(self.context, &kept).await?;
+        for Leftover { path, command, .. } in &kept {
+            let note = format!(
+                "{path} is kept, since a VM elsewhere may use it. If none does, remove it with: {command}"
+            );
+            // A namespace that is being deleted takes no Events, and its Provider goes too.
+            tracing::warn!(machine = self.identity.name, "{note}");
+            self.context
+                .role
+                .events
+                .warn_owners(&self.machine, Reason::LeftBehind.as_str(), &note)
+                .await;
+        }
+        Ok(())
+    }
+
+    fn volume_files(&self) -> Vec<String> {
+        let volumes = self.context.volumes.state();
+        volumes.iter().filter_map(|volume| Some(volume.record()?.backend_ref)).collect()
     }
 
     /// Takes one step towards a VM that has no volume. The guest gets its time to write them out.
@@ -172,7 +247,15 @@ impl<B: Backend> Pass<'_, B> {
             Sighting::InFlight(problem) | Sighting::Ambiguous(problem) => {
                 Ok(Outcome::Waiting(problem, Next::After(TASK_POLL)))
             }
-            _ => Ok(self.step_move(&reach).await?.unwrap_or(Outcome::Silent)),
+            _ => match (
+                self.vm().map(|vm| self.custody_of(&reach, vm)),
+                self.foreign_on_target(&reach).await,
+            ) {
+                (Some(Custody::Foreign(problem)), _) | (_, Some(problem)) => {
+                    self.leave_to_other_cluster(problem).await
+                }
+                _ => Ok(self.step_move(&reach).await?.unwrap_or(Outcome::Silent)),
+            },
         }
     }
 

@@ -4,6 +4,7 @@ mod addresses;
 mod adopt;
 pub mod change;
 mod converge;
+mod custody;
 mod delete;
 mod first_start;
 #[cfg(test)]
@@ -13,12 +14,16 @@ mod ownership;
 pub mod power;
 mod restart;
 mod restore;
+mod search;
 pub mod slots;
 mod snapshots;
 mod status;
 mod switch;
+mod user_data;
 mod volumes;
 
+use banlieue_api::infrastructure::machine::FoundOn;
+use banlieue_api::stored;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -69,6 +74,11 @@ struct Pass<'a, B: Backend> {
     baseline: Option<Labels>,
     last_move: Option<MoveReport>,
     earlier_id: Option<String>,
+    found_on: Option<FoundOn>,
+    unclaimed_snapshots: Vec<String>,
+    user_data_obstacle: Option<String>,
+    /// Whether the VM may have snapshots that this cluster has no object for.
+    lists_snapshots: bool,
     /// The drift that has had its Event.
     told: Vec<PendingChange>,
     /// The edits that were made since the last observation but one.
@@ -147,6 +157,10 @@ pub async fn reconcile<B: Backend>(
         baseline: Some(status.baseline).filter(|baseline| !baseline.is_empty()),
         last_move: status.last_move,
         earlier_id: None,
+        found_on: None,
+        lists_snapshots: status.initialization.is_none() || !status.unclaimed_snapshots.is_empty(),
+        unclaimed_snapshots: status.unclaimed_snapshots,
+        user_data_obstacle: None,
         told: status.pending_changes,
         edited: Vec::new(),
         recheck: None,
@@ -159,7 +173,12 @@ pub async fn reconcile<B: Backend>(
     (pass.snapshots, pass.restores) =
         (pass.tasks_among(&context.snapshots), pass.tasks_among(&context.restores));
 
-    let (problem, next) = match if deleting { pass.delete().await } else { pass.converge().await } {
+    let outcome = match stored::check(machine.annotations()) {
+        Err(problem) => Ok(Outcome::Waiting(problem, Next::OnChange)),
+        Ok(()) if deleting => pass.delete().await,
+        Ok(()) => pass.converge().await,
+    };
+    let (problem, next) = match outcome {
         Ok(Outcome::Settled) => (None, Ok(pass.recheck.map_or(Next::OnChange, Next::After))),
         Ok(Outcome::Waiting(problem, Next::OnChange)) => {
             (Some(problem), Ok(pass.recheck.map_or(Next::OnChange, Next::After)))
@@ -205,13 +224,19 @@ async fn issue_identity<B: Backend>(
 impl<B: Backend> Pass<'_, B> {
     /// The way to the backend, or how to end the pass without it.
     fn reach(&self) -> Result<Reach<B>, Outcome> {
+        if self.machine.annotations().contains_key(annotation::CLUSTER_API_PAUSED) {
+            let problem = Problem::new(Reason::Paused, "the machine is paused");
+            return Err(Outcome::Waiting(problem, Next::OnChange));
+        }
+        self.reach_provider()
+    }
+
+    /// As [`Pass::reach`], also for a machine that is paused.
+    fn reach_provider(&self) -> Result<Reach<B>, Outcome> {
         let waiting = |reason, message: String| {
             Err(Outcome::Waiting(Problem::new(reason, message), Next::OnChange))
         };
         let name = &self.context.wakers.provider_name;
-        if self.machine.annotations().contains_key(annotation::CLUSTER_API_PAUSED) {
-            return waiting(Reason::Paused, "the machine is paused".into());
-        }
         let Some(provider) = self.context.provider() else {
             return waiting(
                 Reason::ProviderNotFound,

@@ -147,7 +147,7 @@ impl<B: Backend> Pass<'_, B> {
     }
 
     /// The way to another Provider's backend, with that Provider's own credentials.
-    async fn reach_peer(&self, name: &str) -> Result<Reach<B>, BackendError> {
+    pub(super) async fn reach_peer(&self, name: &str) -> Result<Reach<B>, BackendError> {
         let role = &self.context.role;
         let unreachable = |problem: Problem| {
             BackendError::new(ErrorKind::Unreachable, format!("Provider {name}: {problem}"))

@@ -6,6 +6,7 @@
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::ConditionType::Ready;
 use banlieue_api::condition::{Problem, Reason, now};
+use banlieue_api::identity::tag;
 use banlieue_api::names::annotation;
 use banlieue_api::record::Recorded;
 use banlieue_api::snapshot::{RestoreRecord, Task, VirtualMachineRestore};
@@ -16,7 +17,10 @@ use serde_json::json;
 
 use super::snapshots::{RETRY, lasting};
 use super::{Outcome, Pass, Reach, Step};
-use crate::{Backend, RunState};
+use crate::{Backend, MarkState, RunState};
+
+/// How many restores a VM's mark remembers. Proxmox keeps the mark in a description of at most 8 KiB.
+const REMEMBERED: usize = 200;
 
 impl<B: Backend> Pass<'_, B> {
     pub(super) fn is_restoring_to(&self, backend_name: &str) -> bool {
@@ -61,6 +65,9 @@ impl<B: Backend> Pass<'_, B> {
         } else {
             self.revert(reach, restore, &mut record).await?
         };
+        if record.restored_at.is_some() {
+            self.remember_restore(reach, restore, matches!(step, Step::Acted)).await?;
+        }
         if record.is_over() {
             role.keep_record(restore, &record, false).await?;
             let failure = record.task.failure.map(|failure| {
@@ -69,6 +76,34 @@ impl<B: Backend> Pass<'_, B> {
             role.report_on(restore, |conditions| conditions.judge(Ready, failure.as_ref())).await?;
         }
         Ok(step)
+    }
+
+    fn has_run(&self, restore: &VirtualMachineRestore) -> bool {
+        self.vm().is_some_and(|vm| vm.mark.state.restores.contains(&tag(&restore.name_any())))
+    }
+
+    /// Git applies a deleted object again, and a rebuilt cluster has no record at all. So the VM
+    /// itself remembers the name, before it is started again.
+    async fn remember_restore(
+        &mut self,
+        reach: &Reach<B>,
+        restore: &VirtualMachineRestore,
+        has_just_run: bool,
+    ) -> Result<(), Error> {
+        // One that ran long ago must not push a later one out.
+        let has_room = self.vm().is_some_and(|vm| vm.mark.state.restores.len() < REMEMBERED);
+        let is_idle =
+            !self.is_moving() && self.vm().is_some_and(|vm| !matches!(vm.state, RunState::Busy(_)));
+        if !has_just_run && (self.has_run(restore) || !has_room || !is_idle) {
+            return Ok(());
+        }
+        let name = tag(&restore.name_any());
+        self.write_mark_state(reach, |MarkState { restores, .. }| {
+            restores.retain(|other| *other != name);
+            restores.push(name);
+            restores.drain(..restores.len().saturating_sub(REMEMBERED));
+        })
+        .await
     }
 
     /// The restore's task, which may have failed already, or what it waits for.
@@ -95,6 +130,10 @@ impl<B: Backend> Pass<'_, B> {
                 ..task.clone()
             }))
         };
+        if self.has_run(restore) {
+            let failure = "a restore of this name has already run on this VM, so nothing was done; another restore needs another name";
+            return Ok(Ok(Task { failure: Some(failure.into()), ..task.clone() }));
+        }
         let Some(snapshot) = self.snapshots.iter().find(|snapshot| snapshot.name_any() == *name)
         else {
             return match self.context.snapshots.get(&key(&self.identity.namespace, name)) {

@@ -3,6 +3,9 @@
 //! A snapshot's record is written before the guest is frozen, and completed after it is thawed. So a
 //! record that is not complete means: thaw the guest, and look whether the snapshot is there.
 
+use banlieue_api::identity::is_snapshot_name;
+use k8s_openapi::api::core::v1::Namespace;
+use std::collections::HashSet;
 use std::time::Duration;
 
 use banlieue_api::condition::ConditionType::Ready;
@@ -21,6 +24,8 @@ use crate::{Backend, BackendError, ErrorKind, ObservedSnapshot, RunState, Snapsh
 
 pub(super) const RETRY: Duration = Duration::from_secs(5);
 const FAILURE_LIMIT: usize = 1024;
+/// The most that a list in a status holds.
+const UNCLAIMED_LIMIT: usize = 256;
 
 /// The text to keep of an error that trying again would not mend.
 pub(super) fn lasting(error: &BackendError) -> Option<String> {
@@ -51,6 +56,7 @@ impl<B: Backend> Pass<'_, B> {
     pub(super) fn tasks_among<K: VmTask>(&self, cache: &Cache<K>) -> Vec<K> {
         let is_own = |task: &K| {
             self.is_own_task(task)
+                && task.invalid_record().is_none()
                 && !task.annotations().contains_key(annotation::DELETE_FOR_MOVE)
                 && (!is_deleting(task) || has_finalizer(task, K::FINALIZER))
         };
@@ -68,6 +74,28 @@ impl<B: Backend> Pass<'_, B> {
             Some(vm) => self.context.read("snapshots", reach.backend.snapshots(vm)).await,
             None => Ok(Vec::new()),
         }
+    }
+
+    /// Finds the snapshots of ours whose objects were lost, as when a cluster is rebuilt.
+    pub(super) async fn list_unclaimed_snapshots(&mut self, reach: &Reach<B>) -> Result<(), Error> {
+        if !self.lists_snapshots {
+            return Ok(());
+        }
+        let listed = match self.list_snapshots(reach).await {
+            Err(error) if !error.is_outage() => return Ok(()),
+            listed => listed?,
+        };
+        let recorded: HashSet<_> = self
+            .snapshots
+            .iter()
+            .filter_map(|snapshot| Some(snapshot.record()?.task.backend_name))
+            .collect();
+        let names = listed.into_iter().map(|found| found.name);
+        let unclaimed = names.filter(|name| is_snapshot_name(name) && !recorded.contains(name));
+        self.unclaimed_snapshots = unclaimed.take(UNCLAIMED_LIMIT).collect();
+        self.unclaimed_snapshots.sort();
+        self.lists_snapshots = false;
+        Ok(())
     }
 
     /// Puts the names of VirtualMachineSnapshots in place of the backend's.
@@ -118,6 +146,8 @@ impl<B: Backend> Pass<'_, B> {
                 Some(Reason::SnapshotNeedsRestart) => {
                     self.snapshot_awaits_stop = Some(snapshot.name_any())
                 }
+                // Nothing announces that a storage has room again.
+                Some(Reason::InsufficientCapacity) => self.recheck_within(RETRY),
                 Some(Reason::Pending) => {
                     self.snapshot_due = self.snapshot_due.take().or(Some(snapshot.name_any()))
                 }
@@ -152,6 +182,13 @@ impl<B: Backend> Pass<'_, B> {
             if let Some(found) = found
                 && !role.is_only_leaving(snapshot).await?
             {
+                // Nobody chose to delete this one, and its VM may be protected or retained.
+                let namespaces = role.cluster_api::<Namespace>();
+                if is_deleting(&namespaces.get_metadata(&self.identity.namespace).await?) {
+                    let message =
+                        "its namespace is being deleted, so it is removed only with its VM";
+                    return Ok(Some(Problem::new(Reason::Deleting, message)));
+                }
                 self.remove_snapshot(reach, &found.name).await?;
             }
             return Ok(role.let_go(snapshot).await.map(|()| None)?);

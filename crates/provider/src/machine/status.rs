@@ -7,6 +7,7 @@ use banlieue_api::change::{DiskSize, Sizes};
 use banlieue_api::common::{Address, AddressKind, Initialization, PowerState, ReadySignal};
 use banlieue_api::condition::ConditionType::{
     BootstrapDataReady, Firewalled, GuestReady, HighlyAvailable, Ready, RestartRequired, Synced,
+    UserDataRemoved,
 };
 use banlieue_api::condition::{Conditions, Problem, Reason, Status, clip};
 use banlieue_api::infrastructure::machine::MachineStatus;
@@ -17,10 +18,11 @@ use banlieue_runtime::Error;
 use kube::{Resource, ResourceExt};
 
 use super::{Pass, addresses};
-use crate::{Backend, Edit, RunState, Vm, guest};
+use crate::{Backend, Edit, RunState, UserDataState, Vm, guest};
 
 /// With these, nothing is known about the VM, which is not the same as its being down.
-const BLIND: [Reason; 7] = [
+const BLIND: [Reason; 8] = [
+    Reason::RecordInvalid,
     Reason::ConnectFailed,
     Reason::Unauthorized,
     Reason::SecretMissing,
@@ -42,7 +44,14 @@ impl<B: Backend> Pass<'_, B> {
             }
             Some(_) => {
                 let MachineStatus { mut conditions, initialization, .. } = status;
-                for kind in [GuestReady, Synced, RestartRequired, HighlyAvailable, Firewalled] {
+                for kind in [
+                    GuestReady,
+                    Synced,
+                    RestartRequired,
+                    HighlyAvailable,
+                    Firewalled,
+                    UserDataRemoved,
+                ] {
                     conditions.remove(kind);
                 }
                 status = MachineStatus { conditions, initialization, ..MachineStatus::default() };
@@ -55,6 +64,7 @@ impl<B: Backend> Pass<'_, B> {
         status.baseline = self.baseline.clone().unwrap_or_default();
         (status.last_move, status.earlier_id) = (self.last_move.clone(), self.earlier_id.clone());
 
+        status.found_on = self.found_on.clone();
         let conditions = &mut status.conditions;
         let pause =
             problem.filter(|problem| problem.reason == Reason::Paused).map(|pause| &*pause.message);
@@ -71,7 +81,8 @@ impl<B: Backend> Pass<'_, B> {
             }
             Some(problem) => conditions.deny(Ready, problem),
             None => {
-                let message = format!("the VM is {}", self.blueprint.settings.desired_power_state);
+                let state = status.observed_power_state;
+                let message = state.map(|state| format!("the VM is {state}")).unwrap_or_default();
                 conditions.affirm(Ready, Reason::Reconciled, &message);
             }
         }
@@ -126,9 +137,12 @@ impl<B: Backend> Pass<'_, B> {
         let by_interface = addresses::by_interface(&self.blueprint, &vm.guest);
         // No backend announces the marker.
         let awaits_address = !B::ANNOUNCES_EVERYTHING && by_interface.iter().any(Vec::is_empty);
+        let awaits_proof =
+            !B::ANNOUNCES_EVERYTHING && self.exposes_user_data(vm) && !vm.guest.has_read_user_data;
         self.context.sweep.set_changing(
             &self.identity.name,
-            vm.is_unannounced || (is_running && (self.is_installing() || awaits_address)),
+            vm.is_unannounced
+                || (is_running && (self.is_installing() || awaits_address || awaits_proof)),
         );
         let internal = |address: &IpAddr| Address {
             kind: AddressKind::InternalIP,
@@ -156,13 +170,39 @@ impl<B: Backend> Pass<'_, B> {
             status.conditions.deny(GuestReady, &Problem::new(Reason::GuestNotAnnounced, message));
         }
 
+        status.unclaimed_snapshots.clone_from(&self.unclaimed_snapshots);
+        self.describe_user_data(vm, &mut status.conditions);
         self.describe_changes(vm, status);
     }
 
-    fn is_installing(&self) -> bool {
+    pub(super) fn is_installing(&self) -> bool {
         self.blueprint.settings.ready_signal == ReadySignal::Marker
             && !self.machine.report().0.guest_installed
             && !self.vm().is_some_and(|vm| vm.guest.has_marker)
+    }
+
+    /// What the spec sets to no effect, one sentence each.
+    fn without_effect(&self, vm: &Vm<B>) -> Vec<String> {
+        let settings = &self.blueprint.settings;
+        let mut notes = self.machine.without_effect();
+        let provider = self.context.provider();
+        let mut domains = provider.iter().flat_map(|provider| provider.failure_domains());
+        let offered = domains
+            .find(|domain| domain.name == vm.failure_domain)
+            .map(|domain| &domain.attributes.architectures);
+        if let Some((wanted, offered)) = settings.architecture.zip(offered)
+            && !offered.is_empty()
+            && !offered.contains(&wanted)
+        {
+            notes.push(format!(
+                "architecture {wanted} has no effect, since {} runs no such guests",
+                vm.failure_domain
+            ));
+        }
+        if settings.retain_user_data && vm.mark.state.user_data == Some(UserDataState::Removed) {
+            notes.push("the user data is not retained, since it had been removed already".into());
+        }
+        notes
     }
 
     fn describe_changes(&self, vm: &Vm<B>, status: &mut MachineStatus) {
@@ -223,6 +263,7 @@ impl<B: Backend> Pass<'_, B> {
         let notes: Vec<_> = changes
             .chain(self.volumes.obstacles.iter().map(Problem::to_string))
             .chain(origin)
+            .chain(self.without_effect(vm))
             .chain(guest::undeliverable(&self.blueprint, is_seen))
             .collect();
         let reason =

@@ -24,14 +24,15 @@ impl<B: Backend> Pass<'_, B> {
         let Some(vm) = self.vm() else { return Ok(Step::Idle) };
         let (subject, desired) = (self.subject(reach), self.next_power_state());
         if vm.state == RunState::Off && desired != PowerState::PoweredOff && self.stays_off() {
+            let (reason, cause) = match vm.was_shut_down_by_guest {
+                true => (Reason::GuestShutDown, "the guest has shut down"),
+                false => (Reason::Stopped, "the VM has stopped"),
+            };
             let message = format!(
-                "the VM has stopped, and onGuestShutdown is Stay; to start it, give the annotation {} a new value",
+                "{cause}, and onGuestShutdown is Stay; to start it, give the annotation {} a new value",
                 annotation::RESTART
             );
-            return Ok(Step::End(Outcome::Waiting(
-                Problem::new(Reason::GuestShutDown, message),
-                Next::OnChange,
-            )));
+            return Ok(Step::End(Outcome::Waiting(Problem::new(reason, message), Next::OnChange)));
         }
         if let Some(obstacle) = self
             .start_obstacle()

@@ -11,9 +11,12 @@ use banlieue_runtime::Error;
 use banlieue_runtime::objects::is_deleting;
 use kube::ResourceExt;
 
+use super::snapshots::RETRY;
 use super::{Pass, Reach};
+use crate::installation::Custody;
+use crate::volume::custody::Marks;
 use crate::volume::status::judge;
-use crate::{Backend, Edit, ObservedVolume, RunState, Vm, Volume};
+use crate::{Backend, Edit, MarkedVolume, ObservedVolume, RunState, Vm, Volume};
 
 #[derive(Default)]
 pub struct Volumes {
@@ -105,7 +108,7 @@ impl<B: Backend> Pass<'_, B> {
             self.volumes.objects[index] = object;
         }
         self.survey_volumes();
-        Ok(())
+        self.mark_attached_volumes(reach).await
     }
 
     async fn next_record(
@@ -114,7 +117,15 @@ impl<B: Backend> Pass<'_, B> {
         object: &VMVolume,
     ) -> Result<Option<VolumeRecord>, Problem> {
         let Some(vm) = self.vm() else { return Ok(None) };
+        if let Some(problem) = object.invalid_record() {
+            return Err(Problem::new(
+                problem.reason,
+                format!("VMVolume {}: {problem}", object.name_any()),
+            ));
+        }
         let here = |record| VolumeRecord {
+            provider_namespace: self.context.wakers.namespace.clone(),
+            intent: self.subject(reach).intent.map(String::from),
             provider_name: self.context.wakers.provider_name.clone(),
             failure_domain: vm.failure_domain.clone(),
             holder: Some(self.as_holder()),
@@ -151,6 +162,7 @@ impl<B: Backend> Pass<'_, B> {
                 if old.provider_name == self.context.wakers.provider_name
                     && reach.provider.shares_storage(&object.spec.storage_class, domains)
                 {
+                    self.check_custody(reach, object, &old).await?;
                     return Ok(Some(here(old)));
                 }
                 let message = format!(
@@ -160,6 +172,9 @@ impl<B: Backend> Pass<'_, B> {
                 Err(Problem::new(Reason::VolumeOutOfReach, message))
             }
             (_, Some(named), None) => {
+                if let Some(earlier) = self.earlier_disk(reach, vm, object).await? {
+                    return Ok(Some(here(earlier)));
+                }
                 let identity = object.new_identity();
                 let new = volume(named, identity.volume_tag(), &VolumeRecord::default());
                 let chosen = self
@@ -175,6 +190,103 @@ impl<B: Backend> Pass<'_, B> {
                 })))
             }
         }
+    }
+
+    fn marks<'m>(&'m self, reach: &'m Reach<B>) -> Marks<'m, B> {
+        Marks { context: self.context, backend: &reach.backend, provider: &reach.provider }
+    }
+
+    /// Fails if another cluster holds a volume that this VM is about to take.
+    async fn check_custody(
+        &self,
+        reach: &Reach<B>,
+        object: &VMVolume,
+        record: &VolumeRecord,
+    ) -> Result<(), Problem> {
+        let (marks, Some(identity)) = (self.marks(reach), object.issued(record)) else {
+            return Ok(());
+        };
+        marks.list().await?;
+        match marks.custody(&identity).await? {
+            Custody::Foreign(problem) => Err(problem),
+            Custody::Ours | Custody::ToTake => Ok(()),
+        }
+    }
+
+    /// For a VMVolume with no record: the disk that this VM already has under that name. Fails if
+    /// there is or may be such a disk elsewhere, since a blank one would pass for it.
+    async fn earlier_disk(
+        &self,
+        reach: &Reach<B>,
+        vm: &Vm<B>,
+        object: &VMVolume,
+    ) -> Result<Option<VolumeRecord>, Problem> {
+        let marked = self.marks(reach).list().await?;
+        let is_attached = |found: &MarkedVolume| {
+            vm.hardware.volumes.iter().any(|seen| seen.tag == found.mark.tag)
+        };
+        let earlier = marked.iter().filter_map(|found| {
+            Some((is_attached(found), object.record_for(&reach.provider, &found.into())?))
+        });
+        match earlier.max_by_key(|(is_attached, _)| *is_attached) {
+            Some((true, record)) => return Ok(Some(record)),
+            Some((false, record)) => return Err(object.conflict_with(&record)),
+            None => {}
+        }
+        // A disk of format 1 has no mark to say which VMVolume it was made for.
+        let is_known = |seen: &&ObservedVolume| {
+            marked.iter().any(|found| found.mark.tag == seen.tag)
+                || self.volumes.objects.iter().any(|known| known.tag().as_ref() == Some(&seen.tag))
+        };
+        let Some(unknown) = vm.hardware.volumes.iter().find(|seen| !is_known(seen)) else {
+            return Ok(None);
+        };
+        let message = format!(
+            "the VM has the disk {} of a VMVolume that no longer exists, so no blank disk is made for {}; restore that VMVolume from a backup, or detach the disk on its backend",
+            unknown.backend_ref.as_ref().unwrap_or(&unknown.tag),
+            object.name_any()
+        );
+        Err(Problem::new(Reason::IdentityConflict, message))
+    }
+
+    /// A volume that is attached belongs to the cluster that holds its VM.
+    async fn mark_attached_volumes(&mut self, reach: &Reach<B>) -> Result<(), Error> {
+        let marks = self.marks(reach);
+        let mut has_failed = false;
+        for object in
+            self.volumes.objects.iter().filter(|object| self.holds(object) && !self.is_moving())
+        {
+            let record = object
+                .record()
+                .filter(|_| self.seen_volume(object).is_some_and(|seen| seen.is_attached));
+            let Some((identity, record)) =
+                record.and_then(|record| Some((object.issued(&record)?, record)))
+            else {
+                continue;
+            };
+            let written = match marks.custody(&identity).await {
+                Ok(Custody::Ours) => continue,
+                Ok(_) => marks.write(&identity, &record).await,
+                Err(error) => Err(error),
+            };
+            match written {
+                Err(error) if error.is_outage() => return Err(error.into()),
+                other => has_failed |= other.is_err(),
+            }
+        }
+        if has_failed {
+            self.recheck_within(RETRY);
+        }
+        Ok(())
+    }
+
+    /// Takes the volumes that the machine holds out of this pass, which then reports on none.
+    pub(super) fn take_held_volumes(&mut self) -> Vec<VMVolume> {
+        let objects = std::mem::take(&mut self.volumes.objects);
+        objects
+            .into_iter()
+            .filter(|object| self.holds(object) && object.invalid_record().is_none())
+            .collect()
     }
 
     fn has_machine(&self, name: &str) -> bool {
@@ -193,9 +305,8 @@ impl<B: Backend> Pass<'_, B> {
     }
 
     pub(super) async fn report_volumes(&mut self) -> Result<(), Error> {
-        for mut object in std::mem::take(&mut self.volumes.objects) {
-            let Some(tag) = object.tag().filter(|_| self.vm().is_some() && self.holds(&object))
-            else {
+        for mut object in self.take_held_volumes() {
+            let Some(tag) = object.tag().filter(|_| self.vm().is_some()) else {
                 continue;
             };
             let edits = [Edit::AttachVolume, Edit::GrowVolume, Edit::DetachVolume]

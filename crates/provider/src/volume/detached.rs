@@ -1,6 +1,7 @@
 //! The reconciler of volumes that no machine holds: it frees one whose holder has gone, and removes
 //! one that is deleted.
 
+use banlieue_api::stored;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,14 +13,17 @@ use banlieue_api::record::Recorded;
 use banlieue_api::volume::{VMVolume, VolumeHolder, VolumeRecord};
 use banlieue_runtime::objects::{has_finalizer, is_deleting};
 use banlieue_runtime::{Error, Next, key};
-use serde_json::json;
 
+use super::custody::Marks;
 use super::status::judge;
-use crate::Backend;
 use crate::context::Context;
+use crate::installation::Custody;
+use crate::{Backend, BackendError, ErrorKind};
 
 /// Nothing announces that a VM which is not ours has let go of the disk.
 const RECHECK: Duration = Duration::from_secs(60);
+/// Until the backend has been opened.
+const STARTING: Duration = Duration::from_secs(1);
 
 pub async fn reconcile<B: Backend>(
     volume: Arc<VMVolume>,
@@ -36,17 +40,25 @@ pub async fn reconcile<B: Backend>(
     {
         return Ok(Next::OnChange);
     }
+    if volume.invalid_record().is_some() {
+        return Ok(Next::OnChange);
+    }
     if let Some(holder) = &record.holder
         && exists(&context, holder).await?
     {
         return Ok(Next::OnChange);
+    }
+    if context.backend().is_none() {
+        return Ok(Next::After(STARTING));
     }
     let (trouble, next) = match settle(&context, &mut volume, record).await {
         Ok(()) if is_deleting(&volume) => {
             return Ok(role.let_go(&volume).await.map(|()| Next::OnChange)?);
         }
         Ok(()) => (None, Ok(Next::OnChange)),
-        Err(Error::Problem(problem)) if problem.reason == Reason::VolumeInUse => {
+        Err(Error::Problem(problem))
+            if matches!(problem.reason, Reason::VolumeInUse | Reason::HeldByAnotherCluster) =>
+        {
             (Some(problem), Ok(Next::After(RECHECK)))
         }
         Err(error) if error.is_stale() => return Err(error),
@@ -81,40 +93,68 @@ async fn settle<B: Backend>(
     volume: &mut VMVolume,
     record: VolumeRecord,
 ) -> Result<(), Error> {
-    let (role, freed) = (&context.role, VolumeRecord { holder: None, ..record.clone() });
-    let identity =
-        volume.issued(&record).filter(|_| record.holder.is_some() || is_deleting(volume));
-    let Some(identity) = identity else {
-        return Ok(role.keep_record(volume, &record, true).await?);
-    };
+    let role = &context.role;
+    let Some(identity) = volume.issued(&record) else { return Ok(()) };
     if is_deleting(volume) && volume.spec.deletion_policy == Some(DeletionPolicy::Retain) {
         let note = format!(
             "the disk is left on its backend. To take it back, apply this again with {}={}",
             annotation::RECORD,
-            json!(record)
+            stored::write(&record)
         );
         role.events.normal(volume, "Retained", &note).await;
         return Ok(());
     }
-
-    let waiting = || Problem::new(Reason::Pending, "waiting for the Provider, which may be paused");
-    let provider =
-        context.provider().filter(|provider| !provider.is_paused()).ok_or_else(waiting)?;
-    let (backend, tag) = (context.backend().ok_or_else(waiting)??, identity.volume_tag());
-    if let Some(user) =
-        context.read("volume_user", backend.volume_user(&provider, &tag, &record)).await?
-    {
-        let message = format!(
-            "the VM {user} has the disk, and no machine of ours; adopt that VM, or detach the disk on its backend"
-        );
-        return Err(Problem::new(Reason::VolumeInUse, message).into());
-    }
-    // This also proves that no machine has taken it since it was read.
-    role.write_record(volume, &freed, true).await?;
+    let is_at_rest = record.holder.is_none() && !is_deleting(volume);
+    let provider = context.provider().filter(|provider| !provider.is_paused());
+    let (provider, backend) = match (provider, context.backend()) {
+        (Some(provider), Some(Ok(backend))) => (provider, backend),
+        _ if is_at_rest => return Ok(role.keep_record(volume, &record, true).await?),
+        (Some(_), Some(Err(problem))) => return Err(problem.into()),
+        _ => {
+            return Err(Problem::new(
+                Reason::Pending,
+                "waiting for the Provider, which may be paused",
+            )
+            .into());
+        }
+    };
+    let tag = identity.volume_tag();
+    let user = match is_at_rest {
+        true => None,
+        false => context.read("volume_user", backend.volume_user(&provider, &tag, &record)).await?,
+    };
+    let marks = Marks { context, backend: &*backend, provider: &provider };
     if is_deleting(volume) {
-        context
-            .change("remove_volume", &identity, backend.remove_volume(&provider, &tag, &record))
+        marks.list().await?;
+    }
+    let custody = marks.custody(&identity).await?;
+    if let Custody::Foreign(problem) = custody {
+        // Deleting it here removes only the object.
+        return if is_deleting(volume) { Ok(()) } else { Err(problem.into()) };
+    }
+    if is_at_rest {
+        role.keep_record(volume, &record, true).await?;
+    } else {
+        if let Some(user) = user {
+            let message = format!(
+                "the VM {user} has the disk, and no machine of ours; adopt that VM, or detach the disk on its backend"
+            );
+            return Err(Problem::new(Reason::VolumeInUse, message).into());
+        }
+        // This also proves that no machine has taken it since it was read.
+        role.write_record(volume, &VolumeRecord { holder: None, ..record.clone() }, true).await?;
+    }
+    if is_deleting(volume) {
+        let removal = backend.remove_volume(&provider, &tag, &record);
+        context.change("remove_volume", &identity, removal).await?;
+        role.write_record(volume, &VolumeRecord { holder: None, size_gib: None, ..record }, true)
             .await?;
+        context.read("unmark_volume", backend.unmark_volume(&provider, &tag)).await?;
+    } else if custody == Custody::ToTake && record.size_gib.is_some() {
+        marks.write(&identity, &record).await.map_err(|error| match error.kind {
+            ErrorKind::Gone => BackendError::new(ErrorKind::MissingReference, error.message),
+            _ => error,
+        })?;
     }
     Ok(())
 }

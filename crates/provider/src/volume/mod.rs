@@ -1,5 +1,6 @@
 //! Volumes. While a machine holds one, that machine's reconciler looks after it.
 
+pub mod custody;
 pub mod detached;
 pub mod mark;
 pub mod status;
@@ -86,6 +87,12 @@ pub trait VolumeStore<B: Backend> {
         tag: &str,
         record: &VolumeRecord,
     ) -> Result<Option<String>, BackendError>;
+
+    /// For a backend on which a mark that outlives its disk is the proof that we removed that disk.
+    /// It is called once the record no longer needs the proof.
+    async fn unmark_volume(&self, _: &Provider, _tag: &str) -> Result<(), BackendError> {
+        Ok(())
+    }
 
     /// Returns only once the disk is proven gone.
     async fn remove_volume(

@@ -3,7 +3,7 @@
 use banlieue_api::condition::ConditionType::{Attached, Ready, Synced};
 use banlieue_api::condition::{Conditions, Problem, Reason};
 use banlieue_api::record::Recorded;
-use banlieue_api::volume::VMVolume;
+use banlieue_api::volume::{VMVolume, await_first_vm};
 use banlieue_runtime::objects::is_deleting;
 
 /// `trouble` is what stands in the way of making, attaching, growing, detaching or removing it.
@@ -32,15 +32,15 @@ pub fn judge(
             (Some(_), None) => {
                 Some(or_trouble(Reason::Provisioning, "the disk is being made".into()))
             }
-            (None, None) => Some(or_trouble(
-                Reason::WaitingForVirtualMachine,
-                "no VM has it among its volumes".into(),
-            )),
-            (_, Some(_)) => {
-                trouble.clone().filter(|trouble| trouble.reason == Reason::BackendRefMissing)
-            }
+            (None, None) => trouble.clone(),
+            (_, Some(_)) => trouble.clone().filter(|trouble| {
+                matches!(trouble.reason, Reason::BackendRefMissing | Reason::HeldByAnotherCluster)
+            }),
         };
-        conditions.judge(Ready, unready.as_ref());
+        match (&unready, record.size_gib) {
+            (None, None) => await_first_vm(conditions),
+            _ => conditions.judge(Ready, unready.as_ref()),
+        }
 
         match &record.holder {
             Some(holder) if is_attached => conditions.affirm(

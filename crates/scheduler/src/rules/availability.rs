@@ -14,7 +14,9 @@ pub fn check(place: Candidate<'_>) -> Verdict<'static> {
     require(provider.metadata.deletion_timestamp.is_none(), Cause::ProviderDeleted)?;
 
     let unreachable = provider.status.as_ref().is_some_and(|status| {
-        status.conditions.is(ConditionType::ProviderReachable, Status::False)
+        // It is `Unknown` while the provider itself does not run.
+        let reachable = status.conditions.get(ConditionType::ProviderReachable);
+        reachable.is_some_and(|reachable| reachable.status != Status::True)
     });
     require(!unreachable, Cause::Unreachable)?;
     match domain.unavailable {

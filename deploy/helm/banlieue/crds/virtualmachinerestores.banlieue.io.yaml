@@ -37,8 +37,8 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          Puts a VM's disks and volumes back to a snapshot, once. All that was written
-          since is lost.
+          Puts a VM's disks and volumes back to a snapshot, once for each name. All that
+          was written since is lost.
         properties:
           spec:
             description: Which VM to put back to which snapshot. It cannot be changed.

@@ -682,7 +682,7 @@ spec:
                 maxItems: 256
                 type: array
               conditions:
-                description: "`Ready`, `Scheduled`, `PlacementValid`, `InfrastructureReady`, `GuestReady`, `Synced`, `RestartRequired`, `Migrating`, `HighlyAvailable`, `Firewalled` and `Paused`."
+                description: "`Ready`, `Scheduled`, `PlacementValid`, `InfrastructureReady`, `GuestReady`, `Synced`, `RestartRequired`, `Migrating`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved` and `Paused`."
                 items:
                   properties:
                     lastTransitionTime:
@@ -935,6 +935,15 @@ spec:
                 - providerClass
                 - providerName
                 type: object
+              unclaimedSnapshots:
+                description: >-
+                  The snapshots that banlieue took of the VM and that have no
+                  VirtualMachineSnapshot, by their names on the backend.
+                items:
+                  maxLength: 1024
+                  type: string
+                maxItems: 256
+                type: array
             type: object
         required:
         - spec

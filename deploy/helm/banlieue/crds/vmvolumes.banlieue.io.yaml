@@ -59,14 +59,11 @@ spec:
                 nullable: true
                 type: string
               sizeGiB:
-                description: The size in GiB. It can only grow.
+                description: "The size in GiB: no less than the disk has."
                 format: int32
                 maximum: 65536.0
                 minimum: 1.0
                 type: integer
-                x-kubernetes-validations:
-                - message: a volume is never shrunk
-                  rule: self >= oldSelf
               storageClass:
                 description: One of the Provider's storage classes. It cannot be changed.
                 maxLength: 253
@@ -157,6 +154,13 @@ spec:
                 description: Tells this volume from any other of its name.
                 maxLength: 1024
                 type: string
+              intent:
+                description: >-
+                  The `banlieue.io/intent` of the machine that last had it, which identifies the
+                  backend that has the disk.
+                maxLength: 65536
+                nullable: true
+                type: string
               observedGeneration:
                 description: The `metadata.generation` that this status describes.
                 format: int64
@@ -164,6 +168,10 @@ spec:
                 type: integer
               providerName:
                 description: The Provider that has the disk.
+                maxLength: 1024
+                type: string
+              providerNamespace:
+                description: The namespace of the Provider that has the disk.
                 maxLength: 1024
                 type: string
               serial:

@@ -796,7 +796,7 @@ spec:
                 maxProperties: 512
                 type: object
               conditions:
-                description: "`Ready`, `GuestReady`, `Synced`, `RestartRequired`, `HighlyAvailable`, `Firewalled`, `Paused`, `BootstrapDataReady` and `AddressesHeld`."
+                description: "`Ready`, `GuestReady`, `Synced`, `RestartRequired`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved`, `Paused`, `BootstrapDataReady` and `AddressesHeld`."
                 items:
                   properties:
                     lastTransitionTime:
@@ -851,6 +851,22 @@ spec:
                 maxLength: 1024
                 nullable: true
                 type: string
+              foundOn:
+                description: Where the VM was found, when the Provider that the spec names does not have it.
+                nullable: true
+                properties:
+                  failureDomain:
+                    description: The failure domain there.
+                    maxLength: 1024
+                    type: string
+                  providerName:
+                    description: The Provider in this namespace that has the VM.
+                    maxLength: 1024
+                    type: string
+                required:
+                - failureDomain
+                - providerName
+                type: object
               guestInstalled:
                 description: Whether the guest has given the `installed` marker.
                 type: boolean
@@ -1077,6 +1093,15 @@ spec:
                 description: Whether the VM has the TPM that was asked for.
                 nullable: true
                 type: boolean
+              unclaimedSnapshots:
+                description: >-
+                  The snapshots that banlieue took of the VM and that have no
+                  VirtualMachineSnapshot, by their names on the backend.
+                items:
+                  maxLength: 1024
+                  type: string
+                maxItems: 256
+                type: array
               vmRef:
                 description: The VM's managed object reference, such as `vm-42`.
                 maxLength: 1024

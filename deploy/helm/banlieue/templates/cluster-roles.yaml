@@ -90,7 +90,11 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     resourceNames: [clusters.cluster.x-k8s.io, machines.cluster.x-k8s.io, ipaddressclaims.ipam.cluster.x-k8s.io]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
+  # To notice a provider that has stopped.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch]
   # User data. Giving a rendered Secret a new owner takes the right to delete it.
   - apiGroups: [""]
     resources: [secrets]

@@ -1,5 +1,6 @@
 //! Between a LibvirtMachine and a blueprint.
 
+use crate::common::is_default;
 use kube::ResourceExt;
 
 use super::*;
@@ -67,6 +68,16 @@ impl Machine for LibvirtMachine {
     type Details = LibvirtDetails;
     type Template = LibvirtMachineTemplate;
     type Cluster = LibvirtCluster;
+
+    fn without_effect(&self) -> Vec<String> {
+        let blueprint = self.blueprint();
+        let is_overlay = !blueprint.installs && blueprint.settings.adopt_id.is_none();
+        let reserved =
+            blueprint.disks.first().filter(|disk| is_overlay && !is_default(&disk.provisioning));
+        Vec::from_iter(reserved.map(|disk| {
+            format!("the provisioning of disk {} has no effect, since it is a thin overlay on its image", disk.name)
+        }))
+    }
 
     /// No Kubernetes name has an underscore, so `a-b/c` and `a/b-c` stay apart.
     fn backend_name(namespace: &str, name: &str) -> String {

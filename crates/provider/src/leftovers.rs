@@ -1,0 +1,67 @@
+//! Keeps the Provider's list of the files that were kept when their VM was deleted.
+
+use std::sync::atomic::Ordering;
+
+use banlieue_api::provider::{Leftover, Provider, UNCLAIMED_LIMIT};
+use banlieue_runtime::Error;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+
+use crate::Backend;
+use crate::context::Context;
+
+/// How many files are looked for at each discovery.
+const CHECKS: usize = 8;
+
+fn listed(provider: &Provider) -> &[Leftover] {
+    provider.status.as_ref().map_or(&[], |status| &status.leftovers)
+}
+
+/// Past the limit, the oldest entries make way.
+pub async fn add<B: Backend>(context: &Context<B>, new: &[Leftover]) -> Result<(), Error> {
+    edit(context, |list| {
+        list.retain(|old| !new.contains(old));
+        list.extend_from_slice(new);
+        list.drain(..list.len().saturating_sub(UNCLAIMED_LIMIT));
+    })
+    .await
+}
+
+/// Looks for the next few files, and takes those that are gone off the list.
+pub async fn prune<B: Backend>(
+    context: &Context<B>,
+    backend: &B,
+    provider: &Provider,
+) -> Result<(), Error> {
+    let all = listed(provider);
+    let start = context.next_leftover.fetch_add(CHECKS, Ordering::Relaxed) % all.len().max(1);
+    let mut gone = Vec::new();
+    for leftover in all.iter().cycle().skip(start).take(CHECKS.min(all.len())) {
+        if context.read("find_leftover", backend.is_still_there(provider, leftover)).await
+            == Ok(false)
+        {
+            gone.push(leftover);
+        }
+    }
+    if gone.is_empty() {
+        return Ok(());
+    }
+    edit(context, |list| list.retain(|leftover| !gone.contains(&leftover))).await
+}
+
+/// Several machines may be deleted at once, so the list is read afresh and the write is version-checked.
+async fn edit<B: Backend>(
+    context: &Context<B>,
+    change: impl FnOnce(&mut Vec<Leftover>),
+) -> Result<(), Error> {
+    let (api, name) = (context.role.served::<Provider>(), &context.wakers.provider_name);
+    let provider = api.get(name).await?;
+    let mut list = listed(&provider).to_vec();
+    change(&mut list);
+    let patch = json!({
+        "metadata": {"resourceVersion": provider.metadata.resource_version},
+        "status": {"leftovers": list},
+    });
+    api.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+    Ok(())
+}

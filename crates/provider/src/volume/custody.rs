@@ -1,0 +1,71 @@
+//! Which cluster holds each volume. The marks are remembered as the backend last listed them, so
+//! that a settled volume costs no call.
+
+use std::collections::HashMap;
+
+use banlieue_api::identity::Identity;
+use banlieue_api::provider::{Provider, UnclaimedVolume};
+use banlieue_api::volume::VolumeRecord;
+
+use crate::context::Context;
+use crate::installation::{Custody, custody};
+use crate::{Backend, BackendError, MarkedVolume, VolumeMark};
+
+/// The installation that holds each volume, by tag. `None` until the marks have been listed.
+pub type KnownMarks = parking_lot::Mutex<Option<HashMap<String, String>>>;
+
+pub struct Marks<'a, B: Backend> {
+    pub context: &'a Context<B>,
+    pub backend: &'a B,
+    pub provider: &'a Provider,
+}
+
+impl<B: Backend> Marks<'_, B> {
+    /// Those of this namespace, read afresh.
+    pub async fn list(&self) -> Result<Vec<MarkedVolume>, BackendError> {
+        let listing = self.backend.marked_volumes(self.provider);
+        let mut all = self.context.read("marked_volumes", listing).await?;
+        all.retain(|found| found.mark.is_in(&self.context.wakers.namespace));
+        let holders = all
+            .iter()
+            .map(|MarkedVolume { mark, .. }| (mark.tag.clone(), mark.installation.clone()));
+        *self.context.volume_marks.lock() = Some(holders.collect());
+        Ok(all)
+    }
+
+    /// By the last listing. Before the disk is attached or removed, call [`Marks::list`] first.
+    pub async fn custody(&self, volume: &Identity) -> Result<Custody, BackendError> {
+        if self.context.volume_marks.lock().is_none() {
+            self.list().await?;
+        }
+        let known = self.context.volume_marks.lock();
+        let marked = known.as_ref().and_then(|known| known.get(&volume.volume_tag()));
+        let what = format!("the disk of VMVolume {}", volume.name);
+        Ok(custody(self.provider, &self.context.installation, marked.map(String::as_str), &what))
+    }
+
+    /// Makes this cluster the one that holds the volume.
+    pub async fn write(
+        &self,
+        volume: &Identity,
+        record: &VolumeRecord,
+    ) -> Result<(), BackendError> {
+        let mark = VolumeMark::new(volume, &self.context.installation);
+        let writing = self.backend.mark_volume(self.provider, record, &mark);
+        self.context.change("mark_volume", volume, writing).await?;
+        if let Some(known) = &mut *self.context.volume_marks.lock() {
+            known.insert(mark.tag, mark.installation);
+        }
+        Ok(())
+    }
+}
+
+impl From<&MarkedVolume> for UnclaimedVolume {
+    fn from(found: &MarkedVolume) -> Self {
+        Self {
+            id: found.mark.id.clone(),
+            failure_domain: found.failure_domain.clone(),
+            backend_ref: found.backend_ref.clone(),
+        }
+    }
+}

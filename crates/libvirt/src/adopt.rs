@@ -3,7 +3,7 @@
 use banlieue_provider::{BackendError, ErrorKind, Holder, Subject, is_guest_data};
 
 use crate::backend::Libvirt;
-use crate::domain::{Definition, DomainMark, disk_named_in, file_name};
+use crate::domain::{AdoptedFile, Definition, DomainMark, Drive, disk_named_in, file_name};
 use crate::own::Own;
 use crate::rpc::Domain;
 use crate::session::Session;
@@ -15,10 +15,23 @@ async fn find(session: &Session, id: &str) -> Result<Option<(Domain, Definition)
     let Some(domain) = by_uuid.or(domains.iter().find(|domain| domain.name == id)) else {
         return Ok(None);
     };
-    Ok(session.definition(domain).await?.map(|mut definition| {
-        definition.mark.take_if(|mark| !mark.common.is_on(&domain.uuid.to_string()));
-        (domain.clone(), definition)
-    }))
+    let Some(mut definition) = session.definition(domain).await? else { return Ok(None) };
+    definition.checked_mark()?;
+    definition.mark.take_if(|mark| !mark.common.is_on(&domain.uuid.to_string()));
+    Ok(Some((domain.clone(), definition)))
+}
+
+/// The disks that take the names in a spec of `wanted` disks. One that we cannot manage takes a name
+/// if the VM boots from it, so that no data disk passes for the first, or if there is one to spare.
+fn named_disks(mut disks: Vec<&Drive>, wanted: usize) -> Vec<&Drive> {
+    let managed = disks.iter().filter(|drive| drive.is_private_disk()).count();
+    let (mut spare, mut is_first) = (wanted.saturating_sub(managed), true);
+    disks.retain(|drive| {
+        let takes_name = std::mem::take(&mut is_first) || drive.is_private_disk() || spare > 0;
+        spare = spare.saturating_sub(usize::from(!drive.is_private_disk()));
+        takes_name
+    });
+    disks
 }
 
 pub async fn holder_of(session: &Session, id: &str) -> Result<Holder, BackendError> {
@@ -44,23 +57,27 @@ pub async fn take(
             format!("the domain {} is transient; define it first", domain.name),
         ));
     }
-    let disks: Vec<_> = definition
-        .drives
-        .iter()
-        .filter(|drive| drive.is_private_disk() && drive.volume_tag().is_none())
-        .collect();
-    let shown: Vec<_> = disks.iter().map(|drive| disk_named_in(file_name(&drive.path))).collect();
-    let disks = disks
-        .iter()
-        .zip(subject.adopted_disk_names(&shown))
-        .map(|(drive, name)| (drive.path.clone(), Some(name)));
+    let definition = definition.resolve(&session.rpc, subject).await?;
+    let macs = definition.nics.iter().map(|(nic, _)| nic.mac_address.clone()).collect();
+    let mut mark = DomainMark::new(subject.adoption_mark(&domain.uuid.to_string(), macs));
+    let disks = named_disks(definition.disks_to_adopt(), subject.blueprint.disks.len());
+    let shown: Vec<_> =
+        disks.iter().map(|drive| drive.files().map(file_name).find_map(disk_named_in)).collect();
+    for (drive, name) in disks.iter().zip(subject.adopted_disk_names(&shown)) {
+        if drive.is_private_disk() {
+            let (path, serial) = (drive.path.clone(), drive.serial.clone());
+            mark.adopted.push(AdoptedFile { path, disk: Some(name), serial });
+        } else {
+            mark.unmanaged.push((drive.source.to_string(), name));
+        }
+    }
     // What a retained VM was given at its first boot.
     let seeds = definition.read_only_files().filter(|path| is_guest_data(file_name(path)));
-    let macs = definition.nics.iter().map(|(nic, _)| nic.mac_address.clone()).collect();
-    let mark = DomainMark {
-        adopted: disks.chain(seeds.map(|path| (path.into(), None))).collect(),
-        ..DomainMark::new(subject.adoption_mark(&domain.uuid.to_string(), macs))
-    };
+    mark.adopted.extend(seeds.map(|path| AdoptedFile {
+        path: path.into(),
+        disk: None,
+        serial: None,
+    }));
     session.write_mark(&domain, Some(&mark)).await
 }
 
@@ -70,4 +87,23 @@ pub async fn release(
     known: &Domain,
 ) -> Result<(), BackendError> {
     session.write_mark(&Own::read(&session.rpc, subject, known).await?.domain, None).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_device_takes_a_name_only_if_it_boots_or_one_is_spare() {
+        let block = Drive::parse("<disk type='block'><source dev='/dev/b'/></disk>");
+        let file = Drive::with_files(&["/f"], "");
+        let kinds = |disks: &[&Drive], wanted| -> String {
+            let named = named_disks(disks.to_vec(), wanted);
+            named.iter().map(|drive| if drive.is_private_disk() { 'f' } else { 'b' }).collect()
+        };
+        assert_eq!(kinds(&[&file, &block, &block, &file], 2), "ff");
+        assert_eq!(kinds(&[&file, &block, &block, &file], 3), "fbf");
+        assert_eq!(kinds(&[&block, &block, &file], 2), "bf");
+        assert_eq!(kinds(&[&block, &file], 1), "bf");
+    }
 }

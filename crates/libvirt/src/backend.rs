@@ -4,19 +4,21 @@ use async_trait::async_trait;
 use banlieue_api::condition::Problem;
 use banlieue_api::image::ImageSource;
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
-use banlieue_api::provider::Provider;
+use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
-    Access, Backend, BackendError, Discovery, Edit, GuestData, Holder, Journey, Notify,
+    Access, Backend, BackendError, Discovery, Edit, GuestData, Holder, Journey, MarkState, Notify,
     Observation, PowerAction, Progress, Subject, Vm,
 };
 use tokio::sync::Mutex;
 
 use crate::moving::{self, Attempts};
 use crate::observe::state;
+use crate::own::Own;
+use crate::reserve::Reserve;
 use crate::rpc::Domain;
 use crate::session::Sessions;
 use crate::transport::Transport;
-use crate::{adopt, create, destroy, discover, edit, observe};
+use crate::{adopt, base_image, create, destroy, discover, edit, leftovers, observe, user_data};
 
 /// One libvirt host.
 pub struct Libvirt {
@@ -25,11 +27,14 @@ pub struct Libvirt {
     /// libvirt cannot refresh a pool while a volume is being made in it, and free space is checked
     /// before it is taken. So storage work goes one at a time.
     pub(crate) storage: Mutex<()>,
+    pub(crate) reserve: Reserve,
 }
 
 pub struct Handle {
     pub(crate) domain: Domain,
     pub(crate) state: i32,
+    /// The identity of the host that showed the domain.
+    pub(crate) host: String,
 }
 
 #[async_trait]
@@ -49,6 +54,7 @@ impl Backend for Libvirt {
             sessions: Sessions::new(Transport::new(access)?, notify),
             attempts: Attempts::default(),
             storage: Mutex::default(),
+            reserve: Reserve::default(),
         })
     }
 
@@ -67,7 +73,7 @@ impl Backend for Libvirt {
         source: &ImageSource,
     ) -> Result<Result<String, Problem>, BackendError> {
         let _storage = self.storage.lock().await;
-        discover::image(&self.sessions.current().await?.rpc, provider, source).await
+        base_image::find(&*self.sessions.current().await?, provider, source).await
     }
 
     async fn observe(
@@ -80,6 +86,10 @@ impl Backend for Libvirt {
     /// The UUID follows from the id, so there is nothing to race for. Only the host is recorded.
     async fn choose(&self, _: &Subject<'_, Self>) -> Result<String, BackendError> {
         Ok(self.sessions.current().await?.host_identity().await?.into())
+    }
+
+    async fn current_intent(&self, vm: &Vm<Self>) -> Result<Option<String>, BackendError> {
+        Ok(Some(vm.handle.host.clone()))
     }
 
     fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String> {
@@ -155,6 +165,49 @@ impl Backend for Libvirt {
         vm: &Vm<Self>,
     ) -> Result<(), BackendError> {
         adopt::release(&*self.sessions.current().await?, subject, &vm.handle.domain).await
+    }
+
+    async fn write_mark_state(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        state: &MarkState,
+    ) -> Result<(), BackendError> {
+        let session = self.sessions.current().await?;
+        let Own { domain, mut mark, .. } =
+            Own::read(&session.rpc, subject, &vm.handle.domain).await?;
+        mark.common.state = state.clone();
+        session.write_mark(&domain, Some(&mark)).await
+    }
+
+    async fn remove_user_data(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        rest: &GuestData,
+    ) -> Result<(), BackendError> {
+        let _storage = self.storage.lock().await;
+        let rpc = &self.sessions.current().await?.rpc;
+        user_data::remove(rpc, subject, &Own::read(rpc, subject, &vm.handle.domain).await?, rest)
+            .await
+    }
+
+    async fn leftovers(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: Option<&Vm<Self>>,
+    ) -> Result<Vec<Leftover>, BackendError> {
+        let _storage = self.storage.lock().await;
+        let session = self.sessions.current().await?;
+        match vm {
+            Some(vm) => leftovers::of_domain(&session, subject, &vm.handle.domain).await,
+            None => leftovers::without_domain(&session.rpc, subject).await,
+        }
+    }
+
+    async fn is_still_there(&self, _: &Provider, file: &Leftover) -> Result<bool, BackendError> {
+        let _storage = self.storage.lock().await;
+        leftovers::is_still_there(&self.sessions.current().await?.rpc, &file.path).await
     }
 
     async fn destroy(

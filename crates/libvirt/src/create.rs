@@ -12,12 +12,12 @@ use banlieue_provider::{
 };
 
 use crate::backend::Libvirt;
-use crate::destroy;
 use crate::domain::{DomainMark, Layout, disk_file, domain_xml};
 use crate::host::{Platform, check_network};
 use crate::rpc::Connection;
 use crate::session::Session;
 use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
+use crate::{base_image, destroy};
 
 type Pools<'a> = BTreeMap<&'a str, FilePool>;
 
@@ -46,6 +46,10 @@ pub async fn machine(
                 ),
             )
         })?;
+    // A machine that was written by hand has passed no VMImage's check.
+    if let Some(cause) = base_image::objection(session, &image).await? {
+        return Err(BackendError::new(ErrorKind::Invalid, cause));
+    }
     let cd = guest.cd_image()?;
     let (volumes, layout) = lay_out(subject, &pools, &image, guest, cd.as_deref());
     check_volumes(rpc, &pools, &volumes).await?;

@@ -1,18 +1,20 @@
-//! Finds the domains and overlays that need a file.
+//! Finds the domains and overlays that need a file. They are read afresh, since a deletion follows.
 
 use banlieue_provider::{BackendError, unless_gone};
 
-use crate::domain::{Definition, file_name};
+use crate::domain::{Definition, Source, file_name, is_same_file};
+use crate::listing::unless_stopped;
 use crate::rpc::{Connection, Domain, Volume};
 use crate::storage::VolumeInfo;
 
-/// The name of a domain other than `domain` that uses one of these files, and the file.
+/// The name of a domain other than `domain` that uses one of these files, and the file. With a
+/// `tag`, a domain also counts if it has that VMVolume in another file.
 pub async fn domain_using(
     rpc: &Connection,
     paths: &[&str],
+    tag: Option<&str>,
     domain: Option<&Domain>,
 ) -> Result<Option<(String, String)>, BackendError> {
-    let named = |file: &str| paths.iter().find(|path| file_name(path) == file);
     for other in
         rpc.domains().await?.iter().filter(|other| domain.is_none_or(|own| own.uuid != other.uuid))
     {
@@ -21,14 +23,31 @@ pub async fn domain_using(
             texts.push(unless_gone(rpc.live_domain_xml(other).await)?);
         }
         for text in texts.into_iter().flatten() {
-            if let Some(path) =
-                Definition::parse(&text)?.file_names.iter().find_map(|file| named(file))
-            {
-                return Ok(Some((other.name.clone(), (*path).into())));
+            let Definition { drives, sources, .. } = Definition::parse(&text)?;
+            if let Some(drive) = drives.iter().find(|it| tag.is_some() && it.volume_tag() == tag) {
+                return Ok(Some((other.name.clone(), drive.source.to_string())));
+            }
+            for source in sources {
+                if let Some(path) = which_of(rpc, paths, source).await? {
+                    return Ok(Some((other.name.clone(), path.into())));
+                }
             }
         }
     }
     Ok(None)
+}
+
+async fn which_of<'a>(
+    rpc: &Connection,
+    paths: &[&'a str],
+    mut source: Source,
+) -> Result<Option<&'a str>, BackendError> {
+    // Looking up a volume's directory takes calls, which only a volume of the same name is worth.
+    if matches!(&source, Source::Volume { name, .. } if paths.iter().any(|it| file_name(it) == name))
+    {
+        source.find_file(rpc).await?;
+    }
+    Ok(source.file().and_then(|file| paths.iter().copied().find(|path| is_same_file(path, file))))
 }
 
 /// A clone, an overlay, or our own domain with its mark removed may depend on these files.
@@ -38,19 +57,26 @@ pub async fn dependant(
     others: Vec<Volume>,
     domain: Option<&Domain>,
 ) -> Result<Option<String>, BackendError> {
-    if let Some((other, path)) = domain_using(rpc, paths, domain).await? {
-        return Ok(Some(format!("the domain {other} also uses {path}")));
+    match domain_using(rpc, paths, None, domain).await? {
+        Some((other, path)) => Ok(Some(format!("the domain {other} also uses {path}"))),
+        None => overlay_on(rpc, paths, others).await,
     }
-    let named = |file: &str| paths.iter().find(|path| file_name(path) == file);
+}
+
+/// Says which of `others` is an overlay on one of `paths`.
+pub async fn overlay_on(
+    rpc: &Connection,
+    paths: &[&str],
+    others: Vec<Volume>,
+) -> Result<Option<String>, BackendError> {
     for volume in others {
-        match VolumeInfo::read(rpc, volume).await {
-            Ok(Some(VolumeInfo { path, backing_path: Some(base), .. })) => {
-                if let Some(base) = named(file_name(&base)) {
-                    return Ok(Some(format!("the overlay {path} also uses {base}")));
-                }
-            }
-            Err(error) if error.is_outage() => return Err(error),
-            _ => {}
+        let step = format!("tell whether {} is an overlay", volume.key);
+        let read = unless_stopped(VolumeInfo::read(rpc, volume).await);
+        if let Some(VolumeInfo { path, backing_path: Some(base), .. }) =
+            read.map_err(|error| error.during(step))?.flatten()
+            && let Some(base) = paths.iter().find(|path| is_same_file(path, &base))
+        {
+            return Ok(Some(format!("the overlay {path} also uses {base}")));
         }
     }
     Ok(None)

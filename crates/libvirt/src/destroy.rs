@@ -1,18 +1,31 @@
 //! Removes a machine's volumes, and then its domain.
 
+use banlieue_api::identity::volume_tag_in;
 use banlieue_provider::{BackendError, ErrorKind, Subject, unless_gone};
 
 use crate::backend::Libvirt;
 use crate::dependants::{dependant, domain_using};
-use crate::domain::Definition;
+use crate::domain::{DomainMark, Drive};
+use crate::listing::Listing;
 use crate::observe::state;
 use crate::own::Own;
 use crate::rpc::{Connection, Domain, Volume};
 use crate::session::Session;
-use crate::storage::FilePool;
+use crate::storage::delete_files;
+use crate::volume;
 
-/// `domain` must have been seen to carry the subject's mark. Everything is checked before
-/// anything is removed.
+/// What is to be removed.
+#[derive(Default)]
+struct Removal<'a> {
+    own: Option<&'a Own>,
+    paths: Vec<String>,
+    /// Files whose names begin so go too.
+    prefix: Option<&'a str>,
+    /// The VMVolumes whose marks go if no file of theirs stays.
+    tags: Vec<&'a str>,
+}
+
+/// Everything is checked before anything is removed.
 pub async fn machine(
     session: &Session,
     subject: &Subject<'_, Libvirt>,
@@ -20,8 +33,8 @@ pub async fn machine(
 ) -> Result<(), BackendError> {
     let prefix = subject.identity.file_prefix();
     let Some(domain) = domain else { return volumes_named(session, subject, &prefix).await };
-    let attached = attached_files(session, domain).await?;
-    remove(&session.rpc, subject, Some(domain), &attached, Some(&prefix)).await
+    let own = read_unless_migrated(&session.rpc, subject, domain).await?;
+    Removal::of_machine(&own, &prefix).run(session, subject).await
 }
 
 /// Fails if [`machine`] would.
@@ -30,18 +43,9 @@ pub async fn check(
     subject: &Subject<'_, Libvirt>,
     domain: &Domain,
 ) -> Result<(), BackendError> {
-    let (attached, prefix) =
-        (attached_files(session, domain).await?, subject.identity.file_prefix());
-    removable(&session.rpc, subject, Some(domain), &attached, Some(&prefix)).await.map(drop)
-}
-
-async fn attached_files(session: &Session, domain: &Domain) -> Result<Vec<String>, BackendError> {
-    if unless_gone(session.rpc.domain_state(domain).await)?
-        == Some((state::SHUT_OFF, state::MIGRATED))
-    {
-        return Err(in_use("the domain was migrated, and another host may use its disks"));
-    }
-    Ok(session.definition(domain).await?.as_ref().map(own_files).unwrap_or_default())
+    let own = read_unless_migrated(&session.rpc, subject, domain).await?;
+    let prefix = subject.identity.file_prefix();
+    Removal::of_machine(&own, &prefix).check(&session.rpc, subject).await.map(drop)
 }
 
 pub async fn volumes_named(
@@ -49,7 +53,8 @@ pub async fn volumes_named(
     subject: &Subject<'_, Libvirt>,
     prefix: &str,
 ) -> Result<(), BackendError> {
-    remove(&session.rpc, subject, None, &[], Some(prefix)).await
+    let tags = Vec::from_iter(volume_tag_in(prefix));
+    Removal { prefix: Some(prefix), tags, ..Removal::default() }.run(session, subject).await
 }
 
 /// Removes a domain that another host has taken over, with only those files that were copied.
@@ -58,8 +63,7 @@ pub async fn departed(
     subject: &Subject<'_, Libvirt>,
     own: &Own,
 ) -> Result<(), BackendError> {
-    let copied = copied_files(own)?;
-    remove(&session.rpc, subject, Some(&own.domain), &copied, None).await
+    Removal::of_copied(own).run(session, subject).await
 }
 
 /// Fails if [`departed`] would.
@@ -68,122 +72,156 @@ pub async fn check_departure(
     subject: &Subject<'_, Libvirt>,
     own: &Own,
 ) -> Result<(), BackendError> {
-    let copied = copied_files(own)?;
-    removable(&session.rpc, subject, Some(&own.domain), &copied, None).await.map(drop)
+    Removal::of_copied(own).check(&session.rpc, subject).await.map(drop)
 }
 
-fn copied_files(own: &Own) -> Result<Vec<String>, BackendError> {
-    let stored = Definition::parse(&own.stored_xml)?;
-    let volumes = stored.drives.iter().filter(|drive| drive.volume_tag().is_some());
-    Ok(volumes.map(|drive| drive.path.clone()).chain(own_files(&stored)).collect())
-}
-
-fn own_files(definition: &Definition) -> Vec<String> {
-    let paths = definition.drives.iter().map(|drive| &drive.path).chain(&definition.firmware_files);
-    paths
-        .filter(|path| definition.mark.as_ref().is_some_and(|mark| mark.owns(path)))
-        .cloned()
-        .collect()
-}
-
-/// The files at `paths` and those whose names begin with `prefix`, if all of them can go.
-async fn removable(
+async fn read_unless_migrated(
     rpc: &Connection,
     subject: &Subject<'_, Libvirt>,
-    domain: Option<&Domain>,
-    paths: &[String],
-    prefix: Option<&str>,
-) -> Result<Vec<Volume>, BackendError> {
-    // Domains are read before the pools as well as after, or one that gives way to an overlay
-    // meanwhile would be missed along with the overlay.
-    let earlier =
-        domain_using(rpc, &Vec::from_iter(paths.iter().map(String::as_str)), domain).await?;
-    let (pools, volumes) = list_storage(rpc, subject, paths).await?;
-    let is_doomed = |volume: &Volume| {
-        paths.contains(&volume.key) || prefix.is_some_and(|prefix| volume.name.starts_with(prefix))
-    };
-    let (own, others): (Vec<_>, Vec<_>) = volumes.into_iter().partition(is_doomed);
-    let paths_of_own: Vec<_> = own.iter().map(|volume| volume.key.as_str()).collect();
-    if let Some((other, path)) = earlier.filter(|(_, path)| paths_of_own.contains(&path.as_str())) {
-        return Err(in_use(&format!("the domain {other} also uses {path}")));
+    domain: &Domain,
+) -> Result<Own, BackendError> {
+    if rpc.domain_state(domain).await? == (state::SHUT_OFF, state::MIGRATED) {
+        let cause = "the domain was migrated, and another host may use its disks";
+        return Err(BackendError::held(cause, "migrate it back, or undefine it here"));
     }
-    if !own.is_empty()
-        && let Some(cause) = dependant(rpc, &paths_of_own, others, domain).await?
-    {
-        return Err(in_use(&cause));
-    }
-    if let Some(path) = paths.iter().find(|path| !pools.iter().any(|pool| pool.holds(path))) {
-        let message = format!(
-            "no active storage pool holds {path}, so it cannot be removed; define and start its pool"
-        );
-        return Err(BackendError::new(ErrorKind::MissingReference, message));
-    }
-    Ok(own)
+    Own::read(rpc, subject, domain).await
 }
 
-/// Removes those files, and then the domain.
-async fn remove(
-    rpc: &Connection,
-    subject: &Subject<'_, Libvirt>,
-    domain: Option<&Domain>,
-    paths: &[String],
-    prefix: Option<&str>,
-) -> Result<(), BackendError> {
-    let own = removable(rpc, subject, domain, paths, prefix).await?;
-    if let Some(domain) = domain
-        && unless_gone(rpc.domain_state(domain).await)?
-            .is_some_and(|(code, _)| code != state::SHUT_OFF)
-    {
-        unless_gone(rpc.force_off(domain).await)
-            .map_err(|error| error.during("stop the domain"))?;
+/// The machine's files that the domain uses, with the overlays on them, which are of no use alone.
+pub fn files_of(own: &Own) -> Vec<String> {
+    let mut paths = Vec::new();
+    for drive in own.drives() {
+        let layers: Vec<_> = drive.files().collect();
+        let lowest = layers.iter().rposition(|file| own.mark.owns(file));
+        // An overlay that is none of the machine's disks is someone else's.
+        let is_own = drive.disk.is_some() || own.mark.owns(&drive.path);
+        let count = lowest.filter(|_| is_own).map_or(0, |index| index + 1);
+        paths.extend(layers.into_iter().take(count));
     }
-    for volume in &own {
-        unless_gone(rpc.delete_volume(volume).await)
-            .map_err(|error| error.during(format_args!("delete {}", volume.key)))?;
+    let firmware_files = own.stored.firmware_files.iter().map(String::as_str);
+    paths.into_iter().chain(firmware_files.filter(|it| own.mark.owns(it))).map(Into::into).collect()
+}
+
+impl<'a> Removal<'a> {
+    fn of_machine(own: &'a Own, prefix: &'a str) -> Self {
+        Self { own: Some(own), paths: files_of(own), prefix: Some(prefix), tags: Vec::new() }
     }
-    if let Some(domain) = domain {
-        unless_gone(rpc.undefine(domain).await)
-            .map_err(|error| error.during("undefine the domain"))?;
+
+    fn of_copied(own: &'a Own) -> Self {
+        let (mut paths, drives) = (files_of(own), &own.stored.drives);
+        for drive in drives.iter().filter(|drive| drive.is_private_disk()) {
+            if drive.volume_tag().is_some() {
+                paths.extend(drive.files().map(String::from));
+            } else if drive.disk.is_some() {
+                paths.push(drive.path.clone());
+            }
+        }
+        let tags = drives.iter().filter_map(Drive::volume_tag).collect();
+        Self { own: Some(own), paths, prefix: None, tags }
     }
-    Ok(())
+
+    /// The files to remove, if all of them can go, and the listing that they were found in.
+    async fn check(
+        &self,
+        rpc: &Connection,
+        subject: &Subject<'_, Libvirt>,
+    ) -> Result<(Vec<Volume>, Listing), BackendError> {
+        let domain = self.own.map(|own| &own.domain);
+        // Domains are read before the pools as well as after, or one that gives way to an overlay
+        // meanwhile would be missed along with the overlay.
+        let paths = Vec::from_iter(self.paths.iter().map(String::as_str));
+        let earlier = domain_using(rpc, &paths, None, domain).await?;
+        let listing = list_storage(rpc, subject, &self.paths).await?;
+        let (mut files, others): (Vec<_>, Vec<_>) =
+            listing.volumes().cloned().partition(|volume| {
+                self.paths.contains(&volume.key)
+                    || self.prefix.is_some_and(|prefix| volume.name.starts_with(prefix))
+            });
+        let found: Vec<_> = files.iter().map(|volume| volume.key.as_str()).collect();
+        if let Some((other, path)) = earlier.filter(|(_, path)| found.contains(&path.as_str())) {
+            return Err(in_use(&format!("the domain {other} also uses {path}")));
+        }
+        if !files.is_empty()
+            && let Some(cause) = dependant(rpc, &found, others, domain).await?
+        {
+            return Err(in_use(&cause));
+        }
+        for path in &self.paths {
+            let pool = &listing.pool_holding(path)?.pool.name;
+            let is_mounted = listing.is_populated(path)
+                || listing.beside(path).any(|volume| found.contains(&&*volume.key));
+            if let Some(own) = self.own.filter(|own| !is_mounted && expects_files(&own.mark)) {
+                let message = format!(
+                    "storage pool {pool} shows neither {path} nor any other file of the VM, as if its file system were not mounted; mount it, or if the files are gone for good, run virsh undefine {}",
+                    own.domain.name
+                );
+                return Err(BackendError::new(ErrorKind::MissingReference, message));
+            }
+        }
+        for tag in &self.tags {
+            let marks = volume::marks_without_file(&listing, tag, &files);
+            files.extend(marks);
+        }
+        Ok((files, listing))
+    }
+
+    async fn run(
+        &self,
+        session: &Session,
+        subject: &Subject<'_, Libvirt>,
+    ) -> Result<(), BackendError> {
+        let rpc = &session.rpc;
+        let (files, listing) = self.check(rpc, subject).await?;
+        if let Some(Own { domain, mark, .. }) = self.own {
+            // If we are interrupted, the next try must not take a pool that we emptied for one
+            // that is not mounted.
+            if expects_files(mark) && !self.paths.iter().all(|path| listing.is_populated(path)) {
+                let mark = DomainMark { is_being_deleted: true, ..mark.clone() };
+                session.write_mark(&rpc.domain_with(domain.uuid).await?, Some(&mark)).await?;
+            }
+            let present = unless_gone(rpc.domain_state(domain).await)?;
+            if present.is_some_and(|(code, _)| code != state::SHUT_OFF) {
+                unless_gone(rpc.force_off(domain).await)
+                    .map_err(|error| error.during("stop the domain"))?;
+            }
+        }
+        delete_files(rpc, &files).await?;
+        if let Some(own) = self.own {
+            unless_gone(rpc.undefine(&own.domain).await)
+                .map_err(|error| error.during("undefine the domain"))?;
+        }
+        Ok(())
+    }
+}
+
+fn expects_files(mark: &DomainMark) -> bool {
+    mark.common.finished && !mark.is_being_deleted
+}
+
+pub fn is_pool_of(subject: &Subject<'_, Libvirt>, name: &str) -> bool {
+    let spec = &subject.machine.spec;
+    spec.pool == name || spec.disks.iter().any(|disk| spec.pool_for(disk) == name)
 }
 
 /// Every pool of files is listed, since the spec may have named others when the volumes were made.
-async fn list_storage(
+pub async fn list_storage(
     rpc: &Connection,
     subject: &Subject<'_, Libvirt>,
     paths: &[String],
-) -> Result<(Vec<FilePool>, Vec<Volume>), BackendError> {
-    let spec = &subject.machine.spec;
-    let is_named =
-        |name: &str| spec.pool == name || spec.disks.iter().any(|disk| spec.pool_for(disk) == name);
-    if let Some(pool) = rpc.pools(false).await?.iter().find(|pool| is_named(&pool.name)) {
+) -> Result<Listing, BackendError> {
+    if let Some(pool) = rpc.pools(false).await?.iter().find(|it| is_pool_of(subject, &it.name)) {
         let message = format!(
             "storage pool {} is not active, so its volumes cannot be removed; run virsh pool-start",
             pool.name
         );
         return Err(BackendError::new(ErrorKind::MissingReference, message));
     }
-    let (mut pools, mut volumes) = (Vec::new(), Vec::new());
-    for pool in rpc.pools(true).await? {
-        let is_named = is_named(&pool.name);
-        let list = async {
-            let Some(pool) = FilePool::read(rpc, pool).await? else { return Ok(()) };
-            if is_named || paths.iter().any(|path| pool.holds(path)) {
-                FilePool::refreshed(rpc, &pool.pool.name).await?;
-            }
-            volumes.extend(rpc.volumes(&pool.pool).await?);
-            pools.push(pool);
-            Ok::<_, BackendError>(())
-        };
-        // Trouble in a pool that the VM has nothing to do with does not hold it.
-        if let Some(error) = list.await.err().filter(|error| is_named || error.is_outage()) {
-            return Err(error);
-        }
-    }
-    Ok((pools, volumes))
+    Listing::read(rpc, |pool| {
+        is_pool_of(subject, &pool.pool.name) || paths.iter().any(|path| pool.holds(path))
+    })
+    .await
 }
 
 fn in_use(cause: &str) -> BackendError {
-    BackendError::held(cause, "end that")
+    BackendError::held(cause, "detach or delete that")
 }

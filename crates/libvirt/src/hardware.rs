@@ -28,11 +28,16 @@ pub async fn read(
 ) -> Result<Hardware, BackendError> {
     let mut disks = Vec::new();
     for drive in &present.drives {
-        let Some(name) = mark.disk_at(&drive.path) else { continue };
+        let source = drive.source.to_string();
+        if let Some((_, name)) = mark.unmanaged.iter().find(|(known, _)| *known == source) {
+            disks.push(ObservedDisk { name: name.clone(), bytes: None, storage: None });
+            continue;
+        }
+        let Some(name) = &drive.disk else { continue };
         let info = best_effort(VolumeInfo::at(rpc, &drive.path).await)?.flatten();
         let bytes = match &info {
             Some(info) => Some(info.capacity),
-            None => best_effort(rpc.disk_capacity(domain, &drive.path).await)?,
+            None => best_effort(rpc.disk_capacity(domain, &drive.device).await)?,
         };
         let storage = info.map(|info| Target::from([("pool".into(), info.volume.pool)]));
         disks.push(ObservedDisk { name: name.into(), bytes, storage });
@@ -122,8 +127,7 @@ fn settings(
         Setting::new("machineType", actual, wanted, Remedy::Recreate)
     }));
     for disk in &spec.disks {
-        let seen =
-            present.drives.iter().find(|drive| mark.disk_at(&drive.path) == Some(&disk.name));
+        let seen = present.drives.iter().find(|drive| drive.disk.as_ref() == Some(&disk.name));
         let remedy =
             Remedy::Manual("the guest may not boot from another bus; change it with virsh edit");
         all.extend(seen.map(|seen| {

@@ -1,7 +1,8 @@
 //! Imported images. libvirt can neither rename nor mark a volume, so a second, empty volume says
-//! that the first is whole.
+//! that the first is whole, and the name of a third says which cluster holds it.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -9,22 +10,35 @@ use banlieue_api::image::VMImage;
 use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_api::provider::FailureDomain;
 use banlieue_provider::{
-    BackendError, Edition, ErrorKind, Format, ImageFile, ImageStore, Order, best_effort, task_poll,
-    unless_gone,
+    BackendError, Edition, ErrorKind, Format, ImageFile, ImageStore, Order, task_poll,
 };
 
 use crate::backend::Libvirt;
 use crate::dependants::dependant;
+use crate::listing::{Listing, unless_stopped};
 use crate::rpc::{Connection, Volume};
-use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
+use crate::storage::{Content, FilePool, NewVolume, VolumeInfo, delete_files, pools_of};
 
 const DONE: &str = ".done";
+const HELD_BY: &str = ".held-by-";
 const PROBE_PATIENCE: Duration = Duration::from_secs(180);
 
 #[derive(Default)]
 pub struct Stored {
+    pool: String,
+    /// How the names of its files begin.
+    name: String,
     done: Option<Volume>,
     image: Option<Volume>,
+    marks: Vec<Volume>,
+}
+
+impl Stored {
+    /// An interrupted handover leaves two marks. Reporting the other cluster's completes it.
+    fn installation(&self, own: &str) -> Option<String> {
+        let marked = self.marks.iter().filter_map(|mark| mark.name.rsplit_once(HELD_BY));
+        marked.map(|(_, id)| id).max_by_key(|id| *id != own).map(String::from)
+    }
 }
 
 #[async_trait]
@@ -45,6 +59,11 @@ impl ImageStore for Libvirt {
         }
     }
 
+    async fn is_disk_image(&self, reference: &str) -> Result<bool, BackendError> {
+        let file = VolumeInfo::at(&self.sessions.current().await?.rpc, reference).await?;
+        Ok(file.is_some_and(|file| !file.is_iso))
+    }
+
     async fn editions(&self, order: &Order) -> Result<Vec<Edition<Stored>>, BackendError> {
         let rpc = &self.sessions.current().await?.rpc;
         let mut found = BTreeMap::<_, Stored>::new();
@@ -53,9 +72,16 @@ impl ImageStore for Libvirt {
             let is_image = [Format::Qcow2, Format::Raw, Format::Iso]
                 .iter()
                 .any(|format| extension.strip_prefix('.') == Some(format.extension()));
-            if is_image || extension == DONE {
-                let stored = found.entry((id.to_owned(), volume.pool.clone())).or_default();
-                *if is_image { &mut stored.image } else { &mut stored.done } = Some(volume);
+            let (is_done, is_mark) = (extension == DONE, extension.starts_with(HELD_BY));
+            if !(is_image || is_done || is_mark) {
+                continue;
+            }
+            let stored = found.entry((id.to_owned(), volume.pool.clone())).or_default();
+            (stored.pool, stored.name) = (volume.pool.clone(), order.stem() + id);
+            match (is_mark, is_done) {
+                (true, _) => stored.marks.push(volume),
+                (_, true) => stored.done = Some(volume),
+                _ => stored.image = Some(volume),
             }
         }
         let mut editions = Vec::new();
@@ -66,7 +92,7 @@ impl ImageStore for Libvirt {
                 None => None,
             };
             editions.push(Edition {
-                installation: None, // INTERIM
+                installation: stored.installation(&order.installation),
                 finished: image.is_some() && stored.done.is_some(),
                 reference: image.map_or_else(|| order.stem() + &id, |image| image.path),
                 zones: order.domains().iter().map(|zone| zone.name.clone()).collect(),
@@ -88,13 +114,17 @@ impl ImageStore for Libvirt {
         let alone = self.storage.lock().await;
         let others = self.volumes(&rpc, order, false).await?;
         let pool = FilePool::refreshed(&rpc, pool).await?;
-        let named = |extension: &str, capacity| NewVolume {
+        let image = NewVolume {
             pool: &pool,
-            name: order.name() + extension,
-            capacity,
+            name: format!("{}.{}", order.name(), file.format.extension()),
+            capacity: file.length,
             content: Content::Hole,
         };
-        let image = named(&format!(".{}", file.format.extension()), file.length);
+        // The holes of a sparse image take no room, but counting them means reading all of it.
+        let _room = match self.reserve.claim(&order.provider, &pool, file.length) {
+            Ok(claim) => claim,
+            Err(_) => self.reserve.claim(&order.provider, &pool, data_bytes(file).await?)?,
+        };
         // Other bytes under the name of a base that someone removed would corrupt its overlays.
         if let Some(cause) = dependant(&rpc, &[&image.path()], others, None).await? {
             let message = format!(
@@ -102,6 +132,8 @@ impl ImageStore for Libvirt {
             );
             return Err(BackendError::new(ErrorKind::NameTaken, message));
         }
+        pool.create_empty(&rpc, &format!("{}{HELD_BY}{}", order.name(), order.installation))
+            .await?;
         image.create(&rpc).await?;
         let volume = rpc.volume_named(&pool.pool, &image.name).await?;
         drop(alone);
@@ -111,7 +143,14 @@ impl ImageStore for Libvirt {
             .map_err(|error| error.during(format_args!("upload to {}", image.path())))?;
         let _alone = self.storage.lock().await;
         check_content(&rpc, &pool, volume, file.format).await?;
-        named(DONE, 0).create(&rpc).await
+        pool.create_empty(&rpc, &(order.name() + DONE)).await
+    }
+
+    async fn mark_edition(&self, order: &Order, stored: &Stored) -> Result<(), BackendError> {
+        let _alone = self.storage.lock().await;
+        let rpc = &self.sessions.current().await?.rpc;
+        let name = format!("{}{HELD_BY}{}", stored.name, order.installation);
+        FilePool::named(rpc, &stored.pool).await?.replace_mark(rpc, &name, &stored.marks).await
     }
 
     async fn discard(&self, order: &Order, stored: &Stored) -> Result<bool, BackendError> {
@@ -123,9 +162,8 @@ impl ImageStore for Libvirt {
         {
             return Ok(false);
         }
-        for volume in stored.done.iter().chain(&stored.image) {
-            unless_gone(rpc.delete_volume(volume).await)?;
-        }
+        let files = stored.done.iter().chain(&stored.image).chain(&stored.marks);
+        delete_files(rpc, &Vec::from_iter(files.cloned())).await?;
         Ok(true)
     }
 }
@@ -138,28 +176,38 @@ impl Libvirt {
         order: &Order,
         refresh: bool,
     ) -> Result<Vec<Volume>, BackendError> {
-        let classes = order.provider.spec.capabilities.storage_classes.iter();
-        let own: Vec<_> =
-            classes.filter_map(|class| pool_of(class.target.as_ref()?).ok()).collect();
+        let own = pools_of(&order.provider);
         if let Some(pool) = rpc.pools(false).await?.iter().find(|pool| own.contains(&&*pool.name)) {
             let message = format!("storage pool {} is not active; run virsh pool-start", pool.name);
             return Err(BackendError::new(ErrorKind::MissingReference, message));
         }
-        let mut volumes = Vec::new();
-        for pool in rpc.pools(true).await? {
-            let is_own = own.contains(&&*pool.name);
-            if best_effort(FilePool::read(rpc, pool.clone()).await)?.flatten().is_none() && !is_own
-            {
-                continue;
+        if refresh {
+            for pool in rpc.pools(true).await? {
+                unless_stopped(FilePool::refreshed(rpc, &pool.name).await)?;
             }
-            if refresh {
-                best_effort(FilePool::refreshed(rpc, &pool.name).await)?;
-            }
-            let listed = rpc.volumes(&pool).await;
-            volumes.extend(if is_own { listed? } else { best_effort(listed)?.unwrap_or_default() });
         }
-        Ok(volumes)
+        Ok(Listing::read(rpc, |_| false).await?.volumes().cloned().collect())
     }
+}
+
+/// How many bytes an upload writes, since it leaves out runs of zeros.
+async fn data_bytes(image: &ImageFile) -> Result<u64, BackendError> {
+    const STEP: u64 = 1 << 20;
+    let image = image.clone();
+    let count = move || {
+        (0..image.length).step_by(STEP as usize).try_fold(0, |sum, offset| {
+            let mut chunk = vec![0; STEP.min(image.length - offset) as usize];
+            image.as_file().read_exact_at(&mut chunk, offset)?;
+            std::io::Result::Ok(
+                sum + if ImageFile::is_hole(&chunk) { 0 } else { chunk.len() as u64 },
+            )
+        })
+    };
+    let counted =
+        tokio::task::spawn_blocking(count).await.unwrap_or_else(|error| Err(error.into()));
+    counted.map_err(|error| {
+        BackendError::new(ErrorKind::Invalid, format!("cannot read the image: {error}"))
+    })
 }
 
 /// Overlays name the format that libvirt has probed, so that must be ours. It probes only in a refresh.

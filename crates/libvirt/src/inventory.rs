@@ -1,12 +1,14 @@
 //! Which domain carries which mark. A domain's definition is read once, and again after an event.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use banlieue_provider::{BackendError, Mark, unless_gone};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::domain::{Definition, DomainMark, mark};
+use crate::host_disks::DomainDisks;
 use crate::rpc::Domain;
 use crate::session::Session;
 
@@ -22,7 +24,13 @@ struct Entry {
     changes: u64,
     /// What `changes` was when `mark` was asked for.
     read_at: Option<u64>,
+    disks: Option<(Version, Arc<DomainDisks>)>,
+    /// Whether the last shutdown came from a signal to QEMU.
+    was_stopped_by_host: bool,
 }
+
+/// An entry's `changes`, and whether the domain ran, when its disks were asked for.
+pub type Version = (u64, bool);
 
 impl Inventory {
     pub fn invalidate(&self, uuid: Uuid) {
@@ -35,6 +43,34 @@ impl Inventory {
 
     pub fn last_size(&self, uuid: Uuid) -> (u32, u64) {
         self.0.lock().get(&uuid).map(|entry| entry.size).unwrap_or_default()
+    }
+
+    pub fn note_shutdown(&self, uuid: Uuid, is_by_host: bool) {
+        self.0.lock().entry(uuid).or_default().was_stopped_by_host = is_by_host;
+    }
+
+    pub fn was_stopped_by_host(&self, uuid: Uuid) -> bool {
+        self.0.lock().get(&uuid).is_some_and(|entry| entry.was_stopped_by_host)
+    }
+
+    /// The domain's disks if they are current, or else the version to keep them under once read.
+    pub fn disks(&self, domain: &Domain) -> Result<Arc<DomainDisks>, Version> {
+        let mut entries = self.0.lock();
+        let entry = entries.entry(domain.uuid).or_default();
+        let current = (entry.changes, domain.is_active());
+        let known = entry.disks.as_ref().filter(|(version, _)| *version == current);
+        known.map(|(_, disks)| disks.clone()).ok_or(current)
+    }
+
+    pub fn keep_disks(
+        &self,
+        domain: &Domain,
+        version: Version,
+        disks: DomainDisks,
+    ) -> Arc<DomainDisks> {
+        let disks = Arc::new(disks);
+        self.0.lock().entry(domain.uuid).or_default().disks = Some((version, disks.clone()));
+        disks
     }
 
     fn is_current(&self, uuid: Uuid) -> bool {

@@ -2,26 +2,34 @@
 
 mod adopt;
 mod backend;
+mod base_image;
 mod create;
 mod dependants;
 mod destroy;
 mod discover;
 mod domain;
 mod edit;
+mod follow;
 mod hardware;
 mod host;
+mod host_disks;
 mod image;
 mod inventory;
+mod leftovers;
+mod listing;
 mod moving;
 mod observe;
 mod own;
+mod reserve;
 mod rpc;
 mod session;
 mod snapshot;
+mod snapshot_files;
 mod splice;
 mod storage;
 mod survey;
 mod transport;
+mod user_data;
 mod volume;
 mod xml;
 

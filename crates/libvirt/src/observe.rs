@@ -24,7 +24,7 @@ pub async fn machine(
     for (domain, mark) in session.survey().await? {
         let is_namesake = mark.is_some_and(|mark| mark.identity.is_namesake_of(identity));
         // The event for a change that we have just made may come after its reply.
-        if is_namesake || domain.uuid == identity.uuid() {
+        if is_namesake || may_be_of(subject, &domain) {
             vms.extend(unless_gone(read(session, subject, domain).await)?.flatten());
         }
     }
@@ -34,9 +34,17 @@ pub async fn machine(
     Ok(Observation { vms, in_flight: None })
 }
 
-/// A host may be renamed, and some get a new UUID at each boot, so either half is enough.
+/// Whether the domain concerns the subject even if its mark is new, or cannot be read.
+fn may_be_of(subject: &Subject<'_, Libvirt>, domain: &Domain) -> bool {
+    domain.uuid == subject.identity.uuid()
+        || domain.name == subject.blueprint.backend_name
+        || subject.blueprint.settings.provider_id == Some(subject.provider_id(domain.uuid))
+}
+
+/// Many hosts are called localhost, and cloned ones share a UUID, so both halves must agree. A host
+/// that is renamed, or gets a new UUID at each boot, is recorded again whenever it shows the domain.
 fn check_same_host(recorded: &str, current: &str) -> Result<(), BackendError> {
-    if recorded.split('/').zip(current.split('/')).any(|(recorded, current)| recorded == current) {
+    if recorded == current {
         return Ok(());
     }
     Err(BackendError::elsewhere(format_args!("the host {recorded}"), current))
@@ -49,7 +57,8 @@ async fn read(
 ) -> Result<Option<Vm<Libvirt>>, BackendError> {
     let rpc = &session.rpc;
     let Some(definition) = session.definition(&domain).await? else { return Ok(None) };
-    let Some(mark) = definition.mark.clone() else { return Ok(None) };
+    let Some(mark) = definition.checked_mark()?.cloned() else { return Ok(None) };
+    let definition = definition.resolve(rpc, subject).await?;
     let (code, reason) = rpc.domain_state(&domain).await?;
     let is_saved = code == state::SHUT_OFF && rpc.has_managed_save(&domain).await?;
     let named = subject.blueprint.settings.move_to.as_ref().map(|target| &target.id);
@@ -63,7 +72,9 @@ async fn read(
     };
     let live = match code {
         state::SHUT_OFF => None,
-        _ => Some(Definition::parse(&rpc.live_domain_xml(&domain).await?)?),
+        _ => Some(
+            Definition::parse(&rpc.live_domain_xml(&domain).await?)?.resolve(rpc, subject).await?,
+        ),
     };
     let present = live.as_ref().unwrap_or(&definition);
     let (mut guest, address_source) = match state {
@@ -76,9 +87,17 @@ async fn read(
         let phase = best_effort(rpc.guest_file_start(&domain, marker::FILE).await)?;
         guest.has_marker = phase.is_some_and(|phase| phase.trim() == marker::VALUE);
     }
+    if let Some(proof) = subject.user_data_proof(&mark.common).filter(|_| guest.agent_answers) {
+        // The agent reports a file that is not there yet as an error.
+        guest.has_read_user_data =
+            best_effort(rpc.guest_file_start(&domain, &proof).await)?.is_some();
+    }
     let uuid = domain.uuid.to_string();
     Ok(Some(Vm {
-        was_shut_down_by_guest: false, // INTERIM
+        // libvirt gives the same reason when QEMU is sent SIGTERM. Only its event tells them apart.
+        was_shut_down_by_guest: state == RunState::Off
+            && reason == state::SHUT_DOWN
+            && !session.inventory.was_stopped_by_host(domain.uuid),
         name: domain.name.clone(),
         provider_id: subject.provider_id(&uuid),
         failure_domain: failure_domain_name(subject.provider),
@@ -86,7 +105,7 @@ async fn read(
         is_unannounced: false,
         details: LibvirtDetails { domain_uuid: Some(uuid.clone()), address_source },
         hardware_uuid: uuid,
-        handle: Handle { domain, state: code },
+        handle: Handle { domain, state: code, host: session.host_identity().await?.into() },
         mark: mark.common,
         state,
         guest,
@@ -105,6 +124,7 @@ pub mod state {
     pub const MIGRATING: i32 = 2;
     /// Reasons for being shut off. libvirtd forgets them when it restarts.
     pub const FORGOTTEN: i32 = 0;
+    pub const SHUT_DOWN: i32 = 1;
     pub const MIGRATED: i32 = 4;
     pub const SAVED: i32 = 5;
 }
@@ -159,4 +179,15 @@ async fn guest(
     let addresses = ask(Informant::Dhcp).await?.unwrap_or_default();
     let source = (!addresses.is_empty()).then_some(AddressSource::DhcpLease);
     Ok((Guest { addresses, ..Guest::default() }, source))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::check_same_host;
+
+    #[test]
+    fn neither_a_name_nor_a_uuid_alone_makes_the_same_host() {
+        let is_same = |current| check_same_host("localhost/1", current).is_ok();
+        assert_eq!(["localhost/1", "localhost/2", "clone/1"].map(is_same), [true, false, false]);
+    }
 }

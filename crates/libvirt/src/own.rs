@@ -3,7 +3,7 @@
 use banlieue_provider::{BackendError, Subject};
 
 use crate::backend::Libvirt;
-use crate::domain::{Definition, DomainMark};
+use crate::domain::{Definition, DomainMark, Drive};
 use crate::rpc::{Connection, Domain};
 
 pub struct Own {
@@ -11,6 +11,8 @@ pub struct Own {
     pub mark: DomainMark,
     /// With the secrets that a new definition must keep.
     pub stored_xml: String,
+    /// For the next start.
+    pub stored: Definition,
     /// The running domain's, if it runs.
     pub present: Definition,
 }
@@ -23,17 +25,24 @@ impl Own {
     ) -> Result<Self, BackendError> {
         let domain = rpc.domain_with(known.uuid).await?;
         let stored_xml = rpc.whole_domain_xml(&domain).await?;
-        let stored = Definition::parse(&stored_xml)?;
-        let Some(mark) =
-            stored.mark.clone().filter(|mark| mark.common.identity == *subject.identity)
+        let stored = Definition::parse(&stored_xml)?.resolve(rpc, subject).await?;
+        let Some(mark) = stored
+            .checked_mark()?
+            .cloned()
+            .filter(|mark| mark.common.identity == *subject.identity)
         else {
             return Err(BackendError::disowned(format_args!("the domain {}", domain.name)));
         };
         let present = if domain.is_active() {
-            Definition::parse(&rpc.live_domain_xml(&domain).await?)?
+            Definition::parse(&rpc.live_domain_xml(&domain).await?)?.resolve(rpc, subject).await?
         } else {
-            stored
+            stored.clone()
         };
-        Ok(Self { domain, mark, stored_xml, present })
+        Ok(Self { domain, mark, stored_xml, stored, present })
+    }
+
+    /// Those of the running domain, and then those of its next start.
+    pub fn drives(&self) -> impl Iterator<Item = &Drive> {
+        self.present.drives.iter().chain(&self.stored.drives)
     }
 }

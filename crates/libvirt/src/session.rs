@@ -28,11 +28,11 @@ impl Session {
     pub async fn host_identity(&self) -> Result<&str, BackendError> {
         let read = || async {
             let capabilities = self.rpc.capabilities().await?;
-            let uuid = xml::parse(&capabilities)?
-                .root_element()
-                .get("host/uuid")
-                .unwrap_or_default()
-                .to_owned();
+            let uuid = xml::parse(&capabilities)?.root_element().get("host/uuid").map(String::from);
+            let uuid = uuid.ok_or_else(|| {
+                let message = "libvirt gives the host no UUID; set host_uuid in libvirtd.conf";
+                BackendError::new(ErrorKind::Invalid, message)
+            })?;
             Ok(format!("{}/{uuid}", self.rpc.host_name().await?))
         };
         self.host_identity.get_or_try_init(read).await.map(String::as_str)
@@ -86,6 +86,10 @@ impl Sessions {
             let uuid = match event {
                 Event::PoolOrNetwork | Event::Closed => return notify(News::Estate),
                 Event::DomainState(uuid) => uuid,
+                Event::DomainShutdown { uuid, is_by_host } => {
+                    known.note_shutdown(uuid, is_by_host);
+                    uuid
+                }
                 Event::DomainDefinition(uuid) => {
                     known.invalidate(uuid);
                     uuid

@@ -11,11 +11,55 @@ use crate::backend::Libvirt;
 use crate::domain::{Definition, Drive};
 use crate::observe::state;
 use crate::own::Own;
+use crate::reserve::Claim;
+use crate::rpc::Connection;
+use crate::snapshot_files::SnapshotFiles;
+use crate::storage::FilePool;
 use crate::xml::element;
 
-fn is_ours(own: &Own, drive: &Drive) -> bool {
-    drive.is_private_disk()
-        && (own.mark.disk_at(&drive.path).is_some() || drive.volume_tag().is_some())
+fn is_ours(drive: &Drive) -> bool {
+    drive.is_private_disk() && (drive.disk.is_some() || drive.volume_tag().is_some())
+}
+
+/// An internal snapshot stays in the file that it was taken in, so going back to it would fail
+/// half-way, with the power already cut, once a disk has another file.
+async fn changed_file(rpc: &Connection, own: &Own) -> Result<Option<String>, BackendError> {
+    for snapshot in SnapshotFiles::of(rpc, &own.domain).await? {
+        let has_changed = |now: &&Drive| {
+            snapshot.disks.iter().any(|then| then.device == now.device && then.path != now.path)
+        };
+        if let Some(drive) = own.drives().find(has_changed) {
+            return Ok(Some(format!(
+                "the disk {} has had another file since the snapshot {}, as after an external snapshot or a block copy; merge the files, or delete that snapshot",
+                drive.device, snapshot.name
+            )));
+        }
+    }
+    Ok(None)
+}
+
+impl Libvirt {
+    /// A snapshot makes every later write to its disks take new space, and QEMU writes a running
+    /// guest's memory into the first disk.
+    async fn claim_room(
+        &self,
+        rpc: &Connection,
+        subject: &Subject<'_, Self>,
+        own: &Own,
+    ) -> Result<Vec<Claim<'_>>, BackendError> {
+        let _storage = self.storage.lock().await;
+        let mut memory = if own.domain.is_active() { own.present.memory_mib << 20 } else { 0 };
+        let mut claims = Vec::new();
+        for drive in own.present.drives.iter().filter(|drive| is_ours(drive)) {
+            let bytes = std::mem::take(&mut memory);
+            // libvirt cannot tell the free space of a directory that is no pool.
+            if let Some(pool) = FilePool::holding(rpc, &drive.path).await? {
+                let pool = FilePool::refreshed(rpc, &pool.pool.name).await?;
+                claims.push(self.reserve.claim(subject.provider, &pool, bytes)?);
+            }
+        }
+        Ok(claims)
+    }
 }
 
 #[async_trait]
@@ -35,14 +79,11 @@ impl Snapshots<Self> for Libvirt {
         subject: &Subject<'_, Self>,
         vm: &Vm<Self>,
     ) -> Result<Option<SnapshotObstacle>, BackendError> {
-        let own =
-            Own::read(&self.sessions.current().await?.rpc, subject, &vm.handle.domain).await?;
-        let stored = Definition::parse(&own.stored_xml)?;
-        for drive in
-            own.present.drives.iter().chain(&stored.drives).filter(|drive| !drive.is_read_only)
-        {
+        let rpc = &self.sessions.current().await?.rpc;
+        let own = Own::read(rpc, subject, &vm.handle.domain).await?;
+        for drive in own.drives().filter(|drive| !drive.is_read_only) {
             let cause = match () {
-                () if !is_ours(&own, drive) => {
+                () if !is_ours(drive) => {
                     "is not this machine's alone, and libvirt leaves no disk out".into()
                 }
                 () if drive.format != "qcow2" => {
@@ -55,8 +96,18 @@ impl Snapshots<Self> for Libvirt {
                 drive.device
             ))));
         }
+        if let Some(cause) = changed_file(rpc, &own).await? {
+            return Ok(Some(SnapshotObstacle::Lasting(cause)));
+        }
+        match self.claim_room(rpc, subject, &own).await.map(drop) {
+            Err(error) if error.kind == ErrorKind::OutOfCapacity => {
+                return Ok(Some(SnapshotObstacle::NoRoom(error.message)));
+            }
+            checked => checked?,
+        }
         let cause = "libvirt takes no snapshot of a running EFI guest";
-        Ok((stored.firmware != Firmware::Bios).then(|| SnapshotObstacle::UntilOff(cause.into())))
+        Ok((own.stored.firmware != Firmware::Bios)
+            .then(|| SnapshotObstacle::UntilOff(cause.into())))
     }
 
     async fn take_snapshot(
@@ -67,7 +118,15 @@ impl Snapshots<Self> for Libvirt {
         description: &str,
     ) -> Result<Consistency, BackendError> {
         let rpc = &self.sessions.current().await?.rpc;
-        let domain = &Own::read(rpc, subject, &vm.handle.domain).await?.domain;
+        let own = Own::read(rpc, subject, &vm.handle.domain).await?;
+        let domain = &own.domain;
+        // Another VM's snapshot may have taken the room since the check. Any other kind of error
+        // would fail this snapshot for good.
+        let _room =
+            self.claim_room(rpc, subject, &own).await.map_err(|error| match error.kind {
+                ErrorKind::OutOfCapacity => BackendError::new(ErrorKind::Busy, error.message),
+                _ => error,
+            })?;
         let consistency = match vm.confirm_consistency(!domain.is_active())? {
             Consistency::Frozen => match rpc.freeze(domain).await {
                 Ok(()) => Consistency::Frozen,
@@ -119,11 +178,10 @@ impl Snapshots<Self> for Libvirt {
         if rpc.snapshot_names(domain).await?.iter().any(|listed| listed == name) {
             rpc.forget_snapshot(domain, name).await?;
         }
-        let stored = Definition::parse(&own.stored_xml)?;
-        let disks = stored.drives.iter().map(|drive| {
+        let disks = own.stored.drives.iter().map(|drive| {
             element("disk")
                 .with("name", &drive.device)
-                .with("snapshot", if is_ours(&own, drive) { "internal" } else { "no" })
+                .with("snapshot", if is_ours(drive) { "internal" } else { "no" })
         });
         let xml = element("domainsnapshot")
             .child(element("name").text(name))
@@ -145,6 +203,12 @@ impl Snapshots<Self> for Libvirt {
         name: &str,
     ) -> Result<(), BackendError> {
         let rpc = &self.sessions.current().await?.rpc;
-        rpc.delete_snapshot(&Own::read(rpc, subject, &vm.handle.domain).await?.domain, name).await
+        let domain = &Own::read(rpc, subject, &vm.handle.domain).await?.domain;
+        // We take no external snapshots, so this is someone else's, and the VM is being deleted.
+        // libvirt 8 cannot delete one. It goes with the domain, and a volume keeps its overlay.
+        if SnapshotFiles::named(rpc, domain, name.into()).await?.is_external {
+            return Ok(());
+        }
+        rpc.delete_snapshot(domain, name).await
     }
 }

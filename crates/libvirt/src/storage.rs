@@ -1,19 +1,54 @@
 //! Pools and volumes.
 
+use banlieue_api::infrastructure::libvirt::pool_of;
+use banlieue_api::provider::Provider;
 use banlieue_provider::{BackendError, ErrorKind, unless_gone};
+use roxmltree::Node;
 
+use crate::domain::file_name;
+use crate::listing::unless_stopped;
 use crate::rpc::{Connection, Pool, Volume};
 use crate::xml::{self, Query, element};
 
 /// The kinds of pool whose volumes are files, as qcow2 overlays need.
 const FILE_POOLS: [&str; 3] = ["dir", "fs", "netfs"];
 
-/// An active pool of files.
+/// Far more than a seed with the largest user data takes.
+const LONGEST_GUEST_DATA: u64 = 4 << 20;
+
+/// The names of the pools that the Provider's storage classes stand for.
+pub fn pools_of(provider: &Provider) -> Vec<&str> {
+    let classes = provider.spec.capabilities.storage_classes.iter();
+    let mut names: Vec<_> =
+        classes.filter_map(|class| pool_of(class.target.as_ref()?).ok()).collect();
+    names.dedup();
+    names
+}
+
+pub async fn delete_files(rpc: &Connection, files: &[Volume]) -> Result<(), BackendError> {
+    for volume in files {
+        unless_gone(rpc.delete_volume(volume).await)
+            .map_err(|error| error.during(format_args!("delete {}", volume.key)))?;
+    }
+    Ok(())
+}
+
+/// A figure that is missing must not pass for zero, nor for no limit.
+fn bytes(root: Node<'_, '_>, name: &str) -> Result<u64, BackendError> {
+    root.get(name).and_then(|bytes| bytes.parse().ok()).ok_or_else(|| {
+        let owner = root.get("name").unwrap_or_default();
+        BackendError::new(
+            ErrorKind::Invalid,
+            format!("libvirt does not give the {name} bytes of {owner}"),
+        )
+    })
+}
+
+/// A pool of files.
 pub struct FilePool {
     pub pool: Pool,
     directory: String,
     pub available: u64,
-    /// 0 if libvirt does not say.
     pub capacity: u64,
 }
 
@@ -43,35 +78,79 @@ impl FilePool {
         let directory = root
             .get("target/path")
             .filter(|_| root.get("@type").is_some_and(|kind| FILE_POOLS.contains(&kind)));
-        let available =
-            root.get("available").and_then(|bytes| bytes.parse().ok()).unwrap_or(u64::MAX);
-        Ok(directory.map(|directory| Self {
+        let Some(directory) = directory else { return Ok(None) };
+        Ok(Some(Self {
             pool,
             directory: directory.trim_end_matches('/').into(),
-            available,
-            capacity: root.get("capacity").and_then(|bytes| bytes.parse().ok()).unwrap_or(0),
+            available: bytes(root, "available")?,
+            capacity: bytes(root, "capacity")?,
         }))
+    }
+
+    /// The pool of this name, active or not, if it holds files.
+    pub async fn defined(rpc: &Connection, name: &str) -> Result<Option<Self>, BackendError> {
+        match unless_stopped(rpc.pool_named(name).await)? {
+            Some(pool) => Self::read(rpc, pool).await,
+            None => Ok(None),
+        }
+    }
+
+    /// The active pool that has the directory of `path`.
+    pub async fn holding(rpc: &Connection, path: &str) -> Result<Option<Self>, BackendError> {
+        for pool in rpc.pools(true).await? {
+            let pool = unless_stopped(Self::read(rpc, pool).await)?.flatten();
+            if pool.as_ref().is_some_and(|pool| pool.holds(path)) {
+                return Ok(pool);
+            }
+        }
+        Ok(None)
     }
 
     /// As [`FilePool::named`], once libvirt has looked at the directory again.
     pub async fn refreshed(rpc: &Connection, name: &str) -> Result<Self, BackendError> {
         let pool = Self::named(rpc, name).await?;
-        match rpc.refresh_pool(&pool.pool).await {
+        match pool.refresh(rpc).await {
             // Someone else is making a volume. What libvirt last saw will do.
             Err(error) if error.kind == ErrorKind::Busy => Ok(pool),
-            Err(error) => {
-                // libvirt stops a pool whose refresh fails, and it was our refresh.
-                if error.kind == ErrorKind::Invalid {
-                    let _ = rpc.start_pool(&pool.pool).await;
-                }
-                Err(error.during(format_args!("refresh storage pool {name}")))
-            }
+            Err(error) => Err(error),
             Ok(()) => Ok(Self::read(rpc, pool.pool.clone()).await?.unwrap_or(pool)),
         }
     }
 
+    /// Has libvirt look at the directory again. Fails with `Busy` while a volume is being made.
+    pub async fn refresh(&self, rpc: &Connection) -> Result<(), BackendError> {
+        let Err(error) = rpc.refresh_pool(&self.pool).await else { return Ok(()) };
+        // libvirt stops a pool whose refresh fails, and it was our refresh.
+        if error.kind == ErrorKind::Invalid {
+            let _ = rpc.start_pool(&self.pool).await;
+        }
+        Err(error.during(format_args!("refresh storage pool {}", self.pool.name)))
+    }
+
+    /// For a file whose name is all that it says.
+    pub async fn create_empty(&self, rpc: &Connection, name: &str) -> Result<(), BackendError> {
+        NewVolume { pool: self, name: name.into(), capacity: 0, content: Content::Hole }
+            .create(rpc)
+            .await
+    }
+
+    /// Makes the empty file `name` here the only one of `old`. There is never a moment with none.
+    pub async fn replace_mark(
+        &self,
+        rpc: &Connection,
+        name: &str,
+        old: &[Volume],
+    ) -> Result<(), BackendError> {
+        let (same, others): (Vec<_>, Vec<_>) =
+            old.iter().cloned().partition(|volume| volume.key == self.path_of(name));
+        if same.is_empty() {
+            self.create_empty(rpc, name).await?;
+        }
+        delete_files(rpc, &others).await
+    }
+
     pub fn holds(&self, path: &str) -> bool {
-        self.path_of(crate::domain::file_name(path)) == path
+        self.path_of(file_name(path)) == path
     }
 
     pub fn path_of(&self, file: &str) -> String {
@@ -86,6 +165,9 @@ pub struct VolumeInfo {
     pub format: String,
     pub capacity: u64,
     pub backing_path: Option<String>,
+    pub is_iso: bool,
+    /// The permission bits.
+    pub mode: Option<u32>,
 }
 
 impl VolumeInfo {
@@ -101,7 +183,11 @@ impl VolumeInfo {
                 .filter(|format| *format != "iso")
                 .unwrap_or("raw")
                 .into(),
-            capacity: root.get("capacity").and_then(|bytes| bytes.parse().ok()).unwrap_or(0),
+            capacity: bytes(root, "capacity")?,
+            is_iso: root.get("target/format@type") == Some("iso"),
+            mode: root
+                .get("target/permissions/mode")
+                .and_then(|it| u32::from_str_radix(it, 8).ok()),
             backing_path: root.get("backingStore/path").map(Into::into),
             volume,
         }))
@@ -114,18 +200,39 @@ impl VolumeInfo {
         }
     }
 
-    /// The volume at the path `reference`, or else one with its file name in one of `pools`.
+    /// As [`VolumeInfo::at`], but it also finds a file that is new to libvirt.
+    pub async fn discovered_at(rpc: &Connection, path: &str) -> Result<Option<Self>, BackendError> {
+        if let Some(found) = Self::at(rpc, path).await? {
+            return Ok(Some(found));
+        }
+        let Some(pool) = FilePool::holding(rpc, path).await? else { return Ok(None) };
+        pool.refresh(rpc).await?;
+        Self::at(rpc, path).await
+    }
+
+    /// The length of a seed or an Ignition file, which is held in memory whole.
+    pub fn guest_data_length(&self) -> Result<usize, BackendError> {
+        if self.capacity > LONGEST_GUEST_DATA {
+            let message =
+                format!("{} is too large to be a guest's seed; eject and delete it", self.path);
+            return Err(BackendError::new(ErrorKind::Invalid, message));
+        }
+        Ok(self.capacity as usize)
+    }
+
+    /// The volume at the path `reference`. Hosts may keep an image in different directories, so
+    /// failing that, it is the one with that file name in one of `pools`.
     pub async fn find(
         rpc: &Connection,
         reference: &str,
         pools: &[&FilePool],
     ) -> Result<Option<Self>, BackendError> {
         if reference.starts_with('/')
-            && let Some(found) = Self::at(rpc, reference).await?
+            && let Some(found) = Self::discovered_at(rpc, reference).await?
         {
             return Ok(Some(found));
         }
-        let file = crate::domain::file_name(reference);
+        let file = file_name(reference);
         for pool in pools {
             if let Some(volume) = unless_gone(rpc.volume_named(&pool.pool, file).await)?
                 && let Some(found) = Self::read(rpc, volume).await?
@@ -152,6 +259,12 @@ pub enum Content<'a> {
     Bytes(&'a [u8]),
     /// An empty file, to be uploaded to.
     Hole,
+    /// An empty disk for a migration to fill. `encryption` is the domain's own element.
+    Copy {
+        is_raw: bool,
+        is_thick: bool,
+        encryption: Option<&'a str>,
+    },
 }
 
 impl NewVolume<'_> {
@@ -162,16 +275,20 @@ impl NewVolume<'_> {
     /// The space that is taken at once.
     pub fn allocation(&self) -> u64 {
         match self.content {
-            Content::Thick | Content::Bytes(_) => self.capacity,
-            Content::Thin | Content::Overlay(_) | Content::Hole => 0,
+            Content::Thick | Content::Bytes(_) | Content::Copy { is_thick: true, .. } => {
+                self.capacity
+            }
+            Content::Thin | Content::Overlay(_) | Content::Hole | Content::Copy { .. } => 0,
         }
     }
 
     pub async fn create(&self, rpc: &Connection) -> Result<(), BackendError> {
         let make = async {
-            let volume = rpc
-                .create_volume(&self.pool.pool, &self.xml(), matches!(self.content, Content::Thick))
-                .await?;
+            let preallocates = matches!(
+                self.content,
+                Content::Thick | Content::Copy { is_thick: true, is_raw: false, .. }
+            );
+            let volume = rpc.create_volume(&self.pool.pool, &self.xml(), preallocates).await?;
             match self.content {
                 Content::Bytes(bytes) => rpc.upload(&volume, bytes).await,
                 _ => Ok(()),
@@ -185,9 +302,15 @@ impl NewVolume<'_> {
     fn xml(&self) -> String {
         let format = |name: &str| element("format").with("type", name);
         let target = match self.content {
-            Content::Bytes(_) | Content::Hole => element("target").child(format("raw")),
+            Content::Bytes(_) | Content::Hole | Content::Copy { is_raw: true, .. } => {
+                element("target").child(format("raw"))
+            }
             // libvirt's default is the old qcow2, which cannot discard or shrink its holes.
             _ => element("target").child(format("qcow2")).child(element("compat").text("1.1")),
+        };
+        let target = match self.content {
+            Content::Copy { encryption: Some(encryption), .. } => target.markup(encryption),
+            _ => target,
         };
         let backing = match self.content {
             Content::Overlay(base) => Some(

@@ -6,56 +6,51 @@ use banlieue_api::image::SourceKind;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{
-    BackendError, FoundDisk, FoundNic, FoundVm, Offer, RunState, Survey, Template, best_effort,
-    unless_gone,
+    BackendError, FoundDisk, FoundNic, FoundVm, Offer, RunState, Survey, Template, unless_gone,
 };
 
 use crate::backend::Libvirt;
+use crate::base_image::{Fitness, fitness};
 use crate::discover::failure_domain_name;
-use crate::domain::Definition;
+use crate::domain::{Definition, Drive};
+use crate::listing::unless_stopped;
 use crate::observe::{run_state, state};
 use crate::rpc::{Connection, Domain};
 use crate::storage::{FilePool, VolumeInfo};
-use crate::xml::{self, Query};
+
+const DOUBT: &str = "no VM uses this file, so it may be someone's detached disk; if it is an image, say so with chmod a-w";
 
 #[async_trait]
 impl Survey for Libvirt {
     async fn offer(&self) -> Result<Offer, BackendError> {
-        let rpc = &self.sessions.current().await?.rpc;
+        let session = self.sessions.current().await?;
+        let rpc = &session.rpc;
         let features = vec![feature::SECURE_BOOT, feature::TPM, feature::NESTED_VIRTUALIZATION];
-        let (mut offer, mut written) = (Offer { features, ..Offer::default() }, Vec::new());
-        for domain in rpc.domains().await? {
-            for text in [rpc.domain_xml(&domain).await, rpc.live_domain_xml(&domain).await] {
-                let Some(text) = unless_gone(text)? else { continue };
-                let document = xml::parse(&text)?;
-                let sources = document.root_element().all("devices/disk/source").into_iter();
-                let names =
-                    sources.filter_map(|source| source.get("@file").or(source.get("@volume")));
-                written.extend(names.map(String::from));
-            }
-        }
+        let (mut offer, mut files) = (Offer { features, ..Offer::default() }, Vec::new());
         for pool in rpc.pools(true).await? {
-            let Some(pool) = FilePool::read(rpc, pool).await? else { continue };
-            let name = pool.pool.name.clone();
             // libvirt does not list an image that was just copied into the directory.
-            let pool = best_effort(FilePool::refreshed(rpc, &name).await)?.unwrap_or(pool);
+            let Some(pool) = unless_stopped(FilePool::refreshed(rpc, &pool.name).await)? else {
+                continue;
+            };
+            let name = pool.pool.name.clone();
             offer.storage.push((name.clone(), [("pool".into(), name)].into(), pool.available));
-            // An overlay on a disk that some domain writes to would be corrupted.
-            for volume in rpc.volumes(&pool.pool).await? {
-                let stem =
-                    [".qcow2", ".img", ".raw"].iter().find_map(|end| volume.name.strip_suffix(end));
-                let stem = stem.filter(|stem| {
-                    !stem.starts_with("banlieue-")
-                        && !written.contains(&volume.key)
-                        && !written.contains(&volume.name)
-                });
-                offer.templates.extend(stem.map(|name| Template {
-                    name: name.into(),
-                    kind: SourceKind::BackingFile,
-                    reference: volume.key.clone(),
-                    os_family: None,
-                    firmware: None,
-                }));
+            files.extend(rpc.volumes(&pool.pool).await?);
+        }
+        // The chains are read after the refreshes, or new overlays would hide what lies under them.
+        let host = session.host_disks().await?;
+        for volume in files.into_iter().filter(|volume| !volume.name.starts_with("banlieue-")) {
+            let stem =
+                [".qcow2", ".img", ".raw"].iter().find_map(|end| volume.name.strip_suffix(end));
+            let Some(name) = stem.map(String::from) else { continue };
+            let Some(file) = unless_stopped(VolumeInfo::read(rpc, volume).await)?.flatten() else {
+                continue;
+            };
+            let (kind, reference) = (SourceKind::BackingFile, file.path.clone());
+            let template = Template { name, kind, reference, os_family: None, firmware: None };
+            match fitness(&file, &host) {
+                Fitness::Image => offer.templates.push(template),
+                Fitness::Unknown => offer.doubtful_templates.push((template, DOUBT.into())),
+                Fitness::Refused(_) => {}
             }
         }
         let mut networks = rpc.active_networks().await?;
@@ -93,22 +88,22 @@ async fn describe(
     if !rpc.is_persistent(domain).await? {
         return Ok(None);
     }
-    let stored = Definition::parse(&rpc.domain_xml(domain).await?)?;
+    let mut stored = Definition::parse(&rpc.domain_xml(domain).await?)?;
+    // A mark that cannot be read is still someone's.
+    if stored.checked_mark().is_err() {
+        return Ok(None);
+    }
+    for drive in &mut stored.drives {
+        drive.find_files(rpc).await?;
+    }
     let present = Definition::parse(&rpc.live_domain_xml(domain).await?)?;
     let state = match rpc.domain_state(domain).await? {
         (state::SHUT_OFF, _) if rpc.has_managed_save(domain).await? => RunState::Suspended,
         (code, reason) => run_state(code, reason),
     };
     let mut disks = Vec::new();
-    for drive in
-        stored.drives.iter().filter(|drive| drive.is_private_disk() && drive.volume_tag().is_none())
-    {
-        let (bytes, storage) = match best_effort(VolumeInfo::at(rpc, &drive.path).await)?.flatten()
-        {
-            Some(info) => (info.capacity, ("pool".into(), info.volume.pool)),
-            None => (0, ("path".into(), drive.path.clone())),
-        };
-        disks.push(FoundDisk { bytes, storage: Target::from([storage]), bus: drive.bus.clone() });
+    for drive in stored.disks_to_adopt() {
+        disks.push(describe_disk(rpc, drive).await?);
     }
     let nics = stored.nics.into_iter().map(|(nic, model)| FoundNic {
         networks: vec![nic.network],
@@ -130,4 +125,16 @@ async fn describe(
         disks,
         nics: nics.collect(),
     }))
+}
+
+async fn describe_disk(rpc: &Connection, drive: &Drive) -> Result<FoundDisk, BackendError> {
+    let bus = drive.bus.clone();
+    if !drive.is_private_disk() {
+        return Ok(FoundDisk::not_managed(drive.describe(), bus));
+    }
+    let (bytes, storage) = match VolumeInfo::discovered_at(rpc, &drive.path).await? {
+        Some(info) => (info.capacity, ("pool".into(), info.volume.pool)),
+        None => (0, ("path".into(), drive.path.clone())),
+    };
+    Ok(FoundDisk { bytes, storage: Target::from([storage]), bus })
 }

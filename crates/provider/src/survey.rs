@@ -29,6 +29,8 @@ pub struct Offer {
     /// Those that discovery does not confirm are dropped.
     pub features: Vec<&'static str>,
     pub templates: Vec<Template>,
+    /// Files that may be images or someone's data, each with the reason for the doubt.
+    pub doubtful_templates: Vec<(Template, String)>,
     pub warnings: Vec<String>,
 }
 
@@ -65,6 +67,21 @@ pub struct FoundDisk {
     pub storage: Target,
     /// As a VMClass spells it. Empty where a class has no say.
     pub bus: String,
+}
+
+impl FoundDisk {
+    const UNMANAGED: &str = "unmanaged";
+
+    /// A disk that is on no storage that we manage, such as a block device.
+    pub fn not_managed(description: String, bus: String) -> Self {
+        Self { bytes: 0, storage: Target::from([(Self::UNMANAGED.into(), description)]), bus }
+    }
+
+    /// What the disk is, if adoption leaves it alone. It needs a place in the class only if it is
+    /// the first, since the boot disk always gets the first name.
+    pub fn unmanaged(&self) -> Option<&str> {
+        self.storage.get(Self::UNMANAGED).map(String::as_str)
+    }
 }
 
 pub struct FoundNic {

@@ -15,10 +15,23 @@ pub const TAGS_NAMESPACE: &str = "https://banlieue.io/xmlns/tags/1";
 #[derive(Clone, Debug)]
 pub struct DomainMark {
     pub common: Mark,
-    /// The path of each file that was adopted with the domain, with its name if it is a disk.
-    pub adopted: Vec<(String, Option<String>)>,
+    pub adopted: Vec<AdoptedFile>,
+    /// The source and the name of each of the spec's disks that was adopted and is never changed,
+    /// such as a block device.
+    pub unmanaged: Vec<(String, String)>,
+    /// Set before the files are deleted, once they have been seen.
+    pub is_being_deleted: bool,
     /// Set before anything of a move is made on another host, until all of that is gone.
     pub departure: Option<Departure>,
+}
+
+/// A file that was adopted with the domain.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AdoptedFile {
+    pub path: String,
+    /// Its name, if it is a disk.
+    pub disk: Option<String>,
+    pub serial: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -49,42 +62,58 @@ impl Verdict {
 
 impl DomainMark {
     pub fn new(common: Mark) -> Self {
-        Self { common, adopted: Vec::new(), departure: None }
+        Self {
+            common,
+            adopted: Vec::new(),
+            unmanaged: Vec::new(),
+            is_being_deleted: false,
+            departure: None,
+        }
     }
 
     /// The disk that a path is the volume of, if it is one of this machine's.
     pub fn disk_at<'a>(&'a self, path: &'a str) -> Option<&'a str> {
-        let adopted = self.adopted.iter().find(|(own, _)| own == path);
-        adopted.map_or_else(|| disk_of(&self.common.identity, path), |(_, name)| name.as_deref())
+        let adopted = self.adopted.iter().find(|file| file.path == path);
+        adopted.map_or_else(|| disk_of(&self.common.identity, path), |file| file.disk.as_deref())
+    }
+
+    /// Whether the file has a name that we give to this machine's.
+    pub fn has_made(&self, path: &str) -> bool {
+        file_name(path).starts_with(&self.common.identity.file_prefix())
     }
 
     pub fn owns(&self, path: &str) -> bool {
-        file_name(path).starts_with(&self.common.identity.file_prefix())
-            || self.adopted.iter().any(|(own, _)| own == path)
+        self.has_made(path) || self.adopted.iter().any(|file| file.path == path)
     }
 
     /// For a domain's XML.
     pub fn qualified(&self) -> Element {
         self.fill(
             element("banlieue:machine").with("xmlns:banlieue", NAMESPACE),
-            ["banlieue:interface", "banlieue:file"],
+            ["banlieue:interface", "banlieue:file", "banlieue:unmanaged"],
         )
     }
 
     /// For the call that sets metadata, which adds the namespace itself.
     pub fn bare(&self) -> Element {
-        self.fill(element("machine"), ["interface", "file"])
+        self.fill(element("machine"), ["interface", "file", "unmanaged"])
     }
 
-    fn fill(&self, machine: Element, [interface, file]: [&'static str; 2]) -> Element {
-        let Self { common: mark, adopted, departure } = self;
+    fn fill(&self, machine: Element, [interface, file, other]: [&'static str; 3]) -> Element {
+        let Self { common: mark, adopted, unmanaged, is_being_deleted, departure } = self;
         let interfaces = mark
             .mac_addresses
             .iter()
             .map(|(name, mac)| element(interface).with("name", name).with("mac", mac));
-        let files = adopted
+        let files = adopted.iter().map(|AdoptedFile { path, disk, serial }| {
+            element(file)
+                .with("path", path)
+                .with_any("disk", disk.as_ref())
+                .with_any("serial", serial.as_ref())
+        });
+        let others = unmanaged
             .iter()
-            .map(|(path, disk)| element(file).with("path", path).with_any("disk", disk.as_ref()));
+            .map(|(source, disk)| element(other).with("source", source).with("disk", disk));
         machine
             .with("namespace", &mark.identity.namespace)
             .with("name", &mark.identity.name)
@@ -93,6 +122,7 @@ impl DomainMark {
             .with("finished", mark.finished)
             .with("origin", &mark.origin)
             .with("state", serde_json::json!(mark.state))
+            .with_any("deleting", is_being_deleted.then_some(true))
             .with_any("move", departure.as_ref().map(|departure| &departure.id))
             .with_any("wasOff", departure.as_ref().map(|departure| departure.was_off))
             .with_any("autostarts", departure.as_ref().map(|departure| departure.autostarts))
@@ -100,7 +130,7 @@ impl DomainMark {
                 "verdict",
                 departure.as_ref().and_then(|departure| departure.verdict).map(Verdict::as_str),
             )
-            .children(interfaces.chain(files))
+            .children(interfaces.chain(files).chain(others))
     }
 
     pub fn node<'a, 'x>(domain: Node<'a, 'x>) -> Option<Node<'a, 'x>> {
@@ -110,17 +140,20 @@ impl DomainMark {
             .find(|node| node.tag_name().namespace() == Some(NAMESPACE))
     }
 
+    /// `None` also if any part of the mark cannot be read.
     pub fn read(domain: Node<'_, '_>) -> Option<Self> {
         let node = Self::node(domain)?;
-        let text = |node: Node<'_, '_>, name| node.attribute(name).map(String::from);
-        let interfaces = node
-            .all("interface")
-            .into_iter()
-            .filter_map(|it| Some((text(it, "name")?, text(it, "mac")?)));
-        let files = node
-            .all("file")
-            .into_iter()
-            .filter_map(|it| Some((text(it, "path")?, text(it, "disk"))));
+        let text = |node: Node<'_, '_>, name: &str| node.attribute(name).map(String::from);
+        let pairs = |name, [first, second]: [&'static str; 2]| {
+            node.all(name).into_iter().map(move |it| Some((text(it, first)?, text(it, second)?)))
+        };
+        let files = node.all("file").into_iter().map(|it| {
+            Some(AdoptedFile {
+                path: text(it, "path")?,
+                disk: text(it, "disk"),
+                serial: text(it, "serial"),
+            })
+        });
         let common = Mark {
             identity: Identity {
                 namespace: text(node, "namespace")?,
@@ -131,7 +164,7 @@ impl DomainMark {
             // Only a plain "false" lets a VM be made anew.
             finished: node.attribute("finished") != Some("false"),
             origin: text(node, "origin").unwrap_or_default(),
-            mac_addresses: interfaces.collect(),
+            mac_addresses: pairs("interface", ["name", "mac"]).collect::<Option<_>>()?,
             state: serde_json::from_str(node.attribute("state").unwrap_or("{}")).ok()?,
         };
         let departure = text(node, "move").map(|id| Departure {
@@ -142,7 +175,13 @@ impl DomainMark {
                 if text == Verdict::Arrived.as_str() { Verdict::Arrived } else { Verdict::Diverged }
             }),
         });
-        Some(Self { common, adopted: files.collect(), departure })
+        Some(Self {
+            common,
+            adopted: files.collect::<Option<_>>()?,
+            unmanaged: pairs("unmanaged", ["source", "disk"]).collect::<Option<_>>()?,
+            is_being_deleted: node.attribute("deleting") == Some("true"),
+            departure,
+        })
     }
 }
 
@@ -152,4 +191,42 @@ pub fn read_tags(domain: Node<'_, '_>) -> Vec<String> {
         .into_iter()
         .filter(|node| node.tag_name().namespace() == Some(TAGS_NAMESPACE));
     ours.filter_map(|node| node.text()).flat_map(str::split_whitespace).map(String::from).collect()
+}
+
+#[cfg(test)]
+impl DomainMark {
+    pub fn example() -> Self {
+        Self::new(Mark {
+            identity: Identity::issue("team", "db"),
+            hardware_uuid: "uuid".into(),
+            finished: true,
+            origin: String::new(),
+            mac_addresses: Default::default(),
+            state: Default::default(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::Definition;
+
+    fn definition(mark: &str) -> Definition {
+        Definition::parse(&format!("<domain><metadata>{mark}</metadata></domain>")).unwrap()
+    }
+
+    #[test]
+    fn a_mark_reads_back_whole_or_is_an_error() {
+        let mut mark = DomainMark::example();
+        mark.adopted.push(AdoptedFile { path: "/a".into(), disk: None, serial: Some("1".into()) });
+        mark.unmanaged.push(("block device /dev/b".into(), "data".into()));
+        let text = mark.qualified().to_string();
+        let read = definition(&text).mark.unwrap();
+        assert_eq!((read.adopted, read.unmanaged), (mark.adopted, mark.unmanaged));
+        for (part, damaged) in [(" id=", " di="), (" path=", " htap="), ("{}", "{")] {
+            assert!(definition(&text.replace(part, damaged)).checked_mark().is_err(), "{part}");
+        }
+        assert!(definition("").checked_mark().unwrap().is_none());
+    }
 }

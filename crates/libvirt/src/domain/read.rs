@@ -1,15 +1,18 @@
 //! What a domain's XML says.
 
 use banlieue_api::common::{Firmware, Target};
-use banlieue_api::identity::volume_tag_in;
-use banlieue_provider::{BackendError, ObservedNic};
+use banlieue_provider::{BackendError, ErrorKind, ObservedNic};
 use roxmltree::Node;
 
-use super::{AGENT_CHANNEL, DomainMark, file_name, mark};
+use super::{AGENT_CHANNEL, DomainMark, Drive, Source, mark};
 use crate::xml::{self, Query};
 
+#[derive(Clone)]
 pub struct Definition {
+    name: String,
+    /// Also `None` for a mark that cannot be read, which [`Definition::checked_mark`] tells apart.
     pub mark: Option<DomainMark>,
+    has_mark_element: bool,
     pub tags: Vec<String>,
     pub machine_type: String,
     pub cpus: u32,
@@ -25,52 +28,40 @@ pub struct Definition {
     pub firmware_files: Vec<String>,
     /// Each interface and its model.
     pub nics: Vec<(ObservedNic, String)>,
-    /// The name of every file that the domain reads, backing files included.
-    pub file_names: Vec<String>,
+    /// Of every device, with backing files and the targets of running copies.
+    pub sources: Vec<Source>,
     /// Only the XML of a running domain tells.
     pub agent_connected: bool,
 }
 
-#[derive(Clone)]
-pub struct Drive {
-    /// Empty unless it is a file.
-    pub path: String,
-    pub bus: String,
-    /// Such as `vda`.
-    pub device: String,
-    pub is_cd: bool,
-    /// Such as `qcow2`.
-    pub format: String,
-    pub is_read_only: bool,
-    is_shared: bool,
-}
-
-impl Drive {
-    fn of(drive: Node<'_, '_>) -> Self {
-        let owned = |path| drive.get(path).unwrap_or_default().to_owned();
-        Self {
-            path: owned("source@file"),
-            bus: owned("target@bus"),
-            device: owned("target@dev"),
-            is_cd: drive.get("@device") == Some("cdrom"),
-            format: drive.get("driver@type").unwrap_or("raw").into(),
-            is_read_only: drive.get("@device") == Some("cdrom")
-                || !drive.all("readonly").is_empty(),
-            is_shared: ["readonly", "shareable"].iter().any(|flag| !drive.all(flag).is_empty()),
-        }
-    }
-
-    pub fn volume_tag(&self) -> Option<&str> {
-        volume_tag_in(&self.path)
-    }
-
-    /// Whether it is a file that this domain alone writes to.
-    pub fn is_private_disk(&self) -> bool {
-        !(self.is_cd || self.is_shared || self.path.is_empty())
-    }
-}
-
 impl Definition {
+    /// Fails for a mark that cannot be read, since the domain is then neither ours nor nobody's.
+    pub fn checked_mark(&self) -> Result<Option<&DomainMark>, BackendError> {
+        if self.mark.is_some() || !self.has_mark_element {
+            return Ok(self.mark.as_ref());
+        }
+        let message = format!(
+            "the mark of the domain {0} cannot be read, so nothing is changed; upgrade banlieue, or fix it with virsh metadata {0} {1} --edit --key {2} --config",
+            self.name,
+            mark::NAMESPACE,
+            mark::PREFIX
+        );
+        Err(BackendError::new(ErrorKind::Invalid, message))
+    }
+
+    /// Its disks other than VMVolumes, in the order in which adoption names them: as it boots.
+    pub fn disks_to_adopt(&self) -> Vec<&Drive> {
+        let is_disk = |drive: &&Drive| {
+            !drive.is_cd
+                && drive.bus != "fdc"
+                && drive.source != Source::Empty
+                && drive.volume_tag().is_none()
+        };
+        let mut disks: Vec<_> = self.drives.iter().filter(is_disk).collect();
+        disks.sort_by_key(|drive| (drive.boot_order.unwrap_or(u32::MAX), drive.is_read_only));
+        disks
+    }
+
     pub fn read_only_files(&self) -> impl Iterator<Item = &str> {
         let cds = self
             .drives
@@ -84,9 +75,7 @@ impl Definition {
         let document = xml::parse(text)?;
         let domain = document.root_element();
         let owned = |node: Node<'_, '_>, path| node.get(path).unwrap_or_default().to_owned();
-        let sources = domain.descendants().filter(|node| node.has_tag_name("source"));
-        let paths =
-            sources.filter_map(|source| source.attribute("file").or(source.attribute("volume")));
+        let holders = domain.descendants().filter(|node| !node.all("source").is_empty());
         let is_agent = |channel: &Node<'_, '_>| channel.get("target@name") == Some(AGENT_CHANNEL);
         let count = |path| domain.get(path).and_then(|count| count.parse::<u32>().ok());
         // libvirt always answers in KiB.
@@ -94,7 +83,9 @@ impl Definition {
             |path| domain.get(path).and_then(|kib| kib.parse::<u64>().ok()).map(|kib| kib >> 10);
         let most_cpus = count("vcpu").unwrap_or(0);
         Ok(Self {
+            name: owned(domain, "name"),
             mark: DomainMark::read(domain),
+            has_mark_element: DomainMark::node(domain).is_some(),
             tags: mark::read_tags(domain),
             machine_type: owned(domain, "os/type@machine"),
             cpus: count("vcpu@current").unwrap_or(most_cpus),
@@ -119,7 +110,7 @@ impl Definition {
                 .into_iter()
                 .map(|node| (nic(node), owned(node, "model@type")))
                 .collect(),
-            file_names: paths.map(|path| file_name(path).into()).collect(),
+            sources: holders.map(Source::of).collect(),
             agent_connected: domain
                 .all("devices/channel")
                 .into_iter()

@@ -144,17 +144,26 @@ fn driver(format: &str) -> Element {
     element("driver").with("name", "qemu").with("type", format)
 }
 
-fn disk(name: &str, bus: Bus, path: &str, index: u8) -> Element {
+/// The serial number of the disk with this name.
+pub fn serial_of(name: &str) -> String {
+    shorten(name, SERIAL_LIMIT)
+}
+
+fn disk(format: &str, name: &str, bus: Bus, path: &str, index: u8) -> Element {
     drive("disk", path, bus, index)
         // A full pool then pauses the guest, in place of failing its writes.
-        .child(driver("qcow2").with("discard", "unmap").with("error_policy", "enospace"))
-        .child(element("serial").text(shorten(name, SERIAL_LIMIT)))
+        .child(driver(format).with("discard", "unmap").with("error_policy", "enospace"))
+        .child(element("serial").text(serial_of(name)))
 }
 
 /// For a domain whose drives have the device names `taken`.
 pub fn added_disk(name: &str, bus: Bus, path: &str, taken: &[&str]) -> Element {
+    added_disk_as("qcow2", name, bus, path, taken)
+}
+
+pub fn added_disk_as(format: &str, name: &str, bus: Bus, path: &str, taken: &[&str]) -> Element {
     let free = (0..u8::MAX).find(|index| !taken.contains(&&*device_name(bus, *index)));
-    disk(name, bus, path, free.unwrap_or(u8::MAX))
+    disk(format, name, bus, path, free.unwrap_or(u8::MAX))
 }
 
 fn drives(spec: &LibvirtMachineSpec, layout: &Layout) -> Vec<Element> {
@@ -167,7 +176,7 @@ fn drives(spec: &LibvirtMachineSpec, layout: &Layout) -> Vec<Element> {
     let mut drives = Vec::new();
     for (index, (wanted, path)) in spec.disks.iter().zip(&layout.disks).enumerate() {
         drives.push(
-            disk(&wanted.name, wanted.bus, path, next(wanted.bus))
+            disk("qcow2", &wanted.name, wanted.bus, path, next(wanted.bus))
                 .children((index == 0).then(|| boot(1))),
         );
     }

@@ -22,7 +22,12 @@ pub(super) type Reply<T> = Result<T, BackendError>;
 pub enum Event {
     /// The domain started, stopped or paused, or its agent came or went.
     DomainState(Uuid),
-    /// The domain was defined, undefined or given other metadata.
+    /// QEMU is ending because of a signal, or because its guest has shut down.
+    DomainShutdown {
+        uuid: Uuid,
+        is_by_host: bool,
+    },
+    /// The domain was defined or undefined, or was given other metadata, devices or files.
     DomainDefinition(Uuid),
     PoolOrNetwork,
     Closed,
@@ -32,18 +37,22 @@ impl Event {
     pub(super) fn decode(procedure: u32, mut payload: &[u8]) -> Option<Self> {
         const DEFINED: i32 = 0;
         const UNDEFINED: i32 = 1;
-        let mut about_domain = || {
-            <(i32, Domain, i32)>::decode(&mut payload)
-                .ok()
-                .map(|(_, domain, what)| (domain.uuid, what))
-        };
+        const SHUTDOWN: i32 = 6;
+        const BY_HOST: i32 = 2;
+        let mut domain = || <(i32, Domain)>::decode(&mut payload).ok().map(|(_, it)| it.uuid);
         match procedure {
-            318 => about_domain().map(|(uuid, what)| match what {
-                DEFINED | UNDEFINED => Self::DomainDefinition(uuid),
-                _ => Self::DomainState(uuid),
-            }),
-            348 => about_domain().map(|(uuid, _)| Self::DomainState(uuid)),
-            379 => about_domain().map(|(uuid, _)| Self::DomainDefinition(uuid)),
+            318 => {
+                let uuid = domain()?;
+                Some(match <(i32, i32)>::decode(&mut payload).ok()? {
+                    (DEFINED | UNDEFINED, _) => Self::DomainDefinition(uuid),
+                    (SHUTDOWN, cause) => {
+                        Self::DomainShutdown { uuid, is_by_host: cause == BY_HOST }
+                    }
+                    _ => Self::DomainState(uuid),
+                })
+            }
+            348 => domain().map(Self::DomainState),
+            333 | 339 | 354 | 379 => domain().map(Self::DomainDefinition),
             315 | 370 => Some(Self::PoolOrNetwork),
             _ => None,
         }
@@ -68,7 +77,10 @@ impl Connection {
         const AUTH_POLKIT: i32 = 2;
         const FEATURE_KEEPALIVE: i32 = 10;
         const LIFECYCLE: i32 = 0;
+        const DEVICE_REMOVED: i32 = 15;
+        const BLOCK_JOB: i32 = 16;
         const AGENT_LIFECYCLE: i32 = 18;
+        const DEVICE_ADDED: i32 = 19;
         const METADATA_CHANGE: i32 = 23;
 
         match self.call::<Vec<i32>>(66, ()).await?.first() {
@@ -88,7 +100,9 @@ impl Connection {
         // Asking for the feature is what makes libvirtd watch over this connection too.
         self.call::<()>(60, FEATURE_KEEPALIVE).await?;
         self.call::<()>(1, (Some(driver_uri), NO_FLAGS)).await?;
-        for event in [LIFECYCLE, AGENT_LIFECYCLE, METADATA_CHANGE] {
+        for event in
+            [LIFECYCLE, DEVICE_REMOVED, BLOCK_JOB, AGENT_LIFECYCLE, DEVICE_ADDED, METADATA_CHANGE]
+        {
             self.call::<()>(316, (event, NOTHING)).await?;
         }
         for procedure in [313, 368] {
@@ -231,6 +245,10 @@ impl Connection {
 
     pub async fn pools(&self, active: bool) -> Reply<Vec<Pool>> {
         self.call(281, (WITH_RESULTS, if active { 2u32 } else { 1 })).await
+    }
+
+    pub async fn pool_named(&self, name: &str) -> Reply<Pool> {
+        self.call(84, name).await
     }
 
     pub async fn pool_xml(&self, pool: &Pool) -> Reply<String> {

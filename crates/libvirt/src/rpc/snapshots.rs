@@ -16,6 +16,10 @@ impl Connection {
         Ok(all.into_iter().map(|(name, _)| name).collect())
     }
 
+    pub async fn snapshot_xml(&self, domain: &Domain, name: &str) -> Reply<String> {
+        self.call(186, (name, domain, NO_FLAGS)).await
+    }
+
     pub async fn create_snapshot(&self, domain: &Domain, xml: &str) -> Reply<()> {
         const ATOMIC: u32 = 128;
         self.call_within(SAVING, 185, (domain, xml, ATOMIC)).await

@@ -1,0 +1,140 @@
+//! The files that may hold a machine's data, and that its deletion does not remove.
+
+use banlieue_api::provider::Leftover;
+use banlieue_provider::{BackendError, ErrorKind, Subject};
+
+use crate::backend::Libvirt;
+use crate::destroy::{files_of, is_pool_of, list_storage};
+use crate::discover::failure_domain_name;
+use crate::domain::{Drive, Source, is_machine_file};
+use crate::host_disks::Use;
+use crate::listing::Listing;
+use crate::own::Own;
+use crate::rpc::{Connection, Domain};
+use crate::session::Session;
+use crate::snapshot_files::SnapshotFiles;
+
+/// For a machine whose domain is gone, and may run on another host.
+pub async fn without_domain(
+    rpc: &Connection,
+    subject: &Subject<'_, Libvirt>,
+) -> Result<Vec<Leftover>, BackendError> {
+    let listing = list_storage(rpc, subject, &[]).await?;
+    // An image stays while a machine uses it, so its directory cannot really be empty.
+    let image = &subject.machine.spec.boot_source.volume;
+    if let Ok(pool) = listing.pool_holding(image)
+        && is_pool_of(subject, &pool.pool.name)
+        && listing.beside(image).next().is_none()
+    {
+        let message = format!(
+            "storage pool {} is empty, as if its file system were not mounted, so the VM's files cannot be looked for; mount it, or if it is really empty, put any file in it",
+            pool.pool.name
+        );
+        return Err(BackendError::new(ErrorKind::MissingReference, message));
+    }
+    let prefix = subject.identity.file_prefix();
+    let own = listing.volumes().filter(|volume| volume.name.starts_with(&prefix));
+    Ok(own.map(|volume| leftover(subject, &volume.key, true)).collect())
+}
+
+pub async fn of_domain(
+    session: &Session,
+    subject: &Subject<'_, Libvirt>,
+    domain: &Domain,
+) -> Result<Vec<Leftover>, BackendError> {
+    let rpc = &session.rpc;
+    let own = Own::read(rpc, subject, domain).await?;
+    let mut paths = of_disks(session, subject, &own).await?;
+    // An adopted file that is no longer attached may have been given to another VM since.
+    paths.extend(own.mark.adopted.iter().map(|file| file.path.clone()));
+    for snapshot in SnapshotFiles::of(rpc, &own.domain).await? {
+        paths.extend(snapshot.external);
+    }
+    let removed = files_of(&own);
+    let volumes: Vec<_> = own.drives().filter(|drive| drive.volume_tag().is_some()).collect();
+    paths.retain(|path| {
+        !(removed.contains(path)
+            || subject.volume_files.contains(path)
+            || volumes.iter().any(|drive| drive.files().any(|file| file == path))
+            || own.mark.has_made(path))
+    });
+    paths.sort();
+    paths.dedup();
+    let mut left = Vec::new();
+    if !paths.is_empty() {
+        let listing = Listing::read(rpc, |pool| paths.iter().any(|path| pool.holds(path))).await?;
+        for path in paths.iter().filter(|path| may_exist(&listing, path)) {
+            left.push(leftover(subject, path, listing.pool_holding(path).is_ok()));
+        }
+    }
+    Ok(left)
+}
+
+/// The layers of the machine's disks, without the images below them.
+async fn of_disks(
+    session: &Session,
+    subject: &Subject<'_, Libvirt>,
+    own: &Own,
+) -> Result<Vec<String>, BackendError> {
+    // An adopted disk with no serial number cannot be followed to a copy, so any stranger may be it.
+    let is_lost = |name: &String| own.drives().all(|drive| drive.disk.as_ref() != Some(name));
+    let has_lost_disk = own.mark.adopted.iter().filter_map(|file| file.disk.as_ref()).any(is_lost);
+    let is_concerned = |drive: &&Drive| {
+        !own.mark.has_made(&drive.path)
+            && (drive.disk.is_some() || has_lost_disk && drive.is_private_disk())
+    };
+    let mut paths = Vec::new();
+    for drive in own.drives().filter(is_concerned) {
+        let mut drive = drive.clone();
+        drive.read_chain(&session.rpc).await?;
+        paths.push(drive.path.clone());
+        if drive.backing.is_empty() {
+            continue;
+        }
+        let host = session.host_disks().await?;
+        let is_image = |above: &str, file: &str| {
+            is_machine_file(above) && !is_machine_file(file)
+                || file == subject.machine.spec.boot_source.volume
+                || host.use_of(file) == Use::Image
+        };
+        let layers = drive.files().zip(drive.backing.iter().filter_map(Source::file));
+        let own_layers = layers.take_while(|(above, file)| !is_image(above, file));
+        paths.extend(own_layers.map(|(_, file)| file.to_owned()));
+    }
+    Ok(paths)
+}
+
+pub async fn is_still_there(rpc: &Connection, path: &str) -> Result<bool, BackendError> {
+    Ok(may_exist(&Listing::read(rpc, |pool| pool.holds(path)).await?, path))
+}
+
+/// A directory that no pool shows, or that is empty, proves nothing.
+fn may_exist(listing: &Listing, path: &str) -> bool {
+    listing.file(path).is_some() || listing.beside(path).next().is_none()
+}
+
+fn leftover(subject: &Subject<'_, Libvirt>, path: &str, is_in_pool: bool) -> Leftover {
+    let program = if is_in_pool { "virsh vol-delete" } else { "rm" };
+    Leftover {
+        machine: subject.identity.name.clone(),
+        failure_domain: failure_domain_name(subject.provider),
+        path: path.into(),
+        command: format!("{program} {}", shell_word(path)),
+    }
+}
+
+fn shell_word(text: &str) -> String {
+    match text.chars().all(|it| it.is_ascii_alphanumeric() || "/._-".contains(it)) {
+        true => text.into(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_path_stays_one_word_in_a_command() {
+        assert_eq!(super::shell_word("/pool/a-1.qcow2"), "/pool/a-1.qcow2");
+        assert_eq!(super::shell_word("/pool/it's $(x)"), r"'/pool/it'\''s $(x)'");
+    }
+}

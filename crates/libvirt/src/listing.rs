@@ -1,0 +1,68 @@
+//! The content of every active pool of files.
+
+use banlieue_provider::{BackendError, ErrorKind};
+
+use crate::domain::file_name;
+use crate::rpc::{Connection, Volume};
+use crate::storage::FilePool;
+
+pub struct Listing(Vec<(FilePool, Vec<Volume>)>);
+
+impl Listing {
+    /// The pools that `matters` takes are refreshed first, so that what they lack is really not in
+    /// their directory. The others are as libvirt last saw them.
+    pub async fn read(
+        rpc: &Connection,
+        matters: impl Fn(&FilePool) -> bool,
+    ) -> Result<Self, BackendError> {
+        let mut pools = Vec::new();
+        for pool in rpc.pools(true).await? {
+            let Some(pool) = unless_stopped(FilePool::read(rpc, pool).await)?.flatten() else {
+                continue;
+            };
+            let volumes = if matters(&pool) {
+                pool.refresh(rpc).await?;
+                Some(rpc.volumes(&pool.pool).await?)
+            } else {
+                unless_stopped(rpc.volumes(&pool.pool).await)?
+            };
+            pools.extend(volumes.map(|volumes| (pool, volumes)));
+        }
+        Ok(Self(pools))
+    }
+
+    pub fn volumes(&self) -> impl Iterator<Item = &Volume> {
+        self.0.iter().flat_map(|(_, volumes)| volumes)
+    }
+
+    pub fn file(&self, path: &str) -> Option<&Volume> {
+        self.volumes().find(|volume| volume.key == path)
+    }
+
+    /// Fails unless an active pool has the directory that `path` is in.
+    pub fn pool_holding(&self, path: &str) -> Result<&FilePool, BackendError> {
+        self.0.iter().map(|(pool, _)| pool).find(|pool| pool.holds(path)).ok_or_else(|| {
+            let message = format!("no active storage pool holds {path}; define and start its pool");
+            BackendError::new(ErrorKind::MissingReference, message)
+        })
+    }
+
+    /// The files in the directory that `path` is in.
+    pub fn beside<'a>(&'a self, path: &'a str) -> impl Iterator<Item = &'a Volume> {
+        self.0.iter().filter(move |(pool, _)| pool.holds(path)).flat_map(|(_, volumes)| volumes)
+    }
+
+    /// Whether the directory of `path` has a file that we did not make. The mount point of a file
+    /// system that is not mounted has none, though we may have written to it since.
+    pub fn is_populated(&self, path: &str) -> bool {
+        self.beside(path).any(|volume| !file_name(&volume.key).starts_with("banlieue-"))
+    }
+}
+
+/// Turns "the pool was stopped or undefined meanwhile" into `None`.
+pub fn unless_stopped<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
+    match result {
+        Err(error) if error.kind == ErrorKind::MissingReference => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,53 @@
+//! Takes the user data out of a machine's seed or Ignition file.
+
+use banlieue_provider::{
+    BackendError, ErrorKind, GuestData, IGNITION_FILE, Subject, is_guest_data,
+};
+
+use crate::backend::Libvirt;
+use crate::domain::file_name;
+use crate::listing::Listing;
+use crate::own::Own;
+use crate::rpc::Connection;
+use crate::storage::VolumeInfo;
+
+const EMPTY_IGNITION: &str = r#"{"ignition": {"version": "3.0.0"}}"#;
+
+/// Each file is overwritten where it is, to its old length. A running QEMU keeps the file open,
+/// so it would go on serving one that was only deleted, and the domain needs no change this way.
+pub async fn remove(
+    rpc: &Connection,
+    subject: &Subject<'_, Libvirt>,
+    own: &Own,
+    rest: &GuestData,
+) -> Result<(), BackendError> {
+    let is_it = |path: &&str| own.mark.owns(path) && is_guest_data(file_name(path));
+    let attached = own.present.read_only_files().chain(own.stored.read_only_files());
+    let mut paths: Vec<_> = attached.filter(is_it).collect();
+    let listing = Listing::read(rpc, |pool| {
+        pool.pool.name == subject.machine.spec.pool || paths.iter().any(|path| pool.holds(path))
+    })
+    .await?;
+    // The guest may have ejected its seed.
+    paths.extend(listing.volumes().map(|volume| volume.key.as_str()).filter(is_it));
+    paths.sort_unstable();
+    paths.dedup();
+
+    for path in paths {
+        let Some(file) = VolumeInfo::at(rpc, path).await? else {
+            let message = format!(
+                "no active storage pool shows {path}, so its user data cannot be removed; start or mount its pool"
+            );
+            return Err(BackendError::new(ErrorKind::MissingReference, message));
+        };
+        let (mut content, padding) = match (path.ends_with(IGNITION_FILE), rest) {
+            (true, GuestData::Ignition(config)) => (config.clone().into_bytes(), b' '),
+            (true, _) => (EMPTY_IGNITION.into(), b' '),
+            (false, _) => (rest.cd_image()?.unwrap_or_default(), 0),
+        };
+        content.resize(content.len().max(file.guest_data_length()?), padding);
+        let written = rpc.upload(&file.volume, &content).await;
+        written.map_err(|error| error.during(format_args!("overwrite {path}")))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,218 @@
+//! Attaches and detaches VMVolumes. A volume starts as a qcow2 file with its tag in its name, and
+//! has that tag as its serial number. No machine's deletion removes it.
+
+mod marks;
+mod store;
+
+use banlieue_api::device::Bus;
+use banlieue_api::identity::volume_tag_in;
+use banlieue_provider::{BackendError, ErrorKind, ObservedVolume, Volume, best_effort};
+
+use self::marks::{DiskFile, Marks};
+pub use self::marks::{copy_marks, marks_without_file};
+use crate::create::check_room;
+use crate::dependants::{domain_using, overlay_on};
+use crate::domain::{Definition, Drive, added_disk_as, file_name};
+use crate::follow::backing_files;
+use crate::listing::Listing;
+use crate::own::Own;
+use crate::rpc::{Connection, Domain};
+use crate::storage::{Content, FilePool, NewVolume, delete_files};
+use crate::xml::element;
+
+/// How the name of the copy begins that one move makes. It is a stored format.
+pub fn moved_prefix(tag: &str, move_id: &str) -> String {
+    format!("banlieue-{tag}-{move_id}")
+}
+
+fn drive<'a>(definition: &'a Definition, tag: &str) -> Option<&'a Drive> {
+    definition.drives.iter().find(|drive| drive.volume_tag() == Some(tag))
+}
+
+/// SCSI needs no free port, and no help from the guest. One that boots from SATA may lack its driver.
+pub fn bus(definition: &Definition) -> Bus {
+    match definition.drives.iter().find(|drive| !drive.is_cd).map(|drive| &*drive.bus) {
+        Some("sata") => Bus::Sata,
+        _ if definition.has_virtio_scsi => Bus::Scsi,
+        _ => Bus::Virtio,
+    }
+}
+
+pub async fn observe(
+    rpc: &Connection,
+    domain: &Domain,
+    [stored, present]: [&Definition; 2],
+) -> Result<Vec<ObservedVolume>, BackendError> {
+    let mut volumes = Vec::<ObservedVolume>::new();
+    for found in present.drives.iter().chain(&stored.drives) {
+        let Some(tag) =
+            found.volume_tag().filter(|tag| volumes.iter().all(|known| known.tag != *tag))
+        else {
+            continue;
+        };
+        volumes.push(ObservedVolume {
+            tag: tag.into(),
+            is_attached: drive(stored, tag).is_some() && drive(present, tag).is_some(),
+            bytes: best_effort(rpc.disk_capacity(domain, &found.device).await)?,
+            backend_ref: Some(found.path.clone()).filter(|path| !path.is_empty()),
+            serial: Some(tag.into()),
+        });
+    }
+    Ok(volumes)
+}
+
+/// The file that is the disk of a detached volume. A record alone is not believed, since it may
+/// come from an old backup, or name a file that is not the volume's.
+async fn locate(
+    rpc: &Connection,
+    listing: &Listing,
+    tag: &str,
+    recorded: &str,
+) -> Result<DiskFile, BackendError> {
+    let pointed: Vec<_> = Marks::checked(listing, tag)?.pointed_at().collect();
+    if let Some(file) = pointed.iter().find(|file| file.path == recorded) {
+        return Ok(file.clone());
+    }
+    if let Some(made) = DiskFile::made_for(tag, recorded) {
+        return Ok(pointed.into_iter().find(|it| listing.file(&it.path).is_some()).unwrap_or(made));
+    }
+    // The domain went without a detach, after an external snapshot. Only qcow2 has backing files.
+    let overlay = DiskFile { path: recorded.into(), format: "qcow2".into() };
+    let is_own = |file: &String| {
+        volume_tag_in(file) == Some(tag) || pointed.iter().any(|known| known.path == *file)
+    };
+    if volume_tag_in(recorded) == Some(tag)
+        || backing_files(rpc, recorded).await?.iter().any(is_own)
+    {
+        return Ok(overlay);
+    }
+    let message = format!(
+        "the record names {recorded}, which is not this volume's file as far as its pool shows; if it is, create the empty file {} beside it (with raw in place of qcow2 for a raw disk)",
+        overlay.pointer_name(tag)
+    );
+    Err(BackendError::new(ErrorKind::Invalid, message))
+}
+
+/// Finds the disk of a volume that the domain lacks, or creates it if it has never existed.
+async fn provide(rpc: &Connection, own: &Own, volume: &Volume) -> Result<DiskFile, BackendError> {
+    let (tag, recorded) = (&*volume.tag, &volume.backend_ref);
+    let listing = Listing::read(rpc, |pool| pool.holds(recorded)).await?;
+    let disk = locate(rpc, &listing, tag, recorded).await?;
+    let (pool, path) = (listing.pool_holding(&disk.path)?, &*disk.path);
+    if listing.file(path).is_none() {
+        if volume.has_existed {
+            return Err(volume.lost());
+        }
+        let pool = FilePool::named(rpc, &pool.pool.name).await?;
+        let new = NewVolume {
+            pool: &pool,
+            name: file_name(path).into(),
+            capacity: u64::from(volume.size_gib) << 30,
+            content: Content::Thin,
+        };
+        check_room(&pool, std::slice::from_ref(&new))?;
+        return new.create(rpc).await.map(|()| disk.clone());
+    }
+    let busy = |message| Err(BackendError::new(ErrorKind::Busy, message));
+    if let Some((other, file)) = domain_using(rpc, &[path], Some(tag), Some(&own.domain)).await? {
+        return busy(format!("the domain {other} also uses {file}; detach it there"));
+    }
+    // Without a pointer, nothing says that an overlay on the disk holds no newer data.
+    let is_sure = Marks::of(&listing, tag).pointed_at().any(|file| file == disk);
+    let namesakes = listing.volumes().filter(|it| !is_sure && volume_tag_in(&it.key) == Some(tag));
+    let namesakes = namesakes.cloned().collect();
+    match overlay_on(rpc, &[path], namesakes).await? {
+        Some(cause) => busy(format!("{cause}; merge it with qemu-img commit, and delete it")),
+        None => Ok(disk),
+    }
+}
+
+pub async fn attach(rpc: &Connection, own: &Own, volume: &Volume) -> Result<(), BackendError> {
+    let tag = &*volume.tag;
+    let (stored, present) = (drive(&own.stored, tag), drive(&own.present, tag));
+    let disk = match (stored, present) {
+        (Some(_), Some(_)) => return Ok(()),
+        (Some(half), None) | (None, Some(half)) => {
+            DiskFile { path: half.path.clone(), format: half.format.clone() }
+        }
+        (None, None) => provide(rpc, own, volume).await?,
+    };
+    let others = own.drives().filter(|drive| drive.volume_tag() != Some(tag));
+    let taken: Vec<_> = others.map(|drive| drive.device.as_str()).collect();
+    let device =
+        added_disk_as(&disk.format, tag, bus(&own.present), &disk.path, &taken).to_string();
+    match present {
+        Some(_) => rpc.attach_for_next_start(&own.domain, &device).await,
+        None => rpc.attach_where_missing(&own.domain, &device, stored.is_some()).await,
+    }
+}
+
+/// Writes down which file the disk is, while the domain still says so.
+async fn point_at(rpc: &Connection, tag: &str, drive: &Drive) -> Result<(), BackendError> {
+    let disk = DiskFile { path: drive.path.clone(), format: drive.format.clone() };
+    if disk.path.is_empty() {
+        let message = format!(
+            "the volume's disk is now {}, which could not be attached again; copy it back into a pool of files",
+            drive.describe()
+        );
+        return Err(BackendError::new(ErrorKind::Invalid, message));
+    }
+    let listing = Listing::read(rpc, |pool| pool.holds(&disk.path)).await?;
+    let pointers = Marks::checked(&listing, tag)?.pointers;
+    let is_alone =
+        |it: &crate::rpc::Volume| it.key == disk.path || volume_tag_in(&it.key) != Some(tag);
+    let has_own_name = DiskFile::made_for(tag, &disk.path).as_ref() == Some(&disk);
+    match (listing.file(&disk.path), has_own_name) {
+        (None, true) => Ok(()),
+        (Some(_), true) if listing.volumes().all(is_alone) => delete_files(rpc, &pointers).await,
+        (Some(_), _) => {
+            let pool = listing.pool_holding(&disk.path)?;
+            pool.replace_mark(rpc, &disk.pointer_name(tag), &pointers).await
+        }
+        (None, false) => {
+            let message = format!(
+                "no active storage pool shows {}, so the volume could not be found again; define, start or mount its pool",
+                disk.path
+            );
+            Err(BackendError::new(ErrorKind::MissingReference, message))
+        }
+    }
+}
+
+pub async fn detach(rpc: &Connection, own: &Own, tag: &str) -> Result<(), BackendError> {
+    let mut drives = own.present.drives.iter().filter(|drive| drive.volume_tag() == Some(tag));
+    if let (Some(first), Some(second)) = (drives.next(), drives.next()) {
+        let message = format!(
+            "{} and {} are both this volume; detach the stale one with virsh detach-disk",
+            first.describe(),
+            second.describe()
+        );
+        return Err(BackendError::new(ErrorKind::Invalid, message));
+    }
+    let (stored, present) = (drive(&own.stored, tag), drive(&own.present, tag));
+    if let Some(latest) = present.or(stored) {
+        point_at(rpc, tag, latest).await?;
+    }
+    let device = |drive: &Drive| {
+        let target = element("target").with("dev", &drive.device).with("bus", &drive.bus);
+        element("disk")
+            .with("type", "file")
+            .with("device", "disk")
+            .child(element("source").with("file", &drive.path))
+            .child(target)
+            .to_string()
+    };
+    if let Some(live) = present.filter(|_| own.domain.is_active()) {
+        rpc.detach(&own.domain, &device(live), true).await?;
+        if drive(&Definition::parse(&rpc.live_domain_xml(&own.domain).await?)?, tag).is_some() {
+            return Err(BackendError::new(
+                ErrorKind::Busy,
+                "the guest has yet to let go of the disk",
+            ));
+        }
+    }
+    match stored {
+        Some(stored) => rpc.detach(&own.domain, &device(stored), false).await,
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,190 @@
+//! Volumes, apart from any machine.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use banlieue_api::identity::volume_tag_in;
+use banlieue_api::infrastructure::libvirt::pool_of;
+use banlieue_api::provider::Provider;
+use banlieue_api::volume::VolumeRecord;
+use banlieue_provider::{
+    BackendError, ErrorKind, MarkedVolume, Subject, Vm, Volume, VolumeMark, VolumeStore,
+};
+
+use super::locate;
+use super::marks::{DiskFile, Marks};
+use crate::backend::Libvirt;
+use crate::dependants::{dependant, domain_using};
+use crate::discover::failure_domain_name;
+use crate::follow::backing_files;
+use crate::listing::Listing;
+use crate::rpc::{self, Connection};
+use crate::storage::{FilePool, delete_files, pools_of};
+
+#[async_trait]
+impl VolumeStore<Self> for Libvirt {
+    async fn choose_volume(
+        &self,
+        _: &Subject<'_, Self>,
+        _: &Vm<Self>,
+        volume: &Volume,
+    ) -> Result<String, BackendError> {
+        let pool =
+            FilePool::named(&self.sessions.current().await?.rpc, pool_of(&volume.storage)?).await?;
+        Ok(pool.path_of(&format!("banlieue-{}.qcow2", volume.tag)))
+    }
+
+    async fn check_destroy(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+    ) -> Result<(), BackendError> {
+        let _storage = self.storage.lock().await;
+        crate::destroy::check(&*self.sessions.current().await?, subject, &vm.handle.domain).await
+    }
+
+    async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>, BackendError> {
+        let session = self.sessions.current().await?;
+        let listing = Listing::read(&session.rpc, |_| false).await?;
+        let own = provider.status.as_ref().and_then(|status| status.installation.as_ref());
+        let mut marks = BTreeMap::new();
+        for volume in listing.volumes() {
+            let Some(mark) = VolumeMark::parse(&volume.name) else { continue };
+            // An interrupted handover leaves two marks. Reporting the other cluster's completes it.
+            if Some(&mark.installation) != own || !marks.contains_key(&mark.tag) {
+                marks.insert(mark.tag.clone(), (mark, &volume.key));
+            }
+        }
+        let (mut found, mut host) = (Vec::new(), None);
+        for (tag, (mark, mark_path)) in marks {
+            let all = Marks::of(&listing, &tag);
+            let made = listing.beside(mark_path).filter_map(|it| DiskFile::made_for(&tag, &it.key));
+            let mut paths = all.pointed_at().chain(made).map(|file| file.path);
+            let mut path = paths.find(|path| listing.file(path).is_some());
+            if path.is_none() {
+                let host = match &mut host {
+                    Some(read) => read,
+                    unread => unread.insert(session.host_disks().await?),
+                };
+                path = host.file_of_volume(&tag).map(String::from);
+            }
+            let failure_domain = failure_domain_name(provider);
+            found.extend(path.map(|backend_ref| MarkedVolume {
+                mark,
+                failure_domain,
+                backend_ref,
+            }));
+        }
+        Ok(found)
+    }
+
+    async fn mark_volume(
+        &self,
+        _: &Provider,
+        record: &VolumeRecord,
+        mark: &VolumeMark,
+    ) -> Result<(), BackendError> {
+        let _storage = self.storage.lock().await;
+        let (rpc, path) = (&self.sessions.current().await?.rpc, &record.backend_ref);
+        let listing = Listing::read(rpc, |pool| pool.holds(path)).await?;
+        let pool = listing.pool_holding(path)?;
+        // A mark in a directory that is not mounted would later prove that the disk is gone.
+        if listing.file(path).is_none() {
+            return Err(BackendError::new(ErrorKind::Gone, format!("{path} is not in its pool")));
+        }
+        pool.replace_mark(rpc, &mark.to_string(), &Marks::checked(&listing, &mark.tag)?.marks).await
+    }
+
+    async fn volume_user(
+        &self,
+        _: &Provider,
+        tag: &str,
+        record: &VolumeRecord,
+    ) -> Result<Option<String>, BackendError> {
+        let rpc = &self.sessions.current().await?.rpc;
+        let user = domain_using(rpc, &[&record.backend_ref], Some(tag), None).await?;
+        Ok(user.map(|(domain, _)| domain))
+    }
+
+    /// A record names no host, and an unmounted pool looks empty. So a missing disk counts as gone
+    /// only beside its mark or pointer, and those stay until [`VolumeStore::unmark_volume`].
+    async fn remove_volume(
+        &self,
+        provider: &Provider,
+        tag: &str,
+        record: &VolumeRecord,
+    ) -> Result<(), BackendError> {
+        let _storage = self.storage.lock().await;
+        let (rpc, recorded) = (&self.sessions.current().await?.rpc, &record.backend_ref);
+        let own_pools = pools_of(provider);
+        let matters =
+            |pool: &FilePool| pool.holds(recorded) || own_pools.contains(&&*pool.pool.name);
+        let listing = Listing::read(rpc, matters).await?;
+        let marks = Marks::checked(&listing, tag)?;
+        let disk = locate(rpc, &listing, tag, recorded).await?;
+        let pool = listing.pool_holding(&disk.path)?;
+        let has_proof = marks.all().any(|mark| pool.holds(&mark.key));
+        match listing.file(&disk.path) {
+            Some(_) if !has_proof => pool.create_empty(rpc, &disk.pointer_name(tag)).await?,
+            None if !has_proof && record.size_gib.is_some() => {
+                let message = format!(
+                    "storage pool {} has neither {} nor its mark, so the endpoint may lead to another host, or the pool may not be mounted; fix that, or if the disk is gone for good, set deletionPolicy to Retain",
+                    pool.pool.name, disk.path
+                );
+                return Err(BackendError::new(ErrorKind::MissingReference, message));
+            }
+            _ => {}
+        }
+        // Another pool may hold someone's backup under the same name.
+        let is_near = |path: &str| {
+            listing
+                .pool_holding(path)
+                .is_ok_and(|pool| matters(pool) || marks.all().any(|mark| pool.holds(&mark.key)))
+        };
+        let files = files_of(rpc, &listing, tag, &disk.path, is_near).await?;
+        let paths: Vec<_> = files.iter().map(|file| file.key.as_str()).collect();
+        let others = listing.volumes().filter(|it| is_near(&it.key) && !paths.contains(&&*it.key));
+        let others = others.cloned().collect();
+        if !files.is_empty()
+            && let Some(cause) = dependant(rpc, &paths, others, None).await?
+        {
+            return Err(BackendError::new(
+                ErrorKind::Busy,
+                format!("{cause}, so it is not removed"),
+            ));
+        }
+        delete_files(rpc, &files).await
+    }
+
+    async fn unmark_volume(&self, _: &Provider, tag: &str) -> Result<(), BackendError> {
+        let _storage = self.storage.lock().await;
+        let rpc = &self.sessions.current().await?.rpc;
+        let Marks { marks, pointers, .. } = Marks::of(&Listing::read(rpc, |_| false).await?, tag);
+        delete_files(rpc, &[pointers, marks].concat()).await
+    }
+}
+
+/// The disk's whole chain, and what copies and snapshots of it have left under its name. The top
+/// comes last, so that it still leads to the rest if the deletion is interrupted.
+async fn files_of(
+    rpc: &Connection,
+    listing: &Listing,
+    tag: &str,
+    top: &str,
+    is_near: impl Fn(&str) -> bool,
+) -> Result<Vec<rpc::Volume>, BackendError> {
+    let chain = [vec![top.to_owned()], backing_files(rpc, top).await?].concat();
+    let is_other = |path: &String| volume_tag_in(path) == Some(tag) && !chain.contains(path);
+    let mut files = Vec::new();
+    for file in listing.volumes().filter(|file| is_other(&file.key) && is_near(&file.key)) {
+        let is_made = DiskFile::made_for(tag, &file.key).is_some();
+        if is_made || !backing_files(rpc, &file.key).await?.is_empty() {
+            files.push(file.clone());
+        }
+    }
+    for path in chain.iter().rev() {
+        listing.pool_holding(path)?;
+        files.extend(listing.file(path).cloned());
+    }
+    Ok(files)
+}

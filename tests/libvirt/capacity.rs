@@ -1,11 +1,14 @@
 //! What a real host has room for.
 
 use anyhow::Result;
+use banlieue_lab::http::{FileServer, Page};
 use banlieue_lab::process::shell;
+use banlieue_lab::state;
 use serde_json::{Value, json};
 
 use super::Libvirt;
 use crate::conformance::Hypervisor;
+use crate::conformance::snapshots::snapshot;
 use crate::rig::{PROVIDER, Rig, assert_contains, merged, shared_installation};
 
 #[test]
@@ -84,4 +87,33 @@ fn a_vm_that_one_pool_refuses_is_made_on_the_next_provider() -> Result<()> {
     rig.kubectl.delete("vm/db")?;
     assert_eq!(spare.files()?, [""; 0]);
     Ok(())
+}
+
+#[test]
+fn snapshots_and_imports_wait_at_the_reserve() -> Result<()> {
+    let (rig, server) = (Rig::<Libvirt>::new("reserve")?, FileServer::start()?);
+    let (libvirt, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({})))?);
+    let resize = |size: &str| {
+        shell(&format!("mount -o remount,size={size} {}", libvirt.folder(&rig.name)?.display()))
+    };
+    // The guest's 256 MiB would fit, but not beside the tenth that is kept free.
+    resize("300m")?;
+    rig.kubectl.apply(&snapshot("first"))?;
+    rig.kubectl.await_condition("vmsnapshot/first", "Ready", "InsufficientCapacity")?;
+    assert_eq!(libvirt.snapshots(&vm)?, [""; 0]);
+
+    let files = libvirt.files()?;
+    rig.kubectl.apply(&rig.provider(json!({"scheduling": {"storageReservePercent": 90}})))?;
+    rig.kubectl.await_condition(&format!("provider/{PROVIDER}"), "Ready", "True")?;
+    let url = server.put("/disk", Page::File(state("images/tiny.qcow2")?));
+    rig.import(&url, json!({}), json!({}))?;
+    rig.await_row("storageReservePercent")?;
+    assert_eq!(libvirt.files()?, files);
+
+    resize("1t")?;
+    rig.await_image("True")?;
+    rig.take_snapshot("first")?;
+    rig.kubectl.delete("vm/db")?;
+    rig.delete_image()?;
+    rig.assert_nothing_left()
 }

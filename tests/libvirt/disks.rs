@@ -1,1 +1,248 @@
 //! Disks that administrators and backup tools have touched.
+
+use std::fs;
+
+use anyhow::Result;
+use banlieue_lab::kubectl::text;
+use banlieue_lab::process::shell;
+use serde_json::{Value, json};
+
+use super::Libvirt;
+use crate::conformance::snapshots::restore;
+use crate::conformance::volumes::{volume, with_data};
+use crate::conformance::{Hypervisor, SeenVm};
+use crate::rig::{Rig, assert_contains, merged};
+
+fn file_disk(path: &str, device: &str) -> String {
+    format!(
+        "<disk type='file'><driver type='qcow2'/><source file='{path}'/><target dev='{device}'/></disk>"
+    )
+}
+
+impl Rig<Libvirt> {
+    fn path(&self, file: &str) -> Result<String> {
+        Ok(self.hypervisor.folder(&self.name)?.join(file).display().to_string())
+    }
+
+    /// Creates a qcow2 file in the pool's directory, and gives its path.
+    fn qcow2(&self, file: &str, base: Option<&str>) -> Result<String> {
+        let backing = base.map(|base| format!("-F qcow2 -b {base}")).unwrap_or_default();
+        shell(&format!("qemu-img create -q -f qcow2 {backing} {} 1G", self.path(file)?))?;
+        self.path(file)
+    }
+
+    fn stranger(&self, name: &str, devices: &str) -> Result<SeenVm> {
+        self.hypervisor
+            .define_bare(&format!("{}_{name}", self.name), &format!("<devices>{devices}</devices>"))
+    }
+
+    /// The files of the domain's disks.
+    fn sources(&self, vm: &SeenVm) -> Result<Vec<String>> {
+        let table = self.hypervisor.virsh(&format!("domblklist {} --details", vm.id))?;
+        let rows = table.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+        Ok(rows.filter(|row| row[1] == "disk").map(|row| row[3].into()).collect())
+    }
+
+    fn await_mention(&self, object: &str, facts: &[&str]) -> Result<Value> {
+        self.kubectl.await_that(object, |seen| {
+            facts.iter().all(|fact| seen["status"].to_string().contains(fact))
+        })
+    }
+}
+
+#[test]
+fn a_vms_disk_is_no_image_at_any_depth_and_a_golden_image_is() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("no-image")?;
+    let (libvirt, golden) = (&rig.hypervisor, rig.qcow2("golden.qcow2", None)?);
+    let detached = rig.qcow2("accounts.qcow2", None)?;
+    for (name, flag) in [("mail", ""), ("wiki", "--no-metadata")] {
+        let disk = rig.qcow2(&format!("{name}.qcow2"), Some(&golden))?;
+        let vm = rig.stranger(name, &file_disk(&disk, "vda"))?;
+        libvirt.virsh(&format!("snapshot-create-as {} top --disk-only {flag}", vm.id))?;
+    }
+
+    let discover = format!("discover {}", libvirt.host.virsh.uri());
+    let found = rig.banlieue(&discover, 0)?.stdout;
+    let is_commented = |path: &str| {
+        let line = found.lines().find(|line| line.contains("ref:") && line.contains(path));
+        line.map(|line| line.starts_with('#'))
+    };
+    let files = [golden.clone(), detached, rig.path("mail.qcow2")?, rig.path("wiki.qcow2")?];
+    assert_eq!(
+        files.map(|path| is_commented(&path)),
+        [Some(false), Some(true), None, None],
+        "{found}"
+    );
+
+    for file in ["mail.qcow2", "mail.top", "wiki.qcow2"] {
+        rig.kubectl.apply(&rig.image_of(file, json!({})))?;
+        rig.await_mention(&rig.image_name(), &["Unsupported", &rig.path(file)?])?;
+    }
+    rig.kubectl.apply(&rig.image_of(&golden, json!({})))?;
+    rig.create(&rig.stopped_vm("db"))?;
+    rig.kubectl.delete("vm/db")
+}
+
+#[test]
+fn disks_are_followed_through_a_block_copy_and_an_external_snapshot() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("followed")?;
+    let libvirt = &rig.hypervisor;
+    rig.kubectl.apply(&volume("data", 1))?;
+    let vm = rig.create(&rig.vm("db", with_data()))?;
+    let original = text(&rig.await_holder(Some("db"))?["backendRef"]);
+    let await_file = |path: &str| {
+        rig.kubectl.await_that("vmvolume/data", |volume| volume["status"]["backendRef"] == path)
+    };
+    rig.guest("db")?;
+    rig.take_snapshot("before")?;
+
+    let (os, copy) = (rig.sources(&vm)?.remove(0), rig.path("copy.qcow2")?);
+    libvirt.virsh(&format!(
+        "blockcopy {} {original} --dest {copy} --format qcow2 --wait --pivot --transient-job",
+        vm.id
+    ))?;
+    await_file(&copy)?;
+    assert_eq!(rig.sources(&vm)?, [os, copy]);
+    // The snapshot has stayed behind in the old file.
+    let process = libvirt.virsh(&format!("domid {}", vm.id))?;
+    rig.kubectl.apply(&restore("undo", "before"))?;
+    rig.kubectl.await_condition("vmrestore/undo", "Ready", "RestoreFailed")?;
+    assert_eq!(libvirt.virsh(&format!("domid {}", vm.id))?, process);
+    libvirt.virsh(&format!("snapshot-delete {} --current --metadata", vm.id))?;
+    rig.kubectl.delete("vmsnapshot/before")?;
+
+    libvirt.virsh(&format!("snapshot-create-as {} top --disk-only", vm.id))?;
+    let (overlays, top) = (rig.sources(&vm)?, rig.path("copy.top")?);
+    rig.edit(json!({"tags": ["seen"]}))?;
+    rig.await_pending(&[])?;
+    await_file(&top)?;
+    assert_eq!(rig.sources(&vm)?, overlays);
+
+    rig.kubectl.delete("vm/db")?;
+    let next = rig.create(&rig.light_vm(with_data()))?;
+    rig.await_holder(Some("db"))?;
+    assert_eq!(rig.sources(&next)?[1..], [top]);
+    rig.kubectl.delete("vm/db vmvolume/data")?;
+    rig.assert_nothing_left()
+}
+
+#[test]
+fn every_kind_of_disk_is_imported_or_named_and_so_is_what_deletion_leaves() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("disk-kinds")?;
+    let (libvirt, pool) = (&rig.hypervisor, &rig.name);
+    libvirt.virsh(&format!("vol-create-as {pool} root.qcow2 3G --format qcow2"))?;
+    let base = rig.qcow2("spool-base.qcow2", None)?;
+    let spool = rig.qcow2("spool.qcow2", Some(&base))?;
+    let devices = format!(
+        "<disk type='volume'><driver type='qcow2'/><source pool='{pool}' volume='root.qcow2'/><target dev='vda'/></disk>\
+         <disk type='block'><source dev='/dev/lab/tables'/><target dev='vdb'/></disk>\
+         <disk type='network'><source protocol='nbd' name='archive'><host name='127.0.0.1'/></source><target dev='vdc'/></disk>\
+         {}<interface type='network'><source network='default'/><model type='virtio'/></interface>",
+        file_disk(&spool, "vdd")
+    );
+    let vm = rig.stranger("various", &devices)?;
+    fs::create_dir(rig.path("elsewhere")?)?;
+    let namesake = rig.qcow2("elsewhere/spool.qcow2", None)?;
+    rig.stranger("namesake", &file_disk(&namesake, "vda"))?;
+
+    let imported = rig.banlieue(&format!("import host --name {} -o json", vm.name), 0)?;
+    let manifests = imported.json()?["items"].take();
+    let disks = manifests[0]["spec"]["hardware"]["disks"].as_array().cloned().unwrap_or_default();
+    let sizes: Value = disks.iter().map(|disk| json!([disk["name"], disk["sizeGiB"]])).collect();
+    assert_eq!(sizes, json!([["os", 3], ["disk3", 1]]));
+    assert_contains(&imported.stderr, "/dev/lab/tables");
+    assert_contains(&imported.stderr, "nbd:archive");
+
+    let wishes = json!({"metadata": {"name": "db"}, "spec": {"deletionPolicy": "Delete"}});
+    rig.kubectl.apply(&json!([manifests[0], merged(manifests[1].clone(), wishes)]))?;
+    rig.kubectl.await_condition("vm/db", "Synced", "True")?;
+    let others = ["vda", "vdb", "vdc"].map(|device| format!("--diskspec {device},snapshot=no"));
+    libvirt.virsh(&format!("snapshot-create-as {} top --disk-only {}", vm.id, others.join(" ")))?;
+    rig.kubectl.delete("vm/db")?;
+    let provider = rig.await_mention("provider/host", &[&base])?;
+    let [left] = &provider["status"]["leftovers"].as_array().cloned().unwrap_or_default()[..]
+    else {
+        anyhow::bail!("not one leftover in {provider}");
+    };
+    shell(&format!(
+        "LIBVIRT_DEFAULT_URI='{}' {}",
+        libvirt.host.virsh.uri(),
+        text(&left["command"])
+    ))?;
+    assert_eq!(
+        shell(&format!("cd {}; find * -type f", rig.path("")?))?,
+        "elsewhere/spool.qcow2\ntiny.qcow2"
+    );
+    Ok(())
+}
+
+#[test]
+fn deletion_waits_while_a_pool_is_not_mounted() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("unmounted")?;
+    rig.kubectl.apply(&volume("data", 1))?;
+    rig.create(&rig.light_vm(with_data()))?;
+    let path = text(&rig.await_holder(Some("db"))?["backendRef"]);
+    rig.set_volumes("db", &[])?;
+    rig.await_holder(None)?;
+
+    // An empty file system on top is what the bare mount point would show.
+    shell(&format!("mount -t tmpfs empty {}", rig.path("")?))?;
+    rig.kubectl.run("delete vm/db vmvolume/data --wait=false")?;
+    rig.await_mention("vmvolume/data", &["mounted", &path])?;
+    rig.await_mention("vm/db", &["mounted", "disk-os"])?;
+    assert_eq!(rig.hypervisor.vms()?.len(), 1);
+    shell(&format!("umount {}", rig.path("")?))?;
+    rig.kubectl.await_gone("vm/db")?;
+    rig.kubectl.await_gone("vmvolume/data")?;
+    rig.assert_nothing_left()
+}
+
+#[test]
+fn another_host_proves_nothing_gone_even_under_the_same_name() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("other-host")?;
+    // Every host has a pool `default` in the same directory.
+    let classes = json!([{"name": "standard", "target": {"pool": rig.name}}, {"name": "local", "target": {"pool": "default"}}]);
+    let home = rig.provider(json!({"capabilities": {"storageClasses": classes}}));
+    rig.kubectl.apply(&json!([
+        home,
+        merged(volume("data", 1), json!({"spec": {"storageClass": "local"}}))
+    ]))?;
+    rig.create(&rig.light_vm(with_data()))?;
+    let path = text(&rig.await_holder(Some("db"))?["backendRef"]);
+    rig.set_volumes("db", &[])?;
+    rig.await_holder(None)?;
+    let intent_of =
+        |machine: &Value| text(&machine["metadata"]["annotations"]["banlieue.io/intent"]);
+    let intent = intent_of(&rig.kubectl.get("lvm/db")?);
+
+    let other = Libvirt::prepare_alone("libvirt-namesake-host")?;
+    other.host.add_image("tiny.qcow2")?;
+    let connection = other.provider_spec()["connection"].take();
+    rig.kubectl.apply(&merged(home.clone(), json!({"spec": {"connection": connection}})))?;
+    rig.await_ready("db", "ConnectFailed")?;
+    rig.kubectl.run("delete vmvolume/data --wait=false")?;
+    rig.await_mention("vmvolume/data", &["another host", &path])?;
+    // As if the VM's host had the other's name.
+    let namesake = format!("{}/0f0e0d0c-0b0a-4908-8706-050403020100", other.virsh("hostname")?);
+    rig.kubectl.run(&format!("annotate lvm/db --overwrite banlieue.io/intent={namesake}"))?;
+    rig.await_mention("lvm/db", &["ConnectFailed", &namesake])?;
+
+    // A host that shows the VM is its host, whatever it was called before.
+    rig.kubectl.apply(&home)?;
+    rig.kubectl.await_that("lvm/db", |machine| intent_of(machine) == intent)?;
+    rig.kubectl.await_gone("vmvolume/data")?;
+    assert!(rig.hypervisor.virsh(&format!("vol-info {path}")).is_err());
+    rig.delete_last("db")
+}
+
+#[test]
+fn a_mark_that_cannot_be_read_does_not_pass_for_a_missing_vm() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("damaged-mark")?;
+    let (libvirt, vm) = (&rig.hypervisor, rig.create(&rig.stopped_vm("db"))?);
+    let (xml, files) = (libvirt.xml(&vm)?, libvirt.files()?);
+    libvirt.host.virsh.define(&xml.replacen(" id=\"", " damaged=\"", 1))?;
+    assert_contains(rig.await_ready("db", "ProvisionFailed")?, &vm.name);
+    assert_eq!(libvirt.files()?, files);
+    libvirt.host.virsh.define(&xml)?;
+    rig.delete_last("db")
+}

@@ -20,7 +20,7 @@ use crate::rig::{Rig, assert_contains, secret};
 import_suite!(Libvirt);
 
 impl Importer for Libvirt {
-    const IMPORT_CHANGES: usize = 3;
+    const IMPORT_CHANGES: usize = 4;
 
     fn imported(&self) -> Result<Vec<String>> {
         let mut files = self.files()?;
@@ -137,7 +137,7 @@ fn a_qcow2_that_names_another_file_is_refused_and_a_full_pool_is_left_clean() ->
     rig.kubectl.apply(&rig.provider(json!({"capabilities": {"storageClasses": [{"name": "standard", "target": {"pool": small}}]}})))?;
     rig.kubectl.await_condition("provider/host", "Ready", "True")?;
     rig.import(&server.put("/disk", Page::File(disk)), json!({}), json!({}))?;
-    rig.await_row("No space left")?;
+    rig.await_row("storageReservePercent")?;
     rig.delete_image()?;
     rig.assert_nothing_left()
 }

@@ -9,6 +9,7 @@ use super::api::ha;
 use super::call::Call;
 use super::config::Config;
 use super::state::{State, Vm};
+use super::storage::Storage;
 use super::{Guest, Simulator, access};
 
 impl Simulator {
@@ -53,9 +54,42 @@ impl Simulator {
 
     /// A volume takes up its full size, except a linked clone, which takes up nothing.
     pub fn set_capacity(&self, storage: &str, total_bytes: u64) {
-        self.change_existing(storage, |state| {
-            state.storages.all.get_mut(storage).map(|storage| storage.total = total_bytes)
+        self.change_storage(storage, |storage| storage.total = total_bytes);
+    }
+
+    /// Sets `snapshot-as-volume-chain`, with which only the latest snapshot can be restored.
+    pub fn chain_snapshots(&self, storage: &str) {
+        self.change_storage(storage, |storage| storage.chains_snapshots = true);
+    }
+
+    /// An offline storage lists nothing and frees nothing.
+    pub fn set_storage_online(&self, storage: &str, online: bool) {
+        self.change_storage(storage, |storage| storage.is_offline = !online);
+    }
+
+    /// Unmounts a directory, which then is active and empty, or mounts it again.
+    pub fn toggle_mount(&self, storage: &str) {
+        self.change_storage(storage, Storage::toggle_mount);
+    }
+
+    /// As when the node's `pvestatd` hangs: its storages work, and are listed as `unknown`.
+    pub fn set_storage_statistics(&self, node: &str, on: bool) {
+        self.change_existing(node, |state| {
+            state.nodes.get_mut(node).map(|it| it.lacks_statistics = !on)
         });
+    }
+
+    /// Takes the VM's configuration file away, as to another cluster, and leaves its disks.
+    pub fn remove_config(&self, vmid: u32) {
+        self.change_existing(&vmid.to_string(), |state| {
+            state.vms.remove(&vmid)?;
+            state.collect(vmid);
+            Some(())
+        });
+    }
+
+    fn change_storage(&self, name: &str, change: impl FnOnce(&mut Storage)) {
+        self.change_existing(name, |state| state.storages.all.get_mut(name).map(change));
     }
 
     /// Cuts the node off. Its VMs and tasks go on.

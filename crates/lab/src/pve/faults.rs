@@ -89,6 +89,16 @@ impl Simulator {
         self.change(|state| state.faults.failures.push((kind.into(), message.into())));
     }
 
+    /// The VM reaches its target, and the task then ends in `migration problems`.
+    pub fn fail_next_migration_at_its_end(&self, cause: &str) {
+        self.fail_next_task("migration-cleanup", cause);
+    }
+
+    /// The snapshot is taken all the same, and only its task's log has the cause.
+    pub fn fail_next_freeze(&self, cause: &str) {
+        self.fail_next_task("freeze", cause);
+    }
+
     /// The task does its work, and ends with `WARNINGS: 1`.
     pub fn warn_next_task(&self, kind: &str) {
         self.change(|state| state.faults.warnings.push((kind.into(), ())));

@@ -144,6 +144,14 @@ impl Simulator {
         (node_address(node), self.port).into()
     }
 
+    /// Lets a node also answer on this listener.
+    pub fn also_serve(&self, node: &str, listener: TcpListener) -> Result<()> {
+        crate::http::serve(
+            listener,
+            server::Node { cluster: self.cluster.clone(), name: node.into() },
+        )
+    }
+
     /// Like `pvesh`: waits for the task, if there is one. It is not logged, meets no injected
     /// fault, and reaches nodes that are offline.
     pub fn as_root(&self, method: &str, path: &str, params: &[(&str, &str)]) -> Result<Value> {

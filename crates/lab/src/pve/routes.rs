@@ -51,6 +51,7 @@ const CLUSTER: &[Route] = &[
 
 const NODE: &[Route] = &[
     ("GET", "status", "Sys.Audit", nodes::status),
+    ("GET", "certificates/info", "", nodes::certificates),
     ("GET", "network", "", nodes::network),
     ("GET", "storage", "", nodes::storages),
     ("GET", "qemu", "", read::list),

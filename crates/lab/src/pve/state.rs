@@ -6,7 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use super::config::{Config, Values};
 use super::failure::{Outcome, refuse_if};
 use super::faults::Faults;
-use super::property::{MIB, Properties, parse_size};
+use super::property::{MIB, Properties, parse_size, random};
 use super::storage::Storages;
 use super::task::Task;
 use super::{Guest, Logged, Options};
@@ -21,6 +21,8 @@ const STATISTICS_LIFE: u32 = 300;
 
 pub struct State {
     pub options: Options,
+    /// Of the cluster's certificate authority.
+    pub fingerprint: String,
     /// How long a second of a lock's or a shutdown's timeout lasts.
     pub second: Duration,
     pub nodes: BTreeMap<String, Node>,
@@ -55,6 +57,8 @@ pub struct State {
 pub struct Node {
     pub offline: bool,
     pub maintenance: bool,
+    /// Its collector of statistics has stopped, so the listing shows its storages as `unknown`.
+    pub lacks_statistics: bool,
 }
 
 #[derive(Default)]
@@ -109,6 +113,7 @@ impl State {
     pub fn new(options: Options) -> Self {
         Self {
             second: options.pace,
+            fingerprint: random::<32>().map(|byte| format!("{byte:02X}")).join(":"),
             nodes: (1..=options.nodes).map(|it| (format!("pve{it}"), Node::default())).collect(),
             options,
             quorate: true,

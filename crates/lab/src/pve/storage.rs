@@ -13,14 +13,20 @@ pub struct Storages {
     last_ctime: u64,
 }
 
+#[derive(Default)]
 pub struct Storage {
     pub id: String,
     pub kind: String,
     pub shared: bool,
     pub content: String,
     pub total: u64,
+    /// The setting `snapshot-as-volume-chain`.
+    pub chains_snapshots: bool,
+    pub is_offline: bool,
     /// By node, or one for all if the storage is shared.
     shelves: BTreeMap<String, Shelf>,
+    /// What a directory has while it is not mounted.
+    unmounted: BTreeMap<String, Shelf>,
 }
 
 #[derive(Default)]
@@ -75,6 +81,16 @@ impl Storage {
 
     pub fn takes(&self, content: &str) -> bool {
         list(&self.content).any(|candidate| candidate == content)
+    }
+
+    pub fn check_online(&self) -> Outcome {
+        refuse_if!(self.is_offline, "storage '{}' is not online", self.id);
+        Ok(())
+    }
+
+    /// Swaps a directory's files for those of its bare mount point, or back.
+    pub fn toggle_mount(&mut self) {
+        std::mem::swap(&mut self.shelves, &mut self.unmounted);
     }
 
     pub fn used(&self, node: &str) -> u64 {
@@ -146,10 +162,12 @@ impl Storage {
 
 impl Storages {
     pub fn add(&mut self, id: &str, kind: &str, shared: bool, content: &str, total: u64) {
-        let (kind, shelves) = (kind.into(), BTreeMap::new());
+        let kind = kind.into();
         let content = list(content).collect::<Vec<_>>().join(",");
-        self.all
-            .insert(id.into(), Storage { id: id.into(), kind, shared, content, total, shelves });
+        self.all.insert(
+            id.into(),
+            Storage { id: id.into(), kind, shared, content, total, ..Storage::default() },
+        );
     }
 
     /// By its ID, or by that of a volume on it.
@@ -201,6 +219,7 @@ impl Storages {
     }
 
     pub fn free(&mut self, node: &str, volid: &str) -> Outcome {
+        self.get(volid)?.check_online()?;
         let used = self.has_linked_clones(node, volid);
         refuse_if!(used, "base volume '{}' is still in use by linked clones", leaf(volid));
         self.take(node, volid).map(drop)

@@ -118,7 +118,9 @@ pub fn resources(call: &mut Call) -> Outcome<Value> {
             });
             let (used, total) = (storage.used(node), storage.total);
             let live = json!({"status": "available", "disk": used, "maxdisk": total});
-            if state.is_online(node) { merged(row, live) } else { row }
+            let is_known =
+                state.is_online(node) && !state.nodes[node].lacks_statistics && !storage.is_offline;
+            if is_known { merged(row, live) } else { row }
         }));
     }
     Ok(rows.into())
@@ -168,7 +170,7 @@ pub fn storages(call: &mut Call) -> Outcome<Value> {
     });
     let rows = storages.map(|storage| {
         let row = json!({"storage": storage.id, "type": storage.kind, "content": storage.content});
-        merged(row, json!({"shared": storage.shared.then_some(1)}))
+        merged(row, json!({"shared": storage.shared.then_some(1), "snapshot-as-volume-chain": storage.chains_snapshots.then_some(1)}))
     });
     Ok(unordered(call, rows))
 }

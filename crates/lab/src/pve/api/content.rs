@@ -13,6 +13,7 @@ use crate::pve::volid::{content_of, format_of, leaf, owner_of};
 
 pub fn list(call: &mut Call) -> Outcome<Value> {
     let storage = call.state.storages.get(&call.required::<String>("storage")?)?;
+    storage.check_online()?;
     let (content, vmid) = (call.param("content"), call.optional::<u32>("vmid"));
     let volumes = storage.volumes(&call.node).filter(|Volume { volid, .. }| {
         content.is_none_or(|kinds| property::list(kinds).any(|it| it == content_of(volid)))

@@ -53,6 +53,11 @@ pub fn fork(call: &mut Call, vmid: u32, target: String) -> Outcome<Value> {
         call.save(vmid, &config)?;
         moved?;
         call.state.vms.entry(vmid).and_modify(|vm| vm.node = target);
+        if let Some(cause) = call.state.faults.take("migration-cleanup").failure {
+            call.log(format!("ERROR: {cause}"));
+            call.log("ERROR: migration finished with problems (duration 00:00:01)");
+            return Err(error!("migration problems"));
+        }
         Ok(())
     })
 }

@@ -22,6 +22,14 @@ pub fn status(call: &mut Call) -> Outcome<Value> {
     }))
 }
 
+pub fn certificates(call: &mut Call) -> Outcome<Value> {
+    let own = format!("{}:0{}", &call.state.fingerprint[3..], call.node.trim_start_matches("pve"));
+    Ok(json!([
+        {"filename": "pve-root-ca.pem", "fingerprint": call.state.fingerprint},
+        {"filename": "pve-ssl.pem", "fingerprint": own},
+    ]))
+}
+
 /// Vnets show only when they are asked for.
 pub fn network(call: &mut Call) -> Outcome<Value> {
     let wants = |kinds| among(kinds, call.param("type").unwrap_or("all"));
@@ -50,7 +58,7 @@ fn usage(storage: &Storage, node: &str) -> Value {
     let (total, used) = (storage.total, storage.used(node));
     json!({
         "type": storage.kind, "content": storage.content, "shared": u8::from(storage.shared),
-        "active": 1, "enabled": 1, "total": total, "used": used,
+        "active": u8::from(!storage.is_offline), "enabled": 1, "total": total, "used": used,
         "avail": total.saturating_sub(used),
     })
 }

@@ -59,6 +59,9 @@ pub fn take(call: &mut Call) -> Outcome<Value> {
         );
         call.params.insert("feature".into(), "snapshot".into());
         refuse_if!(read::feature(call)?["hasFeature"] == 0, "snapshot feature is not available");
+        if let Some(cause) = call.state.faults.take("freeze").failure {
+            call.log(format!("unable to freeze guest fs - {cause}"));
+        }
         Ok(())
     };
     under_lock(call, "qmsnapshot", "snapshot", prepare, |call, config, name| {
@@ -103,11 +106,11 @@ pub fn roll_back(call: &mut Call) -> Outcome<Value> {
         for (_, drive) in
             existing(call, vmid, name)?.drives().iter().filter(|(_, drive)| !drive.is_optical())
         {
-            let (volid, is_zfs) =
-                (&drive.head, call.state.storages.get(&drive.head)?.kind == "zfspool");
+            let (volid, storage) = (&drive.head, call.state.storages.get(&drive.head)?);
+            let is_linear = storage.kind == "zfspool" || storage.chains_snapshots;
             call.state.storages.find(&call.node, volid)?;
             refuse_if!(
-                is_zfs && is_followed,
+                is_linear && is_followed,
                 "can't rollback, '{name}' is not most recent snapshot on '{volid}'"
             );
         }

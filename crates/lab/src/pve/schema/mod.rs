@@ -66,8 +66,8 @@ pub fn allows_token(version: Version, method: &str, path: &str) -> bool {
 }
 
 pub fn judge(version: Version, method: &str, path: &str, params: &Values) -> Outcome {
-    // The schemas leave containers out.
-    if schema(version).is_none() || segments(path).nth(2) == Some("lxc") {
+    // The schemas leave containers and certificates out.
+    if schema(version).is_none() || matches!(segments(path).nth(2), Some("lxc" | "certificates")) {
         return Ok(());
     }
     let found = endpoint(version, method, path);

@@ -204,6 +204,8 @@ pub enum Progress {
     },
     /// The target holds the VM, and the source is clean.
     Arrived,
+    /// The target holds the VM, but the backend reports this failure, such as a copy left on the source.
+    ArrivedWithProblems(String),
     /// The source holds the VM, and the target is clean.
     Abandoned(String),
 }

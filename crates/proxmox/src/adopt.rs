@@ -7,7 +7,7 @@ use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::mark::{MachineMark, MarkedDisk, SeedPlace, without_mark};
 use crate::observe::read_own;
-use crate::{Result, Subject, fail, hardware};
+use crate::{Result, Subject, fail, hardware, notes};
 
 async fn find(cluster: &Cluster, id: &str) -> Result<Option<(Place, Config)>> {
     cluster.list().await?;
@@ -17,6 +17,7 @@ async fn find(cluster: &Cluster, id: &str) -> Result<Option<(Place, Config)>> {
     });
     let Some(place) = found else { return Ok(None) };
     let config = cluster.config(&place).await?;
+    notes::check_undamaged(&place, &config)?;
     Ok(Some((place, config)).filter(|(_, config)| !config.is_on("template")))
 }
 

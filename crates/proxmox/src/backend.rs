@@ -6,20 +6,24 @@ use async_trait::async_trait;
 use banlieue_api::condition::Problem;
 use banlieue_api::image::ImageSource;
 use banlieue_api::infrastructure::proxmox::ProxmoxMachine;
-use banlieue_api::provider::Provider;
+use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
-    Access, Backend, Discovery, Edit, GuestData, Holder, Journey, Notify, Observation, PowerAction,
-    Progress, Subject, Vm,
+    Access, Backend, Discovery, Edit, GuestData, Holder, Journey, MarkState, Notify, Observation,
+    PowerAction, Progress, Subject, Vm,
 };
 use banlieue_runtime::Task;
 
 use crate::addresses::AddressClaims;
 use crate::api::{Client, Place, VmStatus};
 use crate::cluster::Cluster;
-use crate::intent::{Intent, cluster_name};
+use crate::config::Drive;
+use crate::intent::Intent;
 use crate::mark::MachineMark;
 use crate::template_copy::Copying;
-use crate::{Result, adopt, create, destroy, discover, edit, moving, observe, power, template};
+use crate::{
+    Result, adopt, create, destroy, discover, edit, leftovers, moving, observe, power, seed,
+    template,
+};
 
 /// One cluster, or a node that stands alone.
 pub struct Proxmox {
@@ -33,6 +37,7 @@ pub struct Handle {
     pub(crate) place: Place,
     pub(crate) status: VmStatus,
     pub(crate) mark: MachineMark,
+    pub(crate) drives: Vec<Drive>,
 }
 
 #[async_trait]
@@ -77,13 +82,20 @@ impl Backend for Proxmox {
     }
 
     async fn choose(&self, subject: &Subject<'_, Self>) -> Result<String> {
-        let cluster = cluster_name(&self.cluster.api.members().await?).into();
+        let cluster = self.cluster.identify().await?;
         let vmid = match subject.blueprint.settings.adopt_id.as_ref().and_then(|id| id.parse().ok())
         {
             Some(adopted) => adopted,
             None => self.cluster.pick_vmid(subject.provider.spec.proxmox.vmids()).await?,
         };
         Ok(Intent { vmid, node: subject.machine.spec.node.clone(), cluster }.to_string())
+    }
+
+    async fn current_intent(&self, vm: &Vm<Self>) -> Result<Option<String>> {
+        let Place { node, vmid } = vm.handle.place.clone();
+        let known = self.cluster.identity.lock().clone();
+        let cluster = known.filter(|cluster| cluster.id.is_some() && vm.mark.finished);
+        Ok(cluster.map(|cluster| Intent { vmid, node, cluster }.to_string()))
     }
 
     fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String> {
@@ -130,11 +142,49 @@ impl Backend for Proxmox {
     }
 
     async fn release(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
+        self.cluster.migrations.lock().remove(&subject.identity.id);
         adopt::release(&self.cluster, subject, &vm.handle.place).await
+    }
+
+    async fn write_mark_state(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        state: &MarkState,
+    ) -> Result<()> {
+        let place = &vm.handle.place;
+        let (config, mark) = observe::read_own(&self.cluster, subject, place).await?;
+        let mark = MachineMark { state: state.clone(), ..mark };
+        self.cluster.api.annotate(place, &config, mark.written_into(&config)).await
+    }
+
+    async fn remove_user_data(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        rest: &GuestData,
+    ) -> Result<()> {
+        seed::remove_user_data(&self.cluster, subject, &vm.handle.place, rest).await
+    }
+
+    async fn leftovers(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: Option<&Vm<Self>>,
+    ) -> Result<Vec<Leftover>> {
+        match vm {
+            Some(vm) => leftovers::of_vm(&self.cluster, subject, &vm.handle).await,
+            None => leftovers::without_vm(&self.cluster, subject).await,
+        }
+    }
+
+    async fn is_still_there(&self, provider: &Provider, file: &Leftover) -> Result<bool> {
+        leftovers::is_still_there(&self.cluster, provider, file).await
     }
 
     async fn destroy(&self, subject: &Subject<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()> {
         destroy::machine(&self.cluster, subject, vm.map(|vm| &vm.handle.place)).await?;
+        self.cluster.migrations.lock().remove(&subject.identity.id);
         Intent::of(subject).inspect(|intent| self.cluster.unreserve(intent.vmid));
         Ok(())
     }

@@ -11,6 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::api::{Client, Place};
 use crate::config::Config;
+use crate::intent::{ClusterIdentity, cluster_name};
 use crate::inventory::{Guest, Inventory};
 use crate::privileges::Privileges;
 use crate::{Result, fail};
@@ -30,6 +31,11 @@ pub struct Cluster {
     /// As discovery last found them.
     pub privileges: Mutex<Option<Arc<Privileges>>>,
     pub major_version: Mutex<Option<u32>>,
+    /// As it was last read.
+    pub identity: Mutex<Option<ClusterIdentity>>,
+    /// By machine id: the id of its last migration, and that one's task. The machine's status has
+    /// the task too, unless an edit of the machine made that write fail.
+    pub migrations: Mutex<HashMap<String, (String, String)>>,
     /// By node.
     pub bridges: Mutex<HashMap<String, (Vec<String>, Instant)>>,
     /// The VMIDs for which a shutdown task of ours is waiting.
@@ -47,6 +53,8 @@ impl Cluster {
             inventory: Mutex::default(),
             privileges: Mutex::default(),
             major_version: Mutex::default(),
+            identity: Mutex::default(),
+            migrations: Mutex::default(),
             bridges: Mutex::default(),
             shutting_down: Mutex::default(),
             listing: Default::default(),
@@ -75,6 +83,15 @@ impl Cluster {
         }
     }
 
+    /// Fails without quorum.
+    pub async fn identify(&self) -> Result<ClusterIdentity> {
+        let id = self.api.cluster_id().await?;
+        let identity =
+            ClusterIdentity { id, name: cluster_name(&self.api.members().await?).into() };
+        *self.identity.lock() = Some(identity.clone());
+        Ok(identity)
+    }
+
     /// Brings the inventory up to the present. Callers that come together share one listing.
     pub async fn list(&self) -> Result<()> {
         let wanted_at = Instant::now();
@@ -92,13 +109,24 @@ impl Cluster {
 
     /// As [`Cluster::list`], and with configs of other people's guests that are at most `age` old.
     pub async fn list_strangers(&self, age: Duration) -> Result<()> {
+        self.refresh(|guest| guest.is_stranger().then_some(age)).await
+    }
+
+    /// As [`Cluster::list`], and reads each config again that is older than `age_limit` allows for
+    /// its guest. Callers that come together share the reads.
+    pub async fn refresh(&self, age_limit: impl Fn(&Guest) -> Option<Duration>) -> Result<()> {
         let wanted_at = Instant::now();
         self.list().await?;
         let _alone = self.listing.lock().await;
         self.read_guests(|guest| {
-            guest.is_stranger() && guest.read_at.is_none_or(|at| at + age < wanted_at)
+            age_limit(guest).is_some_and(|age| guest.read_at.is_none_or(|at| at + age < wanted_at))
         })
         .await
+    }
+
+    /// Whether the guest's config is not known, and cannot be read now.
+    pub fn is_hidden(&self, inventory: &Inventory, guest: &Guest) -> bool {
+        guest.read_at.is_none() && (guest.is_refused || !self.is_readable(inventory, guest))
     }
 
     fn is_readable(&self, inventory: &Inventory, guest: &Guest) -> bool {
@@ -136,6 +164,12 @@ impl Cluster {
             }
             Err(error) if error.is_outage() && !self.api.is_silent(&place.node) => {
                 return Err(error);
+            }
+            // What was read earlier must not pass for the present.
+            Err(error) if !error.is_outage() => {
+                if let Some(guest) = self.inventory.lock().guests.get_mut(&place.vmid) {
+                    (guest.read_at, guest.is_refused) = (None, true);
+                }
             }
             _ => {}
         }

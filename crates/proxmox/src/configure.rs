@@ -7,10 +7,10 @@ use banlieue_api::blueprint::Nic;
 use banlieue_api::common::{Architecture, Firmware, OsFamily};
 use banlieue_api::device::NicModel;
 use banlieue_api::infrastructure::proxmox::ProxmoxNic;
-use banlieue_provider::ErrorKind;
+use banlieue_provider::{ErrorKind, is_guest_data};
 
 use crate::api::Params;
-use crate::config::{Config, Properties};
+use crate::config::{Config, Drive, Properties};
 use crate::drives::{Slots, new_disk, tune};
 use crate::mark::serial;
 use crate::storage::Storages;
@@ -106,14 +106,22 @@ pub fn processor(changes: &mut Changes, subject: &Subject<'_>, config: &Config) 
     }
 }
 
+/// Writes only what differs. CPU hot-plug that someone switched on stays, unless it came with a
+/// `vcpus` that now goes.
 pub fn hot_plugging(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
     let (spec, mut parts) = (&subject.machine.spec, config.hot_plugged());
-    parts.retain(|part| !["cpu", "memory"].contains(part));
-    parts.extend(
-        [spec.vcpus.map(|_| "cpu"), spec.memory_hot_plug.then_some("memory")].into_iter().flatten(),
-    );
-    changes.set("hotplug", if parts.is_empty() { "0".into() } else { parts.join(",") });
-    changes.set("numa", u8::from(spec.numa || spec.memory_hot_plug || config.is_on("numa")));
+    let loses_vcpus = changes.delete.iter().any(|key| key == "vcpus");
+    let plugs_cpus = spec.vcpus.is_some() || (config.hot_plugs("cpu") && !loses_vcpus);
+    for (part, is_wanted) in [("cpu", plugs_cpus), ("memory", spec.memory_hot_plug)] {
+        parts.retain(|other| is_wanted || *other != part);
+        parts.extend((is_wanted && !config.hot_plugs(part)).then_some(part));
+    }
+    if parts != config.hot_plugged() {
+        changes.set("hotplug", if parts.is_empty() { "0".into() } else { parts.join(",") });
+    }
+    if (spec.numa || spec.memory_hot_plug) && !config.is_on("numa") {
+        changes.set("numa", 1);
+    }
 }
 
 pub fn tags(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
@@ -141,7 +149,12 @@ fn system(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
         "balloon",
         provider.balloon_floor_percent.map_or(0, |share| settings.memory_mib * share / 100),
     );
-    hot_plugging(changes, subject, &Config::default());
+    let plugs = [spec.vcpus.map(|_| ",cpu"), spec.memory_hot_plug.then_some(",memory")];
+    changes.set(
+        "hotplug",
+        format!("network,disk,usb{}", String::from_iter(plugs.into_iter().flatten())),
+    );
+    changes.set("numa", u8::from(spec.numa || spec.memory_hot_plug));
     changes.set("bios", if settings.firmware == Firmware::Bios { "seabios" } else { "ovmf" });
     changes.set("onboot", u8::from(provider.start_on_boot));
     tags(changes, subject, config);
@@ -178,8 +191,11 @@ pub fn interface(
     resolved: &Nic,
     old: &Properties,
 ) -> Properties {
-    let mut properties = Properties::default();
-    ["queues", "rate", "link_down"].into_iter().for_each(|key| properties.set(key, old.get(key)));
+    let mut properties = old.clone();
+    // The old model is the key of the old MAC address, or stands apart from it.
+    for key in [hardware::interface(old).0, "", "model", "macaddr"] {
+        properties.set(key, None::<&str>);
+    }
     properties
         .set(&nic.model.to_string(), resolved.mac_address.as_ref().map(|mac| mac.to_uppercase()));
     properties.set("bridge", Some(&nic.attachment.bridge));
@@ -246,10 +262,20 @@ fn drives(
         changes.set("tpmstate0", format!("{home}:1,version=v2.0"));
     }
 
-    // Proxmox's own CD has the label of ours.
-    changes.delete.extend(
-        existing.iter().filter(|drive| drive.is_cloud_init()).map(|drive| drive.slot.clone()),
-    );
+    // Proxmox's own CD has the label of ours. A template that was made from a machine's VM has that
+    // machine's CD, with its user data, and disks with the serial numbers of its volumes.
+    let is_other_seed = |drive: &&Drive| {
+        let file = drive.volume().split_once(":iso/").map(|(_, file)| file);
+        drive.is_cloud_init() || (file.is_some_and(is_guest_data) && Some(drive.volume()) != seed)
+    };
+    changes.delete.extend(existing.iter().filter(is_other_seed).map(|drive| drive.slot.clone()));
+    for drive in
+        existing.iter().filter(|drive| drive.slot != boot_disk.slot && drive.volume_tag().is_some())
+    {
+        let mut properties = drive.properties.clone();
+        properties.set("serial", None::<&str>);
+        changes.set(&drive.slot, properties);
+    }
     if let Some(seed) = seed.filter(|seed| existing.iter().all(|drive| drive.volume() != *seed)) {
         // Cloud kernels have no SATA driver, and Windows has no virtio one.
         let bus =

@@ -14,7 +14,7 @@ use crate::api::{Params, Place, params};
 use crate::backend::Proxmox;
 use crate::cluster::Cluster;
 use crate::config::Config;
-use crate::discover::check_bridge;
+use crate::discover::{check_bridge, check_no_unknown_guests};
 use crate::intent::Intent;
 use crate::inventory::Guest;
 use crate::mark::{MachineMark, MarkedDisk, SeedPlace, serial};
@@ -68,6 +68,7 @@ pub async fn machine(
             return Ok(());
         }
         check_name(cluster, subject).await?;
+        check_no_unknown_guests(cluster, subject.provider)?;
         match clone(backend, subject, &storages, &mark, vmid).await {
             // It may be our own, from a request whose reply was lost. The next look tells.
             Err(error) if error.kind == ErrorKind::NameTaken => return Ok(()),

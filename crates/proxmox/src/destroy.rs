@@ -3,18 +3,34 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use banlieue_api::condition::now;
 use banlieue_provider::{BackendError, ErrorKind};
 
 use crate::api::{Place, params};
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::intent::Intent;
-use crate::inventory::Guest;
-use crate::mark::{MachineMark, SeedPlace};
+use crate::mark::MachineMark;
 use crate::observe::read_own;
-use crate::seed::{remove_seeds, remove_stray_seeds, seed_node};
+use crate::seed::{self, remove_seeds, remove_stray_seeds};
+use crate::sharing::check_unshared;
 use crate::storage::Storages;
+use crate::volume_marks::VolumeNotes;
 use crate::{Result, Subject, fail, ha, power, volume};
+
+/// How old the configs of the Provider's own VMs may be in a deletion that has been waiting.
+const LONGEST_AGE_SECONDS: i64 = 60;
+
+/// Reads the guests that may use the VM's disks. The Provider's own must have been read since the
+/// deletion was asked for, so that many VMs that are deleted together share one read.
+async fn read_other_guests(cluster: &Cluster, subject: &Subject<'_>) -> Result<()> {
+    let own_age = subject.machine.metadata.deletion_timestamp.as_ref().map(|asked| {
+        // Both times are in whole seconds.
+        let waited = now().0.as_second() - asked.0.as_second() - 1;
+        Duration::from_secs(waited.clamp(0, LONGEST_AGE_SECONDS).unsigned_abs())
+    });
+    cluster.refresh(|guest| if guest.is_stranger() { Some(Duration::ZERO) } else { own_age }).await
+}
 
 /// Everything is checked before anything is removed.
 pub async fn machine(
@@ -22,8 +38,7 @@ pub async fn machine(
     subject: &Subject<'_>,
     place: Option<&Place>,
 ) -> Result<()> {
-    // A disk that someone attached elsewhere a moment ago must show.
-    cluster.list_strangers(Duration::ZERO).await?;
+    read_other_guests(cluster, subject).await?;
     let Some(place) = place else {
         let nodes = Intent::of(subject).map(|intent| intent.node).into_iter().chain([subject
             .machine
@@ -41,9 +56,17 @@ pub async fn machine(
     let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
     let api = &cluster.api;
     let mut checked = check(cluster, subject, place).await?;
-    let seed = checked.mark.seed.clone();
-    let seed_node =
-        seed.as_ref().map(|seed| seed_node(cluster, seed, place)).transpose()?.flatten();
+    if checked.mark.building.is_none() {
+        check_storages(cluster, place, &checked.owned).await?;
+    }
+    // A spare CD on a node that is offline has been named as a leftover.
+    let mut seeds = seed::copies(cluster, &checked.mark, place);
+    seeds.retain(|copy| {
+        !checked.mark.spare_seeds.contains(copy) || cluster.check_online(&copy.node).is_ok()
+    });
+    for copy in &seeds {
+        cluster.check_online(&copy.node).map_err(|error| error.during("remove the guest's CD"))?;
+    }
 
     let status = api.status(place).await?;
     // HA would start a VM that has merely stopped.
@@ -65,11 +88,29 @@ pub async fn machine(
             .await
             .map_err(|error| error.during("free the disks"))?;
     }
-    if let (Some(seed), Some(node)) = (seed, seed_node) {
-        remove_seeds(cluster, subject, &SeedPlace { node, ..seed }, Some(place.vmid)).await?;
+    for copy in &seeds {
+        remove_seeds(cluster, subject, copy, Some(place.vmid)).await?;
     }
     check(cluster, subject, place).await?;
     api.destroy(place).await.map_err(|error| error.during(format_args!("destroy {place}")))
+}
+
+/// Fails unless each drive's storage is there. Proxmox destroys a VM even if it cannot reach a disk,
+/// and it takes a directory that is not mounted for an empty one.
+pub async fn check_storages(cluster: &Cluster, place: &Place, drives: &[Drive]) -> Result<()> {
+    let (api, storages) = (&cluster.api, Storages::on(cluster, &place.node));
+    for storage in drives.iter().filter_map(Drive::storage).collect::<BTreeSet<_>>() {
+        let own = api.volumes_of(place, storage).await;
+        let own = own.map_err(|error| error.during(format_args!("reach storage {storage}")))?;
+        let is_directory = storages.named(storage).is_none_or(|known| known.facts.kind == "dir");
+        if own.is_empty() && is_directory && api.content(&place.node, storage).await?.is_empty() {
+            return Err(BackendError::held(
+                format!("storage {storage} is empty, though {place} has a disk there"),
+                "mount the storage, or remove the drive from the VM if its disk is gone",
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Believes the storage, not the config. While the VM stands, its volumes' names are nobody else's.
@@ -136,8 +177,8 @@ async fn check_apart_from(
             );
         }
     }
-    // A finished VM has lost the protection that it inherited, so this is someone's wish.
-    if config.is_on("protection") && is_finished {
+    // A finished VM has lost the protection that it inherited, so any but ours is someone's wish.
+    if config.is_on("protection") && is_finished && !VolumeNotes::on(&config).protects {
         return held(
             format!("someone has protected {place}"),
             &format!("run qm set {vmid} --protection 0"),
@@ -164,30 +205,28 @@ async fn check_apart_from(
         );
         return held(cause, "remove that disk or reassign it to another VM");
     }
-
-    let storages = Storages::on(cluster, &place.node);
-    let shared_with = |guest: &Guest| {
-        let is_in_reach = |drive: &&Drive| {
-            guest.row.node == place.node
-                || drive.storage().is_some_and(|name| storages.is_shared(name))
-        };
-        let mut drives = owned.iter().filter(is_in_reach).filter(|_| guest.place().vmid != vmid);
-        drives
-            .find(|drive| guest.summary.volumes.iter().any(|volume| volume == drive.volume()))
-            .map(|drive| drive.volume().to_owned())
-    };
-    cluster.read_guests(|guest| shared_with(guest).is_some()).await?;
-    for guest in cluster.inventory.lock().guests.values().filter(|guest| guest.place().vmid != vmid)
-    {
-        if guest.summary.owner == Some(mark.identity()) {
-            return held(
-                format!("{} has the same mark", guest.place()),
-                "remove the mark from one",
-            );
-        }
-        if let Some(volume) = shared_with(guest) {
-            return held(format!("{} also uses {volume}", guest.place()), "detach it there");
-        }
+    if let Some(drive) = owned.iter().find(|drive| drive.is_disk() && mark.is_in_doubt(drive)) {
+        let (slot, volume) = (&drive.slot, drive.volume());
+        return held(
+            format!(
+                "{slot} ({volume}) of {place} has no serial number, and is not the disk that was in that slot"
+            ),
+            &format!(
+                "reassign it to another VM, or delete it with qm disk unlink {vmid} --idlist {slot} --force"
+            ),
+        );
+    }
+    let twin = cluster.inventory.lock().guests.iter().find_map(|(other, guest)| {
+        (*other != vmid && guest.summary.owner == Some(mark.identity())).then(|| guest.place())
+    });
+    if let Some(twin) = twin {
+        return held(format!("{twin} has the same mark"), "remove the mark from one");
+    }
+    // A VM that was never finished has no data, and must be able to go while a node is down.
+    if is_finished {
+        check_unshared(cluster, place, &owned)
+            .await
+            .map_err(|error| error.during("delete the VM"))?;
     }
     Ok(Checked { config, mark, owned })
 }

@@ -9,9 +9,7 @@ use banlieue_api::names::{label, location};
 use banlieue_api::provider::{
     Attributes, Capacity, FailureDomain, Provider, SECURITY_GROUP_LIMIT, Unavailable,
 };
-use banlieue_provider::{
-    Discovery, ErrorKind, Findings, Resident, StorageFacts, best_effort, target_of,
-};
+use banlieue_provider::{Discovery, ErrorKind, Findings, Resident, StorageFacts, target_of};
 use futures::future::join_all;
 
 use crate::api::Resource;
@@ -23,6 +21,8 @@ use crate::{Result, fail};
 
 /// So that the traffic at rest does not grow with the cluster.
 const NETWORK_READS: usize = 4;
+/// The key of the cluster's id among a failure domain's raw facts.
+const CLUSTER_ID: &str = "clusterID";
 const OLDEST: (u32, u32) = (8, 4);
 
 pub fn failure_domain_name(provider: &Provider, node: &str) -> String {
@@ -30,6 +30,13 @@ pub fn failure_domain_name(provider: &Provider, node: &str) -> String {
 }
 
 pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery> {
+    let last_known = provider.failure_domains().iter().map(|domain| &domain.attributes);
+    let through_this_endpoint = last_known
+        .clone()
+        .filter(|known| known.raw.get("endpoint") == Some(&provider.spec.connection.endpoint));
+    through_this_endpoint
+        .filter_map(|known| known.raw.get(CLUSTER_ID))
+        .for_each(|id| cluster.api.recall_cluster(id));
     let version = cluster.api.version().await?;
     let mut numbers = version.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
     let release = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
@@ -44,19 +51,36 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
             complaint(&[unseeing, privileges.lacking_to_run(release.0, pool, true)].concat()),
         );
     }
-    cluster.api.members().await?;
+    let cluster_id = cluster.identify().await?.id;
     cluster.list().await?;
     let in_maintenance = cluster.api.nodes_in_maintenance().await?;
     let nodes = cluster.inventory.lock().nodes.clone();
     read_networks(cluster, &nodes).await?;
 
     let lacking = privileges.lacking_to_run(release.0, pool, nodes.len() > 1);
-    let mut security_groups = best_effort(cluster.api.security_groups().await)?.unwrap_or_default();
-    security_groups.sort();
-    security_groups.truncate(SECURITY_GROUP_LIMIT);
-    let mut survey =
-        Survey { cluster, provider, version, security_groups, findings: Findings::default() };
     let mut discovery = Discovery::default();
+    let mut security_groups = match cluster.api.security_groups().await {
+        Ok(groups) => groups,
+        Err(error) if error.is_outage() => return Err(error),
+        // VMs would otherwise seem to be where their groups are not.
+        Err(error) => {
+            discovery.warnings.push(format!(
+                "the security groups cannot be read, so those last seen are assumed: {error}"
+            ));
+            last_known.flat_map(|known| known.security_groups.clone()).collect()
+        }
+    };
+    security_groups.sort();
+    security_groups.dedup();
+    security_groups.truncate(SECURITY_GROUP_LIMIT);
+    let mut survey = Survey {
+        cluster,
+        provider,
+        version,
+        cluster_id,
+        security_groups,
+        findings: Findings::default(),
+    };
     for node in &nodes {
         let is_away = node.status != "online" || cluster.api.is_silent(&node.node);
         let mut domain = survey.domain(node, is_away);
@@ -120,6 +144,7 @@ struct Survey<'a> {
     cluster: &'a Cluster,
     provider: &'a Provider,
     version: String,
+    cluster_id: Option<String>,
     security_groups: Vec<String>,
     findings: Findings,
 }
@@ -187,6 +212,7 @@ impl Survey<'_> {
         let list =
             |names: Vec<String>| banlieue_api::condition::clip(&names.join(","), 1024).to_owned();
         let bridges = cluster.bridges.lock().get(&node.node).map(|(names, _)| names.clone());
+        attributes.raw.extend(self.cluster_id.clone().map(|id| (CLUSTER_ID.into(), id)));
         attributes.raw.extend([
             (
                 "storages".into(),
@@ -205,4 +231,27 @@ pub fn check_bridge(cluster: &Cluster, node: &str, bridge: &str) -> Result<()> {
     let message =
         format!("node {node} has no bridge or vnet {bridge}; add it, or grant SDN.Use on it");
     fail(ErrorKind::MissingReference, message)
+}
+
+/// Fails while a guest may be what is about to be made a second time. That is so after a Kubernetes
+/// cluster is rebuilt: a node that this Provider has never seen online shows only its guests' VMIDs.
+pub fn check_no_unknown_guests(cluster: &Cluster, provider: &Provider) -> Result<()> {
+    let was_seen_online = |node: &str| {
+        let name = failure_domain_name(provider, node);
+        let mut domains = provider.failure_domains().iter();
+        domains.any(|domain| domain.name == name && domain.attributes.capacity.is_some())
+    };
+    let inventory = cluster.inventory.lock();
+    let unknown = inventory.guests.iter().find(|(vmid, guest)| {
+        cluster.is_hidden(&inventory, guest)
+            && !guest.is_container()
+            && provider.spec.proxmox.vmids().contains(*vmid)
+            && !was_seen_online(&guest.row.node)
+    });
+    let Some((_, guest)) = unknown else { return Ok(()) };
+    let message = format!(
+        "{} has never been read, and may hold this object's data from an earlier cluster; bring that node online, or leave the VMID out of spec.proxmox.vmidRange",
+        guest.place()
+    );
+    fail(ErrorKind::Busy, message)
 }

@@ -3,7 +3,7 @@
 use banlieue_api::blueprint::Disk;
 use banlieue_provider::{Edit, ErrorKind};
 
-use crate::api::{Place, params};
+use crate::api::Place;
 use crate::backend::Handle;
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive, Properties};
@@ -13,7 +13,7 @@ use crate::drives::{self, LIMITS, Slots, explicit_options, takes_option};
 use crate::mark::{MachineMark, MarkedDisk, serial};
 use crate::observe::read_own;
 use crate::storage::Storages;
-use crate::{Result, Subject, fail, firewall, ha, hardware, volume};
+use crate::{Result, Subject, boot, fail, firewall, ha, hardware, volume};
 
 const MOST_INTERFACES: usize = 32;
 
@@ -103,9 +103,10 @@ pub async fn apply(
             check_bridge(cluster, &place.node, &spec.nics[index].attachment.bridge)?;
             changes.set(&key, configure::interface(subject, &spec.nics[index], resolved, &old));
         }
-        Edit::EjectInstaller => crate::image::installer(&config)
-            .into_iter()
-            .for_each(|drive| changes.set(&drive.slot, "none,media=cdrom")),
+        Edit::EjectInstaller => {
+            let Some(drive) = crate::image::installer(&config) else { return Ok(()) };
+            return boot::change_cd(cluster, subject, place, &config, (&drive.slot, "none")).await;
+        }
         Edit::Tags => configure::tags(&mut changes, subject, &config),
     }
     if is_stopped && matches!(edit, Edit::Processor | Edit::Memory) {
@@ -171,7 +172,10 @@ async fn add_disk(
     if config.get(&drive.slot).is_some() {
         return fail(ErrorKind::Busy, format!("someone has just put a drive in {}", drive.slot));
     }
-    cluster.api.configure(place, &config, params([(&*drive.slot, &drive.properties)])).await?;
+    cluster.api.configure(place, &config, boot::adding_disk(&config, &drive)?).await?;
     let (config, mark) = read_own(cluster, subject, place).await?;
-    cluster.api.annotate(place, &config, mark.with_volumes_of(&config).written_into(&config)).await
+    cluster
+        .api
+        .annotate(place, &config, mark.with_volumes_of(&config, false).written_into(&config))
+        .await
 }

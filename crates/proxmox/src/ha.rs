@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
+use banlieue_api::common::OnGuestShutdown;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::vm::AffinityMode;
 use banlieue_provider::{Edit, HIGH_AVAILABILITY, Hardware, Remedy, Setting};
@@ -296,8 +297,15 @@ pub async fn compare(
         wanted,
         Remedy::Live(Edit::HighAvailability),
     ));
+    let mut remarks = vec![subject.unranked_remark()];
+    if subject.blueprint.settings.on_guest_shutdown == OnGuestShutdown::Stay {
+        remarks.push(
+            "onGuestShutdown has no effect, because HA restarts a guest that shuts down".into(),
+        );
+    }
+    remarks.retain(|remark| !remark.is_empty());
     hardware.high_availability =
-        failover.map(|_| shortfall.map_or_else(|| Ok(subject.unranked_remark()), Err));
+        failover.map(|_| shortfall.map_or_else(|| Ok(remarks.join(", and ")), Err));
     Ok(())
 }
 

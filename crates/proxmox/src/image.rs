@@ -1,6 +1,7 @@
 //! Imported images: a template on each node, or one for all that share its storage. The marked VM
 //! comes first and goes last, so no upload exists without a mark that leads to it.
 
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -8,7 +9,9 @@ use banlieue_api::image::VMImage;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::names::location;
 use banlieue_api::provider::FailureDomain;
-use banlieue_provider::{Edition, ErrorKind, Format, ImageFile, ImageStore, Order, unless_gone};
+use banlieue_provider::{
+    Edition, ErrorKind, Format, ImageFile, ImageStore, Order, check_reserve, unless_gone,
+};
 
 use crate::api::{Params, Payload, Place, params};
 use crate::backend::Proxmox;
@@ -16,6 +19,7 @@ use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::inventory::Guest;
 use crate::mark::{CopyMark, ImageMark};
+use crate::notes::{self, Line};
 use crate::storage::{Content, SEED_CLASS, Storage, Storages};
 use crate::{Result, fail};
 
@@ -56,6 +60,7 @@ impl ImageStore for Proxmox {
                 is_ours(guest) || guest.name().starts_with(&stem) || guest.name().is_empty()
             })
             .await?;
+        cluster.inventory.lock().check_marks_of(&stem)?;
         if order.edition.is_empty() {
             check_all_read(cluster)?;
         }
@@ -80,7 +85,7 @@ impl ImageStore for Proxmox {
                     && (node == place.node || storages.all(|(storage, _)| there.is_shared(storage)))
             };
             Some(Edition {
-                installation: None, // INTERIM
+                installation: mark.installation.clone(),
                 id: order.split(&mark.name)?.0.into(),
                 finished: mark.finished,
                 reference: place.vmid.to_string(),
@@ -111,16 +116,7 @@ impl ImageStore for Proxmox {
             ),
         };
         let landing = &landing.facts;
-        if landing.free_bytes < file.length {
-            return fail(
-                ErrorKind::OutOfCapacity,
-                format!(
-                    "storage {} needs {} MiB free for the upload; make room",
-                    landing.name,
-                    file.length >> 20
-                ),
-            );
-        }
+        check_room(cluster, order, &node, file, &landing.name, home).await?;
 
         let place = Place { vmid: cluster.pick_vmid(settings.vmids()).await?, node };
         let name = format!("{}-{}.{}", order.name(), place.vmid, file.format.extension());
@@ -129,6 +125,7 @@ impl ImageStore for Proxmox {
             vmid: place.vmid,
             upload: format!("{}:{}/{name}", landing.name, content.name()),
             finished: false,
+            installation: Some(order.installation.clone()),
         };
         // Cloud images write to a serial console, and some hang without one.
         let mut request = params([
@@ -174,6 +171,13 @@ impl ImageStore for Proxmox {
         .await
     }
 
+    async fn mark_edition(&self, order: &Order, (place, mark): &Self::Stored) -> Result<()> {
+        let config = read_own(&self.cluster, place, mark).await?;
+        let present = ImageMark::on(place.vmid, &config).unwrap_or_else(|| mark.clone());
+        let held = ImageMark { installation: Some(order.installation.clone()), ..present };
+        self.cluster.api.annotate(place, &config, held.replacing_line_in(&config)).await
+    }
+
     async fn discard(&self, _: &Order, (place, mark): &Self::Stored) -> Result<bool> {
         let (cluster, api) = (&*self.cluster, &self.cluster.api);
         let Some(config) = unless_gone(read_own(cluster, place, mark).await)? else {
@@ -192,6 +196,10 @@ impl ImageStore for Proxmox {
         }
         if mark.finished {
             cluster.list_strangers(STRANGERS_AGE).await?;
+            // An image in use is asked about often, so only one that seems free is worth a full read.
+            if copies_if_unused(cluster, mark).is_some() {
+                cluster.refresh(|_| Some(Duration::ZERO)).await?;
+            }
             check_all_read(cluster)?;
         }
         let Some(copies) = copies_if_unused(cluster, mark) else { return Ok(false) };
@@ -213,6 +221,41 @@ impl ImageStore for Proxmox {
         unless_gone(api.delete_volume(&place.node, storage, &mark.upload).await)?;
         read_own(cluster, place, mark).await?;
         api.destroy_template(place).await
+    }
+}
+
+/// Fails if the upload or the template's disk would take a storage below its reserve.
+async fn check_room(
+    cluster: &Cluster,
+    order: &Order,
+    node: &str,
+    file: &ImageFile,
+    landing: &str,
+    home: &Storage,
+) -> Result<()> {
+    let content = if file.format == Format::Iso { 0 } else { disk_bytes(file)? };
+    let asked = order.template().disk.and_then(|disk| disk.size).unwrap_or(1);
+    let disk = if home.is_thin() { content } else { content.max(u64::from(asked) << 30) };
+    let needs = match &*home.facts.name {
+        home if home == landing => vec![(home, disk.saturating_add(file.length))],
+        home => vec![(landing, file.length), (home, disk)],
+    };
+    for (storage, bytes) in needs {
+        let space = cluster.api.space(node, storage).await?;
+        check_reserve(&order.provider, format!("storage {storage} on node {node}"), space, bytes)?;
+    }
+    Ok(())
+}
+
+/// The size of the disk. A qcow2 file may be compressed, and states the size in its header.
+fn disk_bytes(file: &ImageFile) -> Result<u64> {
+    if file.format != Format::Qcow2 {
+        return Ok(file.length);
+    }
+    let mut size = [0; 8];
+    match file.as_file().read_exact_at(&mut size, 24) {
+        Ok(()) => Ok(u64::from_be_bytes(size)),
+        Err(error) => fail(ErrorKind::Invalid, format!("cannot read the image's size: {error}")),
     }
 }
 
@@ -261,6 +304,7 @@ fn drives(format: Format, home: &Storage, upload: &str, size: Option<u32>) -> Pa
 
 async fn read_own(cluster: &Cluster, place: &Place, mark: &ImageMark) -> Result<Config> {
     let config = cluster.config(place).await?;
+    notes::check_undamaged(place, &config)?;
     match ImageMark::on(place.vmid, &config) {
         Some(found) if found.name == mark.name => Ok(config),
         _ => fail(ErrorKind::Gone, format!("{place} is no longer this image's")),

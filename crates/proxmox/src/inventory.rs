@@ -6,10 +6,12 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use banlieue_api::identity::Identity;
+use banlieue_provider::VolumeMark;
 
 use crate::api::{Place, Resource};
 use crate::config::Config;
 use crate::mark::{CopyMark, ImageMark, MachineMark, ParkingMark};
+use crate::notes;
 
 /// The listing has caught up with a change by then.
 const LAG: Duration = Duration::from_secs(15);
@@ -29,6 +31,8 @@ pub struct Guest {
     /// What was last read, even if it is due to be read again.
     pub summary: Summary,
     pub read_at: Option<Instant>,
+    /// Whether Proxmox answered the last read with an error.
+    pub is_refused: bool,
     /// The state that its machine last saw, and when.
     pub seen: Option<(String, Instant)>,
 }
@@ -47,6 +51,10 @@ pub struct Summary {
     /// The tag of the VMVolume that it exists to keep, and of those that it has attached.
     pub parks: Option<String>,
     pub holds: Vec<String>,
+    /// The marks of the VMVolumes whose disks it has, each with the disk's name.
+    pub marked_volumes: Vec<(VolumeMark, String)>,
+    /// Its name and notes, if those have a mark of ours that cannot be read.
+    damaged: Option<String>,
 }
 
 /// What a listing showed to have changed.
@@ -75,6 +83,9 @@ impl Summary {
             .into_iter()
             .map(|seen| seen.tag)
             .collect(),
+            marked_volumes: crate::volume_marks::on(vmid, config),
+            damaged: notes::is_damaged(config)
+                .then(|| format!("{}\n{}", config.text("name"), config.text("description"))),
             copy: CopyMark::on(vmid, config),
             image: ImageMark::on(vmid, config).map(Box::new),
             // Our VMs keep their template's settings, with no drive that would deliver them.
@@ -82,6 +93,15 @@ impl Summary {
                 .map_or_else(|| configured.flatten().collect(), |mark| mark.addresses),
             volumes: config.drives().iter().map(|drive| drive.volume().into()).collect(),
         }
+    }
+
+    pub fn has_damaged_mark(&self) -> bool {
+        self.damaged.is_some()
+    }
+
+    /// Whether it has a mark that cannot be read, and that may be about what `clue` names.
+    pub fn has_damaged_mark_of(&self, clue: &str) -> bool {
+        self.damaged.as_ref().is_some_and(|text| text.contains(clue))
     }
 }
 
@@ -173,11 +193,18 @@ impl Inventory {
             self.guests.entry(place.vmid).or_insert_with(|| Guest { row, ..Guest::default() });
         let old = std::mem::replace(&mut guest.summary, Summary::of(place.vmid, config));
         (guest.row.node, guest.read_at) = (place.node.clone(), Some(Instant::now()));
+        guest.is_refused = false;
         guest.summary.owner.clone().filter(|owner| Some(owner) != old.owner.as_ref())
     }
 
     pub fn is_offline(&self, node: &str) -> bool {
         self.nodes.iter().any(|row| row.node == node && row.status == "offline")
+    }
+
+    /// Fails if a mark that cannot be read may be about what `clue` names.
+    pub fn check_marks_of(&self, clue: &str) -> crate::Result<()> {
+        let damaged = self.guests.values().find(|guest| guest.summary.has_damaged_mark_of(clue));
+        damaged.map_or(Ok(()), |guest| Err(notes::damage(&guest.place())))
     }
 
     pub fn place_of(&self, vmid: u32) -> Option<Place> {

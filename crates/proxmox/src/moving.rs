@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use banlieue_api::condition::now;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_provider::{
-    BackendError, ErrorKind, Journey, ObservedSnapshot, Progress, refuse_with_snapshots,
+    BackendError, ErrorKind, Journey, ObservedSnapshot, Progress, UserDataState,
+    refuse_with_snapshots,
 };
 
 use crate::api::{Params, Place, Upid, params};
@@ -15,9 +16,9 @@ use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::mark::{MachineMark, SeedPlace, SeedTransit};
 use crate::observe::read_own;
-use crate::seed::{guest_cd, remove_seeds};
+use crate::seed::{bare_cd, guest_cd, remove_seeds};
 use crate::storage::{Content, Storages};
-use crate::{Result, Subject, fail, ha};
+use crate::{Result, Subject, boot, fail, ha, sharing};
 
 /// HA's task ends as soon as the request is queued. By then, HA has acted on it or never will.
 const HA_SECONDS: i64 = 120;
@@ -37,9 +38,20 @@ pub async fn advance(
     let Some(Handle { place, .. }) = vm else {
         return Ok(Progress::Abandoned("the VM is not on the cluster".into()));
     };
-    let (api, task) = (&cluster.api, journey.task.and_then(read_task));
-    let under_way =
-        |task| Ok(Progress::UnderWay { message: format!("Proxmox is moving {place}"), task });
+    let (machine_id, migration_id) = (&subject.identity.id, &journey.target.id);
+    let remembered = cluster.migrations.lock().get(machine_id).cloned();
+    let remembered = remembered.filter(|(id, _)| id == migration_id).map(|(_, task)| task);
+    let (api, task) = (&cluster.api, remembered.as_deref().or(journey.task).and_then(read_task));
+    let under_way = |task: Option<(i64, Upid)>| {
+        let task = task.map(|(started, upid)| format!("{started} {upid}"));
+        if let Some(task) = &task {
+            cluster
+                .migrations
+                .lock()
+                .insert(machine_id.clone(), (migration_id.clone(), task.clone()));
+        }
+        Ok(Progress::UnderWay { message: format!("Proxmox is moving {place}"), task })
+    };
 
     // The tasks come first. One that has ended by now has left its result for the config to show.
     let outcome = match &task {
@@ -47,14 +59,25 @@ pub async fn advance(
         None => None,
     };
     let strays = api.strays(&place.node).await?;
-    let has_task = strays.iter().any(|stray| {
+    let running = strays.into_iter().find(|stray| {
         stray.upid.kind.ends_with("migrate") && stray.upid.subject == place.vmid.to_string()
     });
     let (status, (config, _)) =
         (api.status(place).await?, read_own(cluster, subject, place).await?);
     let is_with_ha = ["migrate", "relocate"].contains(&status.ha.state.as_str());
-    if has_task || is_with_ha || (task.is_some() && outcome.is_none()) {
-        return under_way(journey.task.map(Into::into));
+    if let Some(running) = running {
+        // This finds a task whose id was lost, and the one that HA starts for us. Only that one's
+        // end tells whether the migration had problems.
+        let is_the_one =
+            task.as_ref().map_or(running.is_ours, |(_, upid)| upid.kind == "hamigrate");
+        return under_way(if is_the_one {
+            Some((now().0.as_second(), running.upid))
+        } else {
+            task
+        });
+    }
+    if is_with_ha || (task.is_some() && outcome.is_none()) {
+        return under_way(task);
     }
     if config.text("lock") == "migrate" {
         let message = format!(
@@ -65,12 +88,17 @@ pub async fn advance(
     }
 
     let progress = match (&journey.destination, task.zip(outcome)) {
-        (Ok(there), _) if there.subject.machine.spec.node == place.node => Progress::Arrived,
+        (Ok(there), ended) if there.subject.machine.spec.node == place.node => match ended {
+            Some(((_, upid), Err(failure))) => {
+                Progress::ArrivedWithProblems(format!("{failure}; see the log of task {upid}"))
+            }
+            _ => Progress::Arrived,
+        },
         (_, Some((_, Err(failure)))) => Progress::Abandoned(failure.message),
         (_, Some(((started, upid), Ok(()))))
             if upid.kind == "hamigrate" && now().0.as_second() - started < HA_SECONDS =>
         {
-            return under_way(journey.task.map(Into::into));
+            return under_way(Some((started, upid)));
         }
         (_, Some(_)) => Progress::Abandoned(
             "Proxmox accepted the move and did not make it; see its HA rules".into(),
@@ -81,7 +109,7 @@ pub async fn advance(
             match begin(cluster, subject, place, &there.subject, journey, !status.is_stopped())
                 .await
             {
-                Ok(upid) => return under_way(Some(format!("{} {upid}", now().0.as_second()))),
+                Ok(upid) => return under_way(Some((now().0.as_second(), upid))),
                 Err(error) if matches!(error.kind, ErrorKind::OutcomeUnknown | ErrorKind::Gone) => {
                     return Err(error);
                 }
@@ -89,7 +117,8 @@ pub async fn advance(
             }
         }
     };
-    finish(cluster, subject, place).await.map(|()| progress)
+    let has_arrived = !matches!(progress, Progress::Abandoned(_));
+    finish(cluster, subject, place, has_arrived).await.map(|()| progress)
 }
 
 async fn begin(
@@ -113,6 +142,15 @@ async fn begin(
             cluster.api.snapshots(place).await?.into_iter().map(|row| row.text("name").into());
         refuse_with_snapshots(&Vec::from_iter(names.map(ObservedSnapshot::whole)))?;
     }
+    // Proxmox deletes the local disks once it has copied them.
+    let mut local_disks = config.drives();
+    local_disks.retain(|drive| {
+        drive.owner().is_some() && drive.storage().is_some_and(|name| !from.is_shared(name))
+    });
+    if !local_disks.is_empty() {
+        cluster.refresh(|guest| (guest.row.node == place.node).then_some(sharing::RECENT)).await?;
+        sharing::check_unshared(cluster, place, &local_disks).await?;
+    }
     // HA refuses a node that its rules do not have yet.
     if subject.failover().is_some() {
         ha::apply(cluster, subject, place).await?;
@@ -127,14 +165,14 @@ async fn begin(
         .seed
         .as_ref()
         .filter(|seed| !from.is_shared(&seed.storage) && seed.adopted_file.is_none());
-    let drive = local_seed.and_then(|seed| {
-        config.drives().into_iter().find(|drive| drive.volume() == seed.volume(subject))
-    });
+    let drive = local_seed.and_then(|seed| seed.drive_in(subject, &config));
+    let mut noted = mark.keeping_doubts(&config);
     if let Some(drive) = drive {
-        let Some(image) = guest_cd(
-            subject,
-            journey.guest.as_ref().map_err(|problem| BackendError::from(problem.clone()))?,
-        )?
+        let guest =
+            journey.guest.as_ref().map_err(|problem| BackendError::from(problem.clone()))?;
+        let is_bare = mark.state.user_data == Some(UserDataState::Removed);
+        let Some(image) =
+            (if is_bare { bare_cd(subject, guest)? } else { guest_cd(subject, guest)? })
         else {
             return fail(
                 ErrorKind::Invalid,
@@ -147,14 +185,17 @@ async fn begin(
             .name
             .clone();
         let copy = SeedPlace { node: node.clone(), storage, adopted_file: None };
-        let noted = MachineMark {
-            seed_transit: Some(SeedTransit { slot: drive.slot.clone(), to: copy.clone() }),
-            ..mark
-        };
+        noted.seed_transit = Some(SeedTransit {
+            slot: drive.slot.clone(),
+            to: copy.clone(),
+            ejected: Some(drive.volume().into()),
+        });
         cluster.api.annotate(place, &config, noted.written_into(&config)).await?;
         cluster.api.upload_iso(node, &copy.storage, &copy.file(subject), &image).await?;
         let (config, _) = read_own(cluster, subject, place).await?;
-        cluster.api.configure(place, &config, params([(&*drive.slot, "none,media=cdrom")])).await?;
+        boot::change_cd(cluster, subject, place, &config, (&drive.slot, "none")).await?;
+    } else if noted != mark {
+        cluster.api.annotate(place, &config, noted.written_into(&config)).await?;
     }
     cluster.api.begin_migration(place, request).await
 }
@@ -200,32 +241,43 @@ fn storage_map(
 }
 
 /// Puts back whichever CD is on the VM's node, removes the other, and notes the volumes' new names.
-async fn finish(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> Result<()> {
+async fn finish(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: &Place,
+    has_arrived: bool,
+) -> Result<()> {
     let (mut config, found) = read_own(cluster, subject, place).await?;
-    let mut mark = found.with_volumes_of(&config);
-    if let (Some(SeedTransit { slot, to }), Some(from)) =
+    let mut mark = found.with_volumes_of(&config, has_arrived);
+    if let (Some(SeedTransit { slot, to, ejected }), Some(from)) =
         (mark.seed_transit.take(), mark.seed.clone())
     {
-        let (kept, spare) = if to.node == place.node { (to, from) } else { (from, to) };
+        let (volume, kept, spare) = if to.node == place.node {
+            (to.volume(subject), to, from)
+        } else {
+            (ejected.unwrap_or_else(|| from.volume(subject)), from, to)
+        };
         if kept.node == place.node && config.properties(&slot).main("file") == "none" {
-            cluster
-                .api
-                .configure(
-                    place,
-                    &config,
-                    params([(&*slot, format!("{},media=cdrom", kept.volume(subject)))]),
-                )
-                .await?;
+            boot::change_cd(cluster, subject, place, &config, (&slot, &volume)).await?;
             config = read_own(cluster, subject, place).await?.0;
+        }
+        mark.seed = Some(kept);
+        mark.spare_seeds.push(spare);
+    }
+    let here = Storages::on(cluster, &place.node);
+    for spare in std::mem::take(&mut mark.spare_seeds) {
+        let is_in_use = mark.seed.as_ref().is_some_and(|kept| {
+            kept.storage == spare.storage
+                && (kept.node == spare.node || here.is_shared(&kept.storage))
+        });
+        if is_in_use {
+            continue;
         }
         match remove_seeds(cluster, subject, &spare, Some(place.vmid)).await {
             // A node that is down must not keep the VM from being looked after.
-            Err(error) if cluster.check_online(&spare.node).is_err() => {
-                tracing::warn!(%error, "a copy of the guest's CD may be left")
-            }
+            Err(_) if cluster.check_online(&spare.node).is_err() => mark.spare_seeds.push(spare),
             removed => removed?,
         }
-        mark.seed = Some(kept);
     }
     if mark == found {
         Ok(())

@@ -15,7 +15,7 @@ use crate::discover::failure_domain_name;
 use crate::intent::Intent;
 use crate::mark::MachineMark;
 use crate::privileges::{Privileges, complaint};
-use crate::{Result, Subject, fail, firewall, ha, hardware};
+use crate::{Result, Subject, fail, firewall, ha, hardware, notes};
 
 /// The locks under which a config may have no description yet, or none any more.
 pub const STUB_LOCKS: [&str; 3] = ["clone", "create", "destroyed"];
@@ -32,6 +32,7 @@ pub async fn read_own(
     place: &Place,
 ) -> Result<(Config, MachineMark)> {
     let config = cluster.config(place).await?;
+    notes::check_undamaged(place, &config)?;
     match MachineMark::on(place.vmid, &config) {
         Some(mark) if mark.identity() == *subject.identity => Ok((config, mark)),
         _ => Err(BackendError::disowned(place)),
@@ -57,7 +58,9 @@ pub async fn machine(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observa
             found => found?,
         };
         if !found.vms.iter().any(is_ours) {
-            Intent::of(subject).map(|intent| intent.check_same_cluster(&members)).transpose()?;
+            if let Some(intent) = Intent::of(subject) {
+                intent.check_same_cluster(cluster, &members).await?;
+            }
             if !is_listing_whole(cluster, subject).await? {
                 continue;
             }
@@ -139,13 +142,17 @@ async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Obs
             let owner = guest.summary.owner.as_ref();
             let is_namesake = owner.is_some_and(|owner| owner.is_namesake_of(identity));
             // On a node that is away, the name is all that can be known.
-            let may_be =
-                guest.read_at.is_none() && guest.row.name == subject.blueprint.backend_name;
+            let may_be = (guest.read_at.is_none()
+                && guest.row.name == subject.blueprint.backend_name)
+                || guest.summary.has_damaged_mark_of(&identity.id)
+                || guest
+                    .summary
+                    .has_damaged_mark_of(&format!(" {}/{}. ", identity.namespace, identity.name));
             !guest.is_container() && (is_namesake || may_be || Some(**vmid) == intended)
         });
         candidates.map(|(_, guest)| guest.place()).collect()
     };
-    let (mut vms, mut stub) = (Vec::new(), None);
+    let (mut vms, mut stub, mut damaged) = (Vec::new(), None, None);
     for place in places {
         cluster.check_online(&place.node)?;
         let config = cluster.api.live_config(&place).await?;
@@ -161,10 +168,14 @@ async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Obs
                     "the {lock} lock on {place}; if no task holds it, run qm unlock {vmid}"
                 ));
             }
+            _ if notes::is_damaged(&config) => damaged = Some(place),
             _ => {}
         }
     }
     let is_found = vms.iter().any(|vm| vm.mark.identity == *identity);
+    if let Some(place) = damaged.filter(|_| !is_found) {
+        return Err(notes::damage(&place));
+    }
     Ok(Observation { vms, in_flight: stub.filter(|_| !is_found) })
 }
 
@@ -184,8 +195,11 @@ async fn describe(
         run_state(&status, config.text("lock"), subject.blueprint.settings.desired_power_state);
     let has_agent =
         state == RunState::Running && config.has_agent() && status.uptime >= AGENT_START_SECONDS;
-    let guest =
-        if has_agent { ask_agent(cluster, subject, &place).await? } else { Guest::default() };
+    let guest = if has_agent {
+        ask_agent(cluster, subject, &place, &mark).await?
+    } else {
+        Guest::default()
+    };
     let address_source = match state {
         _ if guest.agent_answers => Some(ProxmoxAddressSource::GuestAgent),
         RunState::Running if !mark.addresses.is_empty() => Some(ProxmoxAddressSource::Static),
@@ -195,7 +209,8 @@ async fn describe(
     ha::compare(cluster, subject, &place, config, &mut hardware).await?;
     firewall::compare(cluster, subject, &place, config, &mut hardware).await?;
     Ok(Vm {
-        was_shut_down_by_guest: false, // INTERIM
+        // The API shows a stopped VM, and never why it stopped.
+        was_shut_down_by_guest: false,
         name: format!("{} ({})", config.text("name"), place.vmid),
         hardware_uuid: mark.uuid.clone(),
         // As the cloud controller manager has it, with the Provider's name as the region.
@@ -209,13 +224,18 @@ async fn describe(
             address_source,
         },
         mark: mark.neutral(),
-        handle: Handle { place, status, mark },
+        handle: Handle { place, status, mark, drives: config.drives() },
         state,
         guest,
     })
 }
 
-async fn ask_agent(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> Result<Guest> {
+async fn ask_agent(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: &Place,
+    mark: &MachineMark,
+) -> Result<Guest> {
     let interfaces = match cluster.api.guest_interfaces(place).await {
         Err(error) if error.kind == ErrorKind::Unreachable => return Err(error),
         Err(_) => return Ok(Guest::default()),
@@ -233,7 +253,12 @@ async fn ask_agent(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> R
             .guest_file(place, marker::FILE)
             .await
             .is_ok_and(|phase| phase.trim() == marker::VALUE);
-    Ok(Guest { agent_answers: true, has_marker, has_read_user_data: false, addresses })
+    // A read that fails, for whatever cause, is no proof.
+    let has_read_user_data = match subject.user_data_proof(&mark.neutral()) {
+        Some(proof) => cluster.api.guest_file(place, &proof).await.is_ok(),
+        None => false,
+    };
+    Ok(Guest { agent_answers: true, has_marker, has_read_user_data, addresses })
 }
 
 /// Someone else's lock counts only where it stands in the way, so a nightly backup changes nothing.

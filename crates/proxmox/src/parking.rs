@@ -6,13 +6,20 @@ use std::time::Duration;
 use async_trait::async_trait;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{ErrorKind, Vm, Volume, VolumeStore, unless_gone};
+use banlieue_provider::{
+    ErrorKind, MarkedVolume, Vm, Volume, VolumeMark, VolumeStore, unless_gone,
+};
 
 use crate::api::{Place, params};
 use crate::backend::Proxmox;
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
+use crate::discover::failure_domain_name;
+use crate::intent::Intent;
 use crate::mark::ParkingMark;
+use crate::notes::{self, Line};
+use crate::sharing::is_same_volume;
+use crate::volume_marks::{self, StoredMark};
 use crate::{Result, Subject, create, destroy, fail};
 
 pub const SLOT: &str = "unused0";
@@ -20,6 +27,31 @@ pub const SLOT: &str = "unused0";
 pub struct Parking {
     pub place: Place,
     pub config: Config,
+    pub mark: ParkingMark,
+}
+
+impl Parking {
+    /// `None` if the VM is not, or no longer, this volume's parking VM.
+    async fn read(cluster: &Cluster, place: Place, tag: &str) -> Result<Option<Self>> {
+        let Some(config) = unless_gone(cluster.config(&place).await)? else { return Ok(None) };
+        notes::check_undamaged(&place, &config)?;
+        let mark = ParkingMark::on(place.vmid, &config).filter(|mark| mark.volume == tag);
+        Ok(mark.map(|mark| Self { place, config, mark }))
+    }
+
+    async fn expect(cluster: &Cluster, place: Place, tag: &str) -> Result<Self> {
+        let taken = format!("another guest has taken VMID {}", place.vmid);
+        Self::read(cluster, place, tag).await?.map_or_else(|| fail(ErrorKind::Busy, taken), Ok)
+    }
+
+    pub async fn write_mark(&self, cluster: &Cluster, mark: Option<StoredMark>) -> Result<()> {
+        let changes = ParkingMark { mark, ..self.mark.clone() }.replacing_line_in(&self.config);
+        cluster.api.annotate(&self.place, &self.config, changes).await
+    }
+}
+
+fn name(tag: &str) -> String {
+    format!("banlieue-{tag}")
 }
 
 /// A crash can leave an empty one beside the one that has the disk.
@@ -30,7 +62,10 @@ async fn all(cluster: &Cluster, tag: &str) -> Result<Vec<Parking>> {
         inventory
             .guests
             .values()
-            .filter(|guest| guest.summary.parks.as_deref() == Some(tag))
+            .filter(|guest| {
+                guest.summary.parks.as_deref() == Some(tag)
+                    || (guest.summary.has_damaged_mark_of(tag) && guest.name() == name(tag))
+            })
             .map(|guest| guest.place())
             .collect()
     };
@@ -40,17 +75,14 @@ async fn all(cluster: &Cluster, tag: &str) -> Result<Vec<Parking>> {
         cluster.check_online(&place.node).or_else(|error| {
             fail(ErrorKind::Busy, format!("the volume is parked in {place}: {error}"))
         })?;
-        let config = unless_gone(cluster.config(&place).await)?;
-        let config = config.filter(|config| {
-            ParkingMark::on(place.vmid, config).is_some_and(|mark| mark.volume == tag)
-        });
-        found.extend(config.map(|config| Parking { place, config }));
+        found.extend(Parking::read(cluster, place, tag).await?);
     }
     Ok(found)
 }
 
 /// That no guest was seen to have a volume proves nothing while some could not be read.
-fn check_all_seen(cluster: &Cluster) -> Result<()> {
+fn check_all_seen(cluster: &Cluster, tag: &str) -> Result<()> {
+    cluster.inventory.lock().check_marks_of(tag)?;
     let lacking = cluster.privileges.lock().as_ref().map(|privileges| privileges.lacking_to_see());
     if lacking.is_none_or(|lacking| !lacking.is_empty()) {
         return fail(ErrorKind::Busy, "waiting until the Provider can see every VM");
@@ -64,13 +96,41 @@ fn check_all_seen(cluster: &Cluster) -> Result<()> {
     }
 }
 
+/// Fails unless finding no disk proves that the volume has none.
+async fn check_absence(
+    cluster: &Cluster,
+    provider: &Provider,
+    tag: &str,
+    record: &VolumeRecord,
+) -> Result<()> {
+    let members = cluster.api.members().await?;
+    let is_home = match record.intent.as_deref().and_then(Intent::parse) {
+        Some(intent) => intent.is_of(cluster, &members).await?,
+        // A record of format 1 names only the node.
+        None => members
+            .iter()
+            .any(|member| failure_domain_name(provider, &member.name) == record.failure_domain),
+    };
+    if !is_home {
+        let message = format!(
+            "the volume was last in {}, but the endpoint now leads to another cluster; point it back, or if the first is gone for good, remove the VMVolume's finalizer",
+            record.failure_domain
+        );
+        return fail(ErrorKind::Unreachable, message);
+    }
+    check_all_seen(cluster, tag)
+}
+
 /// The parking VM that has the disk, on `node`. Only an unshared disk would be copied for that.
 pub async fn bring(cluster: &Cluster, tag: &str, node: &str) -> Result<Option<Parking>> {
-    let Some(parked) =
-        all(cluster, tag).await?.into_iter().find(|parking| parking.config.get(SLOT).is_some())
-    else {
-        return check_all_seen(cluster).map(|()| None);
+    let Some(parked) = with_disk(cluster, tag).await? else {
+        return check_all_seen(cluster, tag).map(|()| None);
     };
+    if parked.config.get(SLOT).is_none() {
+        let message =
+            format!("someone has attached the volume's disk in {}; detach it there", parked.place);
+        return fail(ErrorKind::Busy, message);
+    }
     if parked.place.node == node {
         return Ok(Some(parked));
     }
@@ -79,18 +139,19 @@ pub async fn bring(cluster: &Cluster, tag: &str, node: &str) -> Result<Option<Pa
         .act(&parked.place, "migrate", params([("target", node)]))
         .await
         .map_err(|error| error.during(format_args!("move the parked volume to node {node}")))?;
-    let place = Place { node: node.into(), ..parked.place };
-    Ok(Some(Parking { config: cluster.config(&place).await?, place }))
+    Parking::expect(cluster, Place { node: node.into(), ..parked.place }, tag).await.map(Some)
 }
 
-pub async fn has_disk(cluster: &Cluster, tag: &str) -> Result<bool> {
-    Ok(all(cluster, tag).await?.iter().any(|parking| parking.config.get(SLOT).is_some()))
+pub async fn with_disk(cluster: &Cluster, tag: &str) -> Result<Option<Parking>> {
+    Ok(all(cluster, tag).await?.into_iter().find(|parking| !parking.config.drives().is_empty()))
 }
 
+/// An empty parking VM on `node` that has the volume's mark already.
 pub async fn vacant(
     cluster: &Cluster,
     subject: &Subject<'_>,
     tag: &str,
+    mark: Option<StoredMark>,
     node: &str,
 ) -> Result<Parking> {
     let (taken, empty): (Vec<_>, Vec<_>) = all(cluster, tag)
@@ -104,16 +165,18 @@ pub async fn vacant(
         );
     }
     if let Some(here) = empty.into_iter().find(|parking| parking.place.node == node) {
-        return Ok(here);
+        if here.mark.mark != mark {
+            here.write_mark(cluster, mark).await?;
+        }
+        return Parking::expect(cluster, here.place, tag).await;
     }
     let place = Place {
         node: node.into(),
         vmid: cluster.pick_vmid(subject.provider.spec.proxmox.vmids()).await?,
     };
-    let description = ParkingMark { volume: tag.into(), vmid: place.vmid }.description();
-    let name = format!("banlieue-{tag}");
+    let description = ParkingMark { volume: tag.into(), vmid: place.vmid, mark }.description();
     let settings = params([
-        ("name", &*name),
+        ("name", &*name(tag)),
         ("description", &description),
         ("memory", "16"),
         ("protection", "1"),
@@ -121,11 +184,7 @@ pub async fn vacant(
     let created = cluster.api.create_vm(&place, [settings, create::pool(subject)].concat()).await;
     cluster.unreserve(place.vmid);
     created.map_err(|error| error.during("make a VM to park the volume in"))?;
-    let config = cluster.config(&place).await?;
-    match ParkingMark::on(place.vmid, &config) {
-        Some(_) => Ok(Parking { place, config }),
-        None => fail(ErrorKind::Busy, format!("another guest has taken VMID {}", place.vmid)),
-    }
+    Parking::expect(cluster, place, tag).await
 }
 
 /// Each side is a VM, its slot, and its config as it must still be.
@@ -157,7 +216,7 @@ pub async fn remove_empty(cluster: &Cluster, tag: &str) -> Result<()> {
     Ok(())
 }
 
-async fn remove(cluster: &Cluster, Parking { place, config }: &Parking) -> Result<()> {
+async fn remove(cluster: &Cluster, Parking { place, config, .. }: &Parking) -> Result<()> {
     let drives = config.drives();
     if let Some(other) = drives.iter().find(|drive| drive.slot != SLOT) {
         return fail(
@@ -165,6 +224,7 @@ async fn remove(cluster: &Cluster, Parking { place, config }: &Parking) -> Resul
             format!("someone has given {place} the drive {}; take it away", other.slot),
         );
     }
+    destroy::check_storages(cluster, place, &drives).await?;
     cluster.api.annotate(place, config, params([("protection", 0)])).await?;
     if !drives.is_empty() {
         destroy::free_disks(cluster, place, &cluster.config(place).await?, &drives).await?;
@@ -183,19 +243,32 @@ impl VolumeStore<Self> for Proxmox {
         destroy::check_without_volumes(&self.cluster, subject, &vm.handle.place).await
     }
 
-    async fn volume_user(
+    async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>> {
+        volume_marks::list(&self.cluster, provider).await
+    }
+
+    async fn mark_volume(
         &self,
         _: &Provider,
+        record: &VolumeRecord,
+        mark: &VolumeMark,
+    ) -> Result<()> {
+        volume_marks::write(&self.cluster, record, mark).await
+    }
+
+    async fn volume_user(
+        &self,
+        provider: &Provider,
         tag: &str,
-        _: &VolumeRecord,
+        record: &VolumeRecord,
     ) -> Result<Option<String>> {
         let cluster = &self.cluster;
         cluster.api.members().await?;
-        cluster.list_strangers(Duration::ZERO).await?;
+        cluster.refresh(|_| Some(Duration::ZERO)).await?;
         let parked: Vec<_> =
             all(cluster, tag).await?.iter().flat_map(|parking| parking.config.drives()).collect();
         if parked.is_empty() {
-            check_all_seen(cluster)?;
+            check_absence(cluster, provider, tag, record).await?;
         }
         let inventory = cluster.inventory.lock();
         let mut others =
@@ -203,19 +276,27 @@ impl VolumeStore<Self> for Proxmox {
         // Beside a parked disk, one with the same serial number is a clone's.
         let user = others.find(|guest| match &parked[..] {
             [] => guest.summary.holds.iter().any(|held| held == tag),
-            drives => drives
-                .iter()
-                .map(Drive::volume)
-                .any(|volume| guest.summary.volumes.iter().any(|own| own == volume)),
+            drives => drives.iter().map(Drive::volume).any(|volume| {
+                guest.summary.volumes.iter().any(|other| is_same_volume(volume, other))
+            }),
         });
         Ok(user.map(|guest| format!("{} ({})", guest.name(), guest.place().vmid)))
     }
 
-    async fn remove_volume(&self, _: &Provider, tag: &str, _: &VolumeRecord) -> Result<()> {
+    async fn remove_volume(
+        &self,
+        provider: &Provider,
+        tag: &str,
+        record: &VolumeRecord,
+    ) -> Result<()> {
         let found = all(&self.cluster, tag).await?;
         for parking in &found {
             remove(&self.cluster, parking).await?;
         }
-        if found.is_empty() { check_all_seen(&self.cluster) } else { Ok(()) }
+        if found.is_empty() {
+            check_absence(&self.cluster, provider, tag, record).await
+        } else {
+            Ok(())
+        }
     }
 }

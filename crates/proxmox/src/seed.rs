@@ -1,12 +1,16 @@
 //! The CD that carries a guest's data: its content, and its removal.
 
+use banlieue_api::common::GuestAgent;
 use banlieue_provider::{ErrorKind, GuestData, ignition_cd};
 
 use crate::api::Place;
 use crate::cluster::Cluster;
-use crate::mark::SeedPlace;
+use crate::mark::{MachineMark, SeedPlace};
+use crate::observe::read_own;
 use crate::storage::{Content, Storages};
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject, boot, fail};
+
+const EMPTY_IGNITION: &str = r#"{"ignition":{"version":"3.0.0"}}"#;
 
 pub fn guest_cd(subject: &Subject<'_>, guest: &GuestData) -> Result<Option<Vec<u8>>> {
     Ok(match guest {
@@ -17,14 +21,88 @@ pub fn guest_cd(subject: &Subject<'_>, guest: &GuestData) -> Result<Option<Vec<u
     })
 }
 
-/// The node through which the CD is reached. None if it went with a node that has left the cluster.
-pub fn seed_node(cluster: &Cluster, seed: &SeedPlace, vm: &Place) -> Result<Option<String>> {
-    if Storages::on(cluster, &vm.node).is_shared(&seed.storage) {
-        return Ok(Some(vm.node.clone()));
+/// The CD for guest data that has no user data any more. Afterburn reads an Ignition guest's at
+/// each boot, so that guest keeps one too.
+pub fn bare_cd(subject: &Subject<'_>, rest: &GuestData) -> Result<Option<Vec<u8>>> {
+    match (rest, subject.blueprint.settings.guest_agent) {
+        (GuestData::None, GuestAgent::Ignition) => {
+            guest_cd(subject, &GuestData::Ignition(EMPTY_IGNITION.into()))
+        }
+        _ => guest_cd(subject, rest),
     }
-    cluster.check_online(&seed.node).map_err(|error| error.during("remove the guest's CD"))?;
-    Ok(Some(seed.node.clone())
-        .filter(|node| cluster.inventory.lock().nodes.iter().any(|row| row.node == *node)))
+}
+
+/// An upload that fails deletes the file that it was to replace. So the new CD has another name,
+/// and is in the drive before the old one goes: the VM can boot after every step.
+pub async fn remove_user_data(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: &Place,
+    rest: &GuestData,
+) -> Result<()> {
+    let (config, mark) = read_own(cluster, subject, place).await?;
+    let Some(seed) = &mark.seed else { return Ok(()) };
+    if mark.seed_transit.is_some() {
+        return fail(ErrorKind::Busy, "waiting for a migration to put the guest's CD back");
+    }
+    let (api, image) = (&cluster.api, bare_cd(subject, rest)?);
+    let drive = seed.drive_in(subject, &config);
+    if let Some(drive) = drive.filter(|drive| drive.volume() == seed.volume(subject)) {
+        let (file, mut volume) = (SeedPlace::bare_file(subject), String::from("none"));
+        if let Some(image) = &image {
+            api.upload_iso(&place.node, &seed.storage, &file, image).await?;
+            volume = seed.volume_of(&file);
+        }
+        let (config, _) = read_own(cluster, subject, place).await?;
+        boot::change_cd(cluster, subject, place, &config, (&drive.slot, &volume)).await?;
+    }
+
+    cluster.list().await?;
+    for copy in copies(cluster, &mark, place) {
+        cluster.check_online(&copy.node).map_err(|error| error.during("delete the guest's CD"))?;
+        let (SeedPlace { node, storage, .. }, volume) = (&copy, copy.volume(subject));
+        if !api.iso_images(node, storage).await?.contains(&volume) {
+            continue;
+        }
+        match (other_user(cluster, &volume, Some(place.vmid)), &image) {
+            // A clone that was made by hand needs a CD of this name to start.
+            (Some(_), Some(image)) => {
+                api.upload_iso(node, storage, &copy.file(subject), image).await?
+            }
+            _ => api.delete_volume(node, storage, &volume).await?,
+        }
+    }
+    Ok(())
+}
+
+/// Every place that may have the CD, each with a node that reaches it. A node that has left the
+/// cluster took its copy along.
+pub fn copies(cluster: &Cluster, mark: &MachineMark, vm: &Place) -> Vec<SeedPlace> {
+    let here = Storages::on(cluster, &vm.node);
+    let is_member = |node: &str| cluster.inventory.lock().nodes.iter().any(|row| row.node == node);
+    let sent = mark.seed_transit.iter().map(|transit| &transit.to);
+    let mut copies = Vec::new();
+    for seed in mark.seed.iter().chain(sent).chain(&mark.spare_seeds) {
+        let is_shared = here.is_shared(&seed.storage);
+        // Whoever migrated the VM by hand may have copied the CD to its node.
+        let own_node = (is_shared || here.named(&seed.storage).is_some()).then_some(&vm.node);
+        let first_node = (!is_shared && is_member(&seed.node)).then_some(&seed.node);
+        for node in own_node.into_iter().chain(first_node) {
+            let copy = SeedPlace { node: node.clone(), ..seed.clone() };
+            if !copies.contains(&copy) {
+                copies.push(copy);
+            }
+        }
+    }
+    copies
+}
+
+/// A guest other than `own` that has the CD in a drive, as a clone that was made by hand does.
+pub fn other_user(cluster: &Cluster, volume: &str, own: Option<u32>) -> Option<u32> {
+    cluster.inventory.lock().guests.iter().find_map(|(vmid, guest)| {
+        let has_it = guest.summary.volumes.iter().any(|other| other == volume);
+        (has_it && Some(*vmid) != own).then_some(*vmid)
+    })
 }
 
 /// With the VM went its mark, so the CD is looked for wherever it may have been put.
@@ -33,22 +111,7 @@ pub async fn remove_stray_seeds(
     subject: &Subject<'_>,
     node: String,
 ) -> Result<()> {
-    let unseen = cluster.inventory.lock().storages.iter().find_map(|row| {
-        (row.node == node && row.content.contains("iso") && row.status != "available")
-            .then(|| row.storage.clone())
-    });
-    // A VM that was never finished can be given up whatever is down, since that may be why.
-    if subject.blueprint.settings.provider_id.is_some() {
-        cluster.check_online(&node)?;
-        if let Some(storage) = unseen {
-            return fail(
-                ErrorKind::Busy,
-                format!(
-                    "storage {storage} on node {node} is not active, and may hold the guest's CD"
-                ),
-            );
-        }
-    }
+    // A VM that never ran can be given up whatever is down, since that may be why.
     for storage in Storages::on(cluster, &node).taking(Content::Isos) {
         let seed = SeedPlace {
             node: node.clone(),
@@ -66,15 +129,11 @@ pub async fn remove_seeds(
     seed: &SeedPlace,
     own: Option<u32>,
 ) -> Result<()> {
-    let (SeedPlace { node, storage, .. }, name) = (seed, seed.volume(subject));
-    for volume in
-        cluster.api.iso_images(node, storage).await?.iter().filter(|volume| **volume == name)
-    {
-        // A clone that was made by hand has the CD in its drive, and would not start without it.
-        let user = cluster.inventory.lock().guests.iter().find_map(|(vmid, guest)| {
-            (Some(*vmid) != own && guest.summary.volumes.contains(volume)).then_some(*vmid)
-        });
-        match user {
+    let SeedPlace { node, storage, .. } = seed;
+    let images = cluster.api.iso_images(node, storage).await?;
+    for volume in images.iter().filter(|volume| seed.holds(subject, volume)) {
+        // The other guest would not start without it.
+        match other_user(cluster, volume, own) {
             Some(vmid) => tracing::warn!(volume, vmid, "another VM uses this CD, so it is left"),
             None => cluster
                 .api

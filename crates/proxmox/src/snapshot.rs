@@ -1,16 +1,20 @@
 //! Snapshots without memory. Proxmox's own task freezes the guest, and thaws it however it ends.
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use banlieue_api::snapshot::Consistency;
-use banlieue_provider::{ErrorKind, ObservedSnapshot, SnapshotObstacle, Snapshots, Vm};
+use banlieue_provider::{
+    ErrorKind, ObservedSnapshot, SnapshotObstacle, Snapshots, Vm, check_reserve,
+};
 
-use crate::api::{Place, params};
+use crate::api::Place;
 use crate::backend::Proxmox;
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::observe::read_own;
 use crate::storage::Storages;
-use crate::{Result, Subject, fail, power};
+use crate::{Result, Subject, fail, power, volume};
 
 const TASKS: [&str; 3] = ["qmsnapshot", "qmrollback", "qmdelsnapshot"];
 
@@ -26,37 +30,71 @@ async fn check_unlocked(cluster: &Cluster, subject: &Subject<'_>, place: &Place)
     }
 }
 
+async fn list(cluster: &Cluster, place: &Place) -> Result<Vec<ObservedSnapshot>> {
+    let rows = cluster.api.snapshots(place).await?;
+    let has_order = rows.len() > 1 && restores_only_the_latest(cluster, place).await?;
+    let describe = |row: &Config| {
+        let later = rows.iter().find(|other| has_order && other.text("parent") == row.text("name"));
+        ObservedSnapshot {
+            name: row.text("name").into(),
+            is_whole: row.get("snapstate").is_none(),
+            obstacle: later.map(|later| {
+                format!(
+                    "is followed by {}, and its storage goes back only to the latest",
+                    later.text("name")
+                )
+            }),
+        }
+    };
+    Ok(rows.iter().map(describe).collect())
+}
+
+/// That is so on ZFS, and wherever snapshots are a chain of volumes. On thick LVM they always are.
+async fn restores_only_the_latest(cluster: &Cluster, place: &Place) -> Result<bool> {
+    let drives = snapshotted(&cluster.config(place).await?);
+    Ok(cluster.api.storage_configs().await?.iter().any(|storage| {
+        let is_linear = ["zfs", "zfspool", "lvm"].contains(&storage.text("type"))
+            || storage.is_on("snapshot-as-volume-chain");
+        is_linear && drives.iter().any(|drive| drive.storage() == storage.get("storage"))
+    }))
+}
+
+fn snapshotted(config: &Config) -> Vec<Drive> {
+    let mut drives = config.drives();
+    drives.retain(|drive| drive.is_disk() || ["efidisk", "tpmstate"].contains(&drive.bus()));
+    drives
+}
+
+/// A snapshot grows with the guest's writes, except on thick LVM, where it takes the disks' sizes at once.
+async fn lack_of_room(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: &Place,
+    config: &Config,
+) -> Result<Option<SnapshotObstacle>> {
+    let (storages, mut needed) = (Storages::on(cluster, &place.node), BTreeMap::new());
+    for drive in snapshotted(config) {
+        let Some(name) = drive.storage() else { continue };
+        let is_thick = storages.named(name).is_some_and(|storage| storage.facts.kind == "lvm");
+        let bytes: &mut u64 = needed.entry(name.to_owned()).or_default();
+        *bytes = bytes.saturating_add(drive.bytes().filter(|_| is_thick).unwrap_or(0));
+    }
+    for (name, bytes) in needed {
+        let space = cluster.api.space(&place.node, &name).await?;
+        if let Err(error) = check_reserve(subject.provider, format!("storage {name}"), space, bytes)
+        {
+            return Ok(Some(SnapshotObstacle::NoRoom(error.message)));
+        }
+    }
+    Ok(None)
+}
+
 #[async_trait]
 impl Snapshots<Self> for Proxmox {
     async fn snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>> {
         let (cluster, place) = (&self.cluster, &vm.handle.place);
         cluster.check_idle(place, &TASKS).await?;
-        let (rows, storages) =
-            (cluster.api.snapshots(place).await?, Storages::on(cluster, &place.node));
-        // LVM's snapshots are a chain of volumes.
-        let is_linear = |drive: &Drive| {
-            drive
-                .storage()
-                .and_then(|name| storages.named(name))
-                .is_some_and(|storage| ["zfs", "zfspool", "lvm"].contains(&&*storage.facts.kind))
-        };
-        let has_order =
-            rows.len() > 1 && cluster.config(place).await?.drives().iter().any(is_linear);
-        let describe = |row: &Config| {
-            let later =
-                rows.iter().find(|other| has_order && other.text("parent") == row.text("name"));
-            ObservedSnapshot {
-                name: row.text("name").into(),
-                is_whole: row.get("snapstate").is_none(),
-                obstacle: later.map(|later| {
-                    format!(
-                        "is followed by {}, and its storage goes back only to the latest",
-                        later.text("name")
-                    )
-                }),
-            }
-        };
-        Ok(rows.iter().map(describe).collect())
+        list(cluster, place).await
     }
 
     async fn snapshot_obstacle(
@@ -72,7 +110,7 @@ impl Snapshots<Self> for Proxmox {
         });
         let cause = match foreign {
             Some(drive) => format!("the disk {} is not this machine's, and Proxmox leaves no disk out", drive.slot),
-            None if cluster.api.can_snapshot(place).await? => return Ok(None),
+            None if cluster.api.can_snapshot(place).await? => return lack_of_room(cluster, subject, place, &config).await,
             None => "the VM has a disk that takes no snapshots, as raw files, thick LVM and iSCSI do not; move it to other storage".into(),
         };
         Ok(Some(SnapshotObstacle::Lasting(cause)))
@@ -88,12 +126,10 @@ impl Snapshots<Self> for Proxmox {
         let (cluster, place) = (&self.cluster, &vm.handle.place);
         let agent = read_own(cluster, subject, place).await?.0.properties("agent");
         let consistency = vm.confirm_consistency(cluster.api.status(place).await?.is_stopped())?;
-        cluster
-            .api
-            .act(place, "snapshot", params([("snapname", name), ("description", description)]))
-            .await?;
+        let may_be_frozen = cluster.api.take_snapshot(place, name, description).await?
+            && agent.get("freeze-fs") != Some("0");
         Ok(match consistency {
-            Consistency::Frozen if agent.get("freeze-fs") == Some("0") => Consistency::Crash,
+            Consistency::Frozen if !may_be_frozen => Consistency::Crash,
             other => other,
         })
     }
@@ -101,12 +137,21 @@ impl Snapshots<Self> for Proxmox {
     async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
         let (cluster, place) = (&self.cluster, &vm.handle.place);
         check_unlocked(cluster, subject, place).await?;
+        // Someone may have taken a later snapshot since the restore was accepted.
+        let listed = list(cluster, place).await?;
+        if let Some(obstacle) =
+            listed.into_iter().find(|row| row.name == name).and_then(|row| row.obstacle)
+        {
+            return fail(ErrorKind::Invalid, format!("the snapshot {obstacle}"));
+        }
         // HA would start the VM again as soon as the rollback has stopped it.
         let status = cluster.api.status(place).await?;
         if !status.is_stopped() || status.ha.state == "started" {
             power::cut(cluster, place, &status).await?;
         }
-        cluster.api.roll_back(place, name).await
+        // The notes, and so the mark, stay as they are. The protection goes back with the hardware.
+        cluster.api.roll_back(place, name).await?;
+        volume::restore_protection(cluster, subject, place).await
     }
 
     async fn remove_snapshot(

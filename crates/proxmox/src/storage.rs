@@ -59,6 +59,8 @@ impl Storage {
 pub struct Storages {
     node: String,
     pub all: Vec<Storage>,
+    /// This is a setting, so it also holds for a storage whose status is unknown.
+    shared: Vec<String>,
     privileges: Option<std::sync::Arc<Privileges>>,
 }
 
@@ -76,9 +78,10 @@ impl Storages {
         };
         let privileges = cluster.privileges.lock().clone();
         let inventory = cluster.inventory.lock();
-        let rows =
-            inventory.storages.iter().filter(|row| row.node == node && row.status == "available");
-        Self { node: node.into(), all: rows.map(describe).collect(), privileges }
+        let rows = inventory.storages.iter().filter(|row| row.node == node);
+        let all = rows.clone().filter(|row| row.status == "available").map(describe).collect();
+        let shared = rows.filter(|row| row.shared).map(|row| row.storage.clone()).collect();
+        Self { node: node.into(), all, shared, privileges }
     }
 
     pub fn named(&self, name: &str) -> Option<&Storage> {
@@ -86,7 +89,7 @@ impl Storages {
     }
 
     pub fn is_shared(&self, name: &str) -> bool {
-        self.named(name).is_some_and(|storage| storage.facts.shared)
+        self.shared.iter().any(|shared| shared == name)
     }
 
     pub fn taking(&self, content: Content) -> impl Iterator<Item = &Storage> {

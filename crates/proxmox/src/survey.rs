@@ -24,6 +24,7 @@ impl Proxmox {
                 && summary.copy.is_none()
                 && summary.image.is_none()
                 && summary.parks.is_none()
+                && !summary.has_damaged_mark()
         };
         let inventory = self.cluster.inventory.lock();
         let read = inventory

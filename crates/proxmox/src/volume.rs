@@ -9,15 +9,20 @@ use banlieue_provider::{ErrorKind, ObservedVolume, Volume};
 use crate::api::{Place, params};
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
+use crate::discover::check_no_unknown_guests;
 use crate::drives::{self, Slots};
 use crate::mark::{MachineMark, VolumePlace};
 use crate::observe::read_own;
 use crate::storage::Storages;
-use crate::{Result, Subject, fail, parking};
+use crate::volume_marks::VolumeNotes;
+use crate::{Result, Subject, boot, fail, parking, sharing};
 
 const TASKS: [&str; 3] = ["qmconfig", "qmmove", "qmcreate"];
 /// Each step follows from what the VM is read to have. There is room for one to be repeated.
 const STEPS: usize = 8;
+/// The unused slots in which a volume arrives. Proxmox itself takes the lowest, so no other drive
+/// turns up in these.
+const ARRIVALS: std::ops::Range<u32> = 128..256;
 
 pub fn locate(config: &Config, mark: &MachineMark, tag: &str) -> Option<Drive> {
     let is_noted = |drive: &Drive| match mark.volumes.get(tag) {
@@ -91,11 +96,84 @@ async fn note(
     tag: &str,
     now: Option<VolumePlace>,
 ) -> Result<()> {
+    let mut notes = VolumeNotes::on(config);
     match now {
         Some(now) => mark.note(tag, now),
-        None => drop(mark.volumes.remove(tag)),
+        None => {
+            mark.volumes.remove(tag);
+            notes.set_mark(tag, None);
+        }
     }
-    cluster.api.annotate(place, config, mark.written_into(config)).await
+    cluster.api.annotate(place, config, notes.written_into(config, Some(&mark))).await
+}
+
+/// A disk that is moved to another storage leaves its old copy as unused. If it is then detached
+/// too, only the old copy has the name that we know.
+fn check_is_no_old_copy(
+    config: &Config,
+    mark: &MachineMark,
+    unused: &Drive,
+    tag: &str,
+) -> Result<()> {
+    let has_arrived = ARRIVALS.into_iter().any(|number| unused.slot == format!("unused{number}"));
+    let is_unknown = |drive: &Drive| {
+        drive.bus() == "unused"
+            && drive.slot != unused.slot
+            && !is_one(mark, drive)
+            && mark.entry_for(drive).is_none()
+    };
+    match config.drives().into_iter().find(is_unknown).filter(|_| !has_arrived) {
+        None => Ok(()),
+        Some(other) => fail(
+            ErrorKind::Busy,
+            format!(
+                "the volume is detached, and may be {} or {}; attach the right one by hand with serial={tag}",
+                unused.volume(),
+                other.volume()
+            ),
+        ),
+    }
+}
+
+/// Protection forbids removing any drive, so ours is off for just this step.
+async fn unplug(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: &Place,
+    slot: &str,
+    mut config: Config,
+) -> Result<()> {
+    let api = &cluster.api;
+    if config.is_on("protection") && VolumeNotes::on(&config).protects {
+        let seen = config.get(slot).map(String::from);
+        api.annotate(place, &config, params([("protection", 0)])).await?;
+        config = read_own(cluster, subject, place).await?.0;
+        if config.get(slot) != seen.as_deref() {
+            return fail(ErrorKind::Busy, format!("someone has just changed {slot}"));
+        }
+    }
+    let removed = api.configure(place, &config, params([("delete", slot)])).await;
+    restore_protection(cluster, subject, place).await?;
+    removed?;
+    match api.live_config(place).await?.get(slot) {
+        Some(_) => {
+            fail(ErrorKind::Invalid, format!("{slot} cannot be unplugged while the VM runs"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Protects the VM again if it has volumes.
+pub async fn restore_protection(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: &Place,
+) -> Result<()> {
+    let (config, mark) = read_own(cluster, subject, place).await?;
+    if config.is_on("protection") || mark.volumes.is_empty() {
+        return Ok(());
+    }
+    cluster.api.annotate(place, &config, mark.written_into(&config)).await
 }
 
 pub async fn attach(
@@ -107,7 +185,7 @@ pub async fn attach(
     let (api, tag) = (&cluster.api, &volume.tag);
     cluster.check_idle(place, &TASKS).await?;
     for _ in 0..STEPS {
-        let (config, mark) = read_own(cluster, subject, place).await?;
+        let (config, mut mark) = read_own(cluster, subject, place).await?;
         let live = api.live_config(place).await?;
         let mut slots = Slots(
             config.drives().into_iter().chain(live.drives()).map(|drive| drive.slot).collect(),
@@ -135,6 +213,7 @@ pub async fn attach(
                     .await;
             }
             Some(unused) => {
+                check_is_no_old_copy(&config, &mark, &unused, tag)?;
                 parking::remove_empty(cluster, tag).await?;
                 drives::used_disk(
                     &config,
@@ -149,15 +228,16 @@ pub async fn attach(
                 let Some(parked) = parking::bring(cluster, tag, &place.node).await? else {
                     return Err(volume.lost());
                 };
-                // Proxmox itself takes the lowest, so no other drive will turn up here.
-                let free = (128..256)
+                let free = ARRIVALS
                     .map(|number| format!("unused{number}"))
                     .find(|slot| config.get(slot).is_none());
                 let Some(slot) = free else {
                     return fail(ErrorKind::Invalid, "the VM has too many unused disks");
                 };
-                note(cluster, place, &config, mark, tag, Some(VolumePlace::Slot(slot.clone())))
-                    .await?;
+                let mut notes = VolumeNotes::on(&config);
+                notes.set_mark(tag, parked.mark.mark.clone());
+                mark.note(tag, VolumePlace::Slot(slot.clone()));
+                api.annotate(place, &config, notes.written_into(&config, Some(&mark))).await?;
                 parking::hand_over(
                     cluster,
                     (&parked.place, parking::SLOT, &parked.config),
@@ -167,10 +247,11 @@ pub async fn attach(
                 continue;
             }
             None => {
+                check_no_unknown_guests(cluster, subject.provider)?;
                 drives::new_disk(&config, &storages, &mut slots, &as_disk(volume), has_virtio_scsi)?
             }
         };
-        api.configure(place, &config, params([(&*drive.slot, &drive.properties)])).await?;
+        api.configure(place, &config, boot::adding_disk(&config, &drive)?).await?;
     }
     fail(ErrorKind::Busy, "the VM keeps being changed while the volume is attached")
 }
@@ -193,7 +274,8 @@ pub async fn detach(
             None => return Ok(()),
             // The name that the volume had here has been given to another disk.
             Some(drive)
-                if drive.volume_tag().is_none() && parking::has_disk(cluster, tag).await? =>
+                if drive.volume_tag().is_none()
+                    && parking::with_disk(cluster, tag).await?.is_some() =>
             {
                 return note(cluster, place, &config, mark, tag, None).await;
             }
@@ -216,16 +298,15 @@ pub async fn detach(
                 );
             }
             Some(drive) if drive.is_disk() => {
-                cluster.api.configure(place, &config, params([("delete", &drive.slot)])).await?;
-                if cluster.api.live_config(place).await?.get(&drive.slot).is_some() {
-                    return fail(
-                        ErrorKind::Invalid,
-                        format!("{} cannot be unplugged while the VM runs", drive.slot),
-                    );
-                }
+                unplug(cluster, subject, place, &drive.slot, config).await?
             }
             Some(unused) => {
-                let parking = parking::vacant(cluster, subject, tag, &place.node).await?;
+                // The disk gets a new name, which another guest's config would not follow.
+                cluster.refresh(|_| Some(sharing::RECENT)).await?;
+                sharing::check_unshared(cluster, place, std::slice::from_ref(&unused)).await?;
+                let volume_mark = VolumeNotes::on(&config).mark(tag).cloned();
+                let parking =
+                    parking::vacant(cluster, subject, tag, volume_mark, &place.node).await?;
                 parking::hand_over(
                     cluster,
                     (place, &unused.slot, &config),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
-use banlieue_api::condition::{MESSAGE_LIMIT, Problem, clip, now};
+use banlieue_api::condition::{MESSAGE_LIMIT, Problem, Reason, clip, now};
 use banlieue_api::moving::{MovePhase, MoveReport, MoveTarget};
 use banlieue_api::provider::Provider;
 use banlieue_runtime::Error;
@@ -70,6 +70,15 @@ impl<B: Backend> Pass<'_, B> {
             Progress::Arrived => {
                 self.note_move(&target, MovePhase::Arrived, "it has arrived").intent = intent
             }
+            Progress::ArrivedWithProblems(cause) => {
+                let message = format!(
+                    "the VM is in {}, but its migration failed at the end: {cause}",
+                    target.failure_domain
+                );
+                self.note_move(&target, MovePhase::Arrived, &message).intent = intent;
+                let problem = Problem::new(Reason::MoveFailed, message);
+                self.context.role.events.warning(&self.machine, &problem).await;
+            }
             Progress::Abandoned(cause) => {
                 let cause = self.in_users_terms(&cause);
                 self.note_move(&target, MovePhase::Failed, &cause).failures += 1
@@ -132,13 +141,13 @@ impl<B: Backend> Pass<'_, B> {
         let outcome = match &progress {
             Ok(Progress::UnderWay { .. }) => Some("accepted").filter(|_| !has_begun),
             Ok(Progress::Arrived) => Some("arrived"),
-            Ok(Progress::Abandoned(cause)) => Some(&**cause),
+            Ok(Progress::Abandoned(cause) | Progress::ArrivedWithProblems(cause)) => Some(&**cause),
             Err(error) => Some(&*error.message),
         };
         outcome.inspect(|outcome| self.context.audit("move", &self.identity, outcome));
         let progress = progress?;
         let intent = match (&progress, &journey.destination) {
-            (Progress::Arrived, Ok(there)) if !is_local => {
+            (Progress::Arrived | Progress::ArrivedWithProblems(_), Ok(there)) if !is_local => {
                 Some(there.backend.choose(&there.subject).await?)
             }
             _ => None,

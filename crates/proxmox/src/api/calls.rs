@@ -119,6 +119,26 @@ impl Client {
         self.column(&path, params([("vmid", vm.vmid)]), "volid").await
     }
 
+    /// Every file and disk. Fails if the storage is offline.
+    pub async fn content(&self, node: &str, storage: &str) -> Result<Vec<String>> {
+        self.column(&["nodes", node, "storage", storage, "content"], Vec::new(), "volid").await
+    }
+
+    /// The total and the free bytes, as they are now.
+    pub async fn space(&self, node: &str, storage: &str) -> Result<[u64; 2]> {
+        let path = ["nodes", node, "storage", storage, "status"];
+        let status = Config::new(self.get(&path, Vec::new()).await?);
+        match ["total", "avail"].map(|key| status.text(key).parse()) {
+            [Ok(total), Ok(free)] if status.is_on("active") => Ok([total, free]),
+            _ => fail(ErrorKind::Busy, format!("storage {storage} on node {node} is not active")),
+        }
+    }
+
+    /// The settings of each storage.
+    pub async fn storage_configs(&self) -> Result<Vec<Config>> {
+        self.rows(Request::new(Method::GET, &["storage"], Vec::new())).await
+    }
+
     /// Overwrites a file of that name.
     pub async fn upload(
         &self,
@@ -227,7 +247,7 @@ impl Client {
         self.run(vm.request(Method::PUT, &["resize"], guarded(seen, size))).await
     }
 
-    /// `action` is `clone`, `migrate`, `move_disk`, `snapshot` or `template`.
+    /// `action` is `clone`, `migrate`, `move_disk` or `template`.
     pub async fn act(&self, vm: &Place, action: &str, params: Params) -> Result<()> {
         self.run(vm.request(Method::POST, &[action], params)).await
     }

@@ -16,8 +16,9 @@ use tokio::sync::Semaphore;
 use url::form_urlencoded::Serializer;
 
 use super::calls::Params;
-use super::endpoints::Endpoints;
+use super::endpoints::{Endpoints, Standing};
 use super::error;
+use super::identity;
 use super::login::Login;
 use super::task::Tasks;
 use crate::{Result, fail};
@@ -115,7 +116,11 @@ impl Request {
     }
 
     fn is_change(&self) -> bool {
-        self.method != Method::GET && self.path != ["access", "ticket"]
+        self.method != Method::GET && !self.is_login()
+    }
+
+    fn is_login(&self) -> bool {
+        self.path == ["access", "ticket"]
     }
 }
 
@@ -197,18 +202,53 @@ impl Client {
         }
         let mut reported = BackendError::new(ErrorKind::Unreachable, "there is no endpoint");
         for root in self.endpoints.in_order() {
+            let is_trusted = match self.endpoints.standing(&root) {
+                Standing::Trusted => true,
+                // The check itself needs a ticket, and a ticket says nothing about any VM.
+                Standing::Unproven(_) if request.is_login() => false,
+                Standing::Unproven(id) if self.is_of_cluster(&root, &id, headers).await => true,
+                Standing::Unproven(_) | Standing::Skipped => continue,
+            };
             match self.exchange(root.clone(), request, headers).await {
-                Ok(reply) => {
+                Ok(reply) if is_trusted => {
                     self.endpoints.prefer(&root);
                     return Ok(reply);
                 }
-                Err(error) if error.kind == ErrorKind::OutcomeUnknown => return Err(error),
-                Err(error) if self.endpoints.is_primary(&root) => reported = error,
-                Err(_) => {}
+                Ok(reply) if reply.status == 200 => return Ok(reply),
+                Ok(_) => self.endpoints.record_check(&root, false),
+                Err(error) => {
+                    self.endpoints.forget_check(&root);
+                    if error.kind == ErrorKind::OutcomeUnknown {
+                        return Err(error);
+                    }
+                    if self.endpoints.is_primary(&root) {
+                        reported = error;
+                    }
+                }
             }
         }
         *self.pause.lock() = Some((reported.clone(), Instant::now() + OUTAGE_SPACING));
         Err(reported)
+    }
+
+    /// Checks a fallback address before any of its answers counts.
+    async fn is_of_cluster(&self, root: &url::Url, id: &str, headers: &HeaderMap) -> bool {
+        let request = identity::request();
+        let Ok(reply) = self.exchange(root.clone(), &request, headers).await else { return false };
+        // The ticket may have expired, so the next call buys another and checks again.
+        if reply.status == 401 && self.login.forget(headers).await {
+            return false;
+        }
+        let rows = if reply.status == 200 { self.decode(&request, reply).ok() } else { None };
+        let is_same = rows.and_then(identity::cluster_id).as_deref() == Some(id);
+        if !is_same {
+            tracing::warn!(
+                node = root.host_str(),
+                "this address is not shown to be a node of the Provider's cluster, so it is not asked"
+            );
+        }
+        self.endpoints.record_check(root, is_same);
+        is_same
     }
 
     async fn exchange(

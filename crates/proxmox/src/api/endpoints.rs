@@ -1,24 +1,51 @@
 //! Which node is asked. Any of them answers for the whole cluster.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_provider::Access;
 use parking_lot::Mutex;
 use url::Url;
 
+/// Nodes ban clients that keep failing to log in, so an address that has failed its check rests.
+const REST: Duration = Duration::from_secs(20);
+
+/// Whether an address may answer for the cluster.
+pub enum Standing {
+    Trusted,
+    /// It must first show that it belongs to the cluster with this id.
+    Unproven(String),
+    Skipped,
+}
+
+enum Check {
+    Passed,
+    Failed(Instant),
+}
+
 pub struct Endpoints {
     /// The Provider's endpoint, and then its fallbacks.
     given: Vec<Url>,
     learned: Mutex<Vec<Url>>,
     preferred: Mutex<Option<Url>>,
+    /// The id of the cluster that the Provider's own endpoint leads to.
+    cluster_id: Mutex<Option<String>>,
+    checks: Mutex<HashMap<Url, Check>>,
 }
 
 impl Endpoints {
     pub fn new(access: &Access) -> Result<Self, Problem> {
         let texts = [&access.connection.endpoint].into_iter().chain(&access.fallback_endpoints);
         let given = texts.map(|text| api_root(text)).collect::<Result<_, _>>()?;
-        Ok(Self { given, learned: Mutex::default(), preferred: Mutex::default() })
+        Ok(Self {
+            given,
+            learned: Mutex::default(),
+            preferred: Mutex::default(),
+            cluster_id: Mutex::default(),
+            checks: Mutex::default(),
+        })
     }
 
     /// All of them, from the one that last worked.
@@ -32,6 +59,46 @@ impl Endpoints {
 
     pub fn is_primary(&self, url: &Url) -> bool {
         self.given.first() == Some(url)
+    }
+
+    /// Another cluster can have the same name, node names and login. An address that the cluster
+    /// reports may also lead to such a one from our network, so each fallback is checked.
+    pub fn standing(&self, url: &Url) -> Standing {
+        let cluster_id = self.cluster_id.lock().clone();
+        match (self.checks.lock().get(url), cluster_id) {
+            _ if self.is_primary(url) => Standing::Trusted,
+            (Some(Check::Passed), _) => Standing::Trusted,
+            (Some(Check::Failed(at)), _) if at.elapsed() < REST => Standing::Skipped,
+            (_, Some(id)) => Standing::Unproven(id),
+            // With nothing to compare, the administrator's word is all there is.
+            (_, None) if self.given.contains(url) => Standing::Trusted,
+            (_, None) => Standing::Skipped,
+        }
+    }
+
+    pub fn record_check(&self, url: &Url, has_passed: bool) {
+        let check = if has_passed { Check::Passed } else { Check::Failed(Instant::now()) };
+        self.checks.lock().insert(url.clone(), check);
+    }
+
+    /// Whatever answers next at an address that has been silent may be another server.
+    pub fn forget_check(&self, url: &Url) {
+        self.checks
+            .lock()
+            .retain(|checked, check| checked != url || !matches!(check, Check::Passed));
+    }
+
+    /// Takes the id that was just read, if the Provider's own endpoint gave it.
+    pub fn learn_cluster(&self, id: &str) {
+        let is_from_primary = self.in_order().first().is_some_and(|url| self.is_primary(url));
+        if is_from_primary && self.cluster_id.lock().replace(id.into()).as_deref() != Some(id) {
+            self.checks.lock().clear();
+        }
+    }
+
+    /// Takes the id that an earlier process saw, for as long as the endpoint has given none.
+    pub fn recall_cluster(&self, id: &str) {
+        self.cluster_id.lock().get_or_insert_with(|| id.into());
     }
 
     pub fn prefer(&self, url: &Url) {

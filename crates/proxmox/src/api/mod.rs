@@ -4,6 +4,7 @@ mod calls;
 mod client;
 mod endpoints;
 mod error;
+mod identity;
 mod login;
 mod safeguards;
 mod task;

@@ -8,6 +8,16 @@ use super::types::Scalars;
 use crate::Result;
 use crate::config::Config;
 
+/// What versions 8 and 9 write into the log of a snapshot that goes on with the guest not frozen.
+const NOT_FROZEN: [&str; 6] = [
+    "unable to freeze guest fs",
+    "freezing guest fs failed",
+    "fsfreeze-freeze problems",
+    "freeze - disabled",
+    "freeze - agent configured but not running",
+    "Agent is not running",
+];
+
 #[derive(Clone, Copy)]
 pub enum HaList {
     Resources,
@@ -33,7 +43,7 @@ impl HaList {
 }
 
 impl Client {
-    async fn rows(&self, request: Request) -> Result<Vec<Config>> {
+    pub(super) async fn rows(&self, request: Request) -> Result<Vec<Config>> {
         Ok(self.call::<Vec<Scalars>>(&request).await?.into_iter().map(Config::new).collect())
     }
 
@@ -46,6 +56,16 @@ impl Client {
     pub async fn can_snapshot(&self, vm: &Place) -> Result<bool> {
         let request = vm.request(Method::GET, &["feature"], params([("feature", "snapshot")]));
         Ok(Config::new(self.call(&request).await?).is_on("hasFeature"))
+    }
+
+    /// False if the task's log cannot be read or says that the guest was not frozen. The task
+    /// succeeds either way.
+    pub async fn take_snapshot(&self, vm: &Place, name: &str, description: &str) -> Result<bool> {
+        let settings = params([("snapname", name), ("description", description)]);
+        let upid = self.call(&vm.request(Method::POST, &["snapshot"], settings)).await?;
+        self.follow(&upid).await?;
+        let is_failure = |line: &String| NOT_FROZEN.iter().any(|phrase| line.contains(phrase));
+        Ok(self.log(&upid).await.is_ok_and(|lines| !lines.iter().any(is_failure)))
     }
 
     pub async fn roll_back(&self, vm: &Place, name: &str) -> Result<()> {

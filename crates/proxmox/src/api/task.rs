@@ -11,7 +11,6 @@ use serde::Deserialize;
 use super::calls::params;
 use super::client::{Client, Request};
 use super::error;
-use super::types::Scalars;
 use crate::{Result, fail};
 
 const LOCK_TRIES: u32 = 4;
@@ -144,12 +143,14 @@ impl Client {
         }
     }
 
+    pub(super) async fn log(&self, upid: &Upid) -> Result<Vec<String>> {
+        let path = ["nodes", &upid.node, "tasks", &upid.text, "log"];
+        self.column(&path, params([("limit", 5000)]), "t").await
+    }
+
     /// For a task that gives its cause only in its log.
     async fn first_error(&self, upid: &Upid) -> Option<String> {
-        let path = ["nodes", &upid.node, "tasks", &upid.text, "log"];
-        let lines: Vec<Scalars> =
-            self.call(&Request::new(Method::GET, &path, params([("limit", 5000)]))).await.ok()?;
-        let mut lines = lines.iter().filter_map(|line| line.0.get("t"));
+        let mut lines = self.log(upid).await.ok()?.into_iter();
         let line = lines.find(|line| line.contains("ERROR") || line.contains("can't migrate"))?;
         // The time, and a duration in brackets, would make each try read differently.
         let text = line.trim_start_matches(|it: char| it.is_ascii_digit() || "-: ".contains(it));

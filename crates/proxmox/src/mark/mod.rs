@@ -1,25 +1,24 @@
 //! Our lines in a guest's description, the one thing that a clone can be given from its start.
 //! They are a stored format.
 
-use banlieue_provider::MarkState;
+mod helpers;
+
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use banlieue_api::common::Labels;
 use banlieue_api::identity::{Identity, shorten};
-use banlieue_provider::{Mark, SEED_FILE};
-use serde::de::DeserializeOwned;
+use banlieue_provider::{Mark, MarkState, SEED_FILE};
 use serde::{Deserialize, Serialize};
 
+pub use self::helpers::{CopyMark, ImageMark, ParkingMark};
 use crate::Subject;
 use crate::api::{Params, params};
 use crate::config::{Config, Drive};
+use crate::notes::{self, Line};
+use crate::volume_marks::VolumeNotes;
 
-const MACHINE: &str = "banlieue-machine-v1: ";
 const MANAGED: &str = "Managed by banlieue as ";
-const COPY: &str = "banlieue-template-copy-v1: ";
-const IMAGE: &str = "banlieue-image-v1: ";
-const PARKING: &str = "banlieue-volume-v1: ";
 /// The longest serial number that a disk shows.
 const SERIAL_LIMIT: usize = 20;
 
@@ -45,6 +44,9 @@ pub struct MachineMark {
     /// While a move has the CD out of its drive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seed_transit: Option<SeedTransit>,
+    /// Copies of the CD that a migration could not delete, because their nodes were offline.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spare_seeds: Vec<SeedPlace>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub disks: Vec<MarkedDisk>,
     /// By tag. A detached drive loses its serial number, so this is how it is known.
@@ -70,6 +72,9 @@ pub struct SeedPlace {
 pub struct SeedTransit {
     pub slot: String,
     pub to: SeedPlace,
+    /// The volume that was in the drive. A mark of format 1 names none, and means the first CD.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ejected: Option<String>,
 }
 
 impl SeedPlace {
@@ -80,7 +85,25 @@ impl SeedPlace {
     }
 
     pub fn volume(&self, subject: &Subject<'_>) -> String {
-        format!("{}:iso/{}", self.storage, self.file(subject))
+        self.volume_of(&self.file(subject))
+    }
+
+    pub fn volume_of(&self, file: &str) -> String {
+        format!("{}:iso/{file}", self.storage)
+    }
+
+    /// The name of the CD that replaces the first, and that never has user data.
+    pub fn bare_file(subject: &Subject<'_>) -> String {
+        format!("{}bare-{SEED_FILE}", subject.identity.file_prefix())
+    }
+
+    /// Whether the volume is the CD, under either of its names.
+    pub fn holds(&self, subject: &Subject<'_>, volume: &str) -> bool {
+        volume == self.volume(subject) || volume == self.volume_of(&Self::bare_file(subject))
+    }
+
+    pub fn drive_in(&self, subject: &Subject<'_>, config: &Config) -> Option<Drive> {
+        config.drives().into_iter().find(|drive| self.holds(subject, drive.volume()))
     }
 }
 
@@ -97,6 +120,12 @@ pub struct MarkedDisk {
     pub by_slot: bool,
 }
 
+impl MarkedDisk {
+    fn is_known_by_slot(&self) -> bool {
+        self.by_slot || self.name.is_none()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum VolumePlace {
@@ -107,6 +136,10 @@ pub enum VolumePlace {
 
 pub fn serial(disk: &str) -> String {
     shorten(disk, SERIAL_LIMIT)
+}
+
+impl Line for MachineMark {
+    const KIND: &str = "banlieue-machine-v";
 }
 
 impl MachineMark {
@@ -142,7 +175,29 @@ impl MachineMark {
     }
 
     pub fn within(config: &Config) -> Option<Self> {
-        read(config, MACHINE)
+        Self::read(config).map(|mark| mark.following_slots(config))
+    }
+
+    /// A disk that is known by its slot keeps its name when someone attaches it in another.
+    fn following_slots(mut self, config: &Config) -> Self {
+        let disks: Vec<_> = config.drives().into_iter().filter(Drive::is_disk).collect();
+        let listed = self.disks.clone();
+        for entry in self.disks.iter_mut().filter(|entry| entry.is_known_by_slot()) {
+            // A live migration may deal the same names out anew, so one listed disk in the slot of
+            // another proves nothing.
+            let has_left = !disks.iter().any(|drive| {
+                drive.slot == entry.slot && listed.iter().any(|own| own.volume == drive.volume())
+            });
+            let is_there = |drive: &&Drive| {
+                drive.volume() == entry.volume
+                    && drive.volume_tag().is_none()
+                    && listed.iter().all(|own| own.slot != drive.slot)
+            };
+            if let Some(drive) = disks.iter().find(is_there).filter(|_| has_left) {
+                entry.slot.clone_from(&drive.slot);
+            }
+        }
+        self
     }
 
     pub fn identity(&self) -> Identity {
@@ -163,23 +218,47 @@ impl MachineMark {
 
     pub fn description(&self) -> String {
         let (namespace, name) = (&self.namespace, &self.name);
-        write(&format!("{MANAGED}{namespace}/{name}."), MACHINE, self)
+        self.paragraph(&format!("{MANAGED}{namespace}/{name}."))
     }
 
-    /// The change that puts the mark below whatever else the description says.
+    /// The description with this mark, in place of any other, below whatever else it says.
+    pub fn below(&self, description: &str) -> String {
+        notes::joined(&other_notes(description), &self.description())
+    }
+
+    /// The change that writes the mark.
     pub fn written_into(&self, config: &Config) -> Params {
-        params([(
-            "description",
-            format!("{}\n\n{}", other_notes(config), self.description()).trim_start(),
-        )])
+        VolumeNotes::on(config).written_into(config, Some(self))
     }
 
-    /// With the names that its disks' volumes have now.
-    pub fn with_volumes_of(&self, config: &Config) -> Self {
+    /// Whether the drive is taken for one of our disks only because of its slot. Someone may have
+    /// moved that disk to another storage, or put a disk of their own there.
+    pub fn is_in_doubt(&self, drive: &Drive) -> bool {
+        self.entry_for(drive).is_some_and(MarkedDisk::is_known_by_slot)
+            && self.disks.iter().all(|disk| disk.volume != drive.volume())
+    }
+
+    /// For before a migration, which renames every disk: one that is in doubt stays so.
+    pub fn keeping_doubts(&self, config: &Config) -> Self {
+        let mut mark = self.clone();
+        for drive in
+            config.drives().iter().filter(|drive| drive.is_disk() && self.is_in_doubt(drive))
+        {
+            let entries = mark.disks.iter_mut().filter(|own| own.slot == drive.slot);
+            entries.for_each(|own| own.volume.clear());
+        }
+        mark
+    }
+
+    /// With the names that its disks' volumes have now. Only a migration explains a new name in the
+    /// slot of a disk that has no serial number.
+    pub fn with_volumes_of(&self, config: &Config, has_migrated: bool) -> Self {
         let mut mark = self.clone();
         let drives: Vec<_> = config.drives().into_iter().filter(Drive::is_disk).collect();
         for drive in &drives {
-            let entry = self.entry_for(drive);
+            let entry = self.entry_for(drive).filter(|entry| {
+                !entry.is_known_by_slot() || (has_migrated && !entry.volume.is_empty())
+            });
             mark.disks
                 .iter_mut()
                 .filter(|own| Some(&**own) == entry)
@@ -215,104 +294,16 @@ impl MachineMark {
     }
 }
 
-fn other_notes(config: &Config) -> String {
-    let is_ours =
-        |line: &&str| [MANAGED, MACHINE].iter().any(|start| line.trim().starts_with(start));
-    config
-        .text("description")
-        .lines()
-        .filter(|line| !is_ours(line))
-        .collect::<Vec<_>>()
-        .join("\n")
-        .trim()
-        .into()
+fn other_notes(description: &str) -> String {
+    notes::without(description, &[MANAGED, MachineMark::KIND])
 }
 
 /// The change that takes the mark off.
 pub fn without_mark(config: &Config) -> Params {
-    match other_notes(config) {
+    match other_notes(config.text("description")) {
         notes if notes.is_empty() => params([("delete", "description")]),
         notes => params([("description", notes)]),
     }
-}
-
-/// On a node's own copy of a template.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CopyMark {
-    pub source: u32,
-    /// Of the source's config.
-    pub fingerprint: String,
-    /// The node that it is for.
-    pub node: String,
-    pub vmid: u32,
-    pub finished: bool,
-}
-
-impl CopyMark {
-    pub fn on(vmid: u32, config: &Config) -> Option<Self> {
-        read(config, COPY).filter(|mark: &Self| mark.vmid == vmid)
-    }
-
-    pub fn description(&self) -> String {
-        write(
-            &format!("banlieue's copy of template {} for node {}.", self.source, self.node),
-            COPY,
-            self,
-        )
-    }
-}
-
-/// On the VM that keeps a detached volume.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ParkingMark {
-    /// The volume's tag.
-    pub volume: String,
-    pub vmid: u32,
-}
-
-impl ParkingMark {
-    pub fn on(vmid: u32, config: &Config) -> Option<Self> {
-        read(config, PARKING).filter(|mark: &Self| mark.vmid == vmid)
-    }
-
-    pub fn description(&self) -> String {
-        write(
-            "Keeps a detached VMVolume of banlieue's. Destroying this VM destroys that data.",
-            PARKING,
-            self,
-        )
-    }
-}
-
-/// On a template that was imported.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ImageMark {
-    /// The edition's.
-    pub name: String,
-    pub vmid: u32,
-    /// The volume that is uploaded: its CD, or a disk that goes once it is copied.
-    pub upload: String,
-    pub finished: bool,
-}
-
-impl ImageMark {
-    pub fn on(vmid: u32, config: &Config) -> Option<Self> {
-        read(config, IMAGE).filter(|mark: &Self| mark.vmid == vmid)
-    }
-
-    pub fn description(&self) -> Params {
-        params([("description", write("Imported by banlieue for a VMImage.", IMAGE, self))])
-    }
-}
-
-fn write(introduction: &str, prefix: &str, mark: &impl Serialize) -> String {
-    let json = serde_json::json!(mark);
-    format!("{introduction} Leave the next line as it is.\n\n    {prefix}{json}")
-}
-
-fn read<T: DeserializeOwned>(config: &Config, prefix: &str) -> Option<T> {
-    let mut lines = config.text("description").lines();
-    lines.find_map(|line| serde_json::from_str(line.trim().strip_prefix(prefix)?).ok())
 }
 
 #[cfg(test)]
@@ -356,6 +347,24 @@ mod tests {
         assert_eq!(mark.entry_for(&attached.drives()[0]), None);
 
         let unused = Config::new(from_value(json!({"unused0": "a:vm-7-disk-0"})).unwrap());
-        assert_eq!(mark.with_volumes_of(&attached).entry_for(&unused.drives()[0]), None);
+        assert_eq!(mark.with_volumes_of(&attached, true).entry_for(&unused.drives()[0]), None);
+    }
+
+    #[test]
+    fn an_adopted_disk_is_followed_to_another_slot_and_a_new_one_in_its_slot_is_in_doubt() {
+        let line = STORED.replace(r#"-disk-0"}"#, r#"-disk-0","bySlot":true}"#);
+        let read = |mut drives: serde_json::Value| {
+            drives["description"] = line.as_str().into();
+            let config = Config::new(from_value(drives).unwrap());
+            (MachineMark::within(&config).unwrap(), config)
+        };
+        let (mark, _) = read(json!({"scsi0": "a:vm-7-disk-1", "virtio0": "a:vm-7-disk-0"}));
+        assert_eq!(mark.disks[0].slot, "virtio0");
+
+        let (mark, config) = read(json!({"scsi0": "a:vm-7-disk-1"}));
+        let drive = &config.drives()[0];
+        assert!(mark.with_volumes_of(&config, false).is_in_doubt(drive));
+        assert!(mark.keeping_doubts(&config).with_volumes_of(&config, true).is_in_doubt(drive));
+        assert!(!mark.with_volumes_of(&config, true).is_in_doubt(drive));
     }
 }

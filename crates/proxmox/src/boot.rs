@@ -1,0 +1,73 @@
+//! Keeps what a VM boots from as it is, while its drives change.
+
+use banlieue_provider::ErrorKind;
+
+use crate::api::{Params, Place, params};
+use crate::cluster::Cluster;
+use crate::config::{Config, Drive};
+use crate::observe::read_own;
+use crate::{Result, Subject, fail};
+
+/// The change that gives the VM this disk. With no boot order, the firmware takes the first disk
+/// that it finds, which might then be the new one. So the present one is named.
+pub fn adding_disk(config: &Config, new: &Drive) -> Result<Params> {
+    let mut changes = params([(&*new.slot, &new.properties)]);
+    let is_named =
+        config.properties("boot").get("order").is_some() || config.get("bootdisk").is_some();
+    let disks: Vec<_> = config.drives().into_iter().filter(Drive::is_disk).collect();
+    let first = disks.iter().min_by_key(|disk| (disk.slot.len(), &disk.slot));
+    match first.filter(|_| !is_named) {
+        None => {}
+        Some(first) if disks.iter().all(|disk| disk.bus() == first.bus()) => {
+            changes.extend(params([("bootdisk", &first.slot)]));
+        }
+        Some(_) => {
+            let message = "the VM has disks on several buses and no boot order, so it might boot from a new disk; set its Boot Order under Options";
+            return fail(ErrorKind::MissingReference, message);
+        }
+    }
+    Ok(changes)
+}
+
+/// Puts a volume, or `none`, in a CD drive. The drive keeps its options. Proxmox adds each CD drive
+/// that is written to the boot order, so that is put back.
+pub async fn change_cd(
+    cluster: &Cluster,
+    subject: &Subject<'_>,
+    place: &Place,
+    config: &Config,
+    (slot, volume): (&str, &str),
+) -> Result<()> {
+    let mut drive = config.properties(slot);
+    ["file", "size"].into_iter().for_each(|key| drive.set(key, None::<&str>));
+    drive.set("", Some(volume));
+    drive.set("media", Some("cdrom"));
+    cluster.api.configure(place, config, params([(slot, drive)])).await?;
+
+    let (changed, _) = read_own(cluster, subject, place).await?;
+    match config.get("boot").filter(|boot| changed.get("boot") != Some(boot)) {
+        Some(boot) => cluster.api.annotate(place, &changed, params([("boot", boot)])).await,
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+    use crate::config::Properties;
+
+    #[test]
+    fn the_boot_disk_is_named_only_if_nothing_names_it() {
+        let pinned = |values: Value| {
+            let new = Drive { slot: "scsi0".into(), properties: Properties::parse("a:1") };
+            let changes = adding_disk(&Config::new(from_value(values).unwrap()), &new).ok()?;
+            Some(changes.get(1).map(|(_, slot)| slot.clone()))
+        };
+        let two = json!({"virtio10": "a:b", "virtio2": "a:c", "ide2": "none,media=cdrom"});
+        assert_eq!(pinned(two), Some(Some("virtio2".into())));
+        assert_eq!(pinned(json!({"virtio0": "a:b", "boot": "order=virtio0"})), Some(None));
+        assert_eq!(pinned(json!({"virtio0": "a:b", "sata0": "a:c"})), None);
+    }
+}

@@ -2,11 +2,11 @@
 
 use banlieue_api::identity::volume_tag_in;
 use banlieue_provider::{Holder, unless_gone};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::configure::guarded;
 use crate::devices::{Devices, Disk};
-use crate::mark::{EXTRA_CONFIG, KEY, MachineMark, MarkedDisk, Stage, option};
+use crate::mark::{KEY, MachineMark, MarkedDisk, Released, Stage, listed_volumes, option};
 use crate::observe::{read, read_own};
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
@@ -23,18 +23,17 @@ pub async fn find(vcenter: &VCenter, id: &str) -> Result<Option<Object>> {
 }
 
 pub async fn holder_of(vcenter: &VCenter, id: &str) -> Result<Holder> {
-    let found = find(vcenter, id).await?;
-    Ok(found.map_or(Holder::NoSuchVm, |vm| {
-        Holder::of(MachineMark::on(&vm).map(|mark| mark.identity()))
-    }))
+    let Some(vm) = find(vcenter, id).await? else { return Ok(Holder::NoSuchVm) };
+    Ok(Holder::of(MachineMark::read(&vm)?.map(|mark| mark.identity())))
 }
 
 pub async fn take(vcenter: &VCenter, subject: &Subject<'_>, id: &str) -> Result<()> {
-    let Some(vm) = find(vcenter, id).await?.filter(|vm| MachineMark::on(vm).is_none()) else {
+    let Some(vm) = find(vcenter, id).await? else { return Ok(()) };
+    if MachineMark::read(&vm)?.is_some() {
         return Ok(());
-    };
+    }
     let devices = Devices::of(&vm);
-    let (volumes, disks) = (earlier_volumes(&vm), own_disks(&vm));
+    let (volumes, disks) = (listed_volumes(&vm), own_disks(&vm));
     let names = subject.adopted_disk_names(&vec![None; disks.len()]);
     let listed = disks.iter().zip(names).map(|(disk, name)| MarkedDisk {
         name: Some(name),
@@ -53,7 +52,7 @@ pub async fn take(vcenter: &VCenter, subject: &Subject<'_>, id: &str) -> Result<
 }
 
 pub fn own_disks(vm: &Object) -> Vec<Disk<'_>> {
-    let (volumes, mut disks) = (earlier_volumes(vm), Devices::of(vm).disks());
+    let (volumes, mut disks) = (listed_volumes(vm), Devices::of(vm).disks());
     disks.retain(|disk| {
         disk.is_private()
             && volume_tag_in(disk.base_file()).is_none()
@@ -64,7 +63,7 @@ pub fn own_disks(vm: &Object) -> Vec<Disk<'_>> {
 
 pub async fn release(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Result<()> {
     let (vm, mark) = read_own(vcenter, subject, this).await?;
-    let volumes = json!({"volumes": mark.volumes}).to_string();
+    let volumes = json!(Released { volumes: mark.volumes.clone() }).to_string();
     vcenter
         .soap
         .reconfigure(
@@ -72,14 +71,4 @@ pub async fn release(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Re
             guarded(&vm).child(option(KEY, if mark.volumes.is_empty() { "" } else { &volumes })),
         )
         .await
-}
-
-/// What a released VM keeps of its mark, so that no volume is adopted as a disk and destroyed with it.
-fn earlier_volumes(vm: &Object) -> Vec<MarkedDisk> {
-    let entry = vm.list(EXTRA_CONFIG).iter().rfind(|entry| entry.text_at("key") == KEY);
-    let left = entry
-        .and_then(|entry| entry.text_at("value").parse::<Value>().ok())
-        .filter(|left| left.get("id").is_none());
-    left.and_then(|mut left| serde_json::from_value(left.get_mut("volumes")?.take()).ok())
-        .unwrap_or_default()
 }

@@ -6,17 +6,20 @@ use async_trait::async_trait;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::{ImageSource, SourceKind};
 use banlieue_api::infrastructure::vsphere::VSphereMachine;
-use banlieue_api::provider::Provider;
+use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
-    Access, Backend, Discovery, Edit, GuestData, Holder, Journey, Notify, Observation, PowerAction,
-    Progress, Subject, Vm,
+    Access, Backend, Discovery, Edit, GuestData, Holder, Journey, MarkState, Notify, Observation,
+    PowerAction, Progress, RunState, Subject, Vm,
 };
 use banlieue_runtime::Task;
 
-use crate::mark::Intent;
+use crate::mark::{Intent, MachineMark};
 use crate::soap::{Client, Ref};
 use crate::watch::VCenter;
-use crate::{Result, adopt, create, destroy, discover, edit, leftovers, moving, observe, template};
+use crate::{
+    Result, adopt, create, destroy, discover, edit, leftovers, mark_state, moving, observe,
+    template, user_data,
+};
 
 /// One vCenter.
 pub struct VSphere {
@@ -71,13 +74,21 @@ impl Backend for VSphere {
     }
 
     async fn choose(&self, subject: &Subject<'_, Self>) -> Result<String> {
-        let vcenter =
-            self.vcenter.soap.session().await?.content.text_at("about.instanceUuid").into();
+        let vcenter = self.vcenter.uuid().await?;
         let template = match &subject.blueprint.settings.adopt_id {
             Some(id) => adopt::find(&self.vcenter, id).await?.map(|vm| vm.this).unwrap_or_default(),
             None => create::find_template(&self.vcenter.inventory(), subject)?,
         };
-        Ok(Intent { vcenter, template }.text())
+        Ok(Intent { vcenter, template, files: Vec::new() }.text())
+    }
+
+    async fn current_intent(&self, vm: &Vm<Self>) -> Result<Option<String>> {
+        let (vcenter, inventory) = (self.vcenter.uuid().await?, self.vcenter.inventory());
+        let files = inventory.vms.get(&vm.handle).and_then(|shown| {
+            let mark = MachineMark::on(&shown.object).filter(|mark| mark.neutral().finished)?;
+            Some(leftovers::files_of(&shown.object, &mark))
+        });
+        Ok(files.map(|files| Intent { vcenter, template: vm.handle.clone(), files }.text()))
     }
 
     fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String> {
@@ -93,8 +104,16 @@ impl Backend for VSphere {
         create::machine(&self.vcenter, subject, unfinished, guest).await
     }
 
-    async fn power(&self, _: &Subject<'_, Self>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
+    async fn power(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        action: PowerAction,
+    ) -> Result<()> {
         let (soap, this) = (&self.vcenter.soap, &vm.handle);
+        if action == PowerAction::Run && vm.state == RunState::Off {
+            user_data::prepare_start(&self.vcenter, subject, this, &vm.mark).await?;
+        }
         let (step, result) = match action {
             PowerAction::Run => ("start", soap.power_on(this).await),
             PowerAction::Suspend => ("suspend", soap.suspend(this).await),
@@ -129,6 +148,36 @@ impl Backend for VSphere {
 
     async fn release(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
         adopt::release(&self.vcenter, subject, &vm.handle).await
+    }
+
+    async fn write_mark_state(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        state: &MarkState,
+    ) -> Result<()> {
+        mark_state::write(&self.vcenter, subject, &vm.handle, state).await
+    }
+
+    async fn remove_user_data(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        _: &GuestData,
+    ) -> Result<()> {
+        user_data::remove(&self.vcenter, subject, &vm.handle).await
+    }
+
+    async fn leftovers(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: Option<&Vm<Self>>,
+    ) -> Result<Vec<Leftover>> {
+        leftovers::list(&self.vcenter, subject, vm.map(|vm| &vm.handle)).await
+    }
+
+    async fn is_still_there(&self, provider: &Provider, leftover: &Leftover) -> Result<bool> {
+        leftovers::is_still_there(&self.vcenter, provider, leftover).await
     }
 
     async fn destroy(&self, subject: &Subject<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()> {

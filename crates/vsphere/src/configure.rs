@@ -79,6 +79,10 @@ pub fn building(
         .extend(changes.add_disks(spec.disks.iter().zip(&plan.datastores).skip(1), vm.text(HOME))?);
     let mark = MachineMark { stage: Stage::Configured, disks, ..mark.clone() };
     let firmware = spec.settings.firmware;
+    let pinned = changes.bios_boot_options().filter(|_| firmware == Firmware::Bios);
+    let boot_options = el("bootOptions")
+        .with("efiSecureBootEnabled", firmware == Firmware::EfiSecure)
+        .and(pinned.iter().flat_map(|options| options.all("bootOrder").cloned()));
     Ok(guarded(vm)
         // A Kubernetes Node knows only the BIOS UUID, and finds its disks by theirs.
         .with("uuid", &mark.uuid)
@@ -91,7 +95,7 @@ pub fn building(
         .and(changes.all)
         .and(guestinfo)
         .child(mark.option())
-        .child(el("bootOptions").with("efiSecureBootEnabled", firmware == Firmware::EfiSecure))
+        .child(boot_options)
         .with("firmware", if firmware == Firmware::Bios { "bios" } else { "efi" })
         .with_each("nestedHVEnabled", spec.nested_virtualization.then_some(true)))
 }

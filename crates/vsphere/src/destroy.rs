@@ -1,15 +1,14 @@
 //! Removes a VM with its own disks, and no others.
 
-use std::collections::BTreeSet;
-
 use banlieue_provider::{BackendError, ErrorKind};
 
 use crate::configure::guarded;
 use crate::device_changes::removal;
 use crate::devices::Devices;
-use crate::mark::{MachineMark, Stage};
+use crate::location::check_accessible;
+use crate::mark::MachineMark;
 use crate::observe::{check_idle, read_own};
-use crate::sharing::stranger_using;
+use crate::sharing::other_user;
 use crate::soap::{Object, Ref, Xml};
 use crate::watch::VCenter;
 use crate::{Result, Subject, fail, ha};
@@ -25,10 +24,7 @@ pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Re
         let (vm, mark) = read_own(vcenter, subject, this).await?;
         check(vcenter, &vm, &mark).await?;
         let disks = Devices::of(&vm).disks();
-        let foreign: Vec<_> = disks
-            .iter()
-            .filter(|disk| mark.stage != Stage::Cloned && mark.entry_for(disk, &disks).is_none())
-            .collect();
+        let foreign: Vec<_> = disks.iter().filter(|disk| !mark.owns(disk, &disks)).collect();
         let (step, result) = if vm.text("runtime.powerState") != "poweredOff" {
             ("stop", soap.power_off(this).await)
         } else if vm.get("snapshot").is_some_and(|all| all.at("rootSnapshotList").is_some()) {
@@ -36,7 +32,10 @@ pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Re
         } else if !foreign.is_empty() {
             let files: Vec<_> =
                 foreign.iter().map(|disk| disk.device.text_at("backing.fileName")).collect();
-            tracing::info!(?files, "detaching disks that banlieue did not make");
+            tracing::info!(
+                ?files,
+                "detaching disks that are shared, or that banlieue did not make"
+            );
             let spec = guarded(&vm).and(foreign.iter().map(|disk| removal(disk.device)));
             ("detach other people's disks from", soap.reconfigure(this, spec).await)
         } else {
@@ -58,22 +57,21 @@ pub async fn check(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result
         let cause = format!("someone has made a template of {}", vm.name());
         return Err(BackendError::held(cause, "destroy it by hand"));
     }
-    check_unshared(vcenter, vm, mark).await?;
+    check_disks(vcenter, vm, mark).await?;
     check_idle(vcenter, vm).await
 }
 
-async fn check_unshared(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result<()> {
+async fn check_disks(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result<()> {
     let disks = Devices::of(vm).disks();
-    let own: Vec<_> = disks.iter().filter(|disk| mark.entry_for(disk, &disks).is_some()).collect();
-    let files: Vec<_> = own.iter().flat_map(|disk| disk.own_files()).collect();
-    let datastores: BTreeSet<_> = own
-        .iter()
-        .filter_map(|disk| disk.device.at("backing.datastore"))
-        .map(Xml::reference)
-        .collect();
-    for datastore in &datastores {
-        let user = stranger_using(vcenter, datastore, &vm.this, |file| files.contains(&file));
-        if let Some((user, file)) = user.await? {
+    for disk in &disks {
+        if !disk.is_private() || mark.entry_for(disk, &disks).is_none() {
+            continue;
+        }
+        // Destroying would leave a disk that it cannot reach, and say nothing.
+        if let Some(datastore) = disk.device.at("backing.datastore").map(Xml::reference) {
+            vcenter.inventory().get(&datastore).map_or(Ok(()), check_accessible)?;
+        }
+        if let Some((user, file)) = other_user(vcenter, &vm.this, disk).await? {
             let cause = format!("the VM {user} also uses {file}");
             return Err(BackendError::held(cause, "detach it there"));
         }

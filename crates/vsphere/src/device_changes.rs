@@ -6,12 +6,12 @@ use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::vsphere::VSphereDisk;
 use banlieue_provider::ErrorKind;
 
-use crate::devices::{Devices, Disk, adapter_kind, is_scsi};
+use crate::devices::{Devices, Disk, adapter_kind, is_scsi, is_shared};
 use crate::mark::MarkedDisk;
 use crate::plan::Plan;
 use crate::site::Datastore;
 use crate::soap::{Object, Xml, el};
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject, boot_order, fail};
 
 const SCSI_BUSES: u32 = 4;
 const SCSI_UNITS: u32 = 16;
@@ -39,7 +39,10 @@ pub fn disk_backing(name: &str, file: &str, provisioning: Provisioning) -> Xml {
 
 pub struct DeviceChanges<'a> {
     pub all: Vec<Xml>,
+    vm: &'a Object,
     devices: Devices<'a>,
+    /// The SCSI bus and unit of the first disk that was added.
+    first_added: Option<(u32, u32)>,
     is_running: bool,
     /// A new device has a negative key until it is made.
     last_key: i32,
@@ -58,10 +61,22 @@ impl<'a> DeviceChanges<'a> {
             controllers: controllers
                 .map(|it| (it.parsed("busNumber"), it.text_at("key").into()))
                 .collect(),
+            vm,
             devices,
+            first_added: None,
             is_running: vm.text("runtime.powerState") == "poweredOn",
             last_key: -100,
         }
+    }
+
+    /// The boot options that keep a BIOS from booting a disk that was added, if it would.
+    pub fn bios_boot_options(&self) -> Option<Xml> {
+        boot_order::pinned(self.vm, self.first_added?)
+    }
+
+    /// For a VM that keeps its firmware.
+    pub fn boot_options(&self) -> Option<Xml> {
+        self.bios_boot_options().filter(|_| self.vm.text("config.firmware") != "efi")
     }
 
     fn new_device(&mut self, kind: &str) -> Xml {
@@ -88,6 +103,25 @@ impl<'a> DeviceChanges<'a> {
         let mac = &subject.blueprint.nics[index].mac_address;
         self.all
             .push(change("add", device.with("addressType", "manual").with_each("macAddress", mac)));
+    }
+
+    /// Gives an interface another model or MAC address, which takes a new device. That inherits what
+    /// the spec has no say in.
+    pub fn replace_interface(&mut self, old: &Xml, kind: &str, mac: Option<&String>, backing: Xml) {
+        let inherited = |names: &'static [&str]| {
+            old.children.iter().filter(move |field| names.contains(&field.name())).cloned()
+        };
+        let is_same_model = old.kind == kind;
+        let device = self
+            .new_device(kind)
+            .child(backing)
+            .and(inherited(&["connectable"]))
+            .and(inherited(&["slotInfo"]).filter(|_| is_same_model))
+            .with("addressType", "manual")
+            .with_each("macAddress", mac)
+            .and(inherited(&["wakeOnLanEnabled", "resourceAllocation", "externalId"]))
+            .and(inherited(&["uptCompatibilityEnabled"]).filter(|_| is_same_model));
+        self.all.extend([removal(old), change("add", device)]);
     }
 
     /// Never shrinks.
@@ -129,12 +163,16 @@ impl<'a> DeviceChanges<'a> {
 
     fn add_disk(&mut self, backing: Xml, gib: u32, is_new: bool) -> Result<String> {
         let slot = |(bus, unit): (u32, u32)| format!("scsi{bus}:{unit}");
-        let mut slots = (0..SCSI_BUSES).flat_map(|bus| {
+        // A disk on a shared bus would be open to the other VMs on it.
+        let shared = self.devices.0.iter().filter(|device| is_scsi(device) && is_shared(device));
+        let shared: Vec<u32> = shared.filter_map(|it| it.parsed("busNumber")).collect();
+        let mut slots = (0..SCSI_BUSES).filter(|bus| !shared.contains(bus)).flat_map(|bus| {
             (0..SCSI_UNITS).filter(|unit| *unit != RESERVED_UNIT).map(move |unit| (bus, unit))
         });
         let Some((bus, unit)) = slots.find(|free| self.taken.insert(slot(*free))) else {
             return fail(ErrorKind::Invalid, "the VM has no room for more disks");
         };
+        self.first_added.get_or_insert((bus, unit));
         if self.controllers.iter().all(|(number, _)| *number != Some(bus)) {
             let controller = self
                 .new_device("ParaVirtualSCSIController")

@@ -16,6 +16,7 @@ pub struct Devices<'a>(pub &'a [Xml]);
 pub struct Disk<'a> {
     pub device: &'a Xml,
     pub slot: String,
+    pub is_on_shared_bus: bool,
 }
 
 impl Disk<'_> {
@@ -28,9 +29,12 @@ impl Disk<'_> {
     }
 
     /// The file that is written to, and then each that it builds on.
-    pub fn files(&self) -> impl Iterator<Item = &str> {
+    pub fn backings(&self) -> impl Iterator<Item = &Xml> {
         std::iter::successors(self.device.at("backing"), |backing| backing.at("parent"))
-            .map(|backing| backing.text_at("fileName"))
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.backings().map(|backing| backing.text_at("fileName"))
     }
 
     /// The file below those of its snapshots.
@@ -40,17 +44,19 @@ impl Disk<'_> {
 
     /// Without the files of a VM that it is a linked clone of, which are in another directory.
     pub fn own_files(&self) -> impl Iterator<Item = &str> {
-        fn directory(path: &str) -> &str {
-            path.rsplit_once('/').map_or("", |(directory, _)| directory)
-        }
-        let home = directory(self.device.text_at("backing.fileName"));
-        self.files().filter(move |file| directory(file) == home)
+        let (home, _) = split_path(self.device.text_at("backing.fileName"));
+        self.files().filter(move |file| split_path(file).0 == home)
     }
 
-    /// Whether it is this VM's alone: no Kubernetes volume, raw device or disk for several writers.
+    /// Whether it is a raw device, or a First Class Disk such as a Kubernetes volume.
+    pub fn is_managed_elsewhere(&self) -> bool {
+        self.device.at("vDiskId").is_some() || self.device.at("backing.lunUuid").is_some()
+    }
+
+    /// Whether it is this VM's alone, and not set up for several writers.
     pub fn is_private(&self) -> bool {
-        self.device.at("vDiskId").is_none()
-            && self.device.at("backing.lunUuid").is_none()
+        !self.is_managed_elsewhere()
+            && !self.is_on_shared_bus
             && self.device.text_at("backing.sharing") != "sharingMultiWriter"
     }
 
@@ -62,6 +68,26 @@ impl Disk<'_> {
 /// As it is written between brackets in a path.
 pub fn datastore_in(path: &str) -> &str {
     path.strip_prefix('[').and_then(|rest| rest.split_once(']')).map_or("", |(name, _)| name)
+}
+
+/// A path without its datastore.
+pub fn relative(path: &str) -> &str {
+    path.split_once(']').map_or(path, |(_, rest)| rest.trim_start())
+}
+
+/// The directory with its datastore, and the file's name.
+pub fn split_path(path: &str) -> (&str, &str) {
+    let name = relative(path).rsplit('/').next().unwrap_or_default();
+    (path.strip_suffix(name).unwrap_or(path).trim_end_matches(['/', ' ']), name)
+}
+
+pub fn join_path(directory: &str, name: &str) -> String {
+    format!("{directory}{}{name}", if relative(directory).is_empty() { ' ' } else { '/' })
+}
+
+/// Whether other VMs may have the controller's disks too, as the nodes of a failover cluster do.
+pub fn is_shared(controller: &Xml) -> bool {
+    !["", "noSharing"].contains(&controller.text_at("sharedBus"))
 }
 
 pub fn adapter_kind(adapter: Adapter) -> &'static str {
@@ -106,16 +132,35 @@ impl<'a> Devices<'a> {
         let mut disks: Vec<_> =
             self.0.iter().filter(|device| device.kind == "VirtualDisk").collect();
         disks.sort_by_key(|disk| disk.parsed::<i64>("key"));
-        disks.into_iter().map(|device| Disk { device, slot: self.slot_of(device) }).collect()
+        let describe = |device| Disk {
+            device,
+            slot: self.slot_of(device),
+            is_on_shared_bus: self.controller_of(device).is_some_and(is_shared),
+        };
+        disks.into_iter().map(describe).collect()
+    }
+
+    pub fn controller_of(&self, device: &Xml) -> Option<&'a Xml> {
+        self.0.iter().find(|other| other.text_at("key") == device.text_at("controllerKey"))
     }
 
     pub fn slot_of(&self, device: &Xml) -> String {
-        let controller =
-            self.0.iter().find(|other| other.text_at("key") == device.text_at("controllerKey"));
-        let bus = controller.map_or_else(String::new, |controller| {
+        let bus = self.controller_of(device).map_or_else(String::new, |controller| {
             let family = if is_scsi(controller) { "scsi" } else { &controller.kind };
             format!("{family}{}", controller.text_at("busNumber"))
         });
         format!("{bus}:{}", device.text_at("unitNumber"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_splits_and_joins_also_at_the_top_of_its_datastore() {
+        for (path, parts) in [("[a b] c/d/e", ("[a b] c/d", "e")), ("[a] e", ("[a]", "e"))] {
+            assert_eq!((split_path(path), &*join_path(parts.0, parts.1)), (parts, path));
+        }
     }
 }

@@ -45,8 +45,7 @@ fn slug(parts: &[&str]) -> String {
     format!("{}-{fnv:08x}", whole[..NAME_START].trim_end_matches('-'))
 }
 
-pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery> {
-    vcenter.synced().await?;
+pub async fn tagged_by_classes(vcenter: &VCenter, provider: &Provider) -> Result<Tagged> {
     let classes = provider.spec.capabilities.storage_classes.iter();
     let targets = classes.flat_map(|class| {
         class.target.iter().chain(class.per_zone.iter().map(|entry| &entry.target))
@@ -54,7 +53,12 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
     let tags = targets
         .filter_map(|target| DatastoreChoice::from_target(target).ok()?.datastore_tag)
         .collect();
-    let tagged = vcenter.tags.holders(&vcenter.soap, tags).await?;
+    vcenter.tags.holders(&vcenter.soap, tags).await
+}
+
+pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery> {
+    vcenter.synced().await?;
+    let tagged = tagged_by_classes(vcenter, provider).await?;
 
     let inventory = vcenter.inventory();
     let (mut discovery, mut findings) = (Discovery::default(), Findings::default());
@@ -102,6 +106,9 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
                 .map(|error| error.message),
         );
     }
+    discovery.warnings.extend(spec.use_content_library.then(|| {
+        "useContentLibrary applies to OVAs; an ISO is uploaded through vCenter without it".into()
+    }));
     discovery.warnings.sort();
     discovery.warnings.dedup();
     discovery.residents = residents(&inventory, provider);
@@ -177,7 +184,7 @@ fn totals(site: &Site<'_>) -> Capacity {
 fn residents(inventory: &Inventory, provider: &Provider) -> Vec<Resident> {
     let mut domains = HashMap::new();
     for site in Site::all(inventory) {
-        let name = failure_domain_name(provider, &site.datacenter.name(), &site.cluster.name());
+        let name = site.failure_domain(provider);
         domains.extend(site.hosts.iter().map(|host| (&host.this, name.clone())));
     }
     let resident = |vm: &Vm| {

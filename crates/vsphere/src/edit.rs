@@ -6,9 +6,11 @@ use banlieue_provider::{Edit, ErrorKind};
 use crate::configure::{cores_per_socket, guarded};
 use crate::device_changes::{DeviceChanges, change, removal};
 use crate::devices::{Devices, HOME, adapter_kind};
+use crate::inventory::Inventory;
 use crate::mark::MachineMark;
 use crate::observe::read_own;
 use crate::plan::plan_on;
+use crate::site::network_of;
 use crate::soap::{Object, Ref, Xml, el};
 use crate::watch::VCenter;
 use crate::{Result, Subject, fail, ha, volume};
@@ -31,7 +33,7 @@ pub async fn apply(
     let request = match edit {
         Edit::Processor => request
             .with("numCPUs", spec.num_cpus)
-            .with_each("numCoresPerSocket", is_off.then(|| cores_per_socket(spec)))
+            .with_each("numCoresPerSocket", is_off.then(|| kept_cores(subject, &vm)))
             .with_each("cpuHotAddEnabled", switch(feature::HOT_ADD_CPU, spec.cpu_hot_add))
             .with_each(
                 "nestedHVEnabled",
@@ -59,7 +61,7 @@ pub async fn apply(
         Edit::AttachVolume(tag) => {
             return volume::attach(vcenter, subject, this, subject.volume(tag)?).await;
         }
-        Edit::DetachVolume(tag) => volume::detaching(&vm, &mark, tag)?,
+        Edit::DetachVolume(tag) => return volume::detach(vcenter, subject, &vm, &mark, tag).await,
         Edit::HighAvailability => return ha::apply(vcenter, subject, &vm).await,
         Edit::TuneDisk(_) | Edit::Firewall => return Ok(()),
         Edit::AddDisk(name) => return add_disk(vcenter, subject, &vm, mark, name).await,
@@ -70,13 +72,19 @@ pub async fn apply(
             let Some(old) = devices.nic_with(mac) else {
                 return fail(ErrorKind::Gone, format!("the interface {name} has gone"));
             };
-            if old.kind == adapter_kind(spec.network[index].model)
-                && resolved.mac_address.as_ref() == Some(mac)
-            {
-                request.child(rewiring(old, &plan.backings[index]))
+            let (kind, backing) = (adapter_kind(spec.network[index].model), &plan.backings[index]);
+            if old.kind == kind && resolved.mac_address.as_ref() == Some(mac) {
+                request.and(rewiring(&vcenter.inventory(), old, backing))
             } else {
-                changes.add_interface(subject, &plan, index);
-                request.child(removal(old)).and(changes.all)
+                let is_rewired = rewiring(&vcenter.inventory(), old, backing).is_some();
+                let backing = old.at("backing").filter(|_| !is_rewired).unwrap_or(backing);
+                changes.replace_interface(
+                    old,
+                    kind,
+                    resolved.mac_address.as_ref(),
+                    backing.clone(),
+                );
+                request.and(changes.all)
             }
         }
         Edit::AddNic(name) => {
@@ -105,8 +113,28 @@ fn emptying(drive: &Xml) -> Xml {
     change("edit", drive.clone().replacing(backing).replacing(connectable))
 }
 
-pub fn rewiring(nic: &Xml, backing: &Xml) -> Xml {
-    change("edit", nic.clone().replacing(backing.clone()))
+/// `None` for an interface that is on that network already. It keeps its port, and that port's settings.
+pub fn rewiring(inventory: &Inventory, nic: &Xml, backing: &Xml) -> Option<Xml> {
+    let rewired = nic.clone().replacing(backing.clone());
+    let [old, new] = [nic, &rewired].map(|nic| network_of(inventory, nic).map(|it| &it.this));
+    (old.is_none() || old != new).then(|| change("edit", rewired))
+}
+
+/// Guests are licensed by their sockets, so a VM keeps its layout as far as the spec allows.
+fn kept_cores(subject: &Subject<'_>, vm: &Object) -> u32 {
+    let spec = &subject.machine.spec;
+    let is_switched = spec.cpu_hot_add != vm.is("config.cpuHotAddEnabled")
+        && (spec.cpu_hot_add || subject.has_had(feature::HOT_ADD_CPU));
+    if spec.sockets.is_some() || is_switched {
+        return cores_per_socket(spec);
+    }
+    let cores = vm.number::<u32>("config.hardware.numCoresPerSocket").max(1);
+    let sockets = (vm.number::<u32>("config.hardware.numCPU") / cores).max(1);
+    match spec.num_cpus {
+        cpus if !spec.cpu_hot_add && cpus.is_multiple_of(sockets) => cpus / sockets,
+        cpus if cpus.is_multiple_of(cores) => cores,
+        _ => cores_per_socket(spec),
+    }
 }
 
 /// The mark lists the disk in the very change that adds it, so it is never added twice.
@@ -129,7 +157,9 @@ async fn add_disk(
     let wanted = (&subject.machine.spec.disks[index], &plan.datastores[index]);
     mark.disks.retain(|entry| entry.name.as_ref() != Some(name));
     mark.disks.extend(changes.add_disks([wanted].into_iter(), vm.text(HOME))?);
-    vcenter.soap.reconfigure(this, guarded(vm).and(changes.all).child(mark.option())).await?;
+    let boot_options = changes.boot_options();
+    let request = guarded(vm).and(changes.all).child(mark.option()).and(boot_options);
+    vcenter.soap.reconfigure(this, request).await?;
 
     let (vm, mut mark) = read_own(vcenter, subject, this).await?;
     mark.learn_uuids(&Devices::of(&vm).disks());

@@ -2,7 +2,7 @@
 //!
 //! Each pair of VMs has a rule of its own, so no rule has two writers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::{self, Display};
 
 use banlieue_api::availability::RestartPriority;
@@ -13,6 +13,10 @@ use crate::site::CLUSTER;
 use crate::soap::{Object, Ref, Xml, el};
 use crate::watch::VCenter;
 use crate::{Result, Subject};
+
+pub const CONFIGURATION: &str = "configurationEx";
+/// The priority of a VM that has none of its own.
+const INHERITED: &str = "clusterRestartPriority";
 
 #[derive(Default, PartialEq)]
 struct Care {
@@ -46,10 +50,10 @@ impl<'a> Cluster<'a> {
         let Some(this) = compute.filter(|compute| compute.kind == CLUSTER) else { return Ok(None) };
         let configuration = vcenter
             .soap
-            .read(&this, &["configurationEx"])
+            .read(&this, &[CONFIGURATION])
             .await?
             .properties
-            .remove("configurationEx")
+            .remove(CONFIGURATION)
             .unwrap_or_default();
         Ok(Some(Self { this, configuration, vm: &vm.this, prefix: subject.identity.rule_name() }))
     }
@@ -76,7 +80,9 @@ impl<'a> Cluster<'a> {
         Care {
             priority: self
                 .own_settings()
-                .map(|entry| entry.text_at("dasSettings.restartPriority").into()),
+                .map(|entry| entry.text_at("dasSettings.restartPriority"))
+                .filter(|priority| !["", INHERITED].contains(priority))
+                .map(String::from),
             apart: apart.collect(),
         }
     }
@@ -115,6 +121,22 @@ impl<'a> Cluster<'a> {
             vcenter.soap.reconfigure_cluster(&self.this, el("spec").and(changes)).await
         }
     }
+}
+
+/// The ids of the VMs whose rules or priorities differ between two configurations of a cluster. `None`
+/// if a setting differs that all its VMs depend on.
+pub fn affected_vms(old: &Xml, new: &Xml) -> Option<HashSet<String>> {
+    if ["dasConfig", "drsConfig"].iter().any(|name| old.at(name) != new.at(name)) {
+        return None;
+    }
+    let only_in = |one: &Xml, other: &Xml| {
+        let same: HashSet<_> = other.children.iter().map(Xml::to_string).collect();
+        let differs = |entry: &&Xml| !same.contains(&entry.to_string());
+        let members = one.all("rule").filter(differs).flat_map(|rule| rule.all("vm"));
+        let keys = one.all("dasVmConfig").filter(differs).flat_map(|entry| entry.all("key"));
+        members.chain(keys).map(|vm| vm.text.clone()).collect::<Vec<_>>()
+    };
+    Some(only_in(old, new).into_iter().chain(only_in(new, old)).collect())
 }
 
 pub async fn compare(
@@ -159,24 +181,22 @@ pub async fn apply(vcenter: &VCenter, subject: &Subject<'_>, vm: &Object) -> Res
     cluster.remove_rules(vcenter, |name| current.apart.contains_key(name) && differs(name)).await?;
 
     let operation = |name| el("dasVmConfigSpec").with("operation", name);
-    let priority = match &wanted.priority {
+    // What else an administrator has set for the VM stays.
+    let old = cluster.own_settings().and_then(|entry| entry.at("dasSettings"));
+    let fields = old.into_iter().flat_map(|old| &old.children);
+    let others: Vec<_> = fields.filter(|it| it.name() != "restartPriority").cloned().collect();
+    let priority = match wanted.priority.as_deref() {
         _ if current.priority == wanted.priority => None,
-        None => Some(
+        None if others.is_empty() => Some(
             operation("remove")
                 .child(el("removeKey").typed("ManagedObjectReference").pointing_to(&vm.this)),
         ),
-        Some(priority) => {
-            // What else an administrator has set for the VM stays.
-            let old = cluster
-                .own_settings()
-                .and_then(|entry| entry.at("dasSettings"))
-                .into_iter()
-                .flat_map(|old| &old.children);
+        priority => {
             let settings = el("dasSettings")
-                .with("restartPriority", priority)
-                .and(old.filter(|field| field.name() != "restartPriority").cloned());
+                .with("restartPriority", priority.unwrap_or(INHERITED))
+                .and(others);
             Some(
-                operation(if current.priority.is_some() { "edit" } else { "add" })
+                operation(if cluster.own_settings().is_some() { "edit" } else { "add" })
                     .child(el("info").to("key", &vm.this).child(settings)),
             )
         }
@@ -194,6 +214,29 @@ pub async fn apply(vcenter: &VCenter, subject: &Subject<'_>, vm: &Object) -> Res
             )
         });
     cluster.change(vcenter, priority.into_iter().chain(rules).collect()).await
+}
+
+/// What an administrator has set for the VM in its cluster, and vCenter would drop if it left.
+pub async fn foreign_settings(
+    vcenter: &VCenter,
+    subject: &Subject<'_>,
+    vm: &Object,
+) -> Result<Vec<String>> {
+    let Some(cluster) = Cluster::of(vcenter, subject, vm).await? else { return Ok(Vec::new()) };
+    let (all, id) = (&cluster.configuration, &*vm.this.id);
+    let has_vm = |entry: &&Xml| entry.all("vm").any(|member| member.text == id);
+    let rules = all.all("rule").filter(has_vm).filter(|rule| {
+        rule.text_at("enabled") == "true" && !rule.text_at("name").starts_with("banlieue-")
+    });
+    let groups = all.all("group").filter(has_vm);
+    let has_drs_override = all.all("drsVmConfig").any(|entry| entry.text_at("key") == id);
+    let has_priority = subject.failover().is_none() && cluster.current().priority.is_some();
+    Ok(rules
+        .map(|rule| format!("the DRS rule {}", rule.text_at("name")))
+        .chain(groups.map(|group| format!("the VM group {}", group.text_at("name"))))
+        .chain(has_drs_override.then(|| "its DRS override".into()))
+        .chain(has_priority.then(|| "its HA restart priority".into()))
+        .collect())
 }
 
 /// For a VM that leaves its cluster. vCenter drops its priority, and would leave its rules with one member.

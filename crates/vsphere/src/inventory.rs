@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use banlieue_api::identity::Identity;
 
+use crate::devices::{DEVICES, HOME};
+use crate::ha;
 use crate::mark::{EXTRA_CONFIG, KEY, MachineMark};
 use crate::soap::{Change, Object, Ref, Xml};
 
@@ -15,7 +17,7 @@ const SIGNALS: [&str; 4] =
 pub const WATCHED: &[(&str, &[&str])] = &[
     ("ManagedEntity", &["name", "parent"]),
     ("Datacenter", &["vmFolder"]),
-    ("ComputeResource", &["resourcePool"]),
+    ("ComputeResource", &["resourcePool", ha::CONFIGURATION]),
     (
         "HostSystem",
         &[
@@ -39,6 +41,8 @@ pub const WATCHED: &[(&str, &[&str])] = &[
             SIGNALS[2],
             SIGNALS[3],
             EXTRA_CONFIG,
+            DEVICES,
+            HOME,
             "config.hardware.memoryMB",
             "config.hardware.numCPU",
             "config.instanceUuid",
@@ -74,6 +78,12 @@ pub enum Concern {
 impl Inventory {
     pub fn apply(&mut self, Change { object: this, is_gone, properties }: Change) -> Concern {
         if this.kind != VM {
+            let guarded = match &properties[..] {
+                [(path, Some(new))] if path == ha::CONFIGURATION => {
+                    Some(self.guarded_by(&this, new))
+                }
+                _ => None,
+            };
             // Free space changes all the time, and waits for the next discovery.
             let is_minor =
                 !is_gone && properties.iter().all(|(path, _)| path == "summary" || path == "view");
@@ -86,7 +96,11 @@ impl Inventory {
                     .or_insert_with(|| Object { this, ..Object::default() });
                 properties.into_iter().for_each(|(path, value)| assign(object, path, value));
             }
-            return if is_minor { Concern::Nobody } else { Concern::Estate };
+            return match guarded {
+                Some(owners) => Concern::Machines(owners),
+                None if is_minor => Concern::Nobody,
+                None => Concern::Estate,
+            };
         }
         let mut vm = self.vms.remove(&this).unwrap_or_default();
         let mut owners = Vec::from_iter(vm.owner.clone());
@@ -95,8 +109,14 @@ impl Inventory {
             for (path, mut value) in
                 properties.into_iter().filter(|(path, _)| !SIGNALS.contains(&path.as_str()))
             {
-                if let Some(options) = value.as_mut().filter(|_| path == EXTRA_CONFIG) {
-                    options.children.retain(|option| option.text_at("key") == KEY);
+                match (path.as_str(), &mut value) {
+                    (EXTRA_CONFIG, Some(options)) => {
+                        options.children.retain(|option| option.text_at("key") == KEY)
+                    }
+                    (DEVICES, Some(devices)) => keep_disks(&mut devices.children),
+                    // A VM that has become inaccessible still uses the disks that it had.
+                    (DEVICES | HOME, None) => continue,
+                    _ => {}
                 }
                 assign(&mut vm.object, path, value);
             }
@@ -108,6 +128,17 @@ impl Inventory {
             self.vms.insert(this, vm);
         }
         Concern::Machines(owners)
+    }
+
+    /// The machines whose high availability may differ under a cluster's new configuration.
+    fn guarded_by(&self, cluster: &Ref, new: &Xml) -> Vec<Identity> {
+        let old = self.get(cluster).and_then(|cluster| cluster.get(ha::CONFIGURATION));
+        let some = old.and_then(|old| ha::affected_vms(old, new));
+        let is_affected = |vm: &&Vm| match &some {
+            Some(ids) => ids.contains(&vm.object.this.id),
+            None => self.compute_of(&vm.object).is_some_and(|compute| compute.this == *cluster),
+        };
+        self.vms.values().filter(is_affected).filter_map(|vm| vm.owner.clone()).collect()
     }
 
     pub fn get(&self, this: &Ref) -> Option<&Object> {
@@ -140,6 +171,14 @@ impl Inventory {
         self.ancestors(object).find(|ancestor| ancestor.this.kind == "Datacenter")
     }
 
+    /// A datacenter's name, behind those of the folders above it.
+    pub fn path_of(&self, datacenter: &Object) -> String {
+        let folders = self.ancestors(datacenter).filter(|above| above.get("parent").is_some());
+        let mut names: Vec<_> = [datacenter].into_iter().chain(folders).map(Object::name).collect();
+        names.reverse();
+        names.join("/")
+    }
+
     /// The cluster that a VM runs in, or its host if that stands alone.
     pub fn compute_of(&self, vm: &Object) -> Option<&Object> {
         let start =
@@ -160,9 +199,64 @@ impl Inventory {
     }
 }
 
+/// Keeps only what tells whose each disk is, since this is held for every VM in vCenter.
+fn keep_disks(devices: &mut Vec<Xml>) {
+    const FIELDS: [&str; 7] =
+        ["key", "backing", "controllerKey", "unitNumber", "busNumber", "sharedBus", "vDiskId"];
+    let is_disk = |device: &Xml| device.kind == "VirtualDisk";
+    let disks = devices.iter().filter(|device| is_disk(device));
+    let controllers: Vec<_> = disks.map(|disk| disk.text_at("controllerKey").to_owned()).collect();
+    devices.retain(|it| is_disk(it) || controllers.iter().any(|key| key == it.text_at("key")));
+    devices.shrink_to_fit();
+    for device in devices {
+        device.children.retain(|field| FIELDS.contains(&field.name()));
+    }
+}
+
 fn assign(object: &mut Object, path: String, value: Option<Xml>) {
     match value {
         Some(value) => object.properties.insert(path, value),
         None => object.properties.remove(&path),
     };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::soap::el;
+
+    #[test]
+    fn a_changed_rule_wakes_its_vms_and_a_changed_switch_the_whole_cluster() {
+        let (mut inventory, cluster) =
+            (Inventory::default(), Ref::new("ClusterComputeResource", "c"));
+        let host = Ref::new("HostSystem", "h");
+        let change = |object: &Ref, path: &str, value| Change {
+            object: object.clone(),
+            is_gone: false,
+            properties: vec![(path.into(), Some(value))],
+        };
+        inventory.apply(change(&host, "parent", el("val").pointing_to(&cluster)));
+        for name in ["a", "b", "c"] {
+            let this = Ref::new(VM, name);
+            inventory.apply(change(&this, "runtime.host", el("val").pointing_to(&host)));
+            inventory.vms.get_mut(&this).unwrap().owner = Some(Identity::issue("team", name));
+        }
+        let mut woken = |is_on: bool, members: &[&str]| {
+            let rule = el("rule").with_each("vm", members);
+            let new = el("val").child(el("dasConfig").with("enabled", is_on)).child(rule);
+            let Concern::Machines(owners) =
+                inventory.apply(change(&cluster, ha::CONFIGURATION, new))
+            else {
+                panic!("not news for machines")
+            };
+            let mut names: Vec<_> = owners.into_iter().map(|owner| owner.name).collect();
+            names.sort();
+            names.concat()
+        };
+        woken(true, &["a", "b"]);
+        assert_eq!(
+            [woken(true, &["a", "b"]), woken(true, &[]), woken(false, &[])],
+            ["", "ab", "abc"]
+        );
+    }
 }

@@ -1,53 +1,152 @@
-//! Removes the files of a VM that someone has taken out of the inventory.
+//! The files that outlive a VM. They are named, or removed if the VM never ran.
 
+use std::collections::BTreeSet;
+
+use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::BackendError;
 
-use crate::devices::datastore_in;
-use crate::mark::working_name;
+use crate::devices::{Devices, HOME, datastore_in, join_path, relative, split_path};
+use crate::location::{Location, check_accessible, domain_of};
+use crate::mark::{Intent, MachineMark, working_name};
+use crate::observe::read_own;
 use crate::site::Site;
-use crate::soap::Ref;
+use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject, plan, sharing};
+use crate::{Result, Subject, plan, sharing, volume};
+
+/// Ends each command, before the UUID of the vCenter that has the file.
+const VCENTER_REMARK: &str = " # in vCenter ";
+/// How the files end that belong to a disk's descriptor, and are removed with it.
+const EXTENTS: [&str; 4] = ["-flat.vmdk", "-delta.vmdk", "-sesparse.vmdk", "-ctk.vmdk"];
 
 struct Directory {
-    datastore: Ref,
+    location: Location,
     path: String,
+    /// Those that are the VM's.
     files: Vec<String>,
+    has_other_files: bool,
 }
 
-pub async fn remove(vcenter: &VCenter, subject: &Subject<'_>) -> Result<()> {
-    let name = working_name(subject.identity);
-    let Some((datacenter, mut directories)) = find(vcenter, subject, &name).await? else {
-        return Ok(());
+/// What [`Intent::files`] should be for this VM.
+pub fn files_of(vm: &Object, mark: &MachineMark) -> Vec<String> {
+    let disks = Devices::of(vm).disks();
+    let own = disks.iter().filter(|disk| mark.owns(disk, &disks));
+    let paths = own.filter_map(|disk| disk.own_files().last()).chain([vm.text(HOME)]);
+    paths.filter(|path| !path.is_empty()).map(String::from).collect()
+}
+
+pub async fn list(
+    vcenter: &VCenter,
+    subject: &Subject<'_>,
+    vm: Option<&Ref>,
+) -> Result<Vec<Leftover>> {
+    let paths = match vm {
+        Some(vm) => detached_disks(vcenter, subject, vm).await?,
+        None => all_files(vcenter, subject).await?,
     };
-    // Destroying takes the VM's definition along. What it leaves are other people's disks.
-    let definition = format!("{name}.vmx");
-    if !directories.iter().any(|directory| directory.files.contains(&definition)) {
-        return Ok(());
-    }
-    for directory in &directories {
-        check_unused(vcenter, directory).await?;
-    }
-    // So the definition goes last.
-    directories.sort_by_key(|directory| directory.files.contains(&definition));
-    for Directory { path, files, .. } in &directories {
-        let is_log = |file: &str| file.starts_with("vmware") && file.ends_with(".log");
-        let is_own = |file: &&String| {
-            (file.starts_with(&name) || is_log(file))
-                && !subject
-                    .volume_files
-                    .iter()
-                    .any(|disk| is_part_of(&format!("{path}/{file}"), disk))
+    let (uuid, domain) = (vcenter.uuid().await?, domain_of(subject));
+    let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+    let describe = |path: String| {
+        let location = Location::of(&vcenter.inventory(), subject.provider, &domain, &path);
+        let datacenter = match location {
+            Ok(Some(location)) => location.datacenter_path,
+            _ => subject.machine.spec.datacenter.clone(),
         };
-        let mut own: Vec<_> = files.iter().filter(is_own).collect();
-        own.sort_by_key(|file| **file == definition);
-        let emptied = (own.len() == files.len()).then(|| path.clone());
-        for path in own.iter().map(|file| format!("{path}/{file}")).chain(emptied) {
-            let removed = vcenter.soap.delete_path(&datacenter, &path).await;
-            removed.map_err(|error| error.during(format_args!("remove {path}")))?;
+        let [datacenter, datastore, file] =
+            [&datacenter, datastore_in(&path), relative(&path)].map(quoted);
+        Leftover {
+            machine: subject.identity.name.clone(),
+            failure_domain: domain.clone(),
+            command: format!(
+                "govc datastore.rm -dc {datacenter} -ds {datastore} -- {file}{VCENTER_REMARK}{uuid}"
+            ),
+            path,
         }
+    };
+    Ok(paths.into_iter().map(describe).collect())
+}
+
+pub async fn is_still_there(
+    vcenter: &VCenter,
+    provider: &Provider,
+    leftover: &Leftover,
+) -> Result<bool> {
+    vcenter.synced().await?;
+    let is_this_vcenter = leftover.command.ends_with(&vcenter.uuid().await?);
+    let Leftover { failure_domain, path, .. } = leftover;
+    let location = Location::of(&vcenter.inventory(), provider, failure_domain, path)?;
+    match location.filter(|_| is_this_vcenter) {
+        Some(location) => location.has(vcenter, path).await,
+        None => Ok(true),
     }
-    Ok(())
+}
+
+/// The disks that destroying the VM detaches, and that nothing else would then account for.
+async fn detached_disks(
+    vcenter: &VCenter,
+    subject: &Subject<'_>,
+    this: &Ref,
+) -> Result<Vec<String>> {
+    let (vm, mark) = read_own(vcenter, subject, this).await?;
+    let (disks, mut paths) = (Devices::of(&vm).disks(), Vec::new());
+    for disk in &disks {
+        let is_accounted_for = mark.owns(disk, &disks)
+            || disk.is_managed_elsewhere()
+            || volume::tag_of(&mark, disk, &disks).is_some()
+            || sharing::other_user(vcenter, this, disk).await?.is_some();
+        paths.extend(disk.own_files().last().filter(|_| !is_accounted_for).map(String::from));
+    }
+    Ok(paths)
+}
+
+/// The files that were last seen in the VM, and those that are named after the machine.
+async fn all_files(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<String>> {
+    let mut paths = BTreeSet::new();
+    for Directory { path, files, .. } in named_directories(vcenter, subject).await? {
+        paths.extend(files.iter().map(|file| join_path(&path, file)));
+    }
+    let seen = Intent::of(subject).map(|intent| intent.files).unwrap_or_default();
+    let directories: BTreeSet<_> = seen.iter().map(|path| split_path(path).0).collect();
+    for directory in directories {
+        let names = seen.iter().map(|path| split_path(path)).filter(|(own, _)| *own == directory);
+        let names: Vec<_> = names.map(|(_, name)| name).collect();
+        let location =
+            Location::of(&vcenter.inventory(), subject.provider, &domain_of(subject), directory)?;
+        let files = match location {
+            Some(it) => vcenter.soap.list_directory(&it.datastore, directory).await?,
+            // The datastore has left this vCenter, perhaps together with the VM.
+            None => Some(names.iter().map(|name| (*name).into()).collect()),
+        };
+        let own = files.iter().flatten().filter(|file| names.iter().any(|it| goes_with(file, it)));
+        paths.extend(own.map(|file| join_path(directory, file)));
+    }
+    paths.retain(|path| !is_volume(subject, path) && !EXTENTS.iter().any(|it| path.ends_with(it)));
+    let mut paths = Vec::from_iter(paths);
+    // The list may be cut short, and the disks matter most.
+    paths.sort_by_key(|path| !path.ends_with(".vmdk"));
+    Ok(paths)
+}
+
+/// Whether `file` is the disk `known` or a snapshot's delta of it. For a definition, whether it is
+/// any file of that VM but a disk.
+fn goes_with(file: &str, known: &str) -> bool {
+    let (stem, extension) = known.rsplit_once('.').unwrap_or((known, ""));
+    let rest = file.strip_prefix(stem).filter(|rest| rest.starts_with(['.', '-']));
+    match (extension, file.ends_with(".vmdk")) {
+        ("vmdk", true) => rest
+            .and_then(|rest| rest.strip_suffix(".vmdk"))
+            .is_some_and(|number| number.bytes().skip(1).all(|digit| digit.is_ascii_digit())),
+        ("vmdk", false) | (_, true) => false,
+        _ => rest.is_some() || is_log(file),
+    }
+}
+
+fn is_log(file: &str) -> bool {
+    file.starts_with("vmware") && file.ends_with(".log")
+}
+
+fn is_volume(subject: &Subject<'_>, path: &str) -> bool {
+    subject.volume_files.iter().any(|disk| is_part_of(path, disk))
 }
 
 /// A Storage vMotion can give a volume the VM's name. Its extents add `-flat` or the like to that.
@@ -56,34 +155,73 @@ fn is_part_of(path: &str, disk: &str) -> bool {
     rest.is_some_and(|rest| rest.starts_with(['.', '-']))
 }
 
-/// The datacenter and the VM's directories, unless its cluster has gone and with it the way to them.
-async fn find(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    name: &str,
-) -> Result<Option<(Ref, Vec<Directory>)>> {
-    let (spec, tagged) = (&subject.machine.spec, plan::tagged(vcenter, subject).await?);
-    let (datacenter, datastores) = {
-        let inventory = vcenter.inventory();
-        let Ok(site) = Site::named(&inventory, &spec.datacenter, &spec.cluster) else {
-            return Ok(None);
-        };
-        let choices: Vec<_> = spec.disks.iter().map(|disk| spec.storage_for(disk)).collect();
-        (site.datacenter.this.clone(), site.ever_chosen(&choices, &tagged)?)
-    };
-    let mut directories = Vec::new();
-    for (datastore, path_name) in datastores {
-        let path = format!("[{path_name}] {name}");
-        let files = vcenter.soap.list_directory(&datastore, &path).await;
-        let files = files.map_err(|error| error.during(format_args!("look into {path}")))?;
-        directories.extend(files.map(|files| Directory { datastore, path, files }));
+/// For a machine that never ran.
+pub async fn remove(vcenter: &VCenter, subject: &Subject<'_>) -> Result<()> {
+    let directories = named_directories(vcenter, subject).await?;
+    for directory in &directories {
+        check_unused(vcenter, directory).await?;
     }
-    Ok(Some((datacenter, directories)))
+    for Directory { location, path, files, has_other_files } in &directories {
+        let emptied = (!has_other_files).then(|| path.clone());
+        for path in files.iter().map(|file| join_path(path, file)).chain(emptied) {
+            let removed = vcenter.soap.delete_path(&location.datacenter, &path).await;
+            removed.map_err(|error| error.during(format_args!("remove {path}")))?;
+        }
+    }
+    Ok(())
+}
+
+/// The directories that vCenter named after the machine when it made the VM.
+///
+/// Destroying a VM takes its definition along and leaves only other people's disks. So without the
+/// definition there are none, and it comes last, to be removed last.
+async fn named_directories(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<Directory>> {
+    let name = working_name(subject.identity);
+    let (definition, mut directories) = (format!("{name}.vmx"), Vec::new());
+    for location in possible_datastores(vcenter, subject).await? {
+        let path = location.path(&name);
+        let Some(all) = vcenter.soap.list_directory(&location.datastore, &path).await? else {
+            continue;
+        };
+        let (mut files, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|file| {
+            (file.starts_with(&name) || is_log(file))
+                && !is_volume(subject, &join_path(&path, file))
+        });
+        files.sort_by_key(|file| *file == definition);
+        directories.push(Directory { location, path, files, has_other_files: !others.is_empty() });
+    }
+    directories.sort_by_key(|directory| directory.files.contains(&definition));
+    let is_defined = directories.last().is_some_and(|last| last.files.contains(&definition));
+    Ok(if is_defined { directories } else { Vec::new() })
+}
+
+/// Those that the machine's disks can have been made on. If its cluster was renamed or removed, any
+/// other may have them.
+async fn possible_datastores(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<Location>> {
+    let (spec, tagged) = (&subject.machine.spec, plan::tagged(vcenter, subject).await?);
+    let (inventory, mut found) = (vcenter.inventory(), Vec::<Location>::new());
+    let sites = match Site::named(&inventory, &spec.datacenter, &spec.cluster) {
+        Ok(site) => vec![site],
+        Err(_) => Site::all(&inventory).collect(),
+    };
+    let choices: Vec<_> = spec.disks.iter().map(|disk| spec.storage_for(disk)).collect();
+    for site in &sites {
+        for datastore in site.ever_chosen(&choices, &tagged) {
+            check_accessible(datastore)?;
+            if found.iter().all(|known| known.datastore != datastore.this) {
+                found.push(Location::new(site, datastore));
+            }
+        }
+    }
+    Ok(found)
 }
 
 async fn check_unused(vcenter: &VCenter, directory: &Directory) -> Result<()> {
-    let Directory { datastore, path, .. } = directory;
-    match sharing::user_of(vcenter, datastore, |file| may_be_in(path, file)).await? {
+    let Directory { location, path, .. } = directory;
+    let user = sharing::search(vcenter, |inventory, vm| {
+        sharing::file_in(inventory, vm, &location.datastore, |file| may_be_in(relative(path), file))
+    });
+    match user.await? {
         Some((user, _)) => Err(BackendError::held(
             format_args!("the VM {user} uses files in {path} and lacks this machine's mark"),
             "free them",
@@ -94,20 +232,17 @@ async fn check_unused(vcenter: &VCenter, directory: &Directory) -> Result<()> {
 
 /// vSAN gives a directory's UUID in place of its name, so a file that is named after it counts too.
 fn may_be_in(directory: &str, file: &str) -> bool {
-    let name = directory.rsplit("] ").next().unwrap_or(directory);
-    file.starts_with(&format!("{directory}/"))
-        || (datastore_in(file) == datastore_in(directory) && file.contains(&format!("/{name}")))
+    file.starts_with(&format!("{directory}/")) || file.contains(&format!("/{directory}"))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{is_part_of, may_be_in};
+    use super::{goes_with, is_part_of, may_be_in};
 
     #[test]
     fn a_file_is_known_under_its_directorys_uuid_too() {
-        let files =
-            ["[a] vm/other.vmdk", "[a] 5f3c-09/vm_1.vmdk", "[b] vm/vm.vmdk", "[a] b/c.vmdk"];
-        assert_eq!(files.map(|file| may_be_in("[a] vm", file)), [true, true, false, false]);
+        let files = ["vm/other.vmdk", "5f3c-09/vm_1.vmdk", "b/c.vmdk"];
+        assert_eq!(files.map(|file| may_be_in("vm", file)), [true, true, false]);
     }
 
     #[test]
@@ -115,5 +250,13 @@ mod tests {
         let files = ["vm_1.vmdk", "vm_1-flat.vmdk", "vm_1-ctk.vmdk", "vm_10.vmdk", "vm.vmdk"];
         let parts = files.map(|file| is_part_of(&format!("[a] vm/{file}"), "[a] vm/vm_1.vmdk"));
         assert_eq!(parts, [true, true, true, false, false]);
+    }
+
+    #[test]
+    fn a_disk_has_its_deltas_and_a_definition_has_no_disks() {
+        let files = ["a.b.vmdk", "a.b-000002.vmdk", "a.b-old.vmdk", "a.b_1.vmdk", "a.b.nvram"];
+        let of = |known| files.map(|file| goes_with(file, known));
+        assert_eq!(of("a.b.vmdk"), [true, true, false, false, false]);
+        assert_eq!(of("a.b.vmx"), [false, false, false, false, true]);
     }
 }

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod backend;
+mod boot_order;
 mod configure;
 mod create;
 mod destroy;
@@ -15,7 +16,9 @@ mod hardware;
 mod image;
 mod inventory;
 mod leftovers;
+mod location;
 mod mark;
+mod mark_state;
 mod moving;
 mod observe;
 mod plan;
@@ -27,8 +30,11 @@ mod soap;
 mod survey;
 mod tags;
 mod template;
+mod user_data;
 mod vm_tags;
 mod volume;
+mod volume_disk;
+mod volume_marks;
 mod watch;
 
 pub use backend::VSphere;

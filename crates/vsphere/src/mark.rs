@@ -2,13 +2,12 @@
 
 use banlieue_api::common::Labels;
 use banlieue_api::identity::{Identity, volume_tag_in};
-use banlieue_provider::Mark;
-use banlieue_provider::MarkState;
+use banlieue_provider::{ErrorKind, Mark, MarkState};
 use serde::{Deserialize, Serialize};
 
-use crate::Subject;
 use crate::devices::Disk;
 use crate::soap::{Object, Ref, Xml, el};
+use crate::{Result, Subject, fail};
 
 /// The guest cannot read or write a key outside `guestinfo`.
 pub const KEY: &str = "banlieue.machine.v1";
@@ -53,6 +52,27 @@ pub struct MarkedDisk {
     /// A move to another datastore renames the file, and keeps this.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub uuid: String,
+}
+
+/// What a released VM keeps of its mark, so that no volume is adopted as a disk and destroyed with it.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Released {
+    pub volumes: Vec<MarkedDisk>,
+}
+
+/// The volumes that a VM's mark lists, or listed when the VM was released.
+pub fn listed_volumes(vm: &Object) -> Vec<MarkedDisk> {
+    match serde_json::from_str::<Released>(extra_config(vm, KEY)) {
+        Ok(released) => released.volumes,
+        Err(_) => MachineMark::on(vm).map(|mark| mark.volumes).unwrap_or_default(),
+    }
+}
+
+/// A key's value, which is empty if it is not set.
+pub fn extra_config<'a>(vm: &'a Object, key: &str) -> &'a str {
+    let entry = vm.list(EXTRA_CONFIG).iter().rfind(|entry| entry.text_at("key") == key);
+    entry.map_or("", |entry| entry.text_at("value"))
 }
 
 pub fn option(key: &str, value: &str) -> Xml {
@@ -102,11 +122,40 @@ impl MachineMark {
         self.entry_for(disk, all)?.name.as_ref()
     }
 
-    /// The mark, unless it only came along with a clone.
+    /// The mark, unless it only came along with a clone. Fails if it is damaged, since the VM may
+    /// then be anyone's.
+    pub fn read(vm: &Object) -> Result<Option<Self>> {
+        let text = extra_config(vm, KEY);
+        if text.is_empty() || serde_json::from_str::<Released>(text).is_ok() {
+            return Ok(None);
+        }
+        match serde_json::from_str::<Self>(text) {
+            Ok(mark) => {
+                Ok(mark.uuid.eq_ignore_ascii_case(vm.text("config.instanceUuid")).then_some(mark))
+            }
+            Err(error) => fail(
+                ErrorKind::Invalid,
+                format!(
+                    "the key {KEY} in the advanced configuration of the VM {} cannot be read ({error}); restore its value, or remove the key and adopt the VM",
+                    vm.name()
+                ),
+            ),
+        }
+    }
+
+    /// For going through all VMs, where one damaged mark must not stop the rest. Whatever acts on
+    /// a VM uses [`Self::read`].
     pub fn on(vm: &Object) -> Option<Self> {
-        let entry = vm.list(EXTRA_CONFIG).iter().rfind(|entry| entry.text_at("key") == KEY)?;
-        let mark: Self = serde_json::from_str(entry.text_at("value")).ok()?;
-        mark.uuid.eq_ignore_ascii_case(vm.text("config.instanceUuid")).then_some(mark)
+        Self::read(vm).ok().flatten()
+    }
+
+    pub fn is_adopted(&self) -> bool {
+        !self.uuid.eq_ignore_ascii_case(&self.identity().uuid().to_string())
+    }
+
+    /// Whether destroying the VM may take the disk along.
+    pub fn owns(&self, disk: &Disk<'_>, all: &[Disk<'_>]) -> bool {
+        self.stage == Stage::Cloned || (disk.is_private() && self.entry_for(disk, all).is_some())
     }
 
     pub fn option(&self) -> Xml {
@@ -157,21 +206,38 @@ pub fn working_name(identity: &Identity) -> String {
     format!("{}vm", identity.file_prefix())
 }
 
-/// Stored as `VCENTER/TEMPLATE`: the vCenter's UUID, and the template whose tasks show a clone, or
-/// else the VM that is adopted.
+/// Stored as `VCENTER/TEMPLATE`, or as `VCENTER/TEMPLATE/FILES` with a JSON list.
 pub struct Intent {
+    /// The vCenter's UUID.
     pub vcenter: String,
+    /// The template whose tasks show a clone, or else the VM that is adopted or finished.
     pub template: Ref,
+    /// Where the VM's definition and its own disks were last seen. Once the VM is gone, nothing
+    /// else tells where a Storage vMotion has put them.
+    pub files: Vec<String>,
 }
 
 impl Intent {
     pub fn of(subject: &Subject<'_>) -> Option<Self> {
-        let (vcenter, template) = subject.intent?.split_once('/')?;
-        Some(Self { vcenter: vcenter.into(), template: Ref::new("VirtualMachine", template) })
+        Self::parse(subject.intent?)
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (vcenter, rest) = text.split_once('/')?;
+        let (template, files) = rest.split_once('/').unwrap_or((rest, "[]"));
+        Some(Self {
+            vcenter: vcenter.into(),
+            template: Ref::new("VirtualMachine", template),
+            files: serde_json::from_str(files).unwrap_or_default(),
+        })
     }
 
     pub fn text(&self) -> String {
-        format!("{}/{}", self.vcenter, self.template.id)
+        let start = format!("{}/{}", self.vcenter, self.template.id);
+        match self.files.is_empty() {
+            true => start,
+            false => format!("{start}/{}", serde_json::json!(self.files)),
+        }
     }
 }
 
@@ -188,8 +254,10 @@ mod tests {
         .unwrap();
         let device = el("device").child(el("backing").with("uuid", "6000"));
         let ours = |slots: &[&str]| {
-            let all: Vec<_> =
-                slots.iter().map(|slot| Disk { device: &device, slot: (*slot).into() }).collect();
+            let all: Vec<_> = slots
+                .iter()
+                .map(|slot| Disk { device: &device, slot: (*slot).into(), is_on_shared_bus: false })
+                .collect();
             all.iter().map(|disk| mark.entry_for(disk, &all).is_some()).collect::<Vec<_>>()
         };
         assert_eq!(ours(&["scsi1:0"]), [true]);

@@ -1,10 +1,11 @@
-//! Moves a VM to another cluster. vCenter does that in one task, whole or not at all.
+//! Migrates a VM to another cluster. vCenter does that in one task, whole or not at all.
 
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_provider::{ErrorKind, Journey, Progress, Vm};
 
 use crate::backend::VSphere;
-use crate::devices::Devices;
+use crate::create::folder;
+use crate::devices::{Devices, HOME, datastore_in};
 use crate::edit::rewiring;
 use crate::mark::MachineMark;
 use crate::observe::read_own;
@@ -12,7 +13,7 @@ use crate::plan::{plan_on, tagged_with};
 use crate::site::Site;
 use crate::soap::{Object, Ref, TaskState, Xml, el};
 use crate::watch::VCenter;
-use crate::{Result, Subject, ha, volume};
+use crate::{Result, Subject, fail, ha, volume};
 
 pub async fn advance(
     vcenter: &VCenter,
@@ -48,6 +49,14 @@ pub async fn advance(
         Err(error) => return Ok(Progress::Abandoned(error.message.clone())),
     };
     let begin = async {
+        let lost = ha::foreign_settings(vcenter, subject, &vm).await?;
+        if !lost.is_empty() {
+            let message = format!(
+                "leaving its cluster would cost the VM {}; remove that in vCenter, or migrate the VM there",
+                lost.join(" and ")
+            );
+            return fail(ErrorKind::Invalid, message);
+        }
         let request = relocation(vcenter, there, &vm, &mark).await?;
         // Rules belong to a cluster. They are made again wherever the VM ends up.
         if subject.failover().is_some() {
@@ -91,6 +100,17 @@ async fn relocation(
         plan_on(vcenter, there, None).await?,
         tagged_with(vcenter, there, &of_volumes).await?,
     );
+    // Folders belong to a datacenter.
+    let top = {
+        let inventory = vcenter.inventory();
+        let datacenter = inventory.compute_of(vm).and_then(|it| inventory.datacenter_of(it));
+        datacenter.and_then(|datacenter| datacenter.reference("vmFolder"))
+    };
+    let mut request = el("spec");
+    if top.as_ref() != Some(&plan.vm_folder) {
+        let path = spec.folder.as_deref().unwrap_or_default();
+        request = request.to("folder", &folder(vcenter, path, &plan.vm_folder).await?);
+    }
     let inventory = vcenter.inventory();
     let mut site = Site::named(&inventory, &spec.datacenter, &spec.cluster)?;
     site.hosts.retain(|host| host.this == plan.host);
@@ -115,7 +135,15 @@ async fn relocation(
                     let kept =
                         allowed.iter().find(|datastore| datastore.path_name == disk.datastore());
                     let datastore = kept.unwrap_or(&plan.datastores[index]).this.clone();
-                    home = if index == 0 { datastore.clone() } else { home };
+                    if index == 0 {
+                        // The VM's own files go along with its first disk, and stay if that stays.
+                        let mut reached = site.reached("datastore").into_iter();
+                        let own = reached.find(|it| it.text("name") == datastore_in(vm.text(HOME)));
+                        home = own
+                            .filter(|_| kept.is_some())
+                            .map_or(&datastore, |it| &it.this)
+                            .clone();
+                    }
                     Some(datastore)
                 }
                 (None, None) => disk.device.at("backing.datastore").map(Xml::reference),
@@ -127,14 +155,8 @@ async fn relocation(
     let neutral = mark.neutral();
     let nics = there.blueprint.nics.iter().zip(&plan.backings);
     let rewired = nics.filter_map(|(nic, backing)| {
-        Some(rewiring(devices.nic_with(&neutral.mac_of(nic))?, backing))
+        rewiring(&inventory, devices.nic_with(&neutral.mac_of(nic))?, backing)
     });
-
-    let datacenter = inventory.compute_of(vm).and_then(|compute| inventory.datacenter_of(compute));
-    let request = match datacenter.is_some_and(|own| own.this == site.datacenter.this) {
-        true => el("spec"),
-        false => el("spec").to("folder", &plan.vm_folder),
-    };
     Ok(request
         .to("datastore", &home)
         .to("pool", &plan.pool)

@@ -10,10 +10,10 @@ use banlieue_provider::{BackendError, ErrorKind, Guest, Observation, RunState, V
 use crate::backend::VSphere;
 use crate::devices::{DEVICES, Devices, HOME};
 use crate::discover::failure_domain_name;
-use crate::mark::{EXTRA_CONFIG, Intent, MachineMark, Stage, working_name};
+use crate::mark::{EXTRA_CONFIG, Intent, MachineMark, Stage, extra_config, working_name};
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject, fail, ha, hardware};
+use crate::{Result, Subject, fail, ha, hardware, mark_state, user_data};
 
 const PROPERTIES: [&str; 28] = [
     HOME,
@@ -56,7 +56,7 @@ pub async fn read(vcenter: &VCenter, this: &Ref) -> Result<Object> {
         }
         state => fail(
             ErrorKind::Unreachable,
-            format!("the VM {} is {state}; mend its host or datastore", vm.name()),
+            format!("the VM {} is {state}; fix its host or datastore", vm.name()),
         ),
     }
 }
@@ -68,7 +68,7 @@ pub async fn read_own(
     this: &Ref,
 ) -> Result<(Object, MachineMark)> {
     let vm = read(vcenter, this).await?;
-    match MachineMark::on(&vm).filter(|mark| mark.identity() == *subject.identity) {
+    match mark_state::read(&vm)?.filter(|mark| mark.identity() == *subject.identity) {
         Some(mark) => Ok((vm, mark)),
         None => Err(BackendError::disowned(format_args!("the VM {}", vm.name()))),
     }
@@ -125,7 +125,7 @@ pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Observa
 }
 
 async fn check_same_vcenter(vcenter: &VCenter, intent: &Intent) -> Result<()> {
-    if vcenter.soap.session().await?.content.text_at("about.instanceUuid") == intent.vcenter {
+    if vcenter.uuid().await? == intent.vcenter {
         return Ok(());
     }
     Err(BackendError::elsewhere(format_args!("the vCenter {}", intent.vcenter), "another"))
@@ -159,22 +159,14 @@ async fn look(
         }
         vm => vm?,
     };
-    let Some((mark, vm)) = vm.and_then(|vm| Some((MachineMark::on(&vm)?, vm))) else {
-        return Ok(());
-    };
+    let Some(vm) = vm else { return Ok(()) };
+    let Some(mark) = mark_state::read(&vm)? else { return Ok(()) };
     if mark.stage != Stage::Finished
         && let Some(task) = vcenter.soap.strays(&vm).await?.pop()
     {
         found.in_flight = Some(format!("the task {} on the unfinished VM", task.what));
     }
-    // Tags have no watch, so they are read only for a VM that has had some. If that fails, so does
-    // setting them, which is reported.
-    let has_tags = !subject.blueprint.tags.is_empty() || subject.has_had("tags");
-    let tags = if has_tags {
-        vcenter.tags.on(&vcenter.soap, this).await.unwrap_or_default()
-    } else {
-        Vec::new()
-    };
+    let tags = tags(vcenter, subject, this).await?;
     let mut hardware = hardware::read(&vcenter.inventory(), subject, &vm, &mark, tags);
     ha::compare(vcenter, subject, &vm, &mut hardware).await?;
     let inventory = vcenter.inventory();
@@ -186,7 +178,9 @@ async fn look(
         compute.map_or(spec.cluster.clone(), Object::name),
     );
     found.vms.push(Vm {
-        was_shut_down_by_guest: false, // INTERIM
+        // vCenter's `cleanPowerOff` says only that the VM's process did not die, so it cannot tell
+        // a guest's shutdown from someone's Power Off.
+        was_shut_down_by_guest: false,
         handle: this.clone(),
         name: vm.name(),
         hardware_uuid: mark.uuid.clone(),
@@ -194,7 +188,7 @@ async fn look(
         failure_domain: failure_domain_name(subject.provider, &datacenter, &cluster),
         state: run_state(&vm),
         hardware,
-        guest: guest(subject, &vm),
+        guest: guest(subject, &vm, &mark),
         is_unannounced: inventory.vms.get(this).is_none_or(|shown| shown.owner.is_none()),
         details: VSphereDetails {
             instance_uuid: Some(mark.uuid.clone()),
@@ -203,6 +197,19 @@ async fn look(
         mark: mark.neutral(),
     });
     Ok(())
+}
+
+/// Tags have no watch, so they are read only for a VM that has had some. A deletion needs none.
+async fn tags(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Result<Vec<String>> {
+    let has_tags = !subject.blueprint.tags.is_empty() || subject.has_had("tags");
+    if !has_tags || subject.machine.metadata.deletion_timestamp.is_some() {
+        return Ok(Vec::new());
+    }
+    vcenter.tags.on(&vcenter.soap, this).await.map_err(|error| {
+        // The tag service's "not found" says nothing about the VM.
+        let kind = if error.is_outage() { error.kind } else { ErrorKind::Unreachable };
+        BackendError::new(kind, error.message).during("read the VM's tags")
+    })
 }
 
 pub fn provider_id(uuid: &str) -> String {
@@ -224,7 +231,7 @@ pub fn run_state(vm: &Object) -> RunState {
 }
 
 /// The guest's bridges and containers belong to no device, and are left out.
-fn guest(subject: &Subject<'_>, vm: &Object) -> Guest {
+fn guest(subject: &Subject<'_>, vm: &Object, mark: &MachineMark) -> Guest {
     let mut addresses = Vec::new();
     for interface in vm.list("guest.net") {
         let device = Devices::of(vm)
@@ -245,13 +252,11 @@ fn guest(subject: &Subject<'_>, vm: &Object) -> Guest {
         let first = subject.blueprint.nics.first().and_then(|nic| nic.mac_address.clone());
         addresses.extend(first.zip(vm.text("guest.ipAddress").parse().ok()));
     }
-    let phase =
-        vm.list(EXTRA_CONFIG).iter().rfind(|entry| entry.text_at("key") == marker::GUESTINFO);
     Guest {
-        has_read_user_data: false, // INTERIM
+        has_read_user_data: user_data::is_read(subject, &mark.neutral(), vm),
         agent_answers: vm.text("guest.toolsRunningStatus") == "guestToolsRunning",
         has_marker: subject.awaits_marker()
-            && phase.is_some_and(|phase| phase.text_at("value").trim() == marker::VALUE),
+            && extra_config(vm, marker::GUESTINFO).trim() == marker::VALUE,
         addresses,
     }
 }

@@ -1,48 +1,79 @@
 //! Finds other VMs that use a file. A VM that is off holds no lock, so vCenter would let it be deleted.
 
+use banlieue_provider::unless_gone;
+
 use crate::Result;
-use crate::devices::{DEVICES, Devices, HOME};
+use crate::devices::{DEVICES, Devices, Disk, datastore_in, relative};
+use crate::inventory::Inventory;
+use crate::mark::{EXTRA_CONFIG, MachineMark};
 use crate::soap::{Object, Ref, Xml};
 use crate::watch::VCenter;
 
-/// The name of a VM on the datastore with a definition or a disk that `is_meant`, and that file.
-pub async fn user_of(
+/// The name of the first VM in which `find` finds a file, and that file.
+///
+/// The watch has every VM's disks, so only a VM that seems to have the file is read. That read keeps
+/// a disk that has just been detached from counting.
+pub async fn search(
     vcenter: &VCenter,
-    datastore: &Ref,
-    is_meant: impl Fn(&str) -> bool,
+    find: impl Fn(&Inventory, &Object) -> Option<String>,
 ) -> Result<Option<(String, String)>> {
-    user_among(vcenter, &vms_on(vcenter, datastore).await?, is_meant).await
-}
-
-/// Passes over the VMs with a mark, or deleting many would take quadratic time.
-pub async fn stranger_using(
-    vcenter: &VCenter,
-    datastore: &Ref,
-    own: &Ref,
-    is_meant: impl Fn(&str) -> bool,
-) -> Result<Option<(String, String)>> {
-    let mut vms = vms_on(vcenter, datastore).await?;
-    {
+    vcenter.synced().await?;
+    let suspects: Vec<_> = {
         let inventory = vcenter.inventory();
-        vms.retain(|vm| vm != own && inventory.vms.get(vm).is_none_or(|vm| vm.owner.is_none()));
-    }
-    user_among(vcenter, &vms, is_meant).await
-}
-
-async fn vms_on(vcenter: &VCenter, datastore: &Ref) -> Result<Vec<Ref>> {
-    let datastore = vcenter.soap.read(datastore, &["vm"]).await?;
-    Ok(datastore.list("vm").iter().map(Xml::reference).collect())
-}
-
-async fn user_among(
-    vcenter: &VCenter,
-    vms: &[Ref],
-    is_meant: impl Fn(&str) -> bool,
-) -> Result<Option<(String, String)>> {
-    let used_by = |vm: &Object| {
-        let disks = Devices::of(vm).disks();
-        let mut files = disks.iter().flat_map(|disk| disk.files()).chain([vm.text(HOME)]);
-        files.find(|file| is_meant(file)).map(|file| (vm.name(), file.to_owned()))
+        let all = inventory.vms.iter();
+        all.filter_map(|(this, vm)| Some((this.clone(), find(&inventory, &vm.object)?))).collect()
     };
-    Ok(vcenter.soap.read_all(vms, &["name", HOME, DEVICES]).await?.iter().find_map(used_by))
+    for (this, file) in suspects {
+        let paths = ["name", "config.instanceUuid", DEVICES, EXTRA_CONFIG];
+        let Some(vm) = unless_gone(vcenter.soap.read(&this, &paths).await)? else { continue };
+        if vm.get(DEVICES).is_none() || find(&vcenter.inventory(), &vm).is_some() {
+            return Ok(Some((vm.name(), file)));
+        }
+    }
+    Ok(None)
+}
+
+/// A file on the datastore that one of the VM's disks builds on, and whose relative path `is_meant`.
+pub fn file_in(
+    inventory: &Inventory,
+    vm: &Object,
+    datastore: &Ref,
+    is_meant: impl Fn(&str) -> bool,
+) -> Option<String> {
+    let disks = Devices::of(vm).disks();
+    // A disk that we made for a VM is never another VM's own.
+    let is_made_for_it = |disk: &Disk<'_>| {
+        MachineMark::on(vm).is_some_and(|mark| !mark.is_adopted() && mark.owns(disk, &disks))
+    };
+    disks.iter().find_map(|disk| {
+        let backing = disk.backings().find(|backing| {
+            is_meant(relative(backing.text_at("fileName"))) && is_on(inventory, backing, datastore)
+        })?;
+        (!is_made_for_it(disk)).then(|| backing.text_at("fileName").into())
+    })
+}
+
+/// Two datacenters may have different datastores of one name, or one datastore under two names.
+fn is_on(inventory: &Inventory, backing: &Xml, datastore: &Ref) -> bool {
+    let url = |this: &Ref| Some(&inventory.get(this)?.get("summary")?.at("url")?.text);
+    match backing.at("datastore").map(Xml::reference) {
+        Some(own) => own == *datastore || url(&own).is_some_and(|own| url(datastore) == Some(own)),
+        None => inventory
+            .get(datastore)
+            .is_some_and(|it| it.text("name") == datastore_in(backing.text_at("fileName"))),
+    }
+}
+
+/// Another VM than `own` that has the disk or is a linked clone of it, and the file that it uses.
+pub async fn other_user(
+    vcenter: &VCenter,
+    own: &Ref,
+    disk: &Disk<'_>,
+) -> Result<Option<(String, String)>> {
+    let datastore = disk.device.at("backing.datastore").map(Xml::reference).unwrap_or_default();
+    let files: Vec<_> = disk.own_files().map(relative).collect();
+    search(vcenter, |inventory, vm| {
+        file_in(inventory, vm, &datastore, |file| files.contains(&file)).filter(|_| vm.this != *own)
+    })
+    .await
 }

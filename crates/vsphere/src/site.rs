@@ -1,8 +1,10 @@
 //! One cluster, and what its hosts reach. Pure.
 
 use banlieue_api::infrastructure::vsphere::{DatastoreChoice, PortGroup};
+use banlieue_api::provider::Provider;
 use banlieue_provider::{ErrorKind, StorageFacts, StorageSelector};
 
+use crate::discover::failure_domain_name;
 use crate::inventory::Inventory;
 use crate::soap::{Object, Ref, Xml, el};
 use crate::tags::Tagged;
@@ -32,7 +34,7 @@ pub fn is_connected(host: &Object) -> bool {
     host.text("runtime.connectionState") == "connected"
 }
 
-fn is_accessible(datastore: &Object) -> bool {
+pub fn is_accessible(datastore: &Object) -> bool {
     datastore.get("summary").is_some_and(|summary| summary.text_at("accessible") == "true")
 }
 
@@ -63,6 +65,10 @@ impl<'a> Site<'a> {
                 ),
             ),
         }
+    }
+
+    pub fn failure_domain(&self, provider: &Provider) -> String {
+        failure_domain_name(provider, &self.datacenter.name(), &self.cluster.name())
     }
 
     /// What some host has in one of its lists.
@@ -125,29 +131,22 @@ impl<'a> Site<'a> {
         })
     }
 
-    /// Each datastore that `choices` can have given, whatever a selector says of it now, with its name
-    /// in paths. Fails if one cannot be looked into.
-    pub fn ever_chosen(
-        &self,
-        choices: &[&DatastoreChoice],
-        tagged: &Tagged,
-    ) -> Result<Vec<(Ref, String)>> {
+    /// The datastores of all its hosts, also of those that take no VMs.
+    pub fn mounted(&self) -> Vec<&'a Object> {
         let hosts = self.inventory.children("HostSystem", &self.cluster.this).collect();
-        let mut datastores = Self { hosts, ..self.clone() }.reached("datastore");
+        Self { hosts, ..self.clone() }.reached("datastore")
+    }
+
+    /// Each datastore that `choices` can have given, whatever a selector says of it now.
+    pub fn ever_chosen(&self, choices: &[&DatastoreChoice], tagged: &Tagged) -> Vec<&'a Object> {
         // A tag that has been deleted rules nothing out.
         let namings: Vec<_> =
             choices.iter().map(|choice| self.naming(choice, tagged).ok()).collect();
+        let mut datastores = self.mounted();
         datastores.retain(|it| {
             namings.iter().any(|naming| naming.as_ref().is_none_or(|is_named| is_named(it)))
         });
-        if let Some(lost) = datastores.iter().find(|datastore| !is_accessible(datastore)) {
-            let message = format!(
-                "the datastore {} may hold the VM's files and is inaccessible; mend or unmount it",
-                lost.name()
-            );
-            return fail(ErrorKind::Unreachable, message);
-        }
-        Ok(datastores.iter().map(|it| (it.this.clone(), it.text("name").into())).collect())
+        datastores
     }
 
     /// The emptiest that matches.

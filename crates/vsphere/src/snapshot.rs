@@ -1,16 +1,19 @@
 //! Snapshots without memory. vCenter's own task quiesces the guest, and lets it go on however it ends.
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
 use banlieue_api::snapshot::Consistency;
 use banlieue_provider::{ErrorKind, ObservedSnapshot, SnapshotObstacle, Snapshots, Vm};
 
 use crate::backend::VSphere;
-use crate::devices::{Devices, Disk};
+use crate::devices::{DEVICES, Devices, Disk};
+use crate::location::check_room;
 use crate::observe::{check_idle, read, read_own};
 use crate::soap::{Object, Ref, Xml};
-use crate::{Result, Subject, fail, volume};
+use crate::{Result, Subject, fail, mark_state, volume};
 
-fn tree(vm: &Object) -> Vec<&Xml> {
+pub fn tree(vm: &Object) -> Vec<&Xml> {
     let mut all: Vec<_> =
         vm.get("snapshot").into_iter().flat_map(|info| info.all("rootSnapshotList")).collect();
     let mut next = 0;
@@ -22,9 +25,25 @@ fn tree(vm: &Object) -> Vec<&Xml> {
 }
 
 /// vCenter allows two snapshots of one name.
-fn named(vm: &Object, name: &str) -> Vec<Ref> {
+pub fn named(vm: &Object, name: &str) -> Vec<Ref> {
     let found = tree(vm).into_iter().filter(|node| node.text_at("name") == name);
     found.filter_map(|node| node.at("snapshot")).map(Xml::reference).collect()
+}
+
+/// Reverting gives the VM the snapshot's disks. It would drop one that was attached since, and take
+/// back one that was detached, which may be another VM's by now.
+fn obstacle(vm: &Object, snapshot: &Object) -> Option<String> {
+    let [now, then] = [vm, snapshot].map(|it| {
+        let disks = Devices::of(it).disks();
+        BTreeSet::from_iter(disks.iter().map(|disk| (disk.slot.clone(), disk.uuid().to_owned())))
+    });
+    let added = now.difference(&then).map(|(slot, _)| {
+        format!("lacks the disk {slot}, which was attached since and would be dropped")
+    });
+    let removed = then
+        .difference(&now)
+        .map(|(slot, _)| format!("has the disk {slot}, which was detached since"));
+    added.chain(removed).next()
 }
 
 #[async_trait]
@@ -33,10 +52,18 @@ impl Snapshots<Self> for VSphere {
         // The tasks come first. One that has ended by now has left its snapshot for the next read.
         check_idle(&self.vcenter, &read(&self.vcenter, &vm.handle).await?).await?;
         let vm = read(&self.vcenter, &vm.handle).await?;
-        Ok(tree(&vm)
-            .iter()
-            .map(|node| ObservedSnapshot::whole(node.text_at("name").into()))
-            .collect())
+        let nodes = tree(&vm);
+        let all: Vec<_> =
+            nodes.iter().filter_map(|it| it.at("snapshot")).map(Xml::reference).collect();
+        let configurations = self.vcenter.soap.read_all(&all, &[DEVICES]).await?;
+        let describe = |node: &&Xml| {
+            let own = configurations.iter().find(|it| it.this.id == node.text_at("snapshot"));
+            ObservedSnapshot {
+                obstacle: own.and_then(|snapshot| obstacle(&vm, snapshot)),
+                ..ObservedSnapshot::whole(node.text_at("name").into())
+            }
+        };
+        Ok(nodes.iter().map(describe).collect())
     }
 
     async fn snapshot_obstacle(
@@ -58,6 +85,16 @@ impl Snapshots<Self> for VSphere {
                 "is not this machine's, and would be restored with it; make it independent"
             };
             return Ok(Some(SnapshotObstacle::Lasting(format!("the disk {} {fault}", disk.slot))));
+        }
+        // Each disk's delta grows beside it.
+        let own = disks.iter().filter(|disk| is_ours(disk));
+        let datastores = own.filter_map(|disk| disk.device.at("backing.datastore"));
+        let datastores = Vec::from_iter(BTreeSet::from_iter(datastores.map(Xml::reference)));
+        match check_room(&self.vcenter, subject.provider, &datastores, 0).await {
+            Err(error) if error.kind == ErrorKind::OutOfCapacity => {
+                return Ok(Some(SnapshotObstacle::NoRoom(error.message)));
+            }
+            checked => checked?,
         }
         let bond = vm.hardware.bound_to_host.as_ref();
         Ok(bond.map(|bond| {
@@ -85,16 +122,21 @@ impl Snapshots<Self> for VSphere {
     }
 
     async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
-        let (soap, (read, _)) =
+        let (soap, (read, mark)) =
             (&self.vcenter.soap, read_own(&self.vcenter, subject, &vm.handle).await?);
         check_idle(&self.vcenter, &read).await?;
         let Some(snapshot) = named(&read, name).into_iter().next() else {
             return fail(ErrorKind::MissingReference, "the snapshot is no longer on the backend");
         };
-        if read.text("runtime.powerState") != "poweredOff" {
-            soap.power_off(&vm.handle).await?;
+        mark_state::set_aside(&self.vcenter, &read, &mark.state).await?;
+        // The revert itself cuts the power, as the snapshot has no memory. So a VM that vCenter
+        // refuses to revert keeps running.
+        let reverted = soap.revert_to_snapshot(&snapshot).await;
+        if reverted.as_ref().is_err_and(|error| error.kind == ErrorKind::OutcomeUnknown) {
+            return reverted;
         }
-        soap.revert_to_snapshot(&snapshot).await
+        let written = mark_state::write(&self.vcenter, subject, &vm.handle, &mark.state).await;
+        reverted.and(written)
     }
 
     async fn remove_snapshot(

@@ -3,6 +3,7 @@
 use banlieue_api::condition::{Problem, Reason};
 
 use crate::inventory::Inventory;
+use crate::mark::{KEY, MachineMark};
 use crate::soap::{Object, Ref};
 
 struct Found<'a> {
@@ -33,8 +34,15 @@ fn templates<'a>(inventory: &'a Inventory, reference: &str) -> Result<Vec<Found<
     let (templates, others): (Vec<_>, Vec<_>) = matching(inventory, reference)
         .into_iter()
         .partition(|found| found.vm.is("config.template"));
-    let message = match others.first() {
+    // Someone has converted a machine's VM, whose disks and user data are one tenant's.
+    let (machines, templates): (Vec<_>, Vec<_>) =
+        templates.into_iter().partition(|found| MachineMark::on(found.vm).is_some());
+    let message = match machines.first().or(others.first()) {
         _ if !templates.is_empty() => return Ok(templates),
+        Some(machine) if !machines.is_empty() => format!(
+            "{} is a machine's own VM; clone it to a template, or remove {KEY} from its advanced configuration",
+            machine.path
+        ),
         Some(other) => format!("{} is not a template; convert it to one", other.path),
         None => format!("there is no template {reference}; give its name, or its folder and name"),
     };

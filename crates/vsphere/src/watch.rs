@@ -12,6 +12,7 @@ use crate::Result;
 use crate::inventory::{Concern, Inventory, WATCHED};
 use crate::soap::{Client, Failure, Ref, Watch};
 use crate::tags::Tags;
+use crate::volume_marks::Listings;
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -19,6 +20,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 pub struct VCenter {
     pub soap: Client,
     pub tags: Tags,
+    pub listings: Listings,
     /// The templates that this process has made, by name.
     pub imported: Mutex<Vec<(String, Ref)>>,
     notify: Notify,
@@ -33,6 +35,7 @@ impl VCenter {
             soap,
             notify,
             tags: Tags::default(),
+            listings: Listings::default(),
             imported: Mutex::default(),
             inventory: Mutex::default(),
             health: Sender::new(None),
@@ -51,6 +54,10 @@ impl VCenter {
         health.unwrap_or_else(|| {
             Err(BackendError::new(ErrorKind::Unreachable, "the watch has ended"))
         })
+    }
+
+    pub async fn uuid(&self) -> Result<String> {
+        Ok(self.soap.session().await?.content.text_at("about.instanceUuid").into())
     }
 
     pub fn inventory(&self) -> MutexGuard<'_, Inventory> {

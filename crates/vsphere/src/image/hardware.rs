@@ -7,34 +7,41 @@ use banlieue_provider::Order;
 use super::place::Place;
 use crate::configure::guarded;
 use crate::device_changes::{DeviceChanges, change, disk_backing, removal};
-use crate::devices::Devices;
+use crate::devices::{Devices, is_scsi};
 use crate::soap::{Object, Xml, el};
 
 const FIRST_SLOT: u32 = 192;
 const CONTROLLER_KEY: i32 = -1;
 
-/// For an ISO to be installed on.
-pub fn blank(order: &Order, place: &Place) -> Xml {
-    let template = order.template();
-    let disk = template.disk.clone().unwrap_or_default();
-    let kind = match disk.controller {
+/// The size of the disk that an ISO is installed on, unless the image gives one.
+pub const BLANK_GIB: u32 = 100;
+
+fn controller(wanted: DiskController, bus: u32) -> Xml {
+    let kind = match wanted {
         DiskController::Pvscsi => "ParaVirtualSCSIController",
         DiskController::LsiLogic => "VirtualLsiLogicController",
         DiskController::LsiLogicSas => "VirtualLsiLogicSASController",
         DiskController::BusLogic => "VirtualBusLogicController",
     };
-    let controller = el("device")
+    el("device")
         .typed(kind)
         .with("key", CONTROLLER_KEY)
-        .with("busNumber", 0)
-        .with("sharedBus", "noSharing");
+        .with("busNumber", bus)
+        .with("sharedBus", "noSharing")
+}
+
+/// For an ISO to be installed on.
+pub fn blank(order: &Order, place: &Place) -> Xml {
+    let template = order.template();
+    let disk = template.disk.clone().unwrap_or_default();
+    let controller = controller(disk.controller, 0);
     let disk = el("device")
         .typed("VirtualDisk")
         .with("key", -2)
         .child(disk_backing("backing", "", disk.provisioning))
         .with("controllerKey", CONTROLLER_KEY)
         .with("unitNumber", 0)
-        .with("capacityInKB", u64::from(disk.size.unwrap_or(100)) << 20);
+        .with("capacityInKB", u64::from(disk.size.unwrap_or(BLANK_GIB)) << 20);
     let devices = vec![
         change("add", controller),
         el("deviceChange").with("operation", "add").with("fileOperation", "create").child(disk),
@@ -42,6 +49,7 @@ pub fn blank(order: &Order, place: &Place) -> Xml {
     let start = el("config")
         .with("name", &place.name)
         .with("guestId", template.guest_id.as_deref().unwrap_or(guest_id(&order.image.spec)))
+        .with("annotation", &place.note)
         .child(el("files").with("vmPathName", format!("[{}]", place.datastore.path_name)));
     let (cpus, memory_mib, firmware) = (
         template.cpus.or(Some(2)),
@@ -62,6 +70,37 @@ pub fn refitting(order: &Order, place: &Place, vm: &Object) -> Xml {
         changes.grow(disk, size);
     }
     fitted(guarded(vm).with_each("guestId", &template.guest_id), &template, changes.all, place)
+}
+
+/// Puts an OVA's first disk on the controller that the image asks for. The default cannot be told
+/// from no choice, and leaves the controller that the OVA's guest is known to have a driver for.
+pub fn changing_controller(order: &Order, vm: &Object) -> Option<Xml> {
+    let wanted = Some(order.template().disk?.controller).filter(|it| *it != Default::default())?;
+    let devices = Devices::of(vm);
+    let first = devices.disks().first()?.device;
+    let own = devices.controller_of(first)?;
+    let old = Some(own).filter(|own| is_scsi(own));
+    let is_taken =
+        |bus: &u32| devices.0.iter().any(|it| is_scsi(it) && it.parsed("busNumber") == Some(*bus));
+    let bus =
+        old.map_or_else(|| (0..).find(|bus| !is_taken(bus)), |old| old.parsed("busNumber"))?;
+    let new = controller(wanted, bus);
+    if new.kind == own.kind {
+        return None;
+    }
+    // A SCSI controller is replaced with all that is on it. From another bus only the disk comes over.
+    let is_carried = |device: &&Xml| match old {
+        Some(old) => device.text_at("controllerKey") == old.text_at("key"),
+        None => *device == first,
+    };
+    let carried = devices.0.iter().filter(is_carried).cloned().map(|mut device| {
+        device.set("controllerKey", CONTROLLER_KEY);
+        if old.is_none() {
+            device.set("unitNumber", 0);
+        }
+        change("edit", device)
+    });
+    Some(guarded(vm).and(old.map(removal)).child(change("add", new)).and(carried))
 }
 
 fn fitted(start: Xml, template: &ImageTemplate, devices: Vec<Xml>, place: &Place) -> Xml {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use banlieue_api::common::Provisioning;
 use banlieue_provider::{ErrorKind, ImageFile, Order, task_poll};
 
 use super::place::Place;
@@ -26,7 +27,12 @@ pub async fn make(
     place: &Place,
     file: &ImageFile,
 ) -> Result<Ref> {
-    let soap = &vcenter.soap;
+    let (soap, disk) = (&vcenter.soap, order.template().disk.unwrap_or_default());
+    // A thin disk stays empty unless the installer runs here.
+    let is_written = disk.provisioning != Provisioning::Thin || !order.image.spec.installs();
+    let bytes =
+        if is_written { u64::from(disk.size.unwrap_or(hardware::BLANK_GIB)) << 30 } else { 0 };
+    place.check_room(vcenter, order, file.length.saturating_add(bytes)).await?;
     let created = soap
         .create_vm(&place.folder, hardware::blank(order, place), &place.pool, &place.host)
         .await;

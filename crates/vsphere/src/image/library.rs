@@ -37,13 +37,14 @@ pub async fn leftovers(client: &Client, order: &Order) -> Result<Vec<Edition<Sto
     let (items, mut found) =
         (client.rest(Method::GET, &format!("{ITEM}?library_id={library}")).await?, Vec::new());
     for item in items.as_array().into_iter().flatten().map(text) {
-        let name = text(
-            &unless_gone(client.rest(Method::GET, &format!("{ITEM}/id:{item}")).await)?
-                .unwrap_or_default()["name"],
-        );
+        let Some(read) = unless_gone(client.rest(Method::GET, &format!("{ITEM}/id:{item}")).await)?
+        else {
+            continue;
+        };
+        let name = text(&read["name"]);
         if let Some((id, _)) = order.split(&name) {
             found.push(Edition {
-                installation: None, // INTERIM
+                installation: super::note::installation_in(&text(&read["description"])),
                 id: id.into(),
                 finished: false,
                 reference: name,
@@ -72,7 +73,7 @@ pub async fn deploy(client: &Client, place: &Place, ova: &Ova, provisioning: &st
     let request = json!({
         "target": {"resource_pool_id": place.pool.id, "host_id": place.host.id, "folder_id": place.folder.id},
         "deployment_spec": {
-            "name": place.name, "accept_all_EULA": true, "network_mappings": mappings,
+            "name": place.name, "annotation": place.note, "accept_all_EULA": true, "network_mappings": mappings,
             "default_datastore_id": place.datastore.this.id, "storage_provisioning": provisioning,
         },
     });
@@ -110,8 +111,8 @@ async fn upload(client: &Client, place: &Place, ova: &Ova) -> Result<String> {
             .await?
         }
     };
-    let item =
-        create(ITEM, json!({"library_id": library, "name": place.name, "type": "ovf"})).await?;
+    let item = json!({"library_id": library, "name": place.name, "description": place.note, "type": "ovf"});
+    let item = create(ITEM, item).await?;
     let session =
         create(&format!("{ITEM}/update-session"), json!({"library_item_id": item})).await?;
     // vCenter would hold a certificate against its own list of trust.

@@ -3,6 +3,7 @@
 mod hardware;
 mod iso;
 mod library;
+mod note;
 mod ova;
 mod place;
 
@@ -12,11 +13,12 @@ use banlieue_api::image::VMImage;
 use banlieue_api::provider::FailureDomain;
 use banlieue_provider::{Edition, ErrorKind, Format, ImageFile, ImageStore, Order, unless_gone};
 
+use self::note::ANNOTATION;
 use self::place::Place;
 use crate::backend::VSphere;
 use crate::configure::guarded;
 use crate::devices::{DEVICES, HOME};
-use crate::soap::{Object, Ref};
+use crate::soap::{Object, Ref, el};
 use crate::watch::VCenter;
 use crate::{Result, fail};
 
@@ -90,7 +92,10 @@ impl ImageStore for VSphere {
             let Some(vm) = unless_gone(
                 vcenter
                     .soap
-                    .read(&this, &["name", "parent", "config.instanceUuid", "config.template"])
+                    .read(
+                        &this,
+                        &["name", "parent", "config.instanceUuid", "config.template", ANNOTATION],
+                    )
                     .await,
             )?
             else {
@@ -106,7 +111,7 @@ impl ImageStore for VSphere {
                 .iter()
                 .filter(|zone| rest.strip_prefix('-') == Some(&tag(&zone.name)));
             editions.push(Edition {
-                installation: None, // INTERIM
+                installation: note::installation_in(vm.text(ANNOTATION)),
                 id: id.into(),
                 finished,
                 zones: zones.map(|zone| zone.name.clone()).collect(),
@@ -142,21 +147,25 @@ impl ImageStore for VSphere {
         vcenter.imported.lock().extend(found.map(|this| (name.clone(), this)));
         let this = made?;
         file.announce("making the template");
-        let note = format!(
-            "Imported by banlieue for the VMImage {}.",
-            order.image.metadata.name.as_deref().unwrap_or_default()
-        );
         soap.reconfigure(
             &this,
             guarded(&read(vcenter, &this).await?)
                 .with("instanceUuid", instance_uuid(&name))
-                .with("annotation", note),
+                .with("annotation", note::new(order)),
         )
         .await?;
         soap.mark_as_template(&this)
             .await
             .map_err(|error| error.during("mark it as a template"))?;
         soap.rename(&this, &name).await
+    }
+
+    async fn mark_edition(&self, order: &Order, stored: &Stored) -> Result<()> {
+        // An item is only ever deleted, and editing one would take a further privilege.
+        let Stored::Vm(this) = stored else { return Ok(()) };
+        let old = self.vcenter.soap.read(this, &[ANNOTATION]).await?;
+        let new = note::held_by(old.text(ANNOTATION), &order.installation);
+        self.vcenter.soap.reconfigure(this, el("spec").with("annotation", new)).await
     }
 
     /// Clones are full, so no disk of ours depends on a template.

@@ -13,6 +13,17 @@ use crate::{Result, fail};
 
 const LONGEST_DESCRIPTOR: u64 = 4 << 20;
 const MOST_FILES: usize = 64;
+/// The fields of an imported VM's configuration that the schema puts before its annotation.
+const BEFORE_ANNOTATION: [&str; 8] = [
+    "name",
+    "version",
+    "createDate",
+    "uuid",
+    "instanceUuid",
+    "locationId",
+    "guestId",
+    "alternateGuestName",
+];
 
 #[derive(Default)]
 pub struct Ova {
@@ -21,6 +32,28 @@ pub struct Ova {
     pub files: Vec<(String, ImageFile)>,
     /// What the descriptor calls its networks.
     pub networks: Vec<String>,
+    /// The bytes that its disks take when they are thin, and when they are thick.
+    sizes: [u64; 2],
+}
+
+/// A disk that does not say how much of it is used counts whole.
+fn disk_sizes(descriptor: &str) -> Option<[u64; 2]> {
+    let document = banlieue_provider::xml::parse(descriptor).ok()?;
+    let disks = document.descendants().filter(|node| node.tag_name().name() == "Disk");
+    Some(disks.fold([0; 2], |[thin, thick]: [u64; 2], disk| {
+        let text = |name| disk.attributes().find(|it| it.name() == name).map(|it| it.value());
+        let number = |name| text(name)?.parse::<u64>().ok();
+        // The unit is written as `byte * 2^30`.
+        let power = text("capacityAllocationUnits")
+            .and_then(|unit| unit.split_once("2^")?.1.trim().parse().ok());
+        let capacity = number("capacity")
+            .unwrap_or(0)
+            .saturating_mul(2_u64.saturating_pow(power.unwrap_or(0)));
+        [
+            thin.saturating_add(number("populatedSize").unwrap_or(capacity)),
+            thick.saturating_add(capacity),
+        ]
+    }))
 }
 
 impl Ova {
@@ -53,6 +86,7 @@ impl Ova {
             .into_iter()
             .flat_map(|section| &section.children);
         ova.networks = items.filter_map(|item| Some(item.at("Connection")?.text.clone())).collect();
+        ova.sizes = disk_sizes(&ova.descriptor).unwrap_or_default();
         ova.networks.sort();
         ova.networks.dedup();
         Ok(ova)
@@ -68,21 +102,30 @@ pub async fn deploy(
     let ova = Ova::open(file).or_else(|error| {
         fail(ErrorKind::Invalid, format!("the archive is no usable OVA: {error}"))
     })?;
-    let provisioning = match order.template().disk.unwrap_or_default().provisioning {
-        Provisioning::Thin => "thin",
-        Provisioning::Thick => "thick",
-        Provisioning::EagerZeroed => "eagerZeroedThick",
+    let (disk, [thin, thick]) = (order.template().disk.unwrap_or_default(), ova.sizes);
+    let thick = thick.max(u64::from(disk.size.unwrap_or(0)) << 30);
+    let (provisioning, bytes) = match disk.provisioning {
+        Provisioning::Thin => ("thin", thin),
+        Provisioning::Thick => ("thick", thick),
+        Provisioning::EagerZeroed => ("eagerZeroedThick", thick),
     };
+    let staged = if order.provider.spec.use_content_library { file.length } else { 0 };
+    place.check_room(vcenter, order, bytes.max(file.length).saturating_add(staged)).await?;
     let this = if order.provider.spec.use_content_library {
         library::deploy(&vcenter.soap, place, &ova, provisioning).await?
     } else {
         import(&vcenter.soap, place, &ova, provisioning).await?
     };
-    let refitted = vcenter
-        .soap
-        .reconfigure(&this, hardware::refitting(order, place, &read(vcenter, &this).await?))
-        .await;
-    refitted.map(|()| this).map_err(|error| error.during("set the template's hardware"))
+    let refitted = async {
+        let vm = read(vcenter, &this).await?;
+        vcenter.soap.reconfigure(&this, hardware::refitting(order, place, &vm)).await?;
+        match hardware::changing_controller(order, &read(vcenter, &this).await?) {
+            Some(change) => vcenter.soap.reconfigure(&this, change).await,
+            None => Ok(()),
+        }
+    };
+    refitted.await.map_err(|error| error.during("set the template's hardware"))?;
+    Ok(this)
 }
 
 async fn import(soap: &Client, place: &Place, ova: &Ova, provisioning: &str) -> Result<Ref> {
@@ -114,13 +157,25 @@ async fn import(soap: &Client, place: &Place, ova: &Ova, provisioning: &str) -> 
         };
         files.push((item, file.clone()));
     }
-    let lease = soap
-        .begin_import(
-            &place.pool,
-            read.at("importSpec").cloned().unwrap_or_default(),
-            &place.folder,
-            &place.host,
-        )
-        .await?;
+    let mut spec = read.at("importSpec").cloned().unwrap_or_default();
+    // The VM is listed from now on, so it must say at once which cluster holds it.
+    for config in spec.children.iter_mut().filter(|field| field.name() == "configSpec") {
+        config.children.retain(|field| field.name() != "annotation");
+        config.insert(el("annotation").valued(&place.note), &BEFORE_ANNOTATION);
+    }
+    let lease = soap.begin_import(&place.pool, spec, &place.folder, &place.host).await?;
     soap.finish_import(&lease, &files).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::disk_sizes;
+
+    #[test]
+    fn disks_count_by_their_units_and_by_what_is_used() {
+        let descriptor = r#"<Envelope xmlns:o="urn:ovf"><DiskSection>
+            <Disk o:capacity="2" o:capacityAllocationUnits="byte * 2^10" o:populatedSize="5"/>
+            <Disk o:capacity="100"/></DiskSection></Envelope>"#;
+        assert_eq!(disk_sizes(descriptor), Some([105, 2148]));
+    }
 }

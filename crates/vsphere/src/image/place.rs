@@ -7,14 +7,16 @@ use banlieue_api::provider::FailureDomain;
 use banlieue_provider::{ErrorKind, Order};
 
 use crate::create::folder;
+use crate::location::check_room;
 use crate::site::{Datastore, Site, backing};
-use crate::soap::{Object, Ref, Xml};
+use crate::soap::{Ref, Xml};
 use crate::watch::VCenter;
 use crate::{Result, fail};
 
 pub struct Place {
     /// The working name.
     pub name: String,
+    pub note: String,
     pub datacenter_path: String,
     pub folder: Ref,
     pub pool: Ref,
@@ -48,16 +50,11 @@ impl Place {
             let [datacenter, cluster] = [location::DATACENTER, location::CLUSTER]
                 .map(|key| location.get(key).map_or("", String::as_str));
             let site = Site::named(&inventory, datacenter, cluster)?;
-            let mut folders: Vec<_> = inventory
-                .ancestors(site.datacenter)
-                .filter(|above| above.reference("parent").is_some())
-                .map(Object::name)
-                .collect();
-            folders.reverse();
             let on = |site: &Site<'_>| -> Result<Self> {
                 Ok(Self {
                     name: name.clone(),
-                    datacenter_path: [&folders[..], &[datacenter.into()]].concat().join("/"),
+                    note: super::note::new(order),
+                    datacenter_path: inventory.path_of(site.datacenter),
                     folder: site.datacenter.reference("vmFolder").unwrap_or_default(),
                     pool: site.resource_pool(None)?,
                     host: site.hosts.first().map(|host| host.this.clone()).unwrap_or_default(),
@@ -83,6 +80,12 @@ impl Place {
         let path = format!("{}/{}", order.template().root_folder.unwrap_or_default(), zone.name);
         place.folder = folder(vcenter, &path, &place.folder).await?;
         Ok(place)
+    }
+
+    /// Fails if writing `bytes` would take the datastore below its reserve.
+    pub async fn check_room(&self, vcenter: &VCenter, order: &Order, bytes: u64) -> Result<()> {
+        check_room(vcenter, &order.provider, std::slice::from_ref(&self.datastore.this), bytes)
+            .await
     }
 }
 

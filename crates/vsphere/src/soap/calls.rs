@@ -1,10 +1,7 @@
 //! One function for each method that acts on the inventory.
 
-use banlieue_provider::ErrorKind;
-
 use super::client::{Client, request};
-use super::fault::unless_missing;
-use super::xml::{Ref, Xml, el, escape_name};
+use super::xml::{Ref, Xml, escape_name};
 use crate::Result;
 
 fn if_any(returned: Xml) -> Option<Ref> {
@@ -133,54 +130,7 @@ impl Client {
         self.run(change.with("modify", true)).await.map(drop)
     }
 
-    pub async fn make_directory(&self, datacenter: &Ref, path: &str) -> Result<()> {
-        let make = request("MakeDirectory", &self.session().await?.manager("fileManager"))
-            .with("name", path);
-        match self
-            .call(make.to("datacenter", datacenter).with("createParentDirectories", true))
-            .await
-        {
-            Err(error) if error.kind == ErrorKind::NameTaken => Ok(()),
-            other => other.map(drop),
-        }
-    }
-
-    /// Removes a disk with all its files, if it is there.
-    pub async fn delete_disk(&self, datacenter: &Ref, path: &str) -> Result<()> {
-        let delete =
-            request("DeleteVirtualDisk_Task", &self.session().await?.manager("virtualDiskManager"));
-        unless_missing(self.run(delete.with("name", path).to("datacenter", datacenter)).await)
-            .map(drop)
-    }
-
-    /// None, if there is no such disk.
-    pub async fn disk_uuid(&self, datacenter: &Ref, path: &str) -> Result<Option<String>> {
-        let query =
-            request("QueryVirtualDiskUuid", &self.session().await?.manager("virtualDiskManager"));
-        let found = self.call(query.with("name", path).to("datacenter", datacenter)).await;
-        Ok(unless_missing(found)?.map(|uuid| uuid.text))
-    }
-
     pub async fn destroy(&self, vm: &Ref) -> Result<()> {
         self.run(request("Destroy_Task", vm)).await.map(drop)
-    }
-
-    /// The names in a directory. None, if it is not there.
-    pub async fn list_directory(&self, datastore: &Ref, path: &str) -> Result<Option<Vec<String>>> {
-        let browser =
-            self.read(datastore, &["browser"]).await?.reference("browser").unwrap_or_default();
-        let search = request("SearchDatastore_Task", &browser)
-            .with("datastorePath", path)
-            .child(el("searchSpec").with("matchPattern", "*"));
-        let found = unless_missing(self.run(search).await)?;
-        Ok(found.map(|found| found.all("file").map(|file| file.text_at("path").into()).collect()))
-    }
-
-    /// Removes a file, or a directory with all that is in it, if it is there.
-    pub async fn delete_path(&self, datacenter: &Ref, path: &str) -> Result<()> {
-        let delete =
-            request("DeleteDatastoreFile_Task", &self.session().await?.manager("fileManager"));
-        unless_missing(self.run(delete.with("name", path).to("datacenter", datacenter)).await)
-            .map(drop)
     }
 }

@@ -54,6 +54,12 @@ pub fn unless_missing<T>(result: Result<T, BackendError>) -> Result<Option<T>, B
     }
 }
 
+/// What an `AlreadyExists` fault names, which is the last of its details.
+pub fn existing_name(error: &BackendError) -> Option<&str> {
+    let (_, details) = error.message.rsplit_once("AlreadyExists, ")?;
+    details.strip_suffix(')')?.rsplit(", ").next()
+}
+
 fn typed(fault: Option<&Xml>, message: &str) -> Failure {
     let name = fault.map_or("", |fault| {
         if fault.kind.is_empty() { fault.name().trim_end_matches("Fault") } else { &fault.kind }
@@ -89,6 +95,7 @@ fn typed(fault: Option<&Xml>, message: &str) -> Failure {
         let messages = fault.all("faultMessage").map(|it| it.text_at("message"));
         messages
             .chain(["property", "invalidProperty", "privilegeId"].map(|field| fault.text_at(field)))
+            .chain((name == "AlreadyExists").then(|| fault.text_at("name")))
     });
     let parts: Vec<_> =
         [message.trim(), name].into_iter().chain(details).filter(|part| !part.is_empty()).collect();

@@ -4,6 +4,7 @@
 mod calls;
 mod client;
 mod fault;
+mod files;
 mod properties;
 mod task;
 mod transfer;

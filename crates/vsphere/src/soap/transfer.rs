@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use banlieue_provider::{BackendError, ErrorKind, ImageFile, task_poll, tls};
 use reqwest::RequestBuilder;
 use reqwest::header::{CONTENT_TYPE, COOKIE};
+use url::Url;
 
 use super::client::{Client, request};
 use super::fault;
@@ -30,16 +31,20 @@ async fn send(request: RequestBuilder, file: &ImageFile) -> Result<()> {
 
 impl Client {
     /// `path` is `[DATASTORE] FOLDER/FILE`, and `datacenter` a path in the inventory.
-    pub async fn upload(&self, datacenter: &str, path: &str, file: &ImageFile) -> Result<()> {
+    pub(super) fn file_url(&self, datacenter: &str, path: &str) -> Url {
         let (datastore, path) = path.trim_start_matches('[').split_once(']').unwrap_or_default();
         let mut url = self.url.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.clear().push("folder").extend(path.trim_start().split('/'));
         }
         url.query_pairs_mut().append_pair("dcPath", datacenter).append_pair("dsName", datastore);
+        url
+    }
+
+    pub async fn upload(&self, datacenter: &str, path: &str, file: &ImageFile) -> Result<()> {
         send(
             self.http
-                .put(url)
+                .put(self.file_url(datacenter, path))
                 .header(COOKIE, &self.session().await?.cookie)
                 .header(CONTENT_TYPE, "application/octet-stream"),
             file,

@@ -117,6 +117,12 @@ impl Xml {
         self
     }
 
+    /// Adds `child` behind the last of the `earlier` fields, since the order of fields matters.
+    pub fn insert(&mut self, child: Xml, earlier: &[&str]) {
+        let last = self.children.iter().rposition(|old| earlier.contains(&old.name()));
+        self.children.insert(last.map_or(0, |last| last + 1), child);
+    }
+
     pub fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Xml> {
         self.children.iter().filter(move |child| child.name == name)
     }

@@ -1,0 +1,67 @@
+//! Keeps the changing part of a mark through a restore.
+//!
+//! Reverting to a snapshot brings back its extraConfig, and with it an old mark. Writing the present
+//! one is a second task, and the provider may die between the two. A revert leaves the tree of
+//! snapshots alone, so meanwhile the state is kept in the description of a snapshot made for that.
+
+use banlieue_provider::{ErrorKind, MarkState};
+use serde_json::json;
+
+use crate::configure::guarded;
+use crate::mark::MachineMark;
+use crate::observe::{check_idle, read_own};
+use crate::snapshot::{named, tree};
+use crate::soap::{Object, Ref};
+use crate::watch::VCenter;
+use crate::{Result, Subject, fail};
+
+const CARRIER: &str = "banlieue-restoring";
+
+/// The VM's mark, with its present state even in the middle of a restore.
+pub fn read(vm: &Object) -> Result<Option<MachineMark>> {
+    let carrier = tree(vm).into_iter().find(|node| node.text_at("name") == CARRIER);
+    match (MachineMark::read(vm)?, carrier) {
+        (Some(mark), Some(carrier)) => match serde_json::from_str(carrier.text_at("description")) {
+            Ok(state) => Ok(Some(MachineMark { state, ..mark })),
+            Err(_) => fail(
+                ErrorKind::Invalid,
+                format!("the snapshot {CARRIER} of the VM {} was edited; delete it", vm.name()),
+            ),
+        },
+        (mark, _) => Ok(mark),
+    }
+}
+
+/// Puts the state where a revert does not reach it, until the next [`write`].
+pub async fn set_aside(vcenter: &VCenter, vm: &Object, state: &MarkState) -> Result<()> {
+    if !named(vm, CARRIER).is_empty() {
+        return Ok(());
+    }
+    match vcenter.soap.create_snapshot(&vm.this, CARRIER, &json!(state).to_string(), false).await {
+        // A VM that can take no further snapshot, as on a full datastore, can still be restored.
+        Err(error) if !error.is_outage() => {
+            tracing::warn!(%error, "restoring without a copy of the mark");
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+pub async fn write(
+    vcenter: &VCenter,
+    subject: &Subject<'_>,
+    this: &Ref,
+    state: &MarkState,
+) -> Result<()> {
+    let (vm, mark) = read_own(vcenter, subject, this).await?;
+    let (mark, carriers) = (MachineMark { state: state.clone(), ..mark }, named(&vm, CARRIER));
+    if !carriers.is_empty() {
+        // A revert that is still running would undo the write.
+        check_idle(vcenter, &vm).await?;
+    }
+    vcenter.soap.reconfigure(this, guarded(&vm).child(mark.option())).await?;
+    for carrier in &carriers {
+        vcenter.soap.remove_snapshot(carrier).await?;
+    }
+    Ok(())
+}

@@ -1,31 +1,37 @@
 //! What stands in the way of deleting, and what must outlive it.
 
+use std::process::Command;
+
 use anyhow::{Context, Result};
-use banlieue_api::names::annotation::RECORD;
+use banlieue_api::names::annotation::{INTENT, NEVER_RAN, RECORD};
 use banlieue_lab::kubectl::text;
+use banlieue_lab::process::{run, shell};
 use serde_json::{Value, json};
 
 use super::VSphere;
+use crate::conformance::Hypervisor;
 use crate::conformance::volumes::{volume, with_data};
-use crate::conformance::{Hypervisor, SeenVm};
-use crate::rig::{Rig, assert_contains, merged};
+use crate::rig::{Rig, assert_contains, merged, object};
 
-/// Makes the VM, has `remove` take it away, and gives its directory.
-fn lose_vm(rig: &Rig<VSphere>, remove: fn(&VSphere, &SeenVm) -> Result<()>) -> Result<String> {
-    let vm = rig.create(&rig.stopped_vm("db"))?;
-    let files = rig.hypervisor.files()?;
-    remove(&rig.hypervisor, &vm)?;
-    rig.await_ready("db", "BackendMissing")?;
-    Ok(files[0].split_once('/').context("no directory")?.0.into())
+/// Runs the command of each file that the Provider lists as left over.
+pub fn remove_leftovers(rig: &Rig<VSphere>) -> Result<()> {
+    for leftover in
+        rig.kubectl.get("provider/host")?["status"]["leftovers"].as_array().context("none")?
+    {
+        let environment = rig.hypervisor.share.govc.environment.clone();
+        run(Command::new("sh").args(["-c", &text(&leftover["command"])]).envs(environment))?;
+    }
+    Ok(())
 }
 
 #[test]
 fn disks_that_outlived_the_destroying_stay_whatever_their_name() -> Result<()> {
     let rig = Rig::<VSphere>::new("outlived")?;
-    let (vsphere, directory) = (
-        &rig.hypervisor,
-        lose_vm(&rig, |vsphere, vm| vsphere.govc_on(vm, "vm.destroy @").map(drop))?,
-    );
+    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.stopped_vm("db"))?);
+    let own = vsphere.files()?.remove(0);
+    let directory = own.split_once('/').context("no directory")?.0;
+    vsphere.govc_on(&vm, "vm.destroy @")?;
+    rig.await_ready("db", "BackendMissing")?;
     vsphere.govc(&format!("datastore.mkdir -p {directory}"))?;
     vsphere.govc(&format!("datastore.disk.create -size 1M {directory}/{directory}_1.vmdk"))?;
     let before = vsphere.files()?;
@@ -35,22 +41,32 @@ fn disks_that_outlived_the_destroying_stay_whatever_their_name() -> Result<()> {
 }
 
 #[test]
-fn a_disk_in_use_holds_the_deletion_and_other_peoples_files_stay() -> Result<()> {
+fn the_files_of_a_vm_that_never_ran_go_once_they_are_unused_and_other_peoples_stay() -> Result<()> {
     let rig = Rig::<VSphere>::new("rescued")?;
-    let (vsphere, directory) = (&rig.hypervisor, lose_vm(&rig, VSphere::unregister)?);
+    let vsphere = &rig.hypervisor;
+    let spec = json!({
+        "providerRef": {"name": "host"}, "datacenter": "DC0", "cluster": "DC0_C0", "datastore": "LocalDS_0", "template": "tiny",
+        "numCpus": 1, "memoryMiB": 256, "disks": [{"name": "os", "sizeGiB": 1}], "network": [], "desiredPowerState": "PoweredOff",
+    });
+    rig.kubectl.apply(&object("VSphereMachine", "db", spec))?;
+    rig.kubectl.await_condition("vsm/db", "Ready", "True")?;
     let own = vsphere.files()?.remove(0);
+    let directory = own.split_once('/').context("no directory")?.0;
+    vsphere.unregister(&rig.seen("db")?)?;
+    rig.kubectl.await_condition("vsm/db", "Ready", "BackendMissing")?;
     vsphere.govc(&format!("datastore.disk.create -size 1M {directory}/theirs.vmdk"))?;
     let rescuer = vsphere.share.make("rescuer", "")?;
     let disk = own.split(' ').next().context("no path")?;
     vsphere.govc_on(&rescuer, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
 
-    rig.kubectl.run("delete vm/db --wait=false")?;
-    let message = rig.kubectl.await_condition(&rig.machine("db"), "Ready", "BackendBusy")?;
+    rig.kubectl.run(&format!("annotate vsm/db {NEVER_RAN}={}", shell("date -u +%FT%TZ")?))?;
+    rig.kubectl.run("delete vsm/db --wait=false")?;
+    let message = rig.kubectl.await_condition("vsm/db", "Ready", "BackendBusy")?;
     assert_contains(message, "the VM rescuer uses files in");
     assert!(vsphere.files()?.contains(&own));
 
     vsphere.govc_on(&rescuer, "vm.unregister @")?;
-    rig.kubectl.await_gone("vm/db")?;
+    rig.kubectl.await_gone("vsm/db")?;
     let left = vsphere.files()?;
     assert!(left.len() == 1 && left[0].contains("/theirs.vmdk"), "{left:?}");
     Ok(())
@@ -73,6 +89,91 @@ fn a_disk_that_another_vm_has_too_holds_the_deletion() -> Result<()> {
     vsphere.govc_on(&borrower, "vm.unregister @")?;
     rig.kubectl.await_gone("vm/db")?;
     rig.assert_nothing_left()
+}
+
+#[test]
+fn the_files_of_a_vm_that_has_left_vcenter_are_kept_and_named() -> Result<()> {
+    let mut rig = Rig::<VSphere>::new("left-vcenter")?;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
+    rig.set_power("db", "PoweredOff")?;
+    let original = rig.hypervisor.files()?;
+    rig.hypervisor.unregister(&vm)?;
+    rig.await_ready("db", "BackendMissing")?;
+    rig.kubectl.delete("vm/db")?;
+    assert_eq!((original.len(), rig.hypervisor.files()?), (1, original));
+    remove_leftovers(&rig)?;
+    rig.assert_nothing_left()?;
+
+    // After a Storage vMotion, nothing in the disk's path says whose it is.
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    rig.provider_process = None;
+    rig.hypervisor.rename_disk(&vm, 0, "it's/db.vmdk")?;
+    rig.hypervisor.govc("datastore.disk.create -size 1M it's/db-theirs.vmdk")?;
+    rig.start_provider()?;
+    rig.kubectl.await_that(&rig.machine("db"), |machine| {
+        text(&machine["metadata"]["annotations"][INTENT]).contains("/db.vmdk")
+    })?;
+    rig.hypervisor.unregister(&vm)?;
+    rig.await_ready("db", "BackendMissing")?;
+    rig.await_listed("leftovers", 0)?;
+    rig.kubectl.delete("vm/db")?;
+    assert_eq!(rig.hypervisor.files()?.len(), 2);
+    remove_leftovers(&rig)?;
+    let left = rig.hypervisor.files()?;
+    assert!(left.len() == 1 && left[0].contains("db-theirs.vmdk"), "{left:?}");
+    Ok(())
+}
+
+#[test]
+fn a_disk_on_a_shared_bus_outlives_both_of_its_vms() -> Result<()> {
+    let rig = Rig::<VSphere>::new("shared-bus")?;
+    let vsphere = &rig.hypervisor;
+    vsphere.govc("datastore.mkdir quorum")?;
+    vsphere.govc("datastore.disk.create -size 1M quorum/quorum.vmdk")?;
+    for name in ["left", "right"] {
+        let vm = vsphere.share.make(name, "-disk 1G")?;
+        let bus = vsphere.govc_on(&vm, "device.scsi.add -vm @ -sharing physicalSharing")?;
+        let attach = "vm.disk.attach -vm @ -link=false -disk quorum/quorum.vmdk -controller";
+        vsphere.govc_on(&vm, &format!("{attach} {bus}"))?;
+        rig.adopt_to_delete(name, &vm, json!({}))?;
+    }
+    let has_quorum = || anyhow::Ok(vsphere.files()?.iter().any(|file| file.starts_with("quorum/")));
+    rig.kubectl.delete("vm/left")?;
+    assert_eq!((has_quorum()?, vsphere.files()?.len()), (true, 2));
+    rig.await_listed("leftovers", 0)?;
+
+    rig.kubectl.delete("vm/right")?;
+    assert_eq!((has_quorum()?, vsphere.files()?.len()), (true, 1));
+    assert_eq!(rig.await_listed("leftovers", 1)?[0]["path"], "[LocalDS_0] quorum/quorum.vmdk");
+    Ok(())
+}
+
+#[test]
+fn deletion_waits_for_a_machine_that_has_the_disk_and_for_the_datastore() -> Result<()> {
+    let mut rig = Rig::<VSphere>::new("lent")?;
+    let vsphere = rig.hypervisor.clone();
+    let helper = rig.create(&rig.stopped_vm("helper"))?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let path = text(&vsphere.devices(&vm, "CapacityInKB")?[0]["Backing"]["FileName"]);
+    let disk = path.trim_start_matches("[LocalDS_0] ");
+    vsphere.govc_on(&helper, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
+    // vcsim does not announce changes to a mark.
+    rig.start_provider()?;
+    rig.kubectl.run("delete vm/db --wait=false")?;
+    let message = rig.kubectl.await_condition(&rig.machine("db"), "Ready", "BackendBusy")?;
+    assert_contains(message, &helper.name);
+
+    rig.provider_process = None;
+    vsphere.unregister(&helper)?;
+    vsphere.front.set_datastores_down(true);
+    rig.start_provider()?;
+    let message = rig.kubectl.await_condition(&rig.machine("db"), "Ready", "ConnectFailed")?;
+    assert_contains(message, "LocalDS_0");
+    assert_eq!(vsphere.front.count("Destroy_Task"), 0);
+
+    vsphere.front.set_datastores_down(false);
+    rig.start_provider()?;
+    rig.kubectl.await_gone("vm/db")
 }
 
 /// Deletes the volume `data` after its record has come to name someone else's disk, as it could once a

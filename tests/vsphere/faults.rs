@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use banlieue_lab::checkout;
 use banlieue_lab::http::{FileServer, Page};
-use banlieue_lab::kubectl::{condition, has_condition};
+use banlieue_lab::kubectl::{condition, has_condition, text};
+use banlieue_lab::process::poll;
 use banlieue_lab::vcsim::{USER, Vcsim, check_request};
 use serde_json::json;
 
 use super::VSphere;
-use super::deletion::{amend_record, delete_displaced_volume};
+use super::deletion::{amend_record, delete_displaced_volume, remove_leftovers};
 use super::hardware::without_template_interface;
 use crate::conformance::Hypervisor;
 use crate::conformance::images::{Importer, make_iso};
@@ -46,7 +47,50 @@ fn a_vm_that_goes_before_the_watch_has_shown_it_is_reported_missing() -> Result<
     vsphere.front.between_updates(|| vsphere.unregister(&rig.create(&rig.stopped_vm("db"))?))?;
     rig.await_ready("db", "BackendMissing")?;
     assert_eq!(vsphere.front.count("CloneVM_Task"), 1);
+    rig.kubectl.delete("vm/db")?;
+    remove_leftovers(&rig)?;
+    rig.assert_nothing_left()
+}
+
+#[test]
+fn tags_that_cannot_be_read_are_not_taken_for_none() -> Result<()> {
+    let rig = Rig::<VSphere>::new("tags-down")?;
+    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({"tags": ["backup"]})))?);
+    rig.await_pending(&[])?;
+    vsphere.front.set_tags_down(true);
+    rig.edit(json!({"tags": null}))?;
+    rig.kubectl.await_condition(&rig.machine("db"), "Ready", "ConnectFailed")?;
+
+    vsphere.front.set_tags_down(false);
+    rig.await_pending(&[])?;
+    assert_eq!(vsphere.hardware(&vm)?.tags, [""; 0]);
+
+    // A deletion does not need them.
+    rig.edit(json!({"tags": ["backup"]}))?;
+    rig.await_pending(&[])?;
+    vsphere.front.set_tags_down(true);
     rig.delete_last("db")
+}
+
+#[test]
+fn a_damaged_mark_is_not_taken_for_none() -> Result<()> {
+    const KEY: &str = "banlieue.machine.v1";
+    let rig = Rig::<VSphere>::new("damaged-mark")?;
+    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({})))?);
+    let whole = vsphere.extra_config(&vm, KEY)?;
+    let damaged = &whole[..whole.len() / 2];
+    vsphere.set_extra_config(&vm, KEY, damaged)?;
+    rig.kubectl.apply(&rig.adopting("thief", &vm.id))?;
+    rig.kubectl.run("delete vm/db --wait=false")?;
+    for name in ["db", "thief"] {
+        let names_key = |it: &serde_json::Value| it["status"].to_string().contains(KEY);
+        rig.kubectl.await_that(&format!("vm/{name}"), names_key)?;
+    }
+    assert_eq!(vsphere.extra_config(&vm, KEY)?, damaged);
+
+    vsphere.set_extra_config(&vm, KEY, &whole)?;
+    rig.kubectl.await_gone("vm/db")?;
+    rig.assert_nothing_left()
 }
 
 #[test]
@@ -157,6 +201,30 @@ fn at_rest_there_is_only_the_watch() -> Result<()> {
     Ok(())
 }
 
+/// Takes a volume back from another cluster's mark, and deletes it as a disk that cannot be registered.
+fn send_the_rare_calls_for_volumes(rig: &mut Rig<VSphere>) -> Result<()> {
+    let vsphere = rig.hypervisor.clone();
+    rig.kubectl.apply(&volume("data", 2))?;
+    rig.set_volumes("db", &["data"])?;
+    rig.await_holder(Some("db"))?;
+    let own = text(&rig.kubectl.get("provider/host")?["status"]["installation"]);
+    let await_mark = || {
+        poll(|| {
+            let listing = vsphere.govc("datastore.ls banlieue-volumes")?;
+            listing.lines().find(|name| name.contains(&own)).map(String::from).context("no mark")
+        })
+    };
+    let mark = format!("banlieue-volumes/{}", await_mark()?);
+    rig.provider_process = None;
+    vsphere.govc(&format!("datastore.mv {mark} {}", mark.replace(&own, "0123456789")))?;
+    rig.start_provider()?;
+    await_mark()?;
+    rig.set_volumes("db", &[])?;
+    rig.await_holder(None)?;
+    vsphere.front.refuse_call("<RegisterDisk", "NotSupported");
+    rig.kubectl.delete("vmvolume/data")
+}
+
 /// The front checks each request as it passes. This shows that none is left out.
 #[test]
 fn every_method_that_the_client_has_is_sent_in_a_form_that_vcenter_7_takes() -> Result<()> {
@@ -194,13 +262,11 @@ fn every_method_that_the_client_has_is_sent_in_a_form_that_vcenter_7_takes() -> 
     amend_record(&rig, json!({"backendRef": own_file}))?;
     rig.kubectl.await_gone("vmvolume/data")?;
     vsphere.govc("datastore.rm moved")?;
+    send_the_rare_calls_for_volumes(&mut rig)?;
     rig.offer_in_all_clusters(json!({}))?;
     rig.edit(json!({"placement": {"failureDomainSelector": {"matchLabels": {"cluster": "DC0_C1"}}}, "migrationPolicy": "automatic"}))?;
     vsphere.front.await_count("RelocateVM_Task", 1)?;
     vsphere.govc_on(&rig.seen("db")?, "snapshot.create -vm @ one")?;
-    rig.delete_last("db")?;
-    vsphere.unregister(&rig.create(&rig.stopped_vm("db"))?)?;
-    rig.await_ready("db", "BackendMissing")?;
     rig.delete_last("db")?;
     let (server, folder) = (FileServer::start()?, rig.scratch()?);
     vsphere.front.fail_upload();

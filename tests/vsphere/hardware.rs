@@ -13,7 +13,7 @@ use super::VSphere;
 use crate::conformance::{Hypervisor, SeenVm};
 use crate::rig::{Rig, assert_contains, config_map, object};
 
-fn guestinfo(vsphere: &VSphere, vm: &SeenVm, key: &str) -> Result<String> {
+pub fn guestinfo(vsphere: &VSphere, vm: &SeenVm, key: &str) -> Result<String> {
     let bytes = BASE64_STANDARD.decode(vsphere.extra_config(vm, &format!("guestinfo.{key}"))?)?;
     let mut decoded = String::new();
     match vsphere.extra_config(vm, &format!("guestinfo.{key}.encoding"))?.as_str() {
@@ -23,17 +23,6 @@ fn guestinfo(vsphere: &VSphere, vm: &SeenVm, key: &str) -> Result<String> {
         }
     };
     Ok(decoded)
-}
-
-fn devices(vsphere: &VSphere, vm: &SeenVm, having: &str) -> Result<Vec<Value>> {
-    let all = vsphere.property(vm, "config.hardware.device")?["VirtualDevice"].take();
-    Ok(all
-        .as_array()
-        .context("no devices")?
-        .iter()
-        .filter(|device| device.get(having).is_some())
-        .cloned()
-        .collect())
 }
 
 /// vcsim goes on listing a removed interface among the guest's, which a real one does not.
@@ -94,14 +83,14 @@ fn every_field_of_a_machine_reaches_the_vm() -> Result<()> {
         paths.split_whitespace().map(|path| config.pointer(&format!("/{path}"))).collect();
     assert_eq!(json!(values), json!([vm.id, 6, 3, 2048, "efi", true, true, true, true, true]));
     assert_eq!(rig.kubectl.get("vsm/db")?["spec"]["providerID"], format!("vsphere://{}", vm.id));
-    assert_eq!(devices(vsphere, &vm, "EndorsementKeyCertificate")?.len(), 1);
+    assert_eq!(vsphere.devices(&vm, "EndorsementKeyCertificate")?.len(), 1);
     let calls = vsphere.front.calls();
     assert!(
         calls.iter().rposition(|call| call == "ReconfigVM_Task")
             < calls.iter().position(|call| call == "PowerOnVM_Task")
     );
 
-    let disks = devices(vsphere, &vm, "CapacityInKB")?;
+    let disks = vsphere.devices(&vm, "CapacityInKB")?;
     let describe = |disk: &Value| {
         let backing = &disk["Backing"];
         json!([
@@ -126,7 +115,7 @@ fn every_field_of_a_machine_reaches_the_vm() -> Result<()> {
             && disks[16]["ControllerKey"] != disks[0]["ControllerKey"]
     );
 
-    let nics = devices(vsphere, &vm, "MacAddress")?;
+    let nics = vsphere.devices(&vm, "MacAddress")?;
     assert_eq!(
         (nics.len(), &nics[0]["MacAddress"], &nics[0]["Backing"]["DeviceName"]),
         (2, &json!("00:50:56:00:00:0a"), &json!("VM Network"))

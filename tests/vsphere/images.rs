@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use banlieue_lab::http::{FileServer, Page};
-use banlieue_lab::kubectl::text;
+use banlieue_lab::kubectl::{condition, text};
 use banlieue_lab::process::shell;
 use serde_json::{Value, json};
 
@@ -199,5 +199,47 @@ fn an_iso_is_installed_once_or_left_for_each_vm() -> Result<()> {
     rig.kubectl.delete("vm/db")?;
     rig.delete_image()?;
     assert_eq!(vsphere.vms()?, []);
+    Ok(())
+}
+
+#[test]
+fn an_ova_gets_the_controller_that_its_image_asks_for() -> Result<()> {
+    let (rig, server) = (Rig::<VSphere>::new("ova-controller")?, FileServer::start()?);
+    let url = server.put("/tiny.ova", Page::File(rig.hypervisor.image_file(&rig.scratch()?)?));
+    rig.import(&url, json!({}), json!({"template": {"disk": {"controller": "lsiLogicSas"}}}))?;
+    rig.await_image("True")?;
+    let config = rig.template_config(&rig.await_imported(1)?[0])?;
+    let devices = config["Hardware"]["Device"].as_array().context("no devices")?;
+    let having = |field| devices.iter().filter(move |device| device.get(field).is_some());
+    let controllers = having("SharedBus")
+        .map(|it| json!([it["Key"], text(&it["DeviceInfo"]["Label"]).starts_with("lsilogic-sas")]));
+    let disks = having("CapacityInKB").map(|disk| json!([disk["ControllerKey"], true]));
+    assert_eq!(Vec::from_iter(controllers), Vec::from_iter(disks));
+    let installation = text(&rig.kubectl.get("provider/host")?["status"]["installation"]);
+    assert_contains(
+        text(&config["Annotation"]),
+        &format!("banlieue.io/installation={installation}"),
+    );
+
+    rig.kubectl.apply(&rig.provider(json!({"useContentLibrary": true})))?;
+    rig.kubectl.await_that("provider/host", |it| {
+        text(&condition(it, "Ready")["message"]).contains("ISO")
+    })?;
+    Ok(())
+}
+
+#[test]
+fn a_machines_own_vm_is_no_image_even_as_a_template() -> Result<()> {
+    let mut rig = Rig::<VSphere>::new("vm-as-image")?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let source = json!({"providerClass": rig.name, "kind": "Template", "ref": vm.name});
+    // vcsim announces neither the VM's final name nor that it becomes a template.
+    rig.start_provider()?;
+    rig.kubectl.apply(&rig.image(json!({"sources": [source]})))?;
+    rig.await_row("is not a template")?;
+
+    rig.hypervisor.govc_on(&vm, "vm.markastemplate @")?;
+    rig.start_provider()?;
+    assert_eq!(rig.await_row("banlieue.machine.v1")?["reason"], "TemplateNotFound");
     Ok(())
 }

@@ -5,12 +5,16 @@ mod chaos;
 mod cluster_api;
 mod deletion;
 mod discovery;
+mod edits;
 mod faults;
 mod hardware;
 mod high_availability;
 mod images;
 mod moves;
 mod share;
+mod snapshots;
+mod user_data;
+mod volumes;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -26,7 +30,7 @@ use serde_json::{Value, json};
 
 use self::share::Share;
 use crate::conformance::{Hypervisor, SeenHardware, SeenVm};
-use crate::rig::{Rig, secret, shared_installation};
+use crate::rig::{Rig, merged, secret, shared_installation};
 
 mod conformance {
     conformance_suite!(super::VSphere);
@@ -58,7 +62,7 @@ impl<const LIVE: bool> VSphere<LIVE> {
     }
 
     fn before(upstream: Upstream, share: Share, vcsim: Option<Vcsim>) -> Result<Self> {
-        let front = Front::new(upstream);
+        let front = Front::new(upstream, vcsim.is_some());
         let answering = front.clone();
         let (proxy, address) =
             Proxy::https(Front::classify, move |request| answering.answer(request))?;
@@ -82,6 +86,39 @@ impl<const LIVE: bool> VSphere<LIVE> {
         Ok(found.pop().context("no such VM")?[path].take())
     }
 
+    fn devices(&self, vm: &SeenVm, having: &str) -> Result<Vec<Value>> {
+        let all = self.property(vm, "config.hardware.device")?["VirtualDevice"].take();
+        let all = all.as_array().context("no devices")?;
+        Ok(all.iter().filter(|device| device.get(having).is_some()).cloned().collect())
+    }
+
+    /// Sets a key of the VM's extraConfig. vcsim announces that only along with another change.
+    fn set_extra_config(&self, vm: &SeenVm, key: &str, value: &str) -> Result<()> {
+        let (option, news) =
+            (format!("{key}={value}"), "SET.guest.toolsRunningStatus=guestToolsRunning");
+        self.share
+            .govc
+            .run("vm.change -vm", &[&self.share.path(vm)?, "-e", &option, "-e", news])
+            .map(drop)
+    }
+
+    /// What a Storage vMotion does to a disk, and vcsim's does not. The provider must be stopped.
+    fn rename_disk(&self, vm: &SeenVm, index: usize, new: &str) -> Result<()> {
+        let mut disks = self.devices(vm, "CapacityInKB")?;
+        disks.sort_by_key(|disk| disk["UnitNumber"].as_u64());
+        let old = text(&disks[index]["Backing"]["FileName"]);
+        let old = old.rsplit("] ").next().unwrap_or_default();
+        for step in [
+            format!("device.remove -keep -vm @ {}", text(&disks[index]["DeviceInfo"]["Label"])),
+            format!("datastore.mkdir -p {}", new.split('/').next().unwrap_or_default()),
+            format!("datastore.mv {old} {new}"),
+            format!("vm.disk.attach -vm @ -link=false -disk {new}"),
+        ] {
+            self.govc_on(vm, &step)?;
+        }
+        Ok(())
+    }
+
     /// vcsim keeps every value that a key has had.
     fn extra_config(&self, vm: &SeenVm, key: &str) -> Result<String> {
         let options = self.property(vm, "config.extraConfig")?;
@@ -99,6 +136,20 @@ impl Rig<VSphere> {
     fn with_vcsim(name: &str, flags: &str) -> Result<Self> {
         let name = format!("vsphere-{name}");
         Self::on(shared_installation()?, VSphere::simulated(&name, flags)?, &name)
+    }
+
+    /// Waits until the Provider's status has this many entries in one of its lists.
+    fn await_listed(&self, list: &str, count: usize) -> Result<Vec<Value>> {
+        let entries =
+            |provider: &Value| provider["status"][list].as_array().cloned().unwrap_or_default();
+        Ok(entries(&self.kubectl.await_that("provider/host", |it| entries(it).len() == count)?))
+    }
+
+    /// Adopts a VM as one that is destroyed with its object.
+    fn adopt_to_delete(&self, name: &str, vm: &SeenVm, spec: Value) -> Result<()> {
+        let spec =
+            merged(json!({"deletionPolicy": "Delete", "desiredPowerState": "PoweredOff"}), spec);
+        self.create(&merged(self.adopting(name, &vm.id), json!({"spec": spec}))).map(drop)
     }
 
     fn offer_in_all_clusters(&self, mut patch: Value) -> Result<()> {

@@ -81,3 +81,28 @@ fn a_failed_relocation_leaves_the_vm_and_a_killed_provider_starts_no_second() ->
     );
     clusters.0.delete_last("db")
 }
+
+#[test]
+fn a_migration_keeps_the_folder_and_drops_no_administrators_rule() -> Result<()> {
+    let rig = Rig::<VSphere>::with_vcsim("datacenters", "-dc 2")?.furnished()?;
+    let vsphere = &rig.hypervisor;
+    let only_in = |name| json!({"placement": {"failureDomainSelector": {"matchLabels": {"datacenter": name}}}});
+    let spec = json!({"folder": "apps/prod", "migrationPolicy": "manual"});
+    let vm = rig.create(&rig.vm("db", merged(only_in("DC0"), spec)))?;
+    rig.offer_in_all_clusters(json!({}))?;
+    rig.edit(only_in("DC1"))?;
+
+    vsphere
+        .govc(&format!("cluster.group.create -cluster DC0_C0 -name licensed -vm {}", vm.name))?;
+    rig.kubectl.run("annotate vm/db banlieue.io/migrate=true")?;
+    assert_contains(rig.kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?, "licensed");
+    assert_eq!(vsphere.front.count("RelocateVM_Task"), 0);
+
+    vsphere.govc("cluster.group.remove -cluster DC0_C0 -name licensed")?;
+    rig.kubectl.run("annotate vm/db banlieue.io/migrate=true")?;
+    rig.kubectl.await_that("vm/db", |vm| {
+        vm["status"]["scheduled"]["failureDomain"] == "host-dc1-dc1-c0"
+    })?;
+    assert_eq!(vsphere.govc("find /DC1/vm -type m")?, format!("/DC1/vm/apps/prod/{}", vm.name));
+    Ok(())
+}

@@ -1,12 +1,15 @@
 //! Stands before vcsim and adds what a real vCenter does: tasks that run for a while or fail,
 //! answers in pages, and logins that expire. It also checks the form of every request.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::{Condvar, Mutex};
 
+use super::missing::{self, Disks};
+use super::text::{elements, fault, field, in_session_of, method, reply};
+use super::vms::Vms;
 use super::{USER, check_request};
 use crate::http::{Request, Response, Upstream};
 use crate::patience;
@@ -19,6 +22,8 @@ const WAIT_SECONDS: &str = "2";
 #[derive(Clone)]
 pub struct Front {
     upstream: Upstream,
+    /// False before a real vCenter, which lacks nothing of reverts and disks.
+    is_simulated: bool,
     state: Arc<(Mutex<State>, Condvar)>,
 }
 
@@ -27,12 +32,16 @@ struct State {
     /// SOAP methods, and REST methods with their paths.
     calls: Vec<String>,
     violations: Vec<String>,
+    /// The latest request of each SOAP method.
+    latest: HashMap<String, Request>,
+    disks: Disks,
+    are_tags_down: bool,
+    are_datastores_down: bool,
+    /// Every vcsim has the same one.
+    uuid: Option<String>,
     fails_upload: bool,
     is_watch_stalled: bool,
-    /// VMs that were made templates, which vcsim's watch never shows.
-    templates: Vec<String>,
-    /// VMs that were cloned. On vcsim, the disk of each names the file of its latest clone.
-    originals: HashSet<String>,
+    vms: Vms,
     /// Where each went, and its content. vcsim keeps few of them.
     uploads: Vec<(String, Vec<u8>)>,
     /// Each for the next request that has this text in it.
@@ -47,6 +56,8 @@ enum Plan {
     Hold,
     /// The `fault` element's type, and its message.
     Fail(String, String),
+    /// At once, with a fault of this type.
+    Refuse(String),
     ExpireLogin,
 }
 
@@ -61,47 +72,15 @@ enum Task {
 #[must_use = "the task runs until this is released"]
 pub struct Hold(Front);
 
-/// The text of the first such element.
-fn field<'a>(xml: &'a str, name: &str) -> &'a str {
-    elements(xml, name)
-        .first()
-        .and_then(|whole| whole.split_once('>')?.1.rsplit_once('<'))
-        .map_or("", |(text, _)| text)
-}
-
-/// For elements that never hold one of their own name.
-fn elements<'a>(xml: &'a str, name: &str) -> Vec<&'a str> {
-    let (open, close) = (format!("<{name}"), format!("</{name}>"));
-    let starts = xml
-        .match_indices(&open)
-        .map(|(at, _)| &xml[at..])
-        .filter(|rest| rest[open.len()..].starts_with([' ', '>']));
-    starts.filter_map(|rest| Some(&rest[..rest.find(&close)? + close.len()])).collect()
-}
-
-/// The SOAP method, or else the HTTP method and the path.
-pub fn method(request: &Request) -> String {
-    let body = String::from_utf8_lossy(&request.body);
-    let call = body.split_once("Body><").and_then(|(_, rest)| rest.split([' ', '>']).next());
-    call.map_or_else(|| format!("{} {}", request.method, request.target), String::from)
-}
-
-fn reply(method: &str, returned: &str) -> Response {
-    let body = format!(
-        r#"<s:Envelope xmlns:s="http://schemas.xmlsoap.org/soap/envelope/" xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"><s:Body><{method}Response xmlns="urn:vim25">{returned}</{method}Response></s:Body></s:Envelope>"#
-    );
-    Response { status: 200, reason: "OK".into(), body: body.into(), ..Response::default() }
-}
-
 impl Front {
-    pub fn new(upstream: Upstream) -> Self {
-        Self { upstream, state: Arc::default() }
+    pub fn new(upstream: Upstream, is_simulated: bool) -> Self {
+        Self { upstream, is_simulated, state: Arc::default() }
     }
 
     pub fn classify(request: &Request) -> Call {
         match method(request).as_str() {
             "WaitForUpdatesEx" => Call::Look,
-            "SearchDatastore_Task" => Call::Other,
+            "SearchDatastore_Task" | "SearchDatastoreSubFolders_Task" => Call::Other,
             name if name.ends_with("_Task")
                 || [
                     "CreateFolder",
@@ -109,6 +88,8 @@ impl Front {
                     "ImportVApp",
                     "MakeDirectory",
                     "MarkAsTemplate",
+                    "RegisterDisk",
+                    "SetVStorageObjectControlFlags",
                     "ShutdownGuest",
                 ]
                 .contains(&name) =>
@@ -137,6 +118,40 @@ impl Front {
 
     pub fn uploads(&self) -> Vec<(String, Vec<u8>)> {
         self.state.0.lock().uploads.clone()
+    }
+
+    pub fn latest(&self, method: &str) -> Result<Request> {
+        self.state.0.lock().latest.get(method).cloned().context("no such call")
+    }
+
+    /// For what `govc` has no command for. It borrows the provider's login.
+    pub fn call(&self, method: &str, arguments: &str) -> Result<()> {
+        let request = in_session_of(&self.latest("WaitForUpdatesEx")?, method, arguments);
+        let response = self.upstream.send(request)?;
+        ensure!(response.status == 200, "{}", String::from_utf8_lossy(&response.body));
+        Ok(())
+    }
+
+    /// The URLs of the disks that vCenter would keep if their VM were destroyed.
+    pub fn kept_disks(&self) -> Vec<String> {
+        self.state.0.lock().disks.kept()
+    }
+
+    pub fn set_uuid(&self, uuid: &str) {
+        self.state.0.lock().uuid = Some(uuid.into());
+    }
+
+    pub fn set_tags_down(&self, are_down: bool) {
+        self.state.0.lock().are_tags_down = are_down;
+    }
+
+    /// It shows in the next watch, such as that of a new provider.
+    pub fn set_datastores_down(&self, are_down: bool) {
+        self.state.0.lock().are_datastores_down = are_down;
+    }
+
+    pub fn refuse_call(&self, marker: &str, fault: &str) {
+        self.state.0.lock().plans.push((marker.into(), Plan::Refuse(fault.into())));
     }
 
     pub fn fail_upload(&self) {
@@ -196,22 +211,24 @@ impl Front {
             if request.target.starts_with("/rest") { Ok(()) } else { check_request(&body) };
         let mut state = self.state.0.lock();
         state.calls.push(method.clone());
-        state.templates.extend((method == "MarkAsTemplate").then(|| field(&body, "_this").into()));
-        state.originals.extend((method == "CloneVM_Task").then(|| field(&body, "_this").into()));
+        state.latest.insert(method.clone(), request.clone());
+        state.vms.note(&method, &body);
         state.violations.extend(verdict.err().map(|error| error.to_string()));
         self.state.1.notify_all();
         if method == "WaitForUpdatesEx" {
             self.state.1.wait_while(&mut state, |state| state.is_watch_stalled);
         }
+        if state.are_tags_down && request.target.contains("/tagging/") {
+            return Ok(Response { status: 503, reason: "Down".into(), ..Response::default() });
+        }
         let planned = state.plans.iter().position(|(marker, _)| body.contains(marker));
         let task = match planned.map(|index| state.plans.remove(index).1) {
             Some(Plan::Hold) => Some(Task::Held(request.clone())),
             Some(Plan::Fail(fault, message)) => Some(Task::Failed(fault, message)),
+            Some(Plan::Refuse(kind)) => return Ok(fault(&kind, "")),
             Some(Plan::ExpireLogin) => {
-                let this = r#"<Logout xmlns="urn:vim25"><_this type="SessionManager">SessionManager</_this></Logout>"#;
-                let body =
-                    body.replace(elements(&body, &method).first().context("no call")?, this).into();
-                self.upstream.send(Request { body, ..request.clone() }).map(|_| None)?
+                let this = r#"<_this type="SessionManager">SessionManager</_this>"#;
+                self.upstream.send(in_session_of(&request, "Logout", this)).map(|_| None)?
             }
             None => None,
         };
@@ -224,6 +241,11 @@ impl Front {
                     state.tasks.len() - 1
                 ),
             ));
+        }
+        if self.is_simulated
+            && let Some(response) = state.disks.answer(&method, &body)
+        {
+            return Ok(response);
         }
         if let Some(page) =
             ["token", "version"].iter().find_map(|name| state.pages.remove(field(&body, name)))
@@ -243,13 +265,27 @@ impl Front {
             };
         drop(state);
 
+        if self.is_simulated && method == "RevertToSnapshot_Task" {
+            missing::revert(&self.upstream, &request, field(&body, "_this"))?;
+        }
         request.body = body.clone().into();
-        let mut response = self.upstream.send(request)?;
+        let mut response = self.upstream.send(request.clone())?;
+        if self.is_simulated && method == "CreateSnapshot_Task" {
+            missing::forget_snapshot_files(&self.upstream, &request, field(&body, "_this"))?;
+        }
         let (mut answer, mut state) =
             (String::from_utf8_lossy(&response.body).into_owned(), self.state.0.lock());
+        state.disks.note(&method, &body, &answer);
+        if let Some(uuid) = state.uuid.as_ref().filter(|_| method == "RetrieveServiceContent") {
+            response.body = answer.replace(field(&answer, "instanceUuid"), uuid).into();
+        }
         if method == "WaitForUpdatesEx" {
+            answer = state.vms.without_disks_of_originals(answer);
+            if state.are_datastores_down {
+                answer = answer.replace("<accessible>true<", "<accessible>false<");
+            }
             // vcsim mounts each datastore on every host, and does not say so as vCenter would.
-            answer = state.announce_templates(answer).replace(
+            answer = state.vms.announce_templates(answer).replace(
                 "</accessible><type>",
                 "</accessible><multipleHostAccess>true</multipleHostAccess><type>",
             );
@@ -259,7 +295,7 @@ impl Front {
             return Ok(reply(&method, &state.page_updates(&answer)));
         }
         if body.contains(">Datastore</type><pathSet>vm<") {
-            response.body = state.without_originals(&answer).into();
+            response.body = state.vms.without_originals(&answer).into();
         }
         if body.contains(">recentTask<") {
             response.body = answer
@@ -282,25 +318,6 @@ impl State {
             "old" => Some(&OLD),
             index => self.tasks.get(index.parse::<usize>().ok()?),
         }
-    }
-
-    /// With each later change to one.
-    fn announce_templates(&self, answer: String) -> String {
-        let change = r#"<changeSet><name>config.template</name><op>assign</op><val xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance" xsi:type="xsd:boolean">true</val></changeSet>"#;
-        self.templates.iter().fold(answer, |answer, vm| {
-            answer.replace(
-                &format!(">{vm}</obj><changeSet>"),
-                &format!(">{vm}</obj>{change}<changeSet>"),
-            )
-        })
-    }
-
-    /// Among a datastore's VMs, they would seem to use their clones' disks.
-    fn without_originals(&self, answer: &str) -> String {
-        const TAG: &str = "ManagedObjectReference";
-        let originals =
-            elements(answer, TAG).into_iter().filter(|vm| self.originals.contains(field(vm, TAG)));
-        originals.fold(answer.into(), |answer, vm| answer.replace(vm, ""))
     }
 
     fn recent_tasks(&self, object: &str) -> String {

@@ -2,6 +2,9 @@
 
 mod checker;
 mod front;
+mod missing;
+mod text;
+mod vms;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -13,7 +16,8 @@ use anyhow::{Context, Result};
 use serde_json::{Deserializer, Value, json};
 
 pub use self::checker::check_request;
-pub use self::front::{Front, Hold, method};
+pub use self::front::{Front, Hold};
+pub use self::text::method;
 use crate::http::certificates;
 use crate::kubectl::text;
 use crate::process::{Daemon, SHORT_GO_RUN, run, shell};

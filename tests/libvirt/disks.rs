@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 use banlieue_lab::kubectl::text;
-use banlieue_lab::process::shell;
+use banlieue_lab::process::{Daemon, shell};
 use serde_json::{Value, json};
 
 use super::Libvirt;
@@ -220,12 +220,12 @@ fn another_host_proves_nothing_gone_even_under_the_same_name() -> Result<()> {
     let connection = other.provider_spec()["connection"].take();
     rig.kubectl.apply(&merged(home.clone(), json!({"spec": {"connection": connection}})))?;
     rig.await_ready("db", "ConnectFailed")?;
-    rig.kubectl.run("delete vmvolume/data --wait=false")?;
-    rig.await_mention("vmvolume/data", &["another host", &path])?;
     // As if the VM's host had the other's name.
     let namesake = format!("{}/0f0e0d0c-0b0a-4908-8706-050403020100", other.virsh("hostname")?);
     rig.kubectl.run(&format!("annotate lvm/db --overwrite banlieue.io/intent={namesake}"))?;
     rig.await_mention("lvm/db", &["ConnectFailed", &namesake])?;
+    rig.kubectl.run("delete vmvolume/data --wait=false")?;
+    rig.await_mention("vmvolume/data", &["another host", &path])?;
 
     // A host that shows the VM is its host, whatever it was called before.
     rig.kubectl.apply(&home)?;
@@ -233,6 +233,34 @@ fn another_host_proves_nothing_gone_even_under_the_same_name() -> Result<()> {
     rig.kubectl.await_gone("vmvolume/data")?;
     assert!(rig.hypervisor.virsh(&format!("vol-info {path}")).is_err());
     rig.delete_last("db")
+}
+
+#[test]
+fn deletion_waits_while_a_process_that_libvirt_does_not_show_has_the_disk() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("locked")?;
+    rig.kubectl.apply(&volume("data", 1))?;
+    let vm = rig.create(&rig.light_vm(with_data()))?;
+    rig.await_holder(Some("db"))?;
+    let paths = rig.sources(&vm)?;
+    rig.set_volumes("db", &[])?;
+    rig.await_holder(None)?;
+
+    // It takes the same locks as the QEMU of another host on shared storage.
+    let open = |index: usize| {
+        let mut command = std::process::Command::new("qemu-io");
+        let mut user = Daemon::start(&format!("qemu-io-{index}"), command.arg(&paths[index]))?;
+        user.ask("length", |line| line.contains("GiB")).map(|_| user)
+    };
+    let users = [open(0)?, open(1)?];
+    rig.kubectl.run("delete vm/db vmvolume/data --wait=false")?;
+    for (object, path) in ["vm/db", "vmvolume/data"].iter().zip(&paths) {
+        rig.await_mention(object, &["locked,", path])?;
+        assert!(fs::exists(path)?);
+    }
+    drop(users);
+    rig.kubectl.await_gone("vm/db")?;
+    rig.kubectl.await_gone("vmvolume/data")?;
+    rig.assert_nothing_left()
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Finds the domains and overlays that need a file. They are read afresh, since a deletion follows.
 
-use banlieue_provider::{BackendError, unless_gone};
+use banlieue_provider::{BackendError, ErrorKind, unless_gone};
 
 use crate::domain::{Definition, Source, file_name, is_same_file};
 use crate::listing::unless_stopped;
@@ -80,4 +80,28 @@ pub async fn overlay_on(
         }
     }
     Ok(None)
+}
+
+/// Fails if a process has one of these files open, as the QEMU of another host may on shared
+/// storage. libvirt shows no locks, but `qemu-img` must take one even to resize a qcow2 file to the
+/// size that it has.
+pub async fn check_unlocked(rpc: &Connection, files: &[Volume]) -> Result<(), BackendError> {
+    for file in files {
+        let Some(info) =
+            VolumeInfo::read(rpc, file.clone()).await?.filter(|it| it.format == "qcow2")
+        else {
+            continue;
+        };
+        match rpc.resize_volume(file, info.capacity).await {
+            Err(error) if error.kind == ErrorKind::Busy => {
+                let cause =
+                    format!("{} is locked, so a VM on another host may be using it", file.key);
+                return Err(BackendError::held(cause, "stop that VM"));
+            }
+            Err(error) if error.is_outage() => return Err(error),
+            // libvirt refuses to resize some files, such as encrypted ones, which says nothing.
+            _ => {}
+        }
+    }
+    Ok(())
 }

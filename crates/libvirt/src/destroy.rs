@@ -4,7 +4,7 @@ use banlieue_api::identity::volume_tag_in;
 use banlieue_provider::{BackendError, ErrorKind, Subject, unless_gone};
 
 use crate::backend::Libvirt;
-use crate::dependants::{dependant, domain_using};
+use crate::dependants::{check_unlocked, dependant, domain_using};
 use crate::domain::{DomainMark, Drive};
 use crate::listing::Listing;
 use crate::observe::state;
@@ -173,13 +173,19 @@ impl<'a> Removal<'a> {
         let rpc = &session.rpc;
         let (files, listing) = self.check(rpc, subject).await?;
         if let Some(Own { domain, mark, .. }) = self.own {
+            let present = unless_gone(rpc.domain_state(domain).await)?;
+            // libvirtd forgets that it migrated a domain away when it restarts, or fails to start it.
+            let may_have_left =
+                matches!(present, Some((state::SHUT_OFF, state::FORGOTTEN | state::FAILED)));
+            if may_have_left && mark.common.finished && mark.departure.is_none() {
+                check_unlocked(rpc, &files).await?;
+            }
             // If we are interrupted, the next try must not take a pool that we emptied for one
             // that is not mounted.
             if expects_files(mark) && !self.paths.iter().all(|path| listing.is_populated(path)) {
                 let mark = DomainMark { is_being_deleted: true, ..mark.clone() };
                 session.write_mark(&rpc.domain_with(domain.uuid).await?, Some(&mark)).await?;
             }
-            let present = unless_gone(rpc.domain_state(domain).await)?;
             if present.is_some_and(|(code, _)| code != state::SHUT_OFF) {
                 unless_gone(rpc.force_off(domain).await)
                     .map_err(|error| error.during("stop the domain"))?;

@@ -127,6 +127,7 @@ pub mod state {
     pub const SHUT_DOWN: i32 = 1;
     pub const MIGRATED: i32 = 4;
     pub const SAVED: i32 = 5;
+    pub const FAILED: i32 = 6;
 }
 
 pub fn run_state(code: i32, reason: i32) -> RunState {

@@ -55,7 +55,9 @@ pub fn from_payload(mut payload: &[u8]) -> BackendError {
         }
         OPERATION_INVALID | OPERATION_TIMEOUT | RESOURCE_BUSY | AGENT_UNRESPONSIVE
         | AGENT_UNSYNCED | AGENT_TIMEOUT => ErrorKind::Busy,
-        _ if says(&["asynchronous jobs running"]) => ErrorKind::Busy,
+        _ if says(&["asynchronous jobs running", "Is another process using the image"]) => {
+            ErrorKind::Busy
+        }
         _ => ErrorKind::Invalid,
     };
     BackendError::new(kind, message)

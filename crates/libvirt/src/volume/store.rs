@@ -14,7 +14,7 @@ use banlieue_provider::{
 use super::locate;
 use super::marks::{DiskFile, Marks};
 use crate::backend::Libvirt;
-use crate::dependants::{dependant, domain_using};
+use crate::dependants::{check_unlocked, dependant, domain_using};
 use crate::discover::failure_domain_name;
 use crate::follow::backing_files;
 use crate::listing::Listing;
@@ -153,6 +153,7 @@ impl VolumeStore<Self> for Libvirt {
                 format!("{cause}, so it is not removed"),
             ));
         }
+        check_unlocked(rpc, &files).await?;
         delete_files(rpc, &files).await
     }
 

@@ -103,7 +103,8 @@ fn snapshots_and_imports_wait_at_the_reserve() -> Result<()> {
     assert_eq!(libvirt.snapshots(&vm)?, [""; 0]);
 
     let files = libvirt.files()?;
-    rig.kubectl.apply(&rig.provider(json!({"scheduling": {"storageReservePercent": 90}})))?;
+    resize("64m")?;
+    rig.kubectl.apply(&rig.provider(json!({"scheduling": {"storageReservePercent": 50}})))?;
     rig.kubectl.await_condition(&format!("provider/{PROVIDER}"), "Ready", "True")?;
     let url = server.put("/disk", Page::File(state("images/tiny.qcow2")?));
     rig.import(&url, json!({}), json!({}))?;

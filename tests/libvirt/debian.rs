@@ -7,7 +7,7 @@ use banlieue_lab::checkout;
 use banlieue_lab::guest::Guest;
 use banlieue_lab::host::Host;
 use banlieue_lab::kubectl::text;
-use banlieue_lab::process::run;
+use banlieue_lab::process::{poll, run, shell};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
@@ -46,12 +46,13 @@ fn a_guest_boots_from_the_examples() -> Result<()> {
 }
 
 #[test]
-fn a_guest_takes_static_addresses_and_user_data_saved_on_windows() -> Result<()> {
+fn a_guest_takes_static_addresses_and_user_data_which_then_leaves_the_host() -> Result<()> {
     let rig = Rig::<Libvirt>::new("cloud-init")?;
     let host = &rig.hypervisor.host;
     rig.hypervisor.add_image("debian.qcow2")?;
     let (address, gateway) = (host.guest_address(20), host.guest_address(1));
 
+    // As an editor on Windows saves it.
     let saved = "\u{feff}#!/bin/sh\r\necho 'héllo 世界 ${FQDN} ${IP}' > /root/proof\r\n";
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
     gzip.write_all(saved.as_bytes())?;
@@ -74,6 +75,10 @@ fn a_guest_takes_static_addresses_and_user_data_saved_on_windows() -> Result<()>
         "db",
         json!({"networkOverrides": overrides, "userData": {"secretRef": {"name": "boot"}}}),
     ))?;
+    let folder = rig.hypervisor.folder(&rig.name)?;
+    let copies =
+        || shell(&format!("cat {}/*seed.iso | grep -ac /root/proof || true", folder.display()));
+    assert_eq!(copies()?, "1");
 
     let guest = rig.guest("db")?;
     assert_eq!(guest.await_cloud_init()?, json!([]));
@@ -94,14 +99,25 @@ fn a_guest_takes_static_addresses_and_user_data_saved_on_windows() -> Result<()>
     );
     // sshd's greeting shows that the address works from outside.
     assert_contains(
-        banlieue_lab::process::poll(|| {
-            run(std::process::Command::new("ssh-keyscan").arg(&address))
-        })?,
+        poll(|| run(std::process::Command::new("ssh-keyscan").arg(&address)))?,
         "ssh-ed25519",
     );
     let addresses = json!(
         ["fd00:214::20", &address].map(|address| json!({"type": "InternalIP", "address": address}))
     );
     rig.kubectl.await_that("vm/db", |vm| vm["status"]["addresses"] == addresses)?;
+
+    rig.kubectl.await_condition("vm/db", "UserDataRemoved", "True")?;
+    assert_eq!(copies()?, "0");
+    let identity = "cat /var/lib/cloud/data/instance-id /etc/ssh/ssh_host_*_key.pub; hostname; \
+                    ip -brief address show scope global; ip route show default";
+    let (before, boot_id) = (guest.run(identity)?, guest.boot_id()?);
+    guest.run("echo once >/root/proof")?;
+    rig.kubectl.apply(&rig.provider(json!({"shutdownTimeoutSeconds": 600})))?;
+    rig.set_power("db", "PoweredOff")?;
+    rig.set_power("db", "PoweredOn")?;
+    assert_eq!(rig.guest("db")?.await_cloud_init()?, json!([]));
+    assert_ne!(guest.boot_id()?, boot_id);
+    assert_eq!([guest.run(identity)?, guest.run("cat /root/proof")?], [before, "once".into()]);
     rig.delete_last("db")
 }

@@ -4,11 +4,12 @@ use std::fs;
 
 use anyhow::Result;
 use banlieue_lab::kubectl::{has_condition, text};
+use banlieue_lab::process::shell;
 use serde_json::json;
 
 use super::Libvirt;
 use crate::conformance::Hypervisor;
-use crate::rig::{PROVIDER, Rig, assert_contains, config_map, object};
+use crate::rig::{PROVIDER, Rig, assert_contains, config_map, object, secret};
 
 fn with_user_data(rig: &Rig<Libvirt>, guest_agent: &str, user_data: &str) -> Result<()> {
     rig.kubectl.apply(&json!([
@@ -194,6 +195,34 @@ fn ignition_reaches_the_guest_once_it_is_json() -> Result<()> {
     let config =
         rig.guest("db")?.run("cat /sys/firmware/qemu_fw_cfg/by_name/opt/com.coreos/config/raw")?;
     assert_eq!(config, "{\"ignition\": {\"version\": \"3.0.0\"},\n\"é\": \"db\"}");
+    rig.delete_last("db")
+}
+
+#[test]
+fn an_ignition_secret_leaves_the_host_and_only_a_guests_own_shutdown_counts_as_one() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("ignition-secret")?;
+    let config = r#"{"ignition": {"version": "3.0.0"}, "token": "only-for-the-guest"}"#;
+    rig.kubectl.apply(&json!([
+        rig.image(json!({"guestAgent": "ignition"})),
+        secret("boot", json!({"user-data": config}))
+    ]))?;
+    let wishes = json!({"userData": {"secretRef": {"name": "boot"}}, "onGuestShutdown": "Stay"});
+    let vm = rig.create(&rig.vm("db", wishes))?;
+    let (guest, folder) = (rig.guest("db")?, rig.hypervisor.folder(&rig.name)?);
+    let stored = || shell(&format!("cat {}/*ignition.json", folder.display()));
+    assert_eq!(stored()?, config);
+    guest.run("touch /etc/.ignition-result.json")?;
+    rig.kubectl.await_condition("vm/db", "UserDataRemoved", "True")?;
+    assert_eq!(stored()?.parse::<serde_json::Value>()?, json!({"ignition": {"version": "3.0.0"}}));
+
+    // QEMU ends in good order on SIGTERM, so libvirt calls that a shutdown too.
+    let process = shell(&format!("pgrep -f -- '-uui[d] {}'", vm.id))?;
+    shell(&format!("kill -TERM {}", process.parse::<u32>()?))?;
+    rig.await_ready("db", "Stopped")?;
+    assert_eq!(
+        rig.hypervisor.virsh(&format!("domstate --reason {}", vm.id))?,
+        "shut off (shutdown)"
+    );
     rig.delete_last("db")
 }
 

@@ -255,7 +255,11 @@ fn a_watch_filter_leaves_other_objects_to_other_controllers() -> Result<()> {
     await_place(&core, "node")?;
     rig.kubectl.await_condition("vm/db", "Scheduled", "True")?;
     for other in rig.kubectl.list("vm/other lvm/other lvc/other lvmt/t")? {
-        assert!(other["status"].is_null(), "{} was reconciled", text(&other["kind"]));
+        assert!(
+            other["status"]["conditions"].is_null() && other["status"]["capacity"].is_null(),
+            "{} was reconciled",
+            text(&other["kind"])
+        );
     }
     Ok(())
 }

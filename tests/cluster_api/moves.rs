@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use banlieue_lab::kubectl::{has_condition, text};
 use banlieue_lab::roles::Installation;
 use serde_json::{Value, json};
@@ -13,13 +13,28 @@ use super::core::{Core, THE_CLUSTER, core_machine};
 use super::ipam::{self, ADDRESSES, CLAIMS};
 use crate::conformance::Hypervisor;
 use crate::libvirt::Libvirt;
-use crate::rig::{Rig, as_restored, merged, new_installation, shared};
+use crate::rig::{PROVIDER, Rig, as_restored, merged, new_installation, shared};
 
 const MACHINES: [&str; 2] = ["a", "b"];
 
 pub fn second_installation() -> Result<Arc<Installation>> {
     static CELL: OnceLock<Result<Arc<Installation>>> = OnceLock::new();
     shared(&CELL, new_installation)
+}
+
+impl<H: Hypervisor> Rig<H> {
+    /// The documented step by which this cluster gets all that `other` holds on the backend.
+    pub fn take_over_from(&self, other: &Self) -> Result<()> {
+        let provider = format!("provider/{PROVIDER}");
+        let id =
+            |rig: &Self| rig.kubectl.get(&provider).map(|it| text(&it["status"]["installation"]));
+        let handover = format!("banlieue.io/take-over={}/{}", id(other)?, id(self)?);
+        self.kubectl.run(&format!("annotate {provider} {handover}")).map(drop)
+    }
+}
+
+fn blocks_move(machine: &Value) -> bool {
+    machine["metadata"]["annotations"]["clusterctl.cluster.x-k8s.io/block-move"].is_string()
 }
 
 /// A cluster's objects, each after its owner.
@@ -97,17 +112,24 @@ pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
             .iter()
             .map(|claim| text(&claim["metadata"]["name"]))
             .collect();
-        Ok((ids, claims, backend.vms()?, backend.files()?, backend.proxy().counts().changes))
+        Ok((ids, claims, backend.vms()?, backend.files()?))
     };
-    let before = state(&source)?;
+    let (before, changes) = (state(&source)?, backend.proxy().counts().changes);
 
+    // clusterctl waits only for the annotation, so it must stay for as long as the provider cannot act.
+    let provider = home.provider_process.as_ref().context("no provider")?;
+    provider.signal("STOP")?;
     source.set_paused(true)?;
     for name in MACHINES {
-        source.kubectl.await_that(&home.machine(name), |machine| {
-            has_condition(machine, "Paused", "True")
-                && machine["metadata"]["annotations"]["clusterctl.cluster.x-k8s.io/block-move"]
-                    .is_null()
+        let paused = source.kubectl.await_that(&home.machine(name), |machine| {
+            machine["metadata"]["annotations"]["cluster.x-k8s.io/paused"].is_string()
         })?;
+        assert!(blocks_move(&paused), "{paused:#}");
+    }
+    provider.signal("CONT")?;
+    for name in MACHINES {
+        let free = source.kubectl.await_that(&home.machine(name), |it| !blocks_move(it))?;
+        assert!(has_condition(&free, "Paused", "True"), "{free:#}");
     }
     let moved = objects(&source)?;
     copy(&moved, &target)?;
@@ -116,6 +138,8 @@ pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
     target.set_paused(false)?;
     target.finish_cluster()?;
     assert_eq!(state(&target)?, before);
+    // Only the marks have been written: once for the pause, and once by the new cluster.
+    assert_eq!(backend.proxy().counts().changes - changes, 2 * MACHINES.len());
 
     // The second cluster is lost, and its backup goes into the first: owners last, and not paused.
     let backup: Vec<_> = objects(&target)?.into_iter().rev().map(as_restored).collect();
@@ -126,8 +150,11 @@ pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
     restored.finish_cluster()?;
     for name in MACHINES {
         restored.take_ownership(&restored.kubectl.get(&core_machine(name))?)?;
+        restored.await_reason(name, "HeldByAnotherCluster")?;
     }
+    home.take_over_from(&away)?;
     assert_eq!(state(&restored)?, before);
+    assert_eq!(backend.proxy().counts().changes - changes, 3 * MACHINES.len());
     for claim in &before.1 {
         home.kubectl.await_that(&format!("{CLAIMS}/{claim}"), |claim| {
             claim["metadata"]["ownerReferences"][0]["controller"] == true

@@ -313,11 +313,7 @@ pub fn a_cluster_uses_the_import_of_another_and_never_removes_it<H: Importer>() 
     assert_eq!(home.hypervisor.imported()?, second);
 
     away.provider_process = None;
-    let provider = format!("provider/{PROVIDER}");
-    let id =
-        |rig: &Rig<H>| rig.kubectl.get(&provider).map(|it| text(&it["status"]["installation"]));
-    let handover = format!("banlieue.io/take-over={}/{}", id(&away)?, id(&home)?);
-    home.kubectl.run(&format!("annotate {provider} {handover}"))?;
+    home.take_over_from(&away)?;
     import(&home)?;
     home.delete_image()
 }
@@ -362,7 +358,16 @@ fn what_is_cut_short_unpacks_too_far_or_is_no_installer_is_refused() -> Result<(
         let row = outcome(name, json!({}))?;
         assert_eq!(row["ready"], true, "{name}: {row}");
     }
-    rig.delete_image()
+
+    // Once its Provider has gone nothing can remove an import, so it is named.
+    let import = text(&rig.await_imported_row()?["resolvedRef"]);
+    rig.kubectl.delete(&format!("provider/{PROVIDER}"))?;
+    let events = rig.kubectl.within("default");
+    events
+        .await_that("events.events.k8s.io", |event| {
+            event["reason"] == "LeftBehind" && text(&event["note"]).contains(&import)
+        })
+        .map(drop)
 }
 
 /// Only libvirt's pools are real file systems, which a test can fill.

@@ -1,8 +1,9 @@
 //! Sums up the rows that providers write on a VMImage, and holds it while they have imports.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use banlieue_api::condition::{ConditionType, Conditions, Reason, Status};
+use banlieue_api::condition::{ConditionType, Conditions, Problem, Reason, Status};
 use banlieue_api::image::{ProviderRow, VMImage};
 use banlieue_api::names::{finalizer, image_row_manager};
 use banlieue_runtime::objects::is_deleting;
@@ -21,6 +22,9 @@ pub async fn reconcile(image: Arc<VMImage>, context: Arc<Context>) -> Result<Nex
     };
     let (abandoned, rows): (Vec<_>, Vec<_>) = image.rows().iter().partition(is_abandoned);
     for row in abandoned {
+        if let Some(problem) = left_behind(row) {
+            role.events.warning(&*image, &problem).await;
+        }
         let manager = image_row_manager(&row.provider_namespace, &row.provider_name);
         role.apply_status(&api, &image, &manager, json!({})).await?;
     }
@@ -39,6 +43,18 @@ pub async fn reconcile(image: Arc<VMImage>, context: Arc<Context>) -> Result<Nex
         role.apply_status(&api, &image, &role.field_manager, status).await?;
     }
     Ok(Next::OnChange)
+}
+
+/// What the deleted Provider of `row` had imported. Nothing can reach its backend any more.
+fn left_behind(row: &ProviderRow) -> Option<Problem> {
+    let references = row.zones.iter().filter_map(|zone| zone.resolved_ref.as_deref());
+    let references = Vec::from_iter(BTreeSet::from_iter(references)).join(", ");
+    let message = format!(
+        "Provider {}/{} was deleted, so its import {references} is left on the backend; delete it there, or \
+         create the Provider again",
+        row.provider_namespace, row.provider_name
+    );
+    (row.imported && !references.is_empty()).then(|| Problem::new(Reason::LeftBehind, message))
 }
 
 fn summarise(conditions: &mut Conditions, image: &VMImage, rows: &[&ProviderRow]) {

@@ -1,6 +1,7 @@
 //! The reconciler of machines that have no VirtualMachine. It gives one of Cluster API's its place
 //! and its Cluster's pause, approves its deletion, and gives any of them its addresses.
 
+use banlieue_api::infrastructure::machine::MachineStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use banlieue_api::cluster_api::label::CONTROL_PLANE;
 use banlieue_api::cluster_api::{CoreMachine, belongs_to_machine};
 use banlieue_api::common::Labels;
 use banlieue_api::condition::ConditionType::{AddressesHeld, BootstrapDataReady, Ready};
-use banlieue_api::condition::{Conditions, Problem, Reason};
+use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::cluster::{ClusterSettings, InfraCluster};
 use banlieue_api::names::{annotation, finalizer, label};
@@ -19,6 +20,7 @@ use banlieue_api::ownership::{
 };
 use banlieue_api::pin::{Pin, Traces, claimed_by};
 use banlieue_api::selector::Selector;
+use banlieue_api::stored;
 use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
 use banlieue_runtime::{Error, Next, key};
 use k8s_openapi::jiff::Timestamp;
@@ -66,6 +68,7 @@ pub(super) async fn reconcile<M: Machine>(
 
 impl<M: Machine> Pass<'_, M> {
     async fn run(&mut self) -> Result<(), Error> {
+        stored::check(self.machine.annotations())?;
         self.pass_on_pause().await?;
         if is_deleting(&self.machine) {
             self.decide_deletion().await?;
@@ -137,7 +140,7 @@ impl<M: Machine> Pass<'_, M> {
                      back, restore this machine without its old owner references; otherwise delete the VM there",
                     machine.blueprint().backend_name
                 );
-                role.events.warning(machine, &Problem::new(Reason::NotApplied, message)).await;
+                role.events.warning(machine, &Problem::new(Reason::LeftBehind, message)).await;
                 let rest = finalizers(machine, M::FINALIZER, false);
                 self.patch(json!({"metadata": {"finalizers": rest}})).await
             }
@@ -264,7 +267,7 @@ impl<M: Machine> Pass<'_, M> {
             return Ok(());
         }
         pin.placement.failure_domain = seen;
-        self.annotate(json!({annotation::PLACEMENT: json!(pin.placement).to_string()})).await
+        self.annotate(json!({annotation::PLACEMENT: stored::write(&pin.placement)})).await
     }
 
     async fn identity(&mut self) -> Result<Identity, Error> {
@@ -297,7 +300,7 @@ impl<M: Machine> Pass<'_, M> {
         if claimed == known {
             return Ok(());
         }
-        self.annotate(json!({annotation::ADDRESSES: json!(claimed).to_string()})).await
+        self.annotate(json!({annotation::ADDRESSES: stored::write(&claimed)})).await
     }
 
     async fn guard_addresses(&mut self) -> Result<(), Error> {
@@ -305,7 +308,7 @@ impl<M: Machine> Pass<'_, M> {
         let (claims, claimant) = (&self.family.context.claims, self.claimant());
         claims.own(&claimant).await?;
         let loss = claims.find_loss(&claimant, &identity, &claimed_by(&self.machine)).await?;
-        self.edit_conditions(|conditions| note_loss(conditions, loss.as_ref())).await
+        self.edit_status(|status| note_loss(&mut status.conditions, loss.as_ref())).await
     }
 
     /// The provider's finalizer goes only when the VM has.
@@ -335,7 +338,9 @@ impl<M: Machine> Pass<'_, M> {
             return Ok(());
         }
         let generation = self.machine.meta().generation;
-        self.edit_conditions(|conditions| {
+        self.edit_status(|status| {
+            status.observed_generation = generation;
+            let conditions = &mut status.conditions;
             conditions.deny(Ready, problem);
             conditions
                 .state_paused(Some(&*problem.message).filter(|_| problem.reason == Reason::Paused));
@@ -348,10 +353,10 @@ impl<M: Machine> Pass<'_, M> {
         .await
     }
 
-    async fn edit_conditions(&mut self, edit: impl FnOnce(&mut Conditions)) -> Result<(), Error> {
+    async fn edit_status(&mut self, edit: impl FnOnce(&mut MachineStatus)) -> Result<(), Error> {
         let (old, details) = self.machine.report();
         let mut status = old.clone();
-        edit(&mut status.conditions);
+        edit(&mut status);
         if status == old {
             return Ok(());
         }

@@ -267,7 +267,7 @@ impl<B: Backend> Pass<'_, B> {
             let message =
                 format!("{reference} is left on the backend, since something there depends on it");
             role.events
-                .warning(&*self.order.provider, &Problem::new(Reason::NotApplied, message))
+                .warning(&*self.order.provider, &Problem::new(Reason::LeftBehind, message))
                 .await;
         }
         for Edition { reference, .. } in foreign {

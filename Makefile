@@ -17,14 +17,17 @@ THREADS := --test-threads=6
 e2e chaos: export GOGC := 200
 # Runs a command with the lab's programs on PATH.
 TOOLS := bash -c '. $(SCRIPTS)/common.sh && exec "$$@"' --
+# The last release, from which upgrades are tested.
+RELEASED := 755d333
+FROM_RELEASE := $(SCRIPTS)/upgrade.sh $(RELEASED) $(TARGET)/released $(E2E) --ignored
 MANIFESTS = { echo '\# Written by `make generate` from the chart. Apply crds/ first.'; cat deploy/namespace.yaml; \
 	$(TOOLS) helm template banlieue $(CHART) --namespace banlieue-system --no-hooks; } | sed '/^ *$$/d'
 
-.PHONY: help check test e2e chaos test-live setup generate demo demo-down bench static-binary image release release-check
+.PHONY: help check test e2e chaos test-live upgrade-check upgrade-fixtures setup generate demo demo-down bench static-binary image release release-check
 .NOTPARALLEL:
 
 help: ## List the targets
-	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 check: ## Format, clippy, unit tests and generated files; needs only Rust
 	cargo fmt --all --check
@@ -60,6 +63,12 @@ test-live: setup ## The conformance suite, on the backend that the file LIVE=set
 	@[ -n "$(LIVE)" ] || { echo 'name a file in LIVE; docs/development.md says what goes in it'; false; }
 	cargo build $(WORKSPACE)
 	$(TARGET)/debug/banlieue-lab live $(LIVE) $(E2E) --ignored --skip chaos --test-threads=1
+
+upgrade-check: setup ## Upgrade a running guest from the last release; RELEASED_BINARY=file spares its build
+	$(FROM_RELEASE) upgrade::rehearsal
+
+upgrade-fixtures: setup ## Capture what the last release stores, in tests/upgrade/fixtures
+	$(FROM_RELEASE) capture_the_fixture
 
 setup: ## Install the lab's programs and build its guest images
 	@$(SCRIPTS)/setup.sh

@@ -1,6 +1,6 @@
 //! Installs the chart, and runs banlieue's roles as local processes with the rights that it gives.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -13,6 +13,7 @@ use crate::process::{Daemon, poll, run};
 
 /// Where the chart is installed.
 pub const SYSTEM: &str = "banlieue-system";
+const CHART: &str = "deploy/helm/banlieue";
 
 /// How one role's process is started.
 #[derive(Clone)]
@@ -53,18 +54,30 @@ impl Installation {
 
     /// `flags` are for the controller and the operator.
     pub fn start_with(binary: PathBuf, flags: &str) -> Result<Self> {
+        Self::start_from(binary, &checkout(CHART), flags)
+    }
+
+    pub fn start_from(binary: PathBuf, chart: &Path, flags: &str) -> Result<Self> {
         let cluster = Cluster::start()?;
-        run(cluster
-            .helm("install --create-namespace --no-hooks")
-            .arg(checkout("deploy/helm/banlieue")))?;
+        run(cluster.helm("install --create-namespace --no-hooks").arg(chart))?;
         let mut installation = Self { cluster, binary, controller: None, operator: None };
-        installation.controller = Some(installation.role("controller", flags)?);
-        installation.operator =
-            Some(installation.role(
-                "operator",
-                &format!("--provider-image=localhost/banlieue:default {flags}"),
-            )?);
-        Ok(installation)
+        installation.start_roles(flags).map(|()| installation)
+    }
+
+    /// Does what `helm upgrade` would with this checkout's chart: its hook, and then its Deployments.
+    pub fn upgrade(&mut self, binary: PathBuf, flags: &str) -> Result<()> {
+        self.binary = binary;
+        self.install_crds()?;
+        run(self.cluster.helm("upgrade --no-hooks").arg(checkout(CHART)))?;
+        self.start_roles(flags)
+    }
+
+    fn start_roles(&mut self, flags: &str) -> Result<()> {
+        (self.controller, self.operator) = (None, None);
+        self.controller = Some(self.role("controller", flags)?);
+        let flags = format!("--provider-image=localhost/banlieue:default {flags}");
+        self.operator = Some(self.role("operator", &flags)?);
+        Ok(())
     }
 
     pub fn install_crds(&self) -> Result<()> {

@@ -67,8 +67,8 @@ test-live: setup ## The conformance suite, on the backend that the file LIVE=set
 upgrade-check: setup ## Upgrade a running guest from the last release; RELEASED_BINARY=file spares its build
 	$(FROM_RELEASE) upgrade::rehearsal
 
-upgrade-fixtures: setup ## Capture what the last release stores, in tests/upgrade/fixtures
-	$(FROM_RELEASE) capture_the_fixture
+upgrade-fixtures: setup ## Capture what the last release stores, in tests/upgrade/fixtures; ONLY=backend picks one
+	$(FROM_RELEASE) $(ONLY)::capture_the_fixture
 
 setup: ## Install the lab's programs and build its guest images
 	@$(SCRIPTS)/setup.sh

@@ -58,9 +58,11 @@ pub fn capture<H: Upgradable>() -> Result<()> {
     rig.await_image("True")?;
 
     let from = |source: &str| json!({"userData": {source: {"name": "setup"}}});
-    rig.create(&rig.vm("db", merged(from("secretRef"), with_data())))?;
+    // libvirt's snapshot of a running VM would put its memory, firmware and all, into the fixture.
+    rig.create(&rig.light_vm(merged(from("secretRef"), with_data())))?;
     rig.await_holder(Some("db"))?;
     rig.take_snapshot("old")?;
+    rig.set_power("db", "PoweredOn")?;
     rig.create(&rig.vm("web", from("configMapRef")))?;
     let template = json!({"spec": from("secretRef")});
     rig.kubectl.apply(

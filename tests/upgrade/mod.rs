@@ -161,7 +161,7 @@ fn what_the_release_stored_is_taken_over<H: Upgradable>() -> Result<()> {
     }
     core.await_machine("node")?;
     rig.await_holder(Some("db"))?;
-    kubectl.await_condition("vmclaim/early", "Ready", "True")?;
+    kubectl.await_condition("vmclaim/early", "Bound", "True")?;
     assert!(names.contains(&rig.bind("late", json!({}))?), "the warm member was replaced");
     backend.proxy().await_looks(2)?;
     let mut after = State::of(&rig)?;

@@ -31,6 +31,10 @@ pub trait Api: Hypervisor + 'static {
     fn is_change(request: &Request) -> bool;
     /// The body without the guard against concurrent edits, which holds for one server only.
     fn unguarded(body: &str) -> String;
+    /// A recorded body, with the ids that this server has chosen at its start.
+    fn localized(_: &Session, body: String) -> Result<String> {
+        Ok(body)
+    }
     /// Waits until the change has ended. Gives the id of what it made, if the server chose one.
     fn finish(session: &Session, reply: &str) -> Result<Option<String>>;
 }
@@ -108,7 +112,7 @@ pub fn save(calls: &Calls, folder: &Path) -> Result<()> {
 pub fn replay<A: Api>(backend: &A, folder: &Path) -> Result<Renames> {
     let (session, mut renames) = (backend.log_in()?, Renames::default());
     for call in read_lines(&folder.join(FILE))? {
-        let mut body = renames.apply(&text(&call["body"])).into_bytes();
+        let mut body = A::localized(&session, renames.apply(&text(&call["body"])))?.into_bytes();
         if let Some(packed) = call["gzip"].as_str() {
             GzDecoder::new(&*BASE64_STANDARD.decode(packed)?).read_to_end(&mut body)?;
         }

@@ -77,6 +77,18 @@ impl Api for VSphere {
         }
     }
 
+    /// A datastore's id is the name of its temporary folder.
+    fn localized(session: &Session, body: String) -> Result<String> {
+        let datastore_in = |xml: &str| {
+            xml.split(['<', '>']).find(|it| it.contains("govcsim-DC0-LocalDS_0-")).map(String::from)
+        };
+        let Some(recorded) = datastore_in(&body) else { return Ok(body) };
+        let datacenter =
+            search(session, "FindByInventoryPath", "<inventoryPath>DC0</inventoryPath>")?;
+        let present = datastore_in(&property(session, "Datacenter", &datacenter, "datastore")?);
+        Ok(body.replace(&recorded, &present.context("no datastore")?))
+    }
+
     fn finish(session: &Session, reply: &str) -> Result<Option<String>> {
         let Some(id) = text_after(reply, "<returnval") else { return Ok(None) };
         if reply.contains(r#"type="HttpNfcLease""#) {

@@ -1,6 +1,8 @@
 //! The chart and the image, on a real node.
 
+use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::Result;
 use banlieue_lab::cluster::Cluster;
@@ -13,8 +15,10 @@ use banlieue_lab::{checkout, state};
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
+use crate::conformance::volumes::volume;
 use crate::libvirt::Libvirt;
-use crate::rig::{artifact, assert_contains, class_spec, image_spec, merged, object, secret};
+use crate::proxmox::{Proxmox, SharedStorage};
+use crate::rig::{Rig, artifact, assert_contains, class_spec, image_spec, merged, object, secret};
 
 #[test]
 fn helm_install_and_one_apply_boot_a_guest_that_outlives_upgrade_and_uninstall() -> Result<()> {
@@ -129,4 +133,48 @@ fn the_chart_checks_its_values_and_grants_no_wildcard() -> Result<()> {
     assert_eq!(roles.len(), 12);
     assert!(roles.iter().all(|role| !role.contains('*')));
     Ok(())
+}
+
+#[test]
+fn helm_waits_for_a_users_objects_until_they_are_ready() -> Result<()> {
+    let rig = Rig::<Proxmox<SharedStorage>>::new("helm-wait")?;
+    let install = |release: &str, objects: &[Value], timeout: &str| {
+        let chart = state(format!("chart-{release}"))?;
+        fs::create_dir_all(chart.join("templates"))?;
+        fs::write(chart.join("Chart.yaml"), "apiVersion: v2\nname: apps\nversion: 1.0.0\n")?;
+        for (index, object) in objects.iter().enumerate() {
+            fs::write(chart.join(format!("templates/{index}.yaml")), format!("{object:#}"))?;
+        }
+        let mut helm = Command::new("helm");
+        helm.env("KUBECONFIG", &rig.kubectl.kubeconfig).args(["install", release]).arg(chart);
+        run(helm.args(["--namespace", &rig.name, "--wait", "--timeout", timeout]))
+    };
+    let claim =
+        |name, pool| object("VirtualMachineClaim", name, json!({"poolRef": {"name": pool}}));
+    let no_class = json!({"classRef": {"name": "none"}});
+    let stuck = [
+        rig.vm("classless", no_class.clone()),
+        rig.pool("empty", json!({"template": {"spec": no_class}})),
+        claim("unserved", "none"),
+        // No controller reports on this one at all.
+        merged(
+            rig.vm("unseen", json!({})),
+            json!({"metadata": {"annotations": {"clusterctl.cluster.x-k8s.io/delete-for-move": ""}}}),
+        ),
+    ];
+    let failure = install("stuck", &stuck, "10s").unwrap_err().to_string();
+    for object in &stuck {
+        assert_contains(&failure, &text(&object["metadata"]["name"]));
+    }
+    rig.kubectl.send("delete", &json!(stuck))?;
+
+    let pool = rig.pool("ci", json!({"warmReplicas": 1}));
+    install(
+        "sound",
+        &[rig.vm("db", json!({})), pool, claim("job", "ci"), volume("spare", 1)],
+        "5m",
+    )?;
+    assert!(rig.hypervisor.count_running()? >= 2);
+    assert_eq!(rig.kubectl.get("vmclaim/job")?["status"]["phase"], "Bound");
+    rig.kubectl.delete(&format!("namespace/{}", rig.name))
 }

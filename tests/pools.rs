@@ -1,5 +1,8 @@
 //! Pools and claims, mostly on the Proxmox simulator, whose VMs are cheap.
 
+mod claimed;
+mod templates;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -345,5 +348,34 @@ fn members_on_an_unreachable_provider_are_not_handed_out_and_are_replaced_elsewh
 
     rig.hypervisor.proxy().mend();
     rig.await_all_gone(&stranded)?;
+    rig.assert_nothing_left()
+}
+
+#[test]
+fn members_of_a_dead_provider_are_neither_handed_out_nor_deleted() -> Result<()> {
+    let mut rig = Rig::<Simulated>::bare("pool-dead")?;
+    rig.kubectl.apply(&json!([
+        rig.class(json!({})),
+        rig.image(json!({})),
+        rig.provider(json!({}))
+    ]))?;
+    // Only a provider that holds a Lease can be missed.
+    rig.provider_process = Some(rig.installation.provider(&rig.name, "host", "")?);
+    rig.kubectl.apply(&rig.pool("ci", json!({})))?;
+    rig.await_available("ci", 2)?;
+    let members = rig.members()?;
+    rig.provider_process = None;
+    rig.kubectl.await_that("vmpool/ci", |pool| pool["status"]["available"] == 0)?;
+    rig.kubectl.apply(&claim("job", json!({})))?;
+    rig.kubectl.await_condition("vmclaim/job", "Ready", "NoMemberAvailable")?;
+    assert!(rig.members()?.is_superset(&members));
+    assert_contains(
+        rig.on_terminal(&format!("explain {}", members.first().unwrap()), 1)?,
+        "get pods",
+    );
+
+    rig.start_provider()?;
+    rig.bind("job", json!({}))?;
+    rig.kubectl.delete("vmpool/ci vmclaim/job")?;
     rig.assert_nothing_left()
 }

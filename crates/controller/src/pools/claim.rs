@@ -1,56 +1,30 @@
 //! The reconciler of claims. A claim first notes the member that it will take, and then takes it in
 //! one version-checked write. So no member gets two claims and no claim two members, whoever dies.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_api::common::NameRef;
-use banlieue_api::condition::ConditionType::Bound;
+use banlieue_api::condition::ConditionType::{Bound, Synced};
 use banlieue_api::condition::{Problem, Reason, now};
 use banlieue_api::identity::{Identity, shorten};
 use banlieue_api::names::{annotation, finalizer, label};
-use banlieue_api::pool::VirtualMachinePool;
 use banlieue_api::vm::VirtualMachine;
-use banlieue_api::vm_claim::{ClaimPhase, VirtualMachineClaim, VirtualMachineClaimStatus};
+use banlieue_api::vm_claim::{ClaimPhase, VirtualMachineClaim};
 use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
 use banlieue_runtime::{Error, Next, key};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::{Api, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::allot::{Demand, Stock, allot};
-use super::member::{Mould, State, is_unready_for, pool_of};
-use super::{Pools, phase_of};
+use super::claim_status::{bound_at, compose, expires_at};
+use super::member::is_unready_for;
+use super::{Pools, bound_to, chosen_by, id_of, phase_of, reported_vm};
 
 struct Pass<'a> {
     shared: &'a Pools,
     claim: VirtualMachineClaim,
     claims: Api<VirtualMachineClaim>,
     vms: Api<VirtualMachine>,
-}
-
-/// `None` for one that came along with copied YAML.
-fn id_of(claim: &VirtualMachineClaim) -> Option<&String> {
-    claim
-        .annotations()
-        .get(annotation::CLAIM_ID)
-        .filter(|id| Identity::if_issued_to(claim, id).is_some())
-}
-
-fn chosen_by(claim: &VirtualMachineClaim) -> Option<&String> {
-    id_of(claim).and(claim.annotations().get(annotation::MEMBER))
-}
-
-fn held_by(claim: &VirtualMachineClaim) -> Option<&String> {
-    chosen_by(claim)
-        .filter(|_| matches!(phase_of(claim), ClaimPhase::Bound | ClaimPhase::Releasing))
-}
-
-fn draws_on(claim: &VirtualMachineClaim, pool: &VirtualMachinePool) -> bool {
-    claim.spec.pool_ref.as_ref().is_some_and(|named| named.name == pool.name_any())
-        || claim.spec.pool_selector.as_ref().is_some_and(|selector| selector.matches(pool.labels()))
 }
 
 pub(super) async fn reconcile(
@@ -70,9 +44,14 @@ pub(super) async fn reconcile(
     pass.recover().await?;
     match (pass.bound_vm().await?, phase_of(&claim)) {
         (vm, _) if is_deleting(&*claim) => pass.release(vm).await,
-        (Some(vm), _) => pass.hold(&vm).await,
-        (None, ClaimPhase::Pending) => pass.bind().await,
-        (None, _) => pass.fail().await,
+        (Some(vm), _) => pass.hold(vm).await,
+        // One that was restored before its VM must wait for that, and not take a blank one.
+        (None, ClaimPhase::Pending) if bound_to(&claim).is_none() => pass.bind().await,
+        (None, _) => {
+            let message =
+                "its VirtualMachine is gone; restore that, or delete the claim and make another";
+            pass.fail(message.into()).await.map(|()| Next::OnChange)
+        }
     }
 }
 
@@ -80,9 +59,8 @@ impl Pass<'_> {
     /// `kubectl replace` takes the annotations and the finalizer, and leaves the status.
     async fn recover(&mut self) -> Result<(), Error> {
         let (context, claim) = (&self.shared.context, &self.claim);
-        let named = claim.status.as_ref().and_then(|status| status.virtual_machine_ref.as_ref());
-        let vm = named
-            .and_then(|vm| context.vms.get(&key(&claim.namespace().unwrap_or_default(), &vm.name)));
+        let vm = reported_vm(claim)
+            .and_then(|name| context.vms.get(&key(&claim.namespace().unwrap_or_default(), name)));
         let Some(vm) = vm.filter(|_| {
             !is_deleting(claim)
                 && (chosen_by(claim).is_none() || !has_finalizer(claim, finalizer::CLAIM))
@@ -100,7 +78,15 @@ impl Pass<'_> {
     }
 
     async fn note_choice(&mut self, id: &str, member: &VirtualMachine) -> Result<(), Error> {
-        let annotations = json!({annotation::CLAIM_ID: id, annotation::MEMBER: member.name_any()});
+        self.annotate(json!({
+            annotation::CLAIM_ID: id,
+            annotation::MEMBER: member.name_any(),
+            annotation::BOUND_AT: null,
+        }))
+        .await
+    }
+
+    async fn annotate(&mut self, annotations: Value) -> Result<(), Error> {
         let patch = json!({"metadata": {"finalizers": finalizers(&self.claim, finalizer::CLAIM, true), "annotations": annotations}});
         let written =
             self.shared.context.role.patch(&self.claims, &self.claim.metadata, patch).await?;
@@ -112,155 +98,86 @@ impl Pass<'_> {
         let Some(name) = chosen_by(&self.claim) else { return Ok(None) };
         let is_ours =
             |vm: &VirtualMachine| vm.annotations().get(annotation::CLAIM_ID) == id_of(&self.claim);
-        match self
-            .shared
-            .context
-            .vms
-            .get(&key(&self.claim.namespace().unwrap_or_default(), name))
-            .filter(|vm| is_ours(vm))
-        {
-            Some(vm) => Ok(Some((*vm).clone())),
-            // The cache may not show the binding yet.
-            None => Ok(self.vms.get_opt(name).await?.filter(is_ours)),
+        let namespace = self.claim.namespace().unwrap_or_default();
+        let cached = self.shared.context.vms.get(&key(&namespace, name));
+        if let Some(vm) = cached.filter(|vm| is_ours(vm)) {
+            return Ok(Some((*vm).clone()));
         }
-    }
-
-    fn choose(&self) -> Result<Arc<VirtualMachine>, Problem> {
-        let (context, namespace) = (&self.shared.context, &self.claim.metadata.namespace);
-        let mut pools = self.shared.pools.state();
-        pools.retain(|pool| pool.metadata.namespace == *namespace && !is_deleting(&**pool));
-        if !pools.iter().any(|pool| draws_on(&self.claim, pool)) {
-            return Err(match &self.claim.spec.pool_ref {
-                Some(pool) => Problem::new(
-                    Reason::PoolNotFound,
-                    format!("there is no VirtualMachinePool {}; create it", pool.name),
-                ),
-                None => Problem::new(
-                    Reason::NoPoolMatches,
-                    "no VirtualMachinePool in this namespace matches poolSelector",
-                ),
-            });
-        }
-        let mut vms = context.vms.state();
-        vms.retain(|vm| vm.metadata.namespace == *namespace && pool_of(vm).is_some());
-        let mut all = self.shared.claims.state();
-        all.retain(|claim| claim.metadata.namespace == *namespace);
-        // The cache of VMs may still show these as free, which would let a claim jump the queue.
-        let held: HashSet<_> = all.iter().filter_map(|claim| held_by(claim)).collect();
-        let stock = |pool: &Arc<VirtualMachinePool>| {
-            let members = Mould::of(pool, context).members(&vms).into_iter().map(|member| member.0);
-            let (mut available, others): (Vec<_>, Vec<_>) =
-                members.partition(|member| member.state == State::Available);
-            let claimed = others.iter().filter(|member| member.state == State::Claimed).count()
-                + available.extract_if(.., |member| held.contains(&member.name)).count();
-            Stock { pool: pool.name_any(), available, claimed }
+        // The cache may not show the binding yet, or an edit of the VM may have removed it.
+        let has_lost_its_mark = |vm: &VirtualMachine| {
+            reported_vm(&self.claim) == Some(name)
+                && !vm.annotations().contains_key(annotation::CLAIM_ID)
         };
-        let served: HashSet<_> =
-            vms.iter().filter_map(|vm| vm.annotations().get(annotation::CLAIM_ID)).collect();
-        let rivals = all.iter().map(|claim| &**claim).filter(|claim| {
-            claim.metadata.name != self.claim.metadata.name
-                && phase_of(claim) == ClaimPhase::Pending
-                && !is_deleting(*claim)
-                && context.serves(*claim)
-                && id_of(claim).is_none_or(|id| !served.contains(id))
-        });
-        let demand = |claim: &VirtualMachineClaim| Demand {
-            claim: claim.name_any(),
-            created: claim.creation_timestamp().map_or(0, |time| time.0.as_second()),
-            pools: pools
-                .iter()
-                .filter(|pool| draws_on(claim, pool))
-                .map(|pool| pool.name_any())
-                .collect(),
-            strategy: claim.spec.selection.strategy,
-            chosen: chosen_by(claim).cloned(),
-        };
-        let name = allot(
-            pools.iter().map(stock).collect(),
-            rivals.chain([&self.claim]).map(demand).collect(),
-            &self.claim.name_any(),
-        );
-        let none = || {
-            Problem::new(
-                Reason::NoMemberAvailable,
-                "waiting for a member; the pool's conditions say what it waits for",
-            )
-        };
-        vms.iter().find(|vm| name.is_some() && vm.metadata.name == name).cloned().ok_or_else(none)
+        Ok(self.vms.get_opt(name).await?.filter(|vm| is_ours(vm) || has_lost_its_mark(vm)))
     }
 
     async fn bind(&mut self) -> Result<Next, Error> {
-        let (role, name) = (&self.shared.context.role, self.claim.name_any());
-        let member = match self.choose() {
+        let member = match self.shared.choose(&self.claim).await? {
             Ok(member) => member,
             Err(problem) => {
-                return self
-                    .report(ClaimPhase::Pending, None, Some(problem))
-                    .await
-                    .map(|()| Next::OnChange);
+                self.report(ClaimPhase::Pending, None, Some(problem)).await?;
+                return Ok(Next::OnChange);
             }
         };
         let id = id_of(&self.claim).cloned().unwrap_or_else(|| {
-            Identity::issue(&self.claim.namespace().unwrap_or_default(), &name).id
+            Identity::issue(&self.claim.namespace().unwrap_or_default(), &self.claim.name_any()).id
         });
         // This is written even if it says so already, which proves that the claim has no other member by now.
         self.note_choice(&id, &member).await?;
+        self.hold((*member).clone()).await
+    }
 
+    /// Writes on the VM that it is this claim's. Fails if the VM has changed since it was read.
+    async fn mark(&self, vm: &VirtualMachine) -> Result<VirtualMachine, Error> {
         let subject = self.claim.spec.subject.as_ref();
         let annotations = json!({
-            annotation::CLAIM_ID: id,
-            annotation::BOUND_AT: now(),
+            annotation::CLAIM_ID: id_of(&self.claim),
+            annotation::BOUND_AT: bound_at(&self.claim, vm).unwrap_or(now().0).to_string(),
             annotation::CLAIM_SUBJECT_ISSUER: subject.map(|subject| &subject.issuer),
             annotation::CLAIM_SUBJECT_ID: subject.map(|subject| &subject.id),
         });
-        let patch = json!({"metadata": {"labels": {label::CLAIM: shorten(&name, 63)}, "annotations": annotations}});
-        let vm = role.patch(&self.vms, &member.metadata, patch).await?;
-        self.hold(&vm).await
+        let labels = json!({label::CLAIM: shorten(&self.claim.name_any(), 63)});
+        let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
+        Ok(self.shared.context.role.patch(&self.vms, &vm.metadata, patch).await?)
     }
 
-    fn term(&self, vm: &VirtualMachine) -> (Option<Timestamp>, Option<Timestamp>) {
-        let start = vm
-            .annotations()
-            .get(annotation::BOUND_AT)
-            .and_then(|time| time.parse::<Timestamp>().ok());
-        let end = start
-            .zip(self.claim.spec.ttl_seconds)
-            .and_then(|(start, ttl)| start.checked_add(SignedDuration::from_secs(ttl.into())).ok());
-        (start, end)
-    }
-
-    async fn hold(&mut self, vm: &VirtualMachine) -> Result<Next, Error> {
-        let (role, left) = (
-            &self.shared.context.role,
-            self.term(vm).1.map(|end| end.duration_since(Timestamp::now())),
-        );
+    async fn hold(&mut self, mut vm: VirtualMachine) -> Result<Next, Error> {
+        if !vm.annotations().contains_key(annotation::CLAIM_ID) {
+            vm = self.mark(&vm).await?;
+        }
+        let left = expires_at(&self.claim, &vm).map(|end| end.duration_since(Timestamp::now()));
         let ending = match left {
             Some(left) if !left.is_positive() => {
                 Some(Problem::new(Reason::Expired, "its time to live is over"))
             }
-            _ => is_unready_for(vm, Reason::GuestShutDown)
-                .then(|| Problem::new(Reason::GuestShutDown, "its VM has stopped")),
+            _ => (self.claim.spec.release_on_shutdown
+                && is_unready_for(&vm, Reason::GuestShutDown))
+            .then(|| Problem::new(Reason::GuestShutDown, "its guest has shut down")),
         };
+        let name = vm.name_any();
         if ending.is_some() {
-            self.report(ClaimPhase::Releasing, Some(vm), ending).await?;
-            role.delete(&self.claims, &self.claim.metadata).await?;
-        } else if is_deleting(vm)
-            || is_unready_for(vm, Reason::BackendMissing)
-            || phase_of(&self.claim) == ClaimPhase::Failed
-        {
-            self.fail().await?;
+            self.report(ClaimPhase::Releasing, Some(&vm), ending).await?;
+            self.shared.context.role.delete(&self.claims, &self.claim.metadata).await?;
+        } else if is_deleting(&vm) {
+            self.fail(format!("VM {name} was deleted; delete the claim, and make another")).await?;
+        } else if is_unready_for(&vm, Reason::BackendMissing) {
+            self.fail(format!("VM {name} is missing on its backend; see banlieue explain {name}"))
+                .await?;
         } else {
-            self.report(ClaimPhase::Bound, Some(vm), None).await?;
+            self.report(ClaimPhase::Bound, Some(&vm), None).await?;
+            // A backup has no status. This comes last, so that nobody waits for it.
+            if !self.claim.annotations().contains_key(annotation::BOUND_AT) {
+                let since = bound_at(&self.claim, &vm).unwrap_or(now().0);
+                self.annotate(json!({annotation::BOUND_AT: since.to_string()})).await?;
+            }
         }
         Ok(left.filter(SignedDuration::is_positive).map_or(Next::OnChange, |left| {
             Next::After(left.unsigned_abs() + Duration::from_millis(1))
         }))
     }
 
-    async fn fail(&mut self) -> Result<Next, Error> {
-        let problem =
-            Problem::new(Reason::MemberLost, "its VM is gone; delete the claim, and make another");
-        self.report(ClaimPhase::Failed, None, Some(problem)).await.map(|()| Next::OnChange)
+    async fn fail(&mut self, message: String) -> Result<(), Error> {
+        self.report(ClaimPhase::Failed, None, Some(Problem::new(Reason::MemberLost, message))).await
     }
 
     async fn release(&mut self, vm: Option<VirtualMachine>) -> Result<Next, Error> {
@@ -268,7 +185,7 @@ impl Pass<'_> {
         if !has_finalizer(&self.claim, finalizer::CLAIM) {
             return Ok(Next::OnChange);
         }
-        // A claim that was restored before its VM has taken a second one.
+        // Under an earlier release, a claim that was restored before its VM took a second one.
         let has_our_id = |vm: &VirtualMachine| {
             id_of(&self.claim)
                 .is_some_and(|id| vm.annotations().get(annotation::CLAIM_ID) == Some(id))
@@ -276,14 +193,24 @@ impl Pass<'_> {
         };
         match vm.or_else(|| self.shared.context.vms.find(has_our_id).map(|vm| (*vm).clone())) {
             Some(vm) if !role.is_uninstalling::<VirtualMachineClaim>().await? => {
+                let name = vm.name_any();
+                if vm.spec.deletion_protection && !is_deleting(&vm) {
+                    let message = format!(
+                        "VirtualMachine {name} is protected; set its spec.deletionProtection to false"
+                    );
+                    let problem = Problem::new(Reason::Released, message);
+                    self.report(ClaimPhase::Releasing, Some(&vm), Some(problem)).await?;
+                    return Ok(Next::OnChange);
+                }
                 if !is_deleting(&vm) {
                     role.delete(&self.vms, &vm.metadata).await?;
                 }
-                if phase_of(&self.claim) != ClaimPhase::Releasing {
-                    let problem = Problem::new(
-                        Reason::Released,
-                        format!("waiting for VirtualMachine {} to be destroyed", vm.name_any()),
-                    );
+                // One that ended by itself goes on saying why.
+                let bound = self.claim.status.as_ref().and_then(|it| it.conditions.get(Bound));
+                let endings = [Reason::Expired, Reason::GuestShutDown].map(Reason::as_str);
+                if bound.is_none_or(|bound| !endings.contains(&bound.reason.as_str())) {
+                    let message = format!("waiting for VirtualMachine {name} to be destroyed");
+                    let problem = Problem::new(Reason::Released, message);
                     self.report(ClaimPhase::Releasing, Some(&vm), Some(problem)).await?;
                 }
             }
@@ -299,25 +226,7 @@ impl Pass<'_> {
         problem: Option<Problem>,
     ) -> Result<(), Error> {
         let old = self.claim.status.clone().unwrap_or_default();
-        let mut status = VirtualMachineClaimStatus {
-            phase,
-            addresses: Vec::new(),
-            observed_generation: self.claim.metadata.generation,
-            ..old.clone()
-        };
-        if let Some(vm) = vm {
-            let (start, end) = self.term(vm);
-            (status.bound_at, status.expires_at) = (start.map(Time), end.map(Time));
-            status.virtual_machine_ref = Some(NameRef { name: vm.name_any() });
-            status.pool_ref = pool_of(vm).map(|name| NameRef { name: name.into() });
-            status.addresses =
-                vm.status.as_ref().map(|status| status.addresses.clone()).unwrap_or_default();
-        }
-        match &problem {
-            Some(problem) => status.conditions.deny(Bound, problem),
-            None => status.conditions.affirm(Bound, Reason::Bound, ""),
-        }
-        status.conditions.stamp(status.observed_generation);
+        let status = compose(&self.claim, phase, vm, problem.as_ref());
         if status == old {
             return Ok(());
         }
@@ -325,7 +234,9 @@ impl Pass<'_> {
         self.claim.status = Some(status);
         if let Some(written) = role.replace_status(&self.claims, &self.claim).await? {
             self.take_written(written);
-            role.events.transitions(&self.claim, &old.conditions, &conditions, &[Bound]).await;
+            role.events
+                .transitions(&self.claim, &old.conditions, &conditions, &[Bound, Synced])
+                .await;
         }
         Ok(())
     }

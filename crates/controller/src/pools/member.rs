@@ -1,5 +1,6 @@
 //! A VM as its pool sees it.
 
+use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
@@ -9,13 +10,14 @@ use banlieue_api::condition::ConditionType::{GuestReady, InfrastructureReady, Re
 use banlieue_api::condition::{Condition, Reason, Status};
 use banlieue_api::identity::{random_tag, shorten, tag};
 use banlieue_api::names::{annotation, label};
-use banlieue_api::pool::{PoolReadiness, VirtualMachinePool};
+use banlieue_api::pool::{MemberTemplate, PoolReadiness, VirtualMachinePool};
 use banlieue_api::vm::{NetworkOverride, VirtualMachine};
 use banlieue_runtime::objects::is_deleting;
 use kube::ResourceExt;
 use kube::runtime::reflector::ObjectRef;
 use serde_json::json;
 
+use super::user_data::UserData;
 use crate::context::Context;
 
 /// Times are seconds since the epoch.
@@ -33,8 +35,10 @@ pub struct Member {
 pub enum State {
     Provisioning,
     Available,
-    /// Its backend cannot be seen.
+    /// Its backend cannot be seen, its provider is down, or another cluster holds its VM.
     Unreachable,
+    /// Its user data is no longer the pool's, so it must not be handed out.
+    Superseded,
     /// It has stopped or vanished, or its backend was lost before it was made.
     Spoilt,
     Claimed,
@@ -62,16 +66,25 @@ pub fn is_unready_for(vm: &VirtualMachine, reason: Reason) -> bool {
     readiness(vm).is_some_and(|ready| ready.reason == reason.as_str())
 }
 
+/// Whether the VM is off without having been asked to be.
+pub fn has_stopped(vm: &VirtualMachine) -> bool {
+    is_unready_for(vm, Reason::GuestShutDown) || is_unready_for(vm, Reason::Stopped)
+}
+
 /// What a pool's members are made from now.
 pub struct Mould<'a> {
     pub pool: &'a VirtualMachinePool,
     /// `None` while there is no such image.
     pub image_revision: Option<String>,
+    pub user_data: UserData,
+    /// The keys of the pool's template that are not passed on to members.
+    pub ignored_keys: Vec<String>,
+    template: MemberTemplate,
     template_hash: String,
 }
 
 impl<'a> Mould<'a> {
-    pub fn of(pool: &'a VirtualMachinePool, context: &Context) -> Self {
+    pub fn of(pool: &'a VirtualMachinePool, user_data: UserData, context: &Context) -> Self {
         let image = pool
             .spec
             .template
@@ -82,20 +95,28 @@ impl<'a> Mould<'a> {
             pool.spec.addressing.as_ref().map(|addressing| {
                 json!([addressing.interface, addressing.prefix, addressing.subnet])
             });
-        let template_hash = tag(&json!([pool.spec.template, subnet]).to_string());
-        Self { pool, image_revision: image.map(|image| image.revision()), template_hash }
+        let mut template = pool.spec.template.clone();
+        let ignored_keys = template.remove_reserved_keys();
+        // Members that were given such keys have another hash, and so are replaced.
+        let template_hash = tag(&json!([template, subnet]).to_string());
+        let image_revision = image.map(|image| image.revision());
+        Self { pool, image_revision, user_data, ignored_keys, template, template_hash }
     }
 
-    /// Those of `vms` that the pool has made.
-    pub fn members(&self, vms: &[Arc<VirtualMachine>]) -> Vec<(Member, Arc<VirtualMachine>)> {
+    /// Those of `vms` that the pool has made. `bound` names the VMs that claims have.
+    pub fn members(
+        &self,
+        vms: &[Arc<VirtualMachine>],
+        bound: &HashSet<String>,
+    ) -> Vec<(Member, Arc<VirtualMachine>)> {
         let pool = &self.pool.metadata;
         let own = vms.iter().filter(|vm| {
             vm.metadata.namespace == pool.namespace && pool_of(vm) == pool.name.as_deref()
         });
-        own.map(|vm| (self.judge(vm), vm.clone())).collect()
+        own.map(|vm| (self.judge(vm, bound), vm.clone())).collect()
     }
 
-    pub fn judge(&self, vm: &VirtualMachine) -> Member {
+    fn judge(&self, vm: &VirtualMachine, bound: &HashSet<String>) -> Member {
         let kind = match self.pool.spec.readiness {
             PoolReadiness::GuestReady => GuestReady,
             PoolReadiness::InfrastructureReady => InfrastructureReady,
@@ -104,14 +125,11 @@ impl<'a> Mould<'a> {
         let state =
             match (readiness(vm).map(|ready| ready.status), signal.map(|signal| signal.status)) {
                 _ if is_deleting(vm) => State::Leaving,
-                _ if is_claimed(vm) => State::Claimed,
-                _ if [Reason::GuestShutDown, Reason::BackendMissing]
-                    .iter()
-                    .any(|reason| is_unready_for(vm, *reason)) =>
-                {
-                    State::Spoilt
-                }
+                _ if is_claimed(vm) || bound.contains(&vm.name_any()) => State::Claimed,
+                _ if has_stopped(vm) || is_unready_for(vm, Reason::BackendMissing) => State::Spoilt,
                 (Some(Status::Unknown), _) => State::Unreachable,
+                _ if is_unready_for(vm, Reason::HeldByAnotherCluster) => State::Unreachable,
+                _ if self.user_data.supersedes(vm) => State::Superseded,
                 _ if [Reason::ConnectFailed, Reason::Unauthorized]
                     .iter()
                     .any(|reason| is_unready_for(vm, *reason)) =>
@@ -142,9 +160,10 @@ impl<'a> Mould<'a> {
     }
 
     pub fn cast(&self, address: Option<Ipv4Addr>) -> VirtualMachine {
-        let (pool, template) = (self.pool.name_any(), &self.pool.spec.template);
+        let (pool, template) = (self.pool.name_any(), &self.template);
         let name = format!("{}-{}", shorten(&pool, 55), &random_tag()[..7]);
         let mut vm = VirtualMachine::new(&name, template.spec.clone());
+        vm.metadata.namespace = self.pool.namespace();
         vm.spec.on_guest_shutdown = OnGuestShutdown::Stay;
         if let Some((addressing, address)) = self.pool.spec.addressing.as_ref().zip(address) {
             let (name, overrides) = (addressing.interface.clone(), &mut vm.spec.network_overrides);
@@ -172,10 +191,8 @@ impl<'a> Mould<'a> {
             .extend(labels.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
         *vm.annotations_mut() = template.annotations.clone();
         vm.annotations_mut().insert(annotation::MEMBER_OF.into(), format!("{pool}/{name}"));
-        // Or each would be born claimed, and the pool would fill up with them.
-        vm.labels_mut().remove(label::CLAIM);
-        vm.annotations_mut()
-            .retain(|key, _| key != annotation::CLAIM_ID && key != annotation::BOUND_AT);
+        let hash = self.user_data.hash().cloned();
+        vm.annotations_mut().extend(hash.map(|hash| (annotation::POOL_USER_DATA.into(), hash)));
         vm
     }
 }

@@ -2,13 +2,18 @@
 
 mod addresses;
 mod allot;
+mod choice;
 mod claim;
+mod claim_status;
 mod member;
 mod plan;
 mod pool;
+mod user_data;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use banlieue_api::identity::Identity;
 use banlieue_api::image::VMImage;
 use banlieue_api::names::annotation;
 use banlieue_api::pool::VirtualMachinePool;
@@ -19,6 +24,7 @@ use futures::FutureExt;
 use kube::ResourceExt;
 use tokio::sync::Mutex;
 
+use self::user_data::UserDataCache;
 use crate::context::Context;
 use crate::wiring::{Loop, OTHER_CONCURRENCY};
 
@@ -30,8 +36,41 @@ struct Pools {
     pools: Cache<VirtualMachinePool>,
     claims: Cache<VirtualMachineClaim>,
     claim_waker: Waker<VirtualMachineClaim>,
+    user_data: UserDataCache,
     /// Pools may share addresses, so they take turns, and each waits to see what the others have made.
     memory: Mutex<pool::Memory>,
+}
+
+impl Pools {
+    /// The VMs that claims have been bound to. The cache of VMs may not show that yet, and an edit of
+    /// a VM may have removed the signs of it.
+    fn bound_vms(&self, namespace: Option<&str>) -> HashSet<String> {
+        let claims = self.claims.state();
+        let here = claims.iter().filter(|claim| claim.metadata.namespace.as_deref() == namespace);
+        here.filter_map(|claim| bound_to(claim)).cloned().collect()
+    }
+}
+
+/// `None` for one that came along with copied YAML.
+fn id_of(claim: &VirtualMachineClaim) -> Option<&String> {
+    claim
+        .annotations()
+        .get(annotation::CLAIM_ID)
+        .filter(|id| Identity::if_issued_to(claim, id).is_some())
+}
+
+fn chosen_by(claim: &VirtualMachineClaim) -> Option<&String> {
+    id_of(claim).and(claim.annotations().get(annotation::MEMBER))
+}
+
+fn reported_vm(claim: &VirtualMachineClaim) -> Option<&String> {
+    Some(&claim.status.as_ref()?.virtual_machine_ref.as_ref()?.name)
+}
+
+/// A restore drops the status and `kubectl replace` drops the annotations, so either is enough.
+fn bound_to(claim: &VirtualMachineClaim) -> Option<&String> {
+    let is_noted = claim.annotations().contains_key(annotation::BOUND_AT);
+    reported_vm(claim).or(chosen_by(claim).filter(|_| is_noted))
 }
 
 fn phase_of(claim: &VirtualMachineClaim) -> ClaimPhase {
@@ -55,9 +94,12 @@ pub fn wire(role: &Role, vms: &mut Watch<VirtualMachine>, images: &mut Watch<VMI
     };
 
     pools.on_change(pool_queue.waker().listener());
-    let wake = wake_pending.clone();
+    let user_data = UserDataCache::default();
+    let source_watches = user_data.watch(role, &pools.store(), &pool_queue.waker());
+    let (wake, cache) = (wake_pending.clone(), user_data.clone());
     pools.on_change(move |change| {
         if !change.is_status_only() {
+            change.old.inspect(|old| cache.forget(old));
             wake(&change.object.metadata.namespace);
         }
     });
@@ -74,17 +116,15 @@ pub fn wire(role: &Role, vms: &mut Watch<VirtualMachine>, images: &mut Watch<VMI
     let (pool_waker, claim_waker, claim_store) =
         (pool_queue.waker(), claim_queue.waker(), claims.store());
     vms.on_change(move |change| {
-        let Some(pool) = change.old.into_iter().chain(change.new).find_map(member::pool_of) else {
-            return;
-        };
-        let vm = change.object;
-        pool_waker.nudge(key(&vm.namespace().unwrap_or_default(), pool));
-        if let Some(id) = vm.annotations().get(annotation::CLAIM_ID) {
+        let (vm, versions) = (change.object, || change.new.into_iter().chain(change.old));
+        if let Some(id) = versions().find_map(|vm| vm.annotations().get(annotation::CLAIM_ID)) {
             claim_waker.wake_where(&claim_store, |claim| {
                 claim.annotations().get(annotation::CLAIM_ID) == Some(id)
             });
         }
-        if change.old.into_iter().chain(change.new).any(|vm| !member::is_claimed(vm)) {
+        let Some(pool) = versions().find_map(member::pool_of) else { return };
+        pool_waker.nudge(key(&vm.namespace().unwrap_or_default(), pool));
+        if versions().any(|vm| !member::is_claimed(vm)) {
             wake_pending(&vm.metadata.namespace);
         }
     });
@@ -106,12 +146,14 @@ pub fn wire(role: &Role, vms: &mut Watch<VirtualMachine>, images: &mut Watch<VMI
                 pools,
                 claims,
                 claim_waker: claim_queue.waker(),
+                user_data,
                 memory: Mutex::default(),
             });
             tokio::join!(
                 pool_queue.run(&shared.pools, shared.clone(), pool::reconcile),
                 claim_queue.run(&shared.claims, shared.clone(), claim::reconcile),
             );
+            drop(source_watches);
         }
         .boxed()
     })

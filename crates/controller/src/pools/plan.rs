@@ -1,7 +1,7 @@
 //! Which members a pool deletes, and how many it makes. Pure.
 
 use banlieue_api::condition::Reason;
-use banlieue_api::pool::VirtualMachinePoolSpec;
+use banlieue_api::pool::{MEMBER_LIMIT, VirtualMachinePoolSpec};
 
 use super::member::{Member, State};
 
@@ -47,6 +47,7 @@ pub fn plan(
             State::Leaving => leaving += 1,
             State::Claimed => claimed += 1,
             State::Spoilt => plan.failed.push(name),
+            State::Superseded => plan.retire.push(name),
             State::Provisioning if is_over => plan.failed.push(name),
             State::Provisioning if member.is_outdated => plan.retire.push(name),
             State::Provisioning => starting.push(name),
@@ -67,13 +68,15 @@ pub fn plan(
     let kept = claimed + fresh.len() + starting.len();
     let wanted = needed - starting.len();
     let has_others_going = leaving + plan.retire.len() + plan.failed.len() > 0;
+    // A pool that was stored above the limit keeps the members that it has, and grows no further.
+    let ceiling = most.min(MEMBER_LIMIT as usize);
     // With no room for a replacement, one goes first. Never more, as its replacement may fail.
-    let is_cramped = (kept + old.len() >= most || addresses == Some(0)) && !has_others_going;
+    let is_cramped = (kept + old.len() >= ceiling || addresses == Some(0)) && !has_others_going;
     let yielding = usize::from(wanted > 0 && starting.is_empty() && is_cramped && !backs_off);
     plan.retire
         .extend(old.drain(..(kept + old.len()).saturating_sub(most).max(yielding).min(old.len())));
 
-    let room = most.saturating_sub(kept + old.len());
+    let room = ceiling.saturating_sub(kept + old.len());
     plan.limit = match addresses {
         _ if room + old.len() < wanted => Some(Reason::MaxReplicasReached),
         Some(free) if free + old.len() < wanted => Some(Reason::AddressRangeExhausted),
@@ -130,6 +133,29 @@ mod tests {
             plan(&spec(2, 9, 2), &one_going, Some(0), false, 0),
             Plan { limit: Some(Reason::AddressRangeExhausted), ..Plan::default() }
         );
+    }
+
+    #[test]
+    fn a_pool_above_the_limit_neither_grows_past_it_nor_loses_members() {
+        let huge = spec(1_000_000, 1_000_000, 1_000_000);
+        assert_eq!(plan(&huge, &[], None, false, 0).create, MEMBER_LIMIT as usize);
+        let members = vec![member("a", State::Available, false); 1200];
+        let limit = Some(Reason::MaxReplicasReached);
+        assert_eq!(plan(&huge, &members, None, false, 0), Plan { limit, ..Plan::default() });
+    }
+
+    #[test]
+    fn unreachable_members_wait_for_their_replacements_and_superseded_ones_do_not() {
+        let all = |state| ["a", "b", "c"].map(|name| member(name, state, false));
+        let mut lost = all(State::Unreachable);
+        assert_eq!(
+            plan(&spec(3, 9, 2), &lost, None, false, 0),
+            Plan { create: 2, ..Plan::default() }
+        );
+        assert_eq!(plan(&spec(3, 3, 2), &lost, None, false, 0).retire, ["a"]);
+        lost[0].state = State::Leaving;
+        assert_eq!(plan(&spec(3, 3, 2), &lost, None, false, 0), Plan::default());
+        assert_eq!(plan(&spec(3, 9, 2), &all(State::Superseded), None, false, 0).retire.len(), 3);
     }
 
     #[test]

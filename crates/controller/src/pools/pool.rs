@@ -5,22 +5,25 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_api::condition::ConditionType::{Capacity, Warm};
+use banlieue_api::condition::ConditionType::{Capacity, Ready, Synced, Warm};
 use banlieue_api::condition::{Problem, Reason, now};
 use banlieue_api::names::finalizer;
-use banlieue_api::pool::{VirtualMachinePool, VirtualMachinePoolStatus};
+use banlieue_api::pool::{MEMBER_LIMIT, VirtualMachinePool, VirtualMachinePoolStatus};
 use banlieue_api::provider::figure;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_runtime::objects::{has_finalizer, is_deleting};
 use banlieue_runtime::{Error, Next, key};
 use kube::{Api, ResourceExt};
 
-use super::member::{Member, Mould, State, readiness};
+use super::member::{Member, Mould, State, is_claimed, readiness};
 use super::plan::{Plan, plan};
+use super::user_data::UserData;
 use super::{Pools, addresses};
 
 const FIRST_PAUSE: i64 = 5;
 const LONGEST_PAUSE: i64 = 600;
+/// How long to wait for a cache that is behind.
+const CACHE_LAG: Duration = Duration::from_millis(250);
 
 /// What no object records. A new leader has a current cache, and only tries a failing pool sooner.
 #[derive(Default)]
@@ -61,12 +64,13 @@ pub(super) async fn reconcile(
     if !context.serves(&*pool) {
         return Ok(Next::OnChange);
     }
+    let user_data = shared.user_data.read(&pool, context).await?;
     let mut memory = shared.memory.lock().await;
     let Memory { unseen, setbacks } = &mut *memory;
     let vms = context.role.api(&pool.namespace().unwrap_or_default());
     let mut pass = Pass {
         shared: &shared,
-        mould: Mould::of(&pool, context),
+        mould: Mould::of(&pool, user_data, context),
         vms,
         unseen,
         setback: setbacks.remove(&uid),
@@ -85,12 +89,12 @@ impl Pass<'_> {
             if context.vms.get(&key(home, name)).is_none()
                 && context.role.api::<VirtualMachine>(home).get_metadata_opt(name).await?.is_some()
             {
-                return Ok(Next::After(Duration::from_millis(250)));
+                return Ok(Next::After(CACHE_LAG));
             }
             self.unseen.pop();
         }
         let all = context.vms.state();
-        self.members = self.mould.members(&all);
+        self.members = self.mould.members(&all, &self.shared.bound_vms(Some(&namespace)));
         if is_deleting(pool) {
             return self.empty().await.map(|()| Next::OnChange);
         }
@@ -108,7 +112,8 @@ impl Pass<'_> {
         }
 
         let found = pool.spec.addressing.as_ref().map(|addressing| {
-            addresses::free(addressing, held(&all, &namespace), pool.spec.warm_replicas as usize)
+            let count = pool.spec.warm_replicas.min(MEMBER_LIMIT) as usize;
+            addresses::free(addressing, held(&all, &namespace), count)
         });
         let free = found.clone().map(Result::unwrap_or_default);
         let (members, now): (Vec<_>, _) =
@@ -126,13 +131,15 @@ impl Pass<'_> {
             self.note_failure(format!("{name} was deleted: {cause}"), now);
         }
         let pause = self.setback.as_ref().map(Setback::ends).filter(|end| *end > now);
-        let plan = decide(pause.is_some() || self.mould.image_revision.is_none());
+        let plan = decide(pause.is_some() || self.missing_input().is_some());
         for name in &plan.retire {
             self.delete(name).await?;
         }
         let made = self.create(plan.create, free.unwrap_or_default(), now).await;
         self.report(&plan, found.and_then(Result::err)).await?;
-        made?;
+        if !made? {
+            return Ok(Next::After(CACHE_LAG));
+        }
         let deadline = plan.deadline.into_iter().chain(pause).min();
         Ok(deadline.map_or(Next::OnChange, |deadline| {
             Next::After(Duration::from_secs((deadline - now).unsigned_abs()))
@@ -155,14 +162,18 @@ impl Pass<'_> {
         Ok(complaint(vm))
     }
 
+    /// Returns false if it has to be tried again, because a member would get outdated user data.
     async fn create(
         &mut self,
         count: usize,
         addresses: Vec<Ipv4Addr>,
         now: i64,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         for number in 0..count {
             let vm = self.mould.cast(addresses.get(number).copied());
+            if !self.mould.user_data.would_reach(&vm, &self.shared.context).await? {
+                return Ok(false);
+            }
             self.unseen.push((self.mould.pool.namespace().unwrap_or_default(), vm.name_any()));
             if let Err(error) = self
                 .vms
@@ -174,7 +185,7 @@ impl Pass<'_> {
                 return Err(error);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Claimed members stay, and so do all when banlieue is being uninstalled.
@@ -183,7 +194,7 @@ impl Pass<'_> {
         let unclaimed: Vec<_> = self
             .members
             .iter()
-            .filter(|(_, vm)| !super::member::is_claimed(vm))
+            .filter(|(member, vm)| member.state != State::Claimed && !is_claimed(vm))
             .map(|member| &member.0)
             .collect();
         if unclaimed.is_empty() || role.is_uninstalling::<VirtualMachinePool>().await? {
@@ -212,11 +223,30 @@ impl Pass<'_> {
             conditions: old.conditions.clone(),
             observed_generation: pool.metadata.generation,
         };
-        match self.shortfall().filter(|_| status.available < pool.spec.warm_replicas) {
-            Some(problem) => status.conditions.deny(Warm, &problem),
-            None => status.conditions.affirm(Warm, Reason::Warm, ""),
+        // An edit is done, for those who wait on Ready, only when its members have replaced the old.
+        let is_current = |member: &Member| member.state == State::Available && !member.is_outdated;
+        let current = self.members.iter().filter(|member| is_current(&member.0)).count();
+        for (kind, members) in [(Warm, status.available), (Ready, figure(current as u64))] {
+            match members < pool.spec.warm_replicas {
+                true => status.conditions.deny(kind, &self.shortfall()),
+                false => status.conditions.affirm(kind, Reason::Warm, ""),
+            }
+        }
+        match &self.mould.ignored_keys[..] {
+            [] => status.conditions.remove(Synced),
+            keys => {
+                let message = format!(
+                    "members are not given {}; remove that from the template",
+                    keys.join(", ")
+                );
+                status.conditions.deny(Synced, &Problem::new(Reason::NotApplied, message));
+            }
         }
         let limit = plan.limit.map(|reason| match reason {
+            Reason::MaxReplicasReached if pool.spec.max_replicas >= MEMBER_LIMIT => Problem::new(
+                reason,
+                format!("a pool has at most {MEMBER_LIMIT} members; add another pool"),
+            ),
             Reason::MaxReplicasReached => {
                 Problem::new(reason, "claimed members take up the room; raise maxReplicas")
             }
@@ -231,23 +261,33 @@ impl Pass<'_> {
             let conditions = status.conditions.clone();
             pool.status = Some(status);
             role.replace_status(&role.api(&pool.namespace().unwrap_or_default()), &pool).await?;
-            role.events.transitions(&pool, &old.conditions, &conditions, &[Warm, Capacity]).await;
+            role.events
+                .transitions(&pool, &old.conditions, &conditions, &[Warm, Capacity, Synced])
+                .await;
         }
         Ok(())
     }
 
-    fn shortfall(&self) -> Option<Problem> {
+    /// What must exist before a member can be created.
+    fn missing_input(&self) -> Option<Problem> {
         let image = self.mould.pool.spec.template.spec.image_name().unwrap_or_default();
+        match (&self.mould.image_revision, &self.mould.user_data) {
+            (None, _) => Some(Problem::new(
+                Reason::ImageNotFound,
+                format!("there is no VMImage {image}; create it"),
+            )),
+            (_, UserData::Unusable(problem)) => Some(problem.clone()),
+            _ => None,
+        }
+    }
+
+    fn shortfall(&self) -> Problem {
         let slowest = self
             .members
             .iter()
             .filter(|member| matches!(member.0.state, State::Provisioning | State::Unreachable));
         let slowest = slowest.min_by_key(|(member, _)| (member.since, &member.name));
-        Some(match &self.setback {
-            _ if self.mould.image_revision.is_none() => Problem::new(
-                Reason::ImageNotFound,
-                format!("there is no VMImage {image}; create it"),
-            ),
+        self.missing_input().unwrap_or_else(|| match &self.setback {
             Some(setback) => Problem::new(
                 Reason::MembersFailing,
                 format!("new members are made more slowly, since {}", setback.cause),

@@ -1,0 +1,104 @@
+//! What ends a claim, and what does not.
+
+use std::process::Command;
+
+use anyhow::Result;
+use banlieue_lab::kubectl::has_condition;
+use banlieue_lab::process::run;
+use serde_json::json;
+
+use super::Simulated;
+use crate::conformance::Hypervisor;
+use crate::libvirt::Libvirt;
+use crate::rig::{Rig, as_restored, assert_contains};
+
+#[test]
+fn only_a_guests_shutdown_ends_a_claim_and_only_one_that_asks_for_it() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("claim-stops")?;
+    rig.kubectl.apply(&rig.pool("ci", json!({"maxReplicas": 2, "readiness": "GuestReady"})))?;
+    rig.await_available("ci", 2)?;
+    let kept = rig.bind("kept", json!({}))?;
+    let brief = rig.bind("brief", json!({"releaseOnShutdown": true}))?;
+    rig.kubectl.delete("vmpool/ci")?;
+    let files = rig.hypervisor.files()?;
+    let await_stop = |claim: &str, reason| {
+        let stopped = rig.kubectl.await_that(&format!("vmclaim/{claim}"), |claim| {
+            has_condition(claim, "Ready", reason) || claim["status"]["phase"] != "Bound"
+        })?;
+        assert_eq!(stopped["status"]["phase"], "Bound");
+        anyhow::Ok(())
+    };
+    let shut_down = |vm| rig.guest(vm)?.run("(sleep 1; /sbin/shutdown) >/dev/null 2>&1 &");
+
+    rig.guest(&brief)?.run("echo -n kept | dd of=/dev/vda bs=1M seek=900 conv=fsync")?;
+    let arguments = format!("qemu-system.* -uuid {}", rig.seen(&brief)?.id);
+    let qemu: u32 = run(Command::new("pgrep").args(["-f", &arguments]))?.parse()?;
+    run(Command::new("bash").args(["-c", &format!("kill -KILL {qemu}")]))?;
+    await_stop("brief", "Stopped")?;
+    rig.kubectl.await_condition("vmclaim/brief", "Synced", "True")?;
+    shut_down(&kept)?;
+    await_stop("kept", "GuestShutDown")?;
+    assert_eq!([rig.seen(&kept)?.power, rig.seen(&brief)?.power], ["PoweredOff"; 2]);
+    assert_eq!(rig.hypervisor.files()?, files);
+
+    assert_contains(rig.on_terminal(&format!("explain {brief}"), 1)?, "banlieue start");
+    rig.banlieue(&format!("start {brief} --wait"), 0)?;
+    let read = "dd if=/dev/vda bs=1M skip=900 count=1 2>/dev/null | head -c 4";
+    assert_eq!(rig.guest(&brief)?.run(read)?, "kept");
+    shut_down(&brief)?;
+    rig.kubectl.await_gone("vmclaim/brief")?;
+    assert_eq!(rig.hypervisor.vms()?, [rig.seen(&kept)?]);
+    rig.kubectl.delete("vmclaim/kept")?;
+    rig.assert_nothing_left()
+}
+
+#[test]
+fn a_claimed_vm_outlasts_edits_restores_and_a_power_cut() -> Result<()> {
+    let rig = Rig::<Simulated>::new("claim-keeps")?;
+    rig.kubectl.apply(&rig.pool("ci", json!({"warmReplicas": 1})))?;
+    let name = rig.bind("job", json!({"releaseOnShutdown": true}))?;
+    let (vm, seen) = (format!("vm/{name}"), rig.seen(&name)?);
+    rig.await_available("ci", 1)?;
+
+    // Without these it would look like a spare member, which the pool has one too many of.
+    let marks = json!({"labels": {"banlieue.io/claim": null}, "annotations": {"banlieue.io/claim-id": null, "banlieue.io/bound-at": null}});
+    rig.kubectl.patch(&vm, &json!({"metadata": marks}))?;
+    let saved_vm = rig.kubectl.await_that(&vm, |vm| {
+        assert!(vm["metadata"]["deletionTimestamp"].is_null());
+        vm["metadata"]["labels"]["banlieue.io/claim"] == "job"
+    })?;
+
+    // The claim comes back from a backup before its VM does.
+    let saved_claim = rig.kubectl.await_that("vmclaim/job", |claim| {
+        claim["metadata"]["annotations"]["banlieue.io/bound-at"].is_string()
+    })?;
+    rig.kubectl.run(&format!("delete {vm} --cascade=orphan"))?;
+    rig.kubectl.delete("vmclaim/job")?;
+    rig.kubectl.send("create", &as_restored(saved_claim))?;
+    let restored =
+        rig.kubectl.await_that("vmclaim/job", |claim| claim["status"]["conditions"].is_array())?;
+    assert!(has_condition(&restored, "Bound", "MemberLost"), "{restored:#}");
+    rig.kubectl.send("create", &as_restored(saved_vm))?;
+    rig.kubectl.await_condition("vmclaim/job", "Ready", "True")?;
+    assert_eq!(rig.kubectl.get("vmclaim/job")?["status"]["virtualMachineRef"]["name"], name);
+
+    // A member that stops is replaced, and a claimed one is not.
+    rig.kubectl.await_condition("vmclaim/job", "Synced", "Unsupported")?;
+    let spare = rig.members()?.into_iter().find(|member| *member != name).unwrap();
+    rig.hypervisor.cut_power(&seen)?;
+    rig.hypervisor.cut_power(&rig.seen(&spare)?)?;
+    rig.kubectl.await_gone(&format!("vm/{spare}"))?;
+    rig.kubectl.await_condition("vmclaim/job", "Ready", "Stopped")?;
+    rig.kubectl.delete("vmpool/ci")?;
+
+    rig.kubectl.patch(&vm, &json!({"spec": {"deletionProtection": true}}))?;
+    rig.kubectl.run("delete vmclaim/job --wait=false")?;
+    assert_contains(
+        rig.kubectl.await_condition("vmclaim/job", "Bound", "Released")?,
+        "deletionProtection",
+    );
+    assert_eq!(rig.seen(&name)?.id, seen.id);
+    rig.kubectl.patch(&vm, &json!({"spec": {"deletionProtection": false}}))?;
+    rig.kubectl.await_gone("vmclaim/job")?;
+    rig.assert_nothing_left()
+}

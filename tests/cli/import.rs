@@ -24,7 +24,11 @@ pub fn imported_vms_are_adopted_as_they_are<H: Hypervisor>() -> Result<()> {
     let tagged = rig.banlieue(&format!("{import} --tag PROD"), 0)?.json()?["items"].take();
     assert_eq!((&tagged[1]["spec"]["adopt"]["id"], tagged.get(2)), (&json!(vms[0].id), None));
     let manifests = rig.banlieue(&import, 0)?.json()?["items"].take();
-    assert_eq!(rig.plan(&manifests, 2)?["objects"][3]["action"], "create");
+    let planned = rig.plan(&manifests, 2)?["objects"].take();
+    let power = [2, 3].map(|index| &planned[index]["changes"][0]);
+    assert_eq!(planned[3]["action"], "create");
+    assert_eq!(power.map(|change| &change["desired"]), ["PoweredOn", "PoweredOff"]);
+    assert_contains(power[1].to_string(), "AdoptionRefused");
     rig.kubectl.apply(&manifests)?;
     for vm in rig.kubectl.run("get vm -o name")?.lines() {
         let vm = vm.replace("virtualmachine.banlieue.io", "vm");

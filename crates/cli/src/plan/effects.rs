@@ -1,11 +1,13 @@
 //! What the controller and a provider would do about one VM.
 
 use banlieue_api::change::{ChangeClass, PendingChange, RestartPolicy};
+use banlieue_api::common::PowerState;
 use banlieue_api::names::annotation;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_controller::{Foresight, Preview};
 use kube::ResourceExt;
 
+use super::power::{self, Present};
 use super::report::Entry;
 
 pub fn foresee(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
@@ -22,43 +24,43 @@ pub fn foresee(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
         (not_applied.into_iter().chain(stranded).map(|problem| problem.message), &mut entry.notes);
     let Some(machine) = machine else {
         match &spec.adopt {
-            Some(adopt) => notes.push(format!(
-                "takes over {} on Provider {} as it is",
-                adopt.id, adopt.provider_name
-            )),
+            Some(adopt) => {
+                notes.push(format!("takes over {} on Provider {}", adopt.id, adopt.provider_name));
+                entry.changes.push(power::on_adoption(spec.desired_power_state));
+            }
             None => entry.failure_domain = Some(here.clone()),
         }
         return notes.extend(obstacles);
     };
     let told = format!("{:?}", vm.status.as_ref().map(|status| &status.conditions));
     entry.obstacles.extend(obstacles.filter(|message| !told.contains(message)));
-    let change = |field: &str, current: String, desired: String, class, message: &str| {
-        PendingChange { field: field.into(), current, desired, class, message: message.into() }
-    };
     let present = &machine.blueprint.settings;
     if let Some(moving) = pin.moving.filter(|moving| !moving.cancelled && present.move_to.is_none())
     {
         let is_approved =
             vm.annotations().get(annotation::MIGRATE).is_some_and(|value| value == "true");
         let awaits_approval = !is_approved && move_needs_approval;
-        let message =
-            if awaits_approval { "once you approve it with banlieue migrate" } else { "" };
-        entry.changes.push(change(
-            "failureDomain",
-            here.clone(),
-            moving.to.failure_domain,
-            ChangeClass::Migrate,
-            message,
-        ));
+        let restarts = spec.update_policy.machine.restart == RestartPolicy::Automatic
+            && spec.desired_power_state == PowerState::PoweredOn;
+        let remarks = [
+            awaits_approval.then_some("once you approve it with banlieue migrate"),
+            restarts.then_some("it restarts by itself if it cannot migrate live"),
+        ];
+        entry.changes.push(PendingChange {
+            field: "failureDomain".into(),
+            current: here.clone(),
+            desired: moving.to.failure_domain,
+            class: ChangeClass::Migrate,
+            message: Vec::from_iter(remarks.into_iter().flatten()).join("; "),
+        });
     }
-    if present.desired_power_state != spec.desired_power_state {
-        let [current, desired] =
-            [present.desired_power_state, spec.desired_power_state].map(|state| state.to_string());
-        entry.changes.push(change("power", current, desired, ChangeClass::InPlace, ""));
-    }
-    let restart = vm.annotations().get(annotation::RESTART);
-    let restarts = restart.is_some() && restart != machine.annotation(annotation::RESTART);
-    notes.extend(restarts.then(|| "the new restart annotation restarts it".into()));
+    let power = Present {
+        state: machine.status.observed_power_state.unwrap_or(present.desired_power_state),
+        stays_off: machine.annotation(annotation::HAS_RUN).is_some(),
+        is_paused: machine.is_paused_by_vm(),
+        restart: machine.annotation(annotation::RESTART).cloned(),
+    };
+    entry.changes.extend(power::on_edit(vm, &power));
     for mut change in
         banlieue_provider::foresee(&pin.identity, [&machine.blueprint, &blueprint], &machine.status)
     {

@@ -3,6 +3,7 @@
 
 mod dry_run;
 mod effects;
+mod power;
 mod report;
 
 use std::collections::BTreeSet;
@@ -108,6 +109,10 @@ impl Arguments {
                 "cuts the VM's power, and discards all that was written since the snapshot".into(),
             );
         }
+        if entry.action == Action::Create && entry.kind == "VirtualMachineSnapshot" {
+            let note = "a VM that must be off for a snapshot is restarted, if its restart policy is Automatic";
+            entry.notes.push(note.into());
+        }
         let after = after.ok().filter(|_| entry.action != Action::Unchanged);
         Ok((entry, after))
     }
@@ -149,7 +154,7 @@ async fn follow_up(
                 vm.spec.class_ref.name == class.name && vm.spec.update_policy.class == policy
             });
             let names: Vec<_> = users
-                .filter(|vm| vm.status.is_some())
+                .filter(|vm| vm.status.as_ref().is_some_and(|status| !status.conditions.is_empty()))
                 .map(|vm| format!("{}/{}", vm.namespace().unwrap_or_default(), vm.name_any()))
                 .collect();
             class.notes.extend((!names.is_empty()).then(|| format!("{verb} {}", names.join(", "))));

@@ -2,7 +2,7 @@
 
 use banlieue_api::blueprint::{Blueprint, Disk};
 use banlieue_api::change::{ChangeClass, PendingChange, RestartPolicy};
-use banlieue_api::common::PowerState;
+use banlieue_api::common::{Labels, PowerState};
 use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::machine::MachineStatus;
 use banlieue_api::names::feature;
@@ -47,12 +47,17 @@ pub fn foresee(
         unwanted_volumes: &Vec::from_iter(dropped.map(|old| (old.name.clone(), old.name.clone()))),
         refused_live: &[],
     };
-    let actual = Hardware { settings: options(present, wanted), ..hardware(present, status) };
+    let actual = Hardware {
+        settings: options(present, wanted, &status.baseline),
+        ..hardware(present, status)
+    };
     let mut settings = compare::all(wanted, &actual, &circumstances);
     let pending = |field: &str| status.pending_changes.iter().find(|known| known.field == field);
     for setting in &mut settings {
         pending(&setting.field).inspect(|known| setting.current.clone_from(&known.current));
     }
+    let agreed = settings.iter().filter(|setting| setting.current == setting.desired);
+    let agreed: Vec<_> = agreed.map(|setting| setting.field.clone()).collect();
     let changes = Plan::of(settings, &circumstances).changes;
     let is_news = |change: &PendingChange| {
         pending(&change.field).is_none_or(|known| known.desired != change.desired)
@@ -60,12 +65,12 @@ pub fn foresee(
     let news = changes.iter().map(|change| change.pending(None)).filter(is_news);
     let mut all: Vec<_> = news.collect();
     let released = released(present, wanted, status)
-        .filter(|old| all.iter().all(|new| new.field != old.field));
+        .filter(|old| !agreed.contains(&old.field) && all.iter().all(|new| new.field != old.field));
     all.extend(released.collect::<Vec<_>>());
     all
 }
 
-/// What is pending, and is set going by a new policy.
+/// What is pending, and is set going by a new policy. Any edit also earns a new automatic restart.
 fn released(
     present: &Blueprint,
     wanted: &Blueprint,
@@ -79,9 +84,10 @@ fn released(
                 policy.restart == RestartPolicy::Automatic,
             )
         });
+    let is_edited = present != wanted;
     let is_released = move |change: &&PendingChange| match change.message.ends_with(HELD) {
         true => corrects && !corrected,
-        false => change.class == ChangeClass::Restart && restarts && !restarted,
+        false => change.class == ChangeClass::Restart && restarts && (!restarted || is_edited),
     };
     let released = status.pending_changes.iter().filter(is_released);
     released.map(|change| PendingChange { message: String::new(), ..change.clone() })
@@ -126,14 +132,22 @@ fn hardware(present: &Blueprint, status: &MachineStatus) -> Hardware {
 }
 
 /// The fields that each backend compares in its own terms. A blueprint has only those that its
-/// backend applies, and one that is no longer asked for is left as it is.
-fn options(present: &Blueprint, wanted: &Blueprint) -> Vec<Setting> {
+/// backend applies, and most are left as they are once they are no longer asked for.
+fn options(present: &Blueprint, wanted: &Blueprint, baseline: &Labels) -> Vec<Setting> {
     let stopped = |field: &str, read: &dyn Fn(&Blueprint) -> Value, edit| {
         Some(setting(field, read(present), read(wanted), Remedy::Stopped(edit)))
             .filter(|_| !read(wanted).is_null())
     };
-    let switch =
-        |name, edit| stopped(name, &|spec| json!(spec.has_feature(name).then_some(true)), edit);
+    // A backend that has a switch for a feature compares it, which puts it in the baseline, and also
+    // turns it off again. CPU hot-add that only follows from maxCPUs stays, as maxCPUs does.
+    let switch = |name: &str, edit| {
+        let follows_max_cpus = name == feature::HOT_ADD_CPU && present.processor.max_cpus.is_some();
+        let is_turned_off = baseline.contains_key(name) && !follows_max_cpus;
+        let read = |spec: &Blueprint| {
+            json!(Some(spec.has_feature(name)).filter(|on| *on || is_turned_off))
+        };
+        stopped(name, &read, edit)
+    };
     let live = |field, read: fn(&Blueprint) -> Value, edit| {
         Some(setting(field, read(present), read(wanted), Remedy::Live(edit)))
     };

@@ -1,11 +1,12 @@
 use banlieue_api::blueprint::{Disk, Nic};
 use banlieue_api::common::{Firmware, Target};
 use fastrand::Rng;
+use serde_json::{from_value, json};
 
 use super::*;
-use crate::machine::fixtures::blueprint;
+use crate::machine::fixtures::{blueprint, identity};
 use crate::{ObservedDisk, ObservedNic};
-use banlieue_api::change::{Headroom, HotPlug};
+use banlieue_api::change::{Headroom, HotPlug, RestartPolicy};
 
 /// A VM that does what each edit promises, and the planner's memory of it.
 struct Bench {
@@ -234,4 +235,25 @@ fn reported_drift_is_left_alone_and_an_edit_beside_it_is_applied() {
     assert_eq!(bench.plan(true).edits(), []);
     bench.wanted.cpus = 3;
     assert_eq!(bench.plan(true).edits(), [Edit::Processor]);
+}
+
+#[test]
+fn an_edit_is_foreseen_to_restart_for_what_is_pending_unless_it_takes_that_back() {
+    let mut present = blueprint();
+    present.settings.update_policy.restart = RestartPolicy::Automatic;
+    present.settings.memory_mib = 256;
+    let pending = json!({"field": "memoryMiB", "current": "128", "desired": "256", "class": "Restart", "message": ""});
+    let hardware = json!({"cpus": 1, "memoryMiB": 128, "disks": [{"name": "os", "sizeGiB": 2}]});
+    let status = from_value(json!({"hardware": hardware, "pendingChanges": [pending]})).unwrap();
+    let foreseen = |wanted: &Blueprint| {
+        Vec::from_iter(
+            foresee(&identity(), [&present, wanted], &status)
+                .into_iter()
+                .map(|change| change.field),
+        )
+    };
+    let mut wanted = Blueprint { tags: vec!["web".into()], ..present.clone() };
+    assert_eq!(foreseen(&wanted), ["tags", "memoryMiB"]);
+    wanted.settings.memory_mib = 128;
+    assert_eq!(foreseen(&wanted), ["tags"]);
 }

@@ -7,18 +7,20 @@ use banlieue_lab::http::{Request, Response, Service, Upstream, certificates, ser
 use banlieue_lab::process::{Daemon, poll, shell};
 use banlieue_lab::pve::{self, Options, Simulator};
 use banlieue_lab::state;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::getting_started::login;
 use super::{BINARY, Outcome, on_terminal};
 use crate::conformance::Hypervisor;
-use crate::rig::assert_contains;
+use crate::rig::{assert_contains, shared_installation};
 use crate::vsphere::VSphere;
 
 fn discover(words: &str, user: &str, secret: &str) -> Command {
     let variable = if user.contains('!') { "BANLIEUE_TOKEN" } else { "BANLIEUE_PASSWORD" };
     let mut command = Command::new(BINARY);
     command.env("BANLIEUE_USERNAME", user).env(variable, secret);
+    // It must not find a cluster by accident.
+    command.env("KUBECONFIG", "/dev/null").env_remove("KUBERNETES_SERVICE_HOST");
     command.arg("discover").args(words.split_whitespace());
     command
 }
@@ -121,4 +123,46 @@ fn a_login_is_asked_for_on_a_terminal_and_its_secret_is_not_shown() -> Result<()
     let shown = terminal.lines().concat();
     assert!(shown.contains("Token: ") && !shown.contains(pve::TOKEN_SECRET), "{shown}");
     Ok(())
+}
+
+#[test]
+fn a_second_hypervisor_takes_no_source_from_the_firsts_image() -> Result<()> {
+    let kubectl = shared_installation()?.cluster.kubectl.within("discover-twice");
+    let (simulator, trust) =
+        (Simulator::with_least_role(Options::default())?, trust("discover-twice.pem")?);
+    let vsphere = VSphere::<false>::prepare("discover-twice")?;
+    let [address, user, password] = login(&vsphere, "password");
+    let tiny = |objects: Value| {
+        let mut objects = objects.as_array().into_iter().flatten();
+        objects
+            .find(|it| {
+                it["spec"]["osFamily"].is_string()
+                    && it["metadata"]["name"].as_str().is_some_and(|name| name.starts_with("tiny"))
+            })
+            .unwrap()
+            .clone()
+    };
+    let first = tiny(found(
+        &format!("{} {trust}", simulator.address("pve1")),
+        pve::TOKEN_ID,
+        pve::TOKEN_SECRET,
+    )?);
+    let second =
+        |flags: &str| found(&format!("{address}/sdk {trust} {flags}"), &user, &password).map(tiny);
+    kubectl.send("apply", &first)?;
+
+    // Printed with no cluster at hand, it has the same name.
+    assert_contains(
+        kubectl.send("apply", &second("")?).unwrap_err().to_string(),
+        "would lose a source",
+    );
+    let renamed = second(&format!("--kubeconfig {}", kubectl.kubeconfig.display()))?;
+    kubectl.send("apply", &renamed)?;
+    for (name, image) in [("tiny", &first), ("tiny-vsphere", &renamed)] {
+        assert_eq!(
+            kubectl.get(&format!("vmimage/{name}"))?["spec"]["sources"],
+            image["spec"]["sources"]
+        );
+    }
+    kubectl.send("delete", &json!([first, renamed])).map(drop)
 }

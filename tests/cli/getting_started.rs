@@ -1,6 +1,7 @@
 //! Follows docs/getting-started.md. Only the example's hosts, users and image are replaced.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
@@ -105,6 +106,10 @@ fn the_page_leads_to_a_running_vm_on_each_backend() -> Result<()> {
     )?;
 
     let libvirt = Libvirt::on(Arc::new(Host::start()?), "started")?;
+    fs::set_permissions(
+        state("pools/started/started/tiny.qcow2")?,
+        fs::Permissions::from_mode(0o444),
+    )?;
     follow(
         &installation,
         &libvirt,

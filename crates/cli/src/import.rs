@@ -10,7 +10,7 @@ use banlieue_api::names::feature;
 use banlieue_api::provider::{ClassMapping, FailureDomain, Provider};
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::vm::VirtualMachine;
-use banlieue_provider::{Access, FoundVm, RunState, target_text};
+use banlieue_provider::{Access, FoundDisk, FoundVm, RunState, target_text};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use wildmatch::WildMatch;
@@ -111,9 +111,16 @@ impl Arguments {
                 }
             });
             match made {
-                Ok([vm, class]) => {
+                Ok([adoption, class]) => {
+                    for disk in vm.disks.iter().filter_map(FoundDisk::unmanaged) {
+                        let text = format!(
+                            "{}: its disk {disk} stays attached, and is never grown, snapshotted, migrated or deleted",
+                            vm.name
+                        );
+                        Page::remark(Tone::Notable, "warning:", &text);
+                    }
                     classes.extend(Some(class).filter(|class| !classes.contains(class)));
-                    adopting.push(vm);
+                    adopting.push(adoption);
                 }
                 Err(cause) => Page::remark(Tone::Bad, "skipped", &format!("{}: {cause}", vm.name)),
             }
@@ -124,7 +131,7 @@ impl Arguments {
             Tone::Good,
             "found",
             &format!(
-                "{} to adopt. Applying this marks them, and changes nothing else",
+                "{} to adopt. Applying this marks them, and keeps each in the power state that it has now",
                 counted(count, "VM")
             ),
         );
@@ -170,15 +177,24 @@ fn class_for(vm: &FoundVm, provider: &Provider, domain: &FailureDomain) -> Resul
     }
     let mut disks = Vec::new();
     for (index, disk) in vm.disks.iter().enumerate() {
-        let by_target =
-            class_of(offered.storage_classes.iter(), std::slice::from_ref(&disk.storage), domain);
-        let class = by_target.or_else(|| class_covering(&disk.storage, domain));
+        let class = match disk.unmanaged() {
+            // Adoption gives the boot disk the class's first name, even if it leaves that disk alone.
+            Some(_) if index == 0 => offered.storage_classes.first().map(|class| &class.name),
+            Some(_) => continue,
+            None => class_of(
+                offered.storage_classes.iter(),
+                std::slice::from_ref(&disk.storage),
+                domain,
+            )
+            .or_else(|| class_covering(&disk.storage, domain)),
+        };
+        let gib = if disk.unmanaged().is_some() { 1 } else { (disk.bytes >> 30).max(1) };
         let class = class.with_context(|| {
             format!("give the Provider a storage class for {}", target_text(&disk.storage))
         })?;
         let name = if index == 0 { "os".into() } else { format!("disk{index}") };
         let bus = serde_json::from_value::<Bus>(json!(disk.bus)).ok();
-        disks.push(json!({"name": name, "sizeGiB": (disk.bytes >> 30).max(1), "storageClass": class, "bus": bus}));
+        disks.push(json!({"name": name, "sizeGiB": gib, "storageClass": class, "bus": bus}));
     }
     ensure!(
         !disks.is_empty() && !vm.nics.is_empty(),

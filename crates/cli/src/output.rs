@@ -46,6 +46,22 @@ impl Output {
         write(&documents.join("---\n"));
         Ok(())
     }
+
+    /// A manifest that takes effect only once a person has removed the comment signs. JSON has no
+    /// comments, so it is left out there.
+    pub fn print_commented_out(&self, remark: &str, object: &Value) -> Result<()> {
+        if !matches!(self.output, Some(Format::Json)) {
+            write(&commented_out(remark, &serde_saphyr::to_string(object)?));
+        }
+        Ok(())
+    }
+}
+
+/// The text comes from a backend, so whatever any YAML parser takes for a line break begins a comment.
+fn commented_out(remark: &str, yaml: &str) -> String {
+    let is_break = |it: char| it.is_control() || ['\u{2028}', '\u{2029}'].contains(&it);
+    let head = format!("# ---\n# # {}\n", remark.replace(is_break, " "));
+    yaml.split_terminator(is_break).fold(head, |text, line| text + "# " + line + "\n")
 }
 
 /// A reader that has left, such as `head`, is no error.
@@ -126,4 +142,13 @@ impl Page {
 
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_file_name_ends_a_comment() {
+        let text = super::commented_out("a\nkind: b", "ref: c\rkind: d\u{2028}kind: e\n");
+        assert_eq!(text, "# ---\n# # a kind: b\n# ref: c\n# kind: d\n# kind: e\n");
+    }
 }

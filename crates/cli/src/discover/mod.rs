@@ -3,20 +3,24 @@
 mod credentials;
 mod endpoint;
 mod manifests;
+mod taken;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use banlieue_api::common::{Architecture, NameRef};
 use banlieue_api::names::BACKENDS;
 use banlieue_api::provider::{CaBundle, Connection, Provider, ProviderSpec};
-use banlieue_provider::{Access, Discovery, Offer, tls};
+use banlieue_provider::{Access, Discovery, Offer, Template, tls};
+use kube::ResourceExt;
 use serde_json::json;
 
 use self::credentials::Credentials;
+use self::taken::Taken;
 use crate::Backends;
 use crate::backends::Session;
+use crate::cluster::{Flags, describe};
 use crate::names::Namer;
 use crate::output::{Output, Page, Tone, counted};
 
@@ -33,9 +37,6 @@ pub struct Arguments {
     /// The name of the Provider and of its Secret. By default, the backend's
     #[arg(long)]
     name: Option<String>,
-    /// The Provider's namespace. By default it names none
-    #[arg(short, long, value_name = "NAME")]
-    namespace: Option<String>,
     /// A key of the Secret: username, password, tokenValue, sshPrivateKey, knownHosts, tls.crt or tls.key
     #[arg(long, value_name = "KEY=FILE")]
     from_file: Vec<String>,
@@ -47,6 +48,8 @@ pub struct Arguments {
     insecure_skip_tls_verify: bool,
     #[command(flatten)]
     output: Output,
+    #[command(flatten)]
+    cluster: Flags,
 }
 
 impl Arguments {
@@ -77,7 +80,7 @@ impl Arguments {
             ..ProviderSpec::default()
         };
         let mut provider = Provider::new(&name, spec);
-        provider.metadata.namespace.clone_from(&self.namespace);
+        provider.metadata.namespace.clone_from(&self.cluster.namespace);
 
         let in_flags = |error: anyhow::Error| {
             let text = error
@@ -98,24 +101,56 @@ impl Arguments {
             discovery.failure_domains.iter().flat_map(|domain| &domain.attributes.architectures);
         let (architecture, mut namer) =
             (architectures.copied().min().unwrap_or(Architecture::Amd64), Namer::default());
+        let (taken, endpoint) = (self.taken(&provider).await?, &provider.spec.connection.endpoint);
+        let mut image_of = |template: &Template| {
+            let image = manifests::image(&template.name, template, backend, architecture);
+            taken.fit(image, endpoint, &mut namer)
+        };
         let mut objects = vec![json!(provider)];
         for template in &offer.templates {
-            let name = namer.name(&template.name);
+            let image = image_of(template);
+            let name = image["metadata"]["name"].as_str().unwrap_or_default();
             let firmware = template
                 .firmware
                 .map(|firmware| format!(", for classes with firmware {firmware}"))
                 .unwrap_or_default();
             Page::remark(Tone::Good, "found", &format!("image {name}{firmware}"));
-            objects.push(manifests::image(&name, template, backend, architecture));
+            objects.push(image);
         }
         self.output.print_manifests(&objects)?;
+        for (template, doubt) in &offer.doubtful_templates {
+            let remark = format!("{} is not offered as an image: {doubt}", template.reference);
+            Page::remark(Tone::Notable, "warning:", &remark);
+            self.output.print_commented_out(&remark, &image_of(template))?;
+        }
         report(&provider, &offer, &discovery);
         if provider.spec.connection.credentials_ref.is_some() {
-            let namespace = self.namespace.map(|name| format!(" -n {name}")).unwrap_or_default();
+            let namespace =
+                self.cluster.namespace.map(|name| format!(" -n {name}")).unwrap_or_default();
             Page::remark(Tone::Plain, "", "Store the login:");
             eprintln!("  {}", credentials.command_to_store(&format!("{name}{namespace}")));
         }
         Ok(ExitCode::from(u8::from(!discovery.shortfalls.is_empty())))
+    }
+
+    /// The command also works with no cluster, and then only warns.
+    async fn taken(&self, provider: &Provider) -> Result<Taken> {
+        let name = provider.name_any();
+        let taken = Taken::read(&self.cluster, &name).await.unwrap_or_else(|error| {
+            let text =
+                format!("the names were not checked against a cluster: {}", describe(&error));
+            Page::remark(Tone::Notable, "warning:", &text);
+            Taken::default()
+        });
+        let other = taken.provider.as_ref().map(|other| &other.spec.connection.endpoint);
+        if let Some(other) = other.filter(|other| **other != provider.spec.connection.endpoint) {
+            let text = format!(
+                "Provider {name} exists with the endpoint {other}, and applying this would replace it"
+            );
+            ensure!(self.name.is_some(), "{text}; choose a name with --name");
+            Page::remark(Tone::Notable, "warning:", &text);
+        }
+        Ok(taken)
     }
 
     fn ca_bundle(&self) -> Result<Option<CaBundle>> {

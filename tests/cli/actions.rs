@@ -4,12 +4,13 @@ use std::process::Command;
 
 use anyhow::Result;
 use banlieue_lab::kubectl::text;
-use banlieue_lab::process::{run, shell};
+use banlieue_lab::process::{Daemon, run, shell};
 use banlieue_lab::{checkout, state};
 use serde_json::json;
 
 use super::{BINARY, on_terminal};
 use crate::conformance::Hypervisor;
+use crate::libvirt::Libvirt;
 use crate::proxmox::{Proxmox, SharedStorage};
 use crate::rig::{Rig, assert_contains};
 
@@ -45,6 +46,36 @@ fn vms_are_switched_restarted_and_claimed() -> Result<()> {
 }
 
 #[test]
+fn a_wait_for_a_claim_that_ends_early_leaves_no_claim() -> Result<()> {
+    let rig = Rig::<Simulated>::bare("cli-claim")?;
+    rig.kubectl.apply(&rig.pool("ci", json!({"warmReplicas": 0})))?;
+    rig.on_terminal("claim ci --wait --timeout 1s", 1)?;
+    assert_eq!(rig.kubectl.list("vmclaim")?.len(), 0);
+
+    let mut command = Daemon::start("claim", &mut rig.command("claim ci --wait"))?;
+    command.await_line(0, |line| line.contains("waiting for"))?;
+    command.signal("TERM")?;
+    assert_eq!(command.wait()?.code(), Some(1));
+    assert_eq!(rig.kubectl.list("vmclaim")?.len(), 0);
+    rig.kubectl.delete("vmpool/ci")
+}
+
+#[test]
+fn a_vm_that_boots_nothing_is_not_said_to_be_well() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("cli-silent")?;
+    let create = format!("vol-create-as {} empty.qcow2 64M --format qcow2", rig.name);
+    rig.hypervisor.host.virsh.run(&create)?;
+    let source = json!({"providerClass": rig.name, "kind": "BackingFile", "ref": "empty.qcow2"});
+    rig.kubectl.apply(&rig.image(json!({"sources": [source]})))?;
+    rig.kubectl.await_condition(&format!("vmimage/{}", rig.name), "Ready", "True")?;
+    rig.create(&rig.vm("db", json!({})))?;
+    let shown = rig.on_terminal("explain db", 0)?;
+    assert_contains(&shown, "has not answered since it started");
+    assert!(!shown.contains("as it should be"), "{shown}");
+    rig.kubectl.delete("vm/db")
+}
+
+#[test]
 fn a_vm_that_waits_is_explained_and_capacity_counts_it_once_placed() -> Result<()> {
     let rig = Rig::<Simulated>::new("cli-explain")?;
     rig.kubectl.await_condition(&format!("vmimage/{}", rig.name), "Ready", "True")?;
@@ -77,6 +108,14 @@ fn a_vm_that_waits_is_explained_and_capacity_counts_it_once_placed() -> Result<(
     };
     assert_eq!([figures(0), figures(1)], [json!(["Cordoned", 0, 0]), json!([null, 1, 8192])]);
     assert_contains(rig.on_terminal("capacity", 0)?, "8192 of");
+
+    // With the default settings, guests cannot have all of a host's memory.
+    let all = domains[1]["resources"][1]["allocatable"].clone();
+    rig.kubectl.patch("provider/host", &json!({"spec": {"scheduling": null}}))?;
+    let rest = all.as_u64().unwrap() - 8192;
+    rig.kubectl.apply(&rig.vm("rest", json!({"hardwareOverride": {"memoryMiB": rest}})))?;
+    assert_contains(rig.await_ready("rest", "InsufficientCapacity")?, "too little memory");
+    rig.kubectl.delete("vm/rest")?;
 
     let plugins = state("plugins")?.display().to_string();
     shell(&format!("mkdir {plugins}; ln -s {BINARY} {plugins}/kubectl-banlieue"))?;

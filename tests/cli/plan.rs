@@ -10,6 +10,7 @@ use crate::conformance::Hypervisor;
 use crate::conformance::moves::TwoDomains;
 use crate::proxmox::{Proxmox, SharedStorage};
 use crate::rig::{Rig, assert_contains, config_map, merged};
+use crate::vsphere::VSphere;
 
 impl<H: Hypervisor> Rig<H> {
     pub fn plan(&self, objects: &Value, code: i32) -> Result<Value> {
@@ -94,16 +95,28 @@ pub fn a_planned_move_is_made_on_command<T: TwoDomains>() -> Result<()> {
     rig.kubectl.await_condition("vm/db", "Migrating", "MoveNeedsApproval")?;
     assert_contains(rig.on_terminal("migrate db --wait", 0)?, &format!("is in {second}"));
     assert_eq!(counts()?, [0, 1]);
-    rig.on_terminal(&format!("migrate db --to {first} --wait"), 0)?;
-    assert_eq!(counts()?, [1, 0]);
 
     let either = json!([{"key": "name", "operator": "In", "values": [first, second]}]);
     let selector = json!({"matchLabels": null, "matchExpressions": either});
+    let to_first = format!("migrate db --to {first} --wait");
+    assert_contains(rig.on_terminal(&to_first, 1)?, "--pin");
     rig.edit(
         json!({"migrationPolicy": "automatic", "placement": {"failureDomainSelector": selector}}),
     )?;
+    let spec = rig.kubectl.get("vm/db")?["spec"].take();
+    lab.set_maintenance(0, Some("Cordon"))?;
+    assert_contains(rig.on_terminal(&to_first, 1)?, "cordoned");
+    lab.set_maintenance(0, None)?;
+    lab.await_arrival("db", 1)?;
+    rig.on_terminal(&to_first, 0)?;
+    assert_eq!((counts()?, &rig.kubectl.get("vm/db")?["spec"]), ([1, 0], &spec));
     assert_contains(rig.on_terminal(&format!("drain {first} --wait"), 0)?, "drained");
     assert_eq!(counts()?, [0, 1]);
+
+    lab.set_maintenance(0, None)?;
+    rig.on_terminal(&format!("{to_first} --pin"), 0)?;
+    let selector = rig.kubectl.get("vm/db")?["spec"]["placement"]["failureDomainSelector"].take();
+    assert_eq!((counts()?, &selector["matchLabels"]["name"]), ([1, 0], &json!(first)));
     rig.kubectl.delete("vm/db")
 }
 
@@ -150,4 +163,41 @@ fn a_plan_spreads_new_vms_and_names_what_is_refused_or_out_of_reach() -> Result<
         merged(twin("second"), json!({"spec": {"hardwareOverride": {"memoryMiB": 4_194_304}}}));
     assert_contains(rig.shown_plan(&json!([too_large]), 2)?, "too little memory");
     rig.kubectl.delete("vm --all")
+}
+
+fn a_restart_for_a_dropped_feature_and_a_start_are_planned<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("cli-hot-add")?;
+    let features = json!({"features": ["hotAddMemory"]});
+    rig.kubectl.apply(&json!([
+        rig.provider(json!({"capabilities": features})),
+        rig.class(merged(features, json!({"hardware": {"memoryMiB": 2048}})))
+    ]))?;
+    let policy = json!({"updatePolicy": {"class": "Follow", "restart": "Automatic"}});
+    let db = rig.vm("db", merged(policy, json!({"onGuestShutdown": "Stay"})));
+    let vm = rig.create(&db)?;
+    rig.await_pending(&[])?;
+
+    let plain = rig.class(json!({"features": [], "hardware": {"memoryMiB": 2048}}));
+    assert_eq!(rig.planned(&plain)?, ["hotAddMemory Restart"]);
+    rig.edit(json!({"updatePolicy": {"restart": "Manual"}}))?;
+    rig.kubectl.apply(&plain)?;
+    rig.await_pending(&["hotAddMemory Restart"])?;
+
+    rig.hypervisor.cut_power(&vm)?;
+    rig.await_ready("db", "Stopped")?;
+    let restarting = merged(db, json!({"spec": {"onGuestShutdown": "Restart"}}));
+    assert_eq!(rig.planned(&restarting)?, ["power InPlace"]);
+    rig.kubectl.apply(&restarting)?;
+    rig.hypervisor.await_running(&vm)?;
+    rig.delete_last("db")
+}
+
+#[test]
+fn restarts_and_starts_are_planned_on_proxmox() -> Result<()> {
+    a_restart_for_a_dropped_feature_and_a_start_are_planned::<Proxmox<SharedStorage>>()
+}
+
+#[test]
+fn restarts_and_starts_are_planned_on_vsphere() -> Result<()> {
+    a_restart_for_a_dropped_feature_and_a_start_are_planned::<VSphere<false>>()
 }

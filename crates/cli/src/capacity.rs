@@ -86,12 +86,15 @@ fn describe(place: Candidate<'_>) -> Domain {
         usage.memory_mib.map(|room| share("memory", "MiB", room)),
     ];
     let storage = usage.storage_gib.iter().map(|(class, room)| share(class, "GiB", *room));
-    let is_unreachable = provider
-        .status
-        .as_ref()
-        .is_some_and(|status| status.conditions.is(ProviderReachable, Status::False));
+    let is_reachable = |answer| {
+        provider
+            .status
+            .as_ref()
+            .is_some_and(|status| status.conditions.is(ProviderReachable, answer))
+    };
     let states = [
-        (is_unreachable, "Unreachable"),
+        (is_reachable(Status::Unknown), "ProviderNotAlive"),
+        (is_reachable(Status::False), "Unreachable"),
         (provider.is_paused(), "Paused"),
         (provider.draining().any(|name| name == domain.name), "Draining"),
         (provider.cordons(&domain.name), "Cordoned"),

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use banlieue_api::common::PowerState;
 use banlieue_api::condition::ConditionType::{self, *};
 use banlieue_api::condition::{Conditions, Status};
 use banlieue_api::provider::Provider;
@@ -105,9 +106,11 @@ impl Arguments {
             HighlyAvailable,
             Firewalled,
             AddressesHeld,
+            UserDataRemoved,
         ];
         let mut tree =
             Node::judged(format!("VirtualMachine {}", vm.name_any()), conditions, &others);
+        tree.children.extend(silent_guest(&vm));
         let read = async {
             let objects = cluster.objects(&scope).await?;
             Ok((cluster.preview(backends, &scope, objects.clone()).await?, objects))
@@ -129,6 +132,21 @@ impl Arguments {
         })?;
         Ok(ExitCode::from(u8::from(tree.health != Health::Ok)))
     }
+}
+
+/// A VM is Ready as soon as it is on, even if nothing boots in it.
+fn silent_guest(vm: &VirtualMachine) -> Option<Node> {
+    let status = vm.status.as_ref()?;
+    let (ready, guest) = (status.conditions.get(Ready)?, status.conditions.get(GuestReady)?);
+    let runs =
+        ready.status == Status::True && status.observed_power_state == Some(PowerState::PoweredOn);
+    let since = match guest.last_transition_time.0 > ready.last_transition_time.0 {
+        true => guest.last_transition_time.0.to_string(),
+        false => "it started".into(),
+    };
+    let message = format!("the guest has not answered since {since}: {}", guest.message);
+    (runs && guest.status != Status::True)
+        .then(|| Node::new(format!("GuestReady={:?}", guest.status), Health::Note, message))
 }
 
 fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node> {
@@ -195,7 +213,7 @@ fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node>
         Node::judged(
             format!("{} {}", machine.as_owner.kind, vm.name_any()),
             Some(&machine.status.conditions),
-            &[GuestReady],
+            &[],
         )
     }));
     if objects.providers.is_empty() {
@@ -234,14 +252,19 @@ fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node>
     nodes
 }
 
-/// What the others depend on is mended first.
+/// What the others depend on is fixed first.
 fn advice(vm: &VirtualMachine, tree: &Node) -> String {
     let (name, namespace) = (vm.name_any(), vm.namespace().unwrap_or_default());
-    let Some(conditions) = vm.status.as_ref().map(|status| &status.conditions) else {
+    let Some(conditions) =
+        vm.status.as_ref().map(|status| &status.conditions).filter(|all| !all.is_empty())
+    else {
         return "check that the controller runs: kubectl -n banlieue-system get pods".into();
     };
     let reason = |kind| conditions.get(kind).map_or("", |condition| &condition.reason);
     if tree.health == Health::Ok {
+        let safeguards =
+            [PlacementValid, HighlyAvailable, Firewalled, AddressesHeld, UserDataRemoved];
+        let lapsed = safeguards.into_iter().find(|kind| conditions.is(*kind, Status::False));
         return match () {
             () if conditions.is(RestartRequired, Status::True) => {
                 format!("to apply what waits: banlieue restart {name} -n {namespace}")
@@ -249,9 +272,14 @@ fn advice(vm: &VirtualMachine, tree: &Node) -> String {
             () if reason(Migrating) == "MoveNeedsApproval" => {
                 format!("to let it move: banlieue migrate {name} -n {namespace}")
             }
+            () if silent_guest(vm).is_some() => {
+                "the VM is on, but its guest has not answered. If it has had time to boot, look at its console on the hypervisor, and check that the image suits the class's firmware and runs a guest agent".into()
+            }
             () if conditions.is(Synced, Status::False) => {
                 "it runs, and Synced says what is not applied".into()
             }
+            () if let Some(kind) = lapsed => format!("it runs, and {} says what is wrong", kind.as_str()),
+            () if conditions.get(Migrating).is_some() => "it runs, and Migrating says how far its migration is".into(),
             () => "nothing; the VM is as it should be".into(),
         };
     }
@@ -262,14 +290,18 @@ fn advice(vm: &VirtualMachine, tree: &Node) -> String {
     };
     match (reason(Ready), fault("Provider")) {
         ("Paused", _) => "take the pause off what the message names".into(),
+        ("GuestShutDown" | "Stopped", _) => format!("its disks are kept; to start it: banlieue start {name} -n {namespace}"),
+        ("ProviderNotAlive", _) => "find out why the Provider's pod does not run: kubectl -n banlieue-system get pods".into(),
+        ("HeldByAnotherCluster", _) => "manage the VM from the cluster that holds it, or hand it over as the first line says".into(),
+        ("RecordInvalid", _) => "put the record that the first line names back as it was, such as from a backup".into(),
         ("ClassNotFound", _) => "apply the VMClass, or name another in classRef: kubectl get vmclasses".into(),
         ("ImageNotFound", _) => "apply the VMImage, or make the VM anew with another: kubectl get vmimages".into(),
         (_, Some(node)) if node.subject == "Provider" => format!("make a Provider: banlieue discover ENDPOINT -n {namespace}"),
-        (_, Some(node)) => format!("mend {} as its line says: kubectl -n {namespace} describe {}", node.subject, node.subject.to_lowercase()),
+        (_, Some(node)) => format!("fix {} as its line says: kubectl -n {namespace} describe {}", node.subject, node.subject.to_lowercase()),
         ("InsufficientCapacity", _) => format!("make room, or ask for less: banlieue capacity -n {namespace}"),
         ("ProviderUnschedulable", _) => format!("open a failure domain again: banlieue uncordon DOMAIN -n {namespace}"),
-        ("ImageNotReady", _) => "mend the image's source for one of the Providers, or wait for its import".into(),
-        ("InvalidOverride" | "AddressMissing" | "UserDataNotFound" | "UserDataInvalid", _) => format!("mend the spec: kubectl -n {namespace} edit vm {name}"),
+        ("ImageNotReady", _) => "fix the image's source for one of the Providers, or wait for its import".into(),
+        ("InvalidOverride" | "AddressMissing" | "UserDataNotFound" | "UserDataInvalid", _) => format!("fix the spec: kubectl -n {namespace} edit vm {name}"),
         _ if conditions.is(Scheduled, Status::False) => "take away one failure domain's objection, in the VM's class or placement or in the Provider".into(),
         ("Pending" | "Provisioning" | "PowerChanging" | "Restoring" | "Deleting", _) => format!("wait: kubectl -n {namespace} get vm {name} --watch"),
         (reason, _) => format!("do as the first line says, and look up {reason} in docs/troubleshooting.md"),

@@ -41,7 +41,7 @@ pub enum Command {
     Stop(act::power::Arguments),
     /// Restart VMs, which applies their pending changes
     Restart(act::power::Arguments),
-    /// Approve a VM's move, or send it to a failure domain
+    /// Approve a VM's migration, or send it to a failure domain
     Migrate(act::migrate::Arguments),
     /// Keep new VMs away from a failure domain
     Cordon(act::maintenance::Arguments),

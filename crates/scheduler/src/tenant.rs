@@ -6,9 +6,10 @@ use std::sync::Arc;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::class::VMClassSpec;
 use banlieue_api::common::Labels;
+use banlieue_api::names::{annotation, label};
 use banlieue_api::pin::Placement;
-use banlieue_api::selector::Selector;
-use banlieue_api::vm::{AffinityMode, PlacementRules, VirtualMachine};
+use banlieue_api::selector::{Operator, Requirement, Selector};
+use banlieue_api::vm::{AffinityMode, MigrationPolicy, PlacementRules, VirtualMachine};
 use banlieue_api::volume::DISK_PREFIX;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,6 +79,21 @@ fn volumes(class: &VMClassSpec) -> Vec<String> {
     names.map(String::from).collect()
 }
 
+/// While a VM is asked to migrate to one failure domain, no other fits it. Its own rules hold too,
+/// or it would leave again once it had arrived.
+fn rules_of(vm: &VirtualMachine) -> PlacementRules {
+    let mut rules = vm.spec.placement.clone();
+    let target = vm.metadata.annotations.as_ref().and_then(|all| all.get(annotation::MIGRATE_TO));
+    if let Some(target) = target.filter(|_| vm.spec.migration_policy != MigrationPolicy::Never) {
+        rules.failure_domain_selector.match_expressions.push(Requirement {
+            key: label::NAME.into(),
+            operator: Operator::In,
+            values: vec![target.clone()],
+        });
+    }
+    rules
+}
+
 impl Tenant {
     pub fn of(vm: &VirtualMachine, class: &VMClassSpec) -> Self {
         let spec = &vm.spec;
@@ -88,7 +104,7 @@ impl Tenant {
         Self {
             name: vm.metadata.name.clone().unwrap_or_default(),
             labels: vm.metadata.labels.clone().unwrap_or_default(),
-            rules: spec.placement.clone(),
+            rules: rules_of(vm),
             size: Size::of(class),
             addresses: addresses.collect(),
             volumes: volumes(class),

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
 use banlieue_api::common::NameRef;
 use banlieue_api::condition::ConditionType::Bound;
 use banlieue_api::condition::clip;
@@ -11,9 +11,13 @@ use banlieue_api::pool::VirtualMachinePool;
 use banlieue_api::provider::figure;
 use banlieue_api::vm_claim::{ClaimPhase, VirtualMachineClaim, VirtualMachineClaimSpec};
 use kube::ResourceExt;
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Common, Progress, duration, say};
+use crate::cluster::Cluster;
 use crate::output::Output;
+
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,6 +29,9 @@ pub struct Arguments {
     /// Destroy the VM this long after it is bound, such as 30m
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     ttl: Option<Duration>,
+    /// Destroy the VM when its guest shuts down
+    #[arg(long)]
+    release_on_shutdown: bool,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -38,11 +45,14 @@ impl Arguments {
         let spec = VirtualMachineClaimSpec {
             pool_ref: Some(NameRef { name: pool.clone() }),
             ttl_seconds: self.ttl.map(|ttl| figure(ttl.as_secs())),
+            release_on_shutdown: self.release_on_shutdown,
             ..VirtualMachineClaimSpec::default()
         };
         let mut claim = VirtualMachineClaim::new("", spec);
         (claim.metadata.name, claim.metadata.generate_name) =
             (self.name, Some(format!("{}-", clip(&pool, 57))));
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let created = cluster.api().create(&cluster.role.post_params(), &claim).await?;
         self.common.is_quiet = self.output.is_for_programs();
         if !self.common.is_quiet {
@@ -53,9 +63,52 @@ impl Arguments {
             claim = version.clone();
             judge(version)
         };
-        self.common.follow(&cluster, &created, keep_and_judge).await?;
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.common.follow(&cluster, &created, keep_and_judge) => outcome,
+            _ = interrupt.recv() => Err(anyhow!("the wait was interrupted")),
+            _ = terminate.recv() => Err(anyhow!("the wait was interrupted")),
+        };
+        if let Err(cause) = outcome {
+            let name = created.name_any();
+            let withdrawn =
+                tokio::time::timeout(WITHDRAWAL_TIMEOUT, withdraw(&cluster, &created)).await;
+            let kept = withdrawn.unwrap_or_else(|elapsed| Err(elapsed.into()));
+            claim = kept.map_err(|error| {
+                anyhow!("cannot delete the unbound claim ({error}); run kubectl delete vmclaim {name}")
+            })?.with_context(|| {
+                format!("{name} got no VM, and has been deleted; see kubectl describe vmpool {pool}, or give a longer --timeout")
+            })?;
+            match judge(&claim) {
+                Progress::Done(text) if !self.common.is_quiet => say(&claim, &text),
+                Progress::Done(_) => {}
+                Progress::Failed(_) | Progress::UnderWay(_) => return Err(cause),
+            }
+        }
         claim.metadata.managed_fields = None;
         self.output.print(&claim, |_| ()).map(|()| ExitCode::SUCCESS)
+    }
+}
+
+/// Deletes a claim that is still pending, since it would later take a VM that nobody waits for.
+/// Returns the claim if it has got further in the meantime.
+async fn withdraw(
+    cluster: &Cluster,
+    created: &VirtualMachineClaim,
+) -> Result<Option<VirtualMachineClaim>> {
+    let api = cluster.api::<VirtualMachineClaim>();
+    loop {
+        let live = api.get_opt(&created.name_any()).await?;
+        let Some(claim) = live.filter(|claim| claim.uid() == created.uid()) else {
+            return Ok(None);
+        };
+        if !matches!(judge(&claim), Progress::UnderWay(_)) {
+            return Ok(Some(claim));
+        }
+        match cluster.role.delete_unchanged(&api, &claim.metadata).await {
+            Err(kube::Error::Api(status)) if status.code == 409 => {}
+            deleted => return Ok(deleted.map(|()| None)?),
+        }
     }
 }
 

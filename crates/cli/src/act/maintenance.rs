@@ -123,6 +123,12 @@ async fn check_no_machine_stays(
     Ok(())
 }
 
+fn other_guests(provider: &Provider, domains: &[String]) -> usize {
+    let drained = provider.failure_domains().iter().filter(|domain| domains.contains(&domain.name));
+    let counts = drained.filter_map(|domain| domain.attributes.capacity.as_ref()?.other_vms);
+    counts.map(|count| count as usize).sum()
+}
+
 fn drain_progress(provider: &Provider, domains: &[String]) -> Progress {
     let all = provider.status.iter().flat_map(|status| &status.drains);
     let drains: Vec<_> = all.filter(|drain| domains.contains(&drain.failure_domain)).collect();
@@ -141,7 +147,13 @@ fn drain_progress(provider: &Provider, domains: &[String]) -> Progress {
         () if drains.len() < domains.len() => {
             Progress::UnderWay("waiting for the controller".into())
         }
-        () if remaining == 0 => Progress::Done("drained of VirtualMachines".into()),
+        () if remaining == 0 => Progress::Done(match other_guests(provider, domains) {
+            0 => "drained of VirtualMachines".into(),
+            count => format!(
+                "drained of VirtualMachines, but still has {} that no drain migrates",
+                counted(count, "other guest")
+            ),
+        }),
         () => Progress::UnderWay(format!(
             "{} left, {moving} moving{}",
             counted(remaining, "VM"),

@@ -26,7 +26,7 @@ pub struct Common {
     /// Show the progress, and end when it is done
     #[arg(long)]
     wait: bool,
-    /// How long to wait, such as 90s or 1h. The work goes on afterwards
+    /// How long to wait, such as 90s or 1h. The work goes on afterwards, except that an unbound claim is deleted
     #[arg(long, default_value = "10m", value_name = "DURATION", value_parser = duration)]
     timeout: Duration,
     #[arg(skip)]

@@ -37,7 +37,7 @@ impl Arguments {
         let (cluster, mut vms) = self.read().await?;
         for vm in &mut vms {
             let mut patch = json!({"spec": {"desiredPowerState": state}});
-            if state == PowerState::PoweredOn && has_shut_itself_down(vm) {
+            if state == PowerState::PoweredOn && has_stopped_by_itself(vm) {
                 patch["metadata"]["annotations"][annotation::RESTART] =
                     json!(Timestamp::now().to_string());
             }
@@ -108,7 +108,11 @@ impl Arguments {
 }
 
 /// Such a VM is to be on already, and only a restart starts it.
-fn has_shut_itself_down(vm: &VirtualMachine) -> bool {
+fn has_stopped_by_itself(vm: &VirtualMachine) -> bool {
     let ready = vm.status.as_ref().and_then(|status| status.conditions.get(Ready));
-    ready.is_some_and(|ready| ready.reason == Reason::GuestShutDown.as_str())
+    ready.is_some_and(|ready| {
+        [Reason::GuestShutDown, Reason::Stopped]
+            .map(Reason::as_str)
+            .contains(&ready.reason.as_str())
+    })
 }

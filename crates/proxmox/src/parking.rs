@@ -124,13 +124,17 @@ async fn check_absence(
 /// The parking VM that has the disk, on `node`. Only an unshared disk would be copied for that.
 pub async fn bring(cluster: &Cluster, tag: &str, node: &str) -> Result<Option<Parking>> {
     let Some(parked) = with_disk(cluster, tag).await? else {
-        return check_all_seen(cluster, tag).map(|()| None);
-    };
-    if parked.config.get(SLOT).is_none() {
-        let message =
-            format!("someone has attached the volume's disk in {}; detach it there", parked.place);
+        let parkings = all(cluster, tag).await?;
+        let Some(changed) = parkings.iter().find(|parking| !parking.config.drives().is_empty())
+        else {
+            return check_all_seen(cluster, tag).map(|()| None);
+        };
+        let message = format!(
+            "someone has changed the drives of {}; make the volume's disk its {SLOT} again",
+            changed.place
+        );
         return fail(ErrorKind::Busy, message);
-    }
+    };
     if parked.place.node == node {
         return Ok(Some(parked));
     }
@@ -143,7 +147,7 @@ pub async fn bring(cluster: &Cluster, tag: &str, node: &str) -> Result<Option<Pa
 }
 
 pub async fn with_disk(cluster: &Cluster, tag: &str) -> Result<Option<Parking>> {
-    Ok(all(cluster, tag).await?.into_iter().find(|parking| !parking.config.drives().is_empty()))
+    Ok(all(cluster, tag).await?.into_iter().find(|parking| parking.config.get(SLOT).is_some()))
 }
 
 /// An empty parking VM on `node` that has the volume's mark already.

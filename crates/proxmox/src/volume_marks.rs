@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::{Params, Place, params};
 use crate::cluster::Cluster;
-use crate::config::Config;
+use crate::config::{Config, Drive};
 use crate::discover::failure_domain_name;
 use crate::inventory::Guest;
 use crate::mark::{MachineMark, ParkingMark};
@@ -98,7 +98,9 @@ impl VolumeNotes {
 /// The marks of the volumes whose disks the VM has, each with the disk's name.
 pub fn on(vmid: u32, config: &Config) -> Vec<(VolumeMark, String)> {
     if let Some(parking) = ParkingMark::on(vmid, config) {
-        let parked = parking.mark.zip(config.drives().into_iter().next());
+        // An unused drive in another slot is the old copy of a disk that was moved to another storage.
+        let is_it = |drive: &Drive| drive.slot == parking::SLOT || drive.is_disk();
+        let parked = parking.mark.zip(config.drives().into_iter().find(is_it));
         return Vec::from_iter(parked.map(|(mark, drive)| (mark.0, drive.volume().into())));
     }
     let machine = MachineMark::on(vmid, config).unwrap_or_default();

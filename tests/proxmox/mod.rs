@@ -7,8 +7,10 @@ mod cluster_api;
 mod connections;
 mod deletion;
 mod discovery;
+mod disks;
 mod fakepve;
 mod hardware;
+mod identity;
 mod images;
 mod moves;
 mod races;
@@ -16,6 +18,9 @@ mod restarts;
 mod room;
 mod safeguards;
 mod share;
+mod snapshots;
+mod unmodelled;
+mod user_data;
 
 use std::marker::PhantomData;
 use std::net::SocketAddr;
@@ -203,6 +208,16 @@ impl<S: Setting> Rig<Proxmox<S>> {
             .collect())
     }
 
+    /// Waits until the object's status has this text.
+    fn await_status(&self, what: &str, part: &str) -> Result<Value> {
+        self.kubectl.await_that(what, |object| object["status"].to_string().contains(part))
+    }
+
+    /// Changes a VM's config as root, which may set what a token may not.
+    fn set_by_hand(&self, guest: &Guest, changes: &[(&str, &str)]) -> Result<()> {
+        self.simulator()?.as_root("PUT", &format!("{}/config", guest.path()), changes).map(drop)
+    }
+
     fn count_tasks(&self, kind: &str) -> Result<usize> {
         Ok(self.simulator()?.tasks().iter().filter(|task| task.kind == kind).count())
     }
@@ -365,6 +380,7 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
     }
 
     fn unregister(&self, vm: &SeenVm) -> Result<()> {
+        self.call("PUT", vm, "/config", &[("protection", "0")])?;
         self.call("DELETE", vm, "", &[]).map(drop)
     }
 

@@ -113,3 +113,74 @@ fn a_vm_with_a_hosts_device_moves_at_its_restart_and_a_move_by_hand_stands() -> 
     assert_eq!(rig.count_tasks("qmigrate")?, 2);
     rig.delete_last("db")
 }
+
+#[test]
+fn a_shared_cd_stays_when_its_storage_has_no_status() -> Result<()> {
+    let nodes = Nodes::<SharedStorage>::prepare("no-status")?;
+    let (rig, simulator) = (&nodes.0, nodes.0.simulator()?);
+    rig.create(&rig.vm("db", json!({"migrationPolicy": "automatic"})))?;
+    let (guest, files) = (rig.guest("db")?, rig.hypervisor.files()?);
+    let source = usize::from(guest.node == "pve2");
+    simulator.set_storage_statistics(&guest.node, false);
+    rig.hypervisor.proxy().await_looks(2)?;
+    nodes.set_maintenance(source, Some("Drain"))?;
+    nodes.await_arrival("db", 1 - source)?;
+    assert_eq!(rig.hypervisor.files()?, files);
+    rig.set_power("db", "PoweredOff")?;
+    rig.set_power("db", "PoweredOn")?;
+    rig.delete_last("db")
+}
+
+#[test]
+fn a_migration_that_fails_at_its_end_is_reported() -> Result<()> {
+    let nodes = Nodes::<SharedStorage>::prepare("move-problems")?;
+    let rig = &nodes.0;
+    rig.create(&rig.vm("db", nodes.only_in(0)))?;
+    rig.simulator()?.fail_next_migration_at_its_end("stopping vm failed - got timeout");
+    rig.edit(nodes.only_in(1))?;
+    nodes.await_arrival("db", 1)?;
+    rig.kubectl.await_that("events", |event| {
+        event["reason"] == "MoveFailed" && text(&event["message"]).contains("stopping vm failed")
+    })?;
+    rig.delete_last("db")
+}
+
+#[test]
+fn a_migration_is_followed_though_its_machine_is_edited_as_it_begins() -> Result<()> {
+    let nodes = Nodes::<LocalStorage>::prepare("move-edited")?;
+    let (rig, simulator) = (&nodes.0, nodes.0.simulator()?);
+    rig.create(&rig.vm("db", merged(nodes.only_in(0), json!({"migrationPolicy": "manual"}))))?;
+    rig.edit(nodes.only_in(1))?;
+    // The CD is uploaded in the pass that starts the task, so that pass cannot write its status.
+    let upload = simulator.hold_next_task("imgcopy");
+    simulator.fail_next_task("qmigrate", "the link went down");
+    rig.kubectl.run("annotate vm/db banlieue.io/migrate=true")?;
+    upload.reached()?;
+    rig.kubectl.run(&format!("annotate {} example.com/edited=yes", rig.machine("db")))?;
+    drop(upload);
+    assert_contains(
+        rig.kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?,
+        "the link went down",
+    );
+    assert_eq!((rig.count_tasks("qmigrate")?, &*rig.guest("db")?.node), (1, "pve1"));
+    rig.delete_last("db")
+}
+
+#[test]
+fn a_spare_cd_on_a_node_that_went_offline_is_named_when_the_vm_is_deleted() -> Result<()> {
+    let nodes = Nodes::<LocalStorage>::prepare("move-spare")?;
+    let (rig, simulator) = (&nodes.0, nodes.0.simulator()?);
+    rig.create(&rig.vm("db", nodes.only_in(0)))?;
+    let (cd, hold) =
+        (rig.guest("db")?.volume("scsi30"), simulator.hold_next_task_midway("qmigrate"));
+    rig.edit(nodes.only_in(1))?;
+    hold.reached()?;
+    simulator.set_node_online("pve2", false);
+    drop(hold);
+    rig.await_status(&rig.machine("db"), "connect to destination")?;
+    rig.kubectl.delete("vm/db")?;
+    let provider = rig.await_status("provider/host", &cd)?;
+    assert_eq!(provider["status"]["leftovers"][0]["failureDomain"], "host-pve2");
+    assert!(simulator.file("pve2", &cd).is_some() && simulator.file("pve1", &cd).is_none());
+    Ok(())
+}

@@ -285,7 +285,11 @@ fn a_failed_restore_keeps_the_vm_off_and_a_held_deletion_keeps_its_snapshots() -
     let rig = Rig::<Proxmox<SharedStorage>>::new("half-way")?;
     let simulator = rig.simulator()?;
     rig.kubectl.apply(&volume("data", 2))?;
-    rig.create(&rig.vm("db", with_data()))?;
+    rig.create(&rig.vm("db", json!({})))?;
+    // Protection that was there before the volume is a person's, and holds against banlieue too.
+    rig.set_by_hand(&rig.guest("db")?, &[("protection", "1")])?;
+    rig.set_volumes("db", &["data"])?;
+    rig.await_holder(Some("db"))?;
     rig.take_snapshot("one")?;
     simulator.fail_next_task("qmrollback", "rbd: snapshot rollback failed");
     let [first, retry] = [(); 2].map(|()| simulator.hold_next_task("qmrollback"));
@@ -302,16 +306,13 @@ fn a_failed_restore_keeps_the_vm_off_and_a_held_deletion_keeps_its_snapshots() -
     rig.restore("undo", "one")?;
     rig.await_ready("db", "True")?;
 
-    let guest = rig.guest("db")?;
-    let config = format!("/nodes/{}/qemu/{}/config", guest.node, guest.vmid);
-    simulator.as_root("PUT", &config, &[("protection", "1")])?;
     rig.kubectl.run("delete vm/db --wait=false")?;
     rig.kubectl.await_that("proxmoxmachine/db", |machine| {
         machine["status"].to_string().contains("protected")
     })?;
     let vm = rig.seen("db")?;
     assert_eq!((vm.power, rig.hypervisor.snapshots(&vm)?.len()), ("PoweredOn", 1));
-    simulator.as_root("PUT", &config, &[("protection", "0")])?;
+    rig.set_by_hand(&rig.guest("db")?, &[("protection", "0")])?;
     rig.kubectl.await_gone("vm/db")?;
     assert_eq!(rig.hypervisor.volumes()?.len(), 1);
     Ok(())
@@ -371,6 +372,8 @@ fn a_volume_that_is_detached_by_hand_comes_back_and_a_lost_one_is_not_remade() -
     rig.kubectl.apply(&volume("data", 2))?;
     let vm = rig.create(&rig.vm("db", with_data()))?;
     let disk = rig.hypervisor.volumes()?;
+    rig.provider_process = None;
+    rig.hypervisor.call("PUT", &vm, "/config", &[("protection", "0")])?;
     rig.hypervisor.call("PUT", &vm, "/config", &[("delete", "scsi1")])?;
     rig.start_provider()?;
     let path = format!("{}/config", rig.guest("db")?.path());
@@ -380,7 +383,10 @@ fn a_volume_that_is_detached_by_hand_comes_back_and_a_lost_one_is_not_remade() -
     assert_eq!(rig.hypervisor.volumes()?, disk);
 
     rig.set_power("db", "PoweredOff")?;
+    rig.provider_process = None;
+    rig.hypervisor.call("PUT", &vm, "/config", &[("protection", "0")])?;
     rig.hypervisor.call("PUT", &vm, "/config", &[("delete", "scsi1"), ("force", "1")])?;
+    rig.start_provider()?;
     rig.edit(json!({"desiredPowerState": "PoweredOn"}))?;
     assert_contains(rig.await_ready("db", "BackendRefMissing")?, "is not made again empty");
     rig.kubectl.await_condition("vmvolume/data", "Ready", "BackendRefMissing")?;
@@ -388,5 +394,16 @@ fn a_volume_that_is_detached_by_hand_comes_back_and_a_lost_one_is_not_remade() -
     rig.set_volumes("db", &[])?;
     rig.await_ready("db", "True")?;
     rig.kubectl.delete("vmvolume/data")?;
+    rig.delete_last("db")
+}
+
+#[test]
+fn ha_says_that_a_guest_cannot_stay_off() -> Result<()> {
+    let rig = Rig::<Proxmox<SharedStorage>>::new("ha-stay")?;
+    rig.allow_ha(Version::V9)?;
+    rig.set_ha(true)?;
+    rig.create(&rig.vm("db", json!({"onGuestShutdown": "Stay"})))?;
+    let remark = rig.kubectl.await_condition("vm/db", "HighlyAvailable", "True")?;
+    assert_contains(remark, "onGuestShutdown");
     rig.delete_last("db")
 }

@@ -30,6 +30,11 @@ impl Guest {
     pub fn path(&self) -> String {
         format!("/nodes/{}/qemu/{}", self.node, self.vmid)
     }
+
+    /// The volume in a drive.
+    pub fn volume(&self, slot: &str) -> String {
+        text(&self.config[slot]).split(',').take(1).collect()
+    }
 }
 
 impl Share {

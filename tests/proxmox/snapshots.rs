@@ -1,0 +1,65 @@
+//! What Proxmox's storages and guests make of snapshots, and the room that those and imports need.
+
+use anyhow::Result;
+use banlieue_lab::http::{FileServer, Page};
+use serde_json::json;
+
+use super::{Proxmox, SharedStorage};
+use crate::conformance::images::make_disk;
+use crate::conformance::snapshots::{restore, snapshot};
+use crate::rig::{Rig, assert_contains};
+
+#[test]
+fn an_older_snapshot_in_a_volume_chain_is_refused_before_the_power_is_cut() -> Result<()> {
+    let rig = Rig::<Proxmox<SharedStorage>>::new("chain")?;
+    rig.simulator()?.chain_snapshots("nfs");
+    let classes = json!([{"name": "standard", "target": {"storage": "nfs"}}]);
+    rig.kubectl.apply(&rig.provider(json!({"capabilities": {"storageClasses": classes}})))?;
+    rig.kubectl.await_condition("provider/host", "Ready", "True")?;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
+    let to_qcow2 = [("disk", "scsi0"), ("storage", "nfs"), ("format", "qcow2"), ("delete", "1")];
+    rig.hypervisor.call("POST", &vm, "/move_disk", &to_qcow2)?;
+    rig.take_snapshot("older")?;
+    rig.take_snapshot("newer")?;
+    rig.kubectl.apply(&restore("undo", "older"))?;
+    assert_contains(
+        rig.kubectl.await_condition("vmrestore/undo", "Ready", "RestoreFailed")?,
+        "followed by newer",
+    );
+    assert_eq!((rig.count_tasks("qmstop")?, rig.seen("db")?.power), (0, "PoweredOn"));
+    rig.restore("redo", "newer")?;
+    rig.delete_last("db")
+}
+
+#[test]
+fn a_snapshot_whose_freeze_failed_is_not_called_frozen() -> Result<()> {
+    let rig = Rig::<Proxmox<SharedStorage>>::new("not-frozen")?;
+    rig.create(&rig.vm("db", json!({})))?;
+    rig.kubectl.await_condition("vm/db", "GuestReady", "True")?;
+    assert_eq!(rig.take_snapshot("frozen")?["consistency"], "Frozen");
+    rig.simulator()?.fail_next_freeze("failed to freeze /data: Device or resource busy");
+    assert_eq!(rig.take_snapshot("busy")?["consistency"], "Crash");
+    rig.delete_last("db")
+}
+
+#[test]
+fn snapshots_and_imports_wait_at_the_reserve() -> Result<()> {
+    let (rig, server) = (Rig::<Proxmox<SharedStorage>>::new("reserve")?, FileServer::start()?);
+    rig.create(&rig.stopped_vm("db"))?;
+    let simulator = rig.simulator()?;
+    // With the template, 96 of 100 GiB are then taken.
+    let filler = [("vmid", "999"), ("filename", "vm-999-filler"), ("size", "95G")];
+    simulator.as_root("POST", "/nodes/pve1/storage/ceph/content", &filler)?;
+    simulator.set_capacity("ceph", 100 << 30);
+
+    rig.kubectl.apply(&snapshot("one"))?;
+    rig.kubectl.await_condition("vmsnapshot/one", "Ready", "InsufficientCapacity")?;
+    let url = server.put("/disk", Page::File(make_disk(&rig.scratch()?)?));
+    rig.import(&url, json!({}), json!({}))?;
+    rig.await_status(&rig.image_name(), "storageReservePercent")?;
+    assert_eq!((rig.count_tasks("qmsnapshot")?, rig.count_tasks("qmcreate")?), (0, 0));
+
+    simulator.set_capacity("ceph", 200 << 30);
+    rig.kubectl.await_condition("vmsnapshot/one", "Ready", "True")?;
+    rig.await_image("True").map(drop)
+}

@@ -1,8 +1,8 @@
 #!/bin/bash
 # usage: host.sh NUMBER keep-kvm|hide-kvm
-# A libvirt host inside the lab, at 10.213.0.NUMBER, with guests on 10.214.NUMBER.0/24. It takes the
-# commands "start" and "stop" for libvirtd on standard input, answers "ok" to each, and ends with
-# everything on it when that input closes.
+# A libvirt host inside the lab, at 10.213.0.NUMBER. Its network "default", 10.214.NUMBER.0/24, is its
+# own; its bridge br0, 10.215.0.0/24, spans all hosts. It takes the commands "start" and "stop" for
+# libvirtd on standard input, answers "ok" to each, and ends with everything on it when that input closes.
 set -euo pipefail
 . "$(dirname "$(readlink -f "$0")")/common.sh"
 number=$1 kvm=$2
@@ -10,6 +10,9 @@ name=host$number state=/run/lab/host$number address=10.213.0.$number
 
 if [ $$ != 1 ]; then
   join_lab_network "$name" "$address" "10.214.$number.0/24"
+  ip link add "$name-guests" master guests0 up type veth peer name eth1 netns "$name"
+  ip -n "$name" link add br0 up type bridge
+  ip -n "$name" link set eth1 master br0 up
   exec ip netns exec "$name" unshare --mount --propagation slave --uts --pid --fork --kill-child --mount-proc \
     "$SCRIPTS/host.sh" "$@"
 fi
@@ -46,14 +49,38 @@ make_private_file_system() {
   fi
 }
 
+new_certificate=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30)
+
+# make_authority PATH: writes PATH.crt and PATH.key.
+make_authority() {
+  "${new_certificate[@]}" -subj /CN=lab-ca -addext keyUsage=keyCertSign -keyout "$1.key" -out "$1.crt"
+}
+
+# issue AUTHORITY server|client CERTIFICATE KEY
+issue() {
+  "${new_certificate[@]}" -CA "$1.crt" -CAkey "$1.key" -subj "/CN=$2" -addext basicConstraints=CA:FALSE \
+    -addext "subjectAltName=IP:$address" -addext "extendedKeyUsage=$2Auth" -out "$3" -keyout "$4"
+}
+
+# The QEMUs of two hosts check each other, so one authority serves the whole lab.
+make_qemu_keys() {
+  local side authority=/run/lab/qemu-ca
+  {
+    flock 4
+    [ -e $authority.crt ] || make_authority $authority
+  } 4>$authority.lock
+  mkdir -p qemu-tls /etc/pki
+  cp $authority.crt qemu-tls/ca-cert.pem
+  for side in server client; do issue $authority $side qemu-tls/$side-{cert,key}.pem; done
+  chown -R libvirt-qemu qemu-tls
+  rm -rf /etc/pki/{qemu,libvirt-migrate}
+  ln -s "$state/qemu-tls" /etc/pki/qemu
+}
+
 make_keys() {
   local side kind
-  local new=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30)
-  "${new[@]}" -subj /CN=lab-ca -addext keyUsage=keyCertSign -keyout ca.key -out ca.crt
-  for side in server client; do
-    "${new[@]}" -CA ca.crt -CAkey ca.key -subj "/CN=$side" -addext basicConstraints=CA:FALSE \
-      -addext "subjectAltName=IP:$address" -addext "extendedKeyUsage=${side}Auth" -keyout $side.key -out $side.crt
-  done
+  make_authority ca
+  for side in server client; do issue ca $side $side.crt $side.key; done
   for kind in ed25519 ecdsa; do ssh-keygen -q -t $kind -N '' -f "host_$kind"; done
   for kind in ed25519 rsa; do ssh-keygen -q -t $kind -b 2048 -N '' -f "id_$kind"; done
   cat id_*.pub >authorized_keys
@@ -128,6 +155,7 @@ exec 3>&1 >&2
 make_private_file_system
 cd "$state"
 make_keys
+make_qemu_keys
 configure_libvirt
 start_sshd 3>&-
 start_libvirtd 3>&-

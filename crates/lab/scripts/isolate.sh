@@ -41,5 +41,12 @@ ip address add 10.213.0.1/24 dev lab0
 ip link set lab0 up
 echo 1 >/proc/sys/net/ipv4/ip_forward
 
+# The guests' network that spans the hosts. Each host's bridge br0 is a part of it.
+ip link add guests0 address 02:00:0a:d7:00:01 type bridge
+ip address add 10.215.0.1/24 dev guests0
+ip link set guests0 up
+dnsmasq --conf-file=/dev/null --pid-file= --user=root --port=0 --interface=guests0 --bind-interfaces \
+  --no-ping --dhcp-range=10.215.0.10,10.215.0.250 --dhcp-leasefile=/run/lab/guests0.leases
+
 unset KUBECONFIG LIBVIRT_DEFAULT_URI SSH_AUTH_SOCK {http,https}_proxy {HTTP,HTTPS}_PROXY
 HOME=/run/lab exec tini -- "$@"

@@ -49,7 +49,7 @@ impl Host {
         format!("10.213.0.{}", self.number)
     }
 
-    /// An address on the guests' network. DHCP hands out 100 and up.
+    /// An address on the host's own network `default`. DHCP hands out 100 and up.
     pub fn guest_address(&self, last: u8) -> String {
         format!("10.214.{}.{last}", self.number)
     }
@@ -74,6 +74,11 @@ impl Host {
     /// Makes `qemu:///system` mean this host, everywhere in the lab.
     pub fn make_local(&self) -> Result<()> {
         Ok(std::os::unix::fs::symlink(self.folder.join("run/libvirt"), "/run/libvirt")?)
+    }
+
+    /// Takes QEMU's certificates away, which leaves the host as a new one is.
+    pub fn remove_qemu_certificates(&self) -> Result<()> {
+        Ok(fs::remove_dir_all(self.folder.join("qemu-tls"))?)
     }
 
     /// Stops libvirtd. Guests keep running.

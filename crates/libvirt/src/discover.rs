@@ -1,18 +1,18 @@
-//! The host as a failure domain, and the images that it has.
+//! The host as a failure domain.
 
 use banlieue_api::common::{Firmware, Labels};
-use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::shorten;
-use banlieue_api::image::{ImageSource, SourceKind};
 use banlieue_api::infrastructure::libvirt::{NetworkSource, pool_of};
 use banlieue_api::names::{feature, label};
-use banlieue_api::provider::{Attributes, FailureDomain, Provider};
+use banlieue_api::provider::{Attributes, FailureDomain, MigrationTransport, Provider};
 use banlieue_provider::{BackendError, Discovery, ErrorKind, Resident, StorageFacts, target_of};
 
+use crate::backend::Libvirt;
 use crate::host::{Platform, check_network};
-use crate::rpc::Connection;
+use crate::moving::tls;
+use crate::network::Network;
 use crate::session::Session;
-use crate::storage::{FilePool, VolumeInfo};
+use crate::storage::FilePool;
 
 /// A host is one failure domain, which has its Provider's name.
 pub fn failure_domain_name(provider: &Provider) -> String {
@@ -111,55 +111,30 @@ fn warnings(provider: &Provider, platform: &Platform, uses_tls: bool) -> Vec<Str
         .into_iter();
     let is_slow = !platform.accelerated && spec.libvirt.domain_type.is_none();
     let is_unread = spec.connection.credentials_ref.is_some()
-        && !<crate::Libvirt as banlieue_provider::Backend>::needs_credentials(
-            &spec.connection.endpoint,
-        );
+        && !<Libvirt as banlieue_provider::Backend>::needs_credentials(&spec.connection.endpoint);
+    let is_plain = spec.libvirt.migration_transport == Some(MigrationTransport::Plain);
+    let exposed = "migrationTransport is Plain, so anyone on the path can read the memory and disks of a migrating VM";
     unused
+        .chain(is_plain.then(|| exposed.into()))
         .chain(is_unread.then(|| "credentialsRef has no effect on this endpoint".into()))
         .chain(is_slow.then(|| "the host has no KVM, so guests are emulated and slow".into()))
         .collect()
 }
 
-/// The path of the image's volume.
-pub async fn image(
-    rpc: &Connection,
-    provider: &Provider,
-    source: &ImageSource,
-) -> Result<Result<String, Problem>, BackendError> {
-    if source.kind != SourceKind::BackingFile {
-        return Ok(Err(Problem::new(
-            Reason::Unsupported,
-            "libvirt has no templates; use a source of kind BackingFile",
-        )));
-    }
-    let classes = provider.spec.capabilities.storage_classes.iter();
-    let mut names: Vec<_> =
-        classes.filter_map(|class| pool_of(class.target.as_ref()?).ok()).collect();
-    names.dedup();
-    // A file that was only copied into a pool's directory shows after a refresh.
-    for refresh in [false, true] {
-        let mut pools = Vec::new();
-        for name in &names {
-            match if refresh {
-                FilePool::refreshed(rpc, name).await
-            } else {
-                FilePool::named(rpc, name).await
-            } {
-                Ok(pool) => pools.push(pool),
-                Err(error) if error.is_outage() => return Err(error),
-                Err(_) => {}
-            }
+impl Libvirt {
+    /// What `banlieue discover` says about migrating VMs from and to this host.
+    pub(crate) async fn migration_warnings(&self) -> Result<Vec<String>, BackendError> {
+        let rpc = &self.sessions.current().await?.rpc;
+        let host_only = Network::all(rpc).await?.into_iter().filter(|network| network.is_host_only);
+        let mut warnings = Vec::from_iter(host_only.map(|Network { name, .. }| {
+            format!(
+                "the network {name} exists only on this host, so a running VM on it migrates only \
+                 when it restarts, and may get a new address; to migrate live, use a bridge"
+            )
+        }));
+        if !self.sessions.transport.uses_plain_tcp() {
+            warnings.extend(tls::warning(rpc).await?);
         }
-        if let Some(found) =
-            VolumeInfo::find(rpc, &source.reference, &pools.iter().collect::<Vec<_>>()).await?
-        {
-            return Ok(Ok(found.path));
-        }
+        Ok(warnings)
     }
-    let message = format!(
-        "there is no volume {} in the pools [{}]; put the image in one",
-        source.reference,
-        names.join(", ")
-    );
-    Ok(Err(Problem::new(Reason::VolumeNotFound, message)))
 }

@@ -5,8 +5,9 @@ use banlieue_provider::{BackendError, Edit, ErrorKind, Subject, unless_gone};
 
 use crate::backend::Libvirt;
 use crate::create::check_room;
-use crate::domain::{self, Definition, Drive, amend, disk_file, mark};
+use crate::domain::{self, Drive, amend, disk_file, mark};
 use crate::host::check_network;
+use crate::network::check_port_group;
 use crate::own::Own;
 use crate::rpc::{Connection, Domain};
 use crate::session::Session;
@@ -35,7 +36,7 @@ pub async fn apply(
         }
         Edit::Memory => redefine(amend::memory(xml, spec)).await,
         Edit::GrowDisk(name) => {
-            let is_it = |drive: &Drive| own.mark.disk_at(&drive.path) == Some(name);
+            let is_it = |drive: &Drive| drive.disk.as_ref() == Some(name);
             grow_disk(rpc, &own, is_it, subject.disk(name)?.1.size_gib).await
         }
         Edit::GrowVolume(tag) => {
@@ -58,12 +59,17 @@ pub async fn apply(
         Edit::SetNic { name, mac } => {
             let (index, resolved) = subject.nic(name)?;
             check_network(rpc, &spec.network[index].source).await?;
-            redefine(amend::interface(xml, mac, &spec.network[index], resolved)).await
+            let nic = &spec.network[index];
+            if let Some(group) = amend::carried_port_group(xml, mac, &nic.source)? {
+                check_port_group(rpc, &nic.source, &group).await?;
+            }
+            redefine(amend::interface(xml, mac, nic, resolved)).await
         }
         Edit::AddNic(name) => {
             let (index, resolved) = subject.nic(name)?;
             check_network(rpc, &spec.network[index].source).await?;
-            let is_stored = Definition::parse(xml)?
+            let is_stored = own
+                .stored
                 .nics
                 .iter()
                 .any(|(nic, _)| Some(&nic.mac_address) == resolved.mac_address.as_ref());
@@ -78,13 +84,7 @@ pub async fn apply(
             let Some(drive) = crate::hardware::installer(subject, &own.present) else {
                 return Ok(());
             };
-            let empty = element("disk")
-                .with("type", "file")
-                .with("device", "cdrom")
-                .child(element("driver").with("name", "qemu").with("type", "raw"))
-                .child(element("target").with("dev", &drive.device).with("bus", &drive.bus))
-                .child(element("readonly"));
-            rpc.change_medium(domain, &empty.to_string()).await
+            change_medium(rpc, &own, drive, None).await
         }
         Edit::Tags => {
             let tags = (!spec.tags.is_empty())
@@ -96,6 +96,30 @@ pub async fn apply(
     result
 }
 
+/// Puts the file `medium`, or nothing, in place of the CD that `drive` has.
+pub async fn change_medium(
+    rpc: &Connection,
+    own: &Own,
+    drive: &Drive,
+    medium: Option<&str>,
+) -> Result<(), BackendError> {
+    // The running domain comes last, since that is where a retry looks for the old CD.
+    let is_same = |other: &Drive| other.device == drive.device && other.path == drive.path;
+    if own.stored.drives.iter().any(is_same)
+        && let Some(changed) = amend::with_medium(&own.stored_xml, &drive.device, medium)?
+    {
+        rpc.change_medium(&own.domain, &changed, false).await?;
+    }
+    if own.domain.is_active()
+        && own.present.drives.iter().any(is_same)
+        && let Some(changed) =
+            amend::with_medium(&rpc.live_domain_xml(&own.domain).await?, &drive.device, medium)?
+    {
+        rpc.change_medium(&own.domain, &changed, true).await?;
+    }
+    Ok(())
+}
+
 async fn grow_disk(
     rpc: &Connection,
     own: &Own,
@@ -105,11 +129,11 @@ async fn grow_disk(
     let Some(drive) = own.present.drives.iter().find(|drive| is_it(drive)) else { return Ok(()) };
     let bytes = u64::from(gib) << 30;
     // QEMU would shrink a disk as readily as grow it.
-    if rpc.disk_capacity(&own.domain, &drive.path).await? >= bytes {
+    if rpc.disk_capacity(&own.domain, &drive.device).await? >= bytes {
         return Ok(());
     }
     if own.domain.is_active() {
-        return rpc.resize_disk(&own.domain, &drive.path, bytes).await;
+        return rpc.resize_disk(&own.domain, &drive.device, bytes).await;
     }
     let unpooled = || {
         BackendError::new(
@@ -129,6 +153,15 @@ async fn add_disk(
     index: usize,
 ) -> Result<(), BackendError> {
     let (spec, disk) = (&subject.machine.spec, &subject.machine.spec.disks[index]);
+    let is_it = |drive: &&Drive| drive.disk.as_ref() == Some(&disk.name);
+    if own.present.drives.iter().any(|drive| is_it(&drive)) {
+        return Ok(());
+    }
+    if let Some(stored) = own.stored.drives.iter().find(is_it) {
+        // Only the running domain lacks it, and it gets the disk as that is defined.
+        let Some(device) = amend::drive(&own.stored_xml, &stored.device)? else { return Ok(()) };
+        return rpc.attach_where_missing(&own.domain, device, true).await;
+    }
     let pool = FilePool::refreshed(rpc, spec.pool_for(disk)).await?;
     let content =
         if disk.provisioning == Provisioning::Thin { Content::Thin } else { Content::Thick };
@@ -142,15 +175,7 @@ async fn add_disk(
         check_room(&pool, std::slice::from_ref(&volume))?;
         volume.create(rpc).await?;
     }
-    let stored = Definition::parse(&own.stored_xml)?;
-    let others =
-        own.present.drives.iter().chain(&stored.drives).filter(|drive| drive.path != volume.path());
-    let taken: Vec<_> = others.map(|drive| drive.device.as_str()).collect();
-    let is_stored = stored.drives.iter().any(|drive| drive.path == volume.path());
-    rpc.attach_where_missing(
-        &own.domain,
-        &domain::added_disk(&disk.name, disk.bus, &volume.path(), &taken).to_string(),
-        is_stored,
-    )
-    .await
+    let taken: Vec<_> = own.drives().map(|drive| drive.device.as_str()).collect();
+    let device = domain::added_disk(&disk.name, disk.bus, &volume.path(), &taken);
+    rpc.attach(&own.domain, &device.to_string()).await
 }

@@ -82,7 +82,7 @@ pub async fn read(
             volumes: volume::bus(present) != Bus::Sata,
             disks: true,
         },
-        bound_to_host: None,
+        bound_to_host: crate::network::bond(rpc, subject, mark, present).await?,
     })
 }
 

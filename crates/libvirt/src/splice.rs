@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use roxmltree::Node;
 
-use crate::xml::escape;
+use crate::xml::{element, escape};
 
 /// The parts must not overlap.
 pub struct Splice<'a> {
@@ -41,6 +41,19 @@ impl<'a> Splice<'a> {
         let after_name = node.range().start + 1 + node.tag_name().name().len();
         let range = node.attribute_node(name).map_or(after_name..after_name, |old| old.range());
         self.parts.push((range, format!(r#" {name}="{}""#, escape(value))));
+    }
+
+    /// Sets one attribute of the child called `name`, and adds that child if there is none.
+    pub fn set_child_attribute(
+        &mut self,
+        parent: Node<'_, '_>,
+        [name, attribute]: [&'static str; 2],
+        value: impl Display,
+    ) {
+        match parent.children().find(|child| child.has_tag_name(name)) {
+            Some(child) => self.set_attribute(child, attribute, value),
+            None => self.set_child(parent, name, Some(element(name).with(attribute, value))),
+        }
     }
 
     pub fn set_text(&mut self, node: Node<'_, '_>, text: impl Display) {

@@ -58,6 +58,7 @@ impl Survey for Libvirt {
         offer.networks.extend(
             networks.into_iter().map(|name| (name.clone(), [("network".into(), name)].into())),
         );
+        offer.warnings = self.migration_warnings().await?;
         Ok(offer)
     }
 

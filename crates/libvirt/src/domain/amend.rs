@@ -1,14 +1,22 @@
 //! The XML of a domain that exists, with one thing changed. Pure.
+//!
+//! An administrator may have set anything on any element. So a change sets single attributes and
+//! keeps the elements around them, and what cannot be kept is refused by name.
 
-use std::collections::BTreeMap;
+mod relocation;
+#[cfg(test)]
+mod tests;
 
 use banlieue_api::blueprint::Nic;
-use banlieue_api::infrastructure::libvirt::{LibvirtMachineSpec, LibvirtNic, NetworkSource};
+use banlieue_api::infrastructure::libvirt::{
+    LibvirtMachineSpec, LibvirtNic, NetworkKind, NetworkSource,
+};
 use banlieue_provider::{BackendError, ErrorKind};
 use roxmltree::Node;
 
+pub use self::relocation::{DiskCopy, Relocation, Rewiring, relocated, rewired};
+use super::DEFAULT_NIC_MODEL;
 use super::write::{max_memory, numa, topology};
-use super::{DEFAULT_NIC_MODEL, DomainMark};
 use crate::splice::Splice;
 use crate::xml::{self, Query, element};
 
@@ -23,33 +31,48 @@ fn amend(
     Ok(splice.finish())
 }
 
+fn refuse<T>(message: String) -> Result<T, BackendError> {
+    Err(BackendError::new(ErrorKind::Invalid, message))
+}
+
+fn number<T: std::str::FromStr>(node: Node<'_, '_>, path: &str) -> Option<T> {
+    node.get(path)?.parse().ok()
+}
+
 fn only_cell<'a, 'x>(domain: Node<'a, 'x>) -> Result<Option<Node<'a, 'x>>, BackendError> {
     match domain.all("cpu/numa/cell")[..] {
         [] => Ok(None),
         [cell] => Ok(Some(cell)),
-        _ => Err(BackendError::new(
-            ErrorKind::Invalid,
-            "the domain has several NUMA cells; resize it with virsh edit",
-        )),
+        _ => refuse("the domain has several NUMA cells; resize it with virsh edit".into()),
     }
 }
 
 pub fn processor(text: &str, spec: &LibvirtMachineSpec) -> Amended {
     amend(text, |domain, splice| {
-        let most = spec.most_vcpus();
+        let old_most: u32 = number(domain, "vcpu").unwrap_or(1);
+        let old_count = number(domain, "vcpu@current").unwrap_or(old_most);
+        // Room for more CPUs stays unless the spec says how much there should be.
+        let most = match spec.max_vcpus {
+            None if old_count < old_most => old_most.max(spec.vcpus),
+            _ => spec.most_vcpus(),
+        };
         for vcpu in domain.all("vcpu") {
             splice.set_attribute(vcpu, "current", spec.vcpus);
             splice.set_text(vcpu, most);
         }
-        splice.remove(domain.all("vcpus"));
-        only_cell(domain)?
-            .into_iter()
-            .for_each(|cell| splice.set_attribute(cell, "cpus", format!("0-{}", most - 1)));
-        let present = domain.get("cpu/topology@sockets").and_then(|sockets| sockets.parse().ok());
-        let sockets = spec
-            .sockets
-            .or(present.map(|sockets| if most.is_multiple_of(sockets) { sockets } else { 1 }));
-        let layout = sockets.map(|sockets| topology(most, sockets));
+        if (spec.vcpus, most) != (old_count, old_most) {
+            // This lists which CPUs are plugged in, and libvirt makes it anew from the count.
+            splice.remove(domain.all("vcpus"));
+        }
+        if most != old_most
+            && let Some(cell) = only_cell(domain)?
+        {
+            splice.set_attribute(cell, "cpus", format!("0-{}", most - 1));
+        }
+        if let Some(layout) = domain.all("cpu/topology").first() {
+            return fit_topology(splice, *layout, most, spec.sockets);
+        }
+        let layout = spec.sockets.map(|sockets| topology(most, sockets));
         match domain.all("cpu").first() {
             Some(cpu) => splice.set_child(*cpu, "topology", layout),
             None => {
@@ -60,25 +83,62 @@ pub fn processor(text: &str, spec: &LibvirtMachineSpec) -> Amended {
     })
 }
 
-/// Modules that were plugged in become part of the base memory.
+/// Changes the sockets and the cores. The threads, dies and clusters stay.
+fn fit_topology(
+    splice: &mut Splice<'_>,
+    layout: Node<'_, '_>,
+    cpus: u32,
+    sockets: Option<u32>,
+) -> Result<(), BackendError> {
+    let count = |path| number::<u32>(layout, path).unwrap_or(1);
+    let group =
+        ["@threads", "@dies", "@clusters"].map(count).into_iter().fold(1, u32::saturating_mul);
+    let cores = |sockets: u32| {
+        let step = sockets.saturating_mul(group);
+        cpus.checked_div(step).filter(|_| cpus.is_multiple_of(step))
+    };
+    let old_sockets = count("@sockets");
+    let sockets = sockets.unwrap_or(if cores(old_sockets).is_some() { old_sockets } else { 1 });
+    let Some(cores) = cores(sockets) else {
+        return refuse(format!(
+            "{cpus} CPUs do not fill the domain's topology, whose sockets, dies and threads need a \
+             multiple of {}; choose another number, or change the topology with virsh edit",
+            sockets.saturating_mul(group)
+        ));
+    };
+    splice.set_attribute(layout, "sockets", sockets);
+    splice.set_attribute(layout, "cores", cores);
+    Ok(())
+}
+
+/// Plain modules, such as we plug in, become part of the base memory. Other memory devices stay,
+/// and count towards the total.
 pub fn memory(text: &str, spec: &LibvirtMachineSpec) -> Amended {
     amend(text, |domain, splice| {
+        // libvirt always answers in KiB.
         let kib = u64::from(spec.settings.memory_mib) << 10;
-        [domain.all("memory"), domain.all("currentMemory")]
-            .concat()
-            .into_iter()
-            .for_each(|node| splice.set_text(node, kib));
-        splice.remove(
-            domain
-                .all("devices/memory")
-                .into_iter()
-                .filter(|module| module.get("@model") == Some("dimm"))
-                .collect(),
-        );
-        splice.set_child(domain, "maxMemory", max_memory(spec));
-        let cpus = domain.get("vcpu").and_then(|count| count.parse().ok()).unwrap_or(1);
+        let (plain, kept): (Vec<_>, Vec<_>) =
+            domain.all("devices/memory").into_iter().partition(is_plain_module);
+        let sizes = kept.iter().filter_map(|device| number(*device, "target/size"));
+        let kept_kib = sizes.fold(0, u64::saturating_add);
+        if kept_kib >= kib {
+            return refuse(format!(
+                "the domain's memory devices alone have {} MiB; ask for more, or remove them with virsh edit",
+                kept_kib >> 10
+            ));
+        }
+        splice.remove(plain);
+        for total in [domain.all("memory"), domain.all("currentMemory")].concat() {
+            splice.set_text(total, kib);
+        }
+        match (domain.all("maxMemory").first(), spec.memory_ceiling()) {
+            (Some(ceiling), Some(mib)) => splice.set_text(*ceiling, u64::from(mib) << 10),
+            (Some(ceiling), None) if number(*ceiling, "") > Some(kib) => {}
+            _ => splice.set_child(domain, "maxMemory", max_memory(spec)),
+        }
+        let cpus = number(domain, "vcpu").unwrap_or(1);
         match (only_cell(domain)?, domain.all("cpu").first(), numa(spec, cpus)) {
-            (Some(cell), ..) => splice.set_attribute(cell, "memory", kib),
+            (Some(cell), ..) => splice.set_attribute(cell, "memory", kib - kept_kib),
             (None, Some(cpu), numa) => splice.set_child(*cpu, "numa", numa),
             (None, None, numa) => {
                 splice.set_child(domain, "cpu", numa.map(|numa| element("cpu").child(numa)))
@@ -86,6 +146,12 @@ pub fn memory(text: &str, spec: &LibvirtMachineSpec) -> Amended {
         }
         Ok(())
     })
+}
+
+fn is_plain_module(device: &Node<'_, '_>) -> bool {
+    device.get("@model") == Some("dimm")
+        && device.attributes().len() == 1
+        && device.all("source").is_empty()
 }
 
 fn interfaces_with<'a, 'x>(domain: Node<'a, 'x>, mac: &str) -> Vec<Node<'a, 'x>> {
@@ -103,28 +169,53 @@ pub fn without_interface(text: &str, mac: &str) -> Amended {
     })
 }
 
-fn plug_into(splice: &mut Splice<'_>, interface: Node<'_, '_>, source: &NetworkSource) {
-    splice.set_attribute(interface, "type", source.kind.as_str());
-    splice.set_child(
-        interface,
-        "source",
-        Some(element("source").with(source.kind.as_str(), &source.name)),
-    );
+/// `None` for an interface of another type, such as `direct`.
+pub fn source_of(interface: Node<'_, '_>) -> Option<NetworkSource> {
+    let (kind, path) = match interface.get("@type")? {
+        "network" => (NetworkKind::Network, "source@network"),
+        "bridge" => (NetworkKind::Bridge, "source@bridge"),
+        _ => return None,
+    };
+    Some(NetworkSource { kind, name: interface.get(path)?.into() })
 }
 
-/// Its queues, its filters and, unless the model changes, its PCI address stay.
+/// A port group decides the VLAN, so it stays. The caller checks that the new network has it.
+fn plug_into(splice: &mut Splice<'_>, interface: Node<'_, '_>, source: &NetworkSource) {
+    if source_of(interface).as_ref() != Some(source) {
+        let kind = source.kind.as_str();
+        let group = interface.get("source@portgroup");
+        let new = element("source").with(kind, &source.name).with_any("portgroup", group);
+        splice.set_attribute(interface, "type", kind);
+        splice.set_child(interface, "source", Some(new));
+    }
+}
+
+/// The port group that the interface would take along if it were plugged into `source`.
+pub fn carried_port_group(
+    text: &str,
+    mac: &str,
+    source: &NetworkSource,
+) -> Result<Option<String>, BackendError> {
+    let document = xml::parse(text)?;
+    let mut interfaces = interfaces_with(document.root_element(), mac).into_iter();
+    let replugged = interfaces.find(|interface| source_of(*interface).as_ref() != Some(source));
+    Ok(replugged.and_then(|interface| interface.get("source@portgroup")).map(Into::into))
+}
+
+/// All else stays, except that another model gets another PCI address.
 pub fn interface(text: &str, mac: &str, nic: &LibvirtNic, resolved: &Nic) -> Amended {
     amend(text, |domain, splice| {
         for interface in interfaces_with(domain, mac) {
             let model = nic.model.as_deref().unwrap_or(DEFAULT_NIC_MODEL);
             plug_into(splice, interface, &nic.source);
-            splice.set_child(
-                interface,
-                "mac",
-                resolved.mac_address.as_ref().map(|mac| element("mac").with("address", mac)),
-            );
-            splice.set_child(interface, "model", Some(element("model").with("type", model)));
-            splice.set_child(interface, "mtu", nic.mtu.map(|mtu| element("mtu").with("size", mtu)));
+            if let Some(mac) = &resolved.mac_address {
+                splice.set_child_attribute(interface, ["mac", "address"], mac);
+            }
+            splice.set_child_attribute(interface, ["model", "type"], model);
+            match nic.mtu {
+                Some(mtu) => splice.set_child_attribute(interface, ["mtu", "size"], mtu),
+                None => splice.remove(interface.all("mtu")),
+            }
             if interface.get("model@type") != Some(model) {
                 splice.remove(interface.all("address"));
             }
@@ -133,50 +224,26 @@ pub fn interface(text: &str, mac: &str, nic: &LibvirtNic, resolved: &Nic) -> Ame
     })
 }
 
-/// What differs on another host.
-pub struct Relocation {
-    pub mark: DomainMark,
-    /// By the path here.
-    pub paths: BTreeMap<String, String>,
-    /// The new paths of the thin disks.
-    pub thin: Vec<String>,
-    /// By MAC address.
-    pub networks: Vec<(String, NetworkSource)>,
+/// The element of the drive `device`, such as `vda`.
+pub fn drive<'a>(text: &'a str, device: &str) -> Result<Option<&'a str>, BackendError> {
+    let document = xml::parse(text)?;
+    let mut drives = document.root_element().all("devices/disk").into_iter();
+    Ok(drives.find(|it| it.get("target@dev") == Some(device)).map(|drive| &text[drive.range()]))
 }
 
-pub fn relocated(text: &str, to: &Relocation) -> Amended {
-    amend(text, |domain, splice| {
-        DomainMark::node(domain)
-            .into_iter()
-            .for_each(|node| splice.replace(node, to.mark.qualified()));
-        for drive in domain.all("devices/disk") {
-            let Some(path) = drive.get("source@file").and_then(|path| to.paths.get(path)) else {
-                continue;
-            };
-            splice.set_child(drive, "source", Some(element("source").with("file", path)));
-            splice.remove(drive.all("backingStore"));
-            for driver in
-                drive.all("driver").into_iter().filter(|_| drive.get("@device") == Some("disk"))
-            {
-                splice.set_attribute(driver, "type", "qcow2");
-                // The copy writes zeroes for all that is unused, and these keep them from taking room.
-                if to.thin.contains(path) {
-                    splice.set_attribute(driver, "discard", "unmap");
-                    splice.set_attribute(driver, "detect_zeroes", "unmap");
-                }
-            }
-        }
-        for entry in domain.all("sysinfo/entry") {
-            entry
-                .get("@file")
-                .and_then(|path| to.paths.get(path))
-                .inspect(|path| splice.set_attribute(entry, "file", path));
-        }
-        for (mac, source) in &to.networks {
-            interfaces_with(domain, mac)
-                .into_iter()
-                .for_each(|interface| plug_into(splice, interface, source));
-        }
+/// The element of the CD drive `device`, with the file `medium` in it or with nothing. libvirt
+/// replaces the whole drive with it, so it keeps the boot order, the address and all else.
+pub fn with_medium(
+    text: &str,
+    device: &str,
+    medium: Option<&str>,
+) -> Result<Option<String>, BackendError> {
+    let Some(drive) = drive(text, device)? else { return Ok(None) };
+    amend(drive, |drive, splice| {
+        splice.set_attribute(drive, "type", "file");
+        splice.set_child(drive, "source", medium.map(|path| element("source").with("file", path)));
+        splice.remove(drive.all("backingStore"));
         Ok(())
     })
+    .map(Some)
 }

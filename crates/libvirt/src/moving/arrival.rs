@@ -2,7 +2,7 @@
 
 use banlieue_provider::{BackendError, Progress, unless_gone};
 
-use super::{Move, Target, unclear};
+use super::{Move, Target, nvram, unclear};
 use crate::destroy;
 use crate::domain::{Departure, Verdict};
 use crate::observe::state;
@@ -47,10 +47,14 @@ impl Move<'_> {
             ));
         }
 
-        if departure.was_off && at_target == state::PAUSED {
-            // QEMU saves the EFI variables that it has received only when the guest goes on.
-            there.resume(copy).await?;
-            there.force_off(copy).await?;
+        if at_target == state::PAUSED {
+            nvram::copy_to_paused(&self.source.rpc, there, copy).await?;
+        }
+        if departure.was_off && matches!(at_target, state::PAUSED | state::SHUT_OFF) {
+            if at_target == state::PAUSED {
+                there.force_off(copy).await?;
+            }
+            nvram::copy_to_stopped(&self.source.rpc, there, &self.own.stored_xml).await?;
         }
         if departure.autostarts {
             there.set_autostart(copy, true).await?;

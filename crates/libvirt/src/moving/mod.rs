@@ -5,12 +5,16 @@
 
 mod arrival;
 mod attempts;
+mod copies;
+mod nvram;
 mod outset;
+pub mod tls;
 
 use std::sync::Arc;
 
 use banlieue_api::common::PowerState;
-use banlieue_provider::{BackendError, Destination, ErrorKind, Journey, Progress, Subject};
+use banlieue_provider::{BackendError, Destination, ErrorKind, Journey, Mark, Progress, Subject};
+use uuid::Uuid;
 
 use self::attempts::Attempt;
 pub use self::attempts::Attempts;
@@ -49,7 +53,7 @@ pub async fn advance(
             target => target?,
         };
         return Ok(target
-            .domain()
+            .domain(None)
             .await?
             .map_or(Progress::Abandoned("the VM is on neither host".into()), |_| {
                 Progress::Arrived
@@ -86,18 +90,24 @@ impl<'a> Target<'a> {
         Ok(Self { session, subject })
     }
 
-    async fn domain(&self) -> Result<Option<Domain>, BackendError> {
+    /// The VM on this host. Its UUID is not known once the source has no domain.
+    async fn domain(&self, uuid: Option<Uuid>) -> Result<Option<Domain>, BackendError> {
+        let is_ours = |mark: &Mark| mark.identity == *self.subject.identity;
         for domain in self.session.rpc.domains().await? {
-            let is_known_stranger = self
-                .session
-                .inventory
-                .last_mark(domain.uuid)
-                .is_some_and(|mark| mark.identity != *self.subject.identity);
-            if !is_known_stranger
-                && let Some(mark) =
-                    self.session.definition(&domain).await?.and_then(|definition| definition.mark)
-                && mark.common.identity == *self.subject.identity
-                && mark.common.is_on(&domain.uuid.to_string())
+            let may_be_it = match uuid {
+                Some(uuid) => domain.uuid == uuid,
+                None => self.session.inventory.last_mark(domain.uuid).is_none_or(|it| is_ours(&it)),
+            };
+            if !may_be_it {
+                continue;
+            }
+            let Some(definition) = self.session.definition(&domain).await? else { continue };
+            // If its mark cannot be read, taking it for absent would delete its disks.
+            let is_expected = uuid.is_some() || domain.uuid == self.subject.identity.uuid();
+            let mark =
+                if is_expected { definition.checked_mark()? } else { definition.mark.as_ref() };
+            if mark
+                .is_some_and(|it| is_ours(&it.common) && it.common.is_on(&domain.uuid.to_string()))
             {
                 return Ok(Some(domain));
             }
@@ -108,7 +118,9 @@ impl<'a> Target<'a> {
 
 impl Move<'_> {
     async fn begin(&mut self) -> Result<Progress, BackendError> {
-        let checked = async { outset::check(self, &Target::reach(self.journey).await?).await };
+        let is_off = self.is_off().await?;
+        let checked =
+            async { outset::check(self, &Target::reach(self.journey).await?, is_off).await };
         if let Err(error) = checked.await {
             let (attempts, id) = (&self.backend.attempts, &self.journey.target.id);
             attempts.end(id, error);
@@ -117,8 +129,6 @@ impl Move<'_> {
                 attempt => Progress::under_way(describe(&attempt, None)),
             });
         }
-        let is_off = !self.own.domain.is_active()
-            && !self.source.rpc.has_managed_save(&self.own.domain).await?;
         let departure = Departure {
             id: self.journey.target.id.clone(),
             was_off: is_off,
@@ -155,7 +165,7 @@ impl Move<'_> {
             }
             target => target?,
         };
-        if let Some(copy) = target.domain().await? {
+        if let Some(copy) = target.domain(Some(self.own.domain.uuid)).await? {
             return self.settle(departure, at_source, &target, &copy).await;
         }
         if has_left {
@@ -172,10 +182,25 @@ impl Move<'_> {
         let cause = match attempt {
             _ if is_cancelled => "it was called off".into(),
             Attempt::Failed(cause) => cause,
-            _ => return Ok(self.launch(&target, departure).await),
+            _ => {
+                // The guest may have stopped, or been started, since the last attempt. One that has
+                // stopped is about to be started paused, and must not pass for one to resume.
+                let was_off =
+                    self.is_off().await? || (departure.was_off && at_source.0 == state::PAUSED);
+                let current = Departure { was_off, ..departure.clone() };
+                if was_off != departure.was_off {
+                    self.set_departure(Some(current.clone())).await?;
+                }
+                return Ok(self.launch(&target, &current).await);
+            }
         };
         self.stay(departure, at_source.0).await?;
         Ok(Progress::Abandoned(cause))
+    }
+
+    async fn is_off(&self) -> Result<bool, BackendError> {
+        let domain = &self.own.domain;
+        Ok(!domain.is_active() && !self.source.rpc.has_managed_save(domain).await?)
     }
 
     async fn job(&self) -> Result<Option<Job>, BackendError> {
@@ -214,7 +239,7 @@ impl Move<'_> {
         let prepared = async {
             self.source.rpc.set_autostart(&self.own.domain, false).await?;
             Ok::<_, BackendError>((
-                outset::prepare(self, target).await?,
+                outset::prepare(self, target, departure.was_off).await?,
                 self.backend.sessions.spare().await?,
             ))
         };
@@ -225,8 +250,8 @@ impl Move<'_> {
                 tokio::spawn(async move {
                     // An arrival shows on the target, so this is read only if there was none.
                     let absent = BackendError::new(ErrorKind::Invalid, "the domain did not arrive");
-                    attempts
-                        .end(&id, rpc.migrate(&domain, &migration).await.err().unwrap_or(absent));
+                    let error = rpc.migrate(&domain, &migration).await.err().unwrap_or(absent);
+                    attempts.end(&id, tls::with_remedy(&migration, error));
                 });
             }
             Err(error) => attempts.end(&id, error),
@@ -239,6 +264,10 @@ impl Move<'_> {
         let domain = self.source.rpc.domain_with(self.own.domain.uuid).await?;
         self.source.write_mark(&domain, Some(&self.own.mark)).await
     }
+}
+
+fn refuse<T>(message: String) -> Result<T, BackendError> {
+    Err(BackendError::new(ErrorKind::Invalid, message))
 }
 
 fn unclear(message: &str) -> BackendError {

@@ -1,29 +1,26 @@
-//! What comes before libvirt's migration: the checks, and the target's files.
+//! What comes before libvirt's migration: the checks, and the target's XML.
 
-use std::collections::BTreeMap;
-
-use banlieue_api::common::Provisioning;
-use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_api::provider::Provider;
-use banlieue_provider::{BackendError, ErrorKind, ObservedSnapshot, refuse_with_snapshots};
+use banlieue_provider::{BackendError, ObservedSnapshot, refuse_with_snapshots};
 use url::Url;
 
-use super::{Move, Target};
-use crate::create::check_room;
-use crate::domain::amend::{self, Relocation};
-use crate::domain::{Definition, DomainMark, Drive, moved_prefix};
+use super::copies::{self, Shape};
+use super::{Move, Target, nvram, refuse, tls};
+use crate::domain::amend::{self, Rewiring};
+use crate::domain::{Definition, Drive};
 use crate::host::check_network;
 use crate::rpc::Migration;
-use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
-use crate::{destroy, volume};
+use crate::xml::{self, Query};
+use crate::{destroy, network};
 
-fn refuse<T>(message: String) -> Result<T, BackendError> {
-    Err(BackendError::new(ErrorKind::Invalid, message))
-}
-
-/// What can be known to fail before anything is changed.
-pub(super) async fn check(this: &Move<'_>, target: &Target<'_>) -> Result<(), BackendError> {
-    let (own, there) = (&this.own, &target.session.rpc);
+/// What can be known to fail before anything is changed. `is_off` says that the guest has no memory
+/// to keep, though its domain may have been started paused.
+pub(super) async fn check(
+    this: &Move<'_>,
+    target: &Target<'_>,
+    is_off: bool,
+) -> Result<(), BackendError> {
+    let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
     addresses(target.subject.provider)?;
     let clashes = |other: &&crate::rpc::Domain| {
         other.uuid == own.domain.uuid || other.name == own.domain.name
@@ -34,16 +31,35 @@ pub(super) async fn check(this: &Move<'_>, target: &Target<'_>) -> Result<(), Ba
             other.name
         ));
     }
-    for nic in &target.subject.machine.spec.network {
-        check_network(there, &nic.source).await?;
+    check_interfaces(this, target, &own.stored_xml, is_off).await?;
+    if own.domain.is_active() {
+        check_interfaces(this, target, &here.migratable_xml(&own.domain).await?, is_off).await?;
     }
+    // The copy has neither snapshots nor checkpoints.
+    let snapshots = here.snapshot_names(&own.domain).await?;
+    refuse_with_snapshots(&Vec::from_iter(snapshots.into_iter().map(ObservedSnapshot::whole)))?;
+    let mut checkpoints = here.checkpoint_names(&own.domain).await?;
+    if !checkpoints.is_empty() {
+        checkpoints.sort();
+        return refuse(format!(
+            "a migration would drop the domain's checkpoints, which incremental backups build on; delete \
+             them with virsh checkpoint-delete, and take a full backup afterwards: {}",
+            checkpoints.join(", ")
+        ));
+    }
+    check_disks(this, target)?;
+    copies::pools(target).await?;
+    nvram::check_unshared(there, &own.stored_xml).await?;
+    // Or the migration could never end.
+    destroy::check_departure(&this.source, this.subject, own).await
+}
+
+fn check_disks(this: &Move<'_>, target: &Target<'_>) -> Result<(), BackendError> {
+    let own = &this.own;
     let disks = |definition: &Definition| -> Vec<Drive> {
         definition.drives.iter().filter(|drive| !drive.is_cd).cloned().collect()
     };
-    let (present, stored) = (disks(&own.present), disks(&Definition::parse(&own.stored_xml)?));
-    // The copy has none of them.
-    let snapshots = this.source.rpc.snapshot_names(&own.domain).await?;
-    refuse_with_snapshots(&Vec::from_iter(snapshots.into_iter().map(ObservedSnapshot::whole)))?;
+    let (present, stored) = (disks(&own.present), disks(&own.stored));
     let is_attached = |tag: &str| present.iter().any(|drive| drive.volume_tag() == Some(tag));
     if let Some(volume) = target.subject.volumes.iter().find(|volume| !is_attached(&volume.tag)) {
         return refuse(format!(
@@ -51,23 +67,67 @@ pub(super) async fn check(this: &Move<'_>, target: &Target<'_>) -> Result<(), Ba
             volume.name
         ));
     }
-    let is_copied = |drive: &Drive| {
-        let is_in = |drives: &[Drive]| drives.iter().any(|other| other.path == drive.path);
-        drive.is_private_disk()
-            && (own.mark.disk_at(&drive.path).is_some()
-                || drive.volume_tag().is_some_and(|tag| target.subject.volume(tag).is_ok()))
-            && is_in(&present)
-            && is_in(&stored)
-    };
-    match present.iter().chain(&stored).find(|drive| !is_copied(drive)) {
-        Some(drive) => refuse(format!(
-            "the disk {} is not this machine's alone, so it would not come along; detach it",
-            drive.device
-        )),
-        None => pools(target).await.map(drop),
-    }?;
-    // Or the move could never end.
-    destroy::check_departure(&this.source, this.subject, own).await
+    for drive in present.iter().chain(&stored) {
+        let is_own = drive.disk.is_some()
+            || drive.volume_tag().is_some_and(|tag| target.subject.volume(tag).is_ok());
+        if !(is_own && drive.is_private_disk()) {
+            return refuse(format!(
+                "the disk {} is not a file of this machine's alone, so it would not come along; detach it",
+                drive.describe()
+            ));
+        }
+        let is_in = |drives: &[Drive]| {
+            drives.iter().any(|other| other.device == drive.device && other.path == drive.path)
+        };
+        if !(is_in(&present) && is_in(&stored)) {
+            return refuse(format!(
+                "the disk {} differs between the running domain and its stored definition; restart the VM, \
+                 or make them agree with virsh edit",
+                drive.device
+            ));
+        }
+        Shape::of(&own.stored_xml, drive)?;
+    }
+    Ok(())
+}
+
+/// Every interface counts, including one that the spec does not name.
+async fn check_interfaces(
+    this: &Move<'_>,
+    target: &Target<'_>,
+    domain_xml: &str,
+    is_off: bool,
+) -> Result<(), BackendError> {
+    let (there, text) = (&target.session.rpc, rewired(this, target, domain_xml)?);
+    let document = xml::parse(&text)?;
+    for interface in document.root_element().all("devices/interface") {
+        let Some(source) = amend::source_of(interface) else { continue };
+        check_network(there, &source).await?;
+        if let Some(group) = interface.get("source@portgroup") {
+            network::check_port_group(there, &source, group).await?;
+        }
+        if !is_off && network::is_host_only(there, &source).await? {
+            return refuse(format!(
+                "the target's network {} exists only on that host, so the guest would keep an address that \
+                 does not work there; power the VM off to migrate it",
+                source.name
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn rewired(this: &Move<'_>, target: &Target<'_>, xml: &str) -> Result<String, BackendError> {
+    let (here, there) = (&this.subject.machine.spec.network, &target.subject.machine.spec.network);
+    let rewirings =
+        target.subject.blueprint.nics.iter().zip(there).filter_map(|(resolved, nic)| {
+            Some(Rewiring {
+                mac: this.own.mark.common.mac_of(resolved),
+                here: here.iter().find(|old| old.name == nic.name)?.source.clone(),
+                there: nic.source.clone(),
+            })
+        });
+    amend::rewired(xml, &Vec::from_iter(rewirings))
 }
 
 /// For the source's libvirtd to reach the target's, and for its QEMU to reach the target's.
@@ -89,118 +149,34 @@ fn addresses(provider: &Provider) -> Result<(String, String), BackendError> {
     }
 }
 
-async fn pools<'a>(target: &Target<'a>) -> Result<BTreeMap<&'a str, FilePool>, BackendError> {
-    let (spec, mut pools) = (&target.subject.machine.spec, BTreeMap::new());
-    let of_volumes = target.subject.volumes.iter().map(|volume| pool_of(&volume.storage));
-    let of_volumes = of_volumes.collect::<Result<Vec<_>, _>>()?;
-    for name in
-        spec.disks.iter().map(|disk| spec.pool_for(disk)).chain([&*spec.pool]).chain(of_volumes)
-    {
-        if !pools.contains_key(name) {
-            pools.insert(name, FilePool::refreshed(&target.session.rpc, name).await?);
-        }
-    }
-    Ok(pools)
-}
-
-/// Makes the target's files. Their names have the move's id in them, so that none is one of the
-/// source's even where the two hosts share a file system.
+/// Creates the target's files, and describes the domain that will use them.
 pub(super) async fn prepare(
     this: &Move<'_>,
     target: &Target<'_>,
+    is_off: bool,
 ) -> Result<Migration, BackendError> {
-    let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
-    let (spec, prefix) = (
-        &target.subject.machine.spec,
-        moved_prefix(this.subject.identity, &this.journey.target.id),
-    );
-    check(this, target).await?;
-    let (pools, stored) = (pools(target).await?, Definition::parse(&own.stored_xml)?);
-    let (mut paths, mut seeds, mut volumes) = (BTreeMap::new(), Vec::new(), Vec::new());
-
-    let mut read_only: Vec<_> =
-        own.present.read_only_files().chain(stored.read_only_files()).collect();
-    read_only.sort_unstable();
-    read_only.dedup();
-    for path in read_only {
-        let lacking = || {
-            BackendError::new(
-                ErrorKind::MissingReference,
-                format!("no pool of both hosts has {path}; copy it, or eject it"),
-            )
-        };
-        if own.mark.owns(path) {
-            let info = VolumeInfo::at(here, path).await?.ok_or_else(lacking)?;
-            seeds.push((path, here.download(&info.volume, info.capacity).await?));
-        } else {
-            let found = VolumeInfo::find(there, path, &pools.values().collect::<Vec<_>>()).await?;
-            paths.insert(path.to_owned(), found.ok_or_else(lacking)?.path);
-        }
-    }
-    for (path, bytes) in &seeds {
-        let name = format!("{prefix}{}", path.rsplit('-').next().unwrap_or_default());
-        volumes.push((
-            *path,
-            NewVolume {
-                pool: &pools[&*spec.pool],
-                name,
-                capacity: bytes.len() as u64,
-                content: Content::Bytes(bytes),
-            },
-        ));
-    }
-    for drive in &own.present.drives {
-        if let Some(tag) = drive.volume_tag() {
-            let copy = NewVolume {
-                pool: &pools[pool_of(&target.subject.volume(tag)?.storage)?],
-                name: format!("{}.qcow2", volume::moved_prefix(tag, &this.journey.target.id)),
-                capacity: here.disk_capacity(&own.domain, &drive.path).await?,
-                content: Content::Thin,
-            };
-            volumes.push((&drive.path, copy));
-        }
-        let Some(name) = own.mark.disk_at(&drive.path) else { continue };
-        let disk = spec.disks.iter().find(|disk| disk.name == name);
-        let is_thick = disk.is_some_and(|disk| disk.provisioning != Provisioning::Thin);
-        volumes.push((
-            &drive.path,
-            NewVolume {
-                pool: &pools[disk.map_or(&*spec.pool, |disk| spec.pool_for(disk))],
-                name: format!("{prefix}disk-{name}.qcow2"),
-                capacity: here.disk_capacity(&own.domain, &drive.path).await?,
-                content: if is_thick { Content::Thick } else { Content::Thin },
-            },
-        ));
-    }
-    let (sources, volumes): (Vec<&str>, Vec<_>) = volumes.into_iter().unzip();
-    volumes.iter().try_for_each(|volume| check_room(volume.pool, &volumes))?;
-    for (path, volume) in sources.iter().zip(&volumes) {
-        volume.create(there).await?;
-        paths.insert((*path).into(), volume.path());
-    }
-
+    let (own, here) = (&this.own, &this.source.rpc);
+    check(this, target, is_off).await?;
     // Only QEMU copies disks. It is started paused, so the guest of a stopped VM never runs.
     if !own.domain.is_active() {
         here.start_paused(&own.domain)
             .await
             .map_err(|error| error.during("start the stopped domain paused, to copy it"))?;
     }
-    let networks = target.subject.blueprint.nics.iter().zip(&spec.network);
-    let networks =
-        networks.map(|(resolved, nic)| (own.mark.common.mac_of(resolved), nic.source.clone()));
-    let thin = volumes.iter().filter(|volume| matches!(volume.content, Content::Thin));
-    let relocation = Relocation {
-        thin: thin.map(NewVolume::path).collect(),
-        mark: DomainMark::new(own.mark.common.clone()),
-        paths,
-        networks: networks.collect(),
+    if here.domain_state(&own.domain).await?.0 == crate::observe::state::PAUSED {
+        nvram::check_readable(here, &own.domain).await?;
+    }
+    let relocation = copies::create(this, target).await?;
+    let on_target = |xml: &str, receives_copy| {
+        amend::relocated(&rewired(this, target, xml)?, &relocation, receives_copy)
     };
     let (daemon_uri, data_uri) = addresses(target.subject.provider)?;
     Ok(Migration {
         daemon_uri,
         data_uri,
-        running_xml: amend::relocated(&here.migratable_xml(&own.domain).await?, &relocation)?,
-        stored_xml: amend::relocated(&own.stored_xml, &relocation)?,
+        running_xml: on_target(&here.migratable_xml(&own.domain).await?, true)?,
+        stored_xml: on_target(&own.stored_xml, false)?,
         mibps: this.subject.provider.spec.libvirt.migration_mibps,
+        uses_tls: [this.subject, target.subject].iter().any(|it| tls::is_required_by(it.provider)),
     })
 }

@@ -1,13 +1,17 @@
-//! The procedures that change or move a domain that exists.
+//! The procedures that change or migrate a domain that exists.
 
 use std::time::Duration;
 
+use banlieue_provider::{BackendError, ErrorKind};
+use uuid::Uuid;
+
 use super::calls::{NO_FLAGS, Reply, SLOW};
 use super::xdr::Encode;
-use super::{Connection, Domain, Volume};
+use super::{Connection, Domain, Pool, Volume};
 
 const LIVE: u32 = 1;
 const CONFIG: u32 = 2;
+const WITH_RESULTS: i32 = 1;
 /// The connection's keepalive notices a dead host long before.
 const MIGRATION: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -17,6 +21,8 @@ pub struct Migration {
     pub running_xml: String,
     pub stored_xml: String,
     pub mibps: Option<u32>,
+    /// Whether QEMU encrypts the memory and the disks on their way.
+    pub uses_tls: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -51,10 +57,10 @@ impl Connection {
         self.call(199, (domain, count, everywhere(domain))).await
     }
 
-    /// Even if the guest has locked the tray.
-    pub async fn change_medium(&self, domain: &Domain, drive: &str) -> Reply<()> {
+    /// In the running domain, even if its guest has locked the tray, or else for the next start.
+    pub async fn change_medium(&self, domain: &Domain, drive: &str, is_live: bool) -> Reply<()> {
         const FORCE: u32 = 4;
-        self.call(174, (domain, drive, everywhere(domain) | FORCE)).await
+        self.call(174, (domain, drive, if is_live { LIVE | FORCE } else { CONFIG })).await
     }
 
     pub async fn attach(&self, domain: &Domain, device: &str) -> Reply<()> {
@@ -85,14 +91,15 @@ impl Connection {
     }
 
     /// The size that the guest sees.
-    pub async fn disk_capacity(&self, domain: &Domain, path: &str) -> Reply<u64> {
-        let (_allocation, capacity): (u64, u64) = self.call(194, (domain, path, NO_FLAGS)).await?;
+    pub async fn disk_capacity(&self, domain: &Domain, device: &str) -> Reply<u64> {
+        let (_allocation, capacity): (u64, u64) =
+            self.call(194, (domain, device, NO_FLAGS)).await?;
         Ok(capacity)
     }
 
-    pub async fn resize_disk(&self, domain: &Domain, path: &str, bytes: u64) -> Reply<()> {
+    pub async fn resize_disk(&self, domain: &Domain, device: &str, bytes: u64) -> Reply<()> {
         const BYTES: u32 = 1;
-        self.call_within(SLOW, 251, (domain, path, bytes, BYTES)).await
+        self.call_within(SLOW, 251, (domain, device, bytes, BYTES)).await
     }
 
     /// It refuses to shrink.
@@ -128,6 +135,33 @@ impl Connection {
         self.call(164, domain).await
     }
 
+    pub async fn checkpoint_names(&self, domain: &Domain) -> Reply<Vec<String>> {
+        let all: Vec<(String, Domain)> = self.call(413, (domain, WITH_RESULTS, NO_FLAGS)).await?;
+        Ok(all.into_iter().map(|(name, _)| name).collect())
+    }
+
+    /// `None` if the host has no such network.
+    pub async fn network_xml(&self, name: &str) -> Reply<Option<String>> {
+        let read = async {
+            let (_, uuid): (String, Uuid) = self.call(46, name).await?;
+            self.call(43, (name, uuid, NO_FLAGS)).await
+        };
+        match read.await {
+            Err(error) if error.kind == ErrorKind::MissingReference => Ok(None),
+            xml => xml.map(Some),
+        }
+    }
+
+    /// Starts a pool that has no stored definition.
+    pub async fn create_transient_pool(&self, xml: &str) -> Reply<Pool> {
+        self.call_within(SLOW, 76, (xml, NO_FLAGS)).await
+    }
+
+    /// Its files stay.
+    pub async fn stop_pool(&self, pool: &Pool) -> Reply<()> {
+        self.call(80, pool).await
+    }
+
     /// Has this host's libvirtd do the whole of it. The domain stays defined here.
     pub async fn migrate(&self, domain: &Domain, migration: &Migration) -> Reply<()> {
         const WHILE_RUNNING: u32 = 1;
@@ -136,10 +170,12 @@ impl Connection {
         const COPY_DISKS: u32 = 64;
         const ABORT_ON_ERROR: u32 = 4096;
         const SLOW_A_BUSY_GUEST: u32 = 8192;
+        const TLS: u32 = 1 << 16;
         const NUMBER: i32 = 4;
         const TEXT: i32 = 7;
 
-        let Migration { daemon_uri, data_uri, running_xml, stored_xml, mibps } = migration;
+        let Migration { daemon_uri, data_uri, running_xml, stored_xml, mibps, uses_tls } =
+            migration;
         let texts = [
             ("migrate_uri", data_uri),
             ("destination_xml", running_xml),
@@ -153,7 +189,8 @@ impl Connection {
             | DEFINE_THERE
             | COPY_DISKS
             | ABORT_ON_ERROR
-            | SLOW_A_BUSY_GUEST;
+            | SLOW_A_BUSY_GUEST
+            | if *uses_tls { TLS } else { 0 };
         let head = (domain, Some(daemon_uri.as_str()), parameters.len() as u32).to_xdr();
         let no_cookie = "";
         self.exchange(
@@ -164,5 +201,13 @@ impl Connection {
         )
         .await
         .map(drop)
+    }
+}
+
+impl Migration {
+    /// Whether it failed over QEMU's certificates. libvirt has no error code for that.
+    pub fn lacks_certificates(&self, error: &BackendError) -> bool {
+        let words = ["-cert.pem", "-key.pem", "TLS", "Certificate", "certificate"];
+        self.uses_tls && words.iter().any(|word| error.message.contains(word))
     }
 }

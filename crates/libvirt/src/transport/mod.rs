@@ -43,6 +43,11 @@ impl Transport {
             .is_ok_and(|endpoint| matches!(endpoint.route, Route::Tls(_) | Route::Ssh { .. }))
     }
 
+    /// Whether the endpoint is reached over the network with no encryption.
+    pub fn is_plain(endpoint: &str) -> bool {
+        Endpoint::parse(endpoint).is_ok_and(|endpoint| matches!(endpoint.route, Route::Tcp(_)))
+    }
+
     pub fn new(access: &Access) -> Result<Self, Problem> {
         let Endpoint { driver_uri, socket, route } = Endpoint::parse(&access.connection.endpoint)
             .map_err(|fault| {
@@ -57,6 +62,10 @@ impl Transport {
         let sockets =
             socket.map_or_else(|| SYSTEM_SOCKETS.map(Into::into).to_vec(), |socket| vec![socket]);
         Ok(Self { driver_uri, sockets, way })
+    }
+
+    pub fn uses_plain_tcp(&self) -> bool {
+        matches!(self.way, Way::Tcp(_))
     }
 
     pub fn uses_tls(&self) -> bool {

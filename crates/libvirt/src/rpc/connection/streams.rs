@@ -10,7 +10,7 @@ use super::{CHUNK, Connection, Exchange, unknown};
 use crate::rpc::frame::{kind, status};
 use crate::rpc::xdr::Encode;
 
-const LONGEST_DOWNLOAD: u64 = 4 << 20;
+const LONGEST_DOWNLOAD: u64 = 64 << 20;
 
 impl Connection {
     /// Makes a call and streams a file after it, with its zeros as holes. `deadline` is for each step.
@@ -61,7 +61,9 @@ impl Connection {
         if length > LONGEST_DOWNLOAD {
             return Err(BackendError::new(
                 ErrorKind::Invalid,
-                format!("a file of {length} bytes is too large to be a guest's seed"),
+                format!(
+                    "a file of {length} bytes is too large to be a guest's seed or EFI variables"
+                ),
             ));
         }
         let _slot = self.slots.acquire().await;

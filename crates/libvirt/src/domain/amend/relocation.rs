@@ -1,0 +1,100 @@
+//! A domain's XML as another host needs it. Pure.
+
+use std::collections::BTreeMap;
+
+use banlieue_api::infrastructure::libvirt::NetworkSource;
+use roxmltree::Node;
+
+use super::{Amended, amend, interfaces_with, plug_into, source_of};
+use crate::domain::{DomainMark, file_name};
+use crate::splice::Splice;
+use crate::xml::Query;
+
+/// The files that differ on another host, and the mark.
+pub struct Relocation {
+    pub mark: DomainMark,
+    /// By the device's name, such as `vda`.
+    pub disks: BTreeMap<String, DiskCopy>,
+    /// The new path of each CD and firmware file, by its path here.
+    pub read_only_files: BTreeMap<String, String>,
+}
+
+pub struct DiskCopy {
+    pub pool: String,
+    pub path: String,
+    pub format: &'static str,
+    pub is_thin: bool,
+}
+
+/// What an interface's network class means on each of the two hosts.
+pub struct Rewiring {
+    pub mac: String,
+    pub here: NetworkSource,
+    pub there: NetworkSource,
+}
+
+/// An interface that is not on its class's network stays on the one that it has.
+pub fn rewired(text: &str, rewirings: &[Rewiring]) -> Amended {
+    amend(text, |domain, splice| {
+        for Rewiring { mac, here, there } in rewirings {
+            for interface in interfaces_with(domain, mac) {
+                if source_of(interface).as_ref() == Some(here) {
+                    plug_into(splice, interface, there);
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+/// `receives_copy` is for the XML of the process that the disks are copied into, as opposed to the
+/// stored definition.
+pub fn relocated(text: &str, to: &Relocation, receives_copy: bool) -> Amended {
+    amend(text, |domain, splice| {
+        if let Some(mark) = DomainMark::node(domain) {
+            splice.replace(mark, to.mark.qualified());
+        }
+        for drive in domain.all("devices/disk") {
+            if let Some(copy) = drive.get("target@dev").and_then(|device| to.disks.get(device)) {
+                point_at_copy(splice, drive, copy);
+                if receives_copy && copy.is_thin {
+                    keep_thin(splice, drive);
+                }
+            }
+        }
+        for file in [domain.all("devices/disk/source"), domain.all("sysinfo/entry")].concat() {
+            if let Some(path) = file.get("@file").and_then(|path| to.read_only_files.get(path)) {
+                splice.set_attribute(file, "file", path);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// The source's encryption and security labels stay.
+fn point_at_copy(splice: &mut Splice<'_>, drive: Node<'_, '_>, copy: &DiskCopy) {
+    for source in drive.all("source") {
+        if drive.get("@type") == Some("volume") {
+            splice.set_attribute(source, "pool", &copy.pool);
+            splice.set_attribute(source, "volume", file_name(&copy.path));
+        } else {
+            splice.set_attribute(source, "file", &copy.path);
+        }
+    }
+    // These say where the data lay in the old files. The copy is one file that has all of it.
+    for layout in ["backingStore", "source/slices", "source/dataStore"] {
+        splice.remove(drive.all(layout));
+    }
+    splice.set_child_attribute(drive, ["driver", "type"], copy.format);
+}
+
+/// The copy writes zeroes for all that is unused, and these keep them from taking room.
+fn keep_thin(splice: &mut Splice<'_>, drive: Node<'_, '_>) {
+    for driver in drive.all("driver") {
+        for setting in ["discard", "detect_zeroes"] {
+            if !driver.has_attribute(setting) {
+                splice.set_attribute(driver, setting, "unmap");
+            }
+        }
+    }
+}

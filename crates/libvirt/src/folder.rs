@@ -1,0 +1,51 @@
+//! The files of a host's directory. libvirt shows files only as the volumes of a pool, so a
+//! directory that no pool holds gets a transient one for the moment.
+
+use banlieue_api::identity::tag;
+use banlieue_provider::{BackendError, ErrorKind};
+
+use crate::rpc::{Connection, Pool};
+use crate::storage::FilePool;
+use crate::xml::element;
+
+/// It must be closed, also after a failure.
+pub struct Folder<'a> {
+    rpc: &'a Connection,
+    pub pool: Pool,
+    is_transient: bool,
+}
+
+impl<'a> Folder<'a> {
+    /// Opens the directory that `file` is in, or would be in.
+    pub async fn around(rpc: &'a Connection, file: &str) -> Result<Self, BackendError> {
+        let directory = file.rsplit_once('/').map_or("", |(directory, _)| directory);
+        // The name follows from the directory, so a pool that a crash has left is closed next time.
+        let name = format!("banlieue-transient-{}", tag(directory));
+        for pool in rpc.pools(true).await? {
+            if let Some(found) = FilePool::read(rpc, pool).await?.filter(|pool| pool.holds(file)) {
+                let pool = FilePool::refreshed(rpc, &found.pool.name).await?.pool;
+                return Ok(Self { rpc, is_transient: pool.name == name, pool });
+            }
+        }
+        let xml = element("pool")
+            .with("type", "dir")
+            .child(element("name").text(name))
+            .child(element("target").child(element("path").text(directory)));
+        Ok(Self {
+            rpc,
+            pool: rpc.create_transient_pool(&xml.to_string()).await?,
+            is_transient: true,
+        })
+    }
+
+    pub async fn close(self) -> Result<(), BackendError> {
+        if !self.is_transient {
+            return Ok(());
+        }
+        match self.rpc.stop_pool(&self.pool).await {
+            // Another migration has used the same pool, and closed it first.
+            Err(error) if error.kind == ErrorKind::MissingReference => Ok(()),
+            stopped => stopped,
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The files that a migration creates on the target host.
+//!
+//! Their names have the migration's id in them, so that none is one of the source's even where the
+//! two hosts share a file system.
+
+use std::collections::BTreeMap;
+
+use banlieue_api::common::Provisioning;
+use banlieue_api::infrastructure::libvirt::pool_of;
+use banlieue_provider::{BackendError, ErrorKind};
+
+use super::{Move, Target, refuse};
+use crate::create::check_room;
+use crate::domain::amend::{DiskCopy, Relocation};
+use crate::domain::{DomainMark, Drive, moved_prefix};
+use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
+use crate::volume;
+use crate::xml::{self, Query};
+
+type Pools<'a> = BTreeMap<&'a str, FilePool>;
+
+/// What the copy of a disk has in common with the original.
+#[derive(Debug, PartialEq)]
+pub(super) struct Shape<'a> {
+    format: &'static str,
+    /// The disk's `encryption` element, which names the secret.
+    encryption: Option<&'a str>,
+}
+
+impl<'a> Shape<'a> {
+    /// Refuses a disk that cannot be copied as it is.
+    pub(super) fn of(domain_xml: &'a str, drive: &Drive) -> Result<Self, BackendError> {
+        let device = &drive.device;
+        let format = match &*drive.format {
+            "raw" => "raw",
+            "qcow2" => "qcow2",
+            other => {
+                return refuse(format!(
+                    "the disk {device} has the format {other}, which its copy cannot have; convert it to qcow2 or raw"
+                ));
+            }
+        };
+        let document = xml::parse(domain_xml)?;
+        let mut disks = document.root_element().all("devices/disk");
+        disks.retain(|disk| disk.get("target@dev") == Some(device));
+        let encryption = disks
+            .iter()
+            .flat_map(|disk| [disk.all("source/encryption"), disk.all("encryption")].concat())
+            .find(|it| it.get("@format") == Some("luks") && it.all("secret").len() == 1);
+        if drive.is_encrypted && encryption.is_none() {
+            return refuse(format!(
+                "the disk {device} is encrypted in a way that its copy cannot be; convert it to one file \
+                 with LUKS and one secret"
+            ));
+        }
+        Ok(Self { format, encryption: encryption.map(|element| &domain_xml[element.range()]) })
+    }
+}
+
+pub(super) async fn pools<'a>(target: &Target<'a>) -> Result<Pools<'a>, BackendError> {
+    let (spec, mut pools) = (&target.subject.machine.spec, BTreeMap::new());
+    let of_volumes = target.subject.volumes.iter().map(|volume| pool_of(&volume.storage));
+    let of_volumes = of_volumes.collect::<Result<Vec<_>, _>>()?;
+    for name in
+        spec.disks.iter().map(|disk| spec.pool_for(disk)).chain([&*spec.pool]).chain(of_volumes)
+    {
+        if !pools.contains_key(name) {
+            pools.insert(name, FilePool::refreshed(&target.session.rpc, name).await?);
+        }
+    }
+    Ok(pools)
+}
+
+/// Creates an empty file for each disk, and copies the seed. The domain must be active, since only
+/// QEMU knows the exact size of an encrypted disk.
+pub(super) async fn create(
+    this: &Move<'_>,
+    target: &Target<'_>,
+) -> Result<Relocation, BackendError> {
+    let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
+    let (spec, id) = (&target.subject.machine.spec, &this.journey.target.id);
+    let (pools, prefix) = (pools(target).await?, moved_prefix(this.subject.identity, id));
+    let (mut read_only_files, seeds) = find_read_only_files(this, target, &pools).await?;
+
+    let (mut volumes, mut disks, mut tags) = (Vec::new(), BTreeMap::new(), Vec::new());
+    for (path, bytes) in &seeds {
+        let seed = NewVolume {
+            pool: &pools[&*spec.pool],
+            name: format!("{prefix}{}", path.rsplit('-').next().unwrap_or_default()),
+            capacity: bytes.len() as u64,
+            content: Content::Bytes(bytes),
+        };
+        read_only_files.insert(path.clone(), seed.path());
+        volumes.push(seed);
+    }
+    for drive in &own.present.drives {
+        let (pool, stem, is_thick) = match (drive.volume_tag(), &drive.disk) {
+            (Some(tag), _) => {
+                let pool = pool_of(&target.subject.volume(tag)?.storage)?;
+                tags.push((tag, &pools[pool]));
+                (pool, volume::moved_prefix(tag, id), false)
+            }
+            (None, Some(name)) => {
+                let disk = spec.disks.iter().find(|disk| disk.name == *name);
+                (
+                    disk.map_or(&*spec.pool, |disk| spec.pool_for(disk)),
+                    format!("{prefix}disk-{name}"),
+                    disk.is_some_and(|disk| disk.provisioning != Provisioning::Thin),
+                )
+            }
+            (None, None) => continue,
+        };
+        let Shape { format, encryption } = Shape::of(&own.stored_xml, drive)?;
+        let volume = NewVolume {
+            pool: &pools[pool],
+            name: format!("{stem}.{format}"),
+            capacity: here.disk_capacity(&own.domain, &drive.device).await?,
+            content: Content::Copy { is_raw: format == "raw", is_thick, encryption },
+        };
+        let copy = DiskCopy { pool: pool.into(), path: volume.path(), format, is_thin: !is_thick };
+        disks.insert(drive.device.clone(), copy);
+        volumes.push(volume);
+    }
+
+    pools.values().try_for_each(|pool| check_room(pool, &volumes))?;
+    for volume in &volumes {
+        volume.create(there).await.map_err(|mut error| {
+            if matches!(volume.content, Content::Copy { encryption: Some(_), .. }) {
+                error.message += "; an encrypted disk needs its secret on the target host too";
+            }
+            error
+        })?;
+    }
+    for (tag, pool) in tags {
+        volume::copy_marks(here, there, tag, pool).await?;
+    }
+    Ok(Relocation { mark: DomainMark::new(own.mark.common.clone()), disks, read_only_files })
+}
+
+/// Gives the target's path for each file that both hosts have, such as an installer's CD, and the
+/// content of each that is the VM's own.
+async fn find_read_only_files(
+    this: &Move<'_>,
+    target: &Target<'_>,
+    pools: &Pools<'_>,
+) -> Result<(BTreeMap<String, String>, Vec<(String, Vec<u8>)>), BackendError> {
+    let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
+    let (mut paths, mut seeds, pools) =
+        (BTreeMap::new(), Vec::new(), Vec::from_iter(pools.values()));
+    let mut files: Vec<_> =
+        own.present.read_only_files().chain(own.stored.read_only_files()).collect();
+    files.sort_unstable();
+    files.dedup();
+    for path in files {
+        let lacking = || {
+            BackendError::new(
+                ErrorKind::MissingReference,
+                format!("no pool of both hosts has {path}; copy it, or eject it"),
+            )
+        };
+        let original = VolumeInfo::at(here, path).await?;
+        if own.mark.owns(path) {
+            let original = original.ok_or_else(lacking)?;
+            seeds.push((path.into(), here.download(&original.volume, original.capacity).await?));
+            continue;
+        }
+        let found = VolumeInfo::find(there, path, &pools).await?.ok_or_else(lacking)?;
+        if original.is_some_and(|original| original.capacity != found.capacity) {
+            return refuse(format!(
+                "the target host's {} is not the same size as {path}; replace it, or eject it",
+                found.path
+            ));
+        }
+        paths.insert(path.into(), found.path);
+    }
+    Ok((paths, seeds))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::Definition;
+
+    #[test]
+    fn a_disk_keeps_its_format_and_encryption_or_is_refused() {
+        let shape = |format: &str, inside: &str| {
+            let xml = format!(
+                "<domain><devices><disk type='file'><driver type='{format}'/>{inside}<target dev='vdb'/></disk></devices></domain>"
+            );
+            let shape = Shape::of(&xml, &Definition::parse(&xml).unwrap().drives[0]);
+            shape.map(|shape| (shape.format, shape.encryption.map(String::from)))
+        };
+        let luks = "<encryption format='luks'><secret uuid='1'/></encryption>";
+        let (plain, locked) = ("<source file='/a'/>", format!("<source file='/a'>{luks}</source>"));
+        assert_eq!(shape("raw", plain), Ok(("raw", None)));
+        assert_eq!(shape("qcow2", &locked), Ok(("qcow2", Some(luks.into()))));
+        assert_eq!(shape("raw", &format!("{plain}{luks}")), Ok(("raw", Some(luks.into()))));
+
+        let locked_base = format!("{plain}<backingStore type='file'>{locked}</backingStore>");
+        let refusals = [
+            shape("vmdk", plain),
+            shape("qcow2", &locked.replace("luks", "qcow")),
+            shape("qcow2", &locked_base),
+        ];
+        for refusal in refusals {
+            assert!(refusal.unwrap_err().message.contains("vdb"));
+        }
+    }
+}

@@ -10,8 +10,10 @@ mod debian;
 mod disks;
 mod guests;
 mod images;
-mod moves;
+mod migration;
+pub mod moves;
 mod storage;
+mod unmodelled;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

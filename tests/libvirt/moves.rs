@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use banlieue_lab::guest::Guest;
 use banlieue_lab::kubectl::{condition, has_condition, text};
 use banlieue_lab::process::Daemon;
@@ -18,6 +18,7 @@ use crate::conformance::{Hypervisor, SeenVm};
 use crate::rig::{PROVIDER, Rig, assert_contains, merged};
 
 const SECOND: &str = "second";
+const APPROVAL: &str = "banlieue.io/migrate";
 
 pub struct Hosts {
     pub rig: Rig<Libvirt>,
@@ -36,8 +37,11 @@ impl TwoDomains for Hosts {
             (Libvirt::prepare_alone(&name)?, Libvirt::prepare_alone(&format!("{name}-2"))?);
         let rig = Rig::on(installation, first, &name)?.furnished()?;
         for (provider, libvirt) in [(PROVIDER, &rig.hypervisor), (SECOND, &second)] {
-            let uri = json!({"libvirt": {"migrationURI": format!("qemu+tcp://{}/system", libvirt.host.address())}});
-            let spec = rig.provider(merged(libvirt.provider_spec(), uri));
+            let joined = json!({
+                "libvirt": {"migrationURI": format!("qemu+tcp://{}/system", libvirt.host.address())},
+                "capabilities": {"networkClasses": [{"name": "lan", "target": {"bridge": "br0"}}]},
+            });
+            let spec = rig.provider(merged(libvirt.provider_spec(), joined));
             rig.kubectl.apply(&merged(spec, json!({"metadata": {"name": provider}})))?;
         }
         let mut hosts = Self { rig, second, second_process: None };
@@ -89,7 +93,7 @@ impl Hosts {
         Ok(())
     }
 
-    fn guest(&self, index: usize) -> Guest {
+    pub fn guest(&self, index: usize) -> Guest {
         Guest {
             virsh: self.host(index).host.virsh.clone(),
             domain: format!("{}_db", self.rig.name),
@@ -97,7 +101,7 @@ impl Hosts {
     }
 
     /// A booted VM on the first host, with a word on its disk. Gives its boot id.
-    fn boot(&self, spec: Value) -> Result<String> {
+    pub fn boot(&self, spec: Value) -> Result<String> {
         self.set_maintenance(1, Some("Cordon"))?;
         self.rig.create(&self.rig.vm("db", spec))?;
         self.set_maintenance(1, None)?;
@@ -105,7 +109,7 @@ impl Hosts {
         self.guest(0).boot_id()
     }
 
-    fn assert_runs_only_on(&self, index: usize, boot_id: &str) -> Result<()> {
+    pub fn assert_runs_only_on(&self, index: usize, boot_id: &str) -> Result<()> {
         let census = self.census()?;
         assert_eq!(
             (&census[index][..], census[1 - index].len(), self.host(1 - index).files()?),
@@ -119,21 +123,63 @@ impl Hosts {
         Ok(())
     }
 
-    fn set_speed(&self, index: usize, mibps: Option<u32>) -> Result<()> {
+    /// Patches a Provider's spec, and waits until its provider has seen that.
+    pub fn configure(&self, index: usize, spec: Value) -> Result<()> {
         let provider = format!("provider/{}", self.domains()[index].0);
-        self.rig
-            .kubectl
-            .patch(&provider, &json!({"spec": {"libvirt": {"migrationMiBps": mibps}}}))?;
+        self.rig.kubectl.patch(&provider, &json!({"spec": spec}))?;
         self.rig.kubectl.await_condition(&provider, "Ready", "True").map(drop)
+    }
+
+    pub fn set_network(&self, index: usize, target: Value) -> Result<()> {
+        let classes = json!([{"name": "lan", "target": target}]);
+        self.configure(index, json!({"capabilities": {"networkClasses": classes}}))
+    }
+
+    pub fn is_placed_on(&self, vm: &Value, index: usize) -> bool {
+        vm["status"]["scheduled"]["failureDomain"] == self.domains()[index].1
+    }
+
+    fn approve(&self, to: usize) -> Result<()> {
+        let approval = json!({"annotations": {APPROVAL: "true"}});
+        self.rig.kubectl.patch("vm/db", &json!({"metadata": approval, "spec": self.only_in(to)}))
+    }
+
+    /// Approves one migration, and gives the cause if it fails.
+    fn try_migration(&self, to: usize) -> Result<Option<String>> {
+        // The VM still shows the last failure for a moment, but the machine gives each attempt an id.
+        let (kubectl, machine) = (&self.rig.kubectl, self.rig.machine("db"));
+        let earlier = kubectl.get(&machine)?["status"]["move"]["id"].take();
+        let has_arrived = |it: &Value| it["spec"]["providerRef"]["name"] == self.domains()[to].0;
+        self.approve(to)?;
+        let ended = kubectl.await_that(&machine, |it| {
+            let last = &it["status"]["move"];
+            let has_failed = last["id"] != earlier && last["phase"] == "Failed";
+            it["spec"]["moveTo"].is_null() && (has_failed || has_arrived(it))
+        })?;
+        let cause = text(&ended["status"]["move"]["message"]);
+        kubectl.await_that("vm/db", |vm| match has_arrived(&ended) {
+            true => self.is_placed_on(vm, to) && has_condition(vm, "Ready", "True"),
+            false => {
+                has_condition(vm, "Migrating", "MoveFailed")
+                    && text(&condition(vm, "Migrating")["message"]).contains(&cause)
+            }
+        })?;
+        Ok((!has_arrived(&ended)).then_some(cause))
+    }
+
+    pub fn migrate(&self, to: usize) -> Result<()> {
+        assert_eq!(self.try_migration(to)?, None);
+        Ok(())
+    }
+
+    pub fn refusal(&self, to: usize) -> Result<String> {
+        self.try_migration(to)?.context("the VM has migrated")
     }
 
     /// Begins a move so slow that it does not end by itself, and waits until it copies.
     fn begin_slow_move(&self, from: usize) -> Result<()> {
-        self.set_speed(from, Some(1))?;
-        let approval = json!({"annotations": {"banlieue.io/migrate": "true"}});
-        self.rig
-            .kubectl
-            .patch("vm/db", &json!({"metadata": approval, "spec": self.only_in(1 - from)}))?;
+        self.configure(from, json!({"libvirt": {"migrationMiBps": 1}}))?;
+        self.approve(1 - from)?;
         let is_copying = |vm: &Value| {
             has_condition(vm, "Migrating", "True")
                 && text(&condition(vm, "Migrating")["message"]).contains("% is copied")
@@ -208,6 +254,10 @@ fn a_cut_link_or_a_killed_provider_leaves_exactly_one_copy() -> Result<()> {
     let boot_id = hosts.boot(json!({"migrationPolicy": "manual"}))?;
 
     hosts.begin_slow_move(0)?;
+    let ask = json!({"execute": "query-migrate-parameters"});
+    let reply =
+        hosts.host(0).virsh(&format!("qemu-monitor-command {} {ask}", hosts.guest(0).domain))?;
+    assert_ne!(text(&serde_json::from_str::<Value>(&reply)?["return"]["tls-creds"]), "");
     let (source, target) = (hosts.host(0).host.clone(), hosts.host(1).host.address());
     source.ip(&format!("route add unreachable {target}"))?;
     // The target gives up. The source's QEMU may wait on a write until the link is back.
@@ -250,13 +300,7 @@ fn a_running_guest_arrives_though_a_connection_is_lost() -> Result<()> {
     // once the mark and autostart are written.
     for (to, spared, loss) in [(1, 0, Loss::Reply), (0, 2, Loss::Request)] {
         proxy.arm(Trap { call: Call::Change, spared, loss, effect: Effect::HangUp });
-        let approval = json!({"annotations": {"banlieue.io/migrate": "true"}});
-        kubectl.patch("vm/db", &json!({"metadata": approval, "spec": hosts.only_in(to)}))?;
-        let vm = kubectl.await_that("vm/db", |vm| {
-            vm["status"]["scheduled"]["failureDomain"] == hosts.domains()[to].1
-                || has_condition(vm, "Migrating", "MoveFailed")
-        })?;
-        assert!(!has_condition(&vm, "Migrating", "MoveFailed"), "{}", condition(&vm, "Migrating"));
+        hosts.migrate(to)?;
         hosts.await_arrival("db", to)?;
         assert!(proxy.disarm(), "no connection was lost");
         hosts.assert_runs_only_on(to, &boot_id)?;
@@ -275,19 +319,14 @@ fn a_move_to_a_host_that_stays_away_is_called_off() -> Result<()> {
     hosts.second_process = None;
     hosts.host(1).host.stop_libvirtd()?;
 
-    let approval = json!({"annotations": {"banlieue.io/migrate": "true"}});
-    hosts.rig.kubectl.patch("vm/db", &json!({"metadata": approval, "spec": hosts.only_in(1)}))?;
-    assert_contains(
-        hosts.rig.kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?,
-        "cannot reach the target host",
-    );
+    assert_contains(hosts.refusal(1)?, "cannot reach the target host");
     hosts.host(1).host.start_libvirtd()?;
     assert_eq!(hosts.census()?, [vec!["PoweredOff"], vec![]]);
     hosts.rig.kubectl.delete("vm/db")
 }
 
 #[test]
-fn a_stopped_vm_takes_its_efi_variables_and_autostart_along() -> Result<()> {
+fn a_stopped_vm_never_runs_and_takes_its_efi_variables_and_autostart_along() -> Result<()> {
     let hosts = Hosts::prepare("efi")?;
     let (rig, domain) = (&hosts.rig, hosts.guest(0).domain);
     rig.kubectl.apply(&rig.class(json!({"firmware": "efi"})))?;
@@ -306,9 +345,18 @@ fn a_stopped_vm_takes_its_efi_variables_and_autostart_along() -> Result<()> {
         "the firmware has stored nothing"
     );
 
+    // The target creates the disk and the seed, and fills the seed. The line is cut at the next
+    // change, which comes once the domain has arrived.
+    let (proxy, pools) = (hosts.host(1).proxy(), || hosts.host(1).virsh("pool-list --all --name"));
+    let old_pools = pools()?;
+    proxy.set_trap(3, Loss::Request);
     hosts.set_maintenance(0, Some("Drain"))?;
+    proxy.await_cut()?;
+    assert_eq!(hosts.census()?, [["PoweredOff"], ["Suspended"]]);
+    proxy.mend();
     hosts.await_arrival("db", 1)?;
     assert!(variables(1)? == before);
+    assert_eq!(pools()?, old_pools);
     assert_eq!(hosts.host(1).virsh("list --inactive --autostart --name")?, domain);
     rig.kubectl.delete("vm/db")
 }

@@ -1,0 +1,99 @@
+//! What a migration needs from the two hosts: certificates, a network that spans them, and a domain
+//! with nothing that would be dropped.
+
+use anyhow::Result;
+use banlieue_lab::kubectl::{condition, has_condition, text};
+use serde_json::{Value, json};
+
+use super::moves::Hosts;
+use crate::conformance::Hypervisor;
+use crate::conformance::moves::TwoDomains;
+use crate::rig::{assert_contains, merged};
+
+impl Hosts {
+    fn discovery_warnings(&self, index: usize) -> Result<String> {
+        let host = self.host(index);
+        let pools = host.virsh("pool-list --all --name")?;
+        let outcome = self.rig.banlieue(&format!("discover {}", host.host.virsh.uri()), 0)?;
+        assert_eq!(host.virsh("pool-list --all --name")?, pools);
+        Ok(Vec::from_iter(outcome.stderr.split_whitespace()).join(" "))
+    }
+}
+
+#[test]
+fn a_host_without_certificates_takes_a_vm_only_if_both_allow_plain() -> Result<()> {
+    let hosts = Hosts::prepare("plain")?;
+    let spec = json!({"migrationPolicy": "manual", "desiredPowerState": "PoweredOff"});
+    hosts.rig.create(&hosts.rig.vm("db", merged(hosts.only_in(0), spec)))?;
+    hosts.host(1).host.remove_qemu_certificates()?;
+
+    for index in [0, 1] {
+        assert_contains(hosts.refusal(1)?, "migrationTransport");
+        assert_eq!(
+            (hosts.census()?, hosts.host(1).files()?),
+            ([vec!["PoweredOff"], vec![]], vec![])
+        );
+        hosts.configure(index, json!({"libvirt": {"migrationTransport": "Plain"}}))?;
+    }
+    hosts.migrate(1)?;
+    assert_eq!(hosts.census()?, [vec![], vec!["PoweredOff"]]);
+
+    let [equipped, bare] = [hosts.discovery_warnings(0)?, hosts.discovery_warnings(1)?];
+    assert!(!equipped.contains("/etc/pki"), "{equipped}");
+    assert_contains(&bare, "/etc/pki/qemu");
+    assert_contains(&bare, "server-key.pem");
+    hosts.rig.kubectl.delete("vm/db")
+}
+
+#[test]
+fn a_guest_on_a_host_only_network_migrates_at_a_restart_and_gets_a_new_address() -> Result<()> {
+    let hosts = Hosts::prepare("host-only")?;
+    for index in [0, 1] {
+        hosts.set_network(index, json!({"network": "default"}))?;
+    }
+    let (kubectl, boot_id) = (&hosts.rig.kubectl, hosts.boot(json!({}))?);
+    let await_address_on = |index: usize| {
+        let subnet = format!("10.214.{}.", hosts.host(index).host.number);
+        let address = |vm: &Value| text(&vm["status"]["addresses"][0]["address"]);
+        let vm = kubectl.await_that("vm/db", |vm| address(vm).starts_with(&subnet))?;
+        let inside = hosts.guest(index).run("ip address show eth0")?;
+        assert_contains(inside, &format!("inet {}/", address(&vm)));
+        anyhow::Ok(())
+    };
+    await_address_on(0)?;
+
+    hosts.set_maintenance(0, Some("Drain"))?;
+    let vm = kubectl.await_that("vm/db", |vm| {
+        has_condition(vm, "Migrating", "MoveNeedsRestart") || hosts.is_placed_on(vm, 1)
+    })?;
+    assert_eq!(hosts.census()?, [vec!["PoweredOn"], vec![]]);
+    assert_contains(text(&condition(&vm, "Migrating")["message"]), "network default");
+    hosts.assert_runs_only_on(0, &boot_id)?;
+
+    hosts.rig.edit(json!({"updatePolicy": {"restart": "Automatic"}}))?;
+    hosts.await_arrival("db", 1)?;
+    await_address_on(1)?;
+    let new_boot_id = hosts.guest(1).boot_id()?;
+    assert_ne!(new_boot_id, boot_id);
+    hosts.assert_runs_only_on(1, &new_boot_id)?;
+    assert_contains(hosts.discovery_warnings(0)?, "network default");
+    kubectl.delete("vm/db")
+}
+
+#[test]
+fn a_running_vm_stays_rather_than_lose_its_checkpoints_or_its_network() -> Result<()> {
+    let hosts = Hosts::prepare("checkpoints")?;
+    let spec = merged(hosts.only_in(0), json!({"migrationPolicy": "manual"}));
+    let id = hosts.rig.create(&hosts.rig.vm("db", spec))?.id;
+    let source = hosts.host(0);
+    source.virsh(&format!("checkpoint-create-as {id} monday"))?;
+    assert_contains(hosts.refusal(1)?, "monday");
+    assert_eq!(source.virsh(&format!("checkpoint-list {id} --name"))?, "monday");
+    source.virsh(&format!("checkpoint-delete {id} monday"))?;
+
+    // The bridge is that of the target's own network.
+    hosts.set_network(1, json!({"bridge": "virbr0"}))?;
+    assert_contains(hosts.refusal(1)?, "virbr0");
+    assert_eq!((hosts.census()?, hosts.host(1).files()?), ([vec!["PoweredOn"], vec![]], vec![]));
+    hosts.rig.kubectl.delete("vm/db")
+}

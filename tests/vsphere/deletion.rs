@@ -126,8 +126,8 @@ fn the_files_of_a_vm_that_has_left_vcenter_are_kept_and_named() -> Result<()> {
 
 #[test]
 fn a_disk_on_a_shared_bus_outlives_both_of_its_vms() -> Result<()> {
-    let rig = Rig::<VSphere>::new("shared-bus")?;
-    let vsphere = &rig.hypervisor;
+    let mut rig = Rig::<VSphere>::new("shared-bus")?;
+    let vsphere = rig.hypervisor.clone();
     vsphere.govc("datastore.mkdir quorum")?;
     vsphere.govc("datastore.disk.create -size 1M quorum/quorum.vmdk")?;
     for name in ["left", "right"] {
@@ -137,6 +137,8 @@ fn a_disk_on_a_shared_bus_outlives_both_of_its_vms() -> Result<()> {
         vsphere.govc_on(&vm, &format!("{attach} {bus}"))?;
         rig.adopt_to_delete(name, &vm, json!({}))?;
     }
+    // vcsim does not announce changes to a mark.
+    rig.start_provider()?;
     let has_quorum = || anyhow::Ok(vsphere.files()?.iter().any(|file| file.starts_with("quorum/")));
     rig.kubectl.delete("vm/left")?;
     assert_eq!((has_quorum()?, vsphere.files()?.len()), (true, 2));

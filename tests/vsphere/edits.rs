@@ -133,6 +133,24 @@ fn settings_that_we_do_not_model_survive_edits_and_migration() -> Result<()> {
 }
 
 #[test]
+fn an_encrypted_disk_is_not_taken_to_another_datastore() -> Result<()> {
+    let clusters = Clusters::prepare("encrypted")?;
+    let (rig, vsphere) = (&clusters.0, &clusters.0.hypervisor);
+    let zone =
+        json!({"datacenter": "DC0", "cluster": "DC0_C1", "target": {"datastore": "LocalDS_1"}});
+    let class =
+        json!({"name": "standard", "target": {"datastore": "LocalDS_0"}, "perZone": [zone]});
+    rig.kubectl
+        .patch("provider/host", &json!({"spec": {"capabilities": {"storageClasses": [class]}}}))?;
+    rig.adopt_to_delete("db", &make_customized_vm(vsphere)?, json!({"migrationPolicy": "manual"}))?;
+    rig.edit(clusters.only_in(1))?;
+    rig.kubectl.run("annotate vm/db banlieue.io/migrate=true")?;
+    assert_contains(rig.kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?, "scsi0:0");
+    assert_eq!(vsphere.front.count("RelocateVM_Task"), 0);
+    Ok(())
+}
+
+#[test]
 fn a_bios_vm_keeps_booting_from_its_nvme_disk() -> Result<()> {
     let rig = Rig::<VSphere>::with_vcsim("boot-order", "")?;
     rig.hypervisor.share.govc.make_template("ide", "-disk.controller ide")?;

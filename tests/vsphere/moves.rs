@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use banlieue_lab::kubectl::text;
+use banlieue_lab::process::poll;
 use banlieue_lab::roles::Installation;
 use serde_json::json;
 
@@ -80,6 +81,25 @@ fn a_failed_relocation_leaves_the_vm_and_a_killed_provider_starts_no_second() ->
         ([vec![], vec!["PoweredOn"]], 2)
     );
     clusters.0.delete_last("db")
+}
+
+#[test]
+fn a_relocation_that_fails_after_the_vm_has_arrived_is_reported() -> Result<()> {
+    let clusters = Clusters::prepare("late-failure")?;
+    let rig = &clusters.0;
+    rig.create(
+        &rig.vm("db", merged(clusters.only_in(0), json!({"migrationPolicy": "automatic"}))),
+    )?;
+    let hold = rig.hypervisor.front.hold_task("<RelocateVM_Task");
+    rig.edit(clusters.only_in(1))?;
+    hold.reached()?;
+    hold.fail_at_the_end("CannotDeleteFile", "the source stays")?;
+    clusters.await_arrival("db", 1)?;
+    poll(|| {
+        let events = rig.kubectl.run("get events --field-selector reason=MoveFailed")?;
+        ensure!(events.contains("the source stays"), "{events}");
+        Ok(())
+    })
 }
 
 #[test]

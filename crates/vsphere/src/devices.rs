@@ -53,11 +53,15 @@ impl Disk<'_> {
         self.device.at("vDiskId").is_some() || self.device.at("backing.lunUuid").is_some()
     }
 
-    /// Whether it is this VM's alone, and not set up for several writers.
-    pub fn is_private(&self) -> bool {
+    /// Whether adoption gives it a name in the spec.
+    pub fn is_adoptable(&self) -> bool {
         !self.is_managed_elsewhere()
-            && !self.is_on_shared_bus
             && self.device.text_at("backing.sharing") != "sharingMultiWriter"
+    }
+
+    /// Whether it is this VM's alone, and may be deleted or migrated with it.
+    pub fn is_private(&self) -> bool {
+        self.is_adoptable() && !self.is_on_shared_bus
     }
 
     pub fn bytes(&self) -> u64 {

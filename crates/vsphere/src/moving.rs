@@ -65,6 +65,9 @@ pub async fn advance(
         vcenter.soap.begin_relocation(this, request).await
     };
     Ok(match state {
+        Some(TaskState::Failed(error)) if is_there(vcenter, there, &vm) => {
+            Progress::ArrivedWithProblems(error.message)
+        }
         _ if is_there(vcenter, there, &vm) => Progress::Arrived,
         Some(TaskState::Failed(error)) => Progress::Abandoned(error.message),
         Some(_) => Progress::Abandoned("vCenter's task has ended, and the VM is not there".into()),
@@ -85,7 +88,7 @@ fn is_there(vcenter: &VCenter, there: &Subject<'_>, vm: &Object) -> bool {
     })
 }
 
-/// A disk stays on its datastore if its class allows that there, and so does one that is not ours.
+/// A disk stays on its datastore if its class allows that there, and so does one that is not ours alone.
 async fn relocation(
     vcenter: &VCenter,
     there: &Subject<'_>,
@@ -121,33 +124,44 @@ async fn relocation(
         let tag = volume::tag_of(mark, disk, &disks);
         let of_volume =
             there.volumes.iter().zip(&of_volumes).find(|(volume, _)| Some(&*volume.tag) == tag);
-        let datastore =
-            match (mark.name_of(disk, &disks).and_then(|name| there.disk(name).ok()), of_volume) {
-                (_, Some((_, choice))) => {
-                    let kept = site
-                        .datastores(choice, &tagged)?
-                        .into_iter()
-                        .find(|datastore| datastore.path_name == disk.datastore());
-                    Some(kept.map_or_else(|| site.datastore(choice, &tagged), Ok)?.this)
+        let datastore = match (
+            mark.name_of(disk, &disks)
+                .filter(|_| disk.is_private())
+                .and_then(|name| there.disk(name).ok()),
+            of_volume,
+        ) {
+            (_, Some((_, choice))) => {
+                let kept = site
+                    .datastores(choice, &tagged)?
+                    .into_iter()
+                    .find(|datastore| datastore.path_name == disk.datastore());
+                Some(kept.map_or_else(|| site.datastore(choice, &tagged), Ok)?.this)
+            }
+            (Some((index, _)), None) => {
+                let allowed = site.datastores(spec.storage_for(&spec.disks[index]), &tagged)?;
+                let kept = allowed.iter().find(|datastore| datastore.path_name == disk.datastore());
+                let datastore = kept.unwrap_or(&plan.datastores[index]).this.clone();
+                if index == 0 {
+                    // The VM's own files go along with its first disk, and stay if that stays.
+                    let mut reached = site.reached("datastore").into_iter();
+                    let own = reached.find(|it| it.text("name") == datastore_in(vm.text(HOME)));
+                    home = own.filter(|_| kept.is_some()).map_or(&datastore, |it| &it.this).clone();
                 }
-                (Some((index, _)), None) => {
-                    let allowed = site.datastores(spec.storage_for(&spec.disks[index]), &tagged)?;
-                    let kept =
-                        allowed.iter().find(|datastore| datastore.path_name == disk.datastore());
-                    let datastore = kept.unwrap_or(&plan.datastores[index]).this.clone();
-                    if index == 0 {
-                        // The VM's own files go along with its first disk, and stay if that stays.
-                        let mut reached = site.reached("datastore").into_iter();
-                        let own = reached.find(|it| it.text("name") == datastore_in(vm.text(HOME)));
-                        home = own
-                            .filter(|_| kept.is_some())
-                            .map_or(&datastore, |it| &it.this)
-                            .clone();
-                    }
-                    Some(datastore)
-                }
-                (None, None) => disk.device.at("backing.datastore").map(Xml::reference),
-            };
+                Some(datastore)
+            }
+            (None, None) => disk.device.at("backing.datastore").map(Xml::reference),
+        };
+        let current = disk.device.at("backing.datastore").map(Xml::reference);
+        // Encryption and other filters come from a storage policy, which we cannot read. vCenter
+        // does not promise to keep the policy of a disk that is relocated without one.
+        let has_policy = disk.device.at("backing.keyId").or(disk.device.at("iofilter")).is_some();
+        if has_policy && datastore != current {
+            let message = format!(
+                "the disk {} is encrypted or has an I/O filter, and could lose that on another datastore; migrate the VM in vCenter, with its storage policy",
+                disk.slot
+            );
+            return fail(ErrorKind::Invalid, message);
+        }
         locators.extend(datastore.map(|datastore| {
             el("disk").with("diskId", disk.device.text_at("key")).to("datastore", &datastore)
         }));

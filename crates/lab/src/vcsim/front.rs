@@ -377,6 +377,17 @@ impl Hold {
         self.0.await_that(|state| state.tasks.iter().any(|task| matches!(task, Task::Held(_))))
     }
 
+    /// Lets the task have its effect, and then fail.
+    pub fn fail_at_the_end(self, fault: &str, message: &str) -> Result<()> {
+        for task in &mut self.0.state.0.lock().tasks {
+            if let Task::Held(request) = task {
+                self.0.upstream.send(request.clone())?;
+                *task = Task::Failed(fault.into(), message.into());
+            }
+        }
+        Ok(())
+    }
+
     /// Lets the task have its effect, and end.
     pub fn release(self) -> Result<()> {
         for task in &mut self.0.state.0.lock().tasks {

@@ -17,17 +17,29 @@ use kube::ResourceExt;
 use super::revise::Shape;
 use super::{Pass, Stop, resolve, targets};
 
-/// How long a new Provider may take to say which VMs it already holds.
+/// How long a Provider that is added to a working namespace may take to say which VMs it already holds.
 const FIRST_REPORT: Duration = Duration::from_secs(30);
 
-/// A Provider that has only just appeared, and how long it may still take to reach its backend.
-fn newcomer<'a>(sites: &'a [Site], selector: &Selector) -> Option<(&'a str, Duration)> {
+/// Providers that were created within this time count as applied together.
+const TOGETHER: Duration = Duration::from_secs(600);
+
+/// A Provider that has yet to say which VMs it holds, and how long to wait for it.
+///
+/// One that came together with the first Provider is waited for without end. The cluster may have
+/// been rebuilt, and a VM that runs there would be made a second time, blank.
+fn unreported<'a>(sites: &'a [Site], selector: &Selector) -> Option<(&'a str, Duration)> {
+    let created = |site: &Site| Some(site.provider.creation_timestamp()?.0);
+    let first = sites.iter().filter_map(created).min()?;
     // With one Provider there is no wrong place, and the scheduler can say what it waits for.
     let silent =
         sites.iter().filter(|site| sites.len() > 1 && site.provider.failure_domains().is_empty());
     silent.filter(|site| selector.matches(site.provider.labels())).find_map(|site| {
-        let age = Timestamp::now().duration_since(site.provider.creation_timestamp()?.0);
-        Some((site.name(), FIRST_REPORT.checked_sub(age.unsigned_abs())?))
+        let created = created(site)?;
+        let age = match created.duration_since(first).unsigned_abs() < TOGETHER {
+            true => Duration::ZERO,
+            false => Timestamp::now().duration_since(created).unsigned_abs(),
+        };
+        Some((site.name(), FIRST_REPORT.checked_sub(age)?))
     })
 }
 
@@ -55,12 +67,12 @@ impl Pass<'_> {
                 }
                 (None, Some(image)) => {
                     if let Some((name, rest)) =
-                        newcomer(estate.sites(), &tenant.rules.provider_selector)
+                        unreported(estate.sites(), &tenant.rules.provider_selector)
                     {
                         delay = Some(rest);
                         return Err(unfit(
                             Reason::Scheduling,
-                            format!("waiting for Provider {name} to report"),
+                            format!("waiting for Provider {name} to report which VMs it has; if it cannot, fix or delete it"),
                         ));
                     }
                     let (namespace, origin) = (&*self.namespace, Origin::Image(image));
@@ -140,5 +152,31 @@ pub fn best_place<'a>(request: &Request<'_>, estate: &'a Estate) -> Result<Candi
             banlieue_scheduler::place(&Request { refused_by: &[], ..*request }, estate)
         }
         first_choice => first_choice,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use banlieue_api::provider::{Provider, ProviderStatus};
+    use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+    use super::*;
+
+    fn site(name: &str, age: u64, has_reported: bool) -> Site {
+        let mut provider = Provider::new(name, Default::default());
+        provider.metadata.creation_timestamp =
+            Some(Time(Timestamp::now() - Duration::from_secs(age)));
+        let failure_domains = Vec::from_iter(has_reported.then(Default::default));
+        provider.status = Some(ProviderStatus { failure_domains, ..Default::default() });
+        Site { provider: Arc::new(provider), backend: "libvirt".into() }
+    }
+
+    #[test]
+    fn a_silent_provider_of_a_rebuilt_cluster_is_waited_for_and_a_later_one_only_briefly() {
+        let waits = |age| {
+            unreported(&[site("up", 9000, true), site("down", age, false)], &Selector::default())
+                .is_some()
+        };
+        assert_eq!([8990, 3000, 5].map(waits), [true, false, true]);
     }
 }

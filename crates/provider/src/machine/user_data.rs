@@ -118,8 +118,7 @@ impl<B: Backend> Pass<'_, B> {
         if vm.mark.state.user_data == Some(UserDataState::Removed) {
             conditions.judge(UserDataRemoved, None);
         } else if self.exposes_user_data(vm) {
-            let unproven =
-                "there is no proof yet that the guest has read it, which takes a guest agent";
+            let unproven = "the guest has given no proof that it has read it";
             let cause = self.user_data_obstacle.as_deref().unwrap_or(unproven);
             let message = format!("the user data is still on the backend: {cause}");
             conditions.deny(UserDataRemoved, &Problem::new(Reason::UserDataNotRead, message));

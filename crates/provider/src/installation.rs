@@ -4,6 +4,7 @@
 //! may change things on the backend. Each mark therefore also names an installation, whose id no
 //! backup carries.
 
+use k8s_openapi::jiff::Timestamp;
 use std::time::Duration;
 
 use banlieue_api::condition::{Problem, Reason};
@@ -15,6 +16,8 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 
 const RETRY: Duration = Duration::from_secs(1);
+/// How long another cluster can use a handover token.
+const HANDOVER: Duration = Duration::from_secs(30 * 60);
 
 /// This cluster's id. Nothing may be done without it, so this waits until it can be read.
 pub async fn read(role: &Role) -> String {
@@ -31,7 +34,14 @@ pub async fn read(role: &Role) -> String {
 
 /// What a mark names in place of an installation while its VM is offered to whichever cluster shows this token.
 pub fn handover_token(own: &str) -> String {
-    format!("{own}.{}", random_tag())
+    format!("{own}.{}.{}", random_tag(), Timestamp::now().as_second())
+}
+
+/// A move copies a machine soon after it has paused it. A backup of a Cluster that stays paused
+/// has the token too, and must not be able to take the VM later.
+pub fn is_fresh(token: &str) -> bool {
+    let issued = token.rsplit('.').next().and_then(|seconds| seconds.parse::<i64>().ok());
+    issued.is_some_and(|issued| Timestamp::now().as_second().abs_diff(issued) < HANDOVER.as_secs())
 }
 
 #[derive(Debug, PartialEq)]
@@ -74,6 +84,13 @@ mod tests {
             .annotations_mut()
             .extend(take_over.map(|value| (annotation::TAKE_OVER.into(), value.into())));
         custody(&provider, "here", marked, "the VM")
+    }
+
+    #[test]
+    fn a_handover_token_expires() {
+        assert!(is_fresh(&handover_token("here")));
+        let an_hour_ago = Timestamp::now().as_second() - 3600;
+        assert!(!is_fresh(&format!("here.0123456789.{an_hour_ago}")) && !is_fresh("here"));
     }
 
     #[test]

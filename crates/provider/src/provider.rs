@@ -1,5 +1,7 @@
 //! The Provider reconciler: opens the backend, and publishes what is found there.
 
+use banlieue_api::identity::Identity;
+use banlieue_api::pin::Traces;
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -118,6 +120,10 @@ async fn discover<B: Backend>(
         .await;
     let backend = relink(context, provider, access)?;
     let discovery = context.read("discover", backend.discover(provider)).await?;
+    // New VMs wait for a Provider's first report, which must not pass over volumes that could not be listed.
+    if provider.failure_domains().is_empty() {
+        Marks { context, backend: &*backend, provider }.list().await?;
+    }
     Ok((backend, discovery))
 }
 
@@ -198,11 +204,13 @@ fn publish<B: Backend>(
     status.failure_domains = failure_domains;
 
     let namespace = &context.wakers.namespace;
-    let owners = residents.into_iter().filter_map(|resident| resident.owner).filter(|owner| {
-        owner.namespace == *namespace
-            && !placed.has(owner)
-            && context.machines.get(&key(namespace, &owner.name)).is_none()
-    });
+    // A machine that has made nothing, as one that waits to take the VM back, does not claim it yet.
+    let is_unclaimed = |owner: &Identity| match context.machines.get(&key(namespace, &owner.name)) {
+        Some(machine) => Traces::of_machine(&*machine).is_empty(),
+        None => !placed.has(owner),
+    };
+    let owners = residents.into_iter().filter_map(|resident| resident.owner);
+    let owners = owners.filter(|owner| owner.namespace == *namespace && is_unclaimed(owner));
     let mut names: Vec<_> =
         owners.map(|owner| owner.name).filter(|name| name.len() <= 253).collect();
     names.sort();

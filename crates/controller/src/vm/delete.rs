@@ -1,7 +1,7 @@
 //! Deletion, which ends only when the machine has destroyed its VM and gone.
 
 use banlieue_api::change::DeletionPolicy;
-use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::condition::{ConditionType, Problem, Reason};
 use banlieue_api::names::{annotation, finalizer};
 use banlieue_api::pin::{Pin, Traces};
 use banlieue_api::vm::VirtualMachine;
@@ -68,7 +68,11 @@ impl Pass<'_> {
             return Ok(());
         }
 
-        if machine.is_between_places() {
+        // A migration that another cluster holds will never be seen to end here.
+        let ready = machine.status.conditions.get(ConditionType::Ready);
+        let is_foreign =
+            ready.is_some_and(|ready| ready.reason == Reason::HeldByAnotherCluster.as_str());
+        if machine.is_between_places() && !is_foreign {
             self.converge().await?;
             return Err(Problem::new(Reason::Deleting, "waiting for the VM's move to end").into());
         }

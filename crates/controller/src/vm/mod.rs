@@ -159,7 +159,10 @@ impl Pass<'_> {
         let machine = self.findings.machine.clone();
         let mut user_data = self.read_user_data().await?;
         let (mut pin, traces) = match self.recall(machine.as_ref()).await? {
-            Some((pin, traces)) => (self.revise(pin, &traces)?, traces),
+            Some((pin, traces)) => {
+                self.await_first_reports()?;
+                (self.revise(pin, &traces)?, traces)
+            }
             None => {
                 let (class, image) = self.first_class()?;
                 user_data.clone()?;

@@ -1,5 +1,6 @@
 //! Finds a new VM its place, and turns that into a pin.
 
+use banlieue_api::pin::Traces;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,7 +44,33 @@ fn unreported<'a>(sites: &'a [Site], selector: &Selector) -> Option<(&'a str, Du
     })
 }
 
+fn waiting_for_report(provider: &str) -> String {
+    format!(
+        "waiting for Provider {provider} to report which VMs it has; if it cannot, fix or delete it"
+    )
+}
+
 impl Pass<'_> {
+    pub(super) fn is_unmade_with_no_machine(&self) -> bool {
+        self.findings.machine.is_none()
+            && self.vm.spec.adopt.is_none()
+            && Traces::of_vm(&self.vm).provider_id.is_none()
+    }
+
+    /// A backup may show a VM as placed and not yet made, though it has been made and migrated since.
+    pub(super) fn await_first_reports(&self) -> Result<(), Stop> {
+        if !self.is_unmade_with_no_machine() {
+            return Ok(());
+        }
+        let silent = self.context.placements.look_at(&self.namespace, |estate| {
+            unreported(estate.sites(), &self.vm.spec.placement.provider_selector)
+                .map(|(name, _)| waiting_for_report(name))
+        });
+        silent.map_or(Ok(()), |message| {
+            Err(Stop::Delayed(Problem::new(Reason::Scheduling, message), FIRST_REPORT / 10))
+        })
+    }
+
     /// The class, with its volumes, and the image of a VM that has no place yet.
     pub(super) fn first_class(&self) -> Result<(PinnedClass, Option<Arc<VMImage>>), Problem> {
         let (mut class, image) = resolve::references(self.context, &self.vm)?;
@@ -70,10 +97,7 @@ impl Pass<'_> {
                         unreported(estate.sites(), &tenant.rules.provider_selector)
                     {
                         delay = Some(rest);
-                        return Err(unfit(
-                            Reason::Scheduling,
-                            format!("waiting for Provider {name} to report which VMs it has; if it cannot, fix or delete it"),
-                        ));
+                        return Err(unfit(Reason::Scheduling, waiting_for_report(name)));
                     }
                     let (namespace, origin) = (&*self.namespace, Origin::Image(image));
                     let request = Request {

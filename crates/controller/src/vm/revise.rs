@@ -116,9 +116,11 @@ impl Pass<'_> {
     }
 
     fn seen_place(&self, named: &Placement, estate: &Estate) -> Option<Place> {
-        let machine = self.findings.machine.as_ref()?;
-        // A backup may name a host that has since been drained and retired. No provider can search for it then.
-        if self.context.providers.get(&key(&self.namespace, &named.provider)).is_none() {
+        // No provider searches for the VM if a backup names a host that has since been retired, or
+        // is from before the VM was made.
+        let is_retired =
+            self.context.providers.get(&key(&self.namespace, &named.provider)).is_none();
+        if is_retired || self.is_unmade_with_no_machine() {
             let has_it = |place: &Candidate<'_>| {
                 let (site, status) = (place.site(), &place.site().provider.status);
                 site.backend == named.backend
@@ -128,12 +130,14 @@ impl Pass<'_> {
             };
             let changes_provider =
                 self.context.machines.kind(&named.backend).ok()?.changes_provider();
-            return estate
+            let place = estate
                 .candidates()
-                .find(has_it)
-                .filter(|_| changes_provider)
-                .map(Candidate::place);
+                .filter(has_it)
+                .map(Candidate::place)
+                .min_by_key(|place| place.provider != named.provider);
+            return place.filter(|_| changes_provider);
         }
+        let machine = self.findings.machine.as_ref()?;
         let (provider, domain) = match machine.found_elsewhere() {
             Some(found) => (&found.provider_name, &found.failure_domain),
             None => (&named.provider, machine.status.failure_domain.as_ref()?),

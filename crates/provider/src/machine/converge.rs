@@ -15,7 +15,6 @@ use super::search::Search;
 use super::slots::Urgency;
 use super::{Outcome, Pass, Reach, Step};
 use crate::{Backend, Edit, ErrorKind, RunState};
-use banlieue_api::moving::MovePhase;
 
 /// Enough to take a VM over, change it, stop it, change it again and start it, and see the result.
 const STEPS_PER_PASS: usize = 9;
@@ -143,10 +142,7 @@ impl<B: Backend> Pass<'_, B> {
                 Search::Foreign(problem) => return self.only_report(problem).await.map(Step::End),
             }
         }
-        let has_left = self
-            .present_move()
-            .is_some_and(|report| matches!(report.phase, MovePhase::Moving | MovePhase::Arrived));
-        if !has_left {
+        if !self.is_in_transit() {
             match self.step_restores(reach).await? {
                 Step::Idle => self.tend_volumes(reach).await?,
                 other => return Ok(other),

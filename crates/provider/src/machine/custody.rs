@@ -13,13 +13,14 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::{Outcome, Pass, Reach, Step};
-use crate::installation::{Custody, custody, handover_token};
+use crate::installation::{Custody, custody, handover_token, is_fresh};
 use crate::{Backend, MarkState, RunState, Vm};
 
 impl<B: Backend> Pass<'_, B> {
     pub(super) fn custody_of(&self, reach: &Reach<B>, vm: &Vm<B>) -> Custody {
         let marked = vm.mark.state.installation.as_ref();
-        if marked.is_some() && marked == self.machine.annotations().get(annotation::HANDOVER) {
+        let token = self.machine.annotations().get(annotation::HANDOVER);
+        if token.is_some_and(|token| marked == Some(token) && is_fresh(token)) {
             return Custody::ToTake;
         }
         let what = format!("the VM {}", vm.name);
@@ -30,7 +31,7 @@ impl<B: Backend> Pass<'_, B> {
     pub(super) async fn step_custody(&mut self, reach: &Reach<B>) -> Result<Step, Error> {
         let Some(vm) = self.vm() else { return Ok(Step::Idle) };
         // A mark that names no cluster can wait for a migration to end, which may depend on us.
-        let is_held_up = self.is_moving() || matches!(vm.state, RunState::Busy(_));
+        let is_held_up = self.is_in_transit() || matches!(vm.state, RunState::Busy(_));
         let can_wait = !vm.mark.finished || (is_held_up && vm.mark.state.installation.is_none());
         match self.custody_of(reach, vm) {
             Custody::Foreign(problem) => self.only_report(problem).await.map(Step::End),

@@ -32,6 +32,12 @@ impl<B: Backend> Pass<'_, B> {
             && self.present_move().is_none_or(|report| report.phase != MovePhase::Failed)
     }
 
+    /// Whether a migration has begun, as against being asked for or waiting for a restart.
+    pub(super) fn is_in_transit(&self) -> bool {
+        self.present_move()
+            .is_some_and(|report| matches!(report.phase, MovePhase::Moving | MovePhase::Arrived))
+    }
+
     /// Says how the pass ends, unless the VM is not on its way.
     pub(super) async fn step_move(&mut self, reach: &Reach<B>) -> Result<Option<Outcome>, Error> {
         let Some(target) = self.blueprint.settings.move_to.clone().filter(|_| self.is_moving())

@@ -62,6 +62,10 @@ impl<B: Backend> Pass<'_, B> {
         };
         let step = if record.is_over() {
             Step::Idle
+        } else if self.has_run(restore) {
+            // The record is from a backup that was taken while the restore ran, or its last write was lost.
+            record.restored_at = Some(now());
+            Step::Acted
         } else {
             self.revert(reach, restore, &mut record).await?
         };
@@ -92,8 +96,8 @@ impl<B: Backend> Pass<'_, B> {
     ) -> Result<(), Error> {
         // One that ran long ago must not push a later one out.
         let has_room = self.vm().is_some_and(|vm| vm.mark.state.restores.len() < REMEMBERED);
-        let is_idle =
-            !self.is_moving() && self.vm().is_some_and(|vm| !matches!(vm.state, RunState::Busy(_)));
+        let is_idle = !self.is_in_transit()
+            && self.vm().is_some_and(|vm| !matches!(vm.state, RunState::Busy(_)));
         if !has_just_run && (self.has_run(restore) || !has_room || !is_idle) {
             return Ok(());
         }

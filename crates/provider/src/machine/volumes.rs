@@ -254,7 +254,7 @@ impl<B: Backend> Pass<'_, B> {
         let marks = self.marks(reach);
         let mut has_failed = false;
         for object in
-            self.volumes.objects.iter().filter(|object| self.holds(object) && !self.is_moving())
+            self.volumes.objects.iter().filter(|object| self.holds(object) && !self.is_in_transit())
         {
             let record = object
                 .record()

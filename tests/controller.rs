@@ -8,7 +8,7 @@ use crate::libvirt::Libvirt;
 use crate::rig::{PROVIDER, Rig, assert_contains, merged, secret};
 use crate::scheduler::report_racks;
 
-fn three_racks(name: &str) -> Result<Rig<Libvirt>> {
+pub fn three_racks(name: &str) -> Result<Rig<Libvirt>> {
     let rig = Rig::bare(name)?;
     let provider = rig.provider(json!({"connection": {"credentialsRef": {"name": "login"}}}));
     rig.kubectl.apply(&json!([rig.class(json!({})), rig.image(json!({})), provider]))?;

@@ -21,5 +21,7 @@ mod proxmox;
 mod rig;
 mod roles;
 mod scheduler;
+mod status;
 mod upgrade;
+mod user_data;
 mod vsphere;

@@ -36,10 +36,18 @@ pub fn new_installation() -> Result<Installation> {
 
 pub fn shared_installation() -> Result<Arc<Installation>> {
     static CELL: OnceLock<Result<Arc<Installation>>> = OnceLock::new();
-    // A role stops when a starved API server costs it its Lease, and no kubelet restarts these.
-    shared(&CELL, || {
-        Installation::start_with(env!("CARGO_BIN_EXE_banlieue").into(), "--no-leader-elect")
-    })
+    shared(&CELL, without_leader_election)
+}
+
+/// Another cluster, for tests that restore a backup or rebuild from Git.
+pub fn second_installation() -> Result<Arc<Installation>> {
+    static CELL: OnceLock<Result<Arc<Installation>>> = OnceLock::new();
+    shared(&CELL, without_leader_election)
+}
+
+/// A role stops when a starved API server costs it its Lease, and no kubelet restarts these.
+fn without_leader_election() -> Result<Installation> {
+    Installation::start_with(env!("CARGO_BIN_EXE_banlieue").into(), "--no-leader-elect")
 }
 
 pub fn object(kind: &str, name: &str, spec: Value) -> Value {

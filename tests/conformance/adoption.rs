@@ -1,5 +1,6 @@
 //! Taking VMs over, and giving them up.
 
+use crate::rig::merged;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
@@ -38,6 +39,14 @@ pub fn a_retained_vm_is_adopted_as_it_is<H: Hypervisor>() -> Result<()> {
         &json!({"spec": {"deletionProtection": false, "deletionPolicy": "Retain"}}),
     )?;
     rig.kubectl.delete("vm/first")?;
+    // A manifest that was written while the VM was off does not shut it down.
+    rig.kubectl.apply(&merged(
+        rig.adopting("db", &vm.id),
+        json!({"spec": {"desiredPowerState": "PoweredOff"}}),
+    ))?;
+    assert_contains(rig.await_ready("db", "AdoptionRefused")?, "desiredPowerState");
+    rig.kubectl.delete("vm/db")?;
+
     // An adopted VM is retained unless it says otherwise, so it can be adopted twice.
     for round in 0..2 {
         rig.kubectl.apply(&rig.adopting("db", &vm.id))?;

@@ -1,4 +1,8 @@
+use super::volumes::{volume, with_data};
+use crate::rig::merged;
 use anyhow::Result;
+use banlieue_lab::kubectl::text;
+use serde_json::json;
 
 use super::Hypervisor;
 use crate::rig::{PROVIDER, Rig};
@@ -37,4 +41,32 @@ pub fn an_orphaned_vm_is_kept_and_can_be_taken_back<H: Hypervisor>() -> Result<(
     assert_eq!(rig.create(&rig.stopped_vm("db"))?, vm);
     assert_eq!(rig.hypervisor.vms()?, [vm]);
     rig.delete_last("db")
+}
+
+pub fn deleting_the_namespace_spares_a_protected_vms_data<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("protected")?;
+    rig.kubectl.apply(&volume("data", 2))?;
+    let vm = rig.create(&rig.light_vm(merged(with_data(), json!({"deletionProtection": true}))))?;
+    rig.take_snapshot("unwanted")?;
+    let kept = [text(&rig.take_snapshot("nightly")?["backendName"])];
+    rig.kubectl.delete("vmsnapshot/unwanted")?;
+    assert_eq!(rig.hypervisor.snapshots(&vm)?, kept);
+
+    let namespace = format!("namespace/{}", rig.name);
+    rig.kubectl.run(&format!("delete {namespace} --wait=false"))?;
+    // The namespace's controller says this once it has tried to delete every kind.
+    rig.kubectl.await_that(&namespace, |namespace| {
+        namespace["status"]["conditions"].to_string().contains("is protected")
+    })?;
+    for what in ["vmsnapshot/nightly", "vmvolume/data"] {
+        assert_eq!(rig.kubectl.get(what)?["metadata"]["deletionTimestamp"], json!(null), "{what}");
+    }
+    assert_eq!(
+        (rig.hypervisor.snapshots(&vm)?, rig.hypervisor.volumes()?.len()),
+        (kept.to_vec(), 1)
+    );
+
+    rig.edit(json!({"deletionProtection": false}))?;
+    rig.kubectl.await_gone(&namespace)?;
+    rig.assert_nothing_left()
 }

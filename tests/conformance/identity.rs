@@ -94,8 +94,19 @@ pub fn a_vanished_vm_is_reported_and_not_rebuilt<H: Hypervisor>() -> Result<()> 
     rig.kubectl.await_that(&rig.machine("db"), |new| {
         new["metadata"]["uid"] != old_uid && has_condition(new, "Ready", "BackendMissing")
     })?;
-    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), (vec![], files));
-    rig.delete_last("db")
+    assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), (vec![], files.clone()));
+
+    // The VM may run elsewhere on these files, so they are kept and named.
+    rig.kubectl.delete("vm/db")?;
+    assert_eq!(rig.hypervisor.files()?, files);
+    let leftovers = rig.kubectl.get(&format!("provider/{PROVIDER}"))?["status"]["leftovers"].take();
+    let first = &leftovers[0];
+    assert!(first["machine"] == "db" && !text(&first["command"]).is_empty(), "{leftovers}");
+    let events = rig
+        .kubectl
+        .run("get events --field-selector=reason=LeftBehind -o jsonpath={.items[*].message}")?;
+    assert_contains(events, &text(&first["command"]));
+    Ok(())
 }
 
 pub fn deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm<H: Hypervisor>() -> Result<()> {

@@ -11,6 +11,7 @@ pub mod images;
 pub mod lifecycle;
 #[macro_use]
 pub mod moves;
+pub mod recovery;
 pub mod snapshots;
 pub mod volumes;
 
@@ -144,6 +145,9 @@ macro_rules! conformance_suite {
             identity::a_deleted_or_replaced_object_finds_its_vm_again
             identity::a_vanished_vm_is_reported_and_not_rebuilt
             identity::deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm
+            recovery::a_second_cluster_only_reports_until_it_takes_over
+            recovery::a_cluster_rebuilt_from_git_gets_its_data_back
+            deletion::deleting_the_namespace_spares_a_protected_vms_data
             deletion::deleting_the_namespace_destroys_its_vms
             deletion::deleting_everything_at_once_destroys_the_vm
             deletion::an_orphaned_vm_is_kept_and_can_be_taken_back

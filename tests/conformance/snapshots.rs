@@ -69,6 +69,20 @@ pub fn a_restore_runs_once_and_disks_wait_for_snapshots<H: Hypervisor>() -> Resu
     rig.kubectl.send("create", &saved)?;
     rig.kubectl.await_condition("vmrestore/undo", "Ready", "True")?;
     assert_eq!(rig.hypervisor.current_snapshot(&vm)?, second);
+    // Nor does a backup that was taken while it ran.
+    let mut running = saved.clone();
+    let record = &mut running["metadata"]["annotations"]["banlieue.io/record"];
+    *record =
+        crate::rig::merged(text(record).parse()?, json!({"restoredAt": null})).to_string().into();
+    rig.kubectl.delete("vmrestore/undo")?;
+    rig.kubectl.send("create", &running)?;
+    rig.kubectl.await_condition("vmrestore/undo", "Ready", "True")?;
+    assert_eq!(rig.hypervisor.current_snapshot(&vm)?, second);
+    // Nor does Git, which knows only the manifest.
+    rig.kubectl.delete("vmrestore/undo")?;
+    rig.kubectl.apply(&restore("undo", "first"))?;
+    rig.kubectl.await_condition("vmrestore/undo", "Ready", "RestoreFailed")?;
+    assert_eq!(rig.hypervisor.current_snapshot(&vm)?, second);
 
     rig.kubectl.apply(&volume("data", 2))?;
     rig.edit(json!({"hardwareOverride": {"diskOverrides": [{"name": "os", "sizeGiB": 30}]}, "volumes": [{"name": "data"}]}))?;

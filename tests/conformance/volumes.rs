@@ -58,6 +58,9 @@ pub fn a_volume_outlives_its_vm_and_belongs_to_one_at_a_time<H: Hypervisor>() ->
     rig.kubectl.delete(&format!("vm/{first}"))?;
     assert_eq!(rig.await_holder(Some(second))?["serial"], held["status"]["serial"]);
     assert_eq!((rig.disks_of(second)?, rig.hypervisor.volumes()?), (vec![1, 2], disk));
+    // A size that does not fit can be taken back.
+    rig.kubectl.apply(&volume("data", 65_536))?;
+    rig.kubectl.await_condition(&format!("vm/{second}"), "Synced", "InsufficientCapacity")?;
     rig.kubectl.apply(&volume("data", 5))?;
     assert_eq!(
         (&rig.await_holder(Some(second))?["sizeGiB"], rig.disks_of(second)?),
@@ -88,6 +91,7 @@ pub fn a_retained_volume_or_vm_keeps_the_disk<H: Hypervisor>() -> Result<()> {
     let rig = Rig::<H>::new("volume-kept")?;
     rig.kubectl.apply(&merged(volume("data", 2), json!({"spec": {"deletionPolicy": "Retain"}})))?;
     rig.kubectl.await_condition("vmvolume/data", "Ready", "WaitingForVirtualMachine")?;
+    rig.kubectl.await_condition("vmvolume/data", "Ready", "True")?;
     let vm = rig.create(&rig.light_vm(merged(with_data(), json!({"deletionPolicy": "Retain"}))))?;
     let disk = rig.hypervisor.volumes()?;
     rig.kubectl.delete("vm/db")?;
@@ -103,6 +107,10 @@ pub fn a_retained_volume_or_vm_keeps_the_disk<H: Hypervisor>() -> Result<()> {
     let saved = as_restored(rig.kubectl.get("vmvolume/data")?);
     rig.kubectl.delete("vmvolume/data")?;
     assert_eq!((rig.hypervisor.volumes()?, disk.len()), (disk.clone(), 1));
+
+    rig.kubectl.apply(&volume("data", 2))?;
+    rig.kubectl.await_condition("vmvolume/data", "Ready", "IdentityConflict")?;
+    rig.kubectl.delete("vmvolume/data")?;
 
     // Its record leads back to the disk, but not under another name.
     let saved = merged(saved, json!({"spec": {"deletionPolicy": "Delete"}}));

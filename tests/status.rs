@@ -1,0 +1,168 @@
+//! Status tells the truth when a provider, a class or a record fails. This is the same on every backend.
+
+use anyhow::Result;
+use banlieue_lab::kubectl::{condition, has_condition};
+use banlieue_lab::process::poll;
+use serde_json::{Value, json};
+
+use crate::conformance::Hypervisor;
+use crate::conformance::volumes::{volume, with_data};
+use crate::libvirt::Libvirt;
+use crate::proxmox::{Proxmox, SharedStorage};
+use crate::rig::{PROVIDER, Rig, assert_contains, merged};
+
+type Lab = Rig<Proxmox<SharedStorage>>;
+
+fn await_event(rig: &Rig<impl Hypervisor>, reason: &str) -> Result<String> {
+    poll(|| {
+        rig.kubectl.run(&format!(
+            "get events --field-selector=reason={reason} -o jsonpath={{.items[0].message}}"
+        ))
+    })
+}
+
+#[test]
+fn a_dead_provider_takes_no_vms_and_its_own_say_unknown() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("dead")?;
+    let mortal = "provider/mortal";
+    let labelled = json!({"metadata": {"name": "mortal", "labels": {"mortal": "yes"}}});
+    rig.kubectl.apply(&merged(rig.provider(json!({})), labelled))?;
+    let process = rig.installation.provider(&rig.name, "mortal", "")?;
+    let there =
+        json!({"spec": {"placement": {"providerSelector": {"matchLabels": {"mortal": "yes"}}}}});
+    let old = rig.create(&merged(rig.stopped_vm("old"), there))?;
+    let cordon = |value: Value| {
+        let labels = json!({"metadata": {"labels": {"banlieue.io/unschedulable": value}}});
+        rig.kubectl.patch(&format!("provider/{PROVIDER}"), &labels)
+    };
+    let place_of = |vm: &Value| vm["status"]["scheduled"]["providerName"].clone();
+
+    // Unless the lab is very slow, this one is placed before anyone can know that the provider has died.
+    cordon(json!("true"))?;
+    drop(process);
+    rig.kubectl.apply(&rig.stopped_vm("early"))?;
+    rig.kubectl.await_that("vm/early", |vm| {
+        place_of(vm) == "mortal" || has_condition(vm, "Ready", "ProviderNotAlive")
+    })?;
+    cordon(json!(null))?;
+
+    rig.kubectl.await_condition(mortal, "Ready", "ProviderNotAlive")?;
+    let unknown = rig.kubectl.await_that("vm/old", |vm| has_condition(vm, "Ready", "Unknown"))?;
+    assert_eq!(condition(&unknown, "Ready")["reason"], "ProviderNotAlive");
+    rig.create(&rig.stopped_vm("late"))?;
+    for name in ["vm/early", "vm/late"] {
+        let vm = rig.kubectl.await_that(name, |vm| has_condition(vm, "Ready", "True"))?;
+        assert_eq!(place_of(&vm), PROVIDER);
+    }
+
+    let _process = rig.installation.provider(&rig.name, "mortal", "--no-leader-elect")?;
+    rig.kubectl.await_condition(mortal, "Ready", "True")?;
+    rig.await_ready("old", "True")?;
+    assert_eq!((rig.seen("old")?, rig.hypervisor.vms()?.len()), (old, 3));
+    rig.kubectl.delete("vm --all")?;
+    rig.assert_nothing_left()
+}
+
+#[test]
+fn an_edit_waits_for_its_provider_class_and_a_size_that_does_not_fit_can_be_lowered() -> Result<()>
+{
+    let rig = Lab::new("classless")?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let class = format!("providerclass/{}", rig.name);
+    let saved = crate::rig::as_restored(rig.kubectl.get(&class)?);
+    let size =
+        |gib: u32| json!({"hardwareOverride": {"diskOverrides": [{"name": "os", "sizeGiB": gib}]}});
+
+    rig.kubectl.delete(&class)?;
+    rig.kubectl.await_condition("vm/db", "Synced", "ProviderClassNotFound")?;
+    rig.edit(size(20))?;
+    rig.kubectl.await_condition("vm/db", "Synced", "ProviderClassNotFound")?;
+    assert_eq!(rig.hypervisor.hardware(&vm)?.disks_gib, [1]);
+    rig.kubectl.send("create", &saved)?;
+    rig.kubectl.await_condition("vm/db", "Synced", "True")?;
+    assert_eq!(rig.hypervisor.hardware(&vm)?.disks_gib, [20]);
+
+    rig.edit(size(65_536))?;
+    rig.kubectl.await_condition("vm/db", "Synced", "InsufficientCapacity")?;
+    rig.edit(size(21))?;
+    rig.kubectl.await_condition("vm/db", "Synced", "True")?;
+    assert_eq!(rig.hypervisor.hardware(&vm)?.disks_gib, [21]);
+    rig.delete_last("db")
+}
+
+#[test]
+fn a_record_that_does_not_parse_stops_its_object() -> Result<()> {
+    let rig = Lab::new("records")?;
+    rig.kubectl.apply(&volume("data", 2))?;
+    rig.create(&rig.light_vm(with_data()))?;
+    rig.await_holder(Some("db"))?;
+    rig.take_snapshot("nightly")?;
+    let files = rig.hypervisor.files()?;
+
+    let records =
+        [("vm/db", "placement"), ("vmvolume/data", "record"), ("vmsnapshot/nightly", "record")];
+    for (what, key) in records.map(|(what, key)| (what, format!("banlieue.io/{key}"))) {
+        let write = |value: &Value| {
+            rig.kubectl.patch(what, &json!({"metadata": {"annotations": {&key: value}}}))
+        };
+        let sound = rig.kubectl.get(what)?["metadata"]["annotations"][&key].take();
+        let record: Value = sound.as_str().unwrap_or_default().parse()?;
+        assert_eq!(record["version"], 2);
+        assert!(
+            what.starts_with("vmsnapshot") || record["providerNamespace"] == rig.name,
+            "{record}"
+        );
+
+        write(&merged(record, json!({"version": 3})).to_string().into())?;
+        assert_contains(rig.kubectl.await_condition(what, "Ready", "RecordInvalid")?, &key);
+        write(&sound)?;
+        rig.kubectl.await_condition(what, "Ready", "True")?;
+    }
+    assert_eq!(rig.hypervisor.files()?, files);
+    rig.kubectl.delete("vm/db vmvolume/data vmsnapshot/nightly")?;
+    rig.assert_nothing_left()
+}
+
+#[test]
+fn a_vm_that_is_replaced_and_deleted_at_once_is_named() -> Result<()> {
+    let rig = Lab::new("replaced")?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    // A pause keeps the controller from putting its finalizer back before the deletion.
+    rig.kubectl
+        .send("replace", &merged(rig.stopped_vm("db"), json!({"spec": {"paused": true}})))?;
+    rig.kubectl.delete("vm/db")?;
+    rig.kubectl.await_gone(&rig.machine("db"))?;
+    assert_contains(await_event(&rig, "LeftBehind")?, &vm.name);
+    assert_eq!(rig.hypervisor.vms()?, [vm]);
+    Ok(())
+}
+
+#[test]
+fn fields_that_have_no_effect_are_named() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("no-effect")?;
+    let disks =
+        json!([{"name": "os", "sizeGiB": 1, "storageClass": "standard", "provisioning": "thick"}]);
+    let interfaces =
+        json!([{"name": "lan", "networkClass": "lan", "ipam": {"static": {"prefix": 16}}}]);
+    rig.kubectl.apply(
+        &rig.class(json!({"hardware": {"disks": disks}, "network": {"interfaces": interfaces}})),
+    )?;
+    let address = json!([{"name": "lan", "static": {"address": "10.0.0.9", "prefix": 24}}]);
+    rig.create(&merged(rig.stopped_vm("db"), json!({"spec": {"networkOverrides": address}})))?;
+    let message = rig.kubectl.await_condition("vm/db", "Synced", "NotApplied")?;
+    assert!(message.contains("provisioning") && message.contains("prefix 16"), "{message}");
+    rig.delete_last("db")?;
+
+    let rig = Lab::new("architecture")?;
+    rig.create(&rig.stopped_vm("db"))?;
+    let mut spec = rig.kubectl.get(&rig.machine("db"))?["spec"].take();
+    rig.kubectl.delete("vm/db")?;
+    spec = merged(spec, json!({"providerID": null, "architecture": "arm64"}));
+    rig.kubectl.apply(&crate::rig::object("ProxmoxMachine", "arm", spec))?;
+    assert_contains(
+        rig.kubectl.await_condition(&rig.machine("arm"), "Synced", "NotApplied")?,
+        "architecture",
+    );
+    rig.kubectl.delete(&rig.machine("arm"))?;
+    rig.assert_nothing_left()
+}

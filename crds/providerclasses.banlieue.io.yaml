@@ -257,6 +257,7 @@ spec:
             - image
             type: object
           status:
+            default: {}
             description: Whether the class can be used, and how much it is.
             nullable: true
             properties:
@@ -305,6 +306,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true

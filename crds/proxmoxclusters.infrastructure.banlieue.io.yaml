@@ -178,6 +178,7 @@ spec:
                 type: object
             type: object
           status:
+            default: {}
             description: What Cluster API reads.
             nullable: true
             properties:
@@ -282,6 +283,7 @@ spec:
                     type: boolean
                 type: object
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true

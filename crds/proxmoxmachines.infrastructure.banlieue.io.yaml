@@ -930,6 +930,7 @@ spec:
             - message: a data disk has the name of the OS disk; give each its own
               rule: "!has(self.dataDisks) || self.dataDisks.all(disk, disk.name != self.osDisk.name)"
           status:
+            default: {}
             description: The VM as it was last seen.
             nullable: true
             properties:
@@ -1210,6 +1211,7 @@ spec:
                 nullable: true
                 type: string
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true

@@ -66,6 +66,7 @@ spec:
             - message: cannot be changed; make another snapshot
               rule: self == oldSelf
           status:
+            default: {}
             description: What has been done on the backend, and how the object is doing.
             nullable: true
             properties:
@@ -140,6 +141,7 @@ spec:
                 maxLength: 1024
                 type: string
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true

@@ -702,6 +702,7 @@ spec:
             - message: set bootSource or imageRef
               rule: has(self.bootSource) || has(self.imageRef)
           status:
+            default: {}
             description: The domain as it was last seen.
             nullable: true
             properties:
@@ -985,6 +986,7 @@ spec:
                 - since
                 type: object
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true

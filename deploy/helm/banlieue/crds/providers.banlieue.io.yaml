@@ -598,7 +598,9 @@ spec:
                     nullable: true
                     type: integer
                   memoryReserveMiB:
-                    description: The memory in MiB that each failure domain keeps for itself. Unset means 0.
+                    description: >-
+                      The memory in MiB that each failure domain keeps for itself. Unset means a
+                      sixteenth of its memory, but at least 1024 and at most a quarter.
                     format: int32
                     maximum: 2147483647
                     minimum: 0.0
@@ -679,6 +681,7 @@ spec:
             - providerClassRef
             type: object
           status:
+            default: {}
             description: What was found on the backend.
             nullable: true
             properties:
@@ -1015,6 +1018,7 @@ spec:
                 maxItems: 2048
                 type: array
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true

@@ -27,6 +27,9 @@ spec:
     - jsonPath: .status.phase
       name: Phase
       type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].status
+      name: Ready
+      type: string
     - jsonPath: .status.addresses[0].address
       name: Address
       type: string
@@ -104,6 +107,11 @@ spec:
                     maxProperties: 128
                     type: object
                 type: object
+              releaseOnShutdown:
+                description: >-
+                  The claim deletes itself, which destroys the VM, when the guest shuts down. A
+                  crash never does that. By default, a VM that stops stays off with its disks.
+                type: boolean
               selection:
                 description: How to choose among several pools.
                 properties:
@@ -146,6 +154,7 @@ spec:
             - message: cannot be changed; make another claim
               rule: self == oldSelf
           status:
+            default: {}
             description: The VM that the claim has.
             nullable: true
             properties:
@@ -179,7 +188,7 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: "`Bound`."
+                description: "`Bound` and `Ready`, and `Synced` if `releaseOnShutdown` cannot take effect."
                 items:
                   properties:
                     lastTransitionTime:
@@ -228,13 +237,14 @@ spec:
                 nullable: true
                 type: string
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true
                 type: integer
               phase:
                 default: Pending
-                description: How far the claim is. `Failed` is for good.
+                description: How far the claim is. A `Failed` claim has lost its VM, and gets no other.
                 enum:
                 - Pending
                 - Bound

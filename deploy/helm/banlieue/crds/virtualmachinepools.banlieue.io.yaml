@@ -30,6 +30,9 @@ spec:
     - jsonPath: .status.claimed
       name: Claimed
       type: integer
+    - jsonPath: .status.conditions[?(@.type=='Ready')].status
+      name: Ready
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -129,7 +132,7 @@ spec:
               maxReplicas:
                 description: The most members there may be, claimed ones included.
                 format: int32
-                maximum: 2147483647
+                maximum: 1000.0
                 minimum: 0.0
                 type: integer
               maxSurge:
@@ -163,16 +166,34 @@ spec:
                     additionalProperties:
                       maxLength: 262144
                       type: string
-                    description: Annotations for each member.
+                    description: >-
+                      Annotations for each member. Keys under `banlieue.io/` are refused, except
+                      `restart` and `migrate`.
                     maxProperties: 128
                     type: object
+                    x-kubernetes-validations:
+                    - message: keys under banlieue.io/ are for banlieue's own records; remove them
+                      rule: >-
+                        self.all(key, !key.startsWith('banlieue.io/') || key in ["banlieue.io/restart",
+                        "banlieue.io/migrate"])
+                    - message: >-
+                        a pool's members are destroyed after use; remove cluster.x-k8s.io/paused and
+                        clusterctl.cluster.x-k8s.io/delete-for-move
+                      rule: >-
+                        self.all(key, !(key in ["cluster.x-k8s.io/paused",
+                        "clusterctl.cluster.x-k8s.io/delete-for-move"]))
                   labels:
                     additionalProperties:
                       maxLength: 1024
                       type: string
-                    description: Labels for each member.
+                    description: Labels for each member. Keys under `banlieue.io/` are refused.
                     maxProperties: 128
                     type: object
+                    x-kubernetes-validations:
+                    - message: keys under banlieue.io/ are for banlieue's own records; remove them
+                      rule: >-
+                        self.all(key, !key.startsWith('banlieue.io/') || key in ["banlieue.io/restart",
+                        "banlieue.io/migrate"])
                   spec:
                     description: Each member's spec.
                     properties:
@@ -780,7 +801,7 @@ spec:
               warmReplicas:
                 description: How many ready, unclaimed members to keep.
                 format: int32
-                maximum: 2147483647
+                maximum: 1000.0
                 minimum: 0.0
                 type: integer
             required:
@@ -793,6 +814,7 @@ spec:
             - message: warmReplicas must not exceed maxReplicas
               rule: self.warmReplicas <= self.maxReplicas
           status:
+            default: {}
             description: The pool's members, counted.
             nullable: true
             properties:
@@ -811,7 +833,7 @@ spec:
                 minimum: 0.0
                 type: integer
               conditions:
-                description: "`Warm` and `Capacity`."
+                description: "`Ready`, `Warm` and `Capacity`, and `Synced` if a part of the spec is ignored."
                 items:
                   properties:
                     lastTransitionTime:
@@ -860,6 +882,7 @@ spec:
                 nullable: true
                 type: string
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true

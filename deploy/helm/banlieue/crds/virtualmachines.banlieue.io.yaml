@@ -654,6 +654,7 @@ spec:
             - message: imageRef is needed, unless adopt is set
               rule: has(self.imageRef) || has(self.adopt)
           status:
+            default: {}
             description: Where the VM runs, and how it is doing.
             nullable: true
             properties:
@@ -815,6 +816,7 @@ spec:
                     type: boolean
                 type: object
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true

@@ -383,6 +383,7 @@ spec:
                 !has(self.isoOverlay) && !has(self.trustedBoot)) || self.sources.exists(s, has(s.importFrom) &&
                 !s.importFrom.startsWith('http://') && !s.importFrom.startsWith('https://'))
           status:
+            default: {}
             description: Which Providers have the image.
             nullable: true
             properties:
@@ -528,6 +529,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that the conditions describe.
                 format: int64
                 nullable: true

@@ -77,6 +77,7 @@ spec:
             - storageClass
             type: object
           status:
+            default: {}
             description: What has been done on the backend, and how the object is doing.
             nullable: true
             properties:
@@ -162,6 +163,7 @@ spec:
                 nullable: true
                 type: string
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true
@@ -191,6 +193,14 @@ spec:
         - spec
         title: VMVolume
         type: object
+        x-kubernetes-validations:
+        - fieldPath: .spec.sizeGiB
+          message: >-
+            a volume is never shrunk; ask for at least its present size, which is in
+            status.sizeGiB
+          rule: >-
+            self.spec.sizeGiB >= oldSelf.spec.sizeGiB || !has(oldSelf.status) ||
+            !has(oldSelf.status.sizeGiB) || self.spec.sizeGiB >= oldSelf.status.sizeGiB
     served: true
     storage: true
     subresources:

@@ -759,6 +759,7 @@ spec:
             - message: sockets must divide numCpus
               rule: "!has(self.sockets) || self.numCpus % self.sockets == 0"
           status:
+            default: {}
             description: The VM as it was last seen.
             nullable: true
             properties:
@@ -1031,6 +1032,7 @@ spec:
                 - since
                 type: object
               observedGeneration:
+                default: -1
                 description: The `metadata.generation` that this status describes.
                 format: int64
                 nullable: true

@@ -42,6 +42,11 @@ spec:
                         description: The annotations.
                         maxProperties: 128
                         type: object
+                        x-kubernetes-validations:
+                        - message: keys under banlieue.io/ are for banlieue's own records; remove them
+                          rule: >-
+                            self.all(key, !key.startsWith('banlieue.io/') || key in ["banlieue.io/restart",
+                            "banlieue.io/migrate"])
                       labels:
                         additionalProperties:
                           maxLength: 1024
@@ -49,6 +54,11 @@ spec:
                         description: The labels.
                         maxProperties: 128
                         type: object
+                        x-kubernetes-validations:
+                        - message: keys under banlieue.io/ are for banlieue's own records; remove them
+                          rule: >-
+                            self.all(key, !key.startsWith('banlieue.io/') || key in ["banlieue.io/restart",
+                            "banlieue.io/migrate"])
                     type: object
                   spec:
                     description: The spec of each.
@@ -760,6 +770,8 @@ spec:
                       rule: has(self.template) || has(self.imageRef)
                     - message: sockets must divide numCpus
                       rule: "!has(self.sockets) || self.numCpus % self.sockets == 0"
+                    - message: banlieue writes providerID and moveTo for each machine; remove them
+                      rule: "!has(self.providerID) && !has(self.moveTo)"
                 required:
                 - spec
                 type: object

@@ -167,7 +167,9 @@ fn what_the_release_stored_is_taken_over<H: Upgradable>() -> Result<()> {
     let mut after = State::of(&rig)?;
     after.files.retain(|file| before.files.contains(file));
     assert_eq!(after, before);
-    let warnings = kubectl.list("events --field-selector=type=Warning")?;
+    // The late claim has emptied the pool, which rightly says so.
+    let warnings =
+        kubectl.list("events --field-selector=type=Warning,reason!=MaxReplicasReached")?;
     assert_eq!(Vec::from_iter(warnings.iter().map(|event| text(&event["message"]))), [""; 0]);
 
     let old = text(&kubectl.get("vmsnapshot/old")?["status"]["backendName"]);

@@ -44,9 +44,7 @@ pub trait ImageStore {
     ) -> Result<(), BackendError>;
 
     /// Makes the order's installation the one that holds this edition, and changes nothing else.
-    async fn mark_edition(&self, _: &Order, _: &Self::Stored) -> Result<(), BackendError> {
-        Ok(()) // INTERIM
-    }
+    async fn mark_edition(&self, order: &Order, stored: &Self::Stored) -> Result<(), BackendError>;
 
     /// Gives false, and removes nothing, if a disk or a VM depends on it.
     async fn discard(&self, order: &Order, stored: &Self::Stored) -> Result<bool, BackendError>;

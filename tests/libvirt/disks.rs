@@ -141,6 +141,7 @@ fn every_kind_of_disk_is_imported_or_named_and_so_is_what_deletion_leaves() -> R
         file_disk(&spool, "vdd")
     );
     let vm = rig.stranger("various", &devices)?;
+    libvirt.set_memory(&vm, 128)?;
     fs::create_dir(rig.path("elsewhere")?)?;
     let namesake = rig.qcow2("elsewhere/spool.qcow2", None)?;
     rig.stranger("namesake", &file_disk(&namesake, "vda"))?;
@@ -188,8 +189,8 @@ fn deletion_waits_while_a_pool_is_not_mounted() -> Result<()> {
     // An empty file system on top is what the bare mount point would show.
     shell(&format!("mount -t tmpfs empty {}", rig.path("")?))?;
     rig.kubectl.run("delete vm/db vmvolume/data --wait=false")?;
-    rig.await_mention("vmvolume/data", &["mounted", &path])?;
-    rig.await_mention("vm/db", &["mounted", "disk-os"])?;
+    rig.await_mention("vmvolume/data", &["BackendRefMissing", &path])?;
+    rig.await_mention("vm/db", &["BackendRefMissing", "disk-os"])?;
     assert_eq!(rig.hypervisor.vms()?.len(), 1);
     shell(&format!("umount {}", rig.path("")?))?;
     rig.kubectl.await_gone("vm/db")?;
@@ -225,7 +226,7 @@ fn another_host_proves_nothing_gone_even_under_the_same_name() -> Result<()> {
     rig.kubectl.run(&format!("annotate lvm/db --overwrite banlieue.io/intent={namesake}"))?;
     rig.await_mention("lvm/db", &["ConnectFailed", &namesake])?;
     rig.kubectl.run("delete vmvolume/data --wait=false")?;
-    rig.await_mention("vmvolume/data", &["another host", &path])?;
+    rig.await_mention("vmvolume/data", &["BackendRefMissing", &path])?;
 
     // A host that shows the VM is its host, whatever it was called before.
     rig.kubectl.apply(&home)?;

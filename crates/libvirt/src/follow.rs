@@ -7,7 +7,7 @@ use banlieue_api::identity::volume_tag_in;
 use banlieue_provider::{BackendError, Subject};
 
 use crate::backend::Libvirt;
-use crate::domain::{Definition, DomainMark, Drive, Source, serial_of};
+use crate::domain::{Definition, DomainMark, Drive, Source, is_machine_file, serial_of};
 use crate::rpc::Connection;
 use crate::storage::{FilePool, VolumeInfo};
 
@@ -73,7 +73,13 @@ impl Source {
 pub async fn backing_files(rpc: &Connection, path: &str) -> Result<Vec<String>, BackendError> {
     let mut chain = Vec::<String>::new();
     while chain.len() < DEEPEST_CHAIN {
-        let lowest = VolumeInfo::at(rpc, chain.last().map_or(path, String::as_str)).await?;
+        let file = chain.last().map_or(path, String::as_str);
+        // libvirt lists the overlay of an external snapshot only after a refresh. A machine's file
+        // is listed as soon as it exists, and until then its pool is too busy for one.
+        let lowest = match is_machine_file(file) {
+            true => VolumeInfo::at(rpc, file).await?,
+            false => VolumeInfo::discovered_at(rpc, file).await?,
+        };
         let Some(below) = lowest.and_then(|info| info.backing_path) else { break };
         chain.push(below);
     }

@@ -32,11 +32,9 @@ pub fn on_adoption(desired: PowerState) -> PendingChange {
     let message = match desired {
         PoweredOn => "it is started if it does not run",
         PoweredOff => {
-            "if it runs, nothing is done and it says AdoptionRefused; stop it, or ask for PoweredOn"
+            "if it is on, it stays on and says AdoptionRefused; stop it, or ask for PoweredOn"
         }
-        Suspended => {
-            "if it is off, it is started and suspended; if it runs, nothing is done and it says AdoptionRefused"
-        }
+        Suspended => "it is suspended if it runs, and started first if it is off",
     };
     change("unknown", desired, message)
 }

@@ -3,7 +3,8 @@ use banlieue_api::common::Labels;
 use super::*;
 
 fn spec(change: impl FnOnce(&mut LibvirtMachineSpec)) -> LibvirtMachineSpec {
-    let mut spec = LibvirtMachineSpec::default();
+    let least = serde_json::json!({"vcpus": 1, "memoryMiB": 128, "disks": [], "network": []});
+    let mut spec = serde_json::from_value(least).unwrap();
     change(&mut spec);
     spec
 }

@@ -1,14 +1,16 @@
 //! What a migration needs from the two hosts: certificates, a network that spans them, and a domain
 //! with nothing that would be dropped.
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use banlieue_lab::kubectl::{condition, has_condition, text};
+use banlieue_lab::process::{poll, shell};
 use serde_json::{Value, json};
 
 use super::moves::Hosts;
 use crate::conformance::Hypervisor;
 use crate::conformance::moves::TwoDomains;
-use crate::rig::{assert_contains, merged};
+use crate::conformance::volumes::{volume, with_data};
+use crate::rig::{assert_contains, merged, secret};
 
 impl Hosts {
     fn discovery_warnings(&self, index: usize) -> Result<String> {
@@ -96,4 +98,44 @@ fn a_running_vm_stays_rather_than_lose_its_checkpoints_or_its_network() -> Resul
     assert_contains(hosts.refusal(1)?, "virbr0");
     assert_eq!((hosts.census()?, hosts.host(1).files()?), ([vec!["PoweredOn"], vec![]], vec![]));
     hosts.rig.kubectl.delete("vm/db")
+}
+
+#[test]
+fn marks_follow_a_migration_and_removed_user_data_stays_removed() -> Result<()> {
+    let hosts = Hosts::prepare("marks")?;
+    let (rig, domain) = (&hosts.rig, hosts.guest(0).domain);
+    let user_data = secret("boot", json!({"user-data": "#cloud-config\npassword: marzipan\n"}));
+    rig.kubectl.apply(&json!([user_data, volume("data", 1)]))?;
+    let spec = json!({"migrationPolicy": "manual", "userData": {"secretRef": {"name": "boot"}}});
+    hosts.boot(merged(with_data(), spec))?;
+    // The state in the VM's mark, the volumes' marks, and the files that have the password.
+    let look = |index| {
+        let host = hosts.host(index);
+        let mark = host.virsh(&format!("metadata {domain} https://banlieue.io/xmlns/machine/1"))?;
+        let state = mark.split("state=\"").nth(1).and_then(|rest| rest.split('"').next());
+        let folder = host.folder(&host.namespace)?.display().to_string();
+        let find = |script| shell(&format!("cd {folder}; {script} || [ $? = 1 ]"));
+        anyhow::Ok([
+            state.context("the mark has no state")?.to_owned(),
+            find("ls | grep ^banlieue-mark-")?,
+            find("grep -l marzipan *seed.iso")?,
+        ])
+    };
+    assert_ne!(look(0)?[2], "");
+
+    // The tiny guest has no cloud-init, so the test leaves the file that cloud-init would.
+    let instance = format!("/var/lib/cloud/instances/{}", rig.seen("db")?.id);
+    hosts.guest(0).run(&format!("mkdir -p {instance}; touch {instance}/boot-finished"))?;
+    let before = poll(|| {
+        let seen = look(0)?;
+        ensure!(seen[0].contains("removed") && !seen[1].is_empty(), "{seen:?}");
+        Ok(seen)
+    })?;
+    assert_eq!(before[2], "");
+
+    hosts.migrate(1)?;
+    assert_eq!((look(1)?, hosts.host(0).files()?), (before, vec![]));
+    rig.kubectl.delete("vm/db vmvolume/data")?;
+    assert_eq!(hosts.files()?, 0);
+    Ok(())
 }

@@ -51,6 +51,8 @@ pub fn save<H: Hypervisor>(rig: &Rig<H>, folder: &Path) -> Result<()> {
 /// The API server gives each object a new UID, and its first generation. What refers to those follows.
 pub fn load<H: Hypervisor>(rig: &Rig<H>, folder: &Path, mut renames: Renames) -> Result<()> {
     let mut waiting = read_lines(&folder.join(FILE))?;
+    // A pool replaces members that are older than their user data, so the order matters.
+    waiting.sort_by_key(|object| text(&object["metadata"]["creationTimestamp"]));
     while !waiting.is_empty() {
         let has_its_owners = |object: &Value| {
             let mut owners = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();

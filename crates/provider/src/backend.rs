@@ -125,39 +125,35 @@ pub trait Backend:
     /// the VM no longer has the subject's mark.
     async fn write_mark_state(
         &self,
-        _subject: &Subject<'_, Self>,
-        _vm: &Vm<Self>,
-        _state: &MarkState,
-    ) -> Result<(), BackendError> {
-        Ok(()) // INTERIM
-    }
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        state: &MarkState,
+    ) -> Result<(), BackendError>;
 
     /// Replaces what the guest was given at its first boot with `rest`, which has no user data,
     /// so that no copy of that stays on the backend. The VM may be running, and must still boot.
     async fn remove_user_data(
         &self,
-        _subject: &Subject<'_, Self>,
-        _vm: &Vm<Self>,
-        _rest: &GuestData,
-    ) -> Result<(), BackendError> {
-        Ok(()) // INTERIM
-    }
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        rest: &GuestData,
+    ) -> Result<(), BackendError>;
 
     /// The files that deleting the machine leaves. With a `vm`, those are the ones that
     /// [`Backend::destroy`] will not remove though they may hold its data. With none, they are all
     /// of the machine's files, since the VM may live on where we cannot see it. Changes nothing.
     async fn leftovers(
         &self,
-        _subject: &Subject<'_, Self>,
-        _vm: Option<&Vm<Self>>,
-    ) -> Result<Vec<Leftover>, BackendError> {
-        Ok(Vec::new()) // INTERIM
-    }
+        subject: &Subject<'_, Self>,
+        vm: Option<&Vm<Self>>,
+    ) -> Result<Vec<Leftover>, BackendError>;
 
     /// `false` must prove that the file is gone.
-    async fn is_still_there(&self, _: &Provider, _: &Leftover) -> Result<bool, BackendError> {
-        Ok(true) // INTERIM
-    }
+    async fn is_still_there(
+        &self,
+        provider: &Provider,
+        leftover: &Leftover,
+    ) -> Result<bool, BackendError>;
 
     /// Removes the subject's files and then `vm`, so that the mark is the last thing to go. It is
     /// called with no `vm` only for a machine that never ran, whose VM someone else has removed.

@@ -65,20 +65,16 @@ pub trait VolumeStore<B: Backend> {
 
     /// Every volume whose disk exists and has a mark, attached or not, of any namespace. It is
     /// called at each discovery, so its calls must not grow with the number of VMs or volumes.
-    async fn marked_volumes(&self, _: &Provider) -> Result<Vec<MarkedVolume>, BackendError> {
-        Ok(Vec::new()) // INTERIM
-    }
+    async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>, BackendError>;
 
     /// Writes or replaces the mark of the disk that `record` names, attached or not. The mark stays
     /// with the disk when it is attached, detached or migrated, and goes when the disk is removed.
     async fn mark_volume(
         &self,
-        _: &Provider,
-        _record: &VolumeRecord,
-        _mark: &VolumeMark,
-    ) -> Result<(), BackendError> {
-        Ok(()) // INTERIM
-    }
+        provider: &Provider,
+        record: &VolumeRecord,
+        mark: &VolumeMark,
+    ) -> Result<(), BackendError>;
 
     /// A VM of anyone's that has the volume. `None` must prove that there is none.
     async fn volume_user(

@@ -1,5 +1,7 @@
 //! Status tells the truth when a provider, a class or a record fails. This is the same on every backend.
 
+use crate::conformance::moves::TwoDomains;
+use crate::proxmox::moves::Nodes;
 use anyhow::Result;
 use banlieue_lab::kubectl::{condition, has_condition};
 use banlieue_lab::process::poll;
@@ -165,4 +167,19 @@ fn fields_that_have_no_effect_are_named() -> Result<()> {
     );
     rig.kubectl.delete(&rig.machine("arm"))?;
     rig.assert_nothing_left()
+}
+
+#[test]
+fn a_migration_target_that_cannot_be_met_gives_way_to_a_drain() -> Result<()> {
+    let lab = Nodes::<SharedStorage>::prepare("unmet-target")?;
+    let rig = lab.rig();
+    lab.set_maintenance(1, Some("Cordon"))?;
+    rig.create(&rig.stopped_vm("db"))?;
+    lab.set_maintenance(1, None)?;
+    rig.kubectl.run("annotate vm/db banlieue.io/migrate-to=nowhere")?;
+    rig.kubectl.await_condition("vm/db", "Migrating", "MoveImpossible")?;
+    lab.set_maintenance(0, Some("Drain"))?;
+    lab.await_arrival("db", 1)?;
+    assert_eq!(lab.census()?, [vec![], vec!["PoweredOff"]]);
+    rig.delete_last("db")
 }

@@ -12,7 +12,7 @@ mod fakepve;
 mod hardware;
 mod identity;
 mod images;
-mod moves;
+pub mod moves;
 mod races;
 mod restarts;
 mod room;

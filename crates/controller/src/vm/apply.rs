@@ -20,12 +20,7 @@ impl Pass<'_> {
         let begins_move =
             pin.moving.is_some() && !self.vm.annotations().contains_key(annotation::MOVE);
         let spent_approval = begins_move.then_some((annotation::MIGRATE, None));
-        let is_request_over = pin.moving.is_none()
-            && self.vm.annotations().get(annotation::MIGRATE_TO).is_some_and(|to| {
-                *to == pin.placement.failure_domain
-                    || self.vm.annotations().contains_key(annotation::MOVE)
-            });
-        let spent_request = is_request_over.then_some((annotation::MIGRATE_TO, None));
+        let spent_request = self.is_request_over(pin).then_some((annotation::MIGRATE_TO, None));
         let format = self.has_first_format_user_data(traces).then(|| "1".to_owned());
         let wanted = pinned
             .iter()

@@ -88,6 +88,25 @@ impl Pass<'_> {
         }
     }
 
+    /// Whether the annotation that names a migration's target has had its effect. One that cannot be
+    /// met gives way to a drain, which it would otherwise hold up.
+    pub(super) fn is_request_over(&self, pin: &Pin) -> bool {
+        let (annotations, here) = (self.vm.annotations(), &pin.placement.failure_domain);
+        let Some(target) = annotations.get(annotation::MIGRATE_TO).filter(|_| pin.moving.is_none())
+        else {
+            return false;
+        };
+        let standstill = self.findings.review.standstill.as_ref();
+        let provider = self
+            .context
+            .providers
+            .get(&banlieue_runtime::key(&self.namespace, &pin.placement.provider));
+        let blocks_drain = standstill
+            .is_some_and(|standstill| standstill.reason == Reason::MoveImpossible)
+            && provider.is_some_and(|provider| provider.draining().any(|domain| domain == here));
+        target == here || annotations.contains_key(annotation::MOVE) || blocks_drain
+    }
+
     pub(super) fn call_off_if_unwanted(&self, pin: &mut Pin) {
         if let Some(moving) = &mut pin.moving {
             moving.cancelled |=

@@ -33,6 +33,10 @@ pub struct Shape {
     pub tenant: Arc<Tenant>,
 }
 
+fn has_unclaimed(place: &Candidate<'_>, vm: &String) -> bool {
+    place.site().provider.status.as_ref().is_some_and(|status| status.unclaimed_vms.contains(vm))
+}
+
 impl Pass<'_> {
     pub(super) fn revise(&mut self, pin: Pin, traces: &Traces) -> Result<Pin, Stop> {
         let mut review = Review::default();
@@ -122,11 +126,7 @@ impl Pass<'_> {
             self.context.providers.get(&key(&self.namespace, &named.provider)).is_none();
         if is_retired || self.is_unmade_with_no_machine() {
             let has_it = |place: &Candidate<'_>| {
-                let (site, status) = (place.site(), &place.site().provider.status);
-                site.backend == named.backend
-                    && status
-                        .as_ref()
-                        .is_some_and(|status| status.unclaimed_vms.contains(&self.name))
+                place.site().backend == named.backend && has_unclaimed(place, &self.name)
             };
             let changes_provider =
                 self.context.machines.kind(&named.backend).ok()?.changes_provider();
@@ -198,8 +198,9 @@ impl Pass<'_> {
             image.unwrap_or_else(|| pin.placement.image.clone()),
             here,
         );
-        let remapped =
-            targets::take_over(&mut pin.placement, current, !is_made && misfit.is_none());
+        // A VM that the backend has, though no record says so, was made from what the pin names.
+        let exists = is_made || has_unclaimed(&here, &self.name);
+        let remapped = targets::take_over(&mut pin.placement, current, !exists && misfit.is_none());
         review.misplacement = misfit.clone().or(remapped);
         misfit.or(outgrown)
     }

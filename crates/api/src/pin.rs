@@ -85,7 +85,7 @@ impl Pin {
             (annotation::MACHINE_ID, Some(self.identity.id.clone())),
             (annotation::PINNED_CLASS, Some(stored::write(&self.class))),
             (annotation::PLACEMENT, Some(stored::write(&self.placement))),
-            (annotation::MOVE, self.moving.as_ref().map(|moving| stored::write(moving))),
+            (annotation::MOVE, self.moving.as_ref().map(stored::write)),
         ]
     }
 }

@@ -97,7 +97,8 @@ fn name_disks(drives: &mut [Drive], mark: &DomainMark, wanted: &[&str]) {
         let made = || wanted.iter().find(|name| serial_of(name) == *serial);
         adopted.and_then(|file| file.disk.clone()).or_else(|| made().map(|name| (*name).into()))
     };
-    let rules: [&dyn Fn(&Drive) -> Option<String>; 3] = [&by_path, &by_chain, &by_serial];
+    type Rule<'a> = &'a dyn Fn(&Drive) -> Option<String>;
+    let rules: [Rule<'_>; 3] = [&by_path, &by_chain, &by_serial];
     for rule in rules {
         for index in 0..drives.len() {
             let is_free = |name: &String| drives.iter().all(|it| it.disk.as_ref() != Some(name));

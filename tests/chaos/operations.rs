@@ -37,8 +37,12 @@ fn ask_once<A: Arena>(arena: &A, operation: &str) -> Result<()> {
     match operation {
         "create" => rig.create(&db(arena)).map(drop),
         "delete" => rig.kubectl.delete("vm/db"),
-        "restore" => rig.restore("undo", "one"),
-        "forget" => rig.kubectl.delete("vmsnapshot/one vmrestore/undo"),
+        "restore" => {
+            // A VM runs a restore of one name only once, and each round takes a new snapshot.
+            let round = text(&rig.kubectl.get("vmsnapshot/one")?["metadata"]["uid"]);
+            rig.restore(&format!("undo-{round}"), "one")
+        }
+        "forget" => rig.kubectl.delete("vmsnapshot,vmrestore --all"),
         "add volume" => {
             rig.kubectl.apply(&volume("data", 2))?;
             ask_once(arena, "attach")

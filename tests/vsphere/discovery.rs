@@ -152,3 +152,17 @@ fn awkward_and_repeated_names_work_or_are_named_as_ambiguous() -> Result<()> {
     assert_eq!(vsphere.vms()?, []);
     Ok(())
 }
+
+#[test]
+fn import_names_a_disk_that_adoption_leaves_alone() -> Result<()> {
+    let rig = Rig::<VSphere>::new("import-shared")?;
+    let vsphere = &rig.hypervisor;
+    let vm = vsphere.share.make("clustered", "-disk 1G -m 128")?;
+    vsphere
+        .govc_on(&vm, "vm.disk.create -vm @ -name quorum -size 1M -sharing sharingMultiWriter")?;
+    let outcome = rig.banlieue("import host --name clustered -o json", 0)?;
+    assert_contains(&outcome.stderr, "quorum.vmdk");
+    let disks = outcome.json()?["items"][0]["spec"]["hardware"]["disks"].take();
+    assert_eq!(disks.as_array().map(Vec::len), Some(1));
+    Ok(())
+}

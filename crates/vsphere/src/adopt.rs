@@ -52,10 +52,13 @@ pub async fn take(vcenter: &VCenter, subject: &Subject<'_>, id: &str) -> Result<
 }
 
 pub fn own_disks(vm: &Object) -> Vec<Disk<'_>> {
+    disks_without_volumes(vm).into_iter().filter(Disk::is_adoptable).collect()
+}
+
+pub fn disks_without_volumes(vm: &Object) -> Vec<Disk<'_>> {
     let (volumes, mut disks) = (listed_volumes(vm), Devices::of(vm).disks());
     disks.retain(|disk| {
-        disk.is_adoptable()
-            && volume_tag_in(disk.base_file()).is_none()
+        volume_tag_in(disk.base_file()).is_none()
             && volumes.iter().all(|volume| volume.slot != disk.slot)
     });
     disks

@@ -13,7 +13,7 @@ use banlieue_provider::{
 };
 
 use crate::backend::VSphere;
-use crate::devices::{Devices, TPM};
+use crate::devices::{Devices, Disk, TPM};
 use crate::discover::failure_domain_name;
 use crate::inventory::Inventory;
 use crate::site::{DISTRIBUTED, Site, network_of};
@@ -169,16 +169,32 @@ impl Survey for VSphere {
     }
 }
 
+/// Those that adoption manages, and then the others. A VM with none of the first kind shows no
+/// disk, since a class would otherwise ask for one that the VM does not seem to have.
+fn disks_of(vm: &Object) -> Vec<FoundDisk> {
+    let (own, others): (Vec<_>, Vec<_>) =
+        adopt::disks_without_volumes(vm).into_iter().partition(Disk::is_adoptable);
+    let managed = own.iter().map(|disk| FoundDisk {
+        bytes: disk.bytes(),
+        storage: [("datastore".into(), disk.datastore().into())].into(),
+        bus: String::new(),
+    });
+    let unmanaged = others.iter().filter(|_| !own.is_empty()).map(|disk| {
+        let kind = match (disk.device.at("backing.lunUuid"), disk.device.at("vDiskId")) {
+            (Some(_), _) => "raw device",
+            (None, Some(_)) => "First Class Disk",
+            (None, None) => "multi-writer",
+        };
+        FoundDisk::not_managed(format!("{} ({kind})", disk.base_file()), String::new())
+    });
+    managed.chain(unmanaged).collect()
+}
+
 fn describe(inventory: &Inventory, provider: &Provider, vm: &Object) -> FoundVm {
     let compute = inventory.compute_of(vm);
     let [datacenter, cluster] =
         [compute.and_then(|compute| inventory.datacenter_of(compute)), compute]
             .map(|it| it.map(Object::name).unwrap_or_default());
-    let disks = adopt::own_disks(vm).into_iter().map(|disk| FoundDisk {
-        bytes: disk.bytes(),
-        storage: [("datastore".into(), disk.datastore().into())].into(),
-        bus: String::new(),
-    });
     let nics = Devices::of(vm).nics().map(|nic| FoundNic {
         networks: network_of(inventory, nic).map(targets_of).unwrap_or_default(),
         model: nic.kind.trim_start_matches("Virtual").to_lowercase(),
@@ -196,7 +212,7 @@ fn describe(inventory: &Inventory, provider: &Provider, vm: &Object) -> FoundVm 
         tpm: Devices::of(vm).has(TPM),
         tags: Vec::new(),
         other_tags: Vec::new(),
-        disks: disks.collect(),
+        disks: disks_of(vm),
         nics: nics.collect(),
     }
 }

@@ -71,6 +71,44 @@ fn deleting_a_volume_waits_for_its_datastore_and_its_vcenter() -> Result<()> {
 }
 
 #[test]
+fn an_inaccessible_datastore_holds_up_no_volume_that_is_on_another() -> Result<()> {
+    let mut rig = with_volume("dead-datastore")?;
+    let front = rig.hypervisor.front.clone();
+    let classes = json!([
+        {"name": "standard", "target": {"datastore": "LocalDS_0"}},
+        {"name": "any", "target": {"selector": "name.startsWith('LocalDS')"}},
+    ]);
+    rig.provider_process = None;
+    rig.kubectl.apply(&rig.provider(json!({"capabilities": {"storageClasses": classes}})))?;
+    front.set_datastore_down(Some("LocalDS_1"));
+    rig.start_provider()?;
+    rig.set_volumes("db", &[])?;
+    rig.await_holder(None)?;
+    rig.kubectl.delete("vmvolume/data")?;
+    assert_eq!(rig.hypervisor.files()?.len(), 1);
+
+    // A new VMVolume may have an earlier disk there, so no blank one takes its place.
+    rig.kubectl.apply(&volume("data", 2))?;
+    rig.set_volumes("db", &["data"])?;
+    rig.kubectl.await_that("vm/db", |vm| vm["status"].to_string().contains("LocalDS_1"))?;
+    assert_eq!(rig.hypervisor.files()?.len(), 1);
+    front.set_datastore_down(None);
+    rig.start_provider()?;
+    rig.await_holder(Some("db")).map(drop)
+}
+
+#[test]
+fn a_volume_that_the_catalog_has_lost_is_still_deleted() -> Result<()> {
+    let rig = with_volume("lost-catalog")?;
+    rig.kubectl.delete("vm/db")?;
+    let front = &rig.hypervisor.front;
+    (0..100).for_each(|_| front.fail_task("<DeleteVStorageObject_Task", "NotFound", "no such id"));
+    rig.kubectl.delete("vmvolume/data")?;
+    assert_eq!(front.count("DeleteVStorageObject_Task"), 1);
+    rig.assert_nothing_left()
+}
+
+#[test]
 fn a_volumes_mark_follows_its_disk_through_a_storage_vmotion() -> Result<()> {
     let mut rig = with_volume("renamed-mark")?;
     banlieue_lab::process::poll(|| {

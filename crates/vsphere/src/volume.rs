@@ -138,6 +138,7 @@ impl VolumeStore<Self> for VSphere {
         vm: &Vm<Self>,
         volume: &Volume,
     ) -> Result<String> {
+        volume_marks::check_none_skipped(&self.vcenter)?;
         let (spec, choice) =
             (&subject.machine.spec, DatastoreChoice::from_target(&volume.storage)?);
         let tagged =

@@ -138,10 +138,15 @@ pub async fn remove(
     disk.check_serial(vcenter, record.serial.as_deref()).await?;
     // Registering is the one way from a path to the id of a First Class Disk.
     match soap.register_disk(&location.datacenter_path, path).await {
-        Ok(id) => soap.delete_registered_disk(&location.datastore, &id).await,
-        Err(error) if error.kind == ErrorKind::Unreachable => Err(error),
-        Err(_) => soap.delete_disk(&location.datacenter, path).await,
+        Ok(id) => match soap.delete_registered_disk(&location.datastore, &id).await {
+            // The datastore's catalog can lose a disk whose file is still there.
+            Err(error) if error.kind == ErrorKind::MissingReference => {}
+            outcome => return outcome,
+        },
+        Err(error) if error.kind == ErrorKind::Unreachable => return Err(error),
+        Err(_) => {}
     }
+    soap.delete_disk(&location.datacenter, path).await
 }
 
 /// Another vCenter may have a datastore of the same name, where a missing file proves nothing.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_api::provider::Provider;
-use banlieue_provider::{ErrorKind, MarkedVolume, VolumeMark};
+use banlieue_provider::{BackendError, ErrorKind, MarkedVolume, VolumeMark};
 use parking_lot::Mutex;
 
 use crate::devices::{Devices, datastore_in, relative};
@@ -36,6 +36,8 @@ pub struct Listings {
     latest: Mutex<HashMap<(Ref, String), Listing>>,
     /// The marks that the reconciler knows of: those of the last [`list`], and those written since.
     reported: Mutex<HashSet<String>>,
+    /// Why the last [`list`] had to skip a datastore, if it did.
+    skipped: Mutex<Option<BackendError>>,
 }
 
 #[derive(Clone)]
@@ -118,13 +120,17 @@ pub async fn list(vcenter: &VCenter, provider: &Provider) -> Result<Vec<MarkedVo
     vcenter.synced().await?;
     let tagged = tagged_by_classes(vcenter, provider).await?;
     let attached = attached(&vcenter.inventory(), provider);
-    let (mut found, mut seen) = (BTreeMap::new(), HashSet::new());
+    let (mut found, mut seen, mut skipped) = (BTreeMap::new(), HashSet::new(), None);
     for (domain, location) in datastores(vcenter, provider, &tagged, &attached) {
         let access = vcenter.inventory().get(&location.datastore).map_or(Ok(()), check_accessible);
         let patience = if access.is_ok() { SELDOM } else { Duration::MAX };
         let listing = match Listing::latest(vcenter, &location.datastore, DIRECTORY) {
             Some(latest) if access.is_err() => latest,
             Some(latest) if latest.paths.is_empty() && latest.at.elapsed() < SELDOM => latest,
+            None if access.is_err() && can_skip(provider, &location) => {
+                skipped = access.err();
+                continue;
+            }
             _ => {
                 access?;
                 Listing::read(vcenter, &location, DIRECTORY).await?
@@ -144,7 +150,23 @@ pub async fn list(vcenter: &VCenter, provider: &Provider) -> Result<Vec<MarkedVo
         }
     }
     *vcenter.listings.reported.lock() = seen;
+    *vcenter.listings.skipped.lock() = skipped;
     Ok(found.into_values().collect())
+}
+
+/// One inaccessible datastore must not hold up the volumes on the others. Those on it are safe,
+/// since each change reaches for the disk first. But the Provider's list of unclaimed volumes must
+/// be whole when it is first reported, and must not lose an entry later.
+fn can_skip(provider: &Provider, location: &Location) -> bool {
+    let mut unclaimed = provider.status.iter().flat_map(|status| &status.unclaimed_volumes);
+    !provider.failure_domains().is_empty()
+        && unclaimed.all(|volume| datastore_in(&volume.backend_ref) != location.name)
+}
+
+/// Fails if the last [`list`] skipped a datastore, which may have a new VMVolume's earlier disk.
+pub fn check_none_skipped(vcenter: &VCenter) -> Result<()> {
+    let skipped = vcenter.listings.skipped.lock().clone();
+    skipped.map_or(Ok(()), |error| Err(error.during("look for an earlier disk")))
 }
 
 /// The failure domain and the file of each volume that a VM has, by its tag.

@@ -37,6 +37,7 @@ struct State {
     disks: Disks,
     are_tags_down: bool,
     are_datastores_down: bool,
+    datastore_down: Option<String>,
     /// Every vcsim has the same one.
     uuid: Option<String>,
     fails_upload: bool,
@@ -148,6 +149,11 @@ impl Front {
     /// It shows in the next watch, such as that of a new provider.
     pub fn set_datastores_down(&self, are_down: bool) {
         self.state.0.lock().are_datastores_down = are_down;
+    }
+
+    /// As [`Front::set_datastores_down`], for the one of this name.
+    pub fn set_datastore_down(&self, name: Option<&str>) {
+        self.state.0.lock().datastore_down = name.map(|name| format!("<name>{name}</name>"));
     }
 
     pub fn refuse_call(&self, marker: &str, fault: &str) {
@@ -281,8 +287,12 @@ impl Front {
         }
         if method == "WaitForUpdatesEx" {
             answer = state.vms.without_disks_of_originals(answer);
-            if state.are_datastores_down {
-                answer = answer.replace("<accessible>true<", "<accessible>false<");
+            for update in elements(&answer.clone(), "objectSet") {
+                let is_named = state.datastore_down.iter().any(|name| update.contains(name));
+                if is_named || state.are_datastores_down {
+                    let down = update.replace("<accessible>true<", "<accessible>false<");
+                    answer = answer.replace(update, &down);
+                }
             }
             // vcsim mounts each datastore on every host, and does not say so as vCenter would.
             answer = state.vms.announce_templates(answer).replace(

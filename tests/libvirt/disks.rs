@@ -4,7 +4,8 @@ use std::fs;
 
 use anyhow::Result;
 use banlieue_lab::kubectl::text;
-use banlieue_lab::process::{Daemon, shell};
+use banlieue_lab::process::{Daemon, run, shell};
+use banlieue_lab::proxy::Loss;
 use serde_json::{Value, json};
 
 use super::Libvirt;
@@ -41,6 +42,16 @@ impl Rig<Libvirt> {
         let table = self.hypervisor.virsh(&format!("domblklist {} --details", vm.id))?;
         let rows = table.lines().map(|line| Vec::from_iter(line.split_whitespace()));
         Ok(rows.filter(|row| row[1] == "disk").map(|row| row[3].into()).collect())
+    }
+
+    /// Runs the command of each of the Provider's leftovers, and gives their paths.
+    fn remove_leftovers(&self, provider: &Value) -> Result<Vec<String>> {
+        let uri = self.hypervisor.host.virsh.uri();
+        let remove = |left: &Value| {
+            shell(&format!("LIBVIRT_DEFAULT_URI='{uri}' {}", text(&left["command"])))?;
+            Ok(text(&left["path"]))
+        };
+        provider["status"]["leftovers"].as_array().into_iter().flatten().map(remove).collect()
     }
 
     fn await_mention(&self, object: &str, facts: &[&str]) -> Result<Value> {
@@ -161,20 +172,76 @@ fn every_kind_of_disk_is_imported_or_named_and_so_is_what_deletion_leaves() -> R
     libvirt.virsh(&format!("snapshot-create-as {} top --disk-only {}", vm.id, others.join(" ")))?;
     rig.kubectl.delete("vm/db")?;
     let provider = rig.await_mention("provider/host", &[&base])?;
-    let [left] = &provider["status"]["leftovers"].as_array().cloned().unwrap_or_default()[..]
-    else {
-        anyhow::bail!("not one leftover in {provider}");
-    };
-    shell(&format!(
-        "LIBVIRT_DEFAULT_URI='{}' {}",
-        libvirt.host.virsh.uri(),
-        text(&left["command"])
-    ))?;
+    assert_eq!(
+        rig.remove_leftovers(&provider)?,
+        [&*base, "block device /dev/lab/tables", "network disk nbd:archive"]
+    );
     assert_eq!(
         shell(&format!("cd {}; find * -type f", rig.path("")?))?,
         "elsewhere/spool.qcow2\ntiny.qcow2"
     );
     Ok(())
+}
+
+#[test]
+fn a_backup_in_another_pool_outlives_its_vm_and_is_named() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("backed-up")?;
+    let (libvirt, pool) = (&rig.hypervisor, format!("{}-backups", rig.name));
+    let disk = rig.sources(&rig.create(&rig.stopped_vm("db"))?)?.remove(0);
+    libvirt.add_pool(&pool, "1g")?;
+    let folder = libvirt.folder(&pool)?.display().to_string();
+    let backup = shell(&format!("cp {disk} {folder}; ls {folder}/*"))?;
+    fs::write(format!("{folder}/index.txt"), "db")?;
+    libvirt.virsh(&format!("pool-refresh {pool}"))?;
+
+    rig.kubectl.delete("vm/db")?;
+    assert_eq!((fs::exists(&disk)?, fs::exists(&backup)?), (false, true));
+    let provider = rig.kubectl.get("provider/host")?;
+
+    // This host cannot show that another's file of the same path is gone.
+    let mut foreign = provider["status"]["leftovers"][0].clone();
+    foreign["command"] = json!(text(&foreign["command"]).replace("the host ", "the host other-"));
+    let patch = json!([{"op": "add", "path": "/status/leftovers/-", "value": foreign}]);
+    let words = "patch provider/host --subresource=status --type=json -p";
+    run(rig.kubectl.command(words).arg(patch.to_string()))?;
+    assert_eq!(rig.remove_leftovers(&provider)?, [backup]);
+    let provider =
+        rig.kubectl.await_that("provider/host", |it| it["status"]["leftovers"][1].is_null())?;
+    assert_eq!(provider["status"]["leftovers"], json!([foreign]));
+    Ok(())
+}
+
+#[test]
+fn an_interrupted_deletion_ends_though_it_has_emptied_the_pool() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("emptied")?;
+    let (libvirt, pool) = (&rig.hypervisor, format!("{}-own", rig.name));
+    libvirt.add_pool(&pool, "8g")?;
+    // A qcow2 file would be probed for locks at each try, which the proxy counts as a change.
+    libvirt.virsh(&format!("vol-create-as {pool} only.img 1G --allocation 0"))?;
+    let path = libvirt.folder(&pool)?.join("only.img").display().to_string();
+    let disk = format!("<disk type='file'><source file='{path}'/><target dev='vda'/></disk>");
+    let vm = rig.stranger("alone", &disk)?;
+    let wishes = json!({"spec": {"deletionPolicy": "Delete", "desiredPowerState": "PoweredOff"}});
+    rig.kubectl.apply(&merged(rig.adopting("db", &vm.name), wishes))?;
+    rig.await_ready("db", "True")?;
+
+    // The connection is cut after each change, up to the one that deletes the file.
+    let proxy = libvirt.proxy();
+    proxy.set_trap(0, Loss::Reply);
+    rig.kubectl.run("delete vm/db --wait=false")?;
+    proxy.await_cut()?;
+    for _ in 0..3 {
+        if !fs::exists(&path)? {
+            break;
+        }
+        proxy.set_trap(0, Loss::Reply);
+        proxy.mend();
+        proxy.await_cut()?;
+    }
+    assert_eq!((fs::exists(&path)?, libvirt.vms()?.len()), (false, 1));
+    proxy.mend();
+    rig.kubectl.await_gone("vm/db")?;
+    rig.assert_nothing_left()
 }
 
 #[test]

@@ -201,13 +201,13 @@ impl Backend for Libvirt {
         let session = self.sessions.current().await?;
         match vm {
             Some(vm) => leftovers::of_domain(&session, subject, &vm.handle.domain).await,
-            None => leftovers::without_domain(&session.rpc, subject).await,
+            None => leftovers::without_domain(&session, subject).await,
         }
     }
 
     async fn is_still_there(&self, _: &Provider, file: &Leftover) -> Result<bool, BackendError> {
         let _storage = self.storage.lock().await;
-        leftovers::is_still_there(&self.sessions.current().await?.rpc, &file.path).await
+        leftovers::is_still_there(&*self.sessions.current().await?, file).await
     }
 
     async fn destroy(

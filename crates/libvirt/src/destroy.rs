@@ -5,7 +5,7 @@ use banlieue_provider::{BackendError, ErrorKind, Subject, unless_gone};
 
 use crate::backend::Libvirt;
 use crate::dependants::{check_unlocked, dependant, domain_using};
-use crate::domain::{DomainMark, Drive};
+use crate::domain::{DomainMark, Drive, directory};
 use crate::listing::Listing;
 use crate::observe::state;
 use crate::own::Own;
@@ -19,7 +19,7 @@ use crate::volume;
 struct Removal<'a> {
     own: Option<&'a Own>,
     paths: Vec<String>,
-    /// Files whose names begin so go too.
+    /// Files whose names begin so go too. With a domain, only those in its own pools do.
     prefix: Option<&'a str>,
     /// The VMVolumes whose marks go if no file of theirs stays.
     tags: Vec<&'a str>,
@@ -134,8 +134,10 @@ impl<'a> Removal<'a> {
         let listing = list_storage(rpc, subject, &self.paths).await?;
         let (mut files, others): (Vec<_>, Vec<_>) =
             listing.volumes().cloned().partition(|volume| {
+                let has_prefix = self.prefix.is_some_and(|prefix| volume.name.starts_with(prefix));
                 self.paths.contains(&volume.key)
-                    || self.prefix.is_some_and(|prefix| volume.name.starts_with(prefix))
+                    || has_prefix
+                        && (domain.is_none() || is_in_own_pool(subject, &self.paths, volume))
             });
         let found: Vec<_> = files.iter().map(|volume| volume.key.as_str()).collect();
         if let Some((other, path)) = earlier.filter(|(_, path)| found.contains(&path.as_str())) {
@@ -148,7 +150,7 @@ impl<'a> Removal<'a> {
         }
         for path in &self.paths {
             let pool = &listing.pool_holding(path)?.pool.name;
-            let is_mounted = listing.is_populated(path)
+            let is_mounted = listing.is_populated(path, &files)
                 || listing.beside(path).any(|volume| found.contains(&&*volume.key));
             if let Some(own) = self.own.filter(|own| !is_mounted && expects_files(&own.mark)) {
                 let message = format!(
@@ -182,7 +184,9 @@ impl<'a> Removal<'a> {
             }
             // If we are interrupted, the next try must not take a pool that we emptied for one
             // that is not mounted.
-            if expects_files(mark) && !self.paths.iter().all(|path| listing.is_populated(path)) {
+            if expects_files(mark)
+                && !self.paths.iter().all(|path| listing.is_populated(path, &files))
+            {
                 let mark = DomainMark { is_being_deleted: true, ..mark.clone() };
                 session.write_mark(&rpc.domain_with(domain.uuid).await?, Some(&mark)).await?;
             }
@@ -207,6 +211,13 @@ fn expects_files(mark: &DomainMark) -> bool {
 pub fn is_pool_of(subject: &Subject<'_, Libvirt>, name: &str) -> bool {
     let spec = &subject.machine.spec;
     spec.pool == name || spec.disks.iter().any(|disk| spec.pool_for(disk) == name)
+}
+
+/// Whether the spec names the volume's pool, or one of the domain's `files` is in it. Any other pool
+/// may hold someone's backup under the name of the original.
+pub fn is_in_own_pool(subject: &Subject<'_, Libvirt>, files: &[String], volume: &Volume) -> bool {
+    is_pool_of(subject, &volume.pool)
+        || files.iter().any(|file| directory(file) == directory(&volume.key))
 }
 
 /// Every pool of files is listed, since the spec may have named others when the volumes were made.

@@ -4,22 +4,22 @@ use banlieue_api::provider::Leftover;
 use banlieue_provider::{BackendError, ErrorKind, Subject};
 
 use crate::backend::Libvirt;
-use crate::destroy::{files_of, is_pool_of, list_storage};
+use crate::destroy::{files_of, is_in_own_pool, is_pool_of, list_storage};
 use crate::discover::failure_domain_name;
 use crate::domain::{Drive, Source, is_machine_file};
 use crate::host_disks::Use;
 use crate::listing::Listing;
 use crate::own::Own;
-use crate::rpc::{Connection, Domain};
+use crate::rpc::Domain;
 use crate::session::Session;
 use crate::snapshot_files::SnapshotFiles;
 
 /// For a machine whose domain is gone, and may run on another host.
 pub async fn without_domain(
-    rpc: &Connection,
+    session: &Session,
     subject: &Subject<'_, Libvirt>,
 ) -> Result<Vec<Leftover>, BackendError> {
-    let listing = list_storage(rpc, subject, &[]).await?;
+    let listing = list_storage(&session.rpc, subject, &[]).await?;
     // An image stays while a machine uses it, so its directory cannot really be empty.
     let image = &subject.machine.spec.boot_source.volume;
     if let Ok(pool) = listing.pool_holding(image)
@@ -32,9 +32,9 @@ pub async fn without_domain(
         );
         return Err(BackendError::new(ErrorKind::MissingReference, message));
     }
-    let prefix = subject.identity.file_prefix();
+    let (prefix, host) = (subject.identity.file_prefix(), session.host_identity().await?);
     let own = listing.volumes().filter(|volume| volume.name.starts_with(&prefix));
-    Ok(own.map(|volume| leftover(subject, &volume.key, true)).collect())
+    Ok(own.map(|volume| leftover(subject, host, &volume.key, true)).collect())
 }
 
 pub async fn of_domain(
@@ -53,21 +53,30 @@ pub async fn of_domain(
     let removed = files_of(&own);
     let volumes: Vec<_> = own.drives().filter(|drive| drive.volume_tag().is_some()).collect();
     paths.retain(|path| {
-        !(removed.contains(path)
+        !(path.is_empty()
+            || removed.contains(path)
             || subject.volume_files.contains(path)
             || volumes.iter().any(|drive| drive.files().any(|file| file == path))
             || own.mark.has_made(path))
     });
+    let listing = Listing::read(rpc, |pool| paths.iter().any(|path| pool.holds(path))).await?;
+    paths.retain(|path| may_exist(&listing, path));
+    let namesakes = listing.volumes().filter(|volume| {
+        own.mark.has_made(&volume.key) && !is_in_own_pool(subject, &removed, volume)
+    });
+    paths.extend(namesakes.map(|volume| volume.key.clone()));
+    paths.extend(own.drives().filter(|it| is_own_device(it)).map(|it| it.source.to_string()));
     paths.sort();
     paths.dedup();
-    let mut left = Vec::new();
-    if !paths.is_empty() {
-        let listing = Listing::read(rpc, |pool| paths.iter().any(|path| pool.holds(path))).await?;
-        for path in paths.iter().filter(|path| may_exist(&listing, path)) {
-            left.push(leftover(subject, path, listing.pool_holding(path).is_ok()));
-        }
-    }
-    Ok(left)
+    let host = session.host_identity().await?;
+    let describe =
+        |path: &String| leftover(subject, host, path, listing.pool_holding(path).is_ok());
+    Ok(paths.iter().map(describe).collect())
+}
+
+/// Whether it is a disk that is no file, such as a block device, and that only this domain writes to.
+fn is_own_device(drive: &Drive) -> bool {
+    drive.path.is_empty() && drive.source != Source::Empty && !(drive.is_cd || drive.is_shared)
 }
 
 /// The layers of the machine's disks, without the images below them.
@@ -104,8 +113,22 @@ async fn of_disks(
     Ok(paths)
 }
 
-pub async fn is_still_there(rpc: &Connection, path: &str) -> Result<bool, BackendError> {
-    Ok(may_exist(&Listing::read(rpc, |pool| pool.holds(path)).await?, path))
+pub async fn is_still_there(session: &Session, file: &Leftover) -> Result<bool, BackendError> {
+    if !is_visible_from(file, session.host_identity().await?) {
+        return Ok(true);
+    }
+    let path = &file.path;
+    Ok(may_exist(&Listing::read(&session.rpc, |pool| pool.holds(path)).await?, path))
+}
+
+/// The endpoint may lead to another host by now, whose pool has the same directory.
+fn is_visible_from(file: &Leftover, host: &str) -> bool {
+    is_file(&file.path) && file.command.ends_with(&host_comment(host))
+}
+
+/// Any other disk is named by a phrase, such as `block device /dev/vg0/data`.
+fn is_file(path: &str) -> bool {
+    path.starts_with('/')
 }
 
 /// A directory that no pool shows, or that is empty, proves nothing.
@@ -113,14 +136,27 @@ fn may_exist(listing: &Listing, path: &str) -> bool {
     listing.file(path).is_some() || listing.beside(path).next().is_none()
 }
 
-fn leftover(subject: &Subject<'_, Libvirt>, path: &str, is_in_pool: bool) -> Leftover {
-    let program = if is_in_pool { "virsh vol-delete" } else { "rm" };
+fn leftover(subject: &Subject<'_, Libvirt>, host: &str, path: &str, is_in_pool: bool) -> Leftover {
     Leftover {
         machine: subject.identity.name.clone(),
         failure_domain: failure_domain_name(subject.provider),
         path: path.into(),
-        command: format!("{program} {}", shell_word(path)),
+        command: command(host, path, is_in_pool),
     }
+}
+
+fn command(host: &str, path: &str, is_in_pool: bool) -> String {
+    let action = match (is_file(path), is_in_pool) {
+        (true, true) => format!("virsh vol-delete {}", shell_word(path)),
+        (true, false) => format!("rm {}", shell_word(path)),
+        (false, _) => format!("# the tools of the storage that holds {path:?}"),
+    };
+    action + &host_comment(host)
+}
+
+/// Ends each command. It is a stored format, since nothing else in an entry says which host it is on.
+fn host_comment(host: &str) -> String {
+    format!(" # on the host {host}")
 }
 
 fn shell_word(text: &str) -> String {

@@ -52,10 +52,12 @@ impl Listing {
         self.0.iter().filter(move |(pool, _)| pool.holds(path)).flat_map(|(_, volumes)| volumes)
     }
 
-    /// Whether the directory of `path` has a file that we did not make. The mount point of a file
-    /// system that is not mounted has none, though we may have written to it since.
-    pub fn is_populated(&self, path: &str) -> bool {
-        self.beside(path).any(|volume| !file_name(&volume.key).starts_with("banlieue-"))
+    /// Whether the directory of `path` has a file that we did not make, other than `removed`. The
+    /// mount point of a file system that is not mounted has none, though we may have written to it.
+    pub fn is_populated(&self, path: &str, removed: &[Volume]) -> bool {
+        self.beside(path)
+            .filter(|volume| removed.iter().all(|file| file.key != volume.key))
+            .any(|volume| !file_name(&volume.key).starts_with("banlieue-"))
     }
 }
 

@@ -763,7 +763,7 @@ spec:
                             - name
                             type: object
                           substitute:
-                            description: "`false` leaves placeholders such as `${DOMAIN}` as they are written. Unset means `true`."
+                            description: "`false` leaves the placeholders in the data as they are written. Unset means `true`."
                             nullable: true
                             type: boolean
                         type: object

@@ -265,7 +265,7 @@ pub struct UserDataSource {
     /// Leaves data from a Secret on the backend, for a guest that reads it at each boot. By default it is removed once the guest has read it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retain: bool,
-    /// `false` leaves placeholders such as `${DOMAIN}` as they are written. Unset means `true`.
+    /// `false` leaves the placeholders in the data as they are written. Unset means `true`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub substitute: Option<bool>,
 }

@@ -124,9 +124,13 @@ fn define(rig: &Rig<Libvirt>) -> Result<String> {
     let (libvirt, name) = (&rig.hypervisor, format!("{}_db", rig.name));
     let folder = libvirt.folder(&rig.name)?.display().to_string();
     let luks = "encrypt.format=luks,encrypt.key-secret=key,encrypt.iter-time=10";
-    shell(&format!(
-        "cd {folder}; qemu-img create -f qcow2 {KEY} -o {luks} ledger.qcow2 1G; truncate -s 1G journal.raw; truncate -s 1M tools.iso"
-    ))?;
+    // This fails at random on a fast processor, when qemu-img cannot time the key derivation.
+    let make_disks = || {
+        shell(&format!(
+            "cd {folder}; qemu-img create -f qcow2 {KEY} -o {luks} ledger.qcow2 1G; truncate -s 1G journal.raw; truncate -s 1M tools.iso"
+        ))
+    };
+    banlieue_lab::process::poll(make_disks)?;
     libvirt.virsh(&format!("pool-refresh {}", rig.name))?;
     libvirt.add_network_with("dmz")?;
     libvirt.host.virsh.define(&domain_xml(&name, &rig.name, &folder))?;

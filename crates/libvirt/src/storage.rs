@@ -267,6 +267,11 @@ pub enum Content<'a> {
     },
 }
 
+/// qemu-img times LUKS's key derivation, and fails with this if a fast processor does that within
+/// one tick of the kernel's clock. It is a matter of chance, so another try helps.
+const UNTIMED: &str = "Unable to get accurate CPU usage";
+const LUKS_TRIES: u32 = 20;
+
 impl NewVolume<'_> {
     pub fn path(&self) -> String {
         self.pool.path_of(&self.name)
@@ -288,7 +293,15 @@ impl NewVolume<'_> {
                 self.content,
                 Content::Thick | Content::Copy { is_thick: true, is_raw: false, .. }
             );
-            let volume = rpc.create_volume(&self.pool.pool, &self.xml(), preallocates).await?;
+            let mut tries = 1;
+            let volume = loop {
+                match rpc.create_volume(&self.pool.pool, &self.xml(), preallocates).await {
+                    Err(error) if error.message.contains(UNTIMED) && tries < LUKS_TRIES => {
+                        tries += 1
+                    }
+                    made => break made?,
+                }
+            };
             match self.content {
                 Content::Bytes(bytes) => rpc.upload(&volume, bytes).await,
                 _ => Ok(()),

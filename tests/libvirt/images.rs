@@ -62,7 +62,7 @@ fn an_imported_image_fills_a_pool_whose_guests_are_used_once() -> Result<()> {
     let scribble = "dd if=/dev/vda bs=1M skip=900 count=1 2>/dev/null | tr -d '\\0'; echo used | dd of=/dev/vda bs=1M seek=900 2>/dev/null";
     let use_one = |claim: &str| -> Result<(String, Guest)> {
         rig.await_available("ci", 1)?;
-        let name = rig.bind(claim, json!({}))?;
+        let name = rig.bind(claim, json!({"releaseOnShutdown": true}))?;
         let guest = rig.guest(&name)?;
         let address = text(
             &rig.kubectl.get(&format!("vmclaim/{claim}"))?["status"]["addresses"][0]["address"],

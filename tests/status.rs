@@ -89,7 +89,17 @@ fn an_edit_waits_for_its_provider_class_and_a_size_that_does_not_fit_can_be_lowe
     rig.edit(size(21))?;
     rig.kubectl.await_condition("vm/db", "Synced", "True")?;
     assert_eq!(rig.hypervisor.hardware(&vm)?.disks_gib, [21]);
-    rig.delete_last("db")
+
+    rig.kubectl.apply(&volume("data", 1))?;
+    rig.set_volumes("db", &["data"])?;
+    rig.await_holder(Some("db"))?;
+    rig.kubectl.apply(&volume("data", 65_536))?;
+    rig.kubectl.await_condition("vm/db", "Synced", "InsufficientCapacity")?;
+    rig.kubectl.apply(&volume("data", 2))?;
+    rig.await_holder(Some("db"))?;
+    assert_eq!(rig.hypervisor.hardware(&vm)?.disks_gib, [21, 2]);
+    rig.kubectl.delete("vm/db vmvolume/data")?;
+    rig.assert_nothing_left()
 }
 
 #[test]

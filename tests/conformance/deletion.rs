@@ -44,7 +44,7 @@ pub fn an_orphaned_vm_is_kept_and_can_be_taken_back<H: Hypervisor>() -> Result<(
 }
 
 pub fn deleting_the_namespace_spares_a_protected_vms_data<H: Hypervisor>() -> Result<()> {
-    let rig = Rig::<H>::new("protected")?;
+    let rig = Rig::<H>::new("protected-data")?;
     rig.kubectl.apply(&volume("data", 2))?;
     let vm = rig.create(&rig.light_vm(merged(with_data(), json!({"deletionProtection": true}))))?;
     rig.take_snapshot("unwanted")?;

@@ -286,8 +286,6 @@ pub fn the_marker_makes_a_guest_ready<H: Importer>() -> Result<()> {
 
 pub fn a_cluster_uses_the_import_of_another_and_never_removes_it<H: Importer>() -> Result<()> {
     let (home, server) = (Rig::<H>::new("held-image")?, FileServer::start()?);
-    let mut away =
-        Rig::on(second_installation()?, home.hypervisor.clone(), &home.name)?.furnished()?;
     let url = server.put("/image", Page::File(home.hypervisor.image_file(&home.scratch()?)?));
     let import = |rig: &Rig<H>| {
         rig.import(&url, json!({}), json!({}))?;
@@ -295,6 +293,9 @@ pub fn a_cluster_uses_the_import_of_another_and_never_removes_it<H: Importer>() 
     };
     import(&home)?;
     let first = home.hypervisor.imported()?;
+    // A provider that ran already might not have seen the import yet, and would download it too.
+    let mut away =
+        Rig::on(second_installation()?, home.hypervisor.clone(), &home.name)?.furnished()?;
     import(&away)?;
     away.kubectl.delete(&away.image_name())?;
     assert_eq!((server.requests_for("/image").len(), &home.hypervisor.imported()?), (1, &first));

@@ -144,7 +144,10 @@ pub fn a_cluster_rebuilt_from_git_gets_its_data_back<H: Hypervisor>() -> Result<
         rig.kubectl.command("annotate vmvolume/spare --overwrite").arg(record),
     )?;
     rig.kubectl.await_condition("vmvolume/spare", "Attached", "True")?;
-    assert_eq!((rig.disks_of("db")?, rig.sorted_volumes()?), (vec![1, 2, 3], before[3].clone()));
+    // Volumes that are attached together take their slots in no fixed order.
+    let mut disks = rig.disks_of("db")?;
+    disks.sort_unstable();
+    assert_eq!((disks, rig.sorted_volumes()?), (vec![1, 2, 3], before[3].clone()));
     rig.kubectl.await_that(&format!("provider/{PROVIDER}"), |provider| {
         provider["status"]["unclaimedVolumes"] == json!([])
     })?;

@@ -58,9 +58,6 @@ pub fn a_volume_outlives_its_vm_and_belongs_to_one_at_a_time<H: Hypervisor>() ->
     rig.kubectl.delete(&format!("vm/{first}"))?;
     assert_eq!(rig.await_holder(Some(second))?["serial"], held["status"]["serial"]);
     assert_eq!((rig.disks_of(second)?, rig.hypervisor.volumes()?), (vec![1, 2], disk));
-    // A size that does not fit can be taken back.
-    rig.kubectl.apply(&volume("data", 65_536))?;
-    rig.kubectl.await_condition(&format!("vm/{second}"), "Synced", "InsufficientCapacity")?;
     rig.kubectl.apply(&volume("data", 5))?;
     assert_eq!(
         (&rig.await_holder(Some(second))?["sizeGiB"], rig.disks_of(second)?),

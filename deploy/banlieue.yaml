@@ -806,7 +806,8 @@ metadata:
     cluster.x-k8s.io/provider: infrastructure-banlieue
 spec:
   failurePolicy: Fail
-  # Whoever adopts a VM can stop and destroy it, whoever made it.
+  # Whoever adopts a VM can stop and destroy it, whoever made it. A template counts too, since Cluster API
+  # makes machines from it under its own rights.
   matchConstraints:
     resourceRules:
       - apiGroups: [banlieue.io]
@@ -817,14 +818,21 @@ spec:
         apiVersions: [v1alpha1]
         operations: [CREATE, UPDATE]
         resources: [libvirtmachines, proxmoxmachines, vspheremachines]
+      - apiGroups: [infrastructure.banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [CREATE]
+        resources: [libvirtmachinetemplates, proxmoxmachinetemplates, vspheremachinetemplates]
   matchConditions:
     - name: adopts
       expression: >-
-        has(dyn(object.spec).adopt) || (has(dyn(object.spec).adoptID) && (oldObject == null
+        has(dyn(object.spec).adopt) || (request.kind.kind.endsWith('Template') && has(dyn(object.spec).template.spec.adoptID))
+          || (has(dyn(object.spec).adoptID) && (oldObject == null
           || dyn(oldObject.spec).?adoptID != dyn(object.spec).?adoptID || dyn(oldObject.spec).?providerRef != dyn(object.spec).?providerRef))
   variables:
+    - name: spec
+      expression: "request.kind.kind.endsWith('Template') ? dyn(object.spec).template.spec : dyn(object.spec)"
     - name: provider
-      expression: "string(has(dyn(object.spec).adopt) ? dyn(object.spec).adopt.providerName : dyn(object.spec).?providerRef.?name.orValue(''))"
+      expression: "string(has(variables.spec.adopt) ? variables.spec.adopt.providerName : variables.spec.?providerRef.?name.orValue(''))"
   validations:
     - expression: variables.provider != ''
       message: a machine with adoptID must name its Provider in providerRef
@@ -856,6 +864,35 @@ spec:
           || oldObject.metadata.?annotations[?'clusterctl.cluster.x-k8s.io/delete-for-move'].hasValue()
       messageExpression: "'VirtualMachine ' + oldObject.metadata.name + ' is protected; set spec.deletionProtection to false first'"
       reason: Forbidden
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: discovered-images.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    cluster.x-k8s.io/provider: infrastructure-banlieue
+spec:
+  failurePolicy: Fail
+  # Two hypervisors may each have a template of one name, and applying a VMImage replaces its sources.
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [UPDATE]
+        resources: [vmimages]
+  matchConditions:
+    - name: comes-from-another-hypervisor
+      expression: >-
+        object.metadata.?annotations[?'banlieue.io/discovered-from'].hasValue()
+          && object.metadata.?annotations[?'banlieue.io/discovered-from'] != oldObject.metadata.?annotations[?'banlieue.io/discovered-from']
+  validations:
+    - expression: oldObject.spec.sources.all(source, source in object.spec.sources)
+      message: >-
+        an image of this name exists, and would lose a source; rename yours, or run banlieue discover again
+        with access to this cluster, so that it chooses a free name
 ---
 # Source: banlieue/templates/policies.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -965,24 +1002,48 @@ metadata:
     cluster.x-k8s.io/provider: infrastructure-banlieue
 spec:
   failurePolicy: Fail
-  # A machine is built from these annotations, so writing them is as good as writing a machine.
+  # The roles trust what they have recorded under banlieue.io/: where a VM runs, which VM on the backend
+  # it stands for, and whose claim it is. Removing a record is allowed, since kubectl replace does that.
   matchConstraints:
     resourceRules:
       - apiGroups: [banlieue.io]
         apiVersions: [v1alpha1]
         operations: [CREATE, UPDATE]
-        resources: [virtualmachines]
-  matchConditions:
-    - name: writes-a-pin
+        resources: [virtualmachines, virtualmachineclaims]
+      - apiGroups: [infrastructure.banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [CREATE, UPDATE]
+        resources: [libvirtmachines, proxmoxmachines, vspheremachines]
+  variables:
+    # A machine id gives only a VM that an earlier object of the same namespace and name had.
+    - name: annotations
       expression: >-
-        ['banlieue.io/placement', 'banlieue.io/pinned-class', 'banlieue.io/move'].exists(key, object.metadata.?annotations[?key].hasValue()
+        object.metadata.?annotations.orValue({}).filter(key, key.startsWith('banlieue.io/')
+          && !(key in ['banlieue.io/restart', 'banlieue.io/migrate', 'banlieue.io/migrate-to', 'banlieue.io/machine-id'])
           && (oldObject == null || object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]))
+    - name: labels
+      expression: >-
+        ['banlieue.io/claim', 'banlieue.io/pool', 'banlieue.io/pool-template', 'banlieue.io/pool-image-revision']
+          .filter(key, request.resource.resource == 'virtualmachines' && object.metadata.?labels[?key].hasValue()
+            && (oldObject == null || object.metadata.?labels[?key] != oldObject.metadata.?labels[?key]))
+    - name: writesNoRecord
+      expression: size(variables.annotations) == 0 && size(variables.labels) == 0
   validations:
     - expression: >-
-        authorizer.group('infrastructure.banlieue.io').resource('libvirtmachines').namespace(request.namespace).check('create').allowed()
+        variables.writesNoRecord || request.resource.group != 'banlieue.io'
+          || authorizer.group('infrastructure.banlieue.io').resource('libvirtmachines').namespace(request.namespace).check('create').allowed()
       message: >-
-        only those who may create machines may write the annotations banlieue.io/placement, banlieue.io/move and
-        banlieue.io/pinned-class; remove them from the manifest
+        only those who may create machines may write labels and annotations under banlieue.io/, other than
+        restart, migrate, migrate-to and machine-id; remove them from the manifest
+      reason: Forbidden
+    # Cluster API may write machines, and copies annotations to them from objects that users write.
+    - expression: >-
+        variables.writesNoRecord || request.resource.group == 'banlieue.io'
+          || authorizer.group(request.resource.group).resource(request.resource.resource).subresource('status')
+            .namespace(request.namespace).name(request.name).check('update').allowed()
+      message: >-
+        only those who may update this machine's status may write annotations under banlieue.io/, other than
+        restart and machine-id; remove them from the manifest
       reason: Forbidden
 ---
 # Source: banlieue/templates/policies.yaml
@@ -1124,6 +1185,19 @@ metadata:
     cluster.x-k8s.io/provider: infrastructure-banlieue
 spec:
   policyName: deletion-protection.banlieue.io
+  validationActions: [Deny]
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: discovered-images.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    cluster.x-k8s.io/provider: infrastructure-banlieue
+spec:
+  policyName: discovered-images.banlieue.io
   validationActions: [Deny]
 ---
 # Source: banlieue/templates/policies.yaml

@@ -2,6 +2,7 @@
 //! that a settled volume costs no call.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use banlieue_api::identity::Identity;
 use banlieue_api::provider::{Provider, UnclaimedVolume};
@@ -11,8 +12,17 @@ use crate::context::Context;
 use crate::installation::{Custody, custody};
 use crate::{Backend, BackendError, MarkedVolume, VolumeMark};
 
-/// The installation that holds each volume, by tag. `None` until the marks have been listed.
-pub type KnownMarks = parking_lot::Mutex<Option<HashMap<String, String>>>;
+/// A listing may have begun before a mark was written, and so lack it, for this long.
+const LISTING_LAG: Duration = Duration::from_secs(30);
+
+/// By tag. `None` until the marks have been listed.
+pub type KnownMarks = parking_lot::Mutex<Option<HashMap<String, KnownMark>>>;
+
+pub struct KnownMark {
+    installation: String,
+    /// Set if we wrote it and no listing has shown it yet.
+    written_at: Option<Instant>,
+}
 
 pub struct Marks<'a, B: Backend> {
     pub context: &'a Context<B>,
@@ -26,10 +36,15 @@ impl<B: Backend> Marks<'_, B> {
         let listing = self.backend.marked_volumes(self.provider);
         let mut all = self.context.read("marked_volumes", listing).await?;
         all.retain(|found| found.mark.is_in(&self.context.wakers.namespace));
-        let holders = all
-            .iter()
-            .map(|MarkedVolume { mark, .. }| (mark.tag.clone(), mark.installation.clone()));
-        *self.context.volume_marks.lock() = Some(holders.collect());
+        let mut known = self.context.volume_marks.lock();
+        let known = known.get_or_insert_default();
+        known.retain(|_, mark| mark.written_at.is_some_and(|at| at.elapsed() < LISTING_LAG));
+        known.extend(all.iter().map(|MarkedVolume { mark, .. }| {
+            (
+                mark.tag.clone(),
+                KnownMark { installation: mark.installation.clone(), written_at: None },
+            )
+        }));
         Ok(all)
     }
 
@@ -41,7 +56,12 @@ impl<B: Backend> Marks<'_, B> {
         let known = self.context.volume_marks.lock();
         let marked = known.as_ref().and_then(|known| known.get(&volume.volume_tag()));
         let what = format!("the disk of VMVolume {}", volume.name);
-        Ok(custody(self.provider, &self.context.installation, marked.map(String::as_str), &what))
+        Ok(custody(
+            self.provider,
+            &self.context.installation,
+            marked.map(|mark| &*mark.installation),
+            &what,
+        ))
     }
 
     /// Makes this cluster the one that holds the volume.
@@ -54,7 +74,9 @@ impl<B: Backend> Marks<'_, B> {
         let writing = self.backend.mark_volume(self.provider, record, &mark);
         self.context.change("mark_volume", volume, writing).await?;
         if let Some(known) = &mut *self.context.volume_marks.lock() {
-            known.insert(mark.tag, mark.installation);
+            let written =
+                KnownMark { installation: mark.installation, written_at: Some(Instant::now()) };
+            known.insert(mark.tag, written);
         }
         Ok(())
     }

@@ -132,14 +132,21 @@ pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
         assert!(has_condition(&free, "Paused", "True"), "{free:#}");
     }
     let moved = objects(&source)?;
+    // A rehearsal restores and resumes a backup of the paused Cluster, which has the tokens too.
     copy(&moved, &target)?;
+    target.set_paused(false)?;
+    for name in MACHINES {
+        let machine = target.kubectl.await_that(&home.machine(name), |it| {
+            has_condition(it, "Ready", "HeldByAnotherCluster") || has_condition(it, "Ready", "True")
+        })?;
+        assert!(!has_condition(&machine, "Ready", "True"), "{machine:#}");
+    }
     delete_for_move(&moved, &source)?;
     assert_eq!(objects(&source)?, [Value::Null; 0]);
-    target.set_paused(false)?;
     target.finish_cluster()?;
     assert_eq!(state(&target)?, before);
-    // Only the marks have been written: once for the pause, and once by the new cluster.
-    assert_eq!(backend.proxy().counts().changes - changes, 2 * MACHINES.len());
+    // Only the marks have been written: for the pause, for the release, and by the new cluster.
+    assert_eq!(backend.proxy().counts().changes - changes, 3 * MACHINES.len());
 
     // The second cluster is lost, and its backup goes into the first: owners last, and not paused.
     let backup: Vec<_> = objects(&target)?.into_iter().rev().map(as_restored).collect();
@@ -154,7 +161,7 @@ pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
     }
     home.take_over_from(&away)?;
     assert_eq!(state(&restored)?, before);
-    assert_eq!(backend.proxy().counts().changes - changes, 3 * MACHINES.len());
+    assert_eq!(backend.proxy().counts().changes - changes, 4 * MACHINES.len());
     for claim in &before.1 {
         home.kubectl.await_that(&format!("{CLAIMS}/{claim}"), |claim| {
             claim["metadata"]["ownerReferences"][0]["controller"] == true

@@ -4,7 +4,6 @@
 //! may change things on the backend. Each mark therefore also names an installation, whose id no
 //! backup carries.
 
-use k8s_openapi::jiff::Timestamp;
 use std::time::Duration;
 
 use banlieue_api::condition::{Problem, Reason};
@@ -16,8 +15,6 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 
 const RETRY: Duration = Duration::from_secs(1);
-/// How long another cluster can use a handover token.
-const HANDOVER: Duration = Duration::from_secs(30 * 60);
 
 /// This cluster's id. Nothing may be done without it, so this waits until it can be read.
 pub async fn read(role: &Role) -> String {
@@ -32,16 +29,15 @@ pub async fn read(role: &Role) -> String {
     }
 }
 
-/// What a mark names in place of an installation while its VM is offered to whichever cluster shows this token.
+/// What a mark names in place of an installation while its machine is paused, and may be copied to
+/// another cluster. The machine has the token too.
 pub fn handover_token(own: &str) -> String {
-    format!("{own}.{}.{}", random_tag(), Timestamp::now().as_second())
+    format!("{own}.{}", random_tag())
 }
 
-/// A move copies a machine soon after it has paused it. A backup of a Cluster that stays paused
-/// has the token too, and must not be able to take the VM later.
-pub fn is_fresh(token: &str) -> bool {
-    let issued = token.rsplit('.').next().and_then(|seconds| seconds.parse::<i64>().ok());
-    issued.is_some_and(|issued| Timestamp::now().as_second().abs_diff(issued) < HANDOVER.as_secs())
+/// What the mark names once the machine has left this cluster. Whoever has the token may then take the VM.
+pub fn released(token: &str) -> String {
+    format!("{token}.released")
 }
 
 #[derive(Debug, PartialEq)]
@@ -87,18 +83,12 @@ mod tests {
     }
 
     #[test]
-    fn a_handover_token_expires() {
-        assert!(is_fresh(&handover_token("here")));
-        let an_hour_ago = Timestamp::now().as_second() - 3600;
-        assert!(!is_fresh(&format!("here.0123456789.{an_hour_ago}")) && !is_fresh("here"));
-    }
-
-    #[test]
     fn only_an_annotation_that_names_both_clusters_takes_over() {
         assert_eq!(judged(None, Some("here")), Custody::Ours);
         assert_eq!(judged(None, None), Custody::ToTake);
         assert_eq!(judged(None, Some(&handover_token("here"))), Custody::ToTake);
-        for marked in ["there".into(), handover_token("there")] {
+        for marked in ["there".into(), handover_token("there"), released(&handover_token("there"))]
+        {
             assert_eq!(judged(Some("there/here"), Some(&marked)), Custody::ToTake);
             for other in [None, Some("there/third"), Some("third/here"), Some("here/there")] {
                 assert!(matches!(judged(other, Some(&marked)), Custody::Foreign(_)));

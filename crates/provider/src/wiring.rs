@@ -1,6 +1,8 @@
 //! Which change wakes which reconciler.
 
+use crate::machine::custody::release_moved;
 use banlieue_api::names::annotation;
+use futures::StreamExt;
 use kube::runtime::reflector::Store;
 use std::sync::Arc;
 use std::time::Duration;
@@ -70,6 +72,14 @@ async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
     wire_volumes(&mut volumes, &mut machines, providers.store(), volume_queue.waker(), &wakers);
     machines.on_change(wake_neighbours(wakers.clone()));
 
+    let (moved_out, moved) = futures::channel::mpsc::unbounded();
+    machines.on_change(move |change| {
+        let is_leaving =
+            |it: &B::Machine| it.annotations().contains_key(annotation::DELETE_FOR_MOVE);
+        if let Some(old) = change.old.filter(|old| !is_leaving(old) && is_leaving(change.object)) {
+            let _ = moved_out.unbounded_send(old.clone());
+        }
+    });
     let imports = Arc::new(image::Imports::default());
     images.on_change(image_queue.waker().listener());
     images.on_change({
@@ -175,6 +185,7 @@ async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
         machine_queue.run(&context.machines, context.clone(), machine::reconcile),
         image_queue.run(&context.images, context.clone(), image::reconcile),
         volume_queue.run(&context.volumes, context.clone(), volume::detached::reconcile),
+        moved.for_each_concurrent(usize::from(B::WORKERS), |it| release_moved(&context, it)),
         sweep::run(&context),
     );
 }

@@ -1,9 +1,13 @@
 //! Makes sure that this cluster holds a VM before anything is done to it, and offers the VM of a
 //! paused Cluster API machine to the cluster that `clusterctl move` takes it to.
 
+use crate::context::Context;
 use banlieue_api::blueprint::Machine;
+use banlieue_api::condition::ConditionType::Paused;
 use banlieue_api::condition::ConditionType::Ready;
 use banlieue_api::condition::Problem;
+use banlieue_api::condition::{Status, now};
+use banlieue_api::identity::Identity;
 use banlieue_api::names::annotation;
 use banlieue_api::ownership::is_of_cluster_api;
 use banlieue_api::record::Recorded;
@@ -11,16 +15,34 @@ use banlieue_runtime::objects::is_deleting;
 use banlieue_runtime::{Error, Next, Role};
 use kube::ResourceExt;
 use serde_json::json;
+use std::time::Duration;
 
 use super::{Outcome, Pass, Reach, Step};
-use crate::installation::{Custody, custody, handover_token, is_fresh};
+use crate::installation::{Custody, custody, handover_token, released};
 use crate::{Backend, MarkState, RunState, Vm};
+
+const RELEASE_RETRY: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Releases the VM of a machine that `clusterctl move` is deleting from this cluster. `machine` is
+/// its last version with our annotations. If this never succeeds, a person has to take the VM over.
+pub async fn release_moved<B: Backend>(context: &Context<B>, machine: B::Machine) {
+    let Some(identity) = Identity::of(&machine) else { return };
+    let mut pass = Pass::new(context, machine, identity);
+    let retrying = async {
+        while let Err(error) = pass.release_to_token().await {
+            tracing::warn!(%error, machine = pass.identity.name, "cannot release a moved VM yet");
+            tokio::time::sleep(RELEASE_RETRY).await;
+        }
+    };
+    let _ = tokio::time::timeout(RELEASE_TIMEOUT, retrying).await;
+}
 
 impl<B: Backend> Pass<'_, B> {
     pub(super) fn custody_of(&self, reach: &Reach<B>, vm: &Vm<B>) -> Custody {
         let marked = vm.mark.state.installation.as_ref();
         let token = self.machine.annotations().get(annotation::HANDOVER);
-        if token.is_some_and(|token| marked == Some(token) && is_fresh(token)) {
+        if token.is_some_and(|token| marked == Some(&released(token))) {
             return Custody::ToTake;
         }
         let what = format!("the VM {}", vm.name);
@@ -34,7 +56,10 @@ impl<B: Backend> Pass<'_, B> {
         let is_held_up = self.is_in_transit() || matches!(vm.state, RunState::Busy(_));
         let can_wait = !vm.mark.finished || (is_held_up && vm.mark.state.installation.is_none());
         match self.custody_of(reach, vm) {
-            Custody::Foreign(problem) => self.only_report(problem).await.map(Step::End),
+            Custody::Foreign(problem) => {
+                self.await_release().await?;
+                self.only_report(problem).await.map(Step::End)
+            }
             Custody::ToTake if !can_wait => {
                 let installation = Some(self.context.installation.clone());
                 self.write_mark_state(reach, |state| state.installation = installation).await?;
@@ -48,6 +73,36 @@ impl<B: Backend> Pass<'_, B> {
             }
             Custody::Ours | Custody::ToTake => Ok(Step::Idle),
         }
+    }
+
+    /// The source of a move releases the VM just before the machine is resumed here, or just after.
+    /// A copy that waits longer is from a backup, and gives up its token so that it cannot take the
+    /// VM in a later move.
+    async fn await_release(&mut self) -> Result<(), Error> {
+        if !self.machine.annotations().contains_key(annotation::HANDOVER) {
+            return Ok(());
+        }
+        let conditions = self.machine.report().0.conditions;
+        let resumed = conditions.get(Paused).filter(|paused| paused.status == Status::False);
+        let waited = resumed.map(|it| now().0.duration_since(it.last_transition_time.0));
+        if waited.is_some_and(|waited| waited.unsigned_abs() > RELEASE_TIMEOUT) {
+            return self
+                .patch(json!({"metadata": {"annotations": {annotation::HANDOVER: null}}}))
+                .await;
+        }
+        self.recheck_within(RELEASE_RETRY);
+        Ok(())
+    }
+
+    async fn release_to_token(&mut self) -> Result<(), Error> {
+        let token = self.machine.annotations().get(annotation::HANDOVER).cloned();
+        let (Some(token), Ok(reach)) = (token, self.reach_provider()) else { return Ok(()) };
+        self.look(&reach).await?;
+        if self.vm().is_some_and(|vm| vm.mark.state.installation.as_ref() == Some(&token)) {
+            self.write_mark_state(&reach, |state| state.installation = Some(released(&token)))
+                .await?;
+        }
+        Ok(())
     }
 
     /// Ends the pass for a VM that another cluster holds. Its snapshots, restores and volumes say so too.
@@ -66,7 +121,7 @@ impl<B: Backend> Pass<'_, B> {
     }
 
     /// `clusterctl move` pauses a machine and then copies it, annotations and all. A token that is
-    /// made at the pause is in that copy and in no earlier backup, so it tells a move from a rehearsal.
+    /// made at the pause is in that copy and in no earlier backup. It is of use only once [`release_moved`] has run.
     pub(super) async fn offer_if_paused(&mut self) -> Result<(), Error> {
         let is_due = self.machine.annotations().contains_key(annotation::CLUSTER_API_PAUSED)
             && self.machine.settings().provider_id.is_some()
@@ -81,7 +136,8 @@ impl<B: Backend> Pass<'_, B> {
             looked => looked.map(drop)?,
         }
         let is_to_mark = self.vm().is_some_and(|vm| {
-            (offered.is_none() || vm.mark.state.installation != offered)
+            let marked = vm.mark.state.installation.as_ref();
+            !marked.zip(offered.as_ref()).is_some_and(|(marked, token)| marked.starts_with(token))
                 && !matches!(self.custody_of(&reach, vm), Custody::Foreign(_))
         });
         let token = handover_token(&self.context.installation);

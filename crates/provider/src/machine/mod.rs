@@ -4,7 +4,7 @@ mod addresses;
 mod adopt;
 pub mod change;
 mod converge;
-mod custody;
+pub mod custody;
 mod delete;
 mod first_start;
 #[cfg(test)]
@@ -143,36 +143,7 @@ pub async fn reconcile<B: Backend>(
         }
         return Ok(Next::OnChange);
     };
-    let mut blueprint = machine.blueprint();
-    blueprint.take_addresses(&claimed_by(&*machine));
-    blueprint.give_mac_addresses(&identity);
-    let status = machine.report().0;
-    let mut pass = Pass {
-        context: &context,
-        machine: (*machine).clone(),
-        neighbours: neighbours(&context, &blueprint),
-        identity,
-        blueprint,
-        seen: None,
-        baseline: Some(status.baseline).filter(|baseline| !baseline.is_empty()),
-        last_move: status.last_move,
-        earlier_id: None,
-        found_on: None,
-        lists_snapshots: status.initialization.is_none() || !status.unclaimed_snapshots.is_empty(),
-        unclaimed_snapshots: status.unclaimed_snapshots,
-        user_data_obstacle: None,
-        told: status.pending_changes,
-        edited: Vec::new(),
-        recheck: None,
-        volumes: Volumes::default(),
-        snapshots: Vec::new(),
-        restores: Vec::new(),
-        snapshot_due: None,
-        snapshot_awaits_stop: None,
-    };
-    (pass.snapshots, pass.restores) =
-        (pass.tasks_among(&context.snapshots), pass.tasks_among(&context.restores));
-
+    let mut pass = Pass::new(&context, (*machine).clone(), identity);
     let outcome = match stored::check(machine.annotations()) {
         Err(problem) => Ok(Outcome::Waiting(problem, Next::OnChange)),
         Ok(()) if deleting => pass.delete().await,
@@ -221,7 +192,42 @@ async fn issue_identity<B: Backend>(
     Ok(())
 }
 
-impl<B: Backend> Pass<'_, B> {
+impl<'a, B: Backend> Pass<'a, B> {
+    fn new(context: &'a Context<B>, machine: B::Machine, identity: Identity) -> Self {
+        let mut blueprint = machine.blueprint();
+        blueprint.take_addresses(&claimed_by(&machine));
+        blueprint.give_mac_addresses(&identity);
+        let status = machine.report().0;
+        let mut pass = Pass {
+            context,
+            machine,
+            neighbours: neighbours(context, &blueprint),
+            identity,
+            blueprint,
+            seen: None,
+            baseline: Some(status.baseline).filter(|baseline| !baseline.is_empty()),
+            last_move: status.last_move,
+            earlier_id: None,
+            found_on: None,
+            lists_snapshots: status.initialization.is_none()
+                || !status.unclaimed_snapshots.is_empty(),
+            unclaimed_snapshots: status.unclaimed_snapshots,
+            user_data_obstacle: None,
+            told: status.pending_changes,
+            edited: Vec::new(),
+            recheck: None,
+            volumes: Volumes::default(),
+            snapshots: Vec::new(),
+            restores: Vec::new(),
+            snapshot_due: None,
+            snapshot_awaits_stop: None,
+        };
+        (pass.snapshots, pass.restores) =
+            (pass.tasks_among(&context.snapshots), pass.tasks_among(&context.restores));
+
+        pass
+    }
+
     /// The way to the backend, or how to end the pass without it.
     fn reach(&self) -> Result<Reach<B>, Outcome> {
         if self.machine.annotations().contains_key(annotation::CLUSTER_API_PAUSED) {

@@ -1,5 +1,6 @@
 //! Addresses from pools. The tests play the IPAM provider.
 
+use banlieue_lab::kubectl::has_condition;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -165,4 +166,43 @@ fn a_machine_owns_its_claim_and_a_retained_vm_keeps_its_address() -> Result<()> 
         "has 192.0.2.10",
     );
     Ok(())
+}
+
+#[test]
+fn an_address_outlasts_its_vm_when_the_namespace_or_the_owner_goes_first() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("held-address")?;
+    let core = Core::new(&rig)?.with_cluster()?;
+    let interfaces = json!([interface("lan", "v4")]);
+    rig.kubectl.apply(&json!([
+        rig.template("worker", json!({"network": interfaces, "desiredPowerState": "PoweredOff"})),
+        rig.class(json!({"network": {"interfaces": interfaces}})),
+        rig.stopped_vm("db"),
+    ]))?;
+    core.add_machine("node", "worker", json!({}), None)?;
+    let claim = answer(&rig.kubectl, "node", "v4", "192.0.2.8/24", "")?;
+    answer(&rig.kubectl, "db", "v4", "192.0.2.9/24", "")?;
+    core.await_machine("node")?;
+    rig.await_ready("db", "True")?;
+
+    // This is the garbage collector's request.
+    let metadata = &claim["metadata"];
+    let path = format!(
+        "/apis/{}/namespaces/{}/ipaddressclaims/{}",
+        text(&claim["apiVersion"]),
+        rig.name,
+        text(&metadata["name"])
+    );
+    let options = json!({"preconditions": {"uid": metadata["uid"]}});
+    let collected = rig.kubectl.send(&format!("delete --raw {path}"), &options);
+    assert_contains(format!("{collected:?}"), "held-addresses");
+
+    rig.hypervisor.proxy().cut();
+    let namespace = format!("namespace/{}", rig.name);
+    rig.kubectl.run(&format!("delete {namespace} --wait=false"))?;
+    rig.kubectl
+        .await_that(&namespace, |it| has_condition(it, "NamespaceContentRemaining", "True"))?;
+    assert_eq!(rig.kubectl.list(CLAIMS)?.len(), 2);
+    rig.hypervisor.proxy().mend();
+    rig.kubectl.await_gone(&namespace)?;
+    rig.assert_nothing_left()
 }

@@ -77,6 +77,7 @@ pub mod annotation {
     /// On a paused machine: a token that its VM's mark holds too. The cluster that resumes it gets the VM.
     pub const HANDOVER: &str = "banlieue.io/handover";
     /// On a snapshot or a volume: its VirtualMachine, while that has `deletionProtection`.
+    /// On an IPAddressClaim: its claimant, while that may have a VM.
     pub const PROTECTED_BY: &str = "banlieue.io/protected-by";
     /// `"1"` on a VM that was given its user data by the rules of format 1, which it is still compared by.
     pub const USER_DATA_FORMAT: &str = "banlieue.io/user-data-format";

@@ -71,6 +71,7 @@ impl Claimant {
             .labels_mut()
             .extend(labels.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
         claim.annotations_mut().insert(annotation::CLAIMANT.into(), self.signature.clone());
+        claim.annotations_mut().insert(annotation::PROTECTED_BY.into(), self.signature.clone());
         claim
             .annotations_mut()
             .extend(self.id.clone().map(|id| (annotation::MACHINE_ID.into(), id)));
@@ -173,7 +174,7 @@ impl Claims {
             return waiting();
         }
         if claim.spec.pool_ref != pool_ref {
-            self.role.delete(&api, &claim.metadata).await?;
+            self.delete(&api, &claim).await?;
             return waiting();
         }
         let status = claim.status.clone().unwrap_or_default();
@@ -213,6 +214,7 @@ impl Claims {
             {
                 None => "is gone".into(),
                 Some(claim) => {
+                    self.protect(claimant, &claim).await?;
                     let answer =
                         claim.status.as_ref().and_then(|status| status.address_ref.as_ref());
                     let Some(answer) = answer.filter(|answer| !answer.name.is_empty()) else {
@@ -267,12 +269,12 @@ impl Claims {
         let mut left = None;
         for claim in listed.into_iter().flatten().filter(|claim| claimant.made(claim)) {
             if lives_on {
-                let patch = json!({"metadata": {"labels": {label::OWNED_BY: null}, "ownerReferences": null}});
+                let patch = json!({"metadata": {"labels": {label::OWNED_BY: null}, "annotations": {annotation::PROTECTED_BY: null}, "ownerReferences": null}});
                 self.role.patch(&api, &claim.metadata, patch).await?;
                 continue;
             }
             if !is_deleting(&claim) {
-                self.role.delete(&api, &claim.metadata).await?;
+                self.delete(&api, &claim).await?;
             }
             left = Some(claim.name_any());
         }
@@ -280,6 +282,22 @@ impl Claims {
             Err(Problem::new(Reason::Deleting, format!("waiting for IPAddressClaim {name} to go"))
                 .into())
         })
+    }
+
+    /// The annotation has admission keep the claim from going with its namespace or its owner, while
+    /// the VM still has the address. Claims that version 0.1.0 made lack it.
+    async fn protect(&self, claimant: &Claimant, claim: &IPAddressClaim) -> Result<(), Error> {
+        if claimant.made(claim) && !claim.annotations().contains_key(annotation::PROTECTED_BY) {
+            let patch = json!({"metadata": {"annotations": {annotation::PROTECTED_BY: claimant.signature}}});
+            self.role.patch(&self.api(claimant), &claim.metadata, patch).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete(&self, api: &Api<IPAddressClaim>, claim: &IPAddressClaim) -> Result<(), Error> {
+        let patch = json!({"metadata": {"annotations": {annotation::PROTECTED_BY: null}}});
+        if_found(self.role.patch(api, &claim.metadata, patch).await)?;
+        Ok(self.role.delete(api, &claim.metadata).await?)
     }
 
     fn api(&self, claimant: &Claimant) -> Api<IPAddressClaim> {

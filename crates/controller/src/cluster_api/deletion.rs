@@ -7,6 +7,8 @@
 
 use banlieue_api::cluster_api::annotation::SEEN_OWNER;
 use banlieue_api::cluster_api::{CoreMachine, owner_of};
+use banlieue_api::names::annotation::INTENT;
+use banlieue_api::stored::{self, Stored};
 use banlieue_runtime::objects::is_deleting;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -36,9 +38,14 @@ pub enum Verdict {
     Keep,
 }
 
+impl Stored for SeenOwner {
+    const KEY: &str = SEEN_OWNER;
+}
+
 impl SeenOwner {
+    /// The reconciler reports a note that cannot be read before it gets here.
     pub fn of(ours: &impl ResourceExt) -> Option<Self> {
-        serde_json::from_str(ours.annotations().get(SEEN_OWNER)?).ok()
+        stored::read(ours.annotations(), "").ok()?
     }
 
     /// What to note of `owner`, if it truly owns `ours` and is not itself about to be collected.
@@ -54,13 +61,18 @@ impl SeenOwner {
 /// Whether `owner` was just restored with its old owner references. They may lead nowhere, and then
 /// the garbage collector deletes it, even after Cluster API has made it the owner of `ours` again.
 pub fn is_on_probation(ours: &impl ResourceExt, owner: &CoreMachine, now: Timestamp) -> bool {
-    let (Some(seen), Some(created)) = (SeenOwner::of(ours), owner.creation_timestamp()) else {
-        return false;
-    };
+    let Some(created) = owner.creation_timestamp() else { return false };
     let end = owner.metadata.deletion_timestamp.as_ref().map_or(now, |deleted| deleted.0);
-    owner.metadata.uid.as_ref() != Some(&seen.uid)
-        && owner.owner_references().iter().any(|reference| seen.owners.contains(&reference.uid))
-        && end.duration_since(created.0) < PROBATION
+    let owners = owner.owner_references();
+    let may_be_stale = match SeenOwner::of(ours) {
+        Some(seen) => {
+            owner.metadata.uid.as_ref() != Some(&seen.uid)
+                && owners.iter().any(|reference| seen.owners.contains(&reference.uid))
+        }
+        // The note comes before the VM, so this machine or its backup is from version 0.1.0.
+        None => ours.annotations().contains_key(INTENT) && !owners.is_empty(),
+    };
+    may_be_stale && end.duration_since(created.0) < PROBATION
 }
 
 /// The name of the Machine to pass to [`judge`].
@@ -120,7 +132,12 @@ mod tests {
         let (first, stale, reowned) =
             (ours("first", "old"), ours("copy", "old"), ours("copy", "new"));
         let unnoted = from_value(json!({"metadata": metadata("first", "old")})).unwrap();
+        let mut earlier: ConfigMap =
+            from_value(json!({"metadata": metadata("copy", "new")})).unwrap();
+        earlier.annotations_mut().insert(INTENT.into(), "host".into());
         let cases = [
+            ("an earlier release's, collected", &earlier, machine("new", "set", Some(1)), Keep),
+            ("an earlier release's, deleted", &earlier, machine("new", "set", Some(11)), Destroy),
             ("the Machine is being deleted", &first, machine("old", "set", Some(1)), Destroy),
             ("the Machine has gone", &first, None, Destroy),
             ("the Machine lives", &first, machine("old", "set", None), Wait),

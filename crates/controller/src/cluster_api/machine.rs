@@ -69,6 +69,7 @@ pub(super) async fn reconcile<M: Machine>(
 impl<M: Machine> Pass<'_, M> {
     async fn run(&mut self) -> Result<(), Error> {
         stored::check(self.machine.annotations())?;
+        stored::read::<SeenOwner>(self.machine.annotations(), "")?;
         self.pass_on_pause().await?;
         if is_deleting(&self.machine) {
             self.decide_deletion().await?;
@@ -105,7 +106,7 @@ impl<M: Machine> Pass<'_, M> {
         }
         match SeenOwner::observe(&self.machine, &owner, now) {
             Some(seen) if SeenOwner::of(&self.machine).as_ref() != Some(&seen) => {
-                self.annotate(json!({SEEN_OWNER: json!(seen).to_string()})).await
+                self.annotate(json!({SEEN_OWNER: stored::write(&seen)})).await
             }
             _ => Ok(()),
         }

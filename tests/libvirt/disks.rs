@@ -1,5 +1,7 @@
 //! Disks that administrators and backup tools have touched.
 
+use crate::conformance::moves::TwoDomains;
+use banlieue_lab::kubectl::has_condition;
 use std::fs;
 
 use anyhow::Result;
@@ -32,7 +34,7 @@ impl Rig<Libvirt> {
         self.path(file)
     }
 
-    fn stranger(&self, name: &str, devices: &str) -> Result<SeenVm> {
+    pub fn stranger(&self, name: &str, devices: &str) -> Result<SeenVm> {
         self.hypervisor
             .define_bare(&format!("{}_{name}", self.name), &format!("<devices>{devices}</devices>"))
     }
@@ -134,6 +136,36 @@ fn disks_are_followed_through_a_block_copy_and_an_external_snapshot() -> Result<
     rig.await_holder(Some("db"))?;
     assert_eq!(rig.sources(&next)?[1..], [top]);
     rig.kubectl.delete("vm/db vmvolume/data")?;
+    rig.assert_nothing_left()
+}
+
+#[test]
+fn a_disk_is_followed_into_an_external_snapshot_whose_overlay_goes_with_the_vm() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("external")?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    rig.hypervisor.virsh(&format!("snapshot-create-as {} top --disk-only", vm.id))?;
+    rig.edit(json!({"tags": ["seen"]}))?;
+    let status = &rig.kubectl.await_that("vm/db", |vm| {
+        vm["status"]["observedGeneration"] == 2 && !has_condition(vm, "Synced", "Pending")
+    })?["status"];
+    assert_eq!(status["pendingChanges"], Value::Null);
+    rig.delete_last("db")
+}
+
+#[test]
+fn deletion_waits_while_another_host_has_the_same_domain() -> Result<()> {
+    let hosts = super::moves::Hosts::prepare("defined-twice")?;
+    let (rig, first, second) = (&hosts.rig, hosts.host(0), hosts.host(1));
+    let off = json!({"desiredPowerState": "PoweredOff"});
+    let vm = rig.create(&rig.vm("db", merged(hosts.only_in(0), off)))?;
+    let files = first.files()?;
+    second.host.virsh.define(&first.virsh(&format!("dumpxml {}", vm.id))?)?;
+
+    rig.kubectl.run("delete vm/db --wait=false")?;
+    rig.kubectl.await_condition(&rig.machine("db"), "Ready", "DuplicateMark")?;
+    assert_eq!(first.files()?, files);
+    second.virsh(&format!("undefine {}", vm.id))?;
+    rig.kubectl.await_gone("vm/db")?;
     rig.assert_nothing_left()
 }
 

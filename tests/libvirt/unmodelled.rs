@@ -33,10 +33,10 @@ impl Libvirt {
         self.send("net-create /dev/stdin", &xml)
     }
 
-    fn add_secret(&self) -> Result<()> {
-        let xml = format!("<secret private='yes'><uuid>{SECRET}</uuid></secret>");
+    fn add_secret(&self, uuid: &str) -> Result<()> {
+        let xml = format!("<secret private='yes'><uuid>{uuid}</uuid></secret>");
         self.send("secret-define /dev/stdin", &xml)?;
-        self.send(&format!("secret-set-value {SECRET} --file /dev/stdin --plain"), "swordfish")
+        self.send(&format!("secret-set-value {uuid} --file /dev/stdin --plain"), "swordfish")
     }
 
     fn path_of(&self, file: &str) -> Result<String> {
@@ -119,9 +119,9 @@ fn qemu_io(format: &str, path: &str, command: &str) -> Result<()> {
     .map(drop)
 }
 
-/// Defines the domain on the rig's host, and gives its name.
-fn define(rig: &Rig<Libvirt>) -> Result<String> {
-    let (libvirt, name) = (&rig.hypervisor, format!("{}_db", rig.name));
+/// Gives the pool's folder.
+fn make_disks(rig: &Rig<Libvirt>) -> Result<String> {
+    let libvirt = &rig.hypervisor;
     let folder = libvirt.folder(&rig.name)?.display().to_string();
     let luks = "encrypt.format=luks,encrypt.key-secret=key,encrypt.iter-time=10";
     // This fails at random on a fast processor, when qemu-img cannot time the key derivation.
@@ -132,6 +132,13 @@ fn define(rig: &Rig<Libvirt>) -> Result<String> {
     };
     banlieue_lab::process::poll(make_disks)?;
     libvirt.virsh(&format!("pool-refresh {}", rig.name))?;
+    Ok(folder)
+}
+
+/// Defines the domain on the rig's host, and gives its name.
+fn define(rig: &Rig<Libvirt>) -> Result<String> {
+    let (libvirt, name) = (&rig.hypervisor, format!("{}_db", rig.name));
+    let folder = make_disks(rig)?;
     libvirt.add_network_with("dmz")?;
     libvirt.host.virsh.define(&domain_xml(&name, &rig.name, &folder))?;
     Ok(name)
@@ -202,6 +209,28 @@ fn an_edit_changes_only_what_was_asked_for() -> Result<()> {
 }
 
 #[test]
+fn an_encrypted_disk_arrives_encrypted() -> Result<()> {
+    let hosts = Hosts::prepare("encrypted")?;
+    let (rig, second) = (&hosts.rig, hosts.host(1));
+    let secret = "0e5b7c1d-92aa-4f63-b1d8-6c4e3a7f9021";
+    [0, 1].into_iter().try_for_each(|index| hosts.host(index).add_secret(secret))?;
+    let disk = format!(
+        "<disk type='file'><driver type='qcow2'/><source file='{}/ledger.qcow2'>\
+         <encryption format='luks'><secret type='passphrase' uuid='{secret}'/></encryption></source><target dev='vda'/></disk>",
+        make_disks(rig)?
+    );
+    let vm = rig.stranger("ledger", &disk)?;
+    let spec = json!({"desiredPowerState": "PoweredOff", "deletionPolicy": "Delete", "migrationPolicy": "manual"});
+    rig.kubectl.apply(&merged(rig.adopting("db", &vm.name), json!({"spec": spec})))?;
+    rig.await_ready("db", "True")?;
+
+    hosts.migrate(1)?;
+    let copy = second.path_of(&second.file_ending("os.qcow2")?)?;
+    assert_contains(shell(&format!("qemu-img info {copy}"))?, "encrypted: yes");
+    rig.kubectl.delete("vm/db")
+}
+
+#[test]
 fn a_migration_changes_only_where_the_files_are() -> Result<()> {
     let hosts = Hosts::prepare("unmodelled-migration")?;
     let (rig, first, second) = (&hosts.rig, hosts.host(0), hosts.host(1));
@@ -209,7 +238,7 @@ fn a_migration_changes_only_where_the_files_are() -> Result<()> {
     second.add_network_with("dmz")?;
     shell(&format!("truncate -s 1M {}", second.path_of("tools.iso")?))?;
     for index in [0, 1] {
-        hosts.host(index).add_secret()?;
+        hosts.host(index).add_secret(SECRET)?;
         hosts.set_network(index, json!({"network": NETWORK}))?;
     }
     qemu_io("qcow2", &first.path_of("ledger.qcow2")?, "write")?;
@@ -252,7 +281,7 @@ fn a_migration_changes_only_where_the_files_are() -> Result<()> {
     first.virsh(&format!("secret-undefine {SECRET}"))?;
     assert_contains(hosts.refusal(0)?, SECRET);
     assert_eq!(hosts.census()?, [vec![], vec!["PoweredOff"]]);
-    first.add_secret()?;
+    first.add_secret(SECRET)?;
 
     // A running domain is described to the target twice: as it runs, and as it will next start.
     rig.set_power("db", "PoweredOn")?;

@@ -98,6 +98,7 @@ async fn read(
         was_shut_down_by_guest: state == RunState::Off
             && reason == state::SHUT_DOWN
             && !session.inventory.was_stopped_by_host(domain.uuid),
+        may_have_left: state == RunState::Off && matches!(reason, state::FORGOTTEN | state::FAILED),
         name: domain.name.clone(),
         provider_id: subject.provider_id(&uuid),
         failure_domain: failure_domain_name(subject.provider),

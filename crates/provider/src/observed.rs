@@ -85,6 +85,9 @@ pub struct Vm<B: Backend> {
     /// Whether the VM is off because its guest shut down. False after a crash, a power cut, or
     /// whenever the backend does not know.
     pub was_shut_down_by_guest: bool,
+    /// Whether the VM is off for a cause that the backend has forgotten. Someone may have migrated it
+    /// to another Provider, and left this definition behind.
+    pub may_have_left: bool,
     pub hardware: Hardware,
     pub guest: Guest,
     /// The backend's watch has yet to show the VM, and so would not tell of its end.

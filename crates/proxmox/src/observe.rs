@@ -211,6 +211,7 @@ async fn describe(
     Ok(Vm {
         // The API shows a stopped VM, and never why it stopped.
         was_shut_down_by_guest: false,
+        may_have_left: false,
         name: format!("{} ({})", config.text("name"), place.vmid),
         hardware_uuid: mark.uuid.clone(),
         // As the cloud controller manager has it, with the Provider's name as the region.

@@ -181,6 +181,7 @@ async fn look(
         // vCenter's `cleanPowerOff` says only that the VM's process did not die, so it cannot tell
         // a guest's shutdown from someone's Power Off.
         was_shut_down_by_guest: false,
+        may_have_left: false,
         handle: this.clone(),
         name: vm.name(),
         hardware_uuid: mark.uuid.clone(),

@@ -103,6 +103,7 @@ impl<B: Backend> Pass<'_, B> {
             self.refresh_intent(&reach).await?;
             let keeps_vm = retains(&self.machine) || self.may_have_run_after_all();
             if !keeps_vm {
+                self.check_no_other_definition().await?;
                 self.blueprint.settings.volumes.clear();
                 self.survey_volumes();
                 if !self.volumes.unwanted.is_empty() {

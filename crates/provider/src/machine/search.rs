@@ -67,6 +67,28 @@ impl<B: Backend> Pass<'_, B> {
         Err(Problem::new(Reason::ConnectFailed, message).into())
     }
 
+    /// Fails if another Provider has the VM too, or may have. Its disks there may be the same files.
+    pub(super) async fn check_no_other_definition(&self) -> Result<(), Error> {
+        if !self.vm().is_some_and(|vm| vm.may_have_left && vm.mark.finished) {
+            return Ok(());
+        }
+        for name in self.other_providers().await? {
+            let found = self.look_on(&name).await.map_err(|error| {
+                let message = format!(
+                    "Provider {name} may use the VM's disks too, and does not answer ({error}); fix or delete that Provider"
+                );
+                Problem::new(Reason::ConnectFailed, message)
+            })?;
+            if found.is_some() {
+                let message = format!(
+                    "Provider {name} has this VM too, as after a migration by hand, so nothing is removed; undefine it on one of the two hosts"
+                );
+                return Err(Problem::new(Reason::DuplicateMark, message).into());
+            }
+        }
+        Ok(())
+    }
+
     /// What is found on a migration's target, once the source no longer has the VM.
     pub(super) async fn foreign_on_target(&self, reach: &Reach<B>) -> Option<Problem> {
         let target = &self.blueprint.settings.move_to.as_ref()?.provider_ref.name;

@@ -898,6 +898,37 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: held-addresses.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    cluster.x-k8s.io/provider: infrastructure-banlieue
+spec:
+  failurePolicy: Fail
+  # A claim that goes with its namespace or its owner frees an address that a VM still has. The garbage
+  # collector is known by its precondition, which kubectl does not send.
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [ipam.cluster.x-k8s.io]
+        apiVersions: ["*"]
+        operations: [DELETE]
+        resources: [ipaddressclaims]
+  matchConditions:
+    - name: is-protected
+      expression: >-
+        oldObject.metadata.?annotations[?'banlieue.io/protected-by'].hasValue()
+          && !oldObject.metadata.?annotations[?'clusterctl.cluster.x-k8s.io/delete-for-move'].hasValue()
+  validations:
+    - expression: "!has(namespaceObject.metadata.deletionTimestamp) && !has(request.options.preconditions)"
+      messageExpression: >-
+        oldObject.metadata.name + ' is deleted once the VM of ' + oldObject.metadata.annotations['banlieue.io/protected-by']
+          + ' is gone; to free the address sooner, remove the annotation banlieue.io/protected-by'
+      reason: Forbidden
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: image-rows.banlieue.io
   labels:
     app.kubernetes.io/name: banlieue
@@ -1198,6 +1229,19 @@ metadata:
     cluster.x-k8s.io/provider: infrastructure-banlieue
 spec:
   policyName: discovered-images.banlieue.io
+  validationActions: [Deny]
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: held-addresses.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    cluster.x-k8s.io/provider: infrastructure-banlieue
+spec:
+  policyName: held-addresses.banlieue.io
   validationActions: [Deny]
 ---
 # Source: banlieue/templates/policies.yaml

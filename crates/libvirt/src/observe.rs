@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use banlieue_api::infrastructure::libvirt::{AddressSource, LibvirtDetails};
 use banlieue_api::names::marker;
 use banlieue_provider::{
-    BackendError, Guest, Observation, RunState, Subject, Vm, best_effort, unless_gone,
+    BackendError, Guest, Observation, ObservedVm, RunState, Subject, Vm, best_effort, unless_gone,
 };
 
 use crate::backend::{Handle, Libvirt};
@@ -93,7 +93,8 @@ async fn read(
             best_effort(rpc.guest_file_start(&domain, &proof).await)?.is_some();
     }
     let uuid = domain.uuid.to_string();
-    Ok(Some(Vm {
+    let details = LibvirtDetails { domain_uuid: Some(uuid.clone()), address_source };
+    let observed = ObservedVm {
         // libvirt gives the same reason when QEMU is sent SIGTERM. Only its event tells them apart.
         was_shut_down_by_guest: state == RunState::Off
             && reason == state::SHUT_DOWN
@@ -104,13 +105,13 @@ async fn read(
         failure_domain: failure_domain_name(subject.provider),
         hardware: hardware::read(rpc, subject, &domain, &mark, [&definition, present]).await?,
         is_unannounced: false,
-        details: LibvirtDetails { domain_uuid: Some(uuid.clone()), address_source },
         hardware_uuid: uuid,
-        handle: Handle { domain, state: code, host: session.host_identity().await?.into() },
         mark: mark.common,
         state,
         guest,
-    }))
+    };
+    let handle = Handle { domain, state: code, host: session.host_identity().await?.into() };
+    Ok(Some(Vm { observed, handle, details }))
 }
 
 /// libvirt's states.

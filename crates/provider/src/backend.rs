@@ -11,8 +11,8 @@ use banlieue_api::moving::MoveTarget;
 use banlieue_api::provider::{FailureDomain, Leftover, Provider};
 
 use crate::{
-    Access, BackendError, Edit, GuestData, ImageStore, MarkState, Observation, Resident, Snapshots,
-    Subject, Survey, Vm, VolumeStore,
+    Access, BackendError, Edit, GuestData, Holder, ImageStore, MarkState, Observation, PowerAction,
+    Progress, Resident, Snapshots, Subject, Survey, Vm, VolumeStore,
 };
 
 /// One hypervisor, cluster or vCenter.
@@ -164,18 +164,6 @@ pub trait Backend:
     ) -> Result<(), BackendError>;
 }
 
-pub enum Holder {
-    NoSuchVm,
-    Nobody,
-    Machine(Identity),
-}
-
-impl Holder {
-    pub fn of(identity: Option<Identity>) -> Self {
-        identity.map_or(Self::Nobody, Self::Machine)
-    }
-}
-
 /// One move.
 pub struct Journey<'a, B: Backend> {
     pub target: &'a MoveTarget,
@@ -191,41 +179,6 @@ pub struct Destination<'a, B: Backend> {
     pub backend: &'a B,
     /// The machine as it will be there.
     pub subject: Subject<'a, B>,
-}
-
-pub enum Progress {
-    UnderWay {
-        message: String,
-        task: Option<String>,
-    },
-    /// The target holds the VM, and the source is clean.
-    Arrived,
-    /// The target holds the VM, but the backend reports this failure, such as a copy left on the source.
-    ArrivedWithProblems(String),
-    /// The source holds the VM, and the target is clean.
-    Abandoned(String),
-}
-
-impl Progress {
-    pub fn under_way(message: impl Into<String>) -> Self {
-        Self::UnderWay { message: message.into(), task: None }
-    }
-
-    pub fn called_off() -> Self {
-        Self::Abandoned("it was called off".into())
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PowerAction {
-    /// Boots a VM that is off, and resumes one that is suspended or stalled.
-    Run,
-    Suspend,
-    /// Asks the guest to shut down, and does not wait for it.
-    Shutdown,
-    /// Asks again, by any means there is.
-    RepeatShutdown,
-    ForceOff,
 }
 
 #[derive(Default)]

@@ -116,7 +116,7 @@ impl<B: Backend> Subject<'_, B> {
     /// The mark for a new VM whose hardware UUID is the identity's.
     pub fn mark(&self, finished: bool) -> Mark {
         let identity = self.identity.clone();
-        let origin = crate::guest::origin(self.identity, self.blueprint);
+        let origin = crate::origin(self.identity, self.blueprint);
         let settings = &self.blueprint.settings;
         let is_given_secret = settings.user_data_secret_ref.is_some()
             && settings.guest_agent != GuestAgent::None

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use banlieue_api::common::PowerState;
 use banlieue_api::infrastructure::proxmox::{ProxmoxAddressSource, ProxmoxDetails};
 use banlieue_api::names::marker;
-use banlieue_provider::{BackendError, ErrorKind, Guest, Observation, RunState, Vm};
+use banlieue_provider::{BackendError, ErrorKind, Guest, Observation, ObservedVm, RunState, Vm};
 
 use crate::api::{Place, VmStatus};
 use crate::backend::{Handle, Proxmox};
@@ -208,7 +208,7 @@ async fn describe(
     let mut hardware = hardware::read(subject, config, &mark);
     ha::compare(cluster, subject, &place, config, &mut hardware).await?;
     firewall::compare(cluster, subject, &place, config, &mut hardware).await?;
-    Ok(Vm {
+    let observed = ObservedVm {
         // The API shows a stopped VM, and never why it stopped.
         was_shut_down_by_guest: false,
         may_have_left: false,
@@ -219,16 +219,13 @@ async fn describe(
         failure_domain: failure_domain_name(subject.provider, &place.node),
         hardware,
         is_unannounced: false,
-        details: ProxmoxDetails {
-            vmid: Some(place.vmid),
-            node: Some(place.node.clone()),
-            address_source,
-        },
         mark: mark.neutral(),
-        handle: Handle { place, status, mark, drives: config.drives() },
         state,
         guest,
-    })
+    };
+    let details =
+        ProxmoxDetails { vmid: Some(place.vmid), node: Some(place.node.clone()), address_source };
+    Ok(Vm { observed, details, handle: Handle { place, status, mark, drives: config.drives() } })
 }
 
 async fn ask_agent(

@@ -26,6 +26,12 @@ impl Error {
     }
 }
 
+impl From<banlieue_lifecycle::BackendError> for Error {
+    fn from(error: banlieue_lifecycle::BackendError) -> Self {
+        Self::Problem(error.into())
+    }
+}
+
 pub(crate) fn describe(error: &kube::Error) -> String {
     match error {
         kube::Error::Api(status) => {

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::infrastructure::vsphere::{VSphereDetails, VSphereMachine};
 use banlieue_api::names::marker;
-use banlieue_provider::{BackendError, ErrorKind, Guest, Observation, RunState, Vm, unless_gone};
+use banlieue_provider::{
+    BackendError, ErrorKind, Guest, Observation, ObservedVm, RunState, Vm, unless_gone,
+};
 
 use crate::backend::VSphere;
 use crate::devices::{DEVICES, Devices, HOME};
@@ -177,12 +179,11 @@ async fn look(
         datacenter.map_or(spec.datacenter.clone(), Object::name),
         compute.map_or(spec.cluster.clone(), Object::name),
     );
-    found.vms.push(Vm {
+    let observed = ObservedVm {
         // vCenter's `cleanPowerOff` says only that the VM's process did not die, so it cannot tell
         // a guest's shutdown from someone's Power Off.
         was_shut_down_by_guest: false,
         may_have_left: false,
-        handle: this.clone(),
         name: vm.name(),
         hardware_uuid: mark.uuid.clone(),
         provider_id: provider_id(&mark.uuid),
@@ -191,12 +192,11 @@ async fn look(
         hardware,
         guest: guest(subject, &vm, &mark),
         is_unannounced: inventory.vms.get(this).is_none_or(|shown| shown.owner.is_none()),
-        details: VSphereDetails {
-            instance_uuid: Some(mark.uuid.clone()),
-            vm_ref: Some(this.id.clone()),
-        },
         mark: mark.neutral(),
-    });
+    };
+    let details =
+        VSphereDetails { instance_uuid: Some(mark.uuid.clone()), vm_ref: Some(this.id.clone()) };
+    found.vms.push(Vm { observed, details, handle: this.clone() });
     Ok(())
 }
 

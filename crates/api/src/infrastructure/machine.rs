@@ -9,7 +9,7 @@ use crate::common::{
     Address, Architecture, Firmware, GuestAgent, Initialization, KeyRef, Labels, NameRef,
     OnGuestShutdown, OsFamily, PowerState, ReadySignal, is_default,
 };
-use crate::condition::Conditions;
+use crate::condition::{Conditions, Reason};
 use crate::moving::{MoveReport, MoveTarget};
 use crate::volume::MachineVolume;
 use crate::{schema, user_data};
@@ -151,6 +151,9 @@ pub struct MachineStatus {
     /// The power state last seen on the backend.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_power_state: Option<PowerState>,
+    /// What `Ready` says, in the terms that the controller acts on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<MachineState>,
     /// Whether the VM has the TPM that was asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tpm_attached: Option<bool>,
@@ -163,6 +166,54 @@ pub struct FoundOn {
     pub provider_name: String,
     /// The failure domain there.
     pub failure_domain: String,
+}
+
+/// Whoever sets a machine's `Ready` condition sets this too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum MachineState {
+    Ready,
+    Pending,
+    Provisioning,
+    Restoring,
+    Deleting,
+    OutOfCapacity,
+    HeldByAnotherCluster,
+    BackendMissing,
+    BackendUnreachable,
+    Paused,
+    // The provider has not asked the backend, because a record or its Provider cannot be used.
+    Unobserved,
+    GuestShutDown,
+    Stopped,
+    ProviderNotAlive,
+    // Not ready for a cause that no decision depends on.
+    NotReady,
+}
+
+impl From<Reason> for MachineState {
+    fn from(reason: Reason) -> Self {
+        match reason {
+            Reason::Reconciled => Self::Ready,
+            Reason::Pending => Self::Pending,
+            Reason::Provisioning => Self::Provisioning,
+            Reason::Restoring => Self::Restoring,
+            Reason::Deleting => Self::Deleting,
+            Reason::OutOfCapacity => Self::OutOfCapacity,
+            Reason::HeldByAnotherCluster => Self::HeldByAnotherCluster,
+            Reason::BackendMissing => Self::BackendMissing,
+            Reason::ConnectFailed | Reason::Unauthorized => Self::BackendUnreachable,
+            Reason::Paused => Self::Paused,
+            Reason::RecordInvalid
+            | Reason::SecretMissing
+            | Reason::SecretInvalid
+            | Reason::ProviderNotFound
+            | Reason::ProviderClassNotFound => Self::Unobserved,
+            Reason::GuestShutDown => Self::GuestShutDown,
+            Reason::Stopped => Self::Stopped,
+            Reason::ProviderNotAlive => Self::ProviderNotAlive,
+            _ => Self::NotReady,
+        }
+    }
 }
 
 impl MachineStatus {

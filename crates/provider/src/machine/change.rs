@@ -9,9 +9,9 @@ use kube::Resource;
 
 use super::slots::Urgency;
 use super::{Pass, Reach, Step};
-use crate::plan::{Change, Circumstances, Plan};
 use crate::{Backend, BackendError, Edit, ErrorKind, RunState, refuse_with_snapshots};
 use banlieue_api::condition::Problem;
+use banlieue_lifecycle::plan::{Change, Circumstances, Plan};
 
 const SOON: Duration = Duration::from_secs(10);
 /// After a refusal that time alone is unlikely to mend.

@@ -8,6 +8,7 @@ pub mod custody;
 mod delete;
 mod first_start;
 #[cfg(test)]
+#[path = "../../../lifecycle/src/fixtures.rs"]
 pub mod fixtures;
 mod moving;
 mod ownership;

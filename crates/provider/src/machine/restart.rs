@@ -10,8 +10,8 @@ use kube::{Resource, ResourceExt};
 use serde_json::{Map, json};
 
 use super::Pass;
-use crate::plan::Plan;
 use crate::{Backend, RunState};
+use banlieue_lifecycle::plan::Plan;
 
 impl<B: Backend> Pass<'_, B> {
     /// The fields that wait for a restart.

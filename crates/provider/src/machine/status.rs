@@ -18,7 +18,7 @@ use banlieue_runtime::Error;
 use kube::{Resource, ResourceExt};
 
 use super::{Pass, addresses};
-use crate::{Backend, Edit, RunState, UserDataState, Vm, guest};
+use crate::{Backend, Edit, RunState, UserDataState, Vm};
 
 /// With these, nothing is known about the VM, which is not the same as its being down.
 const BLIND: [Reason; 8] = [
@@ -86,6 +86,7 @@ impl<B: Backend> Pass<'_, B> {
                 conditions.affirm(Ready, Reason::Reconciled, &message);
             }
         }
+        status.state = Some(problem.map_or(Reason::Reconciled, |problem| problem.reason).into());
         status.observed_generation = self.machine.meta().generation;
         status.conditions.stamp(status.observed_generation);
         if (&status, &details) == (&old.0, &old.1) {
@@ -255,7 +256,7 @@ impl<B: Backend> Pass<'_, B> {
             .zip(&status.pending_changes)
             .map(|(change, pending)| format!("{}: {}", change.phrase(), pending.message));
         let is_adopted = self.blueprint.settings.adopt_id.is_some();
-        let origin = (!is_adopted && vm.mark.origin != guest::origin(&self.identity, &self.blueprint))
+        let origin = (!is_adopted && vm.mark.origin != crate::origin(&self.identity, &self.blueprint))
             .then(|| "the image, user data or static addresses are not those that the VM was made with, and a guest is given them only then".into());
         let is_seen = |wanted: &str| {
             vm.guest.addresses.iter().any(|(_, address)| wanted.parse() == Ok(*address))
@@ -264,7 +265,7 @@ impl<B: Backend> Pass<'_, B> {
             .chain(self.volumes.obstacles.iter().map(Problem::to_string))
             .chain(origin)
             .chain(self.without_effect(vm))
-            .chain(guest::undeliverable(&self.blueprint, is_seen))
+            .chain(crate::undeliverable(&self.blueprint, is_seen))
             .collect();
         let reason =
             if plan.changes.is_empty() { Reason::NotApplied } else { Reason::ChangesPending };

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use banlieue_api::identity::Identity;
-use banlieue_api::provider::{Provider, UnclaimedVolume};
+use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
 
 use crate::context::Context;
@@ -79,15 +79,5 @@ impl<B: Backend> Marks<'_, B> {
             known.insert(mark.tag, written);
         }
         Ok(())
-    }
-}
-
-impl From<&MarkedVolume> for UnclaimedVolume {
-    fn from(found: &MarkedVolume) -> Self {
-        Self {
-            id: found.mark.id.clone(),
-            failure_domain: found.failure_domain.clone(),
-            backend_ref: found.backend_ref.clone(),
-        }
     }
 }

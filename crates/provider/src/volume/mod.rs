@@ -2,51 +2,13 @@
 
 pub mod custody;
 pub mod detached;
-pub mod mark;
 pub mod status;
 
 use async_trait::async_trait;
-use banlieue_api::common::Target;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
 
-use crate::{Backend, BackendError, MarkedVolume, Subject, Vm, VolumeMark};
-
-/// A volume that a machine holds and wants.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Volume {
-    pub name: String,
-    /// Its mark on the backend.
-    pub tag: String,
-    pub size_gib: u32,
-    pub storage: Target,
-    pub backend_ref: String,
-    pub serial: Option<String>,
-    /// If so, it may hold data, and is never made again.
-    pub has_existed: bool,
-}
-
-impl Volume {
-    /// For a volume that has existed and is not found.
-    pub fn lost(&self) -> BackendError {
-        let message = format!(
-            "the disk of volume {} ({}) is no longer on its backend, and is not made again empty; restore it there, or delete the VMVolume and apply it again",
-            self.name, self.backend_ref
-        );
-        BackendError::new(crate::ErrorKind::MissingReference, message)
-    }
-}
-
-/// A volume that a VM has in any part.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct ObservedVolume {
-    pub tag: String,
-    /// False halfway through attaching or detaching.
-    pub is_attached: bool,
-    pub bytes: Option<u64>,
-    pub backend_ref: Option<String>,
-    pub serial: Option<String>,
-}
+use crate::{Backend, BackendError, MarkedVolume, Subject, Vm, Volume, VolumeMark};
 
 /// What a backend must supply for volumes, beside the edits that attach, grow and detach one.
 #[async_trait]

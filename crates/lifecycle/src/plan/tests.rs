@@ -4,7 +4,7 @@ use fastrand::Rng;
 use serde_json::{from_value, json};
 
 use super::*;
-use crate::machine::fixtures::{blueprint, identity};
+use crate::fixtures::{blueprint, identity};
 use crate::{ObservedDisk, ObservedNic};
 use banlieue_api::change::{Headroom, HotPlug, RestartPolicy};
 

@@ -1,5 +1,6 @@
 //! What a backend keeps beside a volume's disk, so that a cluster with no record of it can tell whose it is.
 
+use banlieue_api::provider::UnclaimedVolume;
 use std::fmt::{self, Display};
 
 use banlieue_api::identity::{Identity, is_volume_tag, tag};
@@ -58,6 +59,16 @@ pub struct MarkedVolume {
     /// With these two in a record, the backend can attach or remove the disk.
     pub failure_domain: String,
     pub backend_ref: String,
+}
+
+impl From<&MarkedVolume> for UnclaimedVolume {
+    fn from(found: &MarkedVolume) -> Self {
+        Self {
+            id: found.mark.id.clone(),
+            failure_domain: found.failure_domain.clone(),
+            backend_ref: found.backend_ref.clone(),
+        }
+    }
 }
 
 #[cfg(test)]

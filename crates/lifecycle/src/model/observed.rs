@@ -3,14 +3,14 @@
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
-use banlieue_api::blueprint::{Machine, Nic};
+use banlieue_api::blueprint::Nic;
 use banlieue_api::change::HotPlug;
 use banlieue_api::common::{Firmware, Labels, Target};
 use banlieue_api::condition::Problem;
 use banlieue_api::identity::Identity;
 use banlieue_api::snapshot::Consistency;
 
-use crate::{Backend, BackendError, ErrorKind, ObservedVolume, Setting};
+use crate::{BackendError, ErrorKind, ObservedVolume, Setting};
 
 /// What we write on a VM to say whose it is.
 #[derive(Clone, Debug, PartialEq)]
@@ -67,14 +67,8 @@ impl Mark {
     }
 }
 
-pub struct Observation<B: Backend> {
-    pub vms: Vec<Vm<B>>,
-    /// A task or a locked stub that may yet become, or remove, the subject's VM.
-    pub in_flight: Option<String>,
-}
-
-pub struct Vm<B: Backend> {
-    pub handle: B::Handle,
+#[derive(Clone, Debug, PartialEq)]
+pub struct ObservedVm {
     /// What the backend calls the VM now.
     pub name: String,
     pub hardware_uuid: String,
@@ -92,10 +86,9 @@ pub struct Vm<B: Backend> {
     pub guest: Guest,
     /// The backend's watch has yet to show the VM, and so would not tell of its end.
     pub is_unannounced: bool,
-    pub details: <B::Machine as Machine>::Details,
 }
 
-impl<B: Backend> Vm<B> {
+impl ObservedVm {
     /// The best that a snapshot taken now can be.
     pub fn consistency(&self) -> Consistency {
         match self.state {
@@ -172,9 +165,9 @@ pub struct ObservedNic {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Guest {
     pub agent_answers: bool,
-    /// Looked for only while the subject [awaits it](crate::Subject::awaits_marker).
+    /// Looked for only while the subject awaits it.
     pub has_marker: bool,
-    /// Looked for only while the subject [names a proof](crate::Subject::user_data_proof).
+    /// Looked for only while the subject names a proof.
     pub has_read_user_data: bool,
     /// Each with its interface's MAC address in lower case. Unfiltered and in any order.
     pub addresses: Vec<(String, IpAddr)>,

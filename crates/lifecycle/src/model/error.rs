@@ -168,9 +168,3 @@ impl From<BackendError> for Problem {
         Problem::new(reason, error.message)
     }
 }
-
-impl From<BackendError> for banlieue_runtime::Error {
-    fn from(error: BackendError) -> Self {
-        Self::Problem(error.into())
-    }
-}

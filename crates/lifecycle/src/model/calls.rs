@@ -1,0 +1,52 @@
+//! Arguments and results of calls to a backend.
+
+use banlieue_api::identity::Identity;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Holder {
+    NoSuchVm,
+    Nobody,
+    Machine(Identity),
+}
+
+impl Holder {
+    pub fn of(identity: Option<Identity>) -> Self {
+        identity.map_or(Self::Nobody, Self::Machine)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    UnderWay {
+        message: String,
+        task: Option<String>,
+    },
+    /// The target holds the VM, and the source is clean.
+    Arrived,
+    /// The target holds the VM, but the backend reports this failure, such as a copy left on the source.
+    ArrivedWithProblems(String),
+    /// The source holds the VM, and the target is clean.
+    Abandoned(String),
+}
+
+impl Progress {
+    pub fn under_way(message: impl Into<String>) -> Self {
+        Self::UnderWay { message: message.into(), task: None }
+    }
+
+    pub fn called_off() -> Self {
+        Self::Abandoned("it was called off".into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PowerAction {
+    /// Boots a VM that is off, and resumes one that is suspended or stalled.
+    Run,
+    Suspend,
+    /// Asks the guest to shut down, and does not wait for it.
+    Shutdown,
+    /// Asks again, by any means there is.
+    RepeatShutdown,
+    ForceOff,
+}

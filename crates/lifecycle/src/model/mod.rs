@@ -1,0 +1,17 @@
+//! The values that decisions and backends share.
+
+mod calls;
+mod error;
+mod first_boot;
+mod observed;
+mod snapshot;
+mod volume;
+mod volume_mark;
+
+pub use calls::*;
+pub use error::*;
+pub use first_boot::*;
+pub use observed::*;
+pub use snapshot::*;
+pub use volume::*;
+pub use volume_mark::*;

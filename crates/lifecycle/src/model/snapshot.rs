@@ -1,0 +1,40 @@
+//! A VM's snapshots, as a backend sees them.
+
+use crate::{BackendError, ErrorKind};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ObservedSnapshot {
+    pub name: String,
+    /// False for what is left of one that was not finished, or not wholly removed.
+    pub is_whole: bool,
+    /// Why the VM cannot go back to it just now.
+    pub obstacle: Option<String>,
+}
+
+impl ObservedSnapshot {
+    pub fn whole(name: String) -> Self {
+        Self { name, is_whole: true, obstacle: None }
+    }
+}
+
+/// Each with its cause.
+#[derive(Clone, Debug, PartialEq)]
+pub enum SnapshotObstacle {
+    UntilOff(String),
+    Lasting(String),
+    /// It would take a storage below its [reserve](crate::check_reserve), so it waits.
+    NoRoom(String),
+}
+
+/// For a change to the disks that would leave a snapshot unable to be restored.
+pub fn refuse_with_snapshots(snapshots: &[ObservedSnapshot]) -> Result<(), BackendError> {
+    let mut names: Vec<_> = snapshots.iter().map(|snapshot| &*snapshot.name).collect();
+    names.sort_unstable();
+    match names[..] {
+        [] => Ok(()),
+        _ => Err(BackendError::new(
+            ErrorKind::Busy,
+            format!("waiting until these snapshots are deleted: {}", names.join(", ")),
+        )),
+    }
+}

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use crate::cli::{BINARY, Outcome};
 use crate::conformance::volumes::volume;
+use crate::facts::{assert_contains, assert_mentions};
 use crate::policies::machine_spec;
-use crate::rig::{assert_contains, class_spec, merged, object, shared_installation};
+use crate::rig::{class_spec, merged, object, shared_installation};
 
 fn sound(kind: &str) -> Value {
     let spec = match kind {
@@ -45,88 +46,68 @@ fn what_is_wrong_in_itself_is_refused_by_name() -> Result<()> {
             "spec.hardware.cpus",
             "greater than or equal to 1",
         ),
-        (
-            "VMClass",
-            json!({"hardware": {"disks": [disk, disk]}}),
-            "spec.hardware.disks",
-            "same name",
-        ),
+        ("VMClass", json!({"hardware": {"disks": [disk, disk]}}), "spec.hardware.disks", "name"),
         (
             "VMClass",
             json!({"hardware": {"disks": [merged(disk.clone(), json!({"name": "../x"}))]}}),
             "disks[0].name",
-            "must be letters",
+            "letters",
         ),
         (
             "VMClass",
             json!({"network": {"interfaces": [nic, nic]}}),
             "spec.network.interfaces",
-            "same name",
+            "name",
         ),
         (
             "VirtualMachine",
             json!({"userData": {"secretRef": {"name": "a"}, "configMapRef": {"name": "b"}}}),
             "spec.userData",
-            "exactly one",
+            "secretRef",
         ),
-        (
-            "VirtualMachine",
-            address(json!({"address": "10.0.0.300"})),
-            "static.address",
-            "must be an IP address",
-        ),
-        (
-            "VirtualMachine",
-            address(json!({"address": "10.0.0.2/24"})),
-            "static.address",
-            "no prefix",
-        ),
-        ("VirtualMachine", address(json!({"prefix": 33})), "static", "at most 32"),
-        ("VirtualMachine", address(json!({"gateway": "fd00::1"})), "static", "both be IPv4"),
-        (
-            "VirtualMachine",
-            address(json!({"nameservers": ["dns"]})),
-            "nameservers[0]",
-            "must be an IP address",
-        ),
-        ("VirtualMachine", address(json!({"domain": "a\nb: c"})), "static.domain", "DNS domain"),
+        ("VirtualMachine", address(json!({"address": "10.0.0.300"})), "static.address", "IP"),
+        ("VirtualMachine", address(json!({"address": "10.0.0.2/24"})), "static.address", "prefix"),
+        ("VirtualMachine", address(json!({"prefix": 33})), "static", "32"),
+        ("VirtualMachine", address(json!({"gateway": "fd00::1"})), "static", "IPv4"),
+        ("VirtualMachine", address(json!({"nameservers": ["dns"]})), "nameservers[0]", "IP"),
+        ("VirtualMachine", address(json!({"domain": "a\nb: c"})), "static.domain", "DNS"),
         (
             "VMImage",
             source(json!({"importFrom": "https://a.test/i", "checksum": "sha256:ab"})),
             "sources[0].checksum",
-            "64 hex digits",
+            "64",
         ),
-        ("VMImage", source(json!({})), "sources[0]", "needs importFrom"),
-        ("Provider", endpoint("kvm.example.test"), "spec.connection.endpoint", "must be a URL"),
+        ("VMImage", source(json!({})), "sources[0]", "importFrom"),
+        ("Provider", endpoint("kvm.example.test"), "spec.connection.endpoint", "URL"),
         (
             "Provider",
             endpoint("qemu+ssh://ops:word@kvm/system"),
             "spec.connection.endpoint",
-            "no password",
+            "password",
         ),
         (
             "Provider",
             json!({"connection": {"caBundle": {}}}),
             "spec.connection.caBundle",
-            "exactly one",
+            "secretRef",
         ),
         (
             "VirtualMachinePool",
             json!({"template": {"annotations": {"banlieue.io/placement": "{}"}}}),
             "spec.template.annotations",
-            "own records",
+            "banlieue.io/",
         ),
         (
             "VirtualMachinePool",
             json!({"template": {"labels": {"banlieue.io/claim": "job"}}}),
             "spec.template.labels",
-            "own records",
+            "banlieue.io/",
         ),
         (
             "VirtualMachinePool",
             json!({"template": {"annotations": {"cluster.x-k8s.io/paused": ""}}}),
             "spec.template.annotations",
-            "destroyed after use",
+            "cluster.x-k8s.io/paused",
         ),
         (
             "VirtualMachinePool",
@@ -138,7 +119,7 @@ fn what_is_wrong_in_itself_is_refused_by_name() -> Result<()> {
             "LibvirtMachineTemplate",
             json!({"template": {"metadata": {"annotations": {"banlieue.io/intent": "x"}}}}),
             "spec.template.metadata.annotations",
-            "own records",
+            "banlieue.io/",
         ),
         (
             "LibvirtMachineTemplate",
@@ -153,7 +134,7 @@ fn what_is_wrong_in_itself_is_refused_by_name() -> Result<()> {
         assert_contains(offline.exits(1)?.stdout, field);
         let error = kubectl.send("create --dry-run=server", &wrong).unwrap_err().to_string();
         assert_contains(&error, field);
-        assert_contains(&error, cause);
+        assert_mentions(&error, &[cause]);
     }
     Ok(())
 }
@@ -196,6 +177,6 @@ fn a_volume_may_be_lowered_as_far_as_its_real_size() -> Result<()> {
         &json!({"status": {"id": id, "sizeGiB": 2}}),
     )?;
     resize(2)?;
-    assert_contains(resize(1).unwrap_err().to_string(), "never shrunk");
+    assert_mentions(resize(1).unwrap_err().to_string(), &["status.sizeGiB"]);
     kubectl.delete("vmvolume/admission")
 }

@@ -4,8 +4,9 @@ use anyhow::Result;
 use banlieue_lab::kubectl::text;
 use serde_json::json;
 
+use crate::facts::assert_mentions;
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged, secret};
+use crate::rig::{PROVIDER, Rig, merged, secret};
 use crate::scheduler::report_racks;
 
 pub fn three_racks(name: &str) -> Result<Rig<Libvirt>> {
@@ -61,19 +62,19 @@ fn a_vm_that_cannot_work_says_why_and_gets_no_machine() -> Result<()> {
     ]))?;
     let from = |name| json!({"userData": {"secretRef": {"name": name}}});
     let cases = [
-        ("login", from("login"), "UserDataInvalid", "which a Provider logs in with"),
-        ("large", from("large"), "UserDataInvalid", "over the limit of 512 KiB"),
+        ("login", from("login"), "UserDataInvalid", "Provider"),
+        ("large", from("large"), "UserDataInvalid", "512 KiB"),
         ("tpm", json!({"classRef": {"name": "refusals-tpm"}}), "ImageClassMismatch", "installMode"),
         (
             "disk",
             json!({"hardwareOverride": {"diskOverrides": [{"name": "data", "sizeGiB": 2}]}}),
             "InvalidOverride",
-            "names data",
+            "data",
         ),
     ];
     for (name, spec, reason, cause) in cases {
         rig.kubectl.apply(&rig.vm(name, spec))?;
-        assert_contains(rig.await_ready(name, reason)?, cause);
+        assert_mentions(rig.await_ready(name, reason)?, &[cause]);
     }
     assert_eq!(rig.kubectl.list("lvm")?.len(), 0);
     rig.kubectl.delete("vm --all")

@@ -16,9 +16,10 @@ use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
 use crate::conformance::volumes::volume;
+use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
 use crate::proxmox::{Proxmox, SharedStorage};
-use crate::rig::{Rig, artifact, assert_contains, class_spec, image_spec, merged, object, secret};
+use crate::rig::{Rig, artifact, class_spec, image_spec, merged, object, secret};
 
 #[test]
 fn helm_install_and_one_apply_boot_a_guest_that_outlives_upgrade_and_uninstall() -> Result<()> {
@@ -53,7 +54,7 @@ fn helm_install_and_one_apply_boot_a_guest_that_outlives_upgrade_and_uninstall()
     let provider = kubectl
         .await_that("provider/kvm", |provider| has_condition(provider, "WorkloadReady", "True"))?;
     let workload = text(&provider["status"]["workload"]["deploymentName"]);
-    assert_contains(system.run(&format!("logs deployment/{workload}"))?, "backend change");
+    assert_mentions(system.run(&format!("logs deployment/{workload}"))?, &["audit", "create"]);
     let shell_in_pod = system.run(&format!("exec deployment/{workload} -- /bin/sh"));
     assert_contains(shell_in_pod.unwrap_err().to_string(), "no such file");
 

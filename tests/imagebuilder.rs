@@ -11,9 +11,10 @@ use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
 use crate::conformance::images::{Importer, checksum, make_disk, make_iso};
+use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
 use crate::proxmox::{LocalStorage, Proxmox};
-use crate::rig::{Rig, assert_contains, new_installation, secret};
+use crate::rig::{Rig, new_installation, secret};
 use crate::vsphere::VSphere;
 
 const BUILDS: &str = "banlieue-imagebuild";
@@ -128,23 +129,23 @@ fn on_libvirt(rig: &Rig<Libvirt>) -> Result<()> {
     let layers = json!({"cloudConfigs": [{"secretRef": {"name": "base"}}, {"secretRef": {"name": "site", "key": "more"}}]});
     assert_refused(
         rig.import("https://files.example/a.img", json!({}), layers.clone()),
-        "need a build",
+        "cloudConfigs",
     );
     rig.import(OCI_IMAGE, json!({"checksum": checksum(256, &disk)?}), layers)?;
     rig.await_build("KairosNotInstalled")?;
-    assert_contains(rig.await_image("BuildFailed")?, "Kairos operator, which is not installed");
+    assert_mentions(rig.await_image("BuildFailed")?, &["Kairos"]);
 
     install_kairos(&builds)?;
-    assert_contains(text(&rig.await_build("SecretMissing")?["message"]), "no Secret base");
+    assert_mentions(text(&rig.await_build("SecretMissing")?["message"]), &["Secret", "base"]);
     let site = |text: &str| builds.apply(&secret("site", json!({"more": text})));
     site("users: none")?;
     builds.apply(&secret(
         "base",
         json!({"cloud-config.yaml": "users: [a]\ninstall: {auto: true}"}),
     ))?;
-    assert_contains(
+    assert_mentions(
         text(&rig.await_build("CloudConfigInvalid")?["message"]),
-        "key more of Secret site has a single value at .users",
+        &["more", "site", ".users"],
     );
     site("users: [b]")?;
     let (first, merged) =
@@ -181,14 +182,14 @@ fn on_libvirt(rig: &Rig<Libvirt>) -> Result<()> {
     assert_eq!(rig.hypervisor.imported()?, [""; 0]);
     let name = format!("job/{}", text(&job["metadata"]["name"]));
     builds.patch(&name, &json!({"spec": {"activeDeadlineSeconds": 1}}))?;
-    assert_contains(rig.await_image("ImportFailed")?, "see its log");
+    assert_mentions(rig.await_image("ImportFailed")?, &["Job", &text(&job["metadata"]["name"])]);
     builds.delete(&name)?;
     rig.carry(&disk)?;
     let old = rig.hypervisor.imported()?;
 
     site("users: [c]")?;
     builds.await_gone(&rig.artifact())?;
-    rig.await_row(&format!("volume {volume} to go"))?;
+    rig.await_report(&rig.image_name(), &[&volume])?;
     assert!(!builds.exists(&rig.artifact())?);
     builds.delete(&format!("pvc/{volume}"))?;
     rig.await_artifact(|artifact| artifact["metadata"]["uid"] != first["metadata"]["uid"])?;

@@ -10,6 +10,7 @@ mod cluster_api;
 #[macro_use]
 mod conformance;
 mod controller;
+mod facts;
 mod fields;
 mod helm;
 mod imagebuilder;

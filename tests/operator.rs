@@ -6,8 +6,9 @@ use banlieue_lab::roles::SYSTEM;
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
+use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, assert_contains, object, secret};
+use crate::rig::{PROVIDER, Rig, object, secret};
 
 const THE_PROVIDER: &str = "provider/host";
 const MADE: &str = "deployments,serviceaccounts,roles,rolebindings,clusterrolebindings,leases";
@@ -130,13 +131,13 @@ fn a_class_that_cannot_run_says_so_on_itself_and_its_providers() -> Result<()> {
     let rig = Rig::<Libvirt>::bare("no-backend")?;
     rig.kubectl
         .patch(&format!("providerclass/{}", rig.name), &json!({"spec": {"backend": "xen"}}))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition(
             &format!("providerclass/{}", rig.name),
             "Ready",
             "Unsupported",
         )?,
-        "no backend xen",
+        &["xen", "libvirt"],
     );
     rig.kubectl.apply(&rig.provider(json!({})))?;
     rig.kubectl.await_condition(THE_PROVIDER, "WorkloadReady", "Unsupported")?;
@@ -194,7 +195,7 @@ fn a_provider_holds_only_its_own_rights() -> Result<()> {
         json!({"perProvider": []}),
         json!({"conditions": []}),
     ] {
-        assert_contains(write(status).unwrap_err().to_string(), "only its own row");
+        assert_mentions(write(status).unwrap_err().to_string(), &["image-rows.banlieue.io"]);
     }
     Ok(())
 }

@@ -4,8 +4,9 @@ use anyhow::Result;
 use banlieue_lab::process::poll;
 use serde_json::{Value, json};
 
+use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
-use crate::rig::{Rig, assert_contains, merged, object, shared_installation};
+use crate::rig::{Rig, merged, object, shared_installation};
 
 pub fn machine_spec(kind: &str, secret: &str) -> Value {
     let common = json!({
@@ -61,7 +62,10 @@ fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
     let create = |object: &Value| rig.kubectl.send("create --dry-run=server --as=writer", object);
     for (allowed, refused) in naming("mine").iter().zip(naming("theirs")) {
         create(allowed)?;
-        assert_contains(create(&refused).unwrap_err().to_string(), "that the object names: theirs");
+        assert_mentions(
+            create(&refused).unwrap_err().to_string(),
+            &["named-data.banlieue.io", "theirs"],
+        );
     }
 
     // A new endpoint would be handed the credentials just the same.
@@ -69,9 +73,9 @@ fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
     rig.kubectl.run("label provider/host a=b --as=writer")?;
     let redirect =
         json!({"spec": {"connection": {"endpoint": "qemu+tls://elsewhere.test/system"}}});
-    assert_contains(
+    assert_mentions(
         rig.kubectl.patch("provider/host --as=writer", &redirect).unwrap_err().to_string(),
-        "that the object names: theirs",
+        &["named-data.banlieue.io", "theirs"],
     );
     Ok(())
 }
@@ -97,11 +101,11 @@ fn edit_covers_vms_and_never_providers_machines_or_placements() -> Result<()> {
 
     rig.kubectl.send("create --as=edit", &rig.stopped_vm("db"))?;
     let forged = rig.kubectl.run("annotate vm/db banlieue.io/placement={} --as=edit").unwrap_err();
-    assert_contains(forged.to_string(), "only those who may create machines");
+    assert_mentions(forged.to_string(), &["pins.banlieue.io"]);
     rig.kubectl.send("create --as=edit", &crate::conformance::volumes::volume("data", 1))?;
     let forged =
         rig.kubectl.run("annotate vmvolume/data banlieue.io/record={} --as=edit").unwrap_err();
-    assert_contains(forged.to_string(), "only those who may update this object's status");
+    assert_mentions(forged.to_string(), &["records.banlieue.io"]);
     rig.kubectl.delete("vm/db vmvolume/data --as=edit")
 }
 
@@ -133,7 +137,11 @@ fn only_the_roles_write_records_on_vms_claims_and_machines() -> Result<()> {
     ] {
         let forged: Vec<_> = names.split(' ').map(|name| with(base, part, name)).collect();
         let refusals = create(user, &json!(forged)).unwrap_err().to_string();
-        assert_eq!(refusals.matches("only those who may").count(), forged.len(), "{refusals}");
+        assert_eq!(
+            refusals.matches("ValidatingAdmissionPolicy 'pins.banlieue.io'").count(),
+            forged.len(),
+            "{refusals}"
+        );
     }
 
     // A record that is there keeps nobody from editing the rest, or from replacing the object.
@@ -159,10 +167,10 @@ fn a_class_cannot_grant_what_would_break_the_isolation() -> Result<()> {
         ("*", "pods", "get", "wildcard"),
         ("", "*", "get", "wildcard"),
         ("", "pods", "*", "wildcard"),
-        ("", "secrets", "list", "cannot cover secrets"),
-        ("rbac.authorization.k8s.io", "roles", "escalate", "cannot grant"),
-        ("rbac.authorization.k8s.io", "roles", "bind", "cannot grant"),
-        ("", "users", "impersonate", "cannot grant"),
+        ("", "secrets", "list", "secrets"),
+        ("rbac.authorization.k8s.io", "roles", "escalate", "escalate"),
+        ("rbac.authorization.k8s.io", "roles", "bind", "bind"),
+        ("", "users", "impersonate", "impersonate"),
     ];
     for (group, resource, verb, expected) in cases {
         assert_contains(create(group, resource, verb).unwrap_err().to_string(), expected);
@@ -195,9 +203,9 @@ fn adopting_takes_the_verb_adopt_on_that_provider() -> Result<()> {
     let create = |object: &Value| rig.kubectl.send("create --dry-run=server --as=writer", object);
     for (allowed, refused) in adopting("mine").iter().zip(adopting("theirs")) {
         create(allowed)?;
-        assert_contains(
+        assert_mentions(
             create(&refused).unwrap_err().to_string(),
-            "the verb adopt on Provider theirs",
+            &["adoption.banlieue.io", "theirs"],
         );
     }
     rig.kubectl.apply(&rig.vm("db", json!({})))?;

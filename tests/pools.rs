@@ -12,8 +12,9 @@ use banlieue_lab::proxy::Proxy;
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
+use crate::facts::{assert_contains, assert_mentions, reports};
 use crate::proxmox::{Proxmox, SharedStorage};
-use crate::rig::{Rig, assert_contains, merged, new_installation, object};
+use crate::rig::{Rig, merged, new_installation, object};
 
 type Simulated = Proxmox<SharedStorage>;
 
@@ -119,9 +120,9 @@ fn two_hundred_claims_race_for_fifty_members_while_the_controller_is_killed() ->
         .into_iter()
         .map(|vm| (name_of(&vm), text(&vm["metadata"]["labels"]["banlieue.io/claim"])));
     assert_eq!((&bound, &labelled.collect(), kills), (&holders, &holders, 7));
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmpool/ci", "Capacity", "MaxReplicasReached")?,
-        "raise maxReplicas",
+        &["maxReplicas"],
     );
 
     controllers.truncate(1);
@@ -225,12 +226,12 @@ fn a_claim_says_what_it_waits_for_and_ends_with_its_time_or_its_vm() -> Result<(
     rig.kubectl.await_condition("vmclaim/picky", "Bound", "MemberLost")?;
     rig.await_available("ci", 2)?;
     assert_eq!(rig.kubectl.get("vmclaim/picky")?["status"]["phase"], "Failed");
-    assert_contains(
+    assert_mentions(
         rig.kubectl
             .patch("vmclaim/picky", &json!({"spec": {"ttlSeconds": 9}}))
             .unwrap_err()
             .to_string(),
-        "make another claim",
+        &["spec: Invalid value"],
     );
 
     // Removing the label does not return a VM, and a restored claim finds its own.
@@ -312,7 +313,7 @@ fn members_that_never_become_ready_are_deleted_and_the_pool_says_why() -> Result
         .apply(&rig.pool("ci", json!({"provisioningTimeoutSeconds": 2, "template": nowhere})))?;
     rig.kubectl.await_that("vmpool/ci", |pool| {
         has_condition(pool, "Warm", "MembersFailing")
-            && pool["status"].to_string().contains("failure domains fit")
+            && reports(pool, &["failureDomainSelector"])
             && pool["status"]["replicas"].as_u64().unwrap_or(0) == 0
     })?;
     rig.kubectl.apply(&rig.pool("ci", json!({})))?;

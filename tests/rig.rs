@@ -11,6 +11,7 @@ use banlieue_lab::roles::Installation;
 use serde_json::{Value, json};
 
 use crate::conformance::{Hypervisor, SeenVm};
+use crate::facts::reports;
 
 pub const PROVIDER: &str = "host";
 
@@ -95,11 +96,6 @@ pub fn merged(base: Value, patch: Value) -> Value {
 pub fn as_restored(object: Value) -> Value {
     let lost = json!({"uid": null, "resourceVersion": null, "creationTimestamp": null, "generation": null, "ownerReferences": null});
     merged(object, json!({"status": null, "metadata": lost}))
-}
-
-#[track_caller]
-pub fn assert_contains(text: impl AsRef<str>, expected: &str) {
-    assert!(text.as_ref().contains(expected), "expected {expected:?} in: {}", text.as_ref());
 }
 
 pub struct Rig<H: Hypervisor> {
@@ -201,6 +197,11 @@ impl<H: Hypervisor> Rig<H> {
     /// Waits until the VM's Ready condition has this status or reason, and gives its message.
     pub fn await_ready(&self, vm: &str, status_or_reason: &str) -> Result<String> {
         self.kubectl.await_condition(&format!("vm/{vm}"), "Ready", status_or_reason)
+    }
+
+    /// Waits until one message in the object's status mentions all the facts.
+    pub fn await_report(&self, what: &str, facts: &[&str]) -> Result<Value> {
+        self.kubectl.await_that(what, |object| reports(object, facts))
     }
 
     pub fn set_power(&self, vm: &str, state: &str) -> Result<()> {

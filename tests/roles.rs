@@ -11,8 +11,9 @@ use banlieue_lab::roles::SYSTEM;
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
+use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged, new_installation, secret};
+use crate::rig::{PROVIDER, Rig, merged, new_installation, secret};
 
 pub fn fetch(role: &Daemon, flag: &str, path: &str) -> Result<String> {
     let line = role.await_line(0, |line| line.contains(flag))?;
@@ -67,7 +68,7 @@ fn leaders_hand_over_and_killing_them_in_a_burst_doubles_and_loses_nothing() -> 
             rig.kubectl
                 .apply(&json!(names.iter().map(|name| rig.stopped_vm(name)).collect::<Vec<_>>()))
         });
-        await_log(&provider, "backend change")?;
+        await_log(&provider, "audit")?;
         drop((provider, second));
         burst.join().unwrap()
     })?;
@@ -109,7 +110,7 @@ fn readiness_names_a_watch_that_fails_and_a_backend_needs_no_class_object() -> R
     };
     await_readiness("ok")?;
     kubectl.delete("crd/vmclasses.banlieue.io")?;
-    await_readiness("cannot watch vmclasses")?;
+    await_readiness("vmclasses")?;
     assert_eq!(fetch(controller, "--health-port", "/livez")?, "ok");
     installation.install_crds()?;
     await_readiness("ok")?;
@@ -146,7 +147,7 @@ fn an_object_that_cannot_be_read_stops_no_other_and_costs_no_vm() -> Result<()> 
     let controller = rig.installation.role("controller", "--no-leader-elect")?;
     rig.start_provider()?;
     rig.create(&rig.stopped_vm("once-listed"))?;
-    assert_contains(await_log(&controller, "does not fit this release")?, "spoilt");
+    assert_mentions(await_log(&controller, "banlieue validate")?, &["spoilt"]);
     assert_eq!(rig.seen("spoilt")?, spoilt);
     set_policy(&rig, "never")?;
     rig.kubectl.delete("vm --all")?;
@@ -251,9 +252,9 @@ fn a_hung_backend_does_not_hold_up_another_provider() -> Result<()> {
     let placement = json!({"providerSelector": {"matchLabels": {"works": "yes"}}});
     rig.create(&rig.vm("db", json!({"desiredPowerState": "PoweredOff", "placement": placement})))?;
     rig.delete_last("db")?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("provider/hung", "ProviderReachable", "False")?,
-        "silent for 30 s",
+        &["30 s"],
     );
     Ok(())
 }

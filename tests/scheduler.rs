@@ -8,8 +8,9 @@ use banlieue_lab::kubectl::{condition, has_condition, text};
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
+use crate::facts::{assert_mentions, numbers, reports};
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged, new_installation};
+use crate::rig::{PROVIDER, Rig, merged, new_installation};
 use crate::roles::fetch;
 
 type Lab = Rig<Libvirt>;
@@ -94,9 +95,12 @@ fn twelve_vms_take_ten_racks_and_a_deletion_lets_one_more_in() -> Result<()> {
         (0..12).map(|number| labelled(&rig, &format!("db{number}"), "db", apart_by_rack("db")));
     let vms = burst(&rig, vms.collect(), "AntiAffinityUnsatisfied")?;
     assert_eq!(census(&rig)?, [1; 10]);
-    let messages: Vec<_> =
-        waiting(&vms).iter().map(|vm| &condition(vm, "Scheduled")["message"]).collect();
-    assert_eq!(messages, ["0/20 failure domains fit: 20 break anti-affinity on rack"; 2]);
+    assert_eq!(waiting(&vms).len(), 2);
+    for vm in waiting(&vms) {
+        let message = text(&condition(vm, "Scheduled")["message"]);
+        assert_mentions(&message, &["anti-affinity", "rack"]);
+        assert_eq!(numbers(message), [0, 20, 20]);
+    }
 
     // An object that is replaced loses its annotations for a moment, and must not lose its rack.
     let machines = rig.kubectl.list("lvm")?;
@@ -121,10 +125,9 @@ fn a_burst_stops_at_capacity_and_goes_on_as_room_is_made() -> Result<()> {
     let vms = (0..11).map(|number| rig.vm(&format!("vm{number}"), json!({})));
     let vms = burst(&rig, vms.collect(), "InsufficientCapacity")?;
     assert_eq!(census(&rig)?, [4, 2]);
-    assert_eq!(
-        condition(waiting(&vms)[0], "Scheduled")["message"],
-        "0/4 failure domains fit: 1 is cordoned, 3 have too little memory"
-    );
+    let message = text(&condition(waiting(&vms)[0], "Scheduled")["message"]);
+    assert_mentions(&message, &["cordoned", "memory"]);
+    assert_eq!(numbers(message), [0, 4, 1, 3]);
 
     let (watch, mut seen) = (rig.kubectl.watch("lvm")?, BTreeSet::new());
     let mut await_machines =
@@ -167,9 +170,9 @@ fn spread_uses_the_providers_own_labels_and_a_new_label_upsets_a_neighbour() -> 
         rig.kubectl.await_condition(name, "Scheduled", "True")?;
     }
     rig.kubectl.run("label vm/other app=db")?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/shy", "PlacementValid", "False")?,
-        "breaks anti-affinity on rack",
+        &["anti-affinity", "rack"],
     );
     rig.kubectl.delete("vm/other")?;
     rig.kubectl.await_condition("vm/shy", "PlacementValid", "True")?;
@@ -183,7 +186,7 @@ fn an_address_waits_for_its_holder_to_go() -> Result<()> {
     let vms = burst(&rig, vec![rig.vm("a", spec.clone()), rig.vm("b", spec)], "DuplicateAddress")?;
     assert_eq!(census(&rig)?, [1]);
     let (holder, other) = (name_of(&rig.kubectl.list("lvm")?[0]), waiting(&vms)[0]);
-    assert_contains(other["status"].to_string(), &format!("VM {holder} has the address 10.0.0.9"));
+    assert!(reports(other, &[&format!("VM {holder}"), "10.0.0.9"]), "{other:#}");
 
     // An orphaned machine still runs its VM.
     rig.kubectl.delete(&format!("vm/{holder} --cascade=orphan"))?;

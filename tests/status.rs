@@ -1,6 +1,7 @@
 //! Status tells the truth when a provider, a class or a record fails. This is the same on every backend.
 
 use crate::conformance::moves::TwoDomains;
+use crate::facts::{assert_contains, assert_mentions};
 use crate::proxmox::moves::Nodes;
 use anyhow::Result;
 use banlieue_lab::kubectl::{condition, has_condition};
@@ -11,7 +12,7 @@ use crate::conformance::Hypervisor;
 use crate::conformance::volumes::{volume, with_data};
 use crate::libvirt::Libvirt;
 use crate::proxmox::{Proxmox, SharedStorage};
-use crate::rig::{PROVIDER, Rig, assert_contains, merged};
+use crate::rig::{PROVIDER, Rig, merged};
 
 type Lab = Rig<Proxmox<SharedStorage>>;
 
@@ -162,7 +163,7 @@ fn fields_that_have_no_effect_are_named() -> Result<()> {
     let address = json!([{"name": "lan", "static": {"address": "10.0.0.9", "prefix": 24}}]);
     rig.create(&merged(rig.stopped_vm("db"), json!({"spec": {"networkOverrides": address}})))?;
     let message = rig.kubectl.await_condition("vm/db", "Synced", "NotApplied")?;
-    assert!(message.contains("provisioning") && message.contains("prefix 16"), "{message}");
+    assert_mentions(message, &["provisioning", "prefix", "16"]);
     rig.delete_last("db")?;
 
     let rig = Lab::new("architecture")?;

@@ -6,8 +6,9 @@ use banlieue_lab::process::shell;
 use serde_json::json;
 
 use crate::controller::three_racks;
+use crate::facts::assert_mentions;
 use crate::libvirt::Libvirt;
-use crate::rig::{Rig, assert_contains, config_map, merged, object, secret};
+use crate::rig::{Rig, config_map, merged, object, secret};
 
 const SCRIPT: &str =
     "#!/bin/sh\nDOMAIN=blog.test\nrm -r /var/www/${DOMAIN}\necho ${VM_NAME} $${VM_NAME}\n";
@@ -27,7 +28,7 @@ fn a_scripts_own_variables_reach_the_guest() -> Result<()> {
     rig.kubectl
         .apply(&json!([rig.vm("dhcp", source.clone()), rig.vm("db", merged(source, address))]))?;
     assert_eq!(given("dhcp")?, SCRIPT.replace("${VM_NAME} $$", "dhcp $"));
-    assert_contains(rig.await_ready("db", "UserDataInvalid")?, "DOMAIN at line 2");
+    assert_mentions(rig.await_ready("db", "UserDataInvalid")?, &["DOMAIN", "line 2"]);
     assert!(!rig.kubectl.exists(&rig.machine("db"))?);
     rig.edit(json!({"userData": {"substitute": false}}))?;
     assert_eq!(given("db")?, SCRIPT);

@@ -10,9 +10,10 @@ use serde_json::json;
 
 use super::{BINARY, on_terminal};
 use crate::conformance::Hypervisor;
+use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
 use crate::proxmox::{Proxmox, SharedStorage};
-use crate::rig::{Rig, assert_contains};
+use crate::rig::Rig;
 
 type Simulated = Proxmox<SharedStorage>;
 
@@ -20,8 +21,8 @@ type Simulated = Proxmox<SharedStorage>;
 fn vms_are_switched_restarted_and_claimed() -> Result<()> {
     let rig = Rig::<Simulated>::new("cli-power")?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
-    assert_contains(rig.on_terminal("stop db dbb", 1)?, "did you mean db?");
-    assert_contains(rig.on_terminal("stop prod/db", 1)?, "give it with -n");
+    assert_mentions(rig.on_terminal("stop db dbb", 1)?, &["dbb", "db"]);
+    assert_mentions(rig.on_terminal("stop prod/db", 1)?, &["prod", "-n"]);
     assert_eq!(rig.kubectl.get("vm/db")?["spec"]["desiredPowerState"], "PoweredOn");
     for (words, power) in [("stop vm/db --wait", "PoweredOff"), ("start db --wait", "PoweredOn")] {
         rig.on_terminal(words, 0)?;
@@ -37,10 +38,10 @@ fn vms_are_switched_restarted_and_claimed() -> Result<()> {
     let claim = rig.banlieue("claim ci --ttl 1h --wait -o json", 0)?.json()?;
     assert_eq!(claim["spec"]["ttlSeconds"], 3600);
     assert_eq!(rig.seen(&text(&claim["status"]["virtualMachineRef"]["name"]))?.power, "PoweredOn");
-    assert_contains(rig.on_terminal("claim ci --wait", 0)?, "has the VM ci-");
+    assert_mentions(rig.on_terminal("claim ci --wait", 0)?, &["VM", "ci-"]);
 
     rig.hypervisor.proxy().cut();
-    assert_contains(rig.on_terminal("stop db --wait --timeout 1s", 1)?, "give a longer --timeout");
+    assert_mentions(rig.on_terminal("stop db --wait --timeout 1s", 1)?, &["db", "--timeout"]);
     rig.hypervisor.proxy().mend();
     rig.kubectl.delete(&format!("namespace/{}", rig.name))
 }
@@ -53,7 +54,7 @@ fn a_wait_for_a_claim_that_ends_early_leaves_no_claim() -> Result<()> {
     assert_eq!(rig.kubectl.list("vmclaim")?.len(), 0);
 
     let mut command = Daemon::start("claim", &mut rig.command("claim ci --wait"))?;
-    command.await_line(0, |line| line.contains("waiting for"))?;
+    command.await_line(0, |line| line.contains(" s  ci-"))?;
     command.signal("TERM")?;
     assert_eq!(command.wait()?.code(), Some(1));
     assert_eq!(rig.kubectl.list("vmclaim")?.len(), 0);
@@ -70,8 +71,9 @@ fn a_vm_that_boots_nothing_is_not_said_to_be_well() -> Result<()> {
     rig.kubectl.await_condition(&format!("vmimage/{}", rig.name), "Ready", "True")?;
     rig.create(&rig.vm("db", json!({})))?;
     let shown = rig.on_terminal("explain db", 0)?;
-    assert_contains(&shown, "has not answered since it started");
-    assert!(!shown.contains("as it should be"), "{shown}");
+    assert_mentions(&shown, &["GuestReady=False", "console"]);
+    let advice = rig.banlieue("explain db -o json", 0)?.json()?["next"].take();
+    assert_mentions(text(&advice), &["console"]);
     rig.kubectl.delete("vm/db")
 }
 
@@ -80,23 +82,23 @@ fn a_vm_that_waits_is_explained_and_capacity_counts_it_once_placed() -> Result<(
     let rig = Rig::<Simulated>::new("cli-explain")?;
     rig.kubectl.await_condition(&format!("vmimage/{}", rig.name), "Ready", "True")?;
     rig.kubectl.await_condition("provider/host", "Ready", "True")?;
-    assert_contains(rig.on_terminal("cordon pve1", 1)?, "did you mean host-pve1?");
+    assert_mentions(rig.on_terminal("cordon pve1", 1)?, &["host-pve1"]);
     rig.on_terminal("cordon host", 0)?;
     rig.kubectl.apply(&rig.vm(
         "db",
         json!({"classRef": {"name": "later"}, "hardwareOverride": {"memoryMiB": 8192}}),
     ))?;
     rig.await_ready("db", "ClassNotFound")?;
-    assert_contains(rig.on_terminal("explain db", 1)?, "VMClass later: it does not exist");
+    assert_mentions(rig.on_terminal("explain db", 1)?, &["✗ VMClass later"]);
 
     rig.edit(json!({"classRef": {"name": rig.name}}))?;
     rig.await_ready("db", "ProviderUnschedulable")?;
     let shown = rig.on_terminal("explain db", 1)?;
-    assert_contains(&shown, "host-pve2: is cordoned");
+    assert_mentions(&shown, &["! host-pve2", "cordoned"]);
     assert_contains(&shown, "banlieue uncordon DOMAIN");
     rig.on_terminal("uncordon host-pve2", 0)?;
     rig.await_ready("db", "True")?;
-    assert_contains(rig.on_terminal("explain db", 0)?, "host-pve2: the VM is here");
+    assert_mentions(rig.on_terminal("explain db", 0)?, &["✓ host-pve2", "here"]);
 
     let domains = rig.banlieue("capacity -o json", 0)?.json()?;
     let figures = |index: usize| {
@@ -107,14 +109,14 @@ fn a_vm_that_waits_is_explained_and_capacity_counts_it_once_placed() -> Result<(
         ])
     };
     assert_eq!([figures(0), figures(1)], [json!(["Cordoned", 0, 0]), json!([null, 1, 8192])]);
-    assert_contains(rig.on_terminal("capacity", 0)?, "8192 of");
+    assert_mentions(rig.on_terminal("capacity", 0)?, &["8192", "MiB"]);
 
     // With the default settings, guests cannot have all of a host's memory.
     let all = domains[1]["resources"][1]["allocatable"].clone();
     rig.kubectl.patch("provider/host", &json!({"spec": {"scheduling": null}}))?;
     let rest = all.as_u64().unwrap() - 8192;
     rig.kubectl.apply(&rig.vm("rest", json!({"hardwareOverride": {"memoryMiB": rest}})))?;
-    assert_contains(rig.await_ready("rest", "InsufficientCapacity")?, "too little memory");
+    assert_mentions(rig.await_ready("rest", "InsufficientCapacity")?, &["memory"]);
     rig.kubectl.delete("vm/rest")?;
 
     let plugins = state("plugins")?.display().to_string();

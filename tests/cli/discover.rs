@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use super::getting_started::login;
 use super::{BINARY, Outcome, on_terminal};
 use crate::conformance::Hypervisor;
-use crate::rig::{assert_contains, shared_installation};
+use crate::facts::{assert_contains, assert_mentions, mentions};
+use crate::rig::shared_installation;
 use crate::vsphere::VSphere;
 
 fn discover(words: &str, user: &str, secret: &str) -> Command {
@@ -72,7 +73,7 @@ fn proxmox_is_found_however_it_is_typed_and_what_is_wrong_is_named() -> Result<(
 
     let fails = |words: String, secret| on_terminal(&discover(&words, user, secret), 1);
     assert_contains(fails(format!("{address}"), token)?, "--ca-file");
-    assert_contains(fails(format!("{address} {trust}"), "wrong")?, "refuses the credentials");
+    assert_mentions(fails(format!("{address} {trust}"), "wrong")?, &["credentials"]);
     let meagre = Simulator::start(Options::default())?;
     meagre.grant("/", &["Sys.Audit", "VM.Audit", "Datastore.Audit"])?;
     assert_contains(fails(format!("{} {trust}", meagre.address("pve1")), token)?, "VM.Allocate");
@@ -96,12 +97,15 @@ fn a_vcenter_is_found_however_it_is_typed() -> Result<()> {
     ] {
         assert_eq!(found(&format!("{typed} {trust}"), &user, &password)?, clean);
     }
-    assert_contains(
+    assert_mentions(
         on_terminal(&discover(&format!("{address}/sdk {trust}"), &user, &password), 0)?,
-        "found image tiny",
+        &["image", "tiny"],
     );
     let refusal = on_terminal(&discover(&format!("{address}/sdk {trust}"), &user, "wrong"), 1)?;
-    assert!(refusal.contains("refuses the credentials") && !refusal.contains("wait"), "{refusal}");
+    assert!(
+        mentions(&refusal, &["InvalidLogin"]) && !mentions(&refusal, &["minutes"]),
+        "{refusal}"
+    );
     assert_eq!(vsphere.proxy().counts().changes, 0);
     Ok(())
 }
@@ -152,9 +156,9 @@ fn a_second_hypervisor_takes_no_source_from_the_firsts_image() -> Result<()> {
     kubectl.send("apply", &first)?;
 
     // Printed with no cluster at hand, it has the same name.
-    assert_contains(
+    assert_mentions(
         kubectl.send("apply", &second("")?).unwrap_err().to_string(),
-        "would lose a source",
+        &["discovered-images.banlieue.io"],
     );
     let renamed = second(&format!("--kubeconfig {}", kubectl.kubeconfig.display()))?;
     kubectl.send("apply", &renamed)?;

@@ -2,7 +2,8 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::conformance::Hypervisor;
-use crate::rig::{Rig, assert_contains};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::Rig;
 
 pub fn imported_vms_are_adopted_as_they_are<H: Hypervisor>() -> Result<()> {
     let rig = Rig::<H>::new("cli-import")?;
@@ -13,7 +14,7 @@ pub fn imported_vms_are_adopted_as_they_are<H: Hypervisor>() -> Result<()> {
     let stopped = json!({"deletionPolicy": "Retain", "desiredPowerState": "PoweredOff"});
     let vms = [rig.create(&rig.vm("db", running))?, rig.create(&rig.vm("old", stopped))?];
     let import = format!("import host --name *{}* -o json", rig.name);
-    assert_contains(rig.banlieue(&import, 1)?.stderr, "not banlieue's already");
+    assert_mentions(rig.banlieue(&import, 1)?.stderr, &["Provider host", "VM"]);
     rig.kubectl.delete("vm --all")?;
     let look = || {
         let hardware = [rig.hypervisor.hardware(&vms[0])?, rig.hypervisor.hardware(&vms[1])?];

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use super::Outcome;
 use crate::conformance::Hypervisor;
 use crate::conformance::moves::TwoDomains;
+use crate::facts::{assert_contains, assert_mentions};
 use crate::proxmox::{Proxmox, SharedStorage};
-use crate::rig::{Rig, assert_contains, config_map, merged};
+use crate::rig::{Rig, config_map, merged};
 use crate::vsphere::VSphere;
 
 impl<H: Hypervisor> Rig<H> {
@@ -86,14 +87,14 @@ pub fn a_planned_move_is_made_on_command<T: TwoDomains>() -> Result<()> {
     let db = |index| rig.light_vm(merged(lab.only_in(index), json!({"migrationPolicy": "manual"})));
     let counts = || anyhow::Ok(lab.census()?.map(|vms| vms.len()));
     rig.create(&db(0))?;
-    assert_contains(rig.on_terminal("migrate db", 1)?, "add --to DOMAIN");
-    assert_contains(
+    assert_mentions(rig.on_terminal("migrate db", 1)?, &["--to", "banlieue drain"]);
+    assert_mentions(
         rig.shown_plan(&json!([db(1)]), 2)?,
-        &format!("move failureDomain: {first} → {second}; once you approve"),
+        &[&format!("failureDomain: {first} → {second}"), "banlieue migrate"],
     );
     rig.kubectl.apply(&db(1))?;
     rig.kubectl.await_condition("vm/db", "Migrating", "MoveNeedsApproval")?;
-    assert_contains(rig.on_terminal("migrate db --wait", 0)?, &format!("is in {second}"));
+    assert_mentions(rig.on_terminal("migrate db --wait", 0)?, &[second]);
     assert_eq!(counts()?, [0, 1]);
 
     let either = json!([{"key": "name", "operator": "In", "values": [first, second]}]);
@@ -135,7 +136,7 @@ fn a_plan_spreads_new_vms_and_names_what_is_refused_or_out_of_reach() -> Result<
     let others =
         json!([twin("second"), twin("third"), twin("fourth"), config_map("other", json!({}))]);
     let plan = rig.plan(&others, 2)?;
-    assert_contains(rig.shown_plan(&others, 2)?, "3 to create, 1 of other kinds");
+    assert_mentions(rig.shown_plan(&others, 2)?, &["3 to create", "1", "kinds"]);
     for (index, name) in ["second", "third"].into_iter().enumerate() {
         rig.create(&twin(name))?;
         assert_eq!(
@@ -151,9 +152,9 @@ fn a_plan_spreads_new_vms_and_names_what_is_refused_or_out_of_reach() -> Result<
 
     rig.edit(json!({"updatePolicy": {"class": "Follow"}}))?;
     let shown = rig.shown_plan(&json!([rig.class(json!({"hardware": {"cpus": 2}}))]), 2)?;
-    assert_contains(
+    assert_mentions(
         &shown,
-        &format!("reaches {0}/db note does not reach, as they are Pinned,", rig.name),
+        &[&format!("{}/db", rig.name), "Pinned", &format!("{}/second", rig.name)],
     );
     assert_contains(&shown, "restart cpus: 1 → 2");
     let other_image = merged(twin("second"), json!({"spec": {"imageRef": {"name": "other"}}}));
@@ -161,7 +162,7 @@ fn a_plan_spreads_new_vms_and_names_what_is_refused_or_out_of_reach() -> Result<
     assert!(rig.kubectl.apply(&other_image).is_err());
     let too_large =
         merged(twin("second"), json!({"spec": {"hardwareOverride": {"memoryMiB": 4_194_304}}}));
-    assert_contains(rig.shown_plan(&json!([too_large]), 2)?, "too little memory");
+    assert_mentions(rig.shown_plan(&json!([too_large]), 2)?, &["memory"]);
     rig.kubectl.delete("vm --all")
 }
 

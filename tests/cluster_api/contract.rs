@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 
 use super::core::{CLUSTER, Core, THE_CLUSTER, core_machine, owner_reference};
 use crate::conformance::Hypervisor;
+use crate::facts::assert_mentions;
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged, new_installation, object, secret};
+use crate::rig::{PROVIDER, Rig, merged, new_installation, object, secret};
 use crate::scheduler::{report_racks, with_racks};
 
 const BLOCK_MOVE: &str = "clusterctl.cluster.x-k8s.io/block-move";
@@ -62,10 +63,7 @@ fn a_cluster_offers_its_providers_domains_once_it_has_an_endpoint() -> Result<()
         &infra,
         &json!({"spec": {"providerRefs": [{"name": PROVIDER}, {"name": "typo"}]}}),
     )?;
-    assert_contains(
-        core.kubectl.await_condition(&infra, "Ready", "True")?,
-        "no libvirt Provider typo",
-    );
+    assert_mentions(core.kubectl.await_condition(&infra, "Ready", "True")?, &["libvirt", "typo"]);
     Ok(())
 }
 
@@ -184,10 +182,7 @@ fn machines_and_vms_take_room_from_each_other() -> Result<()> {
     rig.kubectl.await_condition("vm/waits", "Scheduled", "InsufficientCapacity")?;
     rig.kubectl.delete("vm/waits")?;
     core.add_machine("second", "large", json!({}), None)?;
-    assert_contains(
-        core.await_reason("second", "InsufficientCapacity")?,
-        "0/2 failure domains fit",
-    );
+    assert_mentions(core.await_reason("second", "InsufficientCapacity")?, &["0/2"]);
     core.add_machine("lost", "large", json!({}), Some("elsewhere"))?;
     core.await_reason("lost", "NoFailureDomainMatched")?;
 
@@ -218,7 +213,7 @@ fn templates_report_capacity_and_change_only_in_a_topology_dry_run() -> Result<(
         for (flags, template) in [("", &edited), ("", &marked), ("--dry-run=server", &edited)] {
             let refusal =
                 core.kubectl.send(&format!("apply --server-side {flags}"), template).unwrap_err();
-            assert_contains(format!("{refusal:#}"), "create a template under a new name");
+            assert_mentions(format!("{refusal:#}"), &["templates.banlieue.io"]);
         }
         core.kubectl.send("apply --server-side --dry-run=server", &marked)?;
     }

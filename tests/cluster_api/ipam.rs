@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 
 use super::core::{CLUSTER, Core, install_crds, owner_reference};
 use crate::conformance::Hypervisor;
+use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
-use crate::rig::{Rig, assert_contains, config_map, new_installation};
+use crate::rig::{Rig, config_map, new_installation};
 use crate::roles::fetch;
 
 pub const CLAIMS: &str = "ipaddressclaims.ipam.cluster.x-k8s.io";
@@ -82,7 +83,7 @@ fn a_vm_waits_for_ipam_to_be_installed_and_holds_its_addresses_until_it_is_gone(
     rig.await_ready("db", "WaitingForAddress")?;
     let exhausted = json!({"type": "Ready", "status": "False", "reason": "PoolExhausted", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
     set_status(kubectl, &await_claim(kubectl, "db", "v6")?, json!({"conditions": [exhausted]}))?;
-    assert_contains(rig.await_ready("db", "PoolExhausted")?, "interface six: InClusterIPPool v6");
+    assert_mentions(rig.await_ready("db", "PoolExhausted")?, &["six", "InClusterIPPool", "v6"]);
     let claim = answer(kubectl, "db", "v4", "192.0.2.7/24", "192.0.2.1")?;
     rig.assert_nothing_left()?;
     answer(kubectl, "db", "v6", "2001:db8::7/64", "2001:db8::1")?;
@@ -140,9 +141,9 @@ fn a_machine_owns_its_claim_and_a_retained_vm_keeps_its_address() -> Result<()> 
     let address = format!("{ADDRESSES}/for-{}", text(&claim["metadata"]["name"]));
     rig.kubectl.patch(&address, &json!({"spec": {"address": "192.0.2.99"}}))?;
     rig.kubectl.run(&format!("annotate {CLAIMS} --all answered=anew"))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition(&rig.machine("node"), "AddressesHeld", "AddressLost")?,
-        "now holds 192.0.2.99",
+        &["192.0.2.8", "192.0.2.99"],
     );
     core.remove_machine("node")?;
     assert_eq!(rig.kubectl.list(CLAIMS)?, [Value::Null; 0]);
@@ -161,9 +162,9 @@ fn a_machine_owns_its_claim_and_a_retained_vm_keeps_its_address() -> Result<()> 
     let claim = answer(&rig.kubectl, "web", "v4", "192.0.2.10/24", "")?;
     rig.await_ready("web", "True")?;
     rig.kubectl.delete(&format!("{CLAIMS}/{}", text(&claim["metadata"]["name"])))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/web", "AddressesHeld", "AddressLost")?,
-        "has 192.0.2.10",
+        &["192.0.2.10"],
     );
     Ok(())
 }

@@ -1,11 +1,12 @@
 //! Taking VMs over, and giving them up.
 
+use crate::facts::{assert_contains, assert_mentions};
 use crate::rig::merged;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::Hypervisor;
-use crate::rig::{PROVIDER, Rig, assert_contains};
+use crate::rig::{PROVIDER, Rig};
 
 impl<H: Hypervisor> Rig<H> {
     pub fn adopting(&self, name: &str, id: &str) -> Value {
@@ -24,14 +25,14 @@ pub fn a_retained_vm_is_adopted_as_it_is<H: Hypervisor>() -> Result<()> {
     };
     let before = look()?;
     let refusal = rig.kubectl.delete("vm/first").err().context("the deletion was admitted")?;
-    assert_contains(refusal.to_string(), "is protected");
+    assert_mentions(refusal.to_string(), &["first", "deletionProtection"]);
 
     rig.kubectl.apply(&json!([rig.adopting("thief", &vm.id), rig.adopting("lost", "99999")]))?;
-    assert_contains(
+    assert_mentions(
         rig.await_ready("thief", "AdoptionRefused")?,
-        &format!("belongs to {}/first", rig.name),
+        &[&format!("{}/first", rig.name)],
     );
-    assert_contains(rig.await_ready("lost", "AdoptionRefused")?, "has no VM 99999");
+    assert_mentions(rig.await_ready("lost", "AdoptionRefused")?, &["99999", "adopt.id"]);
     rig.kubectl.delete("vm/thief vm/lost")?;
 
     rig.kubectl.patch(

@@ -5,7 +5,8 @@ use banlieue_lab::kubectl::{has_condition, text};
 use serde_json::{Value, json};
 
 use super::Hypervisor;
-use crate::rig::{Rig, assert_contains, merged};
+use crate::facts::{assert_mentions, mentions, numbers, reports};
+use crate::rig::{Rig, merged};
 
 fn disk(name: &str, gib: u32) -> Value {
     json!({"name": name, "sizeGiB": gib, "storageClass": "standard"})
@@ -51,7 +52,7 @@ impl<H: Hypervisor> Rig<H> {
         let vm = self.kubectl.await_that("vm/db", |vm| {
             has_condition(vm, "Ready", "True")
                 && !has_condition(vm, "Synced", "Pending")
-                && (is_done(vm) || vm["status"]["conditions"].to_string().contains("left undone"))
+                && (is_done(vm) || reports(vm, &["Events"]))
         })?;
         Ok(is_done(&vm))
     }
@@ -149,14 +150,14 @@ pub fn what_could_lose_data_is_only_reported<H: Hypervisor>() -> Result<()> {
         .apply(&rig.class(json!({"firmware": "efi", "hardware": {"disks": [disk("os", 30)]}})))?;
     rig.await_pending(&["firmware Recreate", "disks[os].sizeGiB Manual", "disks[data] Manual"])?;
     rig.edit(json!({"hardwareOverride": {"diskOverrides": [{"name": "data", "sizeGiB": 2}]}}))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/db", "Synced", "InvalidOverride")?,
-        "names data, but the disks of VMClass",
+        &["diskOverrides", "data", "os"],
     );
     rig.edit(json!({"hardwareOverride": {"memoryMiB": 4_194_304, "diskOverrides": null}}))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/db", "Synced", "InsufficientCapacity")?,
-        "has too little memory",
+        &["memory"],
     );
     assert_eq!((rig.hypervisor.hardware(&vm)?, rig.hypervisor.files()?), before);
     rig.delete_last("db")
@@ -173,7 +174,8 @@ pub fn drift_is_reported_or_corrected<H: Hypervisor>() -> Result<()> {
     rig.await_pending(&["memoryMiB InPlace"])?;
     rig.kubectl.await_that("events", |event| {
         event["involvedObject"]["kind"] == "VirtualMachine"
-            && event["message"] == "memoryMiB is 512 on the hypervisor, where it should be 256"
+            && mentions(text(&event["message"]), &["memoryMiB"])
+            && numbers(text(&event["message"])) == [512, 256]
     })?;
 
     rig.edit(

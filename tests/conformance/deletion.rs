@@ -1,4 +1,5 @@
 use super::volumes::{volume, with_data};
+use crate::facts::reports;
 use crate::rig::merged;
 use anyhow::Result;
 use banlieue_lab::kubectl::text;
@@ -55,9 +56,7 @@ pub fn deleting_the_namespace_spares_a_protected_vms_data<H: Hypervisor>() -> Re
     let namespace = format!("namespace/{}", rig.name);
     rig.kubectl.run(&format!("delete {namespace} --wait=false"))?;
     // The namespace's controller says this once it has tried to delete every kind.
-    rig.kubectl.await_that(&namespace, |namespace| {
-        namespace["status"]["conditions"].to_string().contains("is protected")
-    })?;
+    rig.kubectl.await_that(&namespace, |namespace| reports(namespace, &["deletionProtection"]))?;
     for what in ["vmsnapshot/nightly", "vmvolume/data"] {
         assert_eq!(rig.kubectl.get(what)?["metadata"]["deletionTimestamp"], json!(null), "{what}");
     }

@@ -6,7 +6,8 @@ use serde_json::json;
 use super::Hypervisor;
 use super::snapshots::{restore, snapshot};
 use super::volumes::volume;
-use crate::rig::{PROVIDER, Rig, assert_contains};
+use crate::facts::assert_mentions;
+use crate::rig::{PROVIDER, Rig};
 
 pub fn an_outage_changes_nothing_and_deletion_waits_for_its_end<H: Hypervisor>() -> Result<()> {
     let mut rig = Rig::<H>::new("outage")?;
@@ -25,10 +26,9 @@ pub fn an_outage_changes_nothing_and_deletion_waits_for_its_end<H: Hypervisor>()
     rig.kubectl.await_condition("vm/db", "PlacementValid", "True")?;
 
     rig.kubectl.apply(&rig.stopped_vm("new"))?;
-    let verb = if count == 1 { "is" } else { "are" };
-    assert_contains(
+    assert_mentions(
         rig.await_ready("new", "ProviderNotAlive")?,
-        &format!("{count} {verb} unreachable"),
+        &[&format!("0/{count}"), "unreachable"],
     );
     rig.kubectl.delete("vm/new")?;
 

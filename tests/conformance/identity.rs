@@ -5,7 +5,8 @@ use banlieue_lab::kubectl::{has_condition, text};
 use serde_json::{Value, json};
 
 use super::Hypervisor;
-use crate::rig::{PROVIDER, Rig, as_restored, assert_contains, merged, new_installation};
+use crate::facts::assert_contains;
+use crate::rig::{PROVIDER, Rig, as_restored, merged, new_installation};
 
 const ID: &str = "banlieue.io/machine-id";
 

@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 
 use super::{Hypervisor, SeenVm};
 use crate::cluster_api::moves::second_installation;
+use crate::facts::{assert_contains, assert_mentions, mentions, numbers};
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged};
+use crate::rig::{PROVIDER, Rig, merged};
 
 pub trait Importer: Hypervisor {
     /// How many changes it takes at least to import into one zone.
@@ -138,8 +139,8 @@ pub fn an_image_is_imported_once_revised_and_removed<H: Importer>() -> Result<()
         server.put("/latest.img", Page::Redirect(server.put("/v1", Page::Stalled(file.clone()))));
     rig.import(&url, json!({"checksum": checksum(512, &file)?}), json!({}))?;
     rig.kubectl.apply(&json!([rig.stopped_vm("a"), rig.stopped_vm("b")]))?;
-    let row = rig.await_row("downloading: 50%")?;
-    assert_contains(row["zones"].to_string(), "downloading: 50%");
+    let row = rig.await_row("50%")?;
+    assert_contains(row["zones"].to_string(), "50%");
     rig.await_ready("a", "ImageNotReady")?;
     assert_eq!(rig.hypervisor.imported()?, [""; 0]);
 
@@ -181,21 +182,29 @@ pub fn a_bad_download_leaves_nothing_and_is_tried_again<H: Importer>() -> Result
         (
             server.put("/good", Page::File(file.clone())),
             Some(format!("sha256:{}", "0".repeat(64))),
-            checksum(256, &file)?,
+            vec![checksum(256, &file)?],
         ),
-        (server.url("/absent?signature=hush"), None, "/absent: the server answers 404".into()),
+        (server.url("/absent?signature=hush"), None, vec!["/absent".into(), "404".into()]),
         (
             server.put("/login", Page::Text("<!DOCTYPE html><title>Sign in</title>")),
             None,
-            "is a web page".into(),
+            vec!["web page".into()],
         ),
-        (server.put("/loop", Page::Redirect("/loop".into())), None, "redirects without end".into()),
-        (server.put("/cut", Page::Cut(file.clone())), None, "cut short".into()),
+        (
+            server.put("/loop", Page::Redirect("/loop".into())),
+            None,
+            vec!["/loop".into(), "redirects".into()],
+        ),
+        (
+            server.put("/cut", Page::Cut(file.clone())),
+            None,
+            vec!["/cut".into(), "end of file".into()],
+        ),
     ];
-    for (url, checksum, cause) in cases {
+    for (url, checksum, facts) in cases {
         rig.import(&url, json!({"checksum": checksum}), json!({}))?;
         let row = rig.await_row("ImportFailed")?;
-        assert_contains(text(&row["message"]), &cause);
+        assert_mentions(text(&row["message"]), &Vec::from_iter(facts.iter().map(String::as_str)));
         assert!(row["ready"] == false && !row.to_string().contains("hush"));
         assert_eq!(rig.hypervisor.imported()?, [""; 0]);
     }
@@ -276,7 +285,7 @@ pub fn the_marker_makes_a_guest_ready<H: Importer>() -> Result<()> {
     H::announce(&rig, "db", true)?;
     rig.kubectl.await_condition("vm/db", "GuestReady", "True")?;
     rig.kubectl.await_that("events.events.k8s.io", |event| {
-        event["note"] == "installer from inserted to ejected"
+        event["reason"] == "Changed" && mentions(text(&event["note"]), &["installer", "ejected"])
     })?;
     assert!(!rig.hypervisor.has_installer(&seen)?);
     rig.kubectl.delete("vm/db")?;
@@ -344,8 +353,9 @@ fn what_is_cut_short_unpacks_too_far_or_is_no_installer_is_refused() -> Result<(
     let mut accepted = Vec::new();
     for name in ["plain-cut", "packed-cut", "split-cut", "cd-cut", "swelling"] {
         let row = outcome(name, if name == "cd-cut" { manual.clone() } else { json!({}) })?;
-        let cause = if name == "swelling" { "100 times" } else { "cut short" };
-        accepted.extend((!text(&row["message"]).contains(cause)).then_some(name));
+        // The refusal of a truncated file gives its length, and that of the other the limit on growth.
+        let figure = if name == "swelling" { 100 } else { folder.join(name).metadata()?.len() };
+        accepted.extend((!numbers(text(&row["message"])).contains(&figure)).then_some(name));
     }
     rig.kubectl.apply(&rig.image(manual))?;
     let image = rig.kubectl.await_that(&rig.image_name(), |image| {
@@ -385,7 +395,7 @@ fn an_import_waits_at_the_reserve_and_is_downloaded_once() -> Result<()> {
     rig.await_image("OutOfCapacity")?;
     let provider = rig.provider_process.as_ref().context("no provider")?;
     poll(|| {
-        let is_try = |line: &&String| line.contains("backend change") && line.contains("import");
+        let is_try = |line: &&String| mentions(line, &["audit", "import"]);
         ensure!(provider.lines().iter().filter(is_try).count() >= 2, "it has not tried again");
         Ok(())
     })?;

@@ -3,7 +3,8 @@ use banlieue_lab::kubectl::{has_condition, text};
 use serde_json::json;
 
 use super::Hypervisor;
-use crate::rig::{PROVIDER, Rig, assert_contains, config_map, secret, shared_installation};
+use crate::facts::{assert_contains, reports};
+use crate::rig::{PROVIDER, Rig, config_map, secret, shared_installation};
 
 pub fn power_follows_the_spec_and_deletion_leaves_nothing<H: Hypervisor>() -> Result<()> {
     let rig = Rig::<H>::new("power")?;
@@ -30,23 +31,17 @@ pub fn resources_apply_in_any_order<H: Hypervisor>() -> Result<()> {
     let steps = [
         ("ClassNotFound", format!("VMClass {}", rig.name), rig.class(json!({}))),
         ("ImageNotFound", format!("VMImage {}", rig.name), rig.image(json!({}))),
+        ("UserDataNotFound", "Secret boot".into(), secret("boot", json!({"other": ""}))),
         (
             "UserDataNotFound",
-            "waiting for Secret boot".into(),
-            secret("boot", json!({"other": ""})),
-        ),
-        (
-            "UserDataNotFound",
-            "key user-data".into(),
+            "user-data".into(),
             secret("boot", json!({"user-data": "#cloud-config"})),
         ),
-        ("NoProviderMatched", "waiting for a Provider".into(), rig.provider(json!({}))),
+        ("NoProviderMatched", rig.name.clone(), rig.provider(json!({}))),
     ];
     let watch = rig.kubectl.watch("vm/db")?;
     for (reason, awaited, object) in steps {
-        watch.until(|vm| {
-            has_condition(vm, "Ready", reason) && vm["status"].to_string().contains(&awaited)
-        })?;
+        watch.until(|vm| has_condition(vm, "Ready", reason) && reports(vm, &[reason, &awaited]))?;
         rig.kubectl.apply(&object)?;
     }
     rig.kubectl.await_condition(&format!("vmi/{}", rig.name), "Ready", "NoProviders")?;
@@ -76,10 +71,9 @@ pub fn an_edit_that_is_not_applied_is_reported<H: Hypervisor>() -> Result<()> {
         json!({"desiredPowerState": "PoweredOff", "userData": {"configMapRef": {"name": "boot"}}});
     rig.create(&rig.vm("db", spec))?;
     let files = rig.hypervisor.files()?;
-    let await_note = |note: &str| {
-        rig.kubectl.await_that("vm/db", |vm| {
-            has_condition(vm, "Synced", "False") && vm["status"].to_string().contains(note)
-        })
+    let await_note = |facts: &[&str]| {
+        rig.kubectl
+            .await_that("vm/db", |vm| has_condition(vm, "Synced", "False") && reports(vm, facts))
     };
 
     // The class is pinned, so only the override reaches the VM.
@@ -90,9 +84,9 @@ pub fn an_edit_that_is_not_applied_is_reported<H: Hypervisor>() -> Result<()> {
     assert_eq!((hardware.cpus, hardware.memory_mib), (2, 256));
 
     rig.kubectl.apply(&config_map("boot", json!({"user-data": "#cloud-config\nchanged: true"})))?;
-    await_note("user data")?;
+    await_note(&["NotApplied", "user data"])?;
     rig.kubectl.delete("configmap/boot")?;
-    await_note("waiting for ConfigMap boot")?;
+    await_note(&["ConfigMap", "boot"])?;
     rig.kubectl.patch(
         "vm/db",
         &json!({"spec": {"placement": {"providerSelector": {"matchLabels": {"a": "b"}}}}}),

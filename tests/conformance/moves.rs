@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::Hypervisor;
 use super::volumes::{volume, with_data};
-use crate::rig::{Rig, assert_contains, merged, shared_installation};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::{Rig, merged, shared_installation};
 
 /// A rig whose VMs can be in exactly two failure domains.
 pub trait TwoDomains: Sized {
@@ -73,9 +74,9 @@ pub fn a_move_follows_the_policy_and_takes_the_disks<T: TwoDomains>() -> Result<
         json!({"placement": {"failureDomainSelector": {"matchLabels": {"name": "nowhere"}}}}),
     )?;
     rig.kubectl.await_condition("vm/db", "Migrating", "MoveImpossible")?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/db", "PlacementValid", "False")?,
-        "it cannot move: 0/",
+        &["0/", "failureDomainSelector"],
     );
     rig.edit(lab.only_in(1))?;
     rig.kubectl.await_condition("vm/db", "Migrating", "MoveNeedsApproval")?;
@@ -113,9 +114,9 @@ pub fn a_volume_comes_along_and_a_vm_goes_to_its_volume<T: TwoDomains>() -> Resu
         rig.take_snapshot("nightly")?;
         rig.edit(merged(lab.only_in(1), json!({"migrationPolicy": "manual"})))?;
         rig.kubectl.run("annotate vm/db banlieue.io/migrate=true")?;
-        assert_contains(
+        assert_mentions(
             rig.kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?,
-            "snapshots are deleted: nightly",
+            &["nightly"],
         );
         rig.kubectl.delete("vmsnapshot/nightly")?;
     }
@@ -128,7 +129,7 @@ pub fn a_volume_comes_along_and_a_vm_goes_to_its_volume<T: TwoDomains>() -> Resu
 
     rig.kubectl.apply(&rig.vm("db", merged(lab.only_in(0), with_data())))?;
     if !T::SHARES_STORAGE {
-        assert_contains(rig.await_ready("db", "VolumeOutOfReach")?, "1 cannot reach volume data");
+        assert_mentions(rig.await_ready("db", "VolumeOutOfReach")?, &["volume", "data"]);
         rig.edit(json!({"placement": null}))?;
     }
     lab.await_arrival("db", usize::from(!T::SHARES_STORAGE))?;

@@ -1,5 +1,6 @@
 //! Restoring a backup into another cluster, and rebuilding one from Git.
 
+use crate::facts::{assert_contains, assert_mentions, reports};
 use crate::rig::merged;
 use anyhow::{Context, Result};
 use banlieue_lab::kubectl::text;
@@ -9,7 +10,7 @@ use super::Hypervisor;
 use super::moves::TwoDomains;
 use super::snapshots::{restore, snapshot};
 use super::volumes::{volume, with_data};
-use crate::rig::{PROVIDER, Rig, as_restored, assert_contains, second_installation};
+use crate::rig::{PROVIDER, Rig, as_restored, second_installation};
 
 const HELD: &str = "HeldByAnotherCluster";
 const OBJECTS: [&str; 4] = ["vmvolume/data", "vmvolume/spare", "vmsnapshot/nightly", "vm/db"];
@@ -125,9 +126,9 @@ pub fn a_cluster_rebuilt_from_git_gets_its_data_back<H: Hypervisor>() -> Result<
 
     // Git also holds the restore, which must not run again.
     rig.kubectl.apply(&json!([snapshot("nightly"), restore("undo", "nightly")]))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmrestore/undo", "Ready", "RestoreFailed")?,
-        "another name",
+        &["restore", "name"],
     );
     rig.kubectl.delete("vmsnapshot/nightly")?;
     rig.hypervisor.remove_snapshot(&rig.seen("db")?, &text(&old_snapshot))?;
@@ -135,9 +136,7 @@ pub fn a_cluster_rebuilt_from_git_gets_its_data_back<H: Hypervisor>() -> Result<
     // The detached volume comes back only when asked for.
     let conflict = rig.kubectl.await_condition("vmvolume/spare", "Ready", "IdentityConflict")?;
     rig.set_volumes("db", &["data", "spare"])?;
-    rig.kubectl.await_that("vm/db", |vm| {
-        vm["status"]["conditions"].to_string().contains("earlier VMVolume spare")
-    })?;
+    rig.kubectl.await_that("vm/db", |vm| reports(vm, &["kubectl annotate vmvolume spare"]))?;
     assert_eq!(rig.sorted_volumes()?, before[3]);
     let record = conflict.split('\'').nth(1).context("no remedy")?;
     banlieue_lab::process::run(

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use super::Hypervisor;
 use super::volumes::volume;
-use crate::rig::{Rig, as_restored, assert_contains, object};
+use crate::facts::assert_mentions;
+use crate::rig::{Rig, as_restored, object};
 
 pub fn snapshot(name: &str) -> Value {
     object("VirtualMachineSnapshot", name, json!({"virtualMachineRef": {"name": "db"}}))
@@ -122,9 +123,9 @@ pub fn a_snapshot_that_is_gone_is_neither_retaken_nor_restored<H: Hypervisor>() 
     rig.kubectl.await_condition("vmsnapshot/lost", "Ready", "SnapshotMissing")?;
     let changes = rig.hypervisor.proxy().counts().changes;
     rig.kubectl.apply(&restore("undo", "lost"))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmrestore/undo", "Ready", "RestoreFailed")?,
-        "no longer on the backend, so nothing was done",
+        &["lost", "backend"],
     );
     assert_eq!(
         (rig.hypervisor.proxy().counts().changes, rig.hypervisor.snapshots(&vm)?),
@@ -136,9 +137,9 @@ pub fn a_snapshot_that_is_gone_is_neither_retaken_nor_restored<H: Hypervisor>() 
     rig.delete_last("db")?;
     let vm = rig.create(&rig.light_vm(json!({})))?;
     rig.kubectl.apply(&restore("other", "old"))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmrestore/other", "Ready", "RestoreFailed")?,
-        "is not of this VM",
+        &["old", "VM"],
     );
     assert_eq!(rig.hypervisor.snapshots(&vm)?, [""; 0]);
     rig.kubectl.delete("vmsnapshot,vmrestore --all")?;

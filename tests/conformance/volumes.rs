@@ -3,7 +3,8 @@ use banlieue_lab::kubectl::{has_condition, text};
 use serde_json::{Value, json};
 
 use super::Hypervisor;
-use crate::rig::{Rig, as_restored, assert_contains, merged, object};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::{Rig, as_restored, merged, object};
 
 pub fn volume(name: &str, gib: u32) -> Value {
     object("VMVolume", name, json!({"sizeGiB": gib, "storageClass": "standard"}))
@@ -47,7 +48,7 @@ pub fn a_volume_outlives_its_vm_and_belongs_to_one_at_a_time<H: Hypervisor>() ->
         .await_that("vmvolume/data", |volume| has_condition(volume, "Attached", "True"))?;
     let first = text(&held["status"]["holder"]["name"]);
     let second = if first == "left" { "right" } else { "left" };
-    assert_contains(rig.await_ready(second, "VolumeInUse")?, &format!("belongs to the VM {first}"));
+    assert_mentions(rig.await_ready(second, "VolumeInUse")?, &["data", &first]);
     rig.await_ready(&first, "True")?;
     let disk = rig.hypervisor.volumes()?;
     assert_eq!(
@@ -64,7 +65,7 @@ pub fn a_volume_outlives_its_vm_and_belongs_to_one_at_a_time<H: Hypervisor>() ->
         (&json!(5), vec![1, 5])
     );
     let shrunk = rig.kubectl.apply(&volume("data", 4));
-    assert_contains(format!("{shrunk:?}"), "never shrunk");
+    assert_mentions(format!("{shrunk:?}"), &["status.sizeGiB"]);
 
     // A VM that exists goes on without a volume that it cannot have.
     rig.create(&rig.light_vm(json!({})))?;

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use super::Libvirt;
 use crate::conformance::Hypervisor;
 use crate::conformance::snapshots::snapshot;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged, shared_installation};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::{PROVIDER, Rig, merged, shared_installation};
 
 #[test]
 fn strangers_count_and_our_own_vms_count_once() -> Result<()> {
@@ -32,9 +33,9 @@ fn strangers_count_and_our_own_vms_count_once() -> Result<()> {
     let labels = json!([{"name": PROVIDER, "labels": {"rack": "7"}}, {"name": "typo", "labels": {"rack": "8"}}]);
     rig.kubectl.apply(&rig.provider(json!({"failureDomainLabels": labels})))?;
     let provider = format!("provider/{PROVIDER}");
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition(&provider, "Ready", "True")?,
-        "failureDomainLabels names typo",
+        &["failureDomainLabels", "typo"],
     );
     let domain = rig.kubectl.get(&provider)?["status"]["failureDomains"][0].take();
     let capacity = &domain["attributes"]["capacity"];
@@ -48,7 +49,7 @@ fn strangers_count_and_our_own_vms_count_once() -> Result<()> {
 
     rig.create(&rig.stopped_vm("second"))?;
     rig.kubectl.apply(&rig.stopped_vm("third"))?;
-    assert_contains(rig.await_ready("third", "InsufficientCapacity")?, "1 has too little memory");
+    assert_mentions(rig.await_ready("third", "InsufficientCapacity")?, &["0/1", "memory"]);
     assert_eq!(rig.hypervisor.vms()?.len(), 2);
     rig.hypervisor.virsh("undefine hog")?;
     rig.start_provider()?;

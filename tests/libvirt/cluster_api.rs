@@ -9,7 +9,8 @@ use super::Libvirt;
 use crate::cluster_api::core::Core;
 use crate::cluster_api::{ClusterBackend, ipam};
 use crate::conformance::{Hypervisor, SeenVm};
-use crate::rig::{Rig, assert_contains};
+use crate::facts::assert_contains;
+use crate::rig::Rig;
 
 cluster_api_suite!(Libvirt);
 

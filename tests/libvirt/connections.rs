@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use banlieue_lab::host::Host;
-use banlieue_lab::kubectl::has_condition;
+use banlieue_lab::kubectl::{condition, has_condition, text};
 use banlieue_lab::process::shell;
 use serde_json::{Value, json};
 
 use super::Libvirt;
 use crate::conformance::Hypervisor;
-use crate::rig::{PROVIDER, Rig, assert_contains, config_map, merged, secret, shared_installation};
+use crate::facts::{assert_contains, assert_mentions, reports};
+use crate::rig::{PROVIDER, Rig, config_map, merged, secret, shared_installation};
 
 const THE_PROVIDER: &str = "provider/host";
 
@@ -20,11 +21,10 @@ fn connect(rig: &Rig<Libvirt>, endpoint: &str, more: Value) -> Result<()> {
     rig.kubectl.apply(&rig.provider(json!({"connection": connection})))
 }
 
-fn await_refusal(rig: &Rig<Libvirt>, reason: &str, cause: &str) -> Result<()> {
-    let names_it = |provider: &Value| {
-        has_condition(provider, "Ready", reason) && provider["status"].to_string().contains(cause)
-    };
-    rig.kubectl.await_that(THE_PROVIDER, names_it).map(drop)
+fn await_refusal(rig: &Rig<Libvirt>, reason: &str, facts: &[&str]) -> Result<String> {
+    let names_it =
+        |provider: &Value| has_condition(provider, "Ready", reason) && reports(provider, facts);
+    Ok(text(&condition(&rig.kubectl.await_that(THE_PROVIDER, names_it)?, "Ready")["message"]))
 }
 
 /// Makes and destroys a VM, which also streams its seed.
@@ -39,7 +39,7 @@ fn tcp_connects_and_a_wrong_port_is_named() -> Result<()> {
     let rig = Rig::<Libvirt>::new("tcp")?;
     let address = rig.hypervisor.host.address();
     connect(&rig, &format!("qemu+tcp://{address}:22/system"), json!({}))?;
-    await_refusal(&rig, "ConnectFailed", "cannot open libvirt")?;
+    await_refusal(&rig, "ConnectFailed", &["libvirt"])?;
     connect(&rig, &format!("qemu+tcp://{address}/system"), json!({}))?;
     assert_works(&rig)
 }
@@ -54,20 +54,20 @@ fn tls_checks_both_certificates_and_takes_new_ones() -> Result<()> {
         &format!("qemu+tls://{}/system", host.address()),
         json!({"caBundle": {"configMapRef": {"name": "ca"}}}),
     )?;
-    await_refusal(&rig, "SecretMissing", "Secret login")?;
+    await_refusal(&rig, "SecretMissing", &["Secret", "login"])?;
 
     rig.kubectl.apply(&json!([
         secret("login", json!({"tls.crt": other("server.crt")?})),
         config_map("ca", json!({"ca.crt": other("ca.crt")?}))
     ]))?;
-    await_refusal(&rig, "SecretInvalid", "key tls.key of Secret login is missing")?;
+    await_refusal(&rig, "SecretInvalid", &["tls.key", "login"])?;
     rig.kubectl.apply(&secret(
         "login",
         json!({"tls.crt": other("server.crt")?, "tls.key": other("server.key")?}),
     ))?;
-    await_refusal(&rig, "Unauthorized", "is not trusted")?;
+    await_refusal(&rig, "Unauthorized", &["spec.connection.caBundle"])?;
     rig.kubectl.apply(&config_map("ca", json!({"ca.crt": host.read("ca.crt")?})))?;
-    await_refusal(&rig, "Unauthorized", "does not accept the certificate")?;
+    await_refusal(&rig, "Unauthorized", &["tls_allowed_dn_list"])?;
 
     let from_windows =
         |file| host.read(file).map(|text| format!("\u{feff}{}", text.replace('\n', "\r\n")));
@@ -94,15 +94,20 @@ fn ssh_checks_the_host_key_and_a_vm_waits_out_wrong_credentials() -> Result<()> 
         "ssh-keygen -lf {}/host_ed25519.pub | cut -d' ' -f2",
         host.folder.display()
     ))?;
-    await_refusal(&rig, "Unauthorized", &format!("{fingerprint}, is not in knownHosts"))?;
+    let unknown_key = await_refusal(&rig, "Unauthorized", &[&fingerprint, "knownHosts"])?;
     log_in("id_ed25519", &format!("{address} {}", host.read("id_ed25519.pub")?))?;
-    await_refusal(&rig, "Unauthorized", "is not the one in knownHosts")?;
+    // A key that has changed is not described as one that is unknown.
+    rig.kubectl.await_that(THE_PROVIDER, |provider| {
+        has_condition(provider, "Ready", "Unauthorized")
+            && reports(provider, &[&fingerprint, "knownHosts"])
+            && condition(provider, "Ready")["message"] != unknown_key
+    })?;
 
     // Hashed, and not the kind of key that the client would ask for first.
     let known_hosts =
         shell(&format!("ssh-keyscan -H -t ecdsa {address}; ssh-keyscan -p 2222 {address}"))?;
     log_in("host_ed25519", &known_hosts)?;
-    await_refusal(&rig, "Unauthorized", "does not let ops in")?;
+    await_refusal(&rig, "Unauthorized", &["ops", "authorized_keys"])?;
     rig.kubectl.apply(&json!([rig.stopped_vm("db"), rig.stopped_vm("dropped")]))?;
     assert_contains(rig.await_ready("db", "ProviderNotAlive")?, "authorized_keys");
     rig.kubectl.delete("vm/dropped")?;
@@ -138,7 +143,7 @@ fn libvirtd_restarts_under_a_running_provider_and_guest() -> Result<()> {
     // That another host lacks the domain does not mean that it is gone.
     let elsewhere = Libvirt::prepare("libvirt-elsewhere")?;
     rig.kubectl.apply(&rig.provider(elsewhere.provider_spec()))?;
-    assert_contains(rig.await_ready("db", "ConnectFailed")?, "the endpoint now leads to");
+    assert_mentions(rig.await_ready("db", "ConnectFailed")?, &["endpoint", "banlieue.io/intent"]);
     rig.kubectl.apply(&rig.provider(json!({})))?;
     rig.delete_last("db")
 }

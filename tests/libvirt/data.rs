@@ -11,7 +11,8 @@ use super::Libvirt;
 use crate::conformance::Hypervisor;
 use crate::conformance::snapshots::snapshot;
 use crate::conformance::volumes::{volume, with_data};
-use crate::rig::{Rig, assert_contains};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::Rig;
 
 const MOUNT: &str = "mkdir -p /data; mount -t ext4 /dev/sda /data";
 
@@ -94,9 +95,9 @@ fn an_efi_guest_is_stopped_for_its_snapshot_only_by_its_policy() -> Result<()> {
         rig.kubectl.await_condition("vmsnapshot/cold", "Ready", "SnapshotNeedsRestart")?,
         "EFI",
     );
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/db", "RestartRequired", "True")?,
-        "snapshot cold",
+        &["snapshot", "cold"],
     );
     assert_eq!((guest.boot_id()?, rig.hypervisor.snapshots(&vm)?), (boot_id, vec![]));
     rig.edit(json!({"updatePolicy": {"restart": "Automatic"}}))?;
@@ -158,18 +159,18 @@ fn a_strangers_disk_gets_no_snapshot_and_a_firewall_keeps_a_vm_away() -> Result<
     ))?;
     rig.kubectl
         .apply(&json!([snapshot("one"), rig.vm("web", json!({"securityGroups": ["web"]}))]))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmsnapshot/one", "Ready", "SnapshotUnsupported")?,
-        "vdz is not this machine's",
+        &["vdz"],
     );
-    assert_contains(
+    assert_mentions(
         rig.await_ready("web", "NoFailureDomainMatched")?,
-        "1 cannot enforce security group web",
+        &["0/1", "security group", "web"],
     );
     rig.kubectl.apply(&crate::conformance::snapshots::restore("undo", "earlier"))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmrestore/undo", "Ready", "RestoreFailed")?,
-        "vdz is not",
+        &["vdz"],
     );
     assert_eq!((libvirt.snapshots(&vm)?.len(), libvirt.vms()?.len()), (1, 1));
     rig.kubectl.delete("vm --all")
@@ -185,9 +186,9 @@ fn a_highly_available_vm_starts_with_its_host() -> Result<()> {
     rig.kubectl.apply(
         &rig.class(json!({"highAvailability": {"enabled": true, "restartPriority": "High"}})),
     )?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/db", "HighlyAvailable", "True")?,
-        "restartPriority has no effect",
+        &["restartPriority"],
     );
     assert!(autostarts()?);
     rig.kubectl.apply(&rig.class(json!({})))?;

@@ -12,7 +12,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use super::Libvirt;
-use crate::rig::{Rig, assert_contains, new_installation};
+use crate::facts::assert_contains;
+use crate::rig::{Rig, new_installation};
 
 #[test]
 fn a_guest_boots_from_the_examples() -> Result<()> {

@@ -1,6 +1,7 @@
 //! Disks that administrators and backup tools have touched.
 
 use crate::conformance::moves::TwoDomains;
+use crate::facts::assert_contains;
 use banlieue_lab::kubectl::has_condition;
 use std::fs;
 
@@ -14,7 +15,7 @@ use super::Libvirt;
 use crate::conformance::snapshots::restore;
 use crate::conformance::volumes::{volume, with_data};
 use crate::conformance::{Hypervisor, SeenVm};
-use crate::rig::{Rig, assert_contains, merged};
+use crate::rig::{Rig, merged};
 
 fn file_disk(path: &str, device: &str) -> String {
     format!(
@@ -354,7 +355,7 @@ fn deletion_waits_while_a_process_that_libvirt_does_not_show_has_the_disk() -> R
     let users = [open(0)?, open(1)?];
     rig.kubectl.run("delete vm/db vmvolume/data --wait=false")?;
     for (object, path) in ["vm/db", "vmvolume/data"].iter().zip(&paths) {
-        rig.await_mention(object, &["locked,", path])?;
+        rig.await_mention(object, &["locked", path])?;
         assert!(fs::exists(path)?);
     }
     drop(users);

@@ -9,7 +9,8 @@ use serde_json::json;
 
 use super::Libvirt;
 use crate::conformance::Hypervisor;
-use crate::rig::{PROVIDER, Rig, assert_contains, config_map, object, secret};
+use crate::facts::{assert_contains, assert_mentions, reports};
+use crate::rig::{PROVIDER, Rig, config_map, object, secret};
 
 fn with_user_data(rig: &Rig<Libvirt>, guest_agent: &str, user_data: &str) -> Result<()> {
     rig.kubectl.apply(&json!([
@@ -88,7 +89,7 @@ fn a_guest_is_asked_to_shut_down_before_it_is_forced() -> Result<()> {
     rig.guest("db")?.run("echo kept | dd of=/dev/vda bs=1M seek=900")?;
     let saved = rig.hypervisor.folder(&rig.name)?.join("memory");
     rig.hypervisor.virsh(&format!("save {} {}", vm.id, saved.display()))?;
-    rig.kubectl.await_that("vm/db", |vm| vm["status"].to_string().contains("saved to a file"))?;
+    rig.kubectl.await_that("vm/db", |vm| reports(vm, &["virsh restore"]))?;
     rig.hypervisor.virsh(&format!("restore {}", saved.display()))?;
     fs::remove_file(saved)?;
     rig.set_power("db", "PoweredOff")?;
@@ -184,7 +185,7 @@ fn an_installer_boots_beside_an_empty_disk_and_its_seed() -> Result<()> {
 fn ignition_reaches_the_guest_once_it_is_json() -> Result<()> {
     let rig = Rig::<Libvirt>::new("ignition")?;
     with_user_data(&rig, "ignition", "variant: fcos")?;
-    assert_contains(rig.await_ready("db", "UserDataInvalid")?, "not JSON at line 1");
+    assert_mentions(rig.await_ready("db", "UserDataInvalid")?, &["JSON", "line 1"]);
     rig.assert_nothing_left()?;
 
     with_user_data(
@@ -249,9 +250,9 @@ fn windows_gets_devices_that_it_has_drivers_for_and_no_agent_gets_no_cd() -> Res
         assert_contains(&xml, expected);
     }
     assert_eq!((xml.contains("cdrom"), rig.hypervisor.files()?.len()), (false, 1));
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/db", "Synced", "NotApplied")?,
-        "guestAgent is none",
+        &["guestAgent", "none"],
     );
     rig.delete_last("db")
 }

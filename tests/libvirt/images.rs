@@ -15,7 +15,8 @@ use serde_json::json;
 use super::Libvirt;
 use crate::conformance::images::{Importer, checksum, make_disk, packed};
 use crate::conformance::{Hypervisor, SeenVm};
-use crate::rig::{Rig, assert_contains, secret};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::{Rig, secret};
 
 import_suite!(Libvirt);
 
@@ -104,7 +105,7 @@ fn what_is_packed_arrives_byte_for_byte_and_sparse() -> Result<()> {
 
     let installer = server.put("/cd", Page::File(state("images/tiny.iso")?));
     rig.import(&installer, json!({}), json!({}))?;
-    assert_contains(rig.await_image("Unsupported")?, "installMode to deferred");
+    assert_mentions(rig.await_image("Unsupported")?, &["installMode", "deferred"]);
     rig.import(&installer, json!({}), json!({"template": {"installMode": "manual"}}))?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
     assert_contains(rig.hypervisor.xml(&vm)?, &text(&rig.await_row(".iso")?["resolvedRef"]));
@@ -180,7 +181,7 @@ fn credentials_go_only_to_the_origin_that_their_secret_names() -> Result<()> {
     };
     login(mirror.url(""))?;
     rig.import(&url, json!({"credentialsRef": {"name": "portal"}}), json!({}))?;
-    assert_contains(rig.await_image("ImportFailed")?, "is not for this server");
+    assert_mentions(rig.await_image("ImportFailed")?, &["portal", "origin", &portal.url("")]);
     assert!(portal.requests_for("/image").is_empty());
 
     login(portal.url("/"))?;

@@ -10,7 +10,8 @@ use super::moves::Hosts;
 use crate::conformance::Hypervisor;
 use crate::conformance::moves::TwoDomains;
 use crate::conformance::volumes::{volume, with_data};
-use crate::rig::{assert_contains, merged, secret};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::{merged, secret};
 
 impl Hosts {
     fn discovery_warnings(&self, index: usize) -> Result<String> {
@@ -69,7 +70,7 @@ fn a_guest_on_a_host_only_network_migrates_at_a_restart_and_gets_a_new_address()
         has_condition(vm, "Migrating", "MoveNeedsRestart") || hosts.is_placed_on(vm, 1)
     })?;
     assert_eq!(hosts.census()?, [vec!["PoweredOn"], vec![]]);
-    assert_contains(text(&condition(&vm, "Migrating")["message"]), "network default");
+    assert_mentions(text(&condition(&vm, "Migrating")["message"]), &["network", "default"]);
     hosts.assert_runs_only_on(0, &boot_id)?;
 
     hosts.rig.edit(json!({"updatePolicy": {"restart": "Automatic"}}))?;
@@ -78,7 +79,7 @@ fn a_guest_on_a_host_only_network_migrates_at_a_restart_and_gets_a_new_address()
     let new_boot_id = hosts.guest(1).boot_id()?;
     assert_ne!(new_boot_id, boot_id);
     hosts.assert_runs_only_on(1, &new_boot_id)?;
-    assert_contains(hosts.discovery_warnings(0)?, "network default");
+    assert_mentions(hosts.discovery_warnings(0)?, &["network", "default"]);
     kubectl.delete("vm/db")
 }
 

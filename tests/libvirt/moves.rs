@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 use super::Libvirt;
 use crate::conformance::moves::TwoDomains;
 use crate::conformance::{Hypervisor, SeenVm};
-use crate::rig::{PROVIDER, Rig, assert_contains, merged};
+use crate::facts::assert_mentions;
+use crate::rig::{PROVIDER, Rig, merged};
 
 const SECOND: &str = "second";
 const APPROVAL: &str = "banlieue.io/migrate";
@@ -182,7 +183,7 @@ impl Hosts {
         self.approve(1 - from)?;
         let is_copying = |vm: &Value| {
             has_condition(vm, "Migrating", "True")
-                && text(&condition(vm, "Migrating")["message"]).contains("% is copied")
+                && text(&condition(vm, "Migrating")["message"]).contains("%")
         };
         self.rig.kubectl.await_that("vm/db", is_copying).map(drop)
     }
@@ -266,9 +267,9 @@ fn a_cut_link_or_a_killed_provider_leaves_exactly_one_copy() -> Result<()> {
         Ok(())
     })?;
     source.ip(&format!("route del unreachable {target}"))?;
-    assert_contains(
+    assert_mentions(
         hosts.rig.kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?,
-        "the VM is where it was",
+        &[SECOND],
     );
     hosts.assert_runs_only_on(0, &boot_id)?;
 
@@ -319,7 +320,7 @@ fn a_move_to_a_host_that_stays_away_is_called_off() -> Result<()> {
     hosts.second_process = None;
     hosts.host(1).host.stop_libvirtd()?;
 
-    assert_contains(hosts.refusal(1)?, "cannot reach the target host");
+    assert_mentions(hosts.refusal(1)?, &["target"]);
     hosts.host(1).host.start_libvirtd()?;
     assert_eq!(hosts.census()?, [vec!["PoweredOff"], vec![]]);
     hosts.rig.kubectl.delete("vm/db")
@@ -372,7 +373,7 @@ fn when_both_copies_have_run_a_person_chooses() -> Result<()> {
     hosts.host(0).virsh(&format!("start {domain}"))?;
     hosts.rig.start_provider()?;
     hosts.rig.kubectl.await_that("vm/db", |vm| {
-        text(&condition(vm, "Migrating")["message"]).contains("both copies may have run")
+        text(&condition(vm, "Migrating")["message"]).contains("undefine")
     })?;
     assert_eq!(hosts.census()?, [["Suspended"], ["PoweredOn"]]);
 

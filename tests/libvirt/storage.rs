@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use super::Libvirt;
 use crate::conformance::Hypervisor;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged, new_installation, object};
+use crate::facts::{assert_contains, assert_mentions, reports};
+use crate::rig::{PROVIDER, Rig, merged, new_installation, object};
 
 /// A machine written by hand, which no scheduler shields from a bad reference.
 fn machine(rig: &Rig<Libvirt>, name: &str, patch: Value) -> Value {
@@ -38,16 +39,15 @@ fn a_missing_pool_or_image_is_named_and_heals() -> Result<()> {
         "CapabilitiesIncomplete",
     )?;
     rig.kubectl.apply(&json!([rig.stopped_vm("db"), rig.stopped_vm("dropped")]))?;
-    let await_cause = |cause: &str| {
-        rig.kubectl.await_that("vm/db", |vm| {
-            has_condition(vm, "Ready", "False") && vm["status"].to_string().contains(cause)
-        })
+    let await_cause = |facts: &[&str]| {
+        rig.kubectl
+            .await_that("vm/db", |vm| has_condition(vm, "Ready", "False") && reports(vm, facts))
     };
 
-    await_cause(&format!("storage pool {late} does not exist"))?;
+    await_cause(&["pool", &late])?;
     rig.kubectl.delete("vm/dropped")?;
     libvirt.add_pool(&late, "1t")?;
-    await_cause("there is no volume later.img")?;
+    await_cause(&["later.img"])?;
     rig.kubectl.await_condition(&format!("vmi/{}", rig.name), "Ready", "VolumeNotFound")?;
     rig.assert_nothing_left()?;
 
@@ -64,7 +64,7 @@ fn a_missing_pool_or_image_is_named_and_heals() -> Result<()> {
     // Its volumes cannot be seen while the pool is down, and that is not the same as gone.
     libvirt.virsh(&format!("pool-destroy {late}"))?;
     rig.kubectl.run("delete vm/db --wait=false")?;
-    await_cause("is not active")?;
+    await_cause(&["virsh pool-start"])?;
     libvirt.virsh(&format!("pool-start {late}"))?;
     rig.kubectl.await_gone("vm/db")?;
     fs::remove_file(folder.join("later.img"))?;
@@ -76,14 +76,10 @@ fn a_machine_with_a_bad_reference_leaves_nothing_and_can_be_deleted() -> Result<
     let rig = Rig::<Libvirt>::new("references")?;
     let nic = |kind, model| json!({"network": [{"name": "lan", "source": {"kind": kind, "name": "default"}, "ipam": {}, "model": model}]});
     let cases = [
-        (json!({"pool": "nowhere"}), "BackendRefMissing", "storage pool nowhere does not exist"),
-        (
-            json!({"bootSource": {"volume": "nothing.qcow2"}}),
-            "BackendRefMissing",
-            "no volume nothing.qcow2",
-        ),
-        (nic("bridge", "virtio"), "BackendRefMissing", "no bridge default"),
-        (nic("network", "'/><x"), "ProvisionFailed", "cannot define the domain"),
+        (json!({"pool": "nowhere"}), "BackendRefMissing", "nowhere"),
+        (json!({"bootSource": {"volume": "nothing.qcow2"}}), "BackendRefMissing", "nothing.qcow2"),
+        (nic("bridge", "virtio"), "BackendRefMissing", "bridge default"),
+        (nic("network", "'/><x"), "ProvisionFailed", "model"),
     ];
     for (patch, reason, cause) in cases {
         rig.kubectl.apply(&machine(&rig, "db", patch))?;
@@ -108,10 +104,7 @@ fn a_full_pool_is_named_leaves_nothing_and_heals() -> Result<()> {
     resize("size=30m")?;
     rig.start_provider()?;
     for name in ["db", "dropped"] {
-        assert_contains(
-            rig.await_ready(name, "OutOfCapacity")?,
-            &format!("storage pool {} is too full", rig.name),
-        );
+        assert_mentions(rig.await_ready(name, "OutOfCapacity")?, &["pool", &rig.name, "MiB"]);
     }
     rig.kubectl.delete("vm/dropped")?;
     rig.assert_nothing_left()?;
@@ -176,8 +169,7 @@ fn a_disk_that_another_domain_uses_holds_deletion_and_a_foreign_disk_survives_it
 
     let files = libvirt.files()?;
     rig.kubectl.run("delete vm/db --wait=false")?;
-    rig.kubectl
-        .await_that("vm/db", |vm| vm["status"].to_string().contains("borrower also uses"))?;
+    rig.kubectl.await_that("vm/db", |vm| reports(vm, &["borrower", "disk-os"]))?;
     assert_eq!(libvirt.files()?, files);
     let overlay = foreign.with_extension("qcow2");
     shell(&format!(
@@ -186,8 +178,7 @@ fn a_disk_that_another_domain_uses_holds_deletion_and_a_foreign_disk_survives_it
         overlay.display()
     ))?;
     libvirt.unregister(&borrower)?;
-    rig.kubectl
-        .await_that("vm/db", |vm| vm["status"].to_string().contains("foreign.qcow2 also uses"))?;
+    rig.kubectl.await_that("vm/db", |vm| reports(vm, &["foreign.qcow2", "disk-os"]))?;
     fs::remove_file(overlay)?;
     rig.kubectl.await_gone("vm/db")?;
     fs::remove_file(foreign)?;
@@ -207,7 +198,7 @@ fn a_pool_that_fills_under_a_guest_pauses_it_and_loses_no_write() -> Result<()> 
     let guest = rig.guest("db")?;
     resize("30m")?;
     guest.run("(sleep 2; yes | dd of=/dev/vda bs=1M seek=100 count=20 iflag=fullblock conv=fsync; echo $? >/tmp/status) >/dev/null 2>&1 &")?;
-    assert_contains(rig.await_ready("db", "OutOfCapacity")?, "make room in its pool");
+    assert_mentions(rig.await_ready("db", "OutOfCapacity")?, &["paused", "pool"]);
 
     resize("1g")?;
     rig.await_ready("db", "True")?;

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use super::Libvirt;
 use super::moves::Hosts;
 use crate::conformance::moves::TwoDomains;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged};
+use crate::facts::assert_contains;
+use crate::rig::{PROVIDER, Rig, merged};
 
 const SECRET: &str = "7d3c0a52-61f4-4b0e-8c55-2f9a1be4d077";
 const KEY: &str = "--object secret,id=key,data=swordfish";

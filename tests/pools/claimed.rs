@@ -9,8 +9,9 @@ use serde_json::json;
 
 use super::Simulated;
 use crate::conformance::Hypervisor;
+use crate::facts::assert_contains;
 use crate::libvirt::Libvirt;
-use crate::rig::{Rig, as_restored, assert_contains};
+use crate::rig::{Rig, as_restored};
 
 #[test]
 fn only_a_guests_shutdown_ends_a_claim_and_only_one_that_asks_for_it() -> Result<()> {

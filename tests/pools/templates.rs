@@ -10,7 +10,8 @@ use serde_json::json;
 
 use super::{Simulated, claim};
 use crate::conformance::Hypervisor;
-use crate::rig::{Rig, assert_contains, config_map, new_installation, secret};
+use crate::facts::assert_contains;
+use crate::rig::{Rig, config_map, new_installation, secret};
 
 impl Rig<Simulated> {
     /// The user data that the VM's provider was handed.

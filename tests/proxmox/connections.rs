@@ -1,12 +1,14 @@
 //! Logins, certificates, quorum and other nodes' addresses.
 
 use anyhow::Result;
+use banlieue_lab::kubectl::condition;
 use banlieue_lab::pve::{PASSWORD, TOKEN_ID, USER};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{LocalStorage, Proxmox, SharedStorage};
 use crate::conformance::Hypervisor;
-use crate::rig::{Rig, assert_contains, secret};
+use crate::facts::{assert_contains, assert_mentions, mentions, reports};
+use crate::rig::{Rig, secret};
 
 const PROVIDER: &str = "provider/host";
 
@@ -14,17 +16,18 @@ const PROVIDER: &str = "provider/host";
 fn bad_credentials_and_certificates_are_named_and_heal() -> Result<()> {
     let rig = Rig::<Proxmox<LocalStorage>>::new("logins")?;
     let simulator = rig.simulator()?;
-    let await_message = |part: &str| {
-        rig.kubectl.await_that(PROVIDER, |provider| provider["status"].to_string().contains(part))
-    };
     let cases = [
-        (json!({"username": "banlieue", "password": "x"}), "must be USER@REALM"),
-        (json!({"username": TOKEN_ID, "password": "x"}), "tokenValue of Secret login is missing"),
-        (json!({"username": USER, "password": "wrong-marker"}), "refuses the credentials"),
+        (json!({"username": "banlieue", "password": "x"}), "USER@REALM"),
+        (json!({"username": TOKEN_ID, "password": "x"}), "tokenValue"),
+        (json!({"username": USER, "password": "wrong-marker"}), "Unauthorized"),
     ];
-    for (login, message) in cases {
+    let mut previous = Value::Null;
+    for (login, fact) in cases {
         rig.kubectl.apply(&secret("login", login))?;
-        await_message(message)?;
+        // The first message has the words of the second too, so each must be a new one.
+        let is_new = |provider: &Value| condition(provider, "Ready")["message"] != previous;
+        let provider = rig.kubectl.await_that(PROVIDER, |it| reports(it, &[fact]) && is_new(it))?;
+        previous = condition(&provider, "Ready")["message"].clone();
     }
     rig.kubectl.apply(&rig.vm("db", json!({})))?;
     rig.await_ready("db", "False")?;
@@ -41,16 +44,16 @@ fn bad_credentials_and_certificates_are_named_and_heal() -> Result<()> {
 
     let other_ca = std::fs::read_to_string(rig.installation.cluster.folder.join("ca.crt"))?;
     rig.kubectl.apply(&rig.provider(json!({"connection": {"caBundle": {"inline": other_ca}}})))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition(PROVIDER, "Ready", "Unauthorized")?,
-        "is not trusted",
+        &["spec.connection.caBundle"],
     );
     rig.kubectl.apply(
         &rig.provider(json!({"connection": {"caBundle": null, "insecureSkipTLSVerify": true}})),
     )?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition(PROVIDER, "Ready", "True")?,
-        "insecureSkipTLSVerify is set",
+        &["insecureSkipTLSVerify"],
     );
     rig.delete_last("db")
 }
@@ -71,7 +74,7 @@ fn an_expired_ticket_is_renewed_without_a_failure() -> Result<()> {
         !rig.provider_process
             .iter()
             .flat_map(|process| process.lines())
-            .any(|line| line.contains("refuses"))
+            .any(|line| mentions(&line, &["credentials"]))
     );
     Ok(())
 }
@@ -88,9 +91,9 @@ fn without_quorum_nothing_counts_as_gone_and_all_goes_on_afterwards() -> Result<
     drop(upload);
     rig.kubectl.run("delete vm/old --wait=false")?;
     assert_contains(rig.await_ready("new", "ConnectFailed")?, "quorum");
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition(PROVIDER, "ProviderReachable", "False")?,
-        "no quorum",
+        &["quorum"],
     );
     rig.kubectl.await_that("vm/old", |vm| vm["status"].to_string().contains("quorum"))?;
     assert!(rig.hypervisor.vms()?.iter().any(|vm| vm.id == old.id));

@@ -7,11 +7,12 @@ use serde_json::json;
 use super::{LocalStorage, Proxmox, Setting, SharedStorage};
 use crate::conformance::Hypervisor;
 use crate::conformance::volumes::volume;
+use crate::facts::reports;
 use crate::rig::Rig;
 
-fn await_held<S: Setting>(rig: &Rig<Proxmox<S>>, cause: &str) -> Result<()> {
+fn await_held<S: Setting>(rig: &Rig<Proxmox<S>>, facts: &[&str]) -> Result<()> {
     let is_held = |vm: &serde_json::Value| {
-        vm["metadata"]["deletionTimestamp"].is_string() && vm["status"].to_string().contains(cause)
+        vm["metadata"]["deletionTimestamp"].is_string() && reports(vm, facts)
     };
     rig.kubectl.await_that("vm/db", is_held).map(drop)
 }
@@ -49,17 +50,17 @@ fn deletion_waits_for_a_backup_for_protection_and_for_other_peoples_disks() -> R
     let before = (vec![vm], rig.hypervisor.files()?);
 
     rig.kubectl.run("delete vm/db --wait=false")?;
-    let remedies: [(&str, &[(&str, &str)]); 3] = [
-        ("the backup lock", &[("delete", "lock"), ("skiplock", "1")]),
-        ("someone has protected", &[("protection", "0")]),
-        ("scsi5 (ceph:vm-", &[("delete", "scsi5"), ("force", "1")]),
+    let remedies: [(&[&str], &[(&str, &str)]); 3] = [
+        (&["backup", "qm unlock"], &[("delete", "lock"), ("skiplock", "1")]),
+        (&["--protection 0"], &[("protection", "0")]),
+        (&["scsi5", "ceph:vm-"], &[("delete", "scsi5"), ("force", "1")]),
     ];
-    for (cause, remedy) in remedies {
-        await_held(&rig, cause)?;
+    for (facts, remedy) in remedies {
+        await_held(&rig, facts)?;
         assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
         set(remedy)?;
     }
-    await_held(&rig, &format!("VM {} on node pve1 also uses", borrower.id))?;
+    await_held(&rig, &[&borrower.id, "pve1"])?;
     rig.hypervisor.call("PUT", &borrower, "/config", &[("delete", "scsi0")])?;
     rig.kubectl.await_gone("vm/db")?;
     let left = rig.hypervisor.files()?;
@@ -101,7 +102,7 @@ fn a_destroy_that_fails_in_its_task_is_tried_again() -> Result<()> {
     first.reached()?;
     drop(first);
     second.reached()?;
-    await_held(&rig, "replication state")?;
+    await_held(&rig, &["replication state"])?;
     assert_eq!(rig.hypervisor.vms()?, [vm]);
     drop(second);
     rig.kubectl.await_gone("vm/db")?;
@@ -146,12 +147,11 @@ fn a_node_that_is_offline_holds_up_its_own_deletions_and_nothing_else() -> Resul
     simulator.set_maintenance("pve3", true);
     rig.start_provider()?;
     rig.kubectl.run("delete vm/db --wait=false")?;
-    await_held(&rig, "node pve2 is offline")?;
+    await_held(&rig, &["pve2", "offline"])?;
 
-    for (node, reason) in [("pve2", "is offline"), ("pve3", "is in maintenance")] {
+    for (node, reason) in [("pve2", "offline"), ("pve3", "maintenance")] {
         rig.kubectl.apply(&rig.vm_on(node, node))?;
-        rig.kubectl
-            .await_that(&format!("vm/{node}"), |vm| vm["status"].to_string().contains(reason))?;
+        rig.kubectl.await_that(&format!("vm/{node}"), |vm| reports(vm, &[reason]))?;
         rig.kubectl.delete(&format!("vm/{node}"))?;
     }
     for name in ["one", "two"] {
@@ -174,7 +174,7 @@ fn protection_that_comes_while_the_vm_is_stopping_still_holds() -> Result<()> {
     stop.reached()?;
     rig.hypervisor.call("PUT", &vm, "/config", &[("protection", "1")])?;
     drop(stop);
-    await_held(&rig, "someone has protected")?;
+    await_held(&rig, &["--protection 0"])?;
     assert_eq!(rig.hypervisor.files()?, files);
     Ok(())
 }

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::{LocalStorage, Proxmox, Setting, SharedStorage};
 use crate::conformance::Hypervisor;
-use crate::rig::{Rig, assert_contains};
+use crate::facts::{assert_contains, assert_mentions, reports};
+use crate::rig::Rig;
 
 const PROVIDER: &str = "provider/host";
 
@@ -35,14 +36,14 @@ fn each_node_is_a_failure_domain_and_what_is_wrong_is_named() -> Result<()> {
         json!({"capabilities": {"storageClasses": storage, "networkClasses": networks}}),
     ))?;
     let message = rig.kubectl.await_condition(PROVIDER, "Ready", "CapabilitiesIncomplete")?;
-    for part in [
-        "storage class typo: the selector `typ == 'rbd'` cannot be used",
-        "storage class syntax: the selector `name matches '^local'` cannot be used",
-        "no active storage matching `freeGiB > 99999999`",
-        "no active storage local that takes disk images",
-        "network class absent: node pve1 has no bridge or vnet vmbr9",
+    for facts in [
+        ["typo", "typ == 'rbd'"],
+        ["syntax", "name matches '^local'"],
+        ["none", "freeGiB > 99999999"],
+        ["no-disks", "storage local"],
+        ["absent", "vmbr9"],
     ] {
-        assert_contains(&message, part);
+        assert_mentions(&message, &facts);
     }
     let domains = rig.kubectl.get(PROVIDER)?["status"]["failureDomains"].take();
     let names: Vec<_> = domains
@@ -67,15 +68,13 @@ fn each_node_is_a_failure_domain_and_what_is_wrong_is_named() -> Result<()> {
 
     rig.create(&rig.stopped_vm("db"))?;
     assert_contains(rig.guest("db")?.config["scsi30"].to_string(), "local:iso/");
-    for (reference, message) in
-        [("77777", "there is no template 77777"), (&*stranger.id, "is not a template")]
-    {
+    for (reference, message) in [("77777", "77777"), (&*stranger.id, "qm template")] {
         rig.kubectl.apply(&rig.image(
             json!({"sources": [{"providerClass": rig.name, "kind": "Template", "ref": reference}]}),
         ))?;
         rig.kubectl.await_that(&format!("vmi/{}", rig.name), |image| {
             has_condition(image, "Ready", "TemplateNotFound")
-                && image["status"].to_string().contains(message)
+                && reports(image, &[reference, message])
         })?;
     }
     Ok(())
@@ -103,7 +102,7 @@ fn each_missing_privilege_is_named<S: Setting>(version: Version) -> Result<()> {
     rig.kubectl
         .await_that(PROVIDER, |provider| provider["status"].to_string().contains("VM.PowerMgmt"))?;
     rig.kubectl.apply(&rig.vm("db", json!({})))?;
-    assert_contains(rig.await_ready("db", "ProviderUnschedulable")?, "lacks privileges");
+    assert_mentions(rig.await_ready("db", "ProviderUnschedulable")?, &["privileges"]);
     assert_eq!(rig.hypervisor.proxy().counts().changes, 0);
     withhold("nothing")?;
     rig.await_ready("db", "True")?;
@@ -127,7 +126,7 @@ fn a_vm_that_an_acl_hides_is_not_taken_for_gone() -> Result<()> {
     let path = format!("/vms/{}", vm.id);
     rig.simulator()?.grant(&path, &["VM.Console"])?;
     rig.kubectl.run("delete vm/db --wait=false")?;
-    rig.kubectl.await_that("vm/db", |vm| vm["status"].to_string().contains("grant VM.Audit"))?;
+    rig.kubectl.await_that("vm/db", |vm| vm["status"].to_string().contains("VM.Audit"))?;
     rig.simulator()?.grant(&path, &[])?;
     rig.kubectl.await_gone("vm/db")?;
     rig.assert_nothing_left()

@@ -1,13 +1,14 @@
 //! Disks that people move, share or replace, and storages that go away.
 
 use anyhow::Result;
-use banlieue_lab::kubectl::text;
+use banlieue_lab::kubectl::{condition, text};
 use serde_json::json;
 
 use super::{LocalStorage, Proxmox, SharedStorage};
 use crate::conformance::Hypervisor;
 use crate::conformance::volumes::{volume, with_data};
-use crate::rig::{Rig, assert_contains, merged};
+use crate::facts::{assert_contains, reports};
+use crate::rig::{Rig, merged};
 
 #[test]
 fn a_vm_cannot_be_destroyed_by_hand_while_it_has_a_volume() -> Result<()> {
@@ -63,12 +64,16 @@ fn a_disk_that_another_of_our_vms_uses_or_may_use_is_not_deleted() -> Result<()>
     let files = rig.hypervisor.files()?;
     rig.set_by_hand(&borrower, &[("scsi7", &disk)])?;
     rig.kubectl.run("delete vm/db --wait=false")?;
-    rig.await_status("vm/db", &format!("also uses {disk}"))?;
+    let in_use = rig.await_report("vm/db", &[&disk, &borrower.vmid.to_string()])?;
 
     rig.provider_process = None;
     rig.simulator()?.set_node_online("pve2", false);
     rig.start_provider()?;
-    rig.await_status("vm/db", &format!("may also use {disk}"))?;
+    // The first message named the same disk and VM, so this one must differ from it.
+    rig.kubectl.await_that("vm/db", |vm| {
+        reports(vm, &[&disk, &borrower.vmid.to_string()])
+            && condition(vm, "Ready")["message"] != condition(&in_use, "Ready")["message"]
+    })?;
     rig.simulator()?.set_node_online("pve2", true);
     assert_eq!(rig.hypervisor.files()?, files);
     rig.set_by_hand(&borrower, &[("delete", "scsi7")])?;
@@ -81,9 +86,9 @@ fn a_local_disk_that_another_vm_uses_does_not_migrate() -> Result<()> {
     let rig = Rig::<Proxmox<LocalStorage>>::new("borrowed-local")?;
     rig.create(&rig.vm_on("db", "pve1"))?;
     let disk = rig.guest("db")?.volume("scsi0");
-    rig.hypervisor.share.make("borrower", &[("scsi0", &disk)])?;
+    let borrower = rig.hypervisor.share.make("borrower", &[("scsi0", &disk)])?;
     rig.kubectl.apply(&rig.vm_on("db", "pve2"))?;
-    rig.await_status("vm/db", &format!("also uses {disk}"))?;
+    rig.await_report("vm/db", &[&disk, &borrower.id])?;
     assert_eq!((rig.count_tasks("qmigrate")?, &*rig.guest("db")?.node), (0, "pve1"));
     Ok(())
 }
@@ -127,7 +132,7 @@ fn deletion_waits_for_a_storage_that_is_offline_or_not_mounted() -> Result<()> {
     simulator.toggle_mount("files");
     rig.kubectl.run("delete vm/db vmvolume/data --wait=false")?;
     for what in ["vm/db", "vmvolume/data"] {
-        rig.await_status(what, "storage files is empty")?;
+        rig.await_report(what, &["storage files", "mount"])?;
     }
     simulator.set_storage_online("files", false);
     simulator.toggle_mount("files");

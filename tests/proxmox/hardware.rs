@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use super::{LocalStorage, Proxmox, Setting, SharedStorage, number};
 use crate::conformance::Hypervisor;
-use crate::rig::{Rig, assert_contains, config_map, merged, object};
+use crate::facts::{assert_contains, assert_mentions, mentions};
+use crate::rig::{Rig, config_map, merged, object};
 
 #[track_caller]
 fn assert_settings(config: &Value, expected: &[(&str, &str)]) {
@@ -120,7 +121,8 @@ fn everything_in_the_class_and_the_provider_reaches_the_vm() -> Result<()> {
     rig.kubectl.await_condition("vm/db", "Synced", "True")?;
     rig.hypervisor.call("PUT", &rig.seen("db")?, "/config", &[("tags", "other")])?;
     rig.kubectl.await_that("events", |event| {
-        event["reason"] == "Changed" && event["message"] == "tags from other to db,web"
+        event["reason"] == "Changed"
+            && mentions(text(&event["message"]), &["tags", "other", "db,web"])
     })?;
     assert_eq!(rig.guest("db")?.config["tags"], "db;web");
     rig.delete_last("db")
@@ -169,9 +171,9 @@ fn a_machine_written_by_hand_is_linked_or_copied_as_its_storage_allows() -> Resu
     };
     set_mode("linked")?;
     rig.kubectl.apply(&machine("other", "nfs"))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("pvem/other", "Ready", "ProvisionFailed")?,
-        "use cloneMode auto",
+        &["cloneMode", "auto"],
     );
     let cases = [
         ("auto", "other", "nfs", "!base-"),
@@ -245,13 +247,10 @@ fn an_address_that_another_guest_has_is_refused_until_it_is_free() -> Result<()>
     );
     rig.create(&vm("first", "192.0.2.3"))?;
     rig.kubectl.apply(&vm("c", "192.0.2.3"))?;
-    assert_contains(rig.await_ready("c", "DuplicateAddress")?, "VM first has the address");
+    assert_mentions(rig.await_ready("c", "DuplicateAddress")?, &["first", "192.0.2.3"]);
     for (name, address, holder) in [("a", "192.0.2.1", &*stranger.id), ("b", "192.0.2.2", "200")] {
         rig.kubectl.apply(&vm(name, address))?;
-        assert_contains(
-            rig.await_ready(name, "DuplicateAddress")?,
-            &format!("{address} is configured for VM {holder}"),
-        );
+        assert_mentions(rig.await_ready(name, "DuplicateAddress")?, &[address, holder]);
     }
     assert_eq!(rig.hypervisor.vms()?.len(), 1);
     rig.hypervisor.call("PUT", &stranger, "/config", &[("ipconfig0", "ip=dhcp")])?;

@@ -10,7 +10,8 @@ use serde_json::json;
 use super::{LocalStorage, Proxmox};
 use crate::conformance::Hypervisor;
 use crate::conformance::volumes::{volume, with_data};
-use crate::rig::{Rig, assert_contains};
+use crate::facts::{assert_mentions, mentions};
+use crate::rig::Rig;
 
 /// A cluster with the same name, node names and login as a rig's.
 fn lookalike() -> Result<Simulator> {
@@ -32,7 +33,7 @@ fn another_cluster_at_a_nodes_address_is_not_believed() -> Result<()> {
     let vm = rig.kubectl.await_that("vm/db", |vm| !has_condition(vm, "Ready", "True"))?;
     assert_eq!(condition(&vm, "Ready")["status"], "Unknown", "{}", vm["status"]);
     if let Some(process) = &rig.provider_process {
-        process.await_line(0, |line| line.contains("so it is not asked"))?;
+        process.await_line(0, |line| mentions(line, &["WARN", &address.ip().to_string()]))?;
     }
     let is_harmless = |path: &str| path == "/access/ticket" || path.contains("/certificates/");
     assert!(other.requests().iter().all(|request| is_harmless(&request.path)));
@@ -53,9 +54,9 @@ fn nothing_is_given_up_while_the_endpoint_leads_to_another_cluster() -> Result<(
 
     rig.kubectl.apply(&rig.provider(json!({"connection": other.connection()?})))?;
     let vm = rig.kubectl.await_that("vm/db", |vm| !has_condition(vm, "Ready", "True"))?;
-    assert_contains(text(&condition(&vm, "Ready")["message"]), "another cluster");
+    assert_mentions(text(&condition(&vm, "Ready")["message"]), &["endpoint", "cluster"]);
     rig.kubectl.run("delete vmvolume/data vm/db --wait=false")?;
-    rig.await_status("vmvolume/data", "another cluster")?;
+    rig.await_report("vmvolume/data", &["endpoint", "cluster"])?;
     assert_eq!((rig.hypervisor.vms()?.len(), rig.hypervisor.volumes()?.len()), (1, 1));
 
     rig.kubectl.apply(&rig.provider(json!({})))?;
@@ -81,12 +82,12 @@ fn a_mark_or_a_list_that_cannot_be_read_is_not_taken_for_none() -> Result<()> {
     rig.start_provider()?;
 
     let seen = rig.kubectl.await_that("vm/db", |vm| !has_condition(vm, "Ready", "True"))?;
-    assert_contains(text(&condition(&seen, "Ready")["message"]), "cannot be read");
+    assert_mentions(text(&condition(&seen, "Ready")["message"]), &["notes", &vm.id]);
     let reported = provider.until(|it| it["status"].to_string().contains("cannot be parsed"))?;
     let attributes = &reported["status"]["failureDomains"][0]["attributes"];
     assert_eq!(attributes["securityGroups"], json!(["web"]));
     rig.kubectl.apply(&rig.adopting("thief", &vm.id))?;
-    rig.await_status("vm/thief", "cannot be read")?;
+    rig.await_report("vm/thief", &["notes", &vm.id])?;
     rig.kubectl.delete("vm/thief")?;
 
     rig.set_by_hand(&guest, &[("description", &notes)])?;
@@ -101,7 +102,7 @@ fn a_new_provider_creates_nothing_while_an_offline_node_hides_its_vms() -> Resul
     simulator.set_node_online("pve2", false);
     let rig = rig.furnished()?;
     rig.kubectl.apply(&rig.stopped_vm("db"))?;
-    rig.await_status("vm/db", "VM 1234 on node pve2")?;
+    rig.await_report("vm/db", &["1234", "pve2"])?;
     assert_eq!(rig.count_tasks("qmclone")?, 0);
     simulator.set_node_online("pve2", true);
     rig.await_ready("db", "True").map(drop)

@@ -9,7 +9,8 @@ use serde_json::json;
 use super::{LocalStorage, Proxmox, Setting, SharedStorage};
 use crate::conformance::SeenVm;
 use crate::conformance::images::{Importer, make_disk, make_iso, packed};
-use crate::rig::{Rig, assert_contains};
+use crate::facts::assert_contains;
+use crate::rig::Rig;
 
 import_suite!(Proxmox<SharedStorage>);
 

@@ -10,7 +10,8 @@ use serde_json::json;
 use super::{LocalStorage, Proxmox, Setting, SharedStorage};
 use crate::conformance::Hypervisor;
 use crate::conformance::moves::TwoDomains;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged};
+use crate::facts::assert_contains;
+use crate::rig::{PROVIDER, Rig, merged};
 
 pub struct Nodes<S: Setting>(pub Rig<Proxmox<S>>);
 

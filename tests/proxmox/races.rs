@@ -7,7 +7,8 @@ use serde_json::json;
 
 use super::{LocalStorage, Proxmox, SharedStorage};
 use crate::conformance::Hypervisor;
-use crate::rig::{Rig, assert_contains, merged};
+use crate::facts::{assert_contains, assert_mentions, reports};
+use crate::rig::{Rig, merged};
 
 #[test]
 fn a_clone_that_loses_its_vmid_takes_another() -> Result<()> {
@@ -65,8 +66,7 @@ fn a_stranger_that_reuses_a_failed_clones_vmid_survives_our_delete() -> Result<(
     rig.start_provider()?;
     rig.kubectl.run("delete vm/db --wait=false")?;
     rig.kubectl.await_that(&rig.machine("db"), |machine| {
-        machine["metadata"]["deletionTimestamp"].is_string()
-            && machine["status"].to_string().contains("the clone lock")
+        machine["metadata"]["deletionTimestamp"].is_string() && reports(machine, &["clone", "lock"])
     })?;
     rig.provider_process = None;
     drop(stub);
@@ -98,9 +98,9 @@ fn deletion_waits_for_a_clone_that_has_yet_to_claim_its_vmid() -> Result<()> {
         machine["metadata"]["deletionTimestamp"].is_string()
     })?;
     rig.start_provider()?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition(&rig.machine("db"), "Ready", "BackendBusy")?,
-        "a qmclone task",
+        &["qmclone"],
     );
     drop(clone);
     rig.kubectl.await_gone("vm/db")?;
@@ -171,7 +171,7 @@ fn a_vm_that_fails_to_build_is_removed_or_kept_as_the_provider_says() -> Result<
     rig.kubectl.apply(&rig.vm_on("db", "pve1"))?;
     let message = rig.await_ready("db", "ProvisionFailed")?;
     assert_contains(&message, "read-only");
-    assert_contains(&message, &format!("VM {} on node pve1 is kept", rig.intent("db")?));
+    assert_mentions(&message, &[&rig.intent("db")?, "pve1", "keepFailedVMs"]);
     rig.hypervisor.proxy().await_looks(3)?;
     assert_eq!((rig.hypervisor.vms()?.len(), rig.count_tasks("qmclone")?), (1, 1));
 

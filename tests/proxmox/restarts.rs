@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::{LocalStorage, Proxmox};
 use crate::conformance::Hypervisor;
+use crate::facts::mentions;
 use crate::rig::Rig;
 
 #[test]
@@ -25,7 +26,8 @@ fn an_unanswered_change_is_tried_again_and_a_refused_one_is_explained() -> Resul
     assert_eq!(resize(384, Effect::HangUp)?, (true, 384, "PoweredOn"));
     assert_eq!(resize(512, Effect::Error)?, (false, 384, "PoweredOn"));
     rig.kubectl.await_that("events.events.k8s.io", |event| {
-        text(&event["note"]) == "cannot change the stopped VM: a fault was injected"
+        event["type"] == "Warning"
+            && mentions(text(&event["note"]), &["stopped", "a fault was injected"])
     })?;
 
     rig.kubectl.run("annotate vm/db banlieue.io/restart=1")?;
@@ -44,8 +46,7 @@ fn a_change_that_is_accepted_and_not_made_is_explained() -> Result<()> {
     assert!(!rig.await_automatic_restart()?);
     assert_eq!((rig.hypervisor.hardware(&vm)?, rig.seen("db")?.power), (before, "PoweredOn"));
     rig.kubectl.await_that("events.events.k8s.io", |event| {
-        text(&event["note"])
-            == "cannot change the stopped VM: the hypervisor accepted this and did not apply it"
+        event["type"] == "Warning" && mentions(text(&event["note"]), &["stopped", "accepted"])
     })?;
     rig.delete_last("db")
 }

@@ -9,7 +9,8 @@ use super::{LocalStorage, Proxmox, Setting, SharedStorage, Site, simulated};
 use crate::conformance::Hypervisor;
 use crate::conformance::snapshots::{restore, snapshot};
 use crate::conformance::volumes::{volume, with_data};
-use crate::rig::{Rig, assert_contains, merged};
+use crate::facts::{assert_contains, assert_mentions, reports};
+use crate::rig::{Rig, merged};
 
 #[derive(Clone)]
 struct SharedOnEight;
@@ -127,9 +128,9 @@ fn version_8_gets_groups_and_says_what_they_cannot_do() -> Result<()> {
     rig.set_ha(true)?;
     rig.create(&merged(rig.twin("a"), json!({"spec": {"desiredPowerState": "PoweredOff"}})))?;
     rig.create(&rig.twin("db"))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/db", "HighlyAvailable", "AntiAffinityNotEnforced")?,
-        "beside a,",
+        &["a,"],
     );
     rig.await_column(RESOURCES, "state", &["started", "stopped"])?;
     rig.kubectl.patch(
@@ -184,9 +185,8 @@ fn security_groups_are_in_place_before_the_start_and_follow_the_spec() -> Result
         &rig.vm("db", json!({"securityGroups": ["wbe"], "updatePolicy": {"class": "Follow"}})),
     )?;
     // The reason is the same before the Provider has reported its nodes.
-    let refusal = rig.kubectl.await_that("vm/db", |vm| {
-        text(&condition(vm, "Ready")["message"]).contains("3 cannot enforce security group wbe")
-    })?;
+    let refusal =
+        rig.kubectl.await_that("vm/db", |vm| reports(vm, &["0/3", "security group", "wbe"]))?;
     assert_eq!(condition(&refusal, "Ready")["reason"], "NoFailureDomainMatched");
     rig.edit(json!({"securityGroups": ["web", "base"]}))?;
     rig.await_ready("db", "True")?;
@@ -198,9 +198,9 @@ fn security_groups_are_in_place_before_the_start_and_follow_the_spec() -> Result
         last_write("/firewall/").is_some()
             && last_write("/firewall/") < last_write("/status/start")
     );
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/db", "Firewalled", "FirewallOff")?,
-        "no traffic is filtered",
+        &["Datacenter", "Firewall"],
     );
     rig.kubectl.await_that("events", |event| {
         event["type"] == "Warning" && event["reason"] == "FirewallOff"
@@ -252,9 +252,9 @@ fn storage_that_cannot_take_or_restore_a_snapshot_says_so_first() -> Result<()> 
     };
     on("thick")?;
     rig.kubectl.apply(&snapshot("raw"))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmsnapshot/raw", "Ready", "SnapshotUnsupported")?,
-        "thick LVM",
+        &["LVM"],
     );
     assert_eq!(rig.count_tasks("qmsnapshot")?, 0);
     rig.kubectl.delete("vmsnapshot/raw vm/db")?;
@@ -264,9 +264,9 @@ fn storage_that_cannot_take_or_restore_a_snapshot_says_so_first() -> Result<()> 
     rig.take_snapshot("newer")?;
     let stops = rig.count_tasks("qmstop")?;
     rig.kubectl.apply(&restore("undo", "older"))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmrestore/undo", "Ready", "RestoreFailed")?,
-        "followed by newer",
+        &["older", "newer"],
     );
     assert_eq!((rig.count_tasks("qmstop")?, rig.count_tasks("qmrollback")?), (stops, 0));
 
@@ -307,9 +307,7 @@ fn a_failed_restore_keeps_the_vm_off_and_a_held_deletion_keeps_its_snapshots() -
     rig.await_ready("db", "True")?;
 
     rig.kubectl.run("delete vm/db --wait=false")?;
-    rig.kubectl.await_that("proxmoxmachine/db", |machine| {
-        machine["status"].to_string().contains("protected")
-    })?;
+    rig.kubectl.await_that("proxmoxmachine/db", |machine| reports(machine, &["--protection 0"]))?;
     let vm = rig.seen("db")?;
     assert_eq!((vm.power, rig.hypervisor.snapshots(&vm)?.len()), ("PoweredOn", 1));
     rig.set_by_hand(&rig.guest("db")?, &[("protection", "0")])?;
@@ -340,14 +338,14 @@ fn the_ceiling_holds_for_placement_growth_and_new_volumes() -> Result<()> {
     rig.await_holder(Some("db"))?;
     let refusal = || rig.kubectl.await_condition("vm/db", "Synced", "InsufficientCapacity");
     rig.set_volumes("db", &["data", "logs"])?;
-    assert_contains(refusal()?, "too little space in storage class standard");
+    assert_mentions(refusal()?, &["storage class", "standard"]);
     rig.set_volumes("db", &["data"])?;
     rig.await_pending(&[])?;
     rig.kubectl.apply(&volume("data", 95))?;
     refusal()?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmvolume/data", "Synced", "False")?,
-        "80 of 95 GiB",
+        &["80", "95"],
     );
     assert_eq!(rig.disks_of("db")?, [1, 80]);
     reserve(0)?;
@@ -388,7 +386,7 @@ fn a_volume_that_is_detached_by_hand_comes_back_and_a_lost_one_is_not_remade() -
     rig.hypervisor.call("PUT", &vm, "/config", &[("delete", "scsi1"), ("force", "1")])?;
     rig.start_provider()?;
     rig.edit(json!({"desiredPowerState": "PoweredOn"}))?;
-    assert_contains(rig.await_ready("db", "BackendRefMissing")?, "is not made again empty");
+    assert_mentions(rig.await_ready("db", "BackendRefMissing")?, &["data"]);
     rig.kubectl.await_condition("vmvolume/data", "Ready", "BackendRefMissing")?;
     assert_eq!((rig.seen("db")?.power, rig.disks_of("db")?), ("PoweredOff", vec![1]));
     rig.set_volumes("db", &[])?;

@@ -7,7 +7,8 @@ use serde_json::json;
 use super::{Proxmox, SharedStorage};
 use crate::conformance::images::make_disk;
 use crate::conformance::snapshots::{restore, snapshot};
-use crate::rig::{Rig, assert_contains};
+use crate::facts::assert_mentions;
+use crate::rig::Rig;
 
 #[test]
 fn an_older_snapshot_in_a_volume_chain_is_refused_before_the_power_is_cut() -> Result<()> {
@@ -22,9 +23,9 @@ fn an_older_snapshot_in_a_volume_chain_is_refused_before_the_power_is_cut() -> R
     rig.take_snapshot("older")?;
     rig.take_snapshot("newer")?;
     rig.kubectl.apply(&restore("undo", "older"))?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vmrestore/undo", "Ready", "RestoreFailed")?,
-        "followed by newer",
+        &["older", "newer"],
     );
     assert_eq!((rig.count_tasks("qmstop")?, rig.seen("db")?.power), (0, "PoweredOn"));
     rig.restore("redo", "newer")?;

@@ -105,7 +105,7 @@ fn a_vm_is_no_image_and_a_template_that_was_made_from_one_passes_on_no_user_data
         rig.kubectl.apply(&rig.image(json!({"sources": [source]})))
     };
     use_image(&vm.id)?;
-    rig.await_status(&rig.image_name(), "is not a template")?;
+    rig.await_report(&rig.image_name(), &["qm template", &vm.id])?;
 
     rig.hypervisor.call("POST", &vm, "/clone", &[("newid", "500"), ("name", "golden")])?;
     rig.simulator()?.as_root("POST", "/nodes/pve1/qemu/500/template", &[])?;

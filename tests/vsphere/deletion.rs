@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use super::VSphere;
 use crate::conformance::Hypervisor;
 use crate::conformance::volumes::{volume, with_data};
-use crate::rig::{Rig, assert_contains, merged, object};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::{Rig, merged, object};
 
 /// Runs the command of each file that the Provider lists as left over.
 pub fn remove_leftovers(rig: &Rig<VSphere>) -> Result<()> {
@@ -62,7 +63,7 @@ fn the_files_of_a_vm_that_never_ran_go_once_they_are_unused_and_other_peoples_st
     rig.kubectl.run(&format!("annotate vsm/db {NEVER_RAN}={}", shell("date -u +%FT%TZ")?))?;
     rig.kubectl.run("delete vsm/db --wait=false")?;
     let message = rig.kubectl.await_condition("vsm/db", "Ready", "BackendBusy")?;
-    assert_contains(message, "the VM rescuer uses files in");
+    assert_mentions(message, &["rescuer", directory]);
     assert!(vsphere.files()?.contains(&own));
 
     vsphere.govc_on(&rescuer, "vm.unregister @")?;
@@ -83,7 +84,7 @@ fn a_disk_that_another_vm_has_too_holds_the_deletion() -> Result<()> {
 
     rig.kubectl.run("delete vm/db --wait=false")?;
     let message = rig.kubectl.await_condition(&rig.machine("db"), "Ready", "BackendBusy")?;
-    assert_contains(message, "the VM borrower also uses");
+    assert_mentions(message, &["borrower", disk]);
     assert_eq!((rig.seen("db")?.power, vsphere.files()?.contains(&own)), ("PoweredOn", true));
 
     vsphere.govc_on(&borrower, "vm.unregister @")?;
@@ -186,9 +187,10 @@ pub fn delete_displaced_volume(rig: &Rig<VSphere>) -> Result<String> {
     amend_record(rig, json!({"backendRef": "[LocalDS_0] moved/db_1.vmdk"}))?;
     rig.kubectl.run("delete vmvolume/data --wait=false")?;
     let uuid_in = |volume: &Value| {
-        let status = volume["status"].to_string();
-        let (_, rest) = status.split_once("is no longer the volume's disk but ")?;
-        rest.split(',').next().map(String::from)
+        let message = volume["status"]["conditions"].to_string();
+        let (_, rest) = message.split_once("moved/db_1.vmdk")?;
+        let mut words = rest.split(|it: char| !it.is_ascii_hexdigit() && it != '-');
+        words.find(|word| word.len() >= 32).map(String::from)
     };
     uuid_in(&rig.kubectl.await_that("vmvolume/data", |volume| uuid_in(volume).is_some())?)
         .context("no UUID")

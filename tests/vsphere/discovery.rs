@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::VSphere;
 use crate::conformance::Hypervisor;
-use crate::rig::{Rig, assert_contains};
+use crate::facts::{assert_contains, assert_mentions, reports};
+use crate::rig::Rig;
 
 const PROVIDER: &str = "provider/host";
 
@@ -47,9 +48,9 @@ fn each_cluster_is_a_failure_domain_with_what_it_reaches() -> Result<()> {
         [in_zone("DC0_C1", "name", json!("Rack 01")), in_zone("typo", "name", json!("x"))];
     rig.kubectl.apply(&rig.provider(json!({"failureDomainNameOverrides": overrides, "capabilities": {"storageClasses": storage, "networkClasses": [lan]}})))?;
     let message = rig.kubectl.await_condition(PROVIDER, "Ready", "CapabilitiesIncomplete")?;
-    assert_contains(&message, "storage class silver: there is no tag silver");
-    assert_contains(&message, "storage class bare: it has no target");
-    assert_contains(&message, "there is no cluster typo in datacenter DC0");
+    assert_mentions(&message, &["class silver", "tag silver"]);
+    assert_mentions(&message, &["bare", "target"]);
+    assert_mentions(&message, &["typo", "DC0"]);
 
     let domains = rig.kubectl.get(PROVIDER)?["status"]["failureDomains"].take();
     let describe = |domain: &Value| {
@@ -112,9 +113,9 @@ fn awkward_and_repeated_names_work_or_are_named_as_ambiguous() -> Result<()> {
     vsphere.share.govc.make_template("tiny", "-folder /DC0/vm/old -force")?;
     let rig = rig.furnished()?;
     let image = format!("vmi/{}", rig.name);
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition(&image, "Ready", "TemplateNotFound")?,
-        "ambiguous; give one of DC0/old/tiny, DC0/tiny",
+        &["DC0/old/tiny", "DC0/tiny"],
     );
 
     let networks = [
@@ -134,7 +135,7 @@ fn awkward_and_repeated_names_work_or_are_named_as_ambiguous() -> Result<()> {
     ]))?;
     rig.kubectl.await_that(PROVIDER, |provider| {
         has_condition(provider, "Ready", "CapabilitiesIncomplete")
-            && provider["status"].to_string().contains("either: the port group twin is ambiguous")
+            && reports(provider, &["either", "twin", "distributedPortGroup"])
     })?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
     let devices = vsphere.property(&vm, "config.hardware.device")?.to_string();

@@ -11,7 +11,8 @@ use super::moves::Clusters;
 use crate::conformance::SeenVm;
 use crate::conformance::moves::TwoDomains;
 use crate::conformance::volumes::volume;
-use crate::rig::{Rig, assert_contains, merged};
+use crate::facts::assert_contains;
+use crate::rig::{Rig, merged};
 
 /// Every value of the VM's configuration by its path, but for our mark and what any change alters.
 fn settings(vsphere: &VSphere, vm: &SeenVm) -> Result<BTreeMap<String, Value>> {

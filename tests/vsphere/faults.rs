@@ -17,7 +17,8 @@ use super::hardware::without_template_interface;
 use crate::conformance::Hypervisor;
 use crate::conformance::images::{Importer, make_iso};
 use crate::conformance::volumes::volume;
-use crate::rig::{Rig, assert_contains, config_map, secret};
+use crate::facts::assert_contains;
+use crate::rig::{Rig, config_map, secret};
 
 #[test]
 fn a_login_that_expires_in_mid_read_is_not_a_missing_vm() -> Result<()> {

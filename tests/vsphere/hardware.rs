@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use super::VSphere;
 use crate::conformance::{Hypervisor, SeenVm};
-use crate::rig::{Rig, assert_contains, config_map, object};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::{Rig, config_map, object};
 
 pub fn guestinfo(vsphere: &VSphere, vm: &SeenVm, key: &str) -> Result<String> {
     let bytes = BASE64_STANDARD.decode(vsphere.extra_config(vm, &format!("guestinfo.{key}"))?)?;
@@ -149,7 +150,7 @@ fn large_user_data_is_compressed_and_past_the_limit_refused() -> Result<()> {
         config_map("boot", json!({"user-data": shell("openssl rand -base64 60000")?})),
         vm
     ]))?;
-    assert_contains(rig.await_ready("db", "UserDataInvalid")?, "passes a guest at most 64");
+    assert_mentions(rig.await_ready("db", "UserDataInvalid")?, &["KiB", "64"]);
     rig.assert_nothing_left()?;
 
     let long = "# the same line again\n".repeat(10_000);

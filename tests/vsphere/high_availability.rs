@@ -5,7 +5,8 @@ use banlieue_lab::kubectl::text;
 use serde_json::{Value, json};
 
 use super::VSphere;
-use crate::rig::{Rig, assert_contains, merged};
+use crate::facts::assert_mentions;
+use crate::rig::{Rig, merged};
 
 #[test]
 fn a_class_sets_the_priority_and_each_pair_gets_a_rule() -> Result<()> {
@@ -41,9 +42,9 @@ fn a_class_sets_the_priority_and_each_pair_gets_a_rule() -> Result<()> {
         |name| merged(rig.vm(name, spec.clone()), json!({"metadata": {"labels": {"app": "db"}}}));
     rig.kubectl.apply(&json!([twin("a"), twin("b"), twin("c")]))?;
     expect(&["high"; 3], 3)?;
-    assert_contains(
+    assert_mentions(
         rig.kubectl.await_condition("vm/c", "HighlyAvailable", "HighAvailabilityOff")?,
-        "switch it on",
+        &["vSphere HA"],
     );
 
     class(json!({"enabled": true}))?;

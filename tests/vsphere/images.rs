@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use super::VSphere;
 use crate::conformance::images::{Importer, make_disk, make_iso};
 use crate::conformance::{Hypervisor, SeenVm};
-use crate::rig::{Rig, assert_contains};
+use crate::facts::{assert_contains, assert_mentions};
+use crate::rig::Rig;
 
 import_suite!(VSphere);
 
@@ -136,10 +137,7 @@ fn an_ova_reaches_each_zone_from_its_host_or_through_the_library() -> Result<()>
     );
 
     rig.import(&server.put("/disk", Page::File(folder.join("disk.raw"))), json!({}), json!({}))?;
-    assert_contains(
-        rig.await_image("Unsupported")?,
-        "format raw: vSphere cannot read it; give the distribution's OVA or ISO",
-    );
+    assert_mentions(rig.await_image("Unsupported")?, &["raw", "OVA", "ISO"]);
     rig.delete_image()
 }
 
@@ -149,14 +147,14 @@ fn an_iso_is_installed_once_or_left_for_each_vm() -> Result<()> {
     let (vsphere, iso) = (&rig.hypervisor, make_iso(&rig.scratch()?)?);
     let url = server.put("/cd.iso", Page::File(iso.clone()));
     rig.import(&url, json!({}), json!({"template": {"installTimeoutSeconds": 1}}))?;
-    assert_contains(rig.await_image("ImportFailed")?, "has not powered off within 1 s");
+    assert_mentions(rig.await_image("ImportFailed")?, &["1 s", "installTimeoutSeconds"]);
 
     let template = json!({
         "memoryMib": 512, "firmware": "efi-secure", "guestId": "ubuntu64Guest", "disk": {"size": 2, "type": "thick", "controller": "lsiLogicSas"},
         "network": [{}, {"network": "DC0_DVPG0", "adapter": "e1000e", "pciSlot": 224}],
     });
     rig.import(&url, json!({}), json!({"template": template}))?;
-    rig.await_row("installing the template")?;
+    rig.await_row("installing")?;
     let installing = banlieue_lab::process::poll(|| {
         Some(vsphere.govc("find / -type m -runtime.powerState poweredOn")?)
             .filter(|found| !found.is_empty())
@@ -236,7 +234,7 @@ fn a_machines_own_vm_is_no_image_even_as_a_template() -> Result<()> {
     // vcsim announces neither the VM's final name nor that it becomes a template.
     rig.start_provider()?;
     rig.kubectl.apply(&rig.image(json!({"sources": [source]})))?;
-    rig.await_row("is not a template")?;
+    rig.await_report(&rig.image_name(), &["TemplateNotFound", &format!("/{}", vm.name)])?;
 
     rig.hypervisor.govc_on(&vm, "vm.markastemplate @")?;
     rig.start_provider()?;

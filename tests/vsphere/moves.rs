@@ -11,7 +11,8 @@ use serde_json::json;
 use super::VSphere;
 use crate::conformance::Hypervisor;
 use crate::conformance::moves::TwoDomains;
-use crate::rig::{PROVIDER, Rig, assert_contains, merged};
+use crate::facts::assert_contains;
+use crate::rig::{PROVIDER, Rig, merged};
 
 pub struct Clusters(pub Rig<VSphere>);
 

@@ -8,7 +8,8 @@ use super::VSphere;
 use crate::conformance::Hypervisor;
 use crate::conformance::images::Importer;
 use crate::conformance::snapshots::{restore, snapshot};
-use crate::rig::{Rig, assert_contains};
+use crate::facts::assert_contains;
+use crate::rig::Rig;
 
 #[test]
 fn a_restore_that_cannot_work_leaves_the_vm_running() -> Result<()> {

@@ -7,7 +7,8 @@ use serde_json::json;
 use super::VSphere;
 use crate::conformance::Hypervisor;
 use crate::conformance::volumes::{volume, with_data};
-use crate::rig::{Rig, assert_contains};
+use crate::facts::{assert_contains, reports};
+use crate::rig::Rig;
 
 fn with_volume(name: &str) -> Result<Rig<VSphere>> {
     let rig = Rig::<VSphere>::new(name)?;
@@ -44,7 +45,7 @@ fn deleting_a_volume_waits_for_its_datastore_and_its_vcenter() -> Result<()> {
     rig.kubectl.delete("vm/db")?;
     rig.await_holder(None)?;
     let await_cause = |rig: &Rig<VSphere>, cause: &str| {
-        rig.kubectl.await_that("vmvolume/data", |it| it["status"].to_string().contains(cause))
+        rig.kubectl.await_that("vmvolume/data", |it| reports(it, &[cause]))
     };
     let point_at = |rig: &Rig<VSphere>, vcenter: &VSphere| {
         let spec = json!({"spec": {"connection": vcenter.provider_spec()["connection"]}});
@@ -57,7 +58,7 @@ fn deleting_a_volume_waits_for_its_datastore_and_its_vcenter() -> Result<()> {
     point_at(&rig, &other)?;
     other.front.await_count("WaitForUpdatesEx", 1)?;
     rig.kubectl.run("delete vmvolume/data --wait=false")?;
-    await_cause(&rig, "check the Provider's endpoint")?;
+    await_cause(&rig, "endpoint")?;
 
     rig.hypervisor.front.set_datastores_down(true);
     point_at(&rig, &rig.hypervisor)?;

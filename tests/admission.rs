@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use crate::cli::{BINARY, Outcome};
 use crate::conformance::volumes::volume;
+use crate::environment::shared_installation;
 use crate::facts::{assert_contains, assert_mentions};
 use crate::policies::machine_spec;
-use crate::rig::{class_spec, merged, object, shared_installation};
+use crate::rig::{class_spec, merged, object};
 
 fn sound(kind: &str) -> Value {
     let spec = match kind {

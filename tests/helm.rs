@@ -16,10 +16,11 @@ use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
 use crate::conformance::volumes::volume;
+use crate::environment::artifact;
 use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
 use crate::proxmox::{Proxmox, SharedStorage};
-use crate::rig::{Rig, artifact, class_spec, image_spec, merged, object, secret};
+use crate::rig::{Rig, class_spec, image_spec, merged, object, secret};
 
 #[test]
 fn helm_install_and_one_apply_boot_a_guest_that_outlives_upgrade_and_uninstall() -> Result<()> {
@@ -147,7 +148,7 @@ fn helm_waits_for_a_users_objects_until_they_are_ready() -> Result<()> {
             fs::write(chart.join(format!("templates/{index}.yaml")), format!("{object:#}"))?;
         }
         let mut helm = Command::new("helm");
-        helm.env("KUBECONFIG", &rig.kubectl.kubeconfig).args(["install", release]).arg(chart);
+        helm.env("KUBECONFIG", rig.kubectl.kubeconfig()).args(["install", release]).arg(chart);
         run(helm.args(["--namespace", &rig.name, "--wait", "--timeout", timeout]))
     };
     let claim =

@@ -11,10 +11,11 @@ use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
 use crate::conformance::images::{Importer, checksum, make_disk, make_iso};
+use crate::environment::new_installation;
 use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
 use crate::proxmox::{LocalStorage, Proxmox};
-use crate::rig::{Rig, new_installation, secret};
+use crate::rig::{Rig, secret};
 use crate::vsphere::VSphere;
 
 const BUILDS: &str = "banlieue-imagebuild";

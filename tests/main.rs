@@ -1,15 +1,17 @@
 //! The end-to-end tests: the real binary, a real API server and real or simulated hypervisors.
 //! `make e2e` runs them inside the lab. What a backend did is judged from outside, never from our status.
 
+#[macro_use]
+mod suites;
+
 mod admission;
 #[macro_use]
 mod chaos;
 mod cli;
-#[macro_use]
 mod cluster_api;
-#[macro_use]
 mod conformance;
 mod controller;
+mod environment;
 mod facts;
 mod fields;
 mod helm;

@@ -4,9 +4,10 @@ use anyhow::Result;
 use banlieue_lab::process::poll;
 use serde_json::{Value, json};
 
+use crate::environment::shared_installation;
 use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
-use crate::rig::{Rig, merged, object, shared_installation};
+use crate::rig::{Rig, merged, object};
 
 pub fn machine_spec(kind: &str, secret: &str) -> Value {
     let common = json!({

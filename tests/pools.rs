@@ -1,6 +1,6 @@
 //! Pools and claims, mostly on the Proxmox simulator, whose VMs are cheap.
 
-mod claimed;
+pub mod claimed;
 mod templates;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,9 +12,10 @@ use banlieue_lab::proxy::Proxy;
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
+use crate::environment::{Link, TestCluster, new_installation};
 use crate::facts::{assert_contains, assert_mentions, reports};
 use crate::proxmox::{Proxmox, SharedStorage};
-use crate::rig::{Rig, merged, new_installation, object};
+use crate::rig::{Rig, merged, object};
 
 type Simulated = Proxmox<SharedStorage>;
 
@@ -156,9 +157,8 @@ fn claims_keep_their_order_while_the_cache_of_vms_is_behind() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn a_pool_scales_and_renews_its_members_without_running_low() -> Result<()> {
-    let rig = Rig::<Simulated>::new("renewal")?;
+pub fn a_pool_scales_and_renews_its_members_without_running_low<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("renewal")?;
     rig.kubectl.apply(&rig.pool("ci", json!({"warmReplicas": 1, "readiness": "GuestReady"})))?;
     rig.await_available("ci", 1)?;
     for count in [3, 2] {
@@ -199,9 +199,9 @@ fn a_pool_scales_and_renews_its_members_without_running_low() -> Result<()> {
     rig.assert_nothing_left()
 }
 
-#[test]
-fn a_claim_says_what_it_waits_for_and_ends_with_its_time_or_its_vm() -> Result<()> {
-    let rig = Rig::<Simulated>::new("claim-ends")?;
+pub fn a_claim_says_what_it_waits_for_and_ends_with_its_time_or_its_vm<H: Hypervisor>() -> Result<()>
+{
+    let rig = Rig::<H>::new("claim-ends")?;
     let by_label = json!({"poolRef": null, "poolSelector": {"matchLabels": {"size": "small"}}});
     rig.kubectl.apply(&json!([
         claim("brief", json!({"ttlSeconds": 2})),
@@ -231,7 +231,7 @@ fn a_claim_says_what_it_waits_for_and_ends_with_its_time_or_its_vm() -> Result<(
             .patch("vmclaim/picky", &json!({"spec": {"ttlSeconds": 9}}))
             .unwrap_err()
             .to_string(),
-        &["spec: Invalid value"],
+        &["Invalid"],
     );
 
     // Removing the label does not return a VM, and a restored claim finds its own.
@@ -247,9 +247,9 @@ fn a_claim_says_what_it_waits_for_and_ends_with_its_time_or_its_vm() -> Result<(
     rig.assert_nothing_left()
 }
 
-#[test]
-fn a_strategy_chooses_the_pool_and_members_may_outlast_their_image() -> Result<()> {
-    let rig = Rig::<Simulated>::new("strategies")?;
+pub fn a_strategy_chooses_the_pool_and_members_may_outlast_their_image<H: Hypervisor>() -> Result<()>
+{
+    let rig = Rig::<H>::new("strategies")?;
     for (pool, warm) in [("old", 1), ("big", 2)] {
         let spec = json!({"warmReplicas": warm, "recycleOnImageChange": false});
         rig.kubectl.apply(&rig.pool(pool, spec))?;
@@ -271,13 +271,12 @@ fn a_strategy_chooses_the_pool_and_members_may_outlast_their_image() -> Result<(
     rig.assert_nothing_left()
 }
 
-#[test]
-fn an_address_is_held_until_its_vm_is_gone() -> Result<()> {
-    let mut rig = Rig::<Simulated>::new("pool-addresses")?;
+pub fn an_address_is_held_until_its_vm_is_gone<H: Hypervisor>() -> Result<()> {
+    let mut rig = Rig::<H>::new("pool-addresses")?;
     let addressing = json!({"interface": "lan", "rangeStart": "192.0.2.10", "rangeEnd": "192.0.2.11", "prefix": 24});
     rig.kubectl.apply(&rig.pool("ci", json!({"addressing": addressing})))?;
     rig.await_available("ci", 2)?;
-    let addresses = |rig: &Rig<Simulated>| -> Result<BTreeMap<_, _>> {
+    let addresses = |rig: &Rig<H>| -> Result<BTreeMap<_, _>> {
         Ok(rig
             .kubectl
             .list("vm")?
@@ -305,9 +304,9 @@ fn an_address_is_held_until_its_vm_is_gone() -> Result<()> {
     rig.assert_nothing_left()
 }
 
-#[test]
-fn members_that_never_become_ready_are_deleted_and_the_pool_says_why() -> Result<()> {
-    let rig = Rig::<Simulated>::new("failing-pool")?;
+pub fn members_that_never_become_ready_are_deleted_and_the_pool_says_why<H: Hypervisor>()
+-> Result<()> {
+    let rig = Rig::<H>::new("failing-pool")?;
     let nowhere = json!({"spec": {"placement": {"failureDomainSelector": {"matchLabels": {"host": "none"}}}}});
     rig.kubectl
         .apply(&rig.pool("ci", json!({"provisioningTimeoutSeconds": 2, "template": nowhere})))?;
@@ -322,10 +321,10 @@ fn members_that_never_become_ready_are_deleted_and_the_pool_says_why() -> Result
     rig.assert_nothing_left()
 }
 
-#[test]
-fn members_on_an_unreachable_provider_are_not_handed_out_and_are_replaced_elsewhere() -> Result<()>
-{
-    let rig = Rig::<Simulated>::new("pool-outage")?;
+pub fn members_on_an_unreachable_provider_are_not_handed_out_and_are_replaced_elsewhere<
+    H: Hypervisor,
+>() -> Result<()> {
+    let rig = Rig::<H>::new("pool-outage")?;
     rig.kubectl.apply(&rig.pool("ci", json!({})))?;
     rig.await_available("ci", 2)?;
     let stranded = rig.members()?;
@@ -335,12 +334,12 @@ fn members_on_an_unreachable_provider_are_not_handed_out_and_are_replaced_elsewh
     rig.kubectl.apply(&claim("job", json!({})))?;
     rig.kubectl.await_condition("vmclaim/job", "Bound", "NoMemberAvailable")?;
 
-    let other = Simulated::prepare(&rig.name)?;
+    let other = H::prepare(&rig.name)?;
     rig.kubectl.apply(&merged(
         rig.provider(other.provider_spec()),
         json!({"metadata": {"name": "other"}}),
     ))?;
-    let _process = rig.installation.provider(&rig.name, "other", "--no-leader-elect")?;
+    let _process = rig.installation.start_provider(&rig.name, "other")?;
     assert!(!stranded.contains(&rig.bind("job", json!({}))?));
     rig.kubectl.await_that("vmpool/ci", |pool| {
         pool["status"]["claimed"] == 1 && pool["status"]["available"] == 2

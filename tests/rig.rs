@@ -1,59 +1,24 @@
 //! One test's share of the lab: a namespace, a Provider with its process, a class and an image.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::Mutex;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use banlieue_lab::kubectl::{Kubectl, condition};
-use banlieue_lab::process::Daemon;
-use banlieue_lab::roles::Installation;
+use anyhow::{Context, Result, ensure};
+use banlieue_lab::kubectl::{Kubectl, condition, text};
 use serde_json::{Value, json};
 
 use crate::conformance::{Hypervisor, SeenVm};
+use crate::environment::TestCluster;
 use crate::facts::reports;
 
 pub const PROVIDER: &str = "host";
 
-/// Makes something once for all tests. It goes with the lab.
-pub fn shared<T>(
-    cell: &OnceLock<Result<Arc<T>>>,
-    make: impl FnOnce() -> Result<T>,
-) -> Result<Arc<T>> {
-    cell.get_or_init(|| make().map(Arc::new))
-        .as_ref()
-        .cloned()
-        .map_err(|error| anyhow!("{error:#}"))
-}
-
-/// `make chaos` and `make release-check` put what the release build makes in place of the usual.
-pub fn artifact(variable: &str, usual: PathBuf) -> PathBuf {
-    std::env::var_os(variable).filter(|path| !path.is_empty()).map_or(usual, Into::into)
-}
-
-pub fn new_installation() -> Result<Installation> {
-    Installation::start(artifact("BANLIEUE_BINARY", env!("CARGO_BIN_EXE_banlieue").into()))
-}
-
-pub fn shared_installation() -> Result<Arc<Installation>> {
-    static CELL: OnceLock<Result<Arc<Installation>>> = OnceLock::new();
-    shared(&CELL, without_leader_election)
-}
-
-/// Another cluster, for tests that restore a backup or rebuild from Git.
-pub fn second_installation() -> Result<Arc<Installation>> {
-    static CELL: OnceLock<Result<Arc<Installation>>> = OnceLock::new();
-    shared(&CELL, without_leader_election)
-}
-
-/// A role stops when a starved API server costs it its Lease, and no kubelet restarts these.
-fn without_leader_election() -> Result<Installation> {
-    Installation::start_with(env!("CARGO_BIN_EXE_banlieue").into(), "--no-leader-elect")
-}
-
 pub fn object(kind: &str, name: &str, spec: Value) -> Value {
     let group = match kind {
-        _ if ["Libvirt", "Proxmox", "VSphere"].iter().any(|backend| kind.starts_with(backend)) => {
+        _ if ["Libvirt", "Proxmox", "VSphere", "Sim"]
+            .iter()
+            .any(|backend| kind.starts_with(backend)) =>
+        {
             "infrastructure.banlieue.io"
         }
         _ => "banlieue.io",
@@ -101,10 +66,10 @@ pub fn as_restored(object: Value) -> Value {
 pub struct Rig<H: Hypervisor> {
     /// The name of the namespace, and of the cluster-scoped objects.
     pub name: String,
-    pub kubectl: Kubectl,
+    pub kubectl: Kubectl<<H::Cluster as TestCluster>::Server>,
     pub hypervisor: H,
-    pub provider_process: Option<Daemon>,
-    pub installation: Arc<Installation>,
+    pub provider_process: Option<<H::Cluster as TestCluster>::Process>,
+    pub installation: H::Cluster,
 }
 
 impl<H: Hypervisor> Rig<H> {
@@ -119,11 +84,11 @@ impl<H: Hypervisor> Rig<H> {
         let name = format!("{}-{name}", H::SETTING);
         let is_new = TAKEN.lock().is_ok_and(|mut taken| taken.insert(name.clone()));
         ensure!(is_new, "another test has a rig called {name}");
-        Self::on(shared_installation()?, H::prepare(&name)?, &name)
+        Self::on(H::Cluster::shared()?, H::prepare(&name)?, &name)
     }
 
-    pub fn on(installation: Arc<Installation>, hypervisor: H, name: &str) -> Result<Self> {
-        let kubectl = installation.cluster.kubectl.within(name);
+    pub fn on(installation: H::Cluster, hypervisor: H, name: &str) -> Result<Self> {
+        let kubectl = installation.kubectl().within(name);
         // A class of its own keeps the other tests' providers off this one's images.
         let class = json!({"backend": H::BACKEND, "image": {"repository": "localhost/banlieue", "tag": "test"}});
         let namespace =
@@ -154,8 +119,7 @@ impl<H: Hypervisor> Rig<H> {
     /// Starts the provider, after killing it if it runs.
     pub fn start_provider(&mut self) -> Result<()> {
         self.provider_process = None;
-        self.provider_process =
-            Some(self.installation.provider(&self.name, PROVIDER, "--no-leader-elect")?);
+        self.provider_process = Some(self.installation.start_provider(&self.name, PROVIDER)?);
         Ok(())
     }
 
@@ -204,6 +168,11 @@ impl<H: Hypervisor> Rig<H> {
         self.kubectl.await_that(what, |object| reports(object, facts))
     }
 
+    /// Waits for an Event with this reason, and returns its message.
+    pub fn await_event(&self, reason: &str) -> Result<String> {
+        Ok(text(&self.kubectl.await_that("events", |event| event["reason"] == reason)?["message"]))
+    }
+
     pub fn set_power(&self, vm: &str, state: &str) -> Result<()> {
         self.kubectl.patch(&format!("vm/{vm}"), &json!({"spec": {"desiredPowerState": state}}))?;
         self.await_ready(vm, "True").map(drop)
@@ -215,9 +184,7 @@ impl<H: Hypervisor> Rig<H> {
 
     /// The backend VM with the id that the machine's providerID ends in.
     pub fn seen(&self, name: &str) -> Result<SeenVm> {
-        let id = banlieue_lab::kubectl::text(
-            &self.kubectl.get(&self.machine(name))?["spec"]["providerID"],
-        );
+        let id = text(&self.kubectl.get(&self.machine(name))?["spec"]["providerID"]);
         self.hypervisor
             .vms()?
             .into_iter()

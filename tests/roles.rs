@@ -11,9 +11,10 @@ use banlieue_lab::roles::SYSTEM;
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
+use crate::environment::new_installation;
 use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, merged, new_installation, secret};
+use crate::rig::{PROVIDER, Rig, merged, secret};
 
 pub fn fetch(role: &Daemon, flag: &str, path: &str) -> Result<String> {
     let line = role.await_line(0, |line| line.contains(flag))?;

@@ -8,15 +8,14 @@ use banlieue_lab::kubectl::{condition, has_condition, text};
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
+use crate::environment::new_installation;
 use crate::facts::{assert_mentions, numbers, reports};
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, merged, new_installation};
+use crate::rig::{PROVIDER, Rig, merged};
 use crate::roles::fetch;
 
-type Lab = Rig<Libvirt>;
-
 /// Says what a provider would: the image is there, and so are `count` racks of two hosts.
-pub fn report_racks(rig: &Lab, count: usize, attributes: Value) -> Result<()> {
+pub fn report_racks<H: Hypervisor>(rig: &Rig<H>, count: usize, attributes: Value) -> Result<()> {
     let classes =
         json!({"availableStorageClasses": ["standard"], "availableNetworkClasses": ["lan"]});
     let attributes = merged(classes, attributes);
@@ -36,7 +35,7 @@ pub fn report_racks(rig: &Lab, count: usize, attributes: Value) -> Result<()> {
     )
 }
 
-pub fn with_racks(rig: Lab, count: usize, attributes: Value) -> Result<Lab> {
+pub fn with_racks<H: Hypervisor>(rig: Rig<H>, count: usize, attributes: Value) -> Result<Rig<H>> {
     rig.kubectl.apply(&json!([
         rig.class(json!({})),
         rig.image(json!({})),
@@ -46,7 +45,7 @@ pub fn with_racks(rig: Lab, count: usize, attributes: Value) -> Result<Lab> {
     Ok(rig)
 }
 
-fn labelled(rig: &Lab, name: &str, app: &str, spec: Value) -> Value {
+fn labelled<H: Hypervisor>(rig: &Rig<H>, name: &str, app: &str, spec: Value) -> Value {
     merged(rig.vm(name, spec), json!({"metadata": {"labels": {"app": app}}}))
 }
 
@@ -55,7 +54,7 @@ fn apart_by_rack(app: &str) -> Value {
 }
 
 /// Applies VMs while their class is missing, so that all are placed in the same instant.
-fn burst(rig: &Lab, vms: Vec<Value>, refusal: &str) -> Result<Vec<Value>> {
+fn burst<H: Hypervisor>(rig: &Rig<H>, vms: Vec<Value>, refusal: &str) -> Result<Vec<Value>> {
     rig.kubectl.delete(&format!("vmclass/{}", rig.name))?;
     rig.kubectl.apply(&json!(vms))?;
     let watch = rig.kubectl.watch("vm")?;
@@ -78,8 +77,8 @@ fn rack_of(machine: &Value) -> String {
 }
 
 /// How many machines each rack has.
-fn census(rig: &Lab) -> Result<Vec<usize>> {
-    let mut racks: Vec<_> = rig.kubectl.list("lvm")?.iter().map(rack_of).collect();
+fn census<H: Hypervisor>(rig: &Rig<H>) -> Result<Vec<usize>> {
+    let mut racks: Vec<_> = rig.kubectl.list(H::MACHINE)?.iter().map(rack_of).collect();
     racks.sort();
     Ok(racks.chunk_by(|a, b| a == b).map(<[_]>::len).collect())
 }
@@ -88,9 +87,8 @@ fn waiting(vms: &[Value]) -> Vec<&Value> {
     vms.iter().filter(|vm| has_condition(vm, "Scheduled", "False")).collect()
 }
 
-#[test]
-fn twelve_vms_take_ten_racks_and_a_deletion_lets_one_more_in() -> Result<()> {
-    let rig = with_racks(Rig::bare("burst")?, 10, json!({}))?;
+pub fn twelve_vms_take_ten_racks_and_a_deletion_lets_one_more_in<H: Hypervisor>() -> Result<()> {
+    let rig = with_racks(Rig::<H>::bare("burst")?, 10, json!({}))?;
     let vms =
         (0..12).map(|number| labelled(&rig, &format!("db{number}"), "db", apart_by_rack("db")));
     let vms = burst(&rig, vms.collect(), "AntiAffinityUnsatisfied")?;
@@ -103,23 +101,22 @@ fn twelve_vms_take_ten_racks_and_a_deletion_lets_one_more_in() -> Result<()> {
     }
 
     // An object that is replaced loses its annotations for a moment, and must not lose its rack.
-    let machines = rig.kubectl.list("lvm")?;
+    let machines = rig.kubectl.list(H::MACHINE)?;
     let (kept, leaving) = (name_of(&machines[0]), &machines[1]);
     rig.kubectl.send("replace", &labelled(&rig, &kept, "db", apart_by_rack("db")))?;
     rig.kubectl.await_that(&format!("vm/{kept}"), |vm| vm["metadata"]["finalizers"].is_array())?;
 
     rig.kubectl.delete(&format!("vm/{}", name_of(leaving)))?;
     let is_new = |machine: &Value| waiting(&vms).iter().any(|vm| name_of(vm) == name_of(machine));
-    assert_eq!(rack_of(&rig.kubectl.await_that("lvm", is_new)?), rack_of(leaving));
+    assert_eq!(rack_of(&rig.kubectl.await_that(H::MACHINE, is_new)?), rack_of(leaving));
     assert_eq!(census(&rig)?, [1; 10]);
     rig.kubectl.delete("vm --all")
 }
 
-#[test]
-fn a_burst_stops_at_capacity_and_goes_on_as_room_is_made() -> Result<()> {
+pub fn a_burst_stops_at_capacity_and_goes_on_as_room_is_made<H: Hypervisor>() -> Result<()> {
     let memory =
         |available| json!({"capacity": {"memoryMiB": 1024, "memoryAvailableMiB": available}});
-    let rig = with_racks(Rig::bare("capacity")?, 2, memory(512))?;
+    let rig = with_racks(Rig::<H>::bare("capacity")?, 2, memory(512))?;
     let cordon = json!({"spec": {"maintenance": [{"failureDomain": "r1-h1", "mode": "Cordon"}]}});
     rig.kubectl.patch(&format!("provider/{PROVIDER}"), &cordon)?;
     let vms = (0..11).map(|number| rig.vm(&format!("vm{number}"), json!({})));
@@ -129,7 +126,7 @@ fn a_burst_stops_at_capacity_and_goes_on_as_room_is_made() -> Result<()> {
     assert_mentions(&message, &["cordoned", "memory"]);
     assert_eq!(numbers(message), [0, 4, 1, 3]);
 
-    let (watch, mut seen) = (rig.kubectl.watch("lvm")?, BTreeSet::new());
+    let (watch, mut seen) = (rig.kubectl.watch(H::MACHINE)?, BTreeSet::new());
     let mut await_machines =
         |count| watch.until(|machine| seen.insert(name_of(machine)) && seen.len() == count);
     report_racks(&rig, 2, memory(768))?;
@@ -143,9 +140,9 @@ fn a_burst_stops_at_capacity_and_goes_on_as_room_is_made() -> Result<()> {
     rig.kubectl.delete("vm --all")
 }
 
-#[test]
-fn spread_uses_the_providers_own_labels_and_a_new_label_upsets_a_neighbour() -> Result<()> {
-    let rig = with_racks(Rig::bare("spread")?, 3, json!({}))?;
+pub fn spread_uses_the_providers_own_labels_and_a_new_label_upsets_a_neighbour<H: Hypervisor>()
+-> Result<()> {
+    let rig = with_racks(Rig::<H>::bare("spread")?, 3, json!({}))?;
     let zone = |name, zone| json!({"name": name, "labels": {"zone": zone}});
     let zones = [
         zone("r0-h0", "east"),
@@ -179,13 +176,12 @@ fn spread_uses_the_providers_own_labels_and_a_new_label_upsets_a_neighbour() -> 
     rig.kubectl.delete("vm --all")
 }
 
-#[test]
-fn an_address_waits_for_its_holder_to_go() -> Result<()> {
-    let rig = with_racks(Rig::bare("address")?, 1, json!({}))?;
+pub fn an_address_waits_for_its_holder_to_go<H: Hypervisor>() -> Result<()> {
+    let rig = with_racks(Rig::<H>::bare("address")?, 1, json!({}))?;
     let spec = json!({"networkOverrides": [{"name": "lan", "static": {"address": "10.0.0.9", "prefix": 24}}]});
     let vms = burst(&rig, vec![rig.vm("a", spec.clone()), rig.vm("b", spec)], "DuplicateAddress")?;
     assert_eq!(census(&rig)?, [1]);
-    let (holder, other) = (name_of(&rig.kubectl.list("lvm")?[0]), waiting(&vms)[0]);
+    let (holder, other) = (name_of(&rig.kubectl.list(H::MACHINE)?[0]), waiting(&vms)[0]);
     assert!(reports(other, &[&format!("VM {holder}"), "10.0.0.9"]), "{other:#}");
 
     // An orphaned machine still runs its VM.
@@ -199,7 +195,7 @@ fn an_address_waits_for_its_holder_to_go() -> Result<()> {
         "Scheduled",
         "DuplicateAddress",
     )?;
-    rig.kubectl.delete(&format!("lvm/{holder}"))?;
+    rig.kubectl.delete(&rig.machine(&holder))?;
     rig.kubectl.await_condition(&format!("vm/{}", name_of(other)), "Scheduled", "True")?;
     rig.kubectl.delete("vm --all")
 }

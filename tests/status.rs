@@ -1,11 +1,10 @@
 //! Status tells the truth when a provider, a class or a record fails. This is the same on every backend.
 
 use crate::conformance::moves::TwoDomains;
+use crate::environment::TestCluster;
 use crate::facts::{assert_contains, assert_mentions};
-use crate::proxmox::moves::Nodes;
 use anyhow::Result;
 use banlieue_lab::kubectl::{condition, has_condition};
-use banlieue_lab::process::poll;
 use serde_json::{Value, json};
 
 use crate::conformance::Hypervisor;
@@ -16,21 +15,12 @@ use crate::rig::{PROVIDER, Rig, merged};
 
 type Lab = Rig<Proxmox<SharedStorage>>;
 
-fn await_event(rig: &Rig<impl Hypervisor>, reason: &str) -> Result<String> {
-    poll(|| {
-        rig.kubectl.run(&format!(
-            "get events --field-selector=reason={reason} -o jsonpath={{.items[0].message}}"
-        ))
-    })
-}
-
-#[test]
-fn a_dead_provider_takes_no_vms_and_its_own_say_unknown() -> Result<()> {
-    let rig = Rig::<Libvirt>::new("dead")?;
+pub fn a_dead_provider_takes_no_vms_and_its_own_say_unknown<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("dead")?;
     let mortal = "provider/mortal";
     let labelled = json!({"metadata": {"name": "mortal", "labels": {"mortal": "yes"}}});
     rig.kubectl.apply(&merged(rig.provider(json!({})), labelled))?;
-    let process = rig.installation.provider(&rig.name, "mortal", "")?;
+    let process = rig.installation.start_provider_with_lease(&rig.name, "mortal")?;
     let there =
         json!({"spec": {"placement": {"providerSelector": {"matchLabels": {"mortal": "yes"}}}}});
     let old = rig.create(&merged(rig.stopped_vm("old"), there))?;
@@ -58,7 +48,7 @@ fn a_dead_provider_takes_no_vms_and_its_own_say_unknown() -> Result<()> {
         assert_eq!(place_of(&vm), PROVIDER);
     }
 
-    let _process = rig.installation.provider(&rig.name, "mortal", "--no-leader-elect")?;
+    let _process = rig.installation.start_provider(&rig.name, "mortal")?;
     rig.kubectl.await_condition(mortal, "Ready", "True")?;
     rig.await_ready("old", "True")?;
     assert_eq!((rig.seen("old")?, rig.hypervisor.vms()?.len()), (old, 3));
@@ -66,10 +56,10 @@ fn a_dead_provider_takes_no_vms_and_its_own_say_unknown() -> Result<()> {
     rig.assert_nothing_left()
 }
 
-#[test]
-fn an_edit_waits_for_its_provider_class_and_a_size_that_does_not_fit_can_be_lowered() -> Result<()>
-{
-    let rig = Lab::new("classless")?;
+pub fn an_edit_waits_for_its_provider_class_and_a_size_that_does_not_fit_can_be_lowered<
+    H: Hypervisor,
+>() -> Result<()> {
+    let rig = Rig::<H>::new("classless")?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
     let class = format!("providerclass/{}", rig.name);
     let saved = crate::rig::as_restored(rig.kubectl.get(&class)?);
@@ -103,9 +93,8 @@ fn an_edit_waits_for_its_provider_class_and_a_size_that_does_not_fit_can_be_lowe
     rig.assert_nothing_left()
 }
 
-#[test]
-fn a_record_that_does_not_parse_stops_its_object() -> Result<()> {
-    let rig = Lab::new("records")?;
+pub fn a_record_that_does_not_parse_stops_its_object<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("records")?;
     rig.kubectl.apply(&volume("data", 2))?;
     rig.create(&rig.light_vm(with_data()))?;
     rig.await_holder(Some("db"))?;
@@ -136,16 +125,15 @@ fn a_record_that_does_not_parse_stops_its_object() -> Result<()> {
     rig.assert_nothing_left()
 }
 
-#[test]
-fn a_vm_that_is_replaced_and_deleted_at_once_is_named() -> Result<()> {
-    let rig = Lab::new("replaced")?;
+pub fn a_vm_that_is_replaced_and_deleted_at_once_is_named<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("replaced")?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
     // A pause keeps the controller from putting its finalizer back before the deletion.
     rig.kubectl
         .send("replace", &merged(rig.stopped_vm("db"), json!({"spec": {"paused": true}})))?;
     rig.kubectl.delete("vm/db")?;
     rig.kubectl.await_gone(&rig.machine("db"))?;
-    assert_contains(await_event(&rig, "LeftBehind")?, &vm.name);
+    assert_contains(rig.await_event("LeftBehind")?, &vm.name);
     assert_eq!(rig.hypervisor.vms()?, [vm]);
     Ok(())
 }
@@ -180,9 +168,8 @@ fn fields_that_have_no_effect_are_named() -> Result<()> {
     rig.assert_nothing_left()
 }
 
-#[test]
-fn a_migration_target_that_cannot_be_met_gives_way_to_a_drain() -> Result<()> {
-    let lab = Nodes::<SharedStorage>::prepare("unmet-target")?;
+pub fn a_migration_target_that_cannot_be_met_gives_way_to_a_drain<T: TwoDomains>() -> Result<()> {
+    let lab = T::prepare("unmet-target")?;
     let rig = lab.rig();
     lab.set_maintenance(1, Some("Cordon"))?;
     rig.create(&rig.stopped_vm("db"))?;

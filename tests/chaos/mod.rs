@@ -18,7 +18,8 @@ use banlieue_lab::state;
 use crate::conformance::SeenVm;
 use crate::conformance::images::Importer;
 use crate::conformance::moves::TwoDomains;
-use crate::rig::{Rig, new_installation};
+use crate::environment::new_installation;
+use crate::rig::Rig;
 
 /// A backend joins by implementing this and calling `chaos_suite!`.
 pub trait Arena: TwoDomains<Hypervisor: Importer> {

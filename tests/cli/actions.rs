@@ -124,7 +124,7 @@ fn a_vm_that_waits_is_explained_and_capacity_counts_it_once_placed() -> Result<(
     let mut kubectl = Command::new("kubectl");
     kubectl
         .env("PATH", format!("{plugins}:{}", std::env::var("PATH")?))
-        .env("KUBECONFIG", &rig.kubectl.kubeconfig);
+        .env("KUBECONFIG", rig.kubectl.kubeconfig());
     let piped = run(kubectl.args(["banlieue", "capacity", "-A", "--context=lab"]))?;
     assert!(
         piped.contains(&format!("{}/host-pve2", rig.name)) && !piped.contains('\x1b'),

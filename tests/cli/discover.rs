@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use super::getting_started::login;
 use super::{BINARY, Outcome, on_terminal};
 use crate::conformance::Hypervisor;
+use crate::environment::shared_installation;
 use crate::facts::{assert_contains, assert_mentions, mentions};
-use crate::rig::shared_installation;
 use crate::vsphere::VSphere;
 
 fn discover(words: &str, user: &str, secret: &str) -> Command {
@@ -160,7 +160,7 @@ fn a_second_hypervisor_takes_no_source_from_the_firsts_image() -> Result<()> {
         kubectl.send("apply", &second("")?).unwrap_err().to_string(),
         &["discovered-images.banlieue.io"],
     );
-    let renamed = second(&format!("--kubeconfig {}", kubectl.kubeconfig.display()))?;
+    let renamed = second(&format!("--kubeconfig {}", kubectl.kubeconfig().display()))?;
     kubectl.send("apply", &renamed)?;
     for (name, image) in [("tiny", &first), ("tiny-vsphere", &renamed)] {
         assert_eq!(

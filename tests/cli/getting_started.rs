@@ -15,10 +15,10 @@ use banlieue_lab::roles::Installation;
 use banlieue_lab::{checkout, state};
 
 use super::BINARY;
-use crate::conformance::Hypervisor;
+use crate::conformance::{Hypervisor, LabHypervisor};
+use crate::environment::new_installation;
 use crate::libvirt::Libvirt;
 use crate::proxmox::{Proxmox, SharedStorage};
-use crate::rig::new_installation;
 use crate::vsphere::VSphere;
 
 /// The commands for one backend, before the clean-up and from it on.
@@ -35,7 +35,7 @@ fn scripts(backend: &str) -> Result<[String; 2]> {
     Ok(scripts)
 }
 
-fn follow<H: Hypervisor>(
+fn follow<H: LabHypervisor>(
     installation: &Installation,
     hypervisor: &H,
     files: &[(&str, &str)],
@@ -52,7 +52,7 @@ fn follow<H: Hypervisor>(
             .iter()
             .fold(script.to_owned(), |script, (example, ours)| script.replace(example, ours));
         let mut bash = Command::new("bash");
-        bash.env("PATH", &path).env("KUBECONFIG", &installation.cluster.kubectl.kubeconfig);
+        bash.env("PATH", &path).env("KUBECONFIG", installation.cluster.kubectl.kubeconfig());
         bash.current_dir(&folder).args(["-euo", "pipefail", "-c", &script]);
         Daemon::start(&format!("started-{}", H::BACKEND), &mut bash)
     };
@@ -73,7 +73,7 @@ fn follow<H: Hypervisor>(
 }
 
 /// The endpoint as `HOST:PORT`, the user, and the secret as an editor saves it.
-pub fn login(hypervisor: &impl Hypervisor, key: &str) -> [String; 3] {
+pub fn login(hypervisor: &impl LabHypervisor, key: &str) -> [String; 3] {
     let endpoint = text(&hypervisor.provider_spec()["connection"]["endpoint"]);
     let keys = hypervisor.secrets()[0]["stringData"].take();
     let address = endpoint.trim_start_matches("https://").trim_end_matches("/sdk");

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use banlieue_lab::state;
 use serde_json::{Value, json};
 
-use crate::conformance::Hypervisor;
+use crate::conformance::LabHypervisor;
 use crate::rig::Rig;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_banlieue");
@@ -78,10 +78,10 @@ pub fn on_terminal(command: &Command, code: i32) -> Result<String> {
     Ok(Vec::from_iter(plain.split_whitespace().filter(|word| *word != "│")).join(" "))
 }
 
-impl<H: Hypervisor> Rig<H> {
+impl<H: LabHypervisor> Rig<H> {
     fn command(&self, words: &str) -> Command {
         let mut command = Command::new(BINARY);
-        command.env("KUBECONFIG", &self.kubectl.kubeconfig);
+        command.env("KUBECONFIG", self.kubectl.kubeconfig());
         command.args(words.split_whitespace()).args(["-n", &self.name]);
         command
     }

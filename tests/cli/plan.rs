@@ -6,14 +6,14 @@ use banlieue_lab::state;
 use serde_json::{Value, json};
 
 use super::Outcome;
-use crate::conformance::Hypervisor;
+use crate::conformance::LabHypervisor;
 use crate::conformance::moves::TwoDomains;
 use crate::facts::{assert_contains, assert_mentions};
 use crate::proxmox::{Proxmox, SharedStorage};
 use crate::rig::{Rig, config_map, merged};
 use crate::vsphere::VSphere;
 
-impl<H: Hypervisor> Rig<H> {
+impl<H: LabHypervisor> Rig<H> {
     pub fn plan(&self, objects: &Value, code: i32) -> Result<Value> {
         Outcome::of(&mut self.command("plan -f - -o json"), objects)?.exits(code)?.json()
     }
@@ -39,7 +39,7 @@ impl<H: Hypervisor> Rig<H> {
     }
 }
 
-pub fn each_class_of_change_happens_as_planned<H: Hypervisor>() -> Result<()> {
+pub fn each_class_of_change_happens_as_planned<H: LabHypervisor>() -> Result<()> {
     let rig = Rig::<H>::new("cli-plan")?;
     let disk = |name, gib| json!({"name": name, "sizeGiB": gib, "storageClass": "standard"});
     let class = rig.class(json!({"hardware": {"memoryMiB": 384, "maxCPUs": 2, "disks": [disk("os", 1), disk("data", 1)]}}));
@@ -81,7 +81,7 @@ pub fn each_class_of_change_happens_as_planned<H: Hypervisor>() -> Result<()> {
     rig.delete_last("db")
 }
 
-pub fn a_planned_move_is_made_on_command<T: TwoDomains>() -> Result<()> {
+pub fn a_planned_move_is_made_on_command<T: TwoDomains<Hypervisor: LabHypervisor>>() -> Result<()> {
     let lab = T::prepare("cli-move")?;
     let (rig, [(_, first), (_, second)]) = (lab.rig(), lab.domains());
     let db = |index| rig.light_vm(merged(lab.only_in(index), json!({"migrationPolicy": "manual"})));
@@ -166,7 +166,7 @@ fn a_plan_spreads_new_vms_and_names_what_is_refused_or_out_of_reach() -> Result<
     rig.kubectl.delete("vm --all")
 }
 
-fn a_restart_for_a_dropped_feature_and_a_start_are_planned<H: Hypervisor>() -> Result<()> {
+fn a_restart_for_a_dropped_feature_and_a_start_are_planned<H: LabHypervisor>() -> Result<()> {
     let rig = Rig::<H>::new("cli-hot-add")?;
     let features = json!({"features": ["hotAddMemory"]});
     rig.kubectl.apply(&json!([

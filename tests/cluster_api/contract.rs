@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use super::core::{CLUSTER, Core, THE_CLUSTER, core_machine, owner_reference};
 use crate::conformance::Hypervisor;
+use crate::environment::new_installation;
 use crate::facts::assert_mentions;
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, merged, new_installation, object, secret};
+use crate::rig::{PROVIDER, Rig, merged, object, secret};
 use crate::scheduler::{report_racks, with_racks};
 
 const BLOCK_MOVE: &str = "clusterctl.cluster.x-k8s.io/block-move";

@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 
 use super::core::{CLUSTER, Core, install_crds, owner_reference};
 use crate::conformance::Hypervisor;
+use crate::environment::new_installation;
 use crate::facts::{assert_contains, assert_mentions};
 use crate::libvirt::Libvirt;
-use crate::rig::{Rig, config_map, new_installation};
+use crate::rig::{Rig, config_map};
 use crate::roles::fetch;
 
 pub const CLAIMS: &str = "ipaddressclaims.ipam.cluster.x-k8s.io";

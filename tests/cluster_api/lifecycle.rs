@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::ClusterBackend;
 use super::core::{Core, THE_CLUSTER, core_machine};
 use crate::conformance::SeenVm;
-use crate::rig::{PROVIDER, Rig, merged, shared_installation};
+use crate::environment::shared_installation;
+use crate::rig::{PROVIDER, Rig, merged};
 
 /// Three failure domains under several Providers.
 struct Estate<H: ClusterBackend> {

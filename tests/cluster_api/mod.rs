@@ -10,11 +10,11 @@ mod packaging;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::conformance::{Hypervisor, SeenVm};
+use crate::conformance::{LabHypervisor, SeenVm};
 use crate::rig::{Rig, merged, object};
 
 /// A backend joins by implementing this and calling `cluster_api_suite!`.
-pub trait ClusterBackend: Hypervisor {
+pub trait ClusterBackend: LabHypervisor {
     /// How its kinds' names begin.
     const KIND: &str;
     /// The machine's list of interfaces.
@@ -42,24 +42,4 @@ impl<H: ClusterBackend> Rig<H> {
         let spec = merged(merged(H::size(), classes), patch);
         object(&format!("{}MachineTemplate", H::KIND), name, json!({"template": {"spec": spec}}))
     }
-}
-
-macro_rules! cluster_api_suite {
-    ($backend:ty) => {
-        #[test]
-        fn a_cluster_is_built_scaled_rolled_and_deleted() -> anyhow::Result<()> {
-            crate::cluster_api::lifecycle::a_cluster_is_built_scaled_rolled_and_deleted::<$backend>(
-            )
-        }
-
-        #[test]
-        fn a_machine_goes_when_its_owners_have_gone() -> anyhow::Result<()> {
-            crate::cluster_api::lifecycle::a_machine_goes_when_its_owners_have_gone::<$backend>()
-        }
-
-        #[test]
-        fn a_move_and_a_restore_touch_no_vm() -> anyhow::Result<()> {
-            crate::cluster_api::moves::a_move_and_a_restore_touch_no_vm::<$backend>()
-        }
-    };
 }

@@ -11,18 +11,14 @@ use serde_json::{Value, json};
 use super::ClusterBackend;
 use super::core::{Core, THE_CLUSTER, core_machine};
 use super::ipam::{self, ADDRESSES, CLAIMS};
-use crate::conformance::Hypervisor;
+use crate::conformance::LabHypervisor;
+use crate::environment::second_installation;
 use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, as_restored, merged, new_installation, shared};
+use crate::rig::{PROVIDER, Rig, as_restored, merged};
 
 const MACHINES: [&str; 2] = ["a", "b"];
 
-pub fn second_installation() -> Result<Arc<Installation>> {
-    static CELL: OnceLock<Result<Arc<Installation>>> = OnceLock::new();
-    shared(&CELL, new_installation)
-}
-
-impl<H: Hypervisor> Rig<H> {
+impl<H: LabHypervisor> Rig<H> {
     /// The documented step by which this cluster gets all that `other` holds on the backend.
     pub fn take_over_from(&self, other: &Self) -> Result<()> {
         let provider = format!("provider/{PROVIDER}");

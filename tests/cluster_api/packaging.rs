@@ -12,7 +12,7 @@ use banlieue_lab::{checkout, state};
 use serde_json::{Deserializer, Value, json};
 
 use super::core::install_crds;
-use crate::rig::shared_installation;
+use crate::environment::shared_installation;
 
 const IMAGE: &str = "registry.test:5000/banlieue:7";
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use banlieue_lab::kubectl::{has_condition, text};
 use serde_json::{Value, json};
 
-use super::Hypervisor;
+use super::{Hypervisor, LabHypervisor};
 use crate::facts::{assert_mentions, mentions, numbers, reports};
 use crate::rig::{Rig, merged};
 
@@ -56,9 +56,11 @@ impl<H: Hypervisor> Rig<H> {
         })?;
         Ok(is_done(&vm))
     }
+}
 
-    /// How often the provider has asked for a start.
-    fn starts(&self) -> usize {
+impl<H: LabHypervisor> Rig<H> {
+    /// By the provider's audit log.
+    pub fn logged_starts(&self) -> usize {
         let lines = self.provider_process.iter().flat_map(|process| process.lines());
         lines.filter(|line| line.contains("action=\"run\"")).count()
     }
@@ -94,7 +96,7 @@ pub fn a_running_vm_grows_in_place<H: Hypervisor>() -> Result<()> {
         (&status["hardware"]["memoryMiB"], &status["hardware"]["overridden"]),
         (&json!(1536), &json!(["cpus", "memoryMiB", "disks[os].sizeGiB"]))
     );
-    assert_eq!(rig.starts(), 1);
+    assert_eq!(H::starts(&rig), 1);
     rig.delete_last("db")
 }
 
@@ -117,12 +119,12 @@ pub fn changes_wait_for_one_restart<H: Hypervisor>() -> Result<()> {
         "interfaces[spare] Restart",
     ])?;
     assert!(has_condition(&waiting, "RestartRequired", "True"));
-    assert_eq!((rig.hypervisor.hardware(&vm)?, rig.starts()), (before.clone(), 1));
+    assert_eq!((rig.hypervisor.hardware(&vm)?, H::starts(&rig)), (before.clone(), 1));
 
     rig.kubectl.run("annotate vm/db banlieue.io/restart=1")?;
     assert!(has_condition(&rig.await_pending(&[])?, "RestartRequired", "False"));
     let after = rig.hypervisor.hardware(&vm)?;
-    assert_eq!((after.cpus, after.memory_mib, after.nics.len(), rig.starts()), (2, 384, 1, 2));
+    assert_eq!((after.cpus, after.memory_mib, after.nics.len(), H::starts(&rig)), (2, 384, 1, 2));
     let (mac, network) = &after.nics[0];
     assert!(
         before.nics.iter().any(|old| old.0 == *mac && old.1 != *network),
@@ -133,7 +135,7 @@ pub fn changes_wait_for_one_restart<H: Hypervisor>() -> Result<()> {
     rig.edit(json!({"hardwareOverride": {"cpus": 1}, "updatePolicy": {"restart": "Automatic"}}))?;
     rig.await_pending(&[])?;
     assert_eq!(
-        (rig.hypervisor.hardware(&vm)?.cpus, rig.seen("db")?.power, rig.starts()),
+        (rig.hypervisor.hardware(&vm)?.cpus, rig.seen("db")?.power, H::starts(&rig)),
         (1, "PoweredOn", 3)
     );
     rig.delete_last("db")

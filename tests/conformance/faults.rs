@@ -6,6 +6,7 @@ use serde_json::json;
 use super::Hypervisor;
 use super::snapshots::{restore, snapshot};
 use super::volumes::volume;
+use crate::environment::Link;
 use crate::facts::assert_mentions;
 use crate::rig::{PROVIDER, Rig};
 

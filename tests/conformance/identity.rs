@@ -1,12 +1,11 @@
-use std::sync::Arc;
-
 use anyhow::{Context, Result};
 use banlieue_lab::kubectl::{has_condition, text};
 use serde_json::{Value, json};
 
 use super::Hypervisor;
+use crate::environment::TestCluster;
 use crate::facts::assert_contains;
-use crate::rig::{PROVIDER, Rig, as_restored, merged, new_installation};
+use crate::rig::{PROVIDER, Rig, as_restored, merged};
 
 const ID: &str = "banlieue.io/machine-id";
 
@@ -103,16 +102,13 @@ pub fn a_vanished_vm_is_reported_and_not_rebuilt<H: Hypervisor>() -> Result<()> 
     let leftovers = rig.kubectl.get(&format!("provider/{PROVIDER}"))?["status"]["leftovers"].take();
     let first = &leftovers[0];
     assert!(first["machine"] == "db" && !text(&first["command"]).is_empty(), "{leftovers}");
-    let events = rig
-        .kubectl
-        .run("get events --field-selector=reason=LeftBehind -o jsonpath={.items[*].message}")?;
-    assert_contains(events, &text(&first["command"]));
+    assert_contains(rig.await_event("LeftBehind")?, &text(&first["command"]));
     Ok(())
 }
 
 pub fn deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm<H: Hypervisor>() -> Result<()> {
     let name = format!("{}-restore", H::SETTING);
-    let rig = Rig::on(Arc::new(new_installation()?), H::prepare(&name)?, &name)?.furnished()?;
+    let rig = Rig::on(H::Cluster::private()?, H::prepare(&name)?, &name)?.furnished()?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
     rig.kubectl.await_that("vm/db", |vm| {
         vm["metadata"]["annotations"]["banlieue.io/provider-id"].is_string()
@@ -120,13 +116,12 @@ pub fn deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm<H: Hypervisor>() -> 
     let before = (vec![vm], rig.hypervisor.files()?);
     let backup = as_restored(rig.kubectl.get("vm/db")?);
     let lose_the_cluster = |rig: Rig<H>, crds: &str| -> Result<Rig<H>> {
-        // The API server can take 5 minutes to delete a CRD whose objects it has never listed.
-        rig.kubectl.run("get banlieue --all-namespaces")?;
+        rig.installation.prepare_to_delete_crds()?;
         rig.kubectl.delete(crds)?;
         rig.kubectl.delete("crd --all")?;
         assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
         let Rig { installation, hypervisor, .. } = rig;
-        installation.install_crds()?;
+        installation.reinstall_crds()?;
         Rig::on(installation, hypervisor, &name)?.furnished()
     };
 

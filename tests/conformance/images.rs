@@ -10,13 +10,13 @@ use banlieue_lab::proxy::Loss;
 use banlieue_lab::state;
 use serde_json::{Value, json};
 
-use super::{Hypervisor, SeenVm};
-use crate::cluster_api::moves::second_installation;
+use super::{Hypervisor, LabHypervisor, SeenVm};
+use crate::environment::second_installation;
 use crate::facts::{assert_contains, assert_mentions, mentions, numbers};
 use crate::libvirt::Libvirt;
 use crate::rig::{PROVIDER, Rig, merged};
 
-pub trait Importer: Hypervisor {
+pub trait Importer: LabHypervisor {
     /// How many changes it takes at least to import into one zone.
     const IMPORT_CHANGES: usize;
 
@@ -33,19 +33,6 @@ pub trait Importer: Hypervisor {
     fn has_installer(&self, vm: &SeenVm) -> Result<bool>;
     /// Has the guest come up, and then give or not give the marker.
     fn announce(rig: &Rig<Self>, vm: &str, is_installed: bool) -> Result<()>;
-}
-
-macro_rules! import_suite {
-    ($hypervisor:ty) => {
-        conformance_suite!(@cases $hypervisor, cfg(test),
-            images::an_image_is_imported_once_revised_and_removed
-            images::a_bad_download_leaves_nothing_and_is_tried_again
-            images::an_import_outlives_any_lost_reply_and_the_provider
-            images::an_import_stands_in_for_a_missing_ref_and_can_be_retained
-            images::the_marker_makes_a_guest_ready
-            images::a_cluster_uses_the_import_of_another_and_never_removes_it
-        );
-    };
 }
 
 /// 3 MiB, with a partition table's signature, a hole and an odd end.

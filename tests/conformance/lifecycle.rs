@@ -1,10 +1,11 @@
 use anyhow::Result;
-use banlieue_lab::kubectl::{has_condition, text};
+use banlieue_lab::kubectl::has_condition;
 use serde_json::json;
 
 use super::Hypervisor;
+use crate::environment::{Link, TestCluster};
 use crate::facts::{assert_contains, reports};
-use crate::rig::{PROVIDER, Rig, config_map, secret, shared_installation};
+use crate::rig::{PROVIDER, Rig, config_map, secret};
 
 pub fn power_follows_the_spec_and_deletion_leaves_nothing<H: Hypervisor>() -> Result<()> {
     let rig = Rig::<H>::new("power")?;
@@ -131,36 +132,34 @@ pub fn a_pause_holds_everything<H: Hypervisor>() -> Result<()> {
 
 pub fn a_settled_vm_causes_no_requests<H: Hypervisor>() -> Result<()> {
     let name = format!("{}-quiet", H::SETTING);
-    let mut rig = Rig::on(shared_installation()?, H::prepare_alone(&name)?, &name)?.furnished()?;
+    let mut rig = Rig::on(H::Cluster::shared()?, H::prepare_alone(&name)?, &name)?.furnished()?;
     rig.kubectl.apply(&secret("boot", json!({"user-data": "#cloud-config"})))?;
     rig.create(&rig.vm(
         "db",
         json!({"desiredPowerState": "PoweredOff", "userData": {"secretRef": {"name": "boot"}}}),
     ))?;
     let proxy = rig.hypervisor.proxy().clone();
-    let requests = |rig: &Rig<H>, ignored: &[&str]| -> Result<Vec<String>> {
-        let log = rig.installation.cluster.audit_log()?.into_iter();
-        let ours = log.filter(|entry| {
-            text(&entry["user"]["username"]).contains("banlieue")
-                && text(&entry["requestURI"]).contains(&rig.name)
-        });
-        let counted = ours.filter(|entry| {
-            entry["objectRef"]["resource"] != "leases" && !ignored.contains(&&*text(&entry["verb"]))
-        });
-        Ok(counted.map(|entry| format!("{} {}", entry["verb"], entry["requestURI"])).collect())
+    let requests = |rig: &Rig<H>| -> Result<Vec<String>> {
+        let mut all = rig.installation.role_requests()?;
+        all.retain(|request| request.contains(&rig.name));
+        Ok(all)
     };
+    // A provider that starts has to fill its caches.
+    let except_lists =
+        |all: Vec<String>| Vec::from_iter(all.into_iter().filter(|it| !it.starts_with("list ")));
 
     proxy.await_looks(3)?;
-    let (settled, writes, changes) =
-        (requests(&rig, &["watch"])?, requests(&rig, &["watch", "list"])?, proxy.counts().changes);
-    assert!(!settled.is_empty(), "the audit log does not see the roles");
+    let settled = requests(&rig)?;
+    let changes = proxy.counts().changes;
+    assert!(!settled.is_empty(), "the roles' requests are not logged");
     // This is long enough to take in a rediscovery.
     proxy.await_looks(8)?;
-    assert_eq!(requests(&rig, &["watch"])?, settled);
+    assert_eq!(requests(&rig)?, settled);
 
     rig.start_provider()?;
     proxy.await_looks(4)?;
-    assert_eq!((requests(&rig, &["watch", "list"])?, proxy.counts().changes), (writes, changes));
+    assert_eq!(except_lists(requests(&rig)?), except_lists(settled));
+    assert_eq!(proxy.counts().changes, changes);
     rig.delete_last("db")
 }
 

@@ -1,26 +1,26 @@
-//! What every backend must do. A backend joins by implementing [`Hypervisor`] and calling
-//! `conformance_suite!`.
+//! What every backend must do. A backend joins by implementing [`Hypervisor`] and calling the
+//! macros in `suites`.
 
 pub mod adoption;
 pub mod changes;
 pub mod deletion;
 pub mod faults;
 pub mod identity;
-#[macro_use]
 pub mod images;
 pub mod lifecycle;
-#[macro_use]
 pub mod moves;
 pub mod recovery;
 pub mod snapshots;
 pub mod volumes;
 
-pub use crate::cli::{import, plan};
+use std::sync::Arc;
 
 use anyhow::Result;
 use banlieue_lab::proxy::Proxy;
+use banlieue_lab::roles::Installation;
 use serde_json::Value;
 
+use crate::environment::{Link, TestCluster};
 use crate::rig::Rig;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -45,6 +45,9 @@ pub struct SeenHardware {
 
 /// One test's share of a backend, handled with the backend's own tools.
 pub trait Hypervisor: Sized + Clone {
+    type Cluster: TestCluster;
+    type Link: Link;
+
     const BACKEND: &str;
     /// Tells the ways apart in which one backend is set up.
     const SETTING: &str = Self::BACKEND;
@@ -70,7 +73,9 @@ pub trait Hypervisor: Sized + Clone {
     /// Has the storage class `standard` and the network class `lan`, and connects through `proxy`.
     fn provider_spec(&self) -> Value;
     fn image_source(&self) -> Value;
-    fn proxy(&self) -> &Proxy;
+    fn proxy(&self) -> &Self::Link;
+    /// How often the rig's provider has started a VM.
+    fn starts(rig: &Rig<Self>) -> usize;
 
     /// In the order of their names.
     fn vms(&self) -> Result<Vec<SeenVm>>;
@@ -109,51 +114,7 @@ pub trait Hypervisor: Sized + Clone {
     fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm>;
 }
 
-macro_rules! conformance_suite {
-    (@cases $hypervisor:ty, $attribute:meta, $($module:ident::$case:ident)+) => {$(
-        #[test]
-        #[$attribute]
-        fn $case() -> anyhow::Result<()> {
-            crate::conformance::$module::$case::<$hypervisor>()
-        }
-    )+};
-    ($hypervisor:ty) => {
-        conformance_suite!($hypervisor, cfg(test));
-    };
-    ($hypervisor:ty, $attribute:meta) => {
-        conformance_suite!(@cases $hypervisor, $attribute,
-            lifecycle::power_follows_the_spec_and_deletion_leaves_nothing
-            lifecycle::a_vm_that_may_stay_off_is_started_only_when_asked
-            lifecycle::resources_apply_in_any_order
-            lifecycle::an_edit_that_is_not_applied_is_reported
-            lifecycle::a_pause_holds_everything
-            lifecycle::a_settled_vm_causes_no_requests
-            changes::a_running_vm_grows_in_place
-            changes::changes_wait_for_one_restart
-            changes::what_could_lose_data_is_only_reported
-            changes::drift_is_reported_or_corrected
-            adoption::a_retained_vm_is_adopted_as_it_is
-            import::imported_vms_are_adopted_as_they_are
-            plan::each_class_of_change_happens_as_planned
-            snapshots::a_restore_runs_once_and_disks_wait_for_snapshots
-            snapshots::a_snapshot_that_is_gone_is_neither_retaken_nor_restored
-            volumes::a_volume_outlives_its_vm_and_belongs_to_one_at_a_time
-            volumes::a_retained_volume_or_vm_keeps_the_disk
-            faults::a_kill_at_any_step_costs_no_snapshot_and_no_volume
-            identity::strangers_and_clones_are_left_alone
-            identity::awkward_names_work_and_do_not_collide
-            identity::a_deleted_or_replaced_object_finds_its_vm_again
-            identity::a_vanished_vm_is_reported_and_not_rebuilt
-            identity::deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm
-            recovery::a_second_cluster_only_reports_until_it_takes_over
-            recovery::a_cluster_rebuilt_from_git_gets_its_data_back
-            deletion::deleting_the_namespace_spares_a_protected_vms_data
-            deletion::deleting_the_namespace_destroys_its_vms
-            deletion::deleting_everything_at_once_destroys_the_vm
-            deletion::an_orphaned_vm_is_kept_and_can_be_taken_back
-            faults::an_outage_changes_nothing_and_deletion_waits_for_its_end
-            faults::losing_any_request_leaves_exactly_one_vm
-            faults::losing_any_reply_and_the_provider_leaves_exactly_one_vm
-        );
-    };
-    }
+/// A hypervisor in the lab, where a case can also run programs and read logs.
+pub trait LabHypervisor: Hypervisor<Cluster = Arc<Installation>, Link = Proxy> {}
+
+impl<H: Hypervisor<Cluster = Arc<Installation>, Link = Proxy>> LabHypervisor for H {}

@@ -1,16 +1,14 @@
 //! Moving between two failure domains. A backend joins by implementing [`TwoDomains`].
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use banlieue_lab::kubectl::{has_condition, text};
-use banlieue_lab::roles::Installation;
 use serde_json::{Value, json};
 
 use super::Hypervisor;
 use super::volumes::{volume, with_data};
+use crate::environment::{Link, TestCluster};
 use crate::facts::{assert_contains, assert_mentions};
-use crate::rig::{Rig, merged, shared_installation};
+use crate::rig::{Rig, merged};
 
 /// A rig whose VMs can be in exactly two failure domains.
 pub trait TwoDomains: Sized {
@@ -19,10 +17,13 @@ pub trait TwoDomains: Sized {
     /// Whether the storage class is one storage in both.
     const SHARES_STORAGE: bool = false;
 
-    fn prepare_in(installation: Arc<Installation>, name: &str) -> Result<Self>;
+    fn prepare_in(
+        installation: <Self::Hypervisor as Hypervisor>::Cluster,
+        name: &str,
+    ) -> Result<Self>;
 
     fn prepare(name: &str) -> Result<Self> {
-        Self::prepare_in(shared_installation()?, name)
+        Self::prepare_in(TestCluster::shared()?, name)
     }
     fn rig(&self) -> &Rig<Self::Hypervisor>;
     /// Each as its Provider and its name.
@@ -218,32 +219,4 @@ pub fn a_lost_label_or_an_outage_costs_no_disk<T: TwoDomains>() -> Result<()> {
     lab.await_arrival("db", 0)?;
     assert_eq!((lab.census()?, rig.hypervisor.files()?), ([vec!["PoweredOff"], vec![]], files));
     rig.delete_last("db")
-}
-
-macro_rules! move_suite {
-    ($lab:ty) => {
-        #[test]
-        fn a_planned_move_is_made_on_command() -> anyhow::Result<()> {
-            crate::cli::plan::a_planned_move_is_made_on_command::<$lab>()
-        }
-
-        #[test]
-        fn a_lost_label_or_an_outage_costs_no_disk() -> anyhow::Result<()> {
-            crate::conformance::moves::a_lost_label_or_an_outage_costs_no_disk::<$lab>()
-        }
-        #[test]
-        fn a_move_follows_the_policy_and_takes_the_disks() -> anyhow::Result<()> {
-            crate::conformance::moves::a_move_follows_the_policy_and_takes_the_disks::<$lab>()
-        }
-
-        #[test]
-        fn a_volume_comes_along_and_a_vm_goes_to_its_volume() -> anyhow::Result<()> {
-            crate::conformance::moves::a_volume_comes_along_and_a_vm_goes_to_its_volume::<$lab>()
-        }
-
-        #[test]
-        fn a_drain_keeps_anti_affinity_and_names_what_stays() -> anyhow::Result<()> {
-            crate::conformance::moves::a_drain_keeps_anti_affinity_and_names_what_stays::<$lab>()
-        }
-    };
 }

@@ -1,5 +1,6 @@
 //! Restoring a backup into another cluster, and rebuilding one from Git.
 
+use crate::environment::TestCluster;
 use crate::facts::{assert_contains, assert_mentions, reports};
 use crate::rig::merged;
 use anyhow::{Context, Result};
@@ -10,7 +11,7 @@ use super::Hypervisor;
 use super::moves::TwoDomains;
 use super::snapshots::{restore, snapshot};
 use super::volumes::{volume, with_data};
-use crate::rig::{PROVIDER, Rig, as_restored, second_installation};
+use crate::rig::{PROVIDER, Rig, as_restored};
 
 const HELD: &str = "HeldByAnotherCluster";
 const OBJECTS: [&str; 4] = ["vmvolume/data", "vmvolume/spare", "vmsnapshot/nightly", "vm/db"];
@@ -30,7 +31,7 @@ impl<H: Hypervisor> Rig<H> {
     }
 
     fn in_second_cluster(&self) -> Result<Self> {
-        Rig::on(second_installation()?, self.hypervisor.clone(), &self.name)?.furnished()
+        Rig::on(H::Cluster::second()?, self.hypervisor.clone(), &self.name)?.furnished()
     }
 
     fn backup(&self, objects: &[&str]) -> Result<Value> {
@@ -138,10 +139,9 @@ pub fn a_cluster_rebuilt_from_git_gets_its_data_back<H: Hypervisor>() -> Result<
     rig.set_volumes("db", &["data", "spare"])?;
     rig.kubectl.await_that("vm/db", |vm| reports(vm, &["kubectl annotate vmvolume spare"]))?;
     assert_eq!(rig.sorted_volumes()?, before[3]);
-    let record = conflict.split('\'').nth(1).context("no remedy")?;
-    banlieue_lab::process::run(
-        rig.kubectl.command("annotate vmvolume/spare --overwrite").arg(record),
-    )?;
+    let remedy = conflict.split('\'').nth(1).and_then(|quoted| quoted.split_once('='));
+    let (key, record) = remedy.context("no remedy")?;
+    rig.kubectl.patch("vmvolume/spare", &json!({"metadata": {"annotations": {key: record}}}))?;
     rig.kubectl.await_condition("vmvolume/spare", "Attached", "True")?;
     // Volumes that are attached together take their slots in no fixed order.
     let mut disks = rig.disks_of("db")?;
@@ -221,9 +221,4 @@ pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()>
     rig.kubectl.delete("vm/db")?;
     assert_eq!((lab.census()?, lab.files()?), ([vec![], vec![]], 0));
     Ok(())
-}
-
-#[test]
-fn on_libvirt_an_old_backup_finds_a_vm_that_has_migrated() -> Result<()> {
-    an_old_backup_finds_a_vm_that_has_migrated::<crate::libvirt::moves::Hosts>()
 }

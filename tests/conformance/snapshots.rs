@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::Hypervisor;
 use super::volumes::volume;
+use crate::environment::Link;
 use crate::facts::assert_mentions;
 use crate::rig::{Rig, as_restored, object};
 

@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use super::Libvirt;
 use crate::conformance::Hypervisor;
 use crate::conformance::snapshots::snapshot;
+use crate::environment::shared_installation;
 use crate::facts::{assert_contains, assert_mentions};
-use crate::rig::{PROVIDER, Rig, merged, shared_installation};
+use crate::rig::{PROVIDER, Rig, merged};
 
 #[test]
 fn strangers_count_and_our_own_vms_count_once() -> Result<()> {

@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 
 use super::Libvirt;
 use crate::conformance::Hypervisor;
+use crate::environment::shared_installation;
 use crate::facts::{assert_contains, assert_mentions, reports};
-use crate::rig::{PROVIDER, Rig, config_map, merged, secret, shared_installation};
+use crate::rig::{PROVIDER, Rig, config_map, merged, secret};
 
 const THE_PROVIDER: &str = "provider/host";
 

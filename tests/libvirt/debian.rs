@@ -12,8 +12,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use super::Libvirt;
+use crate::environment::new_installation;
 use crate::facts::assert_contains;
-use crate::rig::{Rig, new_installation};
+use crate::rig::Rig;
 
 #[test]
 fn a_guest_boots_from_the_examples() -> Result<()> {

@@ -25,14 +25,17 @@ use banlieue_lab::guest::Guest;
 use banlieue_lab::host::{Host, Virsh, uses_kvm};
 use banlieue_lab::process::{Daemon, shell};
 use banlieue_lab::proxy::Proxy;
+use banlieue_lab::roles::Installation;
 use banlieue_lab::state;
 use serde_json::{Value, json};
 
 use crate::conformance::{Hypervisor, SeenHardware, SeenVm};
-use crate::rig::{Rig, config_map, secret, shared};
+use crate::environment::shared;
+use crate::rig::{Rig, config_map, secret};
 
 mod conformance {
-    conformance_suite!(super::Libvirt);
+    backend_suite!(super::Libvirt);
+    cli_suite!(super::Libvirt);
 }
 
 /// A pool of its own and the domains of one namespace, on a host that tests may share.
@@ -138,6 +141,9 @@ impl Rig<Libvirt> {
 }
 
 impl Hypervisor for Libvirt {
+    type Cluster = Arc<Installation>;
+    type Link = Proxy;
+
     const BACKEND: &str = "libvirt";
     const MACHINE: &str = "libvirtmachines";
     const FEWEST_CHANGES: (usize, usize) = (6, 4);
@@ -169,6 +175,10 @@ impl Hypervisor for Libvirt {
 
     fn proxy(&self) -> &Proxy {
         &self.proxy
+    }
+
+    fn starts(rig: &Rig<Self>) -> usize {
+        rig.logged_starts()
     }
 
     fn vms(&self) -> Result<Vec<SeenVm>> {

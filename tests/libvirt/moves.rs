@@ -27,7 +27,9 @@ pub struct Hosts {
     pub second_process: Option<Daemon>,
 }
 
-move_suite!(Hosts);
+migration_suite!(Hosts);
+// No other backend migrates a VM from one Provider to another.
+cases!(Hosts, cfg(test), conformance::recovery { an_old_backup_finds_a_vm_that_has_migrated });
 
 impl TwoDomains for Hosts {
     type Hypervisor = Libvirt;

@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 
 use super::Libvirt;
 use crate::conformance::Hypervisor;
+use crate::environment::new_installation;
 use crate::facts::{assert_contains, assert_mentions, reports};
-use crate::rig::{PROVIDER, Rig, merged, new_installation, object};
+use crate::rig::{PROVIDER, Rig, merged, object};
 
 /// A machine written by hand, which no scheduler shields from a bad reference.
 fn machine(rig: &Rig<Libvirt>, name: &str, patch: Value) -> Value {

@@ -53,9 +53,8 @@ fn only_a_guests_shutdown_ends_a_claim_and_only_one_that_asks_for_it() -> Result
     rig.assert_nothing_left()
 }
 
-#[test]
-fn a_claimed_vm_outlasts_edits_restores_and_a_power_cut() -> Result<()> {
-    let rig = Rig::<Simulated>::new("claim-keeps")?;
+pub fn a_claimed_vm_outlasts_edits_restores_and_a_power_cut<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::new("claim-keeps")?;
     rig.kubectl.apply(&rig.pool("ci", json!({"warmReplicas": 1})))?;
     let name = rig.bind("job", json!({"releaseOnShutdown": true}))?;
     let (vm, seen) = (format!("vm/{name}"), rig.seen(&name)?);

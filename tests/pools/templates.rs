@@ -10,8 +10,9 @@ use serde_json::json;
 
 use super::{Simulated, claim};
 use crate::conformance::Hypervisor;
+use crate::environment::new_installation;
 use crate::facts::assert_contains;
-use crate::rig::{Rig, config_map, new_installation, secret};
+use crate::rig::{Rig, config_map, secret};
 
 impl Rig<Simulated> {
     /// The user data that the VM's provider was handed.

@@ -33,6 +33,7 @@ use banlieue_lab::live::Live;
 use banlieue_lab::process::poll;
 use banlieue_lab::proxy::{Call, Proxy};
 use banlieue_lab::pve::{self, Options, Simulator, Version};
+use banlieue_lab::roles::Installation;
 use serde_json::{Value, json};
 
 use self::api::{Api, number};
@@ -41,15 +42,34 @@ use crate::conformance::{Hypervisor, SeenHardware, SeenVm};
 use crate::rig::{Rig, secret};
 
 mod shared_storage {
-    conformance_suite!(super::Proxmox<super::SharedStorage>);
+    backend_suite!(super::Proxmox<super::SharedStorage>);
+    cli_suite!(super::Proxmox<super::SharedStorage>);
+}
+
+/// The one run in the lab of what does not depend on the backend.
+mod neutral {
+    use super::moves::Nodes;
+    use super::{Proxmox, SharedStorage};
+
+    neutral_suite!(Proxmox<SharedStorage>);
+    controller_suite!(Proxmox<SharedStorage>);
+    neutral_migration_suite!(Nodes<SharedStorage>);
+    cases!(Nodes<SharedStorage>, cfg(test), cli::plan { a_planned_move_is_made_on_command });
+    cases!(Proxmox<SharedStorage>, cfg(test),
+        conformance::images { a_bad_download_leaves_nothing_and_is_tried_again }
+        cluster_api::lifecycle { a_machine_goes_when_its_owners_have_gone }
+    );
 }
 
 mod local_storage {
-    conformance_suite!(super::Proxmox<super::LocalStorage>);
+    storage_suite!(super::Proxmox<super::LocalStorage>);
+    cli_suite!(super::Proxmox<super::LocalStorage>);
 }
 
 mod live {
-    conformance_suite!(super::Proxmox<super::UsersCluster>, ignore = "make test-live runs this");
+    backend_suite!(super::Proxmox<super::UsersCluster>, ignore = "make test-live runs this");
+    cli_suite!(super::Proxmox<super::UsersCluster>, ignore = "make test-live runs this");
+    neutral_suite!(super::Proxmox<super::UsersCluster>, ignore = "make test-live runs this");
 }
 
 /// A server, and what a test uses on it.
@@ -224,6 +244,9 @@ impl<S: Setting> Rig<Proxmox<S>> {
 }
 
 impl<S: Setting> Hypervisor for Proxmox<S> {
+    type Cluster = Arc<Installation>;
+    type Link = Proxy;
+
     const BACKEND: &str = "proxmox";
     const SETTING: &str = S::NAME;
     const MACHINE: &str = "proxmoxmachines";
@@ -259,6 +282,10 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
 
     fn proxy(&self) -> &Proxy {
         &self.proxy
+    }
+
+    fn starts(rig: &Rig<Self>) -> usize {
+        rig.logged_starts()
     }
 
     fn vms(&self) -> Result<Vec<SeenVm>> {

@@ -16,11 +16,11 @@ use crate::rig::{PROVIDER, Rig, merged};
 pub struct Nodes<S: Setting>(pub Rig<Proxmox<S>>);
 
 mod shared_storage {
-    move_suite!(super::Nodes<super::SharedStorage>);
+    migration_suite!(super::Nodes<super::SharedStorage>);
 }
 
 mod local_storage {
-    move_suite!(super::Nodes<super::LocalStorage>);
+    migration_suite!(super::Nodes<super::LocalStorage>);
 }
 
 impl<S: Setting> TwoDomains for Nodes<S> {

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::recording::Calls;
 use super::{Upgradable, fixture, namespace, objects};
 use crate::cluster_api::core::Core;
-use crate::conformance::Hypervisor;
+use crate::conformance::LabHypervisor;
 use crate::conformance::volumes::{volume, with_data};
 use crate::rig::{Rig, config_map, merged, secret};
 
@@ -23,7 +23,7 @@ pub const USER_DATA: &str =
     "#cloud-config\nwrite_files:\n  - path: /etc/site\n    content: ${VM_NAME} in ${DOMAIN}\n";
 
 /// A rig that the released binary and chart serve. It has no Provider yet.
-pub fn released_rig<H: Hypervisor>(name: &str) -> Result<Rig<H>> {
+pub fn released_rig<H: LabHypervisor>(name: &str) -> Result<Rig<H>> {
     let [binary, chart] = ["BANLIEUE_BINARY", "BANLIEUE_CHART"].map(|variable| {
         let path = std::env::var_os(variable).filter(|path| !path.is_empty());
         path.map(PathBuf::from).context("use make upgrade-check or make upgrade-fixtures")

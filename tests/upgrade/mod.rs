@@ -23,9 +23,10 @@ use crate::cluster_api::ClusterBackend;
 use crate::cluster_api::core::Core;
 use crate::conformance::SeenVm;
 use crate::conformance::images::Importer;
+use crate::environment::new_installation;
 use crate::libvirt::Libvirt;
 use crate::proxmox::{Proxmox, SharedStorage};
-use crate::rig::{PROVIDER, Rig, new_installation};
+use crate::rig::{PROVIDER, Rig};
 use crate::vsphere::VSphere;
 
 /// A backend whose content can be saved as a fixture, and put back.

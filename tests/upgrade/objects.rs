@@ -8,7 +8,7 @@ use banlieue_lab::kubectl::text;
 use serde_json::{Value, json};
 
 use super::Renames;
-use crate::conformance::Hypervisor;
+use crate::conformance::LabHypervisor;
 use crate::rig::{Rig, merged};
 
 const FILE: &str = "objects.jsonl";
@@ -21,7 +21,7 @@ pub fn read_lines(file: &Path) -> Result<Vec<Value>> {
     fs::read_to_string(file)?.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()
 }
 
-pub fn save<H: Hypervisor>(rig: &Rig<H>, folder: &Path) -> Result<()> {
+pub fn save<H: LabHypervisor>(rig: &Rig<H>, folder: &Path) -> Result<()> {
     let kinds = format!(
         "vmclasses,vmimages,providers,vmpool,vmclaim,vm,vmvolume,vmsnapshot,clusters.cluster.x-k8s.io,\
          {0}clusters,{0}machinetemplates,machines.cluster.x-k8s.io,{0}machines,secrets,configmaps",
@@ -49,7 +49,7 @@ pub fn save<H: Hypervisor>(rig: &Rig<H>, folder: &Path) -> Result<()> {
 }
 
 /// The API server gives each object a new UID, and its first generation. What refers to those follows.
-pub fn load<H: Hypervisor>(rig: &Rig<H>, folder: &Path, mut renames: Renames) -> Result<()> {
+pub fn load<H: LabHypervisor>(rig: &Rig<H>, folder: &Path, mut renames: Renames) -> Result<()> {
     let mut waiting = read_lines(&folder.join(FILE))?;
     // A pool replaces members that are older than their user data, so the order matters.
     waiting.sort_by_key(|object| text(&object["metadata"]["creationTimestamp"]));
@@ -70,7 +70,7 @@ pub fn load<H: Hypervisor>(rig: &Rig<H>, folder: &Path, mut renames: Renames) ->
 }
 
 /// Gives its UID.
-fn create<H: Hypervisor>(rig: &Rig<H>, object: Value) -> Result<String> {
+fn create<H: LabHypervisor>(rig: &Rig<H>, object: Value) -> Result<String> {
     let (metadata, api) = (&object["metadata"], text(&object["apiVersion"]));
     let group = api.split_once('/').map(|(group, _)| format!(".{group}")).unwrap_or_default();
     let what = format!("{}{group}/{}", text(&object["kind"]), text(&metadata["name"]));

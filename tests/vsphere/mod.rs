@@ -25,19 +25,24 @@ use banlieue_lab::kubectl::text;
 use banlieue_lab::live::Live;
 use banlieue_lab::process::poll;
 use banlieue_lab::proxy::{Call, Proxy};
+use banlieue_lab::roles::Installation;
 use banlieue_lab::vcsim::{Front, Govc, Vcsim};
 use serde_json::{Value, json};
 
 use self::share::Share;
 use crate::conformance::{Hypervisor, SeenHardware, SeenVm};
-use crate::rig::{Rig, merged, secret, shared_installation};
+use crate::environment::shared_installation;
+use crate::rig::{Rig, merged, secret};
 
 mod conformance {
-    conformance_suite!(super::VSphere);
+    backend_suite!(super::VSphere);
+    cli_suite!(super::VSphere);
 }
 
 mod live {
-    conformance_suite!(super::VSphere<true>, ignore = "make test-live runs this");
+    backend_suite!(super::VSphere<true>, ignore = "make test-live runs this");
+    cli_suite!(super::VSphere<true>, ignore = "make test-live runs this");
+    neutral_suite!(super::VSphere<true>, ignore = "make test-live runs this");
 }
 
 #[derive(Clone)]
@@ -162,6 +167,9 @@ impl Rig<VSphere> {
 }
 
 impl<const LIVE: bool> Hypervisor for VSphere<LIVE> {
+    type Cluster = Arc<Installation>;
+    type Link = Proxy;
+
     const BACKEND: &str = "vsphere";
     const SETTING: &str = if LIVE { "banlieue-test" } else { "vsphere" };
     const MACHINE: &str = "vspheremachines";
@@ -202,6 +210,10 @@ impl<const LIVE: bool> Hypervisor for VSphere<LIVE> {
 
     fn proxy(&self) -> &Proxy {
         &self.proxy
+    }
+
+    fn starts(rig: &Rig<Self>) -> usize {
+        rig.logged_starts()
     }
 
     fn vms(&self) -> Result<Vec<SeenVm>> {

@@ -16,7 +16,7 @@ use crate::rig::{PROVIDER, Rig, merged};
 
 pub struct Clusters(pub Rig<VSphere>);
 
-move_suite!(Clusters);
+migration_suite!(Clusters);
 
 impl TwoDomains for Clusters {
     type Hypervisor = VSphere;

@@ -80,7 +80,7 @@ impl Cluster {
             Some(ended) => {
                 Ok(Err(anyhow!("the control plane stopped: {:?}", ended.lines().last())))
             }
-            None if ApiServer::of(&self.kubectl.kubeconfig)?.is_ready()? => Ok(Ok(())),
+            None if ApiServer::of(self.kubectl.kubeconfig())?.is_ready()? => Ok(Ok(())),
             None => Err(anyhow!("the API server is not ready")),
         })?
     }
@@ -103,7 +103,7 @@ impl Cluster {
     /// A helm command on the release `banlieue`. `words` begin with the verb.
     pub fn helm(&self, words: &str) -> Command {
         let mut command = Command::new("helm");
-        command.env("KUBECONFIG", &self.kubectl.kubeconfig).args(words.split_whitespace());
+        command.env("KUBECONFIG", self.kubectl.kubeconfig()).args(words.split_whitespace());
         command.args(["banlieue", "--namespace", SYSTEM, "--timeout=5m"]);
         command
     }
@@ -114,7 +114,7 @@ impl Cluster {
             "kube-scheduler --kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0",
         )?;
         let mut script = Command::new(checkout("crates/lab/scripts/node.sh"));
-        let node = Daemon::start("node", script.arg(&self.kubectl.kubeconfig).arg(image))?;
+        let node = Daemon::start("node", script.arg(self.kubectl.kubeconfig()).arg(image))?;
         node.await_line(0, |line| line == "ok")?;
         self.daemons.push(node);
         self.kubectl.await_condition("node/node", "Ready", "True").map(drop)

@@ -25,7 +25,7 @@ pub const ADDRESS: &str = "10.213.0.1";
 
 /// How long any one wait may take before it counts as a failure. Emulated guests share two cores.
 /// `BANLIEUE_LAB_PATIENCE` gives other seconds, for a test that is expected to fail.
-pub fn patience() -> Duration {
+pub fn wait_timeout() -> Duration {
     let seconds = std::env::var("BANLIEUE_LAB_PATIENCE").ok().and_then(|text| text.parse().ok());
     Duration::from_secs(seconds.unwrap_or(600))
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::{Condvar, Mutex};
 
-use crate::{patience, state};
+use crate::{state, wait_timeout};
 
 /// For a Go program that mostly ends before it needs a collection. It saves kubectl a fifth of its time.
 pub const SHORT_GO_RUN: [(&str, &str); 3] =
@@ -44,7 +44,7 @@ pub fn shell(script: &str) -> Result<String> {
 
 /// Asks until the answer is `Ok`. Only for what has no event to wait on, such as a server's start.
 pub fn poll<T>(mut ask: impl FnMut() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + patience();
+    let deadline = Instant::now() + wait_timeout();
     loop {
         match ask() {
             Err(_) if Instant::now() < deadline => thread::sleep(Duration::from_millis(200)),
@@ -107,7 +107,7 @@ impl Daemon {
 
     /// Waits for a line that `wanted` accepts, from line number `from` on.
     pub fn await_line(&self, from: usize, wanted: impl Fn(&str) -> bool) -> Result<String> {
-        let deadline = Instant::now() + patience();
+        let deadline = Instant::now() + wait_timeout();
         let mut transcript = self.transcript.0.lock();
         loop {
             if let Some(line) = transcript.0.iter().skip(from).find(|line| wanted(line)) {

@@ -83,7 +83,7 @@ impl Installation {
     pub fn install_crds(&self) -> Result<()> {
         run(Command::new(&self.binary)
             .arg("install-crds")
-            .env("KUBECONFIG", &self.cluster.kubectl.kubeconfig))
+            .env("KUBECONFIG", self.cluster.kubectl.kubeconfig()))
         .map(drop)
     }
 

@@ -23,7 +23,7 @@ pub fn run(binary: &Path) -> Result<()> {
     let kubectl = &cluster.kubectl;
     let banlieue = |words: &str| {
         let mut command = Command::new(binary);
-        command.env("KUBECONFIG", &kubectl.kubeconfig).args(words.split_whitespace());
+        command.env("KUBECONFIG", kubectl.kubeconfig()).args(words.split_whitespace());
         command
     };
     run_command(&mut banlieue("install-crds"))?;

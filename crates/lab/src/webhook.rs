@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::http::{Request, Response, Service, certificates, serve};
 use crate::kubectl::Kubectl;
-use crate::patience;
+use crate::wait_timeout;
 
 #[derive(Default)]
 struct State {
@@ -30,7 +30,7 @@ impl Service for Gate {
         if asked["dryRun"] != true {
             state.is_reached = true;
             self.0.1.notify_all();
-            self.0.1.wait_while_for(&mut state, |state| !state.is_open, patience());
+            self.0.1.wait_while_for(&mut state, |state| !state.is_open, wait_timeout());
         }
         review["response"] = json!({"uid": asked["uid"], "allowed": true});
         let mut response =
@@ -70,7 +70,7 @@ pub fn delete_slowly(
     }
     std::thread::scope(|scope| {
         let deletion = scope.spawn(|| kubectl.run(&delete));
-        changed.wait_while_for(&mut state.lock(), |state| !state.is_reached, patience());
+        changed.wait_while_for(&mut state.lock(), |state| !state.is_reached, wait_timeout());
         let outcome = meanwhile();
         state.lock().is_open = true;
         changed.notify_all();

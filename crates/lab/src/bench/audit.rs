@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use banlieue_lab::cluster::Cluster;
 use banlieue_lab::kubectl::text;
-use banlieue_lab::patience;
+use banlieue_lab::wait_timeout;
 use serde_json::Value;
 
 const POLL: Duration = Duration::from_millis(2);
@@ -37,7 +37,7 @@ impl Audit {
                 }
                 None => std::thread::sleep(POLL),
             }
-            ensure!(last.elapsed() < patience(), "only {seen} of {count} times {wanted}");
+            ensure!(last.elapsed() < wait_timeout(), "only {seen} of {count} times {wanted}");
         }
         Ok(requests)
     }

@@ -17,7 +17,7 @@ const API: &str = "/apis/banlieue.io/v1alpha1";
 pub fn run(binary: PathBuf) -> Result<()> {
     let (_simulator, estate) = super::proxmox::start(&binary, Duration::from_millis(5))?;
     let kubectl = estate.kubectl();
-    let client = BareClient::new(&kubectl.kubeconfig)?;
+    let client = BareClient::new(kubectl.kubeconfig())?;
     let mut send = client.connect()?;
     let template = json!({"spec": {"classRef": {"name": "bench"}, "imageRef": {"name": "bench"}}});
     let pool = json!({"template": template, "readiness": "GuestReady", "warmReplicas": WARM, "maxReplicas": WARM + CLAIMS, "maxSurge": 4});

@@ -48,7 +48,7 @@ fn prepare(binary: &Path, count: usize) -> Result<(Installation, BareClient)> {
     reported.push(image((0..DOMAINS).map(|number| format!("host{number}"))));
     kubectl.apply(&reported.iter().cloned().chain([class()]).collect())?;
     kubectl.send("apply --server-side --subresource=status", &reported.into())?;
-    let admin = BareClient::new(&kubectl.kubeconfig)?;
+    let admin = BareClient::new(kubectl.kubeconfig())?;
     admin.for_each(count, |number, send| send("POST", VMS, &apart(number)).map(drop))?;
     Ok((installation, admin))
 }

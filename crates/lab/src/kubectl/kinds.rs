@@ -1,40 +1,33 @@
-//! Finds a kind by any name that kubectl takes for it.
+//! A kind, with every name that kubectl accepts for it.
 
-use std::collections::BTreeMap;
-
-use anyhow::{Context, Result};
-use parking_lot::Mutex;
+use anyhow::Result;
 use serde_json::Value;
 
 use super::text;
 use crate::api_server::ApiServer;
 
-const ALL_AT_ONCE: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
-
-/// By the server's URL, in the server's order of preference.
-static KNOWN: Mutex<BTreeMap<String, Vec<Kind>>> = Mutex::new(BTreeMap::new());
+const AGGREGATED_DISCOVERY: &str =
+    "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 
 #[derive(Clone)]
 pub struct Kind {
     pub api_version: String,
     pub kind: String,
-    plural: String,
-    /// Each alone, and with the group.
-    names: Vec<String>,
-    is_namespaced: bool,
+    pub plural: String,
+    pub short_names: Vec<String>,
+    pub is_namespaced: bool,
 }
 
 impl Kind {
-    pub fn called(server: &ApiServer, name: &str) -> Result<Self> {
-        let name = name.to_lowercase();
-        Self::find(server, |kind| kind.names.contains(&name))
+    /// `name` may end in a dot and the group.
+    pub(super) fn is_called(&self, name: &str) -> bool {
+        let group = self.api_version.rsplit_once('/').map_or("", |(group, _)| group);
+        let (name, named_group) = name.split_once('.').unwrap_or((name, group));
+        let mut names = [&self.kind, &self.plural].into_iter().chain(&self.short_names);
+        named_group == group && names.any(|own| own.eq_ignore_ascii_case(name))
     }
 
-    pub fn of(server: &ApiServer, object: &Value) -> Result<Self> {
-        Self::find(server, |it| object["apiVersion"] == it.api_version && object["kind"] == it.kind)
-    }
-
-    pub fn collection(&self, namespace: &str) -> String {
+    pub(super) fn collection(&self, namespace: &str) -> String {
         let root = if self.api_version.contains('/') { "apis" } else { "api" };
         let Self { api_version, plural, .. } = self;
         if self.is_namespaced {
@@ -43,41 +36,23 @@ impl Kind {
             format!("/{root}/{api_version}/{plural}")
         }
     }
-
-    fn find(server: &ApiServer, wanted: impl Fn(&Self) -> bool) -> Result<Self> {
-        let search = || KNOWN.lock().get(&server.url)?.iter().find(|kind| wanted(kind)).cloned();
-        if let Some(kind) = search() {
-            return Ok(kind);
-        }
-        let kinds = discover(server)?;
-        KNOWN.lock().insert(server.url.clone(), kinds);
-        search().context("no such kind")
-    }
-
-    fn new(group: &str, version: &str, resource: &Value) -> Self {
-        let names = [&resource["resource"], &resource["singularResource"]]
-            .into_iter()
-            .chain(each(&resource["shortNames"]))
-            .flat_map(|name| [text(name), format!("{}.{group}", text(name))]);
-        Self {
-            api_version: format!("{group}/{version}").trim_start_matches('/').into(),
-            kind: text(&resource["responseKind"]["kind"]),
-            plural: text(&resource["resource"]),
-            names: names.collect(),
-            is_namespaced: resource["scope"] == "Namespaced",
-        }
-    }
 }
 
-fn discover(server: &ApiServer) -> Result<Vec<Kind>> {
+pub(super) fn discover(server: &ApiServer) -> Result<Vec<Kind>> {
     let mut kinds = Vec::new();
     for root in ["/api", "/apis"] {
         let mut request = server.request("GET", root, &Value::Null);
-        request.headers.set("Accept", ALL_AT_ONCE);
+        request.headers.set("Accept", AGGREGATED_DISCOVERY);
         for group in each(&server.send(request)?["items"]) {
             for version in each(&group["versions"]) {
-                let (group, name) = (text(&group["metadata"]["name"]), text(&version["version"]));
-                kinds.extend(each(&version["resources"]).map(|it| Kind::new(&group, &name, it)));
+                let names = [&group["metadata"]["name"], &version["version"]].map(text);
+                kinds.extend(each(&version["resources"]).map(|resource| Kind {
+                    api_version: names.join("/").trim_start_matches('/').into(),
+                    kind: text(&resource["responseKind"]["kind"]),
+                    plural: text(&resource["resource"]),
+                    short_names: each(&resource["shortNames"]).map(text).collect(),
+                    is_namespaced: resource["scope"] == "Namespaced",
+                }));
             }
         }
     }

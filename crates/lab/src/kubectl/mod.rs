@@ -1,71 +1,113 @@
 //! kubectl, as a user runs it.
 
+mod arguments;
 mod kinds;
-mod shortcut;
+mod requests;
+mod server;
 mod watch;
 
-use std::io::BufReader;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::sync::mpsc;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::{Deserializer, Value, json};
+use serde_json::{Value, json};
 
-use self::shortcut::Shortcut;
+pub use self::kinds::Kind;
+use self::requests::Requests;
+pub use self::server::{Kubeconfig, Server, WatchStream};
 pub use self::watch::Watch;
-use self::watch::{Source, was_cut};
-use crate::patience;
-use crate::process::{SHORT_GO_RUN, feed, run};
+use crate::process::feed;
+use crate::wait_timeout;
 
+/// `words` and `what` are split at white space.
 #[derive(Clone)]
-pub struct Kubectl {
-    pub kubeconfig: PathBuf,
+pub struct Kubectl<S = Kubeconfig> {
+    server: S,
     namespace: Option<String>,
 }
 
 impl Kubectl {
     pub fn new(kubeconfig: PathBuf) -> Self {
-        Self { kubeconfig, namespace: None }
+        Self::on(Kubeconfig(kubeconfig))
+    }
+
+    pub fn kubeconfig(&self) -> &Path {
+        &self.server.0
+    }
+
+    pub fn command(&self, words: &str) -> Command {
+        self.with_words(self.server.kubectl(), words)
+    }
+}
+
+impl<S: Server> Kubectl<S> {
+    pub fn on(server: S) -> Self {
+        Self { server, namespace: None }
     }
 
     pub fn within(&self, namespace: &str) -> Self {
         Self { namespace: Some(namespace.into()), ..self.clone() }
     }
 
-    /// `words` are split at white space.
-    pub fn command(&self, words: &str) -> Command {
-        let mut command = Command::new("kubectl");
-        command.env("KUBECONFIG", &self.kubeconfig);
-        command.envs(SHORT_GO_RUN);
+    fn with_words(&self, mut command: Command, words: &str) -> Command {
         command.args(self.namespace.iter().map(|namespace| format!("--namespace={namespace}")));
         command.args(words.split_whitespace());
         command
     }
 
+    fn requests(&self) -> Result<Requests<'_, S>> {
+        let namespace =
+            self.namespace.clone().map_or_else(|| self.server.default_namespace(), Ok)?;
+        Ok(Requests::new(&self.server, namespace))
+    }
+
+    /// Makes a command's requests directly. If that fails before it has changed anything, as for a
+    /// flag that only the program has, `by_program` gets the program with these `words`.
+    fn execute<T>(
+        &self,
+        words: &str,
+        directly: impl FnOnce(&Requests<S>) -> Result<T>,
+        by_program: impl FnOnce(&mut Command) -> Result<T>,
+    ) -> Result<T> {
+        let requests = self.requests()?;
+        directly(&requests).or_else(|error| match self.server.program() {
+            Some(program) if !requests.has_written() => {
+                by_program(&mut self.with_words(program, words))
+            }
+            _ => Err(anyhow::anyhow!("kubectl {words} failed: {error:#}")),
+        })
+    }
+
+    /// Returns what the program printed, if it had to be run.
     pub fn run(&self, words: &str) -> Result<String> {
-        run(&mut self.command(words))
+        let directly = |requests: &Requests<S>| requests.run(words).map(|()| String::new());
+        self.execute(words, directly, |program| feed(program, b""))
     }
 
     /// Runs a command that takes `-f`, on one object or an array of them.
     pub fn send(&self, words: &str, objects: &Value) -> Result<String> {
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
-        feed(
-            self.command(words).args(["-f", "-"]),
-            if objects.is_array() { &list } else { objects }.to_string().as_bytes(),
-        )
+        // Without `--server-side`, an `apply` is one that only the program can do.
+        let verb = if words == "apply" { "client-side apply" } else { words };
+        let directly =
+            |requests: &Requests<S>| requests.send(verb, objects).map(|()| String::new());
+        self.execute(words, directly, |program| feed_manifest(program, objects))
     }
 
     pub fn apply(&self, objects: &Value) -> Result<()> {
         // The server refuses unknown fields anyway, and kubectl's own check doubles the cost.
-        let words = "apply --server-side --force-conflicts --validate=ignore";
-        Shortcut::new(self)?.apply(objects).or_else(|_| self.send(words, objects).map(drop))
+        self.execute(
+            "apply --server-side --force-conflicts --validate=ignore",
+            |requests| requests.send("apply", objects),
+            |program| feed_manifest(program, objects).map(drop),
+        )
     }
 
     pub fn get(&self, what: &str) -> Result<Value> {
-        Shortcut::new(self)?
-            .get(what)
-            .or_else(|_| Ok(serde_json::from_str(&self.run(&format!("get {what} -o json"))?)?))
+        self.execute(
+            &format!("get {what} -o json"),
+            |requests| requests.get(what),
+            |program| Ok(serde_json::from_str(&feed(program, b"")?)?),
+        )
     }
 
     pub fn list(&self, what: &str) -> Result<Vec<Value>> {
@@ -73,59 +115,33 @@ impl Kubectl {
     }
 
     pub fn exists(&self, what: &str) -> Result<bool> {
-        Shortcut::new(self)?.exists(what).or_else(|_| {
-            Ok(!self.run(&format!("get {what} --ignore-not-found -o name"))?.is_empty())
-        })
+        self.execute(
+            &format!("get {what} --ignore-not-found -o name"),
+            |requests| requests.exists(what),
+            |program| Ok(!feed(program, b"")?.is_empty()),
+        )
     }
 
     pub fn patch(&self, what: &str, patch: &Value) -> Result<()> {
-        let mut command = self.command(&format!("patch {what} --type=merge -p"));
-        Shortcut::new(self)?
-            .patch(what, patch)
-            .or_else(|_| run(command.arg(patch.to_string())).map(drop))
+        self.execute(
+            &format!("patch {what} --type=merge"),
+            |requests| requests.patch(what, patch),
+            |program| feed(program.arg("-p").arg(patch.to_string()), b"").map(drop),
+        )
     }
 
     /// Deletes, and waits until it is gone.
     pub fn delete(&self, what: &str) -> Result<()> {
-        match Shortcut::new(self)?.delete(what) {
-            Ok(departure) => self.see_off(what, Some(departure)),
-            Err(_) => {
-                self.run(&format!("delete {what} --timeout={}s", patience().as_secs())).map(drop)
-            }
-        }
+        self.run(&format!("delete {what} --timeout={}s", wait_timeout().as_secs())).map(drop)
     }
 
     pub fn await_gone(&self, what: &str) -> Result<()> {
-        self.see_off(what, Shortcut::new(self)?.departure(what).ok())
-    }
-
-    fn see_off(&self, what: &str, departure: Option<Watch>) -> Result<()> {
-        let outcome = departure.map(|departure| departure.until(Value::is_null));
-        if let Some(outcome) = outcome.filter(|outcome| !outcome.as_ref().is_err_and(was_cut)) {
-            return outcome.map(drop);
-        }
-        self.run(&format!("wait {what} --for=delete --timeout={}s", patience().as_secs())).map(drop)
+        self.requests()?.await_gone(what)
     }
 
     /// Watches `KIND/NAME`, which need not exist yet, or all of `KIND`.
     pub fn watch(&self, what: &str) -> Result<Watch> {
-        if let Ok(watch) = Shortcut::new(self)?.watch(what) {
-            return Ok(watch);
-        }
-        let selection = what.replacen('/', " --field-selector=metadata.name=", 1);
-        let mut child = self
-            .command(&format!("get {selection} --watch --chunk-size=0 -o json"))
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let output = BufReader::new(child.stdout.take().context("no output")?);
-        let (sender, versions) = mpsc::channel();
-        std::thread::spawn(move || {
-            Deserializer::from_reader(output)
-                .into_iter()
-                .map_while(Result::ok)
-                .try_for_each(|version| sender.send(version))
-        });
-        Ok(Watch { what: what.into(), source: Source::Kubectl(child), versions })
+        self.requests()?.watch(what).with_context(|| format!("cannot watch {what}"))
     }
 
     pub fn await_that(&self, what: &str, holds: impl FnMut(&Value) -> bool) -> Result<Value> {
@@ -148,6 +164,12 @@ impl Kubectl {
             )["message"],
         ))
     }
+}
+
+fn feed_manifest(program: &mut Command, objects: &Value) -> Result<String> {
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+    let manifest = if objects.is_array() { &list } else { objects };
+    feed(program.args(["-f", "-"]), manifest.to_string().as_bytes())
 }
 
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {

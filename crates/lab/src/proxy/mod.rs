@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use parking_lot::{Condvar, Mutex};
 
-use crate::patience;
+use crate::wait_timeout;
 
 const INJECTED: &str = "a fault was injected";
 
@@ -115,7 +115,7 @@ impl Proxy {
 
     fn await_that(&self, holds: impl Fn(&State) -> bool) -> Result<()> {
         let waited =
-            self.0.1.wait_while_for(&mut self.0.0.lock(), |state| !holds(state), patience());
+            self.0.1.wait_while_for(&mut self.0.0.lock(), |state| !holds(state), wait_timeout());
         ensure!(!waited.timed_out(), "the provider never made the expected call");
         Ok(())
     }

@@ -12,7 +12,7 @@ use super::access::ROOT;
 use super::config::{Config, Values};
 use super::failure::{Failure, Outcome, error, refuse_if};
 use super::state::{State, Vm};
-use crate::patience;
+use crate::wait_timeout;
 
 pub struct Cluster {
     pub state: Mutex<State>,
@@ -91,7 +91,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn seconds(&self, count: u32) -> Duration {
-        self.state.second.saturating_mul(count).min(patience())
+        self.state.second.saturating_mul(count).min(wait_timeout())
     }
 
     /// A node sees only its own VMs.

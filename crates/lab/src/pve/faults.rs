@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::Simulator;
 use super::call::Call;
 use super::failure::Failure;
-use crate::patience;
+use crate::wait_timeout;
 
 /// All but `gates` and `refusals` are by type of task.
 #[derive(Default)]
@@ -64,7 +64,7 @@ pub struct Hold {
 impl Hold {
     pub fn reached(&self) -> Result<()> {
         let mut call = Call::by_root(&self.simulator.cluster);
-        call.wait(patience(), |state| {
+        call.wait(wait_timeout(), |state| {
             let gate = &state.faults.gates[self.gate];
             gate.reached || gate.task_ended
         });

@@ -40,7 +40,7 @@ pub use self::faults::Hold;
 pub use self::manual::least_privileges;
 pub use self::schema::checks_schemas;
 use self::state::State;
-use crate::patience;
+use crate::wait_timeout;
 
 /// Of `root@pam`.
 pub const ROOT_PASSWORD: &str = "root-of-the-lab";
@@ -165,7 +165,7 @@ impl Simulator {
         }
         let answer = answer.with_context(|| format!("{method} {path}"))?;
         if let Some(upid) = answer.as_str().filter(|text| text.starts_with("UPID:")) {
-            let exit = call.await_exit(upid, patience()).context("the task did not end")?;
+            let exit = call.await_exit(upid, wait_timeout()).context("the task did not end")?;
             ensure!(task::succeeded(&exit), "{method} {path}: {exit}");
         }
         Ok(answer)
@@ -173,7 +173,7 @@ impl Simulator {
 
     /// Asks again after every request and every step of a task.
     pub fn await_that(&self, holds: impl Fn(&Simulator) -> bool) -> Result<()> {
-        let deadline = Instant::now() + patience();
+        let deadline = Instant::now() + wait_timeout();
         loop {
             let (seen, asked) = (self.cluster.state.lock().steps, Instant::now());
             if holds(self) {

@@ -10,7 +10,7 @@ use super::call::Call;
 use super::failure::{Outcome, error, refuse_if};
 use super::faults::{Gate, Plan};
 use super::state::{State, epoch};
-use crate::patience;
+use crate::wait_timeout;
 
 /// A task's process ID is this plus its index.
 const FIRST_PID: usize = 0x1000;
@@ -105,7 +105,9 @@ impl Call<'_> {
         let Some(gate) = gate else { return self.wait_for_signal(Duration::ZERO) };
         self.state.faults.gates[gate].reached = true;
         let (task, is_open) = (self.task, |gates: &[Gate]| gates[gate].open);
-        self.wait(patience(), |state| is_open(&state.faults.gates) || state.is_interrupted(task));
+        self.wait(wait_timeout(), |state| {
+            is_open(&state.faults.gates) || state.is_interrupted(task)
+        });
         self.wait_for_signal(Duration::ZERO)
     }
 

@@ -12,8 +12,8 @@ use super::text::{elements, fault, field, in_session_of, method, reply};
 use super::vms::Vms;
 use super::{USER, check_request};
 use crate::http::{Request, Response, Upstream};
-use crate::patience;
 use crate::proxy::Call;
+use crate::wait_timeout;
 
 const UPDATES_PER_PAGE: usize = 5;
 /// Tests count the watch's turns, and cannot wait for whole ones.
@@ -194,7 +194,7 @@ impl Front {
         let waited = self.state.1.wait_while_for(
             &mut self.state.0.lock(),
             |state| !holds(state),
-            patience(),
+            wait_timeout(),
         );
         ensure!(!waited.timed_out(), "the provider never made the expected call");
         Ok(())

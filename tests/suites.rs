@@ -1,0 +1,195 @@
+//! Which generic cases run where.
+//!
+//! A case whose outcome depends on a backend's client code runs on every backend. Any other runs in
+//! the simulator if it can, and once in the lab, on Proxmox with shared storage.
+
+/// A test for each case, which is given `$setup` as its type parameter.
+macro_rules! cases {
+    ($setup:ty, $attribute:meta, $($($module:ident)::+ { $($case:ident)+ })+) => {
+        $(cases!(@module $setup, $attribute, [$($module)::+], $($case)+);)+
+    };
+    (@module $setup:ty, $attribute:meta, $module:tt, $($case:ident)+) => {
+        $(cases!(@case $setup, $attribute, $module, $case);)+
+    };
+    (@case $setup:ty, $attribute:meta, [$($module:ident)::+], $case:ident) => {
+        #[test]
+        #[$attribute]
+        fn $case() -> anyhow::Result<()> {
+            crate::$($module)::+::$case::<$setup>()
+        }
+    };
+}
+
+/// For each `Hypervisor`, in each way that its storage can be set up.
+macro_rules! storage_suite {
+    ($hypervisor:ty) => {
+        storage_suite!($hypervisor, cfg(test));
+    };
+    ($hypervisor:ty, $attribute:meta) => {
+        cases!($hypervisor, $attribute,
+            conformance::lifecycle { power_follows_the_spec_and_deletion_leaves_nothing }
+            conformance::changes {
+                a_running_vm_grows_in_place
+                changes_wait_for_one_restart
+                what_could_lose_data_is_only_reported
+                drift_is_reported_or_corrected
+            }
+            conformance::adoption { a_retained_vm_is_adopted_as_it_is }
+            conformance::snapshots {
+                a_restore_runs_once_and_disks_wait_for_snapshots
+                a_snapshot_that_is_gone_is_neither_retaken_nor_restored
+            }
+            conformance::volumes {
+                a_volume_outlives_its_vm_and_belongs_to_one_at_a_time
+                a_retained_volume_or_vm_keeps_the_disk
+            }
+            conformance::identity {
+                strangers_and_clones_are_left_alone
+                a_vanished_vm_is_reported_and_not_rebuilt
+            }
+            conformance::recovery { a_cluster_rebuilt_from_git_gets_its_data_back }
+            conformance::faults {
+                a_kill_at_any_step_costs_no_snapshot_and_no_volume
+                losing_any_request_leaves_exactly_one_vm
+                losing_any_reply_and_the_provider_leaves_exactly_one_vm
+            }
+        );
+    };
+}
+
+/// For each `Hypervisor`, in one setting.
+macro_rules! backend_suite {
+    ($hypervisor:ty) => {
+        backend_suite!($hypervisor, cfg(test));
+    };
+    ($hypervisor:ty, $attribute:meta) => {
+        storage_suite!($hypervisor, $attribute);
+        cases!($hypervisor, $attribute,
+            conformance::lifecycle {
+                a_vm_that_may_stay_off_is_started_only_when_asked
+                a_settled_vm_causes_no_requests
+            }
+            conformance::identity { awkward_names_work_and_do_not_collide }
+            conformance::recovery { a_second_cluster_only_reports_until_it_takes_over }
+            conformance::faults { an_outage_changes_nothing_and_deletion_waits_for_its_end }
+        );
+    };
+}
+
+/// For each `LabHypervisor`, in one setting.
+macro_rules! cli_suite {
+    ($hypervisor:ty) => {
+        cli_suite!($hypervisor, cfg(test));
+    };
+    ($hypervisor:ty, $attribute:meta) => {
+        cases!($hypervisor, $attribute,
+            cli::import { imported_vms_are_adopted_as_they_are }
+            cli::plan { each_class_of_change_happens_as_planned }
+        );
+    };
+}
+
+/// The life cycle's cases that do not depend on the backend.
+macro_rules! neutral_suite {
+    ($hypervisor:ty) => {
+        neutral_suite!($hypervisor, cfg(test));
+    };
+    ($hypervisor:ty, $attribute:meta) => {
+        cases!($hypervisor, $attribute,
+            conformance::lifecycle {
+                resources_apply_in_any_order
+                an_edit_that_is_not_applied_is_reported
+                a_pause_holds_everything
+            }
+            conformance::identity {
+                a_deleted_or_replaced_object_finds_its_vm_again
+                deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm
+            }
+            conformance::deletion {
+                deleting_the_namespace_spares_a_protected_vms_data
+                deleting_the_namespace_destroys_its_vms
+                deleting_everything_at_once_destroys_the_vm
+                an_orphaned_vm_is_kept_and_can_be_taken_back
+            }
+        );
+    };
+}
+
+/// Placement, pools and status, which do not depend on the backend either.
+macro_rules! controller_suite {
+    ($hypervisor:ty) => {
+        cases!($hypervisor, cfg(test),
+            scheduler {
+                twelve_vms_take_ten_racks_and_a_deletion_lets_one_more_in
+                a_burst_stops_at_capacity_and_goes_on_as_room_is_made
+                spread_uses_the_providers_own_labels_and_a_new_label_upsets_a_neighbour
+                an_address_waits_for_its_holder_to_go
+            }
+            pools {
+                a_pool_scales_and_renews_its_members_without_running_low
+                a_claim_says_what_it_waits_for_and_ends_with_its_time_or_its_vm
+                a_strategy_chooses_the_pool_and_members_may_outlast_their_image
+                an_address_is_held_until_its_vm_is_gone
+                members_that_never_become_ready_are_deleted_and_the_pool_says_why
+                members_on_an_unreachable_provider_are_not_handed_out_and_are_replaced_elsewhere
+            }
+            pools::claimed { a_claimed_vm_outlasts_edits_restores_and_a_power_cut }
+            status {
+                a_dead_provider_takes_no_vms_and_its_own_say_unknown
+                an_edit_waits_for_its_provider_class_and_a_size_that_does_not_fit_can_be_lowered
+                a_record_that_does_not_parse_stops_its_object
+                a_vm_that_is_replaced_and_deleted_at_once_is_named
+            }
+        );
+    };
+}
+
+/// For each `TwoDomains`.
+macro_rules! migration_suite {
+    ($domains:ty) => {
+        cases!($domains, cfg(test),
+            conformance::moves {
+                a_move_follows_the_policy_and_takes_the_disks
+                a_volume_comes_along_and_a_vm_goes_to_its_volume
+            }
+        );
+    };
+}
+
+/// The controller's part of a migration, which does not depend on the backend.
+macro_rules! neutral_migration_suite {
+    ($domains:ty) => {
+        cases!($domains, cfg(test),
+            conformance::moves {
+                a_drain_keeps_anti_affinity_and_names_what_stays
+                a_lost_label_or_an_outage_costs_no_disk
+            }
+            status { a_migration_target_that_cannot_be_met_gives_way_to_a_drain }
+        );
+    };
+}
+
+/// For each `Importer`.
+macro_rules! import_suite {
+    ($hypervisor:ty) => {
+        cases!($hypervisor, cfg(test),
+            conformance::images {
+                an_image_is_imported_once_revised_and_removed
+                an_import_outlives_any_lost_reply_and_the_provider
+                an_import_stands_in_for_a_missing_ref_and_can_be_retained
+                the_marker_makes_a_guest_ready
+                a_cluster_uses_the_import_of_another_and_never_removes_it
+            }
+        );
+    };
+}
+
+/// For each `ClusterBackend`.
+macro_rules! cluster_api_suite {
+    ($backend:ty) => {
+        cases!($backend, cfg(test),
+            cluster_api::lifecycle { a_cluster_is_built_scaled_rolled_and_deleted }
+            cluster_api::moves { a_move_and_a_restore_touch_no_vm }
+        );
+    };
+}

@@ -1,4 +1,4 @@
-//! `banlieue capacity`: what the scheduler has given out, and what it has left.
+//! `banlieue capacity`: what the scheduler has allocated, and what is left.
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
@@ -37,11 +37,11 @@ struct Domain {
     #[serde(skip_serializing_if = "Option::is_none")]
     state: Option<String>,
     guests: usize,
-    resources: Vec<Share>,
+    resources: Vec<Allocation>,
 }
 
 #[derive(Serialize)]
-struct Share {
+struct Allocation {
     name: String,
     unit: &'static str,
     used: i64,
@@ -74,18 +74,20 @@ impl Arguments {
 }
 
 fn describe(place: Candidate<'_>) -> Domain {
-    let (provider, domain, usage) = (&place.site().provider, place.domain(), Usage::of(place));
-    let share = |name: &str, unit, room: Room| Share {
+    let provider = &place.site().provider;
+    let domain = place.domain();
+    let usage = Usage::of(place);
+    let allocation = |name: &str, unit, room: Room| Allocation {
         name: name.into(),
         unit,
         used: room.whole - room.left,
         allocatable: room.whole,
     };
     let compute = [
-        usage.cpus.map(|room| share("cpus", "vCPUs", room)),
-        usage.memory_mib.map(|room| share("memory", "MiB", room)),
+        usage.cpus.map(|room| allocation("cpus", "vCPUs", room)),
+        usage.memory_mib.map(|room| allocation("memory", "MiB", room)),
     ];
-    let storage = usage.storage_gib.iter().map(|(class, room)| share(class, "GiB", *room));
+    let storage = usage.storage_gib.iter().map(|(class, room)| allocation(class, "GiB", *room));
     let is_reachable = |answer| {
         provider
             .status
@@ -122,7 +124,7 @@ fn show(page: &mut Page, domain: &Domain, shows_namespace: bool) {
         &format!("{namespace}{}", domain.name),
         &about,
     );
-    for Share { name, unit, used, allocatable } in &domain.resources {
+    for Allocation { name, unit, used, allocatable } in &domain.resources {
         let part = *used as f64 / (*allocatable).max(1) as f64;
         let filled = ((part * BAR_WIDTH as f64).ceil() as usize).min(BAR_WIDTH);
         let tone = match part {

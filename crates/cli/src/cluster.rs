@@ -1,4 +1,4 @@
-//! The way to Kubernetes, by kubectl's flags.
+//! The connection to Kubernetes, configured with kubectl's flags.
 
 use std::path::PathBuf;
 
@@ -51,7 +51,7 @@ impl Cluster {
         let kind = prefix.split('.').next().unwrap_or_default().to_lowercase();
         anyhow::ensure!(
             ["vm", "vmpool", &K::kind(&()).to_lowercase()].contains(&kind.trim_end_matches('s')),
-            "{prefix} is not the kind {}; if it is a namespace, give it with -n",
+            "{prefix} is not the kind {}; if it is a namespace, pass it with -n",
             K::kind(&())
         );
         if !name.is_empty()
@@ -83,11 +83,11 @@ impl Cluster {
         Ok(all)
     }
 
-    /// All that the controller decides from, but the machines.
+    /// Every object that the controller's decisions depend on, except the machines.
     pub async fn objects(&self, namespaces: &[Option<String>]) -> Result<Objects> {
         let provider_classes = async {
             match list(self.role.cluster_api()).await {
-                // Only a class that is not named after its backend is missed.
+                // Without them, only a class that is not named after its backend is unknown.
                 Err(error) if is_forbidden(&error) => Ok(Vec::new()),
                 listed => listed,
             }

@@ -50,14 +50,18 @@ impl Node {
     }
 
     /// By its Ready condition, with those of `others` that are false as its children.
-    fn judged(subject: String, conditions: Option<&Conditions>, others: &[ConditionType]) -> Self {
+    fn from_conditions(
+        subject: String,
+        conditions: Option<&Conditions>,
+        others: &[ConditionType],
+    ) -> Self {
         let get = |kind| conditions.and_then(|conditions| conditions.get(kind));
         let mut node = match get(Ready) {
             Some(ready) if ready.status == Status::True => Self::new(subject, Health::Ok, "Ready"),
             Some(ready) => {
                 Self::new(subject, Health::Fault, format!("{}: {}", ready.reason, ready.message))
             }
-            None => Self::new(subject, Health::Fault, "nothing has been reported on it"),
+            None => Self::new(subject, Health::Fault, "it has no status yet"),
         };
         for condition in others.iter().filter_map(|kind| get(*kind)) {
             if (condition.status == Status::True) == (condition.kind == RestartRequired.as_str())
@@ -95,8 +99,8 @@ impl Node {
 impl Arguments {
     pub async fn run(self, backends: &Backends) -> Result<ExitCode> {
         let cluster = self.cluster.connect().await?;
-        let (vm, scope) =
-            (cluster.get::<VirtualMachine>(&self.vm).await?, [Some(cluster.namespace.clone())]);
+        let vm = cluster.get::<VirtualMachine>(&self.vm).await?;
+        let scope = [Some(cluster.namespace.clone())];
         let conditions = vm.status.as_ref().map(|status| &status.conditions);
         let others = [
             PlacementValid,
@@ -109,7 +113,7 @@ impl Arguments {
             UserDataRemoved,
         ];
         let mut tree =
-            Node::judged(format!("VirtualMachine {}", vm.name_any()), conditions, &others);
+            Node::from_conditions(format!("VirtualMachine {}", vm.name_any()), conditions, &others);
         tree.children.extend(silent_guest(&vm));
         let read = async {
             let objects = cluster.objects(&scope).await?;
@@ -120,7 +124,7 @@ impl Arguments {
             Err(error) if is_forbidden(&error) => tree.children.push(Node::new(
                 "Providers and machines",
                 Health::Note,
-                "you may not read them",
+                "you are not allowed to read them",
             )),
             Err(error) => return Err(error),
         }
@@ -137,7 +141,8 @@ impl Arguments {
 /// A VM is Ready as soon as it is on, even if nothing boots in it.
 fn silent_guest(vm: &VirtualMachine) -> Option<Node> {
     let status = vm.status.as_ref()?;
-    let (ready, guest) = (status.conditions.get(Ready)?, status.conditions.get(GuestReady)?);
+    let ready = status.conditions.get(Ready)?;
+    let guest = status.conditions.get(GuestReady)?;
     let runs =
         ready.status == Status::True && status.observed_power_state == Some(PowerState::PoweredOn);
     let since = match guest.last_transition_time.0 > ready.last_transition_time.0 {
@@ -150,7 +155,8 @@ fn silent_guest(vm: &VirtualMachine) -> Option<Node> {
 }
 
 fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node> {
-    let (namespace, spec) = (vm.namespace().unwrap_or_default(), &vm.spec);
+    let namespace = vm.namespace().unwrap_or_default();
+    let spec = &vm.spec;
     let missing = |subject: String| Node::new(subject, Health::Fault, "it does not exist");
     let scheduled = vm.status.as_ref().and_then(|status| status.scheduled.as_ref());
     let subject = format!("VMClass {}", spec.class_ref.name);
@@ -195,12 +201,10 @@ fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node>
         }
     }));
     for name in spec.volumes.iter().map(|volume| &volume.name) {
-        let (subject, volume) = (
-            format!("VMVolume {name}"),
-            objects.volumes.iter().find(|volume| volume.name_any() == *name),
-        );
+        let subject = format!("VMVolume {name}");
+        let volume = objects.volumes.iter().find(|volume| volume.name_any() == *name);
         nodes.push(match volume {
-            Some(volume) => Node::judged(
+            Some(volume) => Node::from_conditions(
                 subject,
                 volume.status.as_ref().map(|status| &status.conditions),
                 &[Attached],
@@ -210,7 +214,7 @@ fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node>
     }
     let machine = preview.machine(&namespace, &vm.name_any());
     nodes.extend(machine.map(|machine| {
-        Node::judged(
+        Node::from_conditions(
             format!("{} {}", machine.as_owner.kind, vm.name_any()),
             Some(&machine.status.conditions),
             &[],
@@ -222,7 +226,7 @@ fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node>
     let verdicts = preview.verdicts(vm).unwrap_or_default();
     let describe = |provider: &Provider| {
         let name = provider.name_any();
-        let mut node = Node::judged(
+        let mut node = Node::from_conditions(
             format!("Provider {name}"),
             provider.status.as_ref().map(|status| &status.conditions),
             &[WorkloadReady],
@@ -232,17 +236,17 @@ fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node>
         {
             node.health = Health::Note;
         }
-        for (place, objection) in verdicts.iter().filter(|(place, _)| place.provider == name) {
-            let (health, message) = match (scheduled, objection) {
+        for (place, obstacle) in verdicts.iter().filter(|(place, _)| place.provider == name) {
+            let (health, message) = match (scheduled, obstacle) {
                 (Some(placed), _)
                     if (&placed.provider_name, &placed.failure_domain)
                         == (&name, &place.domain) =>
                 {
                     (Health::Ok, "the VM is here".into())
                 }
-                (Some(_), None) => (Health::Ok, "could take it".into()),
+                (Some(_), None) => (Health::Ok, "could run it".into()),
                 (None, None) => (Health::Ok, "fits".into()),
-                (_, Some(objection)) => (Health::Note, objection.clone()),
+                (_, Some(obstacle)) => (Health::Note, obstacle.clone()),
             };
             node.children.push(Node::new(&place.domain, health, message));
         }
@@ -252,9 +256,10 @@ fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node>
     nodes
 }
 
-/// What the others depend on is fixed first.
+/// The next step. If several things are wrong, it fixes the one that the others depend on.
 fn advice(vm: &VirtualMachine, tree: &Node) -> String {
-    let (name, namespace) = (vm.name_any(), vm.namespace().unwrap_or_default());
+    let name = vm.name_any();
+    let namespace = vm.namespace().unwrap_or_default();
     let Some(conditions) =
         vm.status.as_ref().map(|status| &status.conditions).filter(|all| !all.is_empty())
     else {
@@ -264,23 +269,23 @@ fn advice(vm: &VirtualMachine, tree: &Node) -> String {
     if tree.health == Health::Ok {
         let safeguards =
             [PlacementValid, HighlyAvailable, Firewalled, AddressesHeld, UserDataRemoved];
-        let lapsed = safeguards.into_iter().find(|kind| conditions.is(*kind, Status::False));
+        let failing = safeguards.into_iter().find(|kind| conditions.is(*kind, Status::False));
         return match () {
             () if conditions.is(RestartRequired, Status::True) => {
-                format!("to apply what waits: banlieue restart {name} -n {namespace}")
+                format!("to apply the pending changes: banlieue restart {name} -n {namespace}")
             }
             () if reason(Migrating) == "MoveNeedsApproval" => {
-                format!("to let it move: banlieue migrate {name} -n {namespace}")
+                format!("to approve the migration: banlieue migrate {name} -n {namespace}")
             }
             () if silent_guest(vm).is_some() => {
                 "the VM is on, but its guest has not answered. If it has had time to boot, look at its console on the hypervisor, and check that the image suits the class's firmware and runs a guest agent".into()
             }
             () if conditions.is(Synced, Status::False) => {
-                "it runs, and Synced says what is not applied".into()
+                "the VM runs, but some changes are not applied; see Synced above".into()
             }
-            () if let Some(kind) = lapsed => format!("it runs, and {} says what is wrong", kind.as_str()),
-            () if conditions.get(Migrating).is_some() => "it runs, and Migrating says how far its migration is".into(),
-            () => "nothing; the VM is as it should be".into(),
+            () if let Some(kind) = failing => format!("the VM runs, but has a problem; see {} above", kind.as_str()),
+            () if conditions.get(Migrating).is_some() => "the VM runs; see Migrating above for its migration".into(),
+            () => "nothing; the VM is healthy".into(),
         };
     }
     let fault = |kind: &str| {
@@ -289,21 +294,21 @@ fn advice(vm: &VirtualMachine, tree: &Node) -> String {
             .find(|node| node.health == Health::Fault && node.subject.starts_with(kind))
     };
     match (reason(Ready), fault("Provider")) {
-        ("Paused", _) => "take the pause off what the message names".into(),
+        ("Paused", _) => "unpause the object that the message names".into(),
         ("GuestShutDown" | "Stopped", _) => format!("its disks are kept; to start it: banlieue start {name} -n {namespace}"),
         ("ProviderNotAlive", _) => "find out why the Provider's pod does not run: kubectl -n banlieue-system get pods".into(),
-        ("HeldByAnotherCluster", _) => "manage the VM from the cluster that holds it, or hand it over as the first line says".into(),
-        ("RecordInvalid", _) => "put the record that the first line names back as it was, such as from a backup".into(),
+        ("HeldByAnotherCluster", _) => "manage the VM from the cluster that holds it, or take it over with the command in the first line".into(),
+        ("RecordInvalid", _) => "restore the annotation that the first line names, for example from a backup".into(),
         ("ClassNotFound", _) => "apply the VMClass, or name another in classRef: kubectl get vmclasses".into(),
-        ("ImageNotFound", _) => "apply the VMImage, or make the VM anew with another: kubectl get vmimages".into(),
-        (_, Some(node)) if node.subject == "Provider" => format!("make a Provider: banlieue discover ENDPOINT -n {namespace}"),
+        ("ImageNotFound", _) => "apply the VMImage, or recreate the VM with another image: kubectl get vmimages".into(),
+        (_, Some(node)) if node.subject == "Provider" => format!("create a Provider: banlieue discover ENDPOINT -n {namespace}"),
         (_, Some(node)) => format!("fix {} as its line says: kubectl -n {namespace} describe {}", node.subject, node.subject.to_lowercase()),
-        ("InsufficientCapacity", _) => format!("make room, or ask for less: banlieue capacity -n {namespace}"),
-        ("ProviderUnschedulable", _) => format!("open a failure domain again: banlieue uncordon DOMAIN -n {namespace}"),
+        ("InsufficientCapacity", _) => format!("free up capacity, or request less: banlieue capacity -n {namespace}"),
+        ("ProviderUnschedulable", _) => format!("uncordon a failure domain: banlieue uncordon DOMAIN -n {namespace}"),
         ("ImageNotReady", _) => "fix the image's source for one of the Providers, or wait for its import".into(),
         ("InvalidOverride" | "AddressMissing" | "UserDataNotFound" | "UserDataInvalid", _) => format!("fix the spec: kubectl -n {namespace} edit vm {name}"),
-        _ if conditions.is(Scheduled, Status::False) => "take away one failure domain's objection, in the VM's class or placement or in the Provider".into(),
+        _ if conditions.is(Scheduled, Status::False) => "take away one failure domain's obstacle, in the VM's class or placement or in the Provider".into(),
         ("Pending" | "Provisioning" | "PowerChanging" | "Restoring" | "Deleting", _) => format!("wait: kubectl -n {namespace} get vm {name} --watch"),
-        (reason, _) => format!("do as the first line says, and look up {reason} in docs/troubleshooting.md"),
+        (reason, _) => format!("follow the first line, and look up {reason} in docs/troubleshooting.md"),
     }
 }

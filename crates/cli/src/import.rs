@@ -27,10 +27,10 @@ use crate::validate::kinds::Kinds;
 pub struct Arguments {
     /// The Provider whose backend has the VMs
     provider: String,
-    /// Only VMs with such a name; * and ? are wildcards. May be repeated
+    /// Only VMs whose name matches; * and ? are wildcards. May be repeated
     #[arg(long, value_name = "PATTERN")]
     name: Vec<String>,
-    /// Only VMs with this tag. If it is repeated, they need each
+    /// Only VMs with this tag. If repeated, a VM needs every tag
     #[arg(long)]
     tag: Vec<String>,
     #[command(flatten)]
@@ -85,16 +85,17 @@ impl Arguments {
         });
         ensure!(
             !vms.is_empty(),
-            "Provider {} has no such VM that is not banlieue's already",
+            "Provider {} has no matching VM that banlieue does not already manage",
             provider.name_any()
         );
         vms.sort_by(|a, b| (&a.name, &a.id).cmp(&(&b.name, &b.id)));
 
         let existing: Vec<VirtualMachine> =
             cluster.list_in(&[Some(cluster.namespace.clone())]).await?;
-        let (mut namer, kinds) =
-            (Namer::avoiding(existing.iter().map(ResourceExt::name_any)), Kinds::new());
-        let (mut classes, mut adopting) = (Vec::new(), Vec::new());
+        let mut namer = Namer::avoiding(existing.iter().map(ResourceExt::name_any));
+        let kinds = Kinds::new();
+        let mut classes = Vec::new();
+        let mut adopting = Vec::new();
         for vm in &vms {
             let domain =
                 discovery.failure_domains.iter().find(|domain| domain.name == vm.failure_domain);
@@ -146,7 +147,7 @@ fn adoption(name: &str, vm: &FoundVm, provider: &Provider, class: &Value) -> Res
         RunState::Suspended => PowerState::Suspended,
         RunState::Crashed => anyhow::bail!("it has crashed; restart or stop it first"),
         RunState::Stalled(cause) => anyhow::bail!("{cause}"),
-        RunState::Busy(awaited) => anyhow::bail!("it waits for {awaited}; try again later"),
+        RunState::Busy(awaited) => anyhow::bail!("it is waiting for {awaited}; try again later"),
     };
     let mut spec = json!({
         "adopt": {"providerName": provider.name_any(), "id": vm.id},
@@ -164,7 +165,8 @@ fn adoption(name: &str, vm: &FoundVm, provider: &Provider, class: &Value) -> Res
     )
 }
 
-/// Its name follows from its content, so that VMs alike share it and no import redefines one.
+/// The class's name is a hash of its content, so identical VMs share a class and no import redefines
+/// one.
 fn class_for(vm: &FoundVm, provider: &Provider, domain: &FailureDomain) -> Result<Value> {
     let offered = &provider.spec.capabilities;
     let needed =
@@ -190,7 +192,7 @@ fn class_for(vm: &FoundVm, provider: &Provider, domain: &FailureDomain) -> Resul
         };
         let gib = if disk.unmanaged().is_some() { 1 } else { (disk.bytes >> 30).max(1) };
         let class = class.with_context(|| {
-            format!("give the Provider a storage class for {}", target_text(&disk.storage))
+            format!("the Provider needs a storage class for {}", target_text(&disk.storage))
         })?;
         let name = if index == 0 { "os".into() } else { format!("disk{index}") };
         let bus = serde_json::from_value::<Bus>(json!(disk.bus)).ok();
@@ -209,7 +211,7 @@ fn class_for(vm: &FoundVm, provider: &Provider, domain: &FailureDomain) -> Resul
         );
         let target = nic.networks.first().map_or("a network that it can see".into(), target_text);
         let class =
-            class.with_context(|| format!("give the Provider a network class for {target}"))?;
+            class.with_context(|| format!("the Provider needs a network class for {target}"))?;
         let model = serde_json::from_value::<NicModel>(json!(nic.model)).ok();
         interfaces.push(json!({"name": format!("net{index}"), "networkClass": class, "ipam": {}, "model": model, "mtu": nic.mtu}));
     }
@@ -238,10 +240,10 @@ fn class_of<'a>(
     classes.find(is_it).map(|class| &class.name)
 }
 
-/// A class with a selector or a tag, by the storages that it was found to stand for.
+/// Finds a class with a selector or a tag, by the storages that discovery matched to it.
 fn class_covering<'a>(storage: &Target, domain: &'a FailureDomain) -> Option<&'a String> {
-    let (wanted, mut spaces) =
-        (storage.values().next()?, domain.attributes.capacity.as_ref()?.storage.iter());
+    let wanted = storage.values().next()?;
+    let mut spaces = domain.attributes.capacity.as_ref()?.storage.iter();
     let covers =
         |names: &String| names.split(',').any(|name| name.rsplit('/').next() == Some(wanted));
     spaces.find(|space| space.name.as_ref().is_some_and(covers)).map(|space| &space.storage_class)

@@ -1,4 +1,4 @@
-//! The commands for people. Whatever they change, they change by editing resources.
+//! The user commands. They change things only by editing Kubernetes resources.
 
 mod act;
 mod backends;
@@ -27,7 +27,7 @@ pub enum Command {
     Discover(discover::Arguments),
     /// Print manifests that adopt the VMs which a Provider already runs
     Import(import::Arguments),
-    /// Check manifests, with no cluster
+    /// Check manifests without a cluster
     Validate(validate::Arguments),
     /// Show what applying manifests would do. Exits 2 if there are changes
     Plan(plan::Arguments),
@@ -43,13 +43,13 @@ pub enum Command {
     Restart(act::power::Arguments),
     /// Approve a VM's migration, or send it to a failure domain
     Migrate(act::migrate::Arguments),
-    /// Keep new VMs away from a failure domain
+    /// Stop scheduling new VMs in a failure domain
     Cordon(act::maintenance::Arguments),
     /// End a cordon or a drain
     Uncordon(act::maintenance::Arguments),
-    /// Move the VMs away from a failure domain
+    /// Migrate all VMs out of a failure domain
     Drain(act::maintenance::Arguments),
-    /// Take a booted VM from a pool
+    /// Claim a booted VM from a pool
     Claim(act::claim::Arguments),
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 const LIMIT: usize = 58;
 
-/// Gives each name once.
+/// Hands out unique names.
 #[derive(Default)]
 pub struct Namer(HashSet<String>);
 

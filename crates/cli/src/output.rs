@@ -16,7 +16,7 @@ pub enum Format {
 
 #[derive(clap::Args)]
 pub struct Output {
-    /// Print for programs
+    /// Print machine-readable output
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Format>,
 }
@@ -64,7 +64,7 @@ fn commented_out(remark: &str, yaml: &str) -> String {
     yaml.split_terminator(is_break).fold(head, |text, line| text + "# " + line + "\n")
 }
 
-/// A reader that has left, such as `head`, is no error.
+/// It is not an error if the reader has closed the pipe, as `head` does.
 fn write(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
 }
@@ -120,10 +120,10 @@ impl Page {
 
     /// `margins` are those of the first line and of the others.
     pub fn hanging(&mut self, margins: [&str; 2], tone: Tone, label: &str, text: &str) {
-        // Names and messages come from backends and files, and must not drive the terminal.
+        // Names and messages come from backends and files, and must not inject terminal escape sequences.
         let [label, text] = [label, text].map(|text| text.replace(char::is_control, " "));
-        let (style, gap) =
-            (tone.style(), if label.is_empty() || text.is_empty() { "" } else { " " });
+        let style = tone.style();
+        let gap = if label.is_empty() || text.is_empty() { "" } else { " " };
         let options = textwrap::Options::new(self.width.unwrap_or(1 << 30))
             .word_splitter(textwrap::WordSplitter::NoHyphenation)
             .break_words(false)

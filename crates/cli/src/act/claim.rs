@@ -13,17 +13,17 @@ use banlieue_api::vm_claim::{ClaimPhase, VirtualMachineClaim, VirtualMachineClai
 use kube::ResourceExt;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Common, Progress, duration, say};
+use super::{Common, Progress, duration, print_line};
 use crate::cluster::Cluster;
 use crate::output::Output;
 
-const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(30);
+const DELETION_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The VirtualMachinePool
     pool: String,
-    /// The claim's name. By default, the pool's with a random end
+    /// The claim's name. By default, the pool's name with a random suffix
     #[arg(long)]
     name: Option<String>,
     /// Destroy the VM this long after it is bound, such as 30m
@@ -51,38 +51,41 @@ impl Arguments {
         let mut claim = VirtualMachineClaim::new("", spec);
         (claim.metadata.name, claim.metadata.generate_name) =
             (self.name, Some(format!("{}-", clip(&pool, 57))));
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         let created = cluster.api().create(&cluster.role.post_params(), &claim).await?;
         self.common.is_quiet = self.output.is_for_programs();
         if !self.common.is_quiet {
-            say(&created, &format!("claims a VM of {pool}. Deleting the claim destroys that VM"));
+            print_line(
+                &created,
+                &format!("claims a VM of {pool}. Deleting the claim destroys that VM"),
+            );
         }
         claim = created.clone();
-        let keep_and_judge = |version: &VirtualMachineClaim| {
+        let keep_and_report = |version: &VirtualMachineClaim| {
             claim = version.clone();
-            judge(version)
+            progress_of(version)
         };
         let outcome = tokio::select! {
             biased;
-            outcome = self.common.follow(&cluster, &created, keep_and_judge) => outcome,
+            outcome = self.common.wait_for(&cluster, &created, keep_and_report) => outcome,
             _ = interrupt.recv() => Err(anyhow!("the wait was interrupted")),
             _ = terminate.recv() => Err(anyhow!("the wait was interrupted")),
         };
         if let Err(cause) = outcome {
             let name = created.name_any();
-            let withdrawn =
-                tokio::time::timeout(WITHDRAWAL_TIMEOUT, withdraw(&cluster, &created)).await;
-            let kept = withdrawn.unwrap_or_else(|elapsed| Err(elapsed.into()));
+            let deletion =
+                tokio::time::timeout(DELETION_TIMEOUT, delete_if_pending(&cluster, &created)).await;
+            let kept = deletion.unwrap_or_else(|elapsed| Err(elapsed.into()));
             claim = kept.map_err(|error| {
                 anyhow!("cannot delete the unbound claim ({error}); run kubectl delete vmclaim {name}")
             })?.with_context(|| {
-                format!("{name} got no VM, and has been deleted; see kubectl describe vmpool {pool}, or give a longer --timeout")
+                format!("{name} got no VM and was deleted; see kubectl describe vmpool {pool}, or use a longer --timeout")
             })?;
-            match judge(&claim) {
-                Progress::Done(text) if !self.common.is_quiet => say(&claim, &text),
+            match progress_of(&claim) {
+                Progress::Done(text) if !self.common.is_quiet => print_line(&claim, &text),
                 Progress::Done(_) => {}
-                Progress::Failed(_) | Progress::UnderWay(_) => return Err(cause),
+                Progress::Failed(_) | Progress::Waiting(_) => return Err(cause),
             }
         }
         claim.metadata.managed_fields = None;
@@ -91,8 +94,8 @@ impl Arguments {
 }
 
 /// Deletes a claim that is still pending, since it would later take a VM that nobody waits for.
-/// Returns the claim if it has got further in the meantime.
-async fn withdraw(
+/// Returns the claim if it is no longer pending.
+async fn delete_if_pending(
     cluster: &Cluster,
     created: &VirtualMachineClaim,
 ) -> Result<Option<VirtualMachineClaim>> {
@@ -102,7 +105,7 @@ async fn withdraw(
         let Some(claim) = live.filter(|claim| claim.uid() == created.uid()) else {
             return Ok(None);
         };
-        if !matches!(judge(&claim), Progress::UnderWay(_)) {
+        if !matches!(progress_of(&claim), Progress::Waiting(_)) {
             return Ok(Some(claim));
         }
         match cluster.role.delete_unchanged(&api, &claim.metadata).await {
@@ -112,7 +115,7 @@ async fn withdraw(
     }
 }
 
-fn judge(claim: &VirtualMachineClaim) -> Progress {
+fn progress_of(claim: &VirtualMachineClaim) -> Progress {
     let status = claim.status.clone().unwrap_or_default();
     let message = status
         .conditions
@@ -125,9 +128,9 @@ fn judge(claim: &VirtualMachineClaim) -> Progress {
                 .first()
                 .map(|first| format!(" at {}", first.address))
                 .unwrap_or_default();
-            Progress::Done(format!("has the VM {}{address}", vm.name))
+            Progress::Done(format!("is bound to VM {}{address}", vm.name))
         }
         (ClaimPhase::Failed | ClaimPhase::Releasing, _) => Progress::Failed(message),
-        _ => Progress::UnderWay(message),
+        _ => Progress::Waiting(message),
     }
 }

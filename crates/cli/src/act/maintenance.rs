@@ -7,7 +7,7 @@ use banlieue_api::provider::{Maintenance, MaintenanceMode, Provider};
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{Common, Progress, edit, say};
+use super::{Common, Progress, edit, print_line};
 use crate::Backends;
 use crate::cluster::Cluster;
 use crate::names::suggestion;
@@ -15,7 +15,7 @@ use crate::output::counted;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A failure domain, or a Provider for all of its own
+    /// A failure domain, or a Provider to select all of its failure domains
     #[arg(value_name = "DOMAIN")]
     name: String,
     #[command(flatten)]
@@ -28,7 +28,7 @@ pub async fn find_domains(cluster: &Cluster, name: &str) -> Result<(Provider, Ve
     let names = |provider: &Provider| {
         Vec::from_iter(provider.failure_domains().iter().map(|domain| domain.name.clone()))
     };
-    // One that has left its backend can still be uncordoned.
+    // A failure domain that the backend no longer has can still be uncordoned.
     let has_it = |provider: &&Provider| {
         names(provider)
             .iter()
@@ -61,7 +61,7 @@ pub async fn find_domains(cluster: &Cluster, name: &str) -> Result<(Provider, Ve
 impl Arguments {
     pub async fn set(self, mode: Option<MaintenanceMode>, backends: &Backends) -> Result<ExitCode> {
         let cluster = self.common.cluster.connect().await?;
-        // The list is written as a whole, so another's entry must not slip in between.
+        // The list is written as a whole, so the write fails if someone else has changed it.
         let (provider, domains) = loop {
             let (provider, domains) = find_domains(&cluster, &self.name).await?;
             let mut entries = provider.spec.maintenance.clone();
@@ -89,19 +89,19 @@ impl Arguments {
             }
             None => "uncordoned",
         };
-        say(&provider, &format!("{state} {}", domains.join(", ")));
+        print_line(&provider, &format!("{state} {}", domains.join(", ")));
         if mode == Some(MaintenanceMode::Drain) && self.common.wait {
             self.common
-                .follow(&cluster, &provider, |provider| drain_progress(provider, &domains))
+                .wait_for(&cluster, &provider, |provider| drain_progress(provider, &domains))
                 .await?;
-            check_no_machine_stays(&cluster, backends, &provider.name_any(), &domains).await?;
+            check_no_machine_remains(&cluster, backends, &provider.name_any(), &domains).await?;
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-/// A drain moves only VirtualMachines, and a host with a cluster's node on it is not free to reboot.
-async fn check_no_machine_stays(
+/// A drain migrates only VirtualMachines, and a host with a cluster's node on it is not safe to reboot.
+async fn check_no_machine_remains(
     cluster: &Cluster,
     backends: &Backends,
     provider: &str,
@@ -117,7 +117,7 @@ async fn check_no_machine_stays(
     });
     anyhow::ensure!(
         staying.is_empty(),
-        "these machines are still there, as a drain moves only VirtualMachines: {}",
+        "these machines remain, because a drain migrates only VirtualMachines: {}",
         staying.join(", ")
     );
     Ok(())
@@ -138,14 +138,14 @@ fn drain_progress(provider: &Provider, domains: &[String]) -> Progress {
     let stuck: Vec<_> = drains
         .iter()
         .flat_map(|drain| &drain.stuck)
-        .map(|vm| format!(". {} stays: {}", vm.name, vm.message))
+        .map(|vm| format!(". {} cannot migrate: {}", vm.name, vm.message))
         .collect();
     match () {
         () if domains.iter().any(|name| provider.draining().all(|own| own != name)) => {
-            Progress::Failed("the drain was called off".into())
+            Progress::Failed("the drain was cancelled".into())
         }
         () if drains.len() < domains.len() => {
-            Progress::UnderWay("waiting for the controller".into())
+            Progress::Waiting("waiting for the controller".into())
         }
         () if remaining == 0 => Progress::Done(match other_guests(provider, domains) {
             0 => "drained of VirtualMachines".into(),
@@ -154,8 +154,8 @@ fn drain_progress(provider: &Provider, domains: &[String]) -> Progress {
                 counted(count, "other guest")
             ),
         }),
-        () => Progress::UnderWay(format!(
-            "{} left, {moving} moving{}",
+        () => Progress::Waiting(format!(
+            "{} left, {moving} migrating{}",
             counted(remaining, "VM"),
             stuck.concat()
         )),

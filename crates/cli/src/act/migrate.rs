@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::maintenance::find_domains;
-use super::{Common, Progress, current, edit, say};
+use super::{Common, Progress, current, edit, print_line};
 use crate::cluster::is_forbidden;
 
 #[derive(clap::Args)]
@@ -47,13 +47,13 @@ impl Arguments {
         let vm: VirtualMachine = cluster.get(&self.vm).await?;
         let name = vm.name_any();
         let from = domain_of(&vm)
-            .with_context(|| format!("{name} has no place yet; see banlieue explain {name}"))?;
+            .with_context(|| format!("{name} is not scheduled yet; see banlieue explain {name}"))?;
         ensure!(
             vm.spec.migration_policy != MigrationPolicy::Never,
-            "{name} has migrationPolicy never; make that manual first"
+            "{name} has migrationPolicy never; set it to manual first"
         );
         let mut patch = json!({"metadata": {"annotations": {annotation::MIGRATE: "true"}}});
-        // An approval that no move spends would approve a later one.
+        // An approval that no migration consumes would approve a later one.
         let migrating = vm.status.as_ref().and_then(|status| status.conditions.get(Migrating));
         if let Some(to) = &self.to {
             match find_domains(&cluster, to).await {
@@ -80,13 +80,13 @@ impl Arguments {
         } else {
             ensure!(
                 migrating.is_some(),
-                "{name} fits where it is; add --to DOMAIN, or use banlieue drain {from}"
+                "{name} has no pending migration; add --to DOMAIN, or use banlieue drain {from}"
             );
         }
-        let is_under_way = vm.annotations().contains_key(annotation::MOVE);
+        let is_migrating = vm.annotations().contains_key(annotation::MOVE);
         ensure!(
-            !is_under_way || self.to.is_none(),
-            "{name} is moving; wait for that with banlieue migrate {name} --wait"
+            !is_migrating || self.to.is_none(),
+            "{name} is already migrating; wait with banlieue migrate {name} --wait"
         );
         // Naming a target only narrows the choice, unless it replaces an earlier one.
         let requested = vm.annotations().get(annotation::MIGRATE_TO);
@@ -98,51 +98,53 @@ impl Arguments {
             bail!("{name}: {}", refusal.message);
         }
         let edited =
-            if is_under_way { vm.clone() } else { edit(&cluster, &vm, patch, false).await? };
-        say(
+            if is_migrating { vm.clone() } else { edit(&cluster, &vm, patch, false).await? };
+        print_line(
             &vm,
             &match &self.to {
-                Some(to) if self.pin => format!("is to migrate to {to}, and is pinned there"),
-                Some(to) => format!("is to migrate to {to}"),
-                None => format!("may leave {from}"),
+                Some(to) if self.pin => {
+                    format!("migration to {to} requested, and the VM is pinned there")
+                }
+                Some(to) => format!("migration to {to} requested"),
+                None => format!("migration away from {from} approved"),
             },
         );
         let mut is_impossible = false;
-        let judge = |vm: &VirtualMachine| {
-            let (status, is_spent) = (
-                vm.status.clone().unwrap_or_default(),
-                !vm.annotations().contains_key(annotation::MIGRATE),
-            );
+        let progress_of = |vm: &VirtualMachine| {
+            let status = vm.status.clone().unwrap_or_default();
+            let is_consumed = !vm.annotations().contains_key(annotation::MIGRATE);
             let is_ready = current(&status.conditions, Ready, &edited)
                 .is_some_and(|ready| ready.status == Status::True);
             // The failure before this approval stays in the status for a moment.
-            let is_news = status.conditions.get(Migrating) != migrating;
-            let is_called_off = self.to.is_some()
+            let is_new = status.conditions.get(Migrating) != migrating;
+            let is_cancelled = self.to.is_some()
                 && !self.pin
                 && !vm.annotations().contains_key(annotation::MIGRATE_TO);
             match (current(&status.conditions, Migrating, &edited), domain_of(vm)) {
                 (None, Some(now)) if now != from && is_ready => {
                     Progress::Done(format!("is in {now}"))
                 }
-                (None, Some(now)) if now == from && is_spent && is_called_off => Progress::Failed(
-                    format!("it is still in {from}; see kubectl describe vm {name}"),
-                ),
+                (None, Some(now)) if now == from && is_consumed && is_cancelled => {
+                    Progress::Failed(format!(
+                        "it is still in {from}; see kubectl describe vm {name}"
+                    ))
+                }
                 (Some(it), _)
-                    if is_news
+                    if is_new
                         && (it.reason == Reason::MoveImpossible.as_str()
-                            || (is_spent && it.reason == Reason::MoveFailed.as_str())) =>
+                            || (is_consumed && it.reason == Reason::MoveFailed.as_str())) =>
                 {
-                    is_impossible = !is_spent;
+                    is_impossible = !is_consumed;
                     Progress::Failed(it.message.clone())
                 }
                 (Some(it), _) if it.reason == Reason::MoveNeedsRestart.as_str() => {
-                    Progress::UnderWay(format!("{}; run banlieue restart {name}", it.message))
+                    Progress::Waiting(format!("{}; run banlieue restart {name}", it.message))
                 }
-                (Some(it), _) if is_spent => Progress::UnderWay(it.message.clone()),
-                _ => Progress::UnderWay("waiting for the controller".into()),
+                (Some(it), _) if is_consumed => Progress::Waiting(it.message.clone()),
+                _ => Progress::Waiting("waiting for the controller".into()),
             }
         };
-        let outcome = self.common.follow(&cluster, &edited, judge).await;
+        let outcome = self.common.wait_for(&cluster, &edited, progress_of).await;
         if is_impossible {
             let annotations = json!({annotation::MIGRATE: null, annotation::MIGRATE_TO: null});
             let mut undo = json!({"metadata": {"annotations": annotations}});
@@ -150,7 +152,7 @@ impl Arguments {
                 undo["spec"] = pinned_to(pin_of(&vm));
             }
             edit(&cluster, &vm, undo, false).await?;
-            say(&vm, "stays, and the edit is undone");
+            print_line(&vm, "the migration request was withdrawn");
         }
         outcome.map(|()| ExitCode::SUCCESS)
     }

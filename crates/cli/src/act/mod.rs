@@ -23,10 +23,10 @@ use crate::output::{Page, Tone};
 
 #[derive(clap::Args)]
 pub struct Common {
-    /// Show the progress, and end when it is done
+    /// Show progress, and wait until the operation is done
     #[arg(long)]
     wait: bool,
-    /// How long to wait, such as 90s or 1h. The work goes on afterwards, except that an unbound claim is deleted
+    /// How long to wait, such as 90s or 1h. The operation continues after a timeout, but an unbound claim is deleted
     #[arg(long, default_value = "10m", value_name = "DURATION", value_parser = duration)]
     timeout: Duration,
     #[arg(skip)]
@@ -41,28 +41,28 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 }
 
 enum Progress {
-    UnderWay(String),
+    Waiting(String),
     Done(String),
     Failed(String),
 }
 
-fn say(object: &impl Object, text: &str) {
+fn print_line(object: &impl Object, text: &str) {
     Page::show(|page| page.line("", Tone::Plain, &format!("{}:", object.name_any()), text));
 }
 
-/// Fails if the object has changed since it was read, where `is_guarded`.
+/// With `checks_version`, this fails if the object has changed since it was read.
 async fn edit<K: Object<Scope = NamespaceResourceScope>>(
     cluster: &Cluster,
     object: &K,
     patch: Value,
-    is_guarded: bool,
+    checks_version: bool,
 ) -> kube::Result<K> {
     let mut meta = object.meta().clone();
-    meta.resource_version.take_if(|_| !is_guarded);
+    meta.resource_version.take_if(|_| !checks_version);
     cluster.role.patch(&cluster.api(), &meta, patch).await
 }
 
-/// `None` until it speaks of this generation of the spec, or a later one.
+/// The condition, once it describes the edited generation of the spec or a later one.
 fn current<'a>(
     conditions: &'a Conditions,
     kind: ConditionType,
@@ -74,28 +74,32 @@ fn current<'a>(
 }
 
 impl Common {
-    async fn follow<K: Object<Scope = NamespaceResourceScope>>(
+    async fn wait_for<K: Object<Scope = NamespaceResourceScope>>(
         &self,
         cluster: &Cluster,
         object: &K,
-        mut judge: impl FnMut(&K) -> Progress,
+        mut progress_of: impl FnMut(&K) -> Progress,
     ) -> Result<()> {
         if !self.wait {
             return Ok(());
         }
-        let (name, start, mut last) = (object.name_any(), Instant::now(), String::new());
+        let name = object.name_any();
+        let start = Instant::now();
+        let mut last = String::new();
         let watch = async {
             let mut versions =
                 pin!(watcher::watch_object(cluster.api::<K>(), &name).default_backoff());
             while let Some(version) = versions.next().await {
                 let progress = match version {
-                    Ok(Some(version)) => judge(&version),
+                    Ok(Some(version)) => progress_of(&version),
                     Ok(None) => break,
-                    Err(error) => Progress::UnderWay(format!("cannot watch it just now: {error}")),
+                    Err(error) => {
+                        Progress::Waiting(format!("cannot watch it at the moment: {error}"))
+                    }
                 };
                 let (tone, text) = match &progress {
                     Progress::Failed(cause) => bail!("{name}: {cause}"),
-                    Progress::UnderWay(text) => (Tone::Plain, text),
+                    Progress::Waiting(text) => (Tone::Plain, text),
                     Progress::Done(text) => (Tone::Good, text),
                 };
                 if *text != last && !self.is_quiet {
@@ -113,7 +117,7 @@ impl Common {
         };
         tokio::time::timeout(self.timeout, watch).await.map_err(|_| {
             anyhow!(
-                "{name} is not done after {:?}, and goes on; give a longer --timeout",
+                "{name} is not done after {:?}. The operation continues; use a longer --timeout to wait for it",
                 self.timeout
             )
         })?

@@ -13,7 +13,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{Common, Progress, current, edit, say};
+use super::{Common, Progress, current, edit, print_line};
 use crate::cluster::Cluster;
 
 #[derive(clap::Args)]
@@ -42,9 +42,9 @@ impl Arguments {
                     json!(Timestamp::now().to_string());
             }
             *vm = edit(&cluster, vm, patch, false).await?;
-            say(vm, &format!("is to be {state}"));
+            print_line(vm, &format!("desiredPowerState set to {state}"));
         }
-        self.follow(
+        self.wait_for(
             &cluster,
             &vms,
             |status| status.observed_power_state == Some(state),
@@ -54,16 +54,18 @@ impl Arguments {
     }
 
     pub async fn restart(self) -> Result<ExitCode> {
-        let ((cluster, mut vms), value) = (self.read().await?, Timestamp::now().to_string());
+        let (cluster, mut vms) = self.read().await?;
+        let value = Timestamp::now().to_string();
         for vm in &vms {
-            let (name, state) = (vm.name_any(), vm.spec.desired_power_state);
+            let name = vm.name_any();
+            let state = vm.spec.desired_power_state;
             ensure!(
                 state == PowerState::PoweredOn,
-                "{name} is to be {state}; use banlieue start {name}"
+                "{name} has desiredPowerState {state}; use banlieue start {name}"
             );
-            let is_made =
+            let is_created =
                 vm.status.as_ref().is_some_and(|status| status.observed_power_state.is_some());
-            ensure!(is_made, "{name} has not been made yet; see banlieue explain {name}");
+            ensure!(is_created, "{name} has not been created yet; see banlieue explain {name}");
         }
         for vm in &mut vms {
             *vm = edit(
@@ -73,20 +75,25 @@ impl Arguments {
                 false,
             )
             .await?;
-            say(vm, "is to restart");
+            print_line(vm, "restart requested");
         }
-        self.follow(&cluster, &vms, |status| status.restarted.as_ref() == Some(&value), "restarted")
-            .await
+        self.wait_for(
+            &cluster,
+            &vms,
+            |status| status.restarted.as_ref() == Some(&value),
+            "restarted",
+        )
+        .await
     }
 
-    async fn follow(
+    async fn wait_for(
         &self,
         cluster: &Cluster,
         vms: &[VirtualMachine],
         is_reached: impl Fn(&VirtualMachineStatus) -> bool,
         done: &str,
     ) -> Result<ExitCode> {
-        let judge = |edited: &VirtualMachine, vm: &VirtualMachine| match vm
+        let progress_of = |edited: &VirtualMachine, vm: &VirtualMachine| match vm
             .status
             .as_ref()
             .and_then(|status| Some((status, current(&status.conditions, Ready, edited)?)))
@@ -95,19 +102,20 @@ impl Arguments {
                 Progress::Done(done.into())
             }
             Some((_, ready)) if ready.status != Status::True => {
-                Progress::UnderWay(ready.message.clone())
+                Progress::Waiting(ready.message.clone())
             }
-            _ => Progress::UnderWay("waiting for the provider".into()),
+            _ => Progress::Waiting("waiting for the provider".into()),
         };
         try_join_all(
-            vms.iter().map(|edited| self.common.follow(cluster, edited, |vm| judge(edited, vm))),
+            vms.iter()
+                .map(|edited| self.common.wait_for(cluster, edited, |vm| progress_of(edited, vm))),
         )
         .await?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
-/// Such a VM is to be on already, and only a restart starts it.
+/// Such a VM already has desiredPowerState PoweredOn, so only a restart starts it.
 fn has_stopped_by_itself(vm: &VirtualMachine) -> bool {
     let ready = vm.status.as_ref().and_then(|status| status.conditions.get(Ready));
     ready.is_some_and(|ready| {

@@ -30,7 +30,7 @@ impl Credentials {
             let (key, path) = given
                 .split_once('=')
                 .context("--from-file takes KEY=FILE, such as password=password.txt")?;
-            // What stands for the file may be the secret itself, by mistake.
+            // The error leaves the path out, since a user may have passed the secret itself by mistake.
             let content =
                 std::fs::read(path).with_context(|| format!("cannot read the file for {key}"))?;
             all.add(key, content, format!("--from-file={given}"));
@@ -78,7 +78,7 @@ impl Credentials {
         Ok(())
     }
 
-    /// It shows no secret.
+    /// The command contains no secret.
     pub fn command_to_store(&self, secret: &str) -> String {
         format!(
             "kubectl create secret generic {secret} {}",

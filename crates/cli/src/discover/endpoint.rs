@@ -1,4 +1,4 @@
-//! An endpoint as it was typed in, its backend and its usual form out. Pure.
+//! Works out the backend and the canonical URL from an endpoint as a user typed it.
 
 use std::net::Ipv6Addr;
 
@@ -16,7 +16,7 @@ pub fn correct<'a>(typed: &str, backend: Option<&'a str>, user: &str) -> Result<
     let (login, host) = authority.split_at(authority.rfind('@').map_or(0, |at| at + 1));
     ensure!(
         !login.contains(':'),
-        "the endpoint has a password in it; take that out, and set BANLIEUE_PASSWORD"
+        "the endpoint has a password in it; remove it, and set BANLIEUE_PASSWORD"
     );
     let host = host.parse::<Ipv6Addr>().map_or(host.into(), |address| format!("[{address}]"));
     let has_port = host.rsplit(']').next().is_some_and(|end| end.contains(':'));
@@ -34,10 +34,10 @@ pub fn correct<'a>(typed: &str, backend: Option<&'a str>, user: &str) -> Result<
         _ if user.contains('!') || user.ends_with("@pve") || user.ends_with("@pam") => "proxmox",
         _ if user.to_lowercase().contains("vsphere.local") => "vsphere",
         _ => bail!(
-            "the endpoint does not show what it is; add --backend libvirt, proxmox or vsphere"
+            "cannot tell the backend from the endpoint; add --backend libvirt, proxmox or vsphere"
         ),
     };
-    let unreadable = || "the endpoint is no address; write it as https://HOST:8006, https://HOST/sdk or qemu+ssh://USER@HOST/system";
+    let unreadable = || "the endpoint is not a valid address; write it as https://HOST:8006, https://HOST/sdk or qemu+ssh://USER@HOST/system";
     if backend == "libvirt" {
         let scheme = if scheme.starts_with("qemu") { &scheme } else { "qemu+ssh" };
         let mut url =

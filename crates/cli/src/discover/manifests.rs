@@ -1,4 +1,4 @@
-//! What a backend offers in, a Provider's capabilities and VMImages out. Pure.
+//! Turns what a backend offers into a Provider's capabilities and VMImages.
 
 use std::cmp::Reverse;
 
@@ -15,7 +15,8 @@ const DISTRIBUTIONS: [&str; 14] = [
     "flatcar", "kairos", "freebsd", "windows",
 ];
 
-/// The first of each sort has the name that the manual's classes use, so that those fit any backend.
+/// The first storage class and network class get the names that the manual's VMClasses use, so that
+/// those work on any backend.
 pub fn capabilities(offer: &Offer) -> Capabilities {
     let mut storage = offer.storage.clone();
     let reach = |name: &String| offer.storage.iter().filter(|(other, ..)| other == name).count();
@@ -35,7 +36,8 @@ pub fn capabilities(offer: &Offer) -> Capabilities {
 }
 
 fn classes(first: &str, found: impl Iterator<Item = (String, Target)>) -> Vec<ClassMapping> {
-    let (mut classes, mut namer) = (Vec::<ClassMapping>::new(), Namer::default());
+    let mut classes = Vec::<ClassMapping>::new();
+    let mut namer = Namer::default();
     for (name, target) in found {
         if classes.len() < CLASS_LIMIT
             && classes.iter().all(|class| class.target.as_ref() != Some(&target))

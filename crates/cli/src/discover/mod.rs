@@ -31,7 +31,7 @@ use crate::output::{Output, Page, Tone, counted};
 pub struct Arguments {
     /// Such as pve.example:8006, vcenter.example/sdk or qemu+ssh://ops@kvm.example
     endpoint: String,
-    /// What the endpoint is, where neither it nor the user's name shows that
+    /// The backend, if it cannot be told from the endpoint or the user name
     #[arg(long, value_parser = BACKENDS)]
     backend: Option<String>,
     /// The name of the Provider and of its Secret. By default, the backend's
@@ -43,7 +43,7 @@ pub struct Arguments {
     /// The CA that signs the endpoint's certificate, as PEM
     #[arg(long, value_name = "FILE", env = "BANLIEUE_CA_FILE")]
     ca_file: Option<PathBuf>,
-    /// Accept any certificate, so that anyone on the path can take the login
+    /// Accept any certificate. Anyone on the network path can then steal the credentials
     #[arg(long, conflicts_with = "ca_file")]
     insecure_skip_tls_verify: bool,
     #[command(flatten)]
@@ -57,11 +57,9 @@ impl Arguments {
         let mut credentials = Credentials::gather(&self.from_file)?;
         let (backend, endpoint) =
             endpoint::correct(&self.endpoint, self.backend.as_deref(), &credentials.user())?;
-        let (driver, name) = (
-            backends.named(backend)?,
-            Namer::default().name(self.name.as_deref().unwrap_or(backend)),
-        );
-        Page::remark(Tone::Plain, "", &format!("Looking at {backend} on {endpoint}"));
+        let driver = backends.named(backend)?;
+        let name = Namer::default().name(self.name.as_deref().unwrap_or(backend));
+        Page::remark(Tone::Plain, "", &format!("Connecting to {backend} at {endpoint}"));
         if endpoint.starts_with("https:") {
             credentials.complete()?;
         }
@@ -99,9 +97,10 @@ impl Arguments {
 
         let architectures =
             discovery.failure_domains.iter().flat_map(|domain| &domain.attributes.architectures);
-        let (architecture, mut namer) =
-            (architectures.copied().min().unwrap_or(Architecture::Amd64), Namer::default());
-        let (taken, endpoint) = (self.taken(&provider).await?, &provider.spec.connection.endpoint);
+        let architecture = architectures.copied().min().unwrap_or(Architecture::Amd64);
+        let mut namer = Namer::default();
+        let taken = self.taken(&provider).await?;
+        let endpoint = &provider.spec.connection.endpoint;
         let mut image_of = |template: &Template| {
             let image = manifests::image(&template.name, template, backend, architecture);
             taken.fit(image, endpoint, &mut namer)
@@ -127,7 +126,7 @@ impl Arguments {
         if provider.spec.connection.credentials_ref.is_some() {
             let namespace =
                 self.cluster.namespace.map(|name| format!(" -n {name}")).unwrap_or_default();
-            Page::remark(Tone::Plain, "", "Store the login:");
+            Page::remark(Tone::Plain, "", "Store the credentials with:");
             eprintln!("  {}", credentials.command_to_store(&format!("{name}{namespace}")));
         }
         Ok(ExitCode::from(u8::from(!discovery.shortfalls.is_empty())))
@@ -157,10 +156,12 @@ impl Arguments {
         let Some(path) = &self.ca_file else { return Ok(None) };
         let bytes =
             std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        tls::certificates(&bytes)
-            .with_context(|| format!("{} has no PEM certificate; give the CA's", path.display()))?;
+        tls::certificates(&bytes).with_context(|| {
+            format!("{} has no PEM certificate; use the CA's certificate", path.display())
+        })?;
         // A file may also hold a private key, which must not end up in a manifest.
-        let (text, end) = (tls::pem_text(&bytes), "-----END CERTIFICATE-----");
+        let text = tls::pem_text(&bytes);
+        let end = "-----END CERTIFICATE-----";
         let blocks = text.split_inclusive(end).filter_map(|part| {
             Some(format!("{}\n", &part[part.find("-----BEGIN CERTIFICATE-----")?..]))
         });
@@ -168,7 +169,7 @@ impl Arguments {
     }
 }
 
-/// Gives `provider` all that is on offer, and then judges it as its provider will.
+/// Gives `provider` everything that the backend offers, and then checks it as its provider will.
 async fn survey(session: &dyn Session, provider: &mut Provider) -> Result<(Offer, Discovery)> {
     session.look(provider).await?;
     let offer = session.offer().await?;
@@ -183,10 +184,8 @@ async fn survey(session: &dyn Session, provider: &mut Provider) -> Result<(Offer
 }
 
 fn report(provider: &Provider, offer: &Offer, discovery: &Discovery) {
-    let (storage, networks) = (
-        provider.spec.capabilities.storage_classes.len(),
-        provider.spec.capabilities.network_classes.len(),
-    );
+    let storage = provider.spec.capabilities.storage_classes.len();
+    let networks = provider.spec.capabilities.network_classes.len();
     let counts = [
         (discovery.failure_domains.len(), "failure domain"),
         (storage, "storage"),
@@ -194,15 +193,15 @@ fn report(provider: &Provider, offer: &Offer, discovery: &Discovery) {
     ];
     Page::remark(Tone::Good, "found", &counts.map(|(count, noun)| counted(count, noun)).join(", "));
     let own = [
-        (storage == 0, "no storage takes disks; add one"),
+        (storage == 0, "no storage can hold disks; add one"),
         (networks == 0, "there is no network; add one, or write a bridge into networkClasses"),
         (
             offer.templates.is_empty(),
-            "there is no template; make one, or write a VMImage with a URL in importFrom",
+            "there is no template; create one, or write a VMImage with a URL in importFrom",
         ),
         (
             storage.max(networks) == manifests::CLASS_LIMIT,
-            "a Provider holds 64 classes of each sort, so some may be left out",
+            "a Provider holds at most 64 storage classes and 64 network classes, so some may be left out",
         ),
         (
             provider.spec.connection.insecure_skip_tls_verify,

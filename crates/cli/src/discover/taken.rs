@@ -38,7 +38,8 @@ impl Taken {
 
     /// Names `image`, which has one source, so that applying it takes no source from another.
     pub fn fit(&self, mut image: Value, endpoint: &str, namer: &mut Namer) -> Value {
-        let (origin, source) = (tag(endpoint), image["spec"]["sources"][0].clone());
+        let origin = tag(endpoint);
+        let source = image["spec"]["sources"][0].clone();
         let plain = image["metadata"]["name"].as_str().unwrap_or_default().to_owned();
         let backend = source["providerClass"].as_str().unwrap_or_default();
         let mut name = namer.name(&plain);
@@ -46,7 +47,7 @@ impl Taken {
             let mut spec = json!(other.spec);
             let is_from_here = other.annotations().get(DISCOVERED_FROM) == Some(&origin);
             let mut sources = spec["sources"].as_array_mut().into_iter().flatten();
-            // An image that stands for this template already keeps all that people have added.
+            // An image that stands for this template already keeps all that users have added.
             if let Some(own) = sources.find(|own| {
                 own["providerClass"] == backend && (is_from_here || own["ref"] == source["ref"])
             }) {

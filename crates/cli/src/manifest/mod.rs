@@ -66,7 +66,7 @@ impl Finding {
 }
 
 impl Manifest {
-    /// One that is in no file.
+    /// A manifest that was generated, and is in no file.
     pub fn made(object: Value) -> Self {
         Self { file: String::new(), object, lines: HashMap::new() }
     }
@@ -83,7 +83,7 @@ impl Manifest {
         self.text("/metadata/name")
     }
 
-    /// A field that is not there has the line of the nearest one around it.
+    /// A field that is not there gets the line of its nearest parent.
     pub fn line_of(&self, field: &str) -> u64 {
         let mut outwards =
             std::iter::successors(Some(field), |field| Some(&field[..field.rfind(['.', '['])?]))
@@ -120,7 +120,9 @@ pub fn field_within(parent: &str, key: &str) -> String {
 impl Sources {
     /// A file that is not YAML gives a finding, and the others are still read.
     pub fn read(&self) -> Result<(Vec<Manifest>, Vec<Finding>)> {
-        let (mut files, mut manifests, mut findings) = (Vec::new(), Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut manifests = Vec::new();
+        let mut findings = Vec::new();
         for path in &self.filename {
             let before = files.len();
             self.gather(path, &mut files)
@@ -153,7 +155,8 @@ impl Sources {
         let mut entries = path.read_dir()?.collect::<Result<Vec<_>, _>>()?;
         entries.sort_by_key(|entry| entry.file_name());
         for entry in entries {
-            let (path, is_folder) = (entry.path(), entry.file_type()?.is_dir());
+            let path = entry.path();
+            let is_folder = entry.file_type()?.is_dir();
             let is_manifest =
                 path.extension().is_some_and(|end| EXTENSIONS.iter().any(|known| end == *known));
             if if is_folder { self.recursive } else { is_manifest } {
@@ -170,7 +173,8 @@ fn read_limited(path: &Path) -> Result<Vec<u8>> {
     } else {
         Box::new(File::open(path)?)
     };
-    let (limit, mut bytes) = (SIZE_LIMIT_MIB << 20, Vec::new());
+    let limit = SIZE_LIMIT_MIB << 20;
+    let mut bytes = Vec::new();
     source.take(limit + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= limit, "it is larger than {SIZE_LIMIT_MIB} MiB; split it");
     Ok(bytes)

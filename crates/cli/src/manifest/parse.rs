@@ -1,4 +1,4 @@
-//! YAML or JSON in, objects with their line numbers out. Pure.
+//! Parses YAML or JSON into objects, with the line number of each field.
 
 use std::collections::HashMap;
 use std::fmt;

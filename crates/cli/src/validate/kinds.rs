@@ -1,4 +1,4 @@
-//! Our kinds, and whether one manifest is a sound object of its kind.
+//! Our kinds, and whether one manifest is a valid object of its kind.
 
 use std::cell::OnceCell;
 
@@ -49,7 +49,7 @@ impl Kinds {
     pub fn check(&self, manifest: &Manifest) -> Vec<Finding> {
         let faults = match self.of(manifest) {
             Some(kind) => kind.faults(&manifest.object),
-            None => self.misnaming(manifest).into_iter().collect(),
+            None => self.misspelt_type(manifest).into_iter().collect(),
         };
         faults
             .into_iter()
@@ -57,13 +57,14 @@ impl Kinds {
             .collect()
     }
 
-    /// Tells a slip in one of our objects from somebody else's object.
-    fn misnaming(&self, manifest: &Manifest) -> Option<Fault> {
-        let (version, name) = (manifest.text("/apiVersion"), manifest.kind());
+    /// Tells a typo in one of our kinds from another project's kind.
+    fn misspelt_type(&self, manifest: &Manifest) -> Option<Fault> {
+        let version = manifest.text("/apiVersion");
+        let name = manifest.kind();
         if !manifest.object.is_object() {
             return Some((
                 String::new(),
-                "this is no Kubernetes object; it needs apiVersion and kind".into(),
+                "this is not a Kubernetes object; it needs apiVersion and kind".into(),
             ));
         }
         if let Some((field, _)) =
@@ -100,12 +101,13 @@ impl Kind {
     }
 
     fn faults(&self, object: &Value) -> Vec<Fault> {
-        let (object, mut faults) = (self.with_defaults(object), Vec::new());
+        let object = self.with_defaults(object);
+        let mut faults = Vec::new();
         walk(&self.schema, &object, "", &mut faults);
         if ["name", "generateName"].iter().all(|key| object["metadata"].get(key).is_none()) {
             faults.push(("metadata.name".into(), "is missing".into()));
         }
-        // As on the API server, the rules take the types for granted.
+        // As on the API server, the CEL rules run only once the types are right.
         if !faults.is_empty() {
             return faults;
         }

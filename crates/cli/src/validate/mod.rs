@@ -19,7 +19,7 @@ use crate::output::{Output, Page, Tone, counted};
 pub struct Arguments {
     #[command(flatten)]
     sources: Sources,
-    /// Fail on warnings too, such as a name that none of the files has
+    /// Fail on warnings too, such as a reference to an object that is in none of the files
     #[arg(long)]
     strict: bool,
     /// The namespace of objects that name none
@@ -31,12 +31,14 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(self) -> Result<ExitCode> {
-        let ((manifests, mut findings), kinds) = (self.sources.read()?, Kinds::new());
+        let (manifests, mut findings) = self.sources.read()?;
+        let kinds = Kinds::new();
         findings.extend(check(&kinds, &manifests, &self.namespace));
         findings.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
         let checked = manifests.iter().filter(|manifest| kinds.of(manifest).is_some()).count();
         let errors = findings.iter().filter(|finding| finding.severity == Severity::Error).count();
-        let (warnings, others) = (findings.len() - errors, manifests.len() - checked);
+        let warnings = findings.len() - errors;
+        let others = manifests.len() - checked;
         let fails = errors > 0 || (self.strict && warnings > 0);
         self.output.print(
             &json!({"checked": checked, "skipped": others, "findings": findings}),

@@ -1,5 +1,5 @@
-//! What the manifests say of each other. A name that none of them has may be in the cluster, so
-//! that is only a warning. Pure.
+//! Checks the references between manifests. A name that none of them has may be in the cluster, so
+//! that is only a warning.
 
 use std::collections::HashMap;
 
@@ -115,7 +115,7 @@ impl<'a> Files<'a> {
                 .filter(|other| (other.0, other.1) == (kind, namespace))
                 .map(|other| other.2);
             let message = format!(
-                "these files have no {kind} {name}, so the cluster must{}",
+                "these files have no {kind} {name}, so it must exist in the cluster{}",
                 suggestion(name, others)
             );
             self.findings.push(from.finding(Warning, field, message));
@@ -157,7 +157,7 @@ impl<'a> Files<'a> {
                 vm.finding(
                     Error,
                     &field,
-                    format!("the VM {other} has this volume too; give it to one"),
+                    format!("the VM {other} also has this volume; remove it from one of them"),
                 )
             }));
         }

@@ -1,4 +1,4 @@
-//! Holds a value against the part of OpenAPI that our CRDs use, and says how to mend it. Pure.
+//! Validates a value with the part of OpenAPI that our CRDs use, and says how to fix it.
 
 use serde_json::{Map, Value};
 
@@ -49,18 +49,18 @@ fn of_object(schema: &Value, fields: &Map<String, Value>, field: &str, faults: &
                 let hint = suggestion(key, known());
                 let advice = match &*hint {
                     "" if known().count() <= 8 => {
-                        format!("; here are {}", known().collect::<Vec<_>>().join(", "))
+                        format!("; the fields here are {}", known().collect::<Vec<_>>().join(", "))
                     }
                     "" => "; check its indentation".into(),
                     _ => hint.clone(),
                 };
-                faults.push((field_within(field, key), format!("is no known field{advice}")));
+                faults.push((field_within(field, key), format!("is not a known field{advice}")));
                 hints.push(hint);
             }
         }
     }
     for key in schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str) {
-        // One slip gives one finding.
+        // A misspelt field is not also reported as missing.
         if !fields.contains_key(key) && !hints.contains(&suggestion(key, [key])) {
             faults.push((field_within(field, key), "is missing".into()));
         }
@@ -129,7 +129,7 @@ fn mistyped(wanted: &str, value: &Value, field: &str) -> String {
             "must be text, and YAML reads this as true or false; put it in quotes".into()
         }
         ("integer", Value::String(text)) if text.parse::<i64>().is_ok() => {
-            "must be a number; take the quotes off".into()
+            "must be a number; remove the quotes".into()
         }
         ("integer", Value::String(text)) if let Some(number) = in_unit_of(field, text) => {
             format!("must be a number with no unit; for {text}, write {number}")

@@ -95,7 +95,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
-fn a_slip_is_named_once_with_its_line_and_its_remedy() {
+fn a_mistake_is_named_once_with_its_line_and_its_remedy() {
     let all = [CLASS, IMAGE, VM].join("---\n");
     let cases = [
         (
@@ -106,7 +106,7 @@ fn a_slip_is_named_once_with_its_line_and_its_remedy() {
         (
             "memoryMiB",
             "memoryMB",
-            "7 spec.hardware.memoryMB: is no known field; did you mean memoryMiB?",
+            "7 spec.hardware.memoryMB: is not a known field; did you mean memoryMiB?",
         ),
         ("cpus: 2", "cpus: 0", "6 spec.hardware.cpus: must be at least 1, not 0"),
         ("cpus: 2", "cpus: 2\n    sockets: 3", "5 spec.hardware: sockets must divide cpus"),
@@ -132,7 +132,7 @@ fn a_slip_is_named_once_with_its_line_and_its_remedy() {
         (
             "classRef: {name: small}",
             "classRef: {name: smal}",
-            "30 spec.classRef.name: these files have no VMClass smal, so the cluster must; did you mean small?",
+            "30 spec.classRef.name: these files have no VMClass smal, so it must exist in the cluster; did you mean small?",
         ),
         ("  imageRef: {name: ubuntu}", "", "29 spec: imageRef is needed"),
         (

@@ -1,17 +1,15 @@
 //! `clusterctl move`, and a restore from a backup.
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use banlieue_lab::kubectl::{has_condition, text};
-use banlieue_lab::roles::Installation;
 use serde_json::{Value, json};
 
 use super::ClusterBackend;
 use super::core::{Core, THE_CLUSTER, core_machine};
 use super::ipam::{self, ADDRESSES, CLAIMS};
-use crate::conformance::LabHypervisor;
+use crate::conformance::{Hypervisor, LabHypervisor};
 use crate::environment::second_installation;
 use crate::libvirt::Libvirt;
 use crate::rig::{PROVIDER, Rig, as_restored, merged};

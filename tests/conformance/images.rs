@@ -10,7 +10,7 @@ use banlieue_lab::proxy::Loss;
 use banlieue_lab::state;
 use serde_json::{Value, json};
 
-use super::{Hypervisor, LabHypervisor, SeenVm};
+use super::{LabHypervisor, SeenVm};
 use crate::environment::second_installation;
 use crate::facts::{assert_contains, assert_mentions, mentions, numbers};
 use crate::libvirt::Libvirt;

@@ -7,7 +7,6 @@ use banlieue_lab::kubectl::has_condition;
 use banlieue_lab::process::run;
 use serde_json::json;
 
-use super::Simulated;
 use crate::conformance::Hypervisor;
 use crate::facts::assert_contains;
 use crate::libvirt::Libvirt;

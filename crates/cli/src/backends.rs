@@ -42,7 +42,8 @@ pub(crate) trait Driver {
 }
 
 #[async_trait(?Send)]
-pub(crate) trait Session: Survey {
+pub(crate) trait Session {
+    fn survey(&self) -> Result<&dyn Survey, BackendError>;
     async fn look(&self, provider: &Provider) -> Result<Discovery, BackendError>;
     async fn log_out(&self);
 }
@@ -74,6 +75,10 @@ impl<B: Backend> Driver for PhantomData<B> {
 
 #[async_trait(?Send)]
 impl<B: Backend> Session for B {
+    fn survey(&self) -> Result<&dyn Survey, BackendError> {
+        Backend::survey(self)
+    }
+
     async fn look(&self, provider: &Provider) -> Result<Discovery, BackendError> {
         self.discover(provider).await
     }

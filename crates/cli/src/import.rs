@@ -67,7 +67,7 @@ impl Arguments {
         let found = async {
             anyhow::Ok((
                 session.look(&provider).await?,
-                session.unmarked_vms(&provider, &is_wanted).await?,
+                session.survey()?.unmarked_vms(&provider, &is_wanted).await?,
             ))
         }
         .await;

@@ -1,12 +1,65 @@
 //! Puts our mark on a domain that exists, and takes it off again.
 
-use banlieue_provider::{BackendError, ErrorKind, Holder, Subject, is_guest_data};
+use async_trait::async_trait;
+use banlieue_provider::{Adoption, BackendError, ErrorKind, Subject, VmOwner, is_guest_data};
 
 use crate::backend::Libvirt;
 use crate::domain::{AdoptedFile, Definition, DomainMark, Drive, disk_named_in, file_name};
 use crate::own::Own;
 use crate::rpc::Domain;
 use crate::session::Session;
+
+#[async_trait]
+impl Adoption<Self> for Libvirt {
+    async fn owner_of(&self, id: &str) -> Result<VmOwner, BackendError> {
+        let session = &*self.sessions.current().await?;
+        let found = find(session, id).await?;
+        Ok(found.map_or(VmOwner::NoSuchVm, |(_, definition)| {
+            VmOwner::of(definition.mark.map(|mark| mark.common.identity))
+        }))
+    }
+
+    async fn adopt(&self, subject: &Subject<'_, Self>, id: &str) -> Result<(), BackendError> {
+        // libvirt has no guarded write, so two machines must not both find a domain unmarked.
+        let _alone = self.storage.lock().await;
+        let session = &*self.sessions.current().await?;
+        let Some((domain, definition)) =
+            find(session, id).await?.filter(|(_, definition)| definition.mark.is_none())
+        else {
+            return Ok(());
+        };
+        if !session.rpc.is_persistent(&domain).await? {
+            return Err(BackendError::new(
+                ErrorKind::Invalid,
+                format!("the domain {} is transient; define it first", domain.name),
+            ));
+        }
+        let definition = definition.resolve(&session.rpc, subject).await?;
+        let macs = definition.nics.iter().map(|(nic, _)| nic.mac_address.clone()).collect();
+        let mut mark = DomainMark::new(subject.adoption_mark(&domain.uuid.to_string(), macs));
+        let disks = named_disks(definition.disks_to_adopt(), subject.blueprint.disks.len());
+        let shown: Vec<_> = disks
+            .iter()
+            .map(|drive| drive.files().map(file_name).find_map(disk_named_in))
+            .collect();
+        for (drive, name) in disks.iter().zip(subject.adopted_disk_names(&shown)) {
+            if drive.is_private_disk() {
+                let (path, serial) = (drive.path.clone(), drive.serial.clone());
+                mark.adopted.push(AdoptedFile { path, disk: Some(name), serial });
+            } else {
+                mark.unmanaged.push((drive.source.to_string(), name));
+            }
+        }
+        // What a retained VM was given at its first boot.
+        let seeds = definition.read_only_files().filter(|path| is_guest_data(file_name(path)));
+        mark.adopted.extend(seeds.map(|path| AdoptedFile {
+            path: path.into(),
+            disk: None,
+            serial: None,
+        }));
+        session.write_mark(&domain, Some(&mark)).await
+    }
+}
 
 /// `id` is a UUID or a name. A clone's copy of a mark is no mark.
 async fn find(session: &Session, id: &str) -> Result<Option<(Domain, Definition)>, BackendError> {
@@ -32,53 +85,6 @@ fn named_disks(mut disks: Vec<&Drive>, wanted: usize) -> Vec<&Drive> {
         takes_name
     });
     disks
-}
-
-pub async fn holder_of(session: &Session, id: &str) -> Result<Holder, BackendError> {
-    let found = find(session, id).await?;
-    Ok(found.map_or(Holder::NoSuchVm, |(_, definition)| {
-        Holder::of(definition.mark.map(|mark| mark.common.identity))
-    }))
-}
-
-pub async fn take(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-    id: &str,
-) -> Result<(), BackendError> {
-    let Some((domain, definition)) =
-        find(session, id).await?.filter(|(_, definition)| definition.mark.is_none())
-    else {
-        return Ok(());
-    };
-    if !session.rpc.is_persistent(&domain).await? {
-        return Err(BackendError::new(
-            ErrorKind::Invalid,
-            format!("the domain {} is transient; define it first", domain.name),
-        ));
-    }
-    let definition = definition.resolve(&session.rpc, subject).await?;
-    let macs = definition.nics.iter().map(|(nic, _)| nic.mac_address.clone()).collect();
-    let mut mark = DomainMark::new(subject.adoption_mark(&domain.uuid.to_string(), macs));
-    let disks = named_disks(definition.disks_to_adopt(), subject.blueprint.disks.len());
-    let shown: Vec<_> =
-        disks.iter().map(|drive| drive.files().map(file_name).find_map(disk_named_in)).collect();
-    for (drive, name) in disks.iter().zip(subject.adopted_disk_names(&shown)) {
-        if drive.is_private_disk() {
-            let (path, serial) = (drive.path.clone(), drive.serial.clone());
-            mark.adopted.push(AdoptedFile { path, disk: Some(name), serial });
-        } else {
-            mark.unmanaged.push((drive.source.to_string(), name));
-        }
-    }
-    // What a retained VM was given at its first boot.
-    let seeds = definition.read_only_files().filter(|path| is_guest_data(file_name(path)));
-    mark.adopted.extend(seeds.map(|path| AdoptedFile {
-        path: path.into(),
-        disk: None,
-        serial: None,
-    }));
-    session.write_mark(&domain, Some(&mark)).await
 }
 
 pub async fn release(

@@ -6,12 +6,13 @@ use banlieue_api::image::ImageSource;
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
-    Access, Backend, BackendError, Discovery, Edit, GuestData, Holder, Journey, MarkState, Notify,
-    Observation, PowerAction, Progress, Subject, Vm,
+    Access, Adoption, Backend, BackendError, Discovery, Edit, GuestData, ImageLookup, ImageStore,
+    MarkState, Migrations, Notify, Observation, PowerAction, Snapshots, Subject, Survey, Vm,
+    Volumes,
 };
 use tokio::sync::Mutex;
 
-use crate::moving::{self, Attempts};
+use crate::migration::Attempts;
 use crate::observe::state;
 use crate::own::Own;
 use crate::reserve::Reserve;
@@ -41,6 +42,7 @@ pub struct Handle {
 impl Backend for Libvirt {
     type Machine = LibvirtMachine;
     type Handle = Handle;
+    type ImageHandle = crate::image::Stored;
 
     const IN_FLIGHT: u32 = 8;
     const WORKERS: u16 = 8;
@@ -71,7 +73,7 @@ impl Backend for Libvirt {
         &self,
         provider: &Provider,
         source: &ImageSource,
-    ) -> Result<Result<String, Problem>, BackendError> {
+    ) -> Result<ImageLookup, BackendError> {
         let _storage = self.storage.lock().await;
         base_image::find(&*self.sessions.current().await?, provider, source).await
     }
@@ -84,7 +86,7 @@ impl Backend for Libvirt {
     }
 
     /// The UUID follows from the id, so there is nothing to race for. Only the host is recorded.
-    async fn choose(&self, _: &Subject<'_, Self>) -> Result<String, BackendError> {
+    async fn choose_intent(&self, _: &Subject<'_, Self>) -> Result<String, BackendError> {
         Ok(self.sessions.current().await?.host_identity().await?.into())
     }
 
@@ -140,26 +142,7 @@ impl Backend for Libvirt {
         edit::apply(&*self.sessions.current().await?, subject, &vm.handle.domain, edit).await
     }
 
-    async fn advance(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: Option<&Vm<Self>>,
-        journey: &Journey<'_, Self>,
-    ) -> Result<Progress, BackendError> {
-        moving::advance(self, subject, vm.map(|vm| &vm.handle.domain), journey).await
-    }
-
-    async fn holder_of(&self, id: &str) -> Result<Holder, BackendError> {
-        adopt::holder_of(&*self.sessions.current().await?, id).await
-    }
-
-    async fn adopt(&self, subject: &Subject<'_, Self>, id: &str) -> Result<(), BackendError> {
-        // libvirt has no guarded write, so two machines must not both find a domain unmarked.
-        let _alone = self.storage.lock().await;
-        adopt::take(&*self.sessions.current().await?, subject, id).await
-    }
-
-    async fn release(
+    async fn remove_mark(
         &self,
         subject: &Subject<'_, Self>,
         vm: &Vm<Self>,
@@ -205,7 +188,7 @@ impl Backend for Libvirt {
         }
     }
 
-    async fn is_still_there(&self, _: &Provider, file: &Leftover) -> Result<bool, BackendError> {
+    async fn leftover_exists(&self, _: &Provider, file: &Leftover) -> Result<bool, BackendError> {
         let _storage = self.storage.lock().await;
         leftovers::is_still_there(&*self.sessions.current().await?, file).await
     }
@@ -218,5 +201,29 @@ impl Backend for Libvirt {
         let _storage = self.storage.lock().await;
         destroy::machine(&*self.sessions.current().await?, subject, vm.map(|vm| &vm.handle.domain))
             .await
+    }
+
+    fn migrations(&self) -> Result<&dyn Migrations<Self>, BackendError> {
+        Ok(self)
+    }
+
+    fn snapshots(&self) -> Result<&dyn Snapshots<Self>, BackendError> {
+        Ok(self)
+    }
+
+    fn volumes(&self) -> Result<&dyn Volumes<Self>, BackendError> {
+        Ok(self)
+    }
+
+    fn adoption(&self) -> Result<&dyn Adoption<Self>, BackendError> {
+        Ok(self)
+    }
+
+    fn images(&self) -> Result<&dyn ImageStore<Self>, BackendError> {
+        Ok(self)
+    }
+
+    fn survey(&self) -> Result<&dyn Survey, BackendError> {
+        Ok(self)
     }
 }

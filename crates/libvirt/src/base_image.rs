@@ -3,11 +3,10 @@
 //! A VM's disk must not be: every tenant could read its data, and its next write would corrupt
 //! the overlays.
 
-use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::volume_tag_in;
 use banlieue_api::image::{ImageSource, SourceKind};
 use banlieue_api::provider::Provider;
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{BackendError, ErrorKind, ImageLookup};
 
 use crate::domain::{file_name, is_machine_file};
 use crate::host_disks::{HostDisks, Use};
@@ -83,8 +82,8 @@ pub async fn find(
     session: &Session,
     provider: &Provider,
     source: &ImageSource,
-) -> Result<Result<String, Problem>, BackendError> {
-    let unsupported = |cause: String| Ok(Err(Problem::new(Reason::Unsupported, cause)));
+) -> Result<ImageLookup, BackendError> {
+    let unsupported = |cause: String| Ok(ImageLookup::Unsupported(cause));
     if source.kind != SourceKind::BackingFile {
         return unsupported("libvirt has no templates; use a source of kind BackingFile".into());
     }
@@ -107,7 +106,9 @@ pub async fn find(
         }
         let found = VolumeInfo::find(rpc, &source.reference, &Vec::from_iter(&pools)).await?;
         if let Some(found) = found {
-            return objection(session, &found).await?.map_or(Ok(Ok(found.path)), unsupported);
+            return objection(session, &found)
+                .await?
+                .map_or(Ok(ImageLookup::Found(found.path)), unsupported);
         }
     }
     let message = format!(
@@ -115,5 +116,5 @@ pub async fn find(
         source.reference,
         names.join(", ")
     );
-    Ok(Err(Problem::new(Reason::VolumeNotFound, message)))
+    Ok(ImageLookup::Missing(message))
 }

@@ -9,7 +9,7 @@ use banlieue_provider::{BackendError, Discovery, ErrorKind, Resident, StorageFac
 
 use crate::backend::Libvirt;
 use crate::host::{Platform, check_network};
-use crate::moving::tls;
+use crate::migration::tls;
 use crate::network::Network;
 use crate::session::Session;
 use crate::storage::FilePool;

@@ -42,14 +42,12 @@ impl Stored {
 }
 
 #[async_trait]
-impl ImageStore for Libvirt {
-    type Stored = Stored;
-
-    fn ignores(_: &str) -> bool {
+impl ImageStore<Self> for Libvirt {
+    fn ignores(&self, _: &str) -> bool {
         true
     }
 
-    fn objection(image: &VMImage, format: Format) -> Option<&'static str> {
+    fn objection(&self, image: &VMImage, format: Format) -> Option<&'static str> {
         match format {
             Format::Ova => Some("libvirt cannot read it; give a qcow2 or a raw disk"),
             Format::Iso if !image.spec.installs() => Some(
@@ -67,7 +65,7 @@ impl ImageStore for Libvirt {
     async fn editions(&self, order: &Order) -> Result<Vec<Edition<Stored>>, BackendError> {
         let rpc = &self.sessions.current().await?.rpc;
         let mut found = BTreeMap::<_, Stored>::new();
-        for volume in self.volumes(rpc, order, false).await? {
+        for volume in self.pool_files(rpc, order, false).await? {
             let Some((id, extension)) = order.split(&volume.name) else { continue };
             let is_image = [Format::Qcow2, Format::Raw, Format::Iso]
                 .iter()
@@ -112,7 +110,7 @@ impl ImageStore for Libvirt {
     ) -> Result<(), BackendError> {
         let (rpc, pool) = (self.sessions.spare().await?, pool_of(order.storage_in(zone, None)?)?);
         let alone = self.storage.lock().await;
-        let others = self.volumes(&rpc, order, false).await?;
+        let others = self.pool_files(&rpc, order, false).await?;
         let pool = FilePool::refreshed(&rpc, pool).await?;
         let image = NewVolume {
             pool: &pool,
@@ -156,7 +154,7 @@ impl ImageStore for Libvirt {
     async fn discard(&self, order: &Order, stored: &Stored) -> Result<bool, BackendError> {
         let _alone = self.storage.lock().await;
         let rpc = &self.sessions.current().await?.rpc;
-        let others = self.volumes(rpc, order, stored.done.is_some()).await?;
+        let others = self.pool_files(rpc, order, stored.done.is_some()).await?;
         if let Some(image) = &stored.image
             && dependant(rpc, &[&image.key], others, None).await?.is_some()
         {
@@ -170,7 +168,7 @@ impl ImageStore for Libvirt {
 
 impl Libvirt {
     /// Of every pool of files. The Provider's own must be active. Only a refresh shows what was made behind libvirt's back.
-    async fn volumes(
+    async fn pool_files(
         &self,
         rpc: &Connection,
         order: &Order,

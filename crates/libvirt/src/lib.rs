@@ -18,7 +18,7 @@ mod image;
 mod inventory;
 mod leftovers;
 mod listing;
-mod moving;
+mod migration;
 mod network;
 mod observe;
 mod own;

@@ -64,7 +64,7 @@ impl Libvirt {
 
 #[async_trait]
 impl Snapshots<Self> for Libvirt {
-    async fn snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>, BackendError> {
+    async fn list_snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>, BackendError> {
         let (session, domain) = (self.sessions.current().await?, &vm.handle.domain);
         // A snapshot is listed from its start, so only a list with no job after it is to be believed.
         let names = session.rpc.snapshot_names(domain).await?;

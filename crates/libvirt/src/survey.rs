@@ -6,7 +6,8 @@ use banlieue_api::image::SourceKind;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{
-    BackendError, FoundDisk, FoundNic, FoundVm, Offer, RunState, Survey, Template, unless_gone,
+    BackendError, FoundDisk, FoundNic, FoundVm, NameFilter, Offer, RunState, Survey, Template,
+    unless_gone,
 };
 
 use crate::backend::Libvirt;
@@ -65,7 +66,7 @@ impl Survey for Libvirt {
     async fn unmarked_vms(
         &self,
         provider: &Provider,
-        is_wanted: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
+        is_wanted: NameFilter<'_>,
     ) -> Result<Vec<FoundVm>, BackendError> {
         let (session, mut found) = (self.sessions.current().await?, Vec::new());
         for (domain, mark) in session.survey().await? {

@@ -37,7 +37,7 @@ pub async fn prune<B: Backend>(
     let start = context.next_leftover.fetch_add(CHECKS, Ordering::Relaxed) % all.len().max(1);
     let mut gone = Vec::new();
     for leftover in all.iter().cycle().skip(start).take(CHECKS.min(all.len())) {
-        if context.read("find_leftover", backend.is_still_there(provider, leftover)).await
+        if context.read("find_leftover", backend.leftover_exists(provider, leftover)).await
             == Ok(false)
         {
             gone.push(leftover);

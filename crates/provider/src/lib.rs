@@ -13,10 +13,8 @@ mod machine;
 mod pace;
 mod provider;
 mod settings;
-mod snapshots;
 mod storage_selector;
 mod subject;
-mod survey;
 mod sweep;
 pub mod tls;
 mod usage;
@@ -26,7 +24,7 @@ mod wiring;
 pub mod xml;
 
 pub use access::Access;
-pub use backend::{Backend, Destination, Discovery, Journey, News, Notify};
+pub use backend::*;
 pub use banlieue_lifecycle::model::*;
 pub use banlieue_lifecycle::plan::{
     Edit, HIGH_AVAILABILITY, Remedy, SECURITY_GROUPS, Setting, foresee, target_text,
@@ -35,11 +33,8 @@ pub use findings::{Findings, target_of};
 pub use guest::{GuestData, IGNITION_FILE, SEED_FILE, ignition_cd, is_guest_data};
 pub use image::{Edition, Format, ImageFile, ImageStore, Order, import_built};
 pub use pace::task_poll;
-pub use snapshots::Snapshots;
 pub use storage_selector::{StorageFacts, StorageSelector};
 pub use subject::Subject;
-pub use survey::{FoundDisk, FoundNic, FoundVm, Offer, Survey, Template};
 pub use usage::Resident;
 pub use vm::{Observation, Vm};
-pub use volume::VolumeStore;
 pub use wiring::serve;

@@ -1,13 +1,57 @@
 //! Puts our mark on a VM that exists, and takes it off again. Other notes in its description stay.
 
-use banlieue_provider::{ErrorKind, Holder, is_guest_data};
+use async_trait::async_trait;
+use banlieue_provider::{Adoption, ErrorKind, VmOwner, is_guest_data};
 
 use crate::api::Place;
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::mark::{MachineMark, MarkedDisk, SeedPlace, without_mark};
 use crate::observe::read_own;
-use crate::{Result, Subject, fail, hardware, notes};
+use crate::{Proxmox, Result, Subject, fail, hardware, notes};
+
+#[async_trait]
+impl Adoption<Self> for Proxmox {
+    async fn owner_of(&self, id: &str) -> Result<VmOwner> {
+        let cluster = &*self.cluster;
+        let holder = |(place, config): (Place, Config)| {
+            VmOwner::of(MachineMark::on(place.vmid, &config).map(|mark| mark.identity()))
+        };
+        Ok(find(cluster, id).await?.map_or(VmOwner::NoSuchVm, holder))
+    }
+
+    async fn adopt(&self, subject: &Subject<'_>, id: &str) -> Result<()> {
+        let cluster = &*self.cluster;
+        let unmarked = find(cluster, id)
+            .await?
+            .filter(|(place, config)| MachineMark::on(place.vmid, config).is_none());
+        let Some((place, config)) = unmarked else { return Ok(()) };
+        if cluster.api.live_config(&place).await?.uuid() != config.uuid() {
+            return fail(
+                ErrorKind::Busy,
+                format!("a change of {place}'s UUID is pending; restart it or revert that"),
+            );
+        }
+        let disks = own_disks(&config, place.vmid);
+        let shown: Vec<_> = disks.iter().map(|drive| drive.properties.get("serial")).collect();
+        let listed =
+            disks.iter().zip(subject.adopted_disk_names(&shown)).map(|(drive, name)| MarkedDisk {
+                name: Some(name),
+                slot: drive.slot.clone(),
+                volume: drive.volume().into(),
+                by_slot: true,
+            });
+        let macs = config
+            .numbered("net")
+            .map(|(_, properties)| hardware::interface(&properties).1.mac_address);
+        let mark = MachineMark {
+            disks: listed.collect(),
+            seed: config.drives().iter().find_map(|drive| earlier_seed(drive, &place)),
+            ..MachineMark::of(subject.adoption_mark(&config.uuid(), macs.collect()))
+        };
+        cluster.api.annotate(&place, &config, mark.written_into(&config)).await
+    }
+}
 
 async fn find(cluster: &Cluster, id: &str) -> Result<Option<(Place, Config)>> {
     cluster.list().await?;
@@ -19,44 +63,6 @@ async fn find(cluster: &Cluster, id: &str) -> Result<Option<(Place, Config)>> {
     let config = cluster.config(&place).await?;
     notes::check_undamaged(&place, &config)?;
     Ok(Some((place, config)).filter(|(_, config)| !config.is_on("template")))
-}
-
-pub async fn holder_of(cluster: &Cluster, id: &str) -> Result<Holder> {
-    let holder = |(place, config): (Place, Config)| {
-        Holder::of(MachineMark::on(place.vmid, &config).map(|mark| mark.identity()))
-    };
-    Ok(find(cluster, id).await?.map_or(Holder::NoSuchVm, holder))
-}
-
-pub async fn take(cluster: &Cluster, subject: &Subject<'_>, id: &str) -> Result<()> {
-    let unmarked = find(cluster, id)
-        .await?
-        .filter(|(place, config)| MachineMark::on(place.vmid, config).is_none());
-    let Some((place, config)) = unmarked else { return Ok(()) };
-    if cluster.api.live_config(&place).await?.uuid() != config.uuid() {
-        return fail(
-            ErrorKind::Busy,
-            format!("a change of {place}'s UUID is pending; restart it or revert that"),
-        );
-    }
-    let disks = own_disks(&config, place.vmid);
-    let shown: Vec<_> = disks.iter().map(|drive| drive.properties.get("serial")).collect();
-    let listed =
-        disks.iter().zip(subject.adopted_disk_names(&shown)).map(|(drive, name)| MarkedDisk {
-            name: Some(name),
-            slot: drive.slot.clone(),
-            volume: drive.volume().into(),
-            by_slot: true,
-        });
-    let macs = config
-        .numbered("net")
-        .map(|(_, properties)| hardware::interface(&properties).1.mac_address);
-    let mark = MachineMark {
-        disks: listed.collect(),
-        seed: config.drives().iter().find_map(|drive| earlier_seed(drive, &place)),
-        ..MachineMark::of(subject.adoption_mark(&config.uuid(), macs.collect()))
-    };
-    cluster.api.annotate(&place, &config, mark.written_into(&config)).await
 }
 
 /// In the order that they take a class's names.

@@ -8,8 +8,8 @@ use banlieue_api::image::ImageSource;
 use banlieue_api::infrastructure::proxmox::ProxmoxMachine;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
-    Access, Backend, Discovery, Edit, GuestData, Holder, Journey, MarkState, Notify, Observation,
-    PowerAction, Progress, Subject, Vm,
+    Access, Adoption, Backend, Discovery, Edit, GuestData, ImageLookup, ImageStore, MarkState,
+    Migrations, Notify, Observation, PowerAction, Snapshots, Subject, Survey, Vm, Volumes,
 };
 use banlieue_runtime::Task;
 
@@ -18,11 +18,10 @@ use crate::api::{Client, Place, VmStatus};
 use crate::cluster::Cluster;
 use crate::config::Drive;
 use crate::intent::Intent;
-use crate::mark::MachineMark;
+use crate::mark::{ImageMark, MachineMark};
 use crate::template_copy::Copying;
 use crate::{
-    Result, adopt, create, destroy, discover, edit, leftovers, moving, observe, power, seed,
-    template,
+    Result, adopt, create, destroy, discover, edit, leftovers, observe, power, seed, template,
 };
 
 /// One cluster, or a node that stands alone.
@@ -44,15 +43,11 @@ pub struct Handle {
 impl Backend for Proxmox {
     type Machine = ProxmoxMachine;
     type Handle = Handle;
+    type ImageHandle = (Place, ImageMark);
 
     const IN_FLIGHT: u32 = 4;
     const WORKERS: u16 = 128;
     const SWEEPS_UNFINISHED: bool = true;
-    const REMAKES_GUEST_DATA: bool = true;
-
-    fn needs_credentials(_: &str) -> bool {
-        true
-    }
 
     fn open(access: &Access, notify: Notify) -> std::result::Result<Self, Problem> {
         let cluster = Arc::new(Cluster::new(Client::new(access)?, notify));
@@ -69,11 +64,7 @@ impl Backend for Proxmox {
         discover::cluster(&self.cluster, provider).await
     }
 
-    async fn find_image(
-        &self,
-        _: &Provider,
-        source: &ImageSource,
-    ) -> Result<std::result::Result<String, Problem>> {
+    async fn find_image(&self, _: &Provider, source: &ImageSource) -> Result<ImageLookup> {
         template::find(&self.cluster, source).await
     }
 
@@ -81,7 +72,7 @@ impl Backend for Proxmox {
         observe::machine(&self.cluster, subject).await
     }
 
-    async fn choose(&self, subject: &Subject<'_, Self>) -> Result<String> {
+    async fn choose_intent(&self, subject: &Subject<'_, Self>) -> Result<String> {
         let cluster = self.cluster.identify().await?;
         let vmid = match subject.blueprint.settings.adopt_id.as_ref().and_then(|id| id.parse().ok())
         {
@@ -124,24 +115,7 @@ impl Backend for Proxmox {
         edit::apply(&self.cluster, subject, &vm.handle, edit).await
     }
 
-    async fn advance(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: Option<&Vm<Self>>,
-        journey: &Journey<'_, Self>,
-    ) -> Result<Progress> {
-        moving::advance(&self.cluster, subject, vm.map(|vm| &vm.handle), journey).await
-    }
-
-    async fn holder_of(&self, id: &str) -> Result<Holder> {
-        adopt::holder_of(&self.cluster, id).await
-    }
-
-    async fn adopt(&self, subject: &Subject<'_, Self>, id: &str) -> Result<()> {
-        adopt::take(&self.cluster, subject, id).await
-    }
-
-    async fn release(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
+    async fn remove_mark(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
         self.cluster.migrations.lock().remove(&subject.identity.id);
         adopt::release(&self.cluster, subject, &vm.handle.place).await
     }
@@ -178,7 +152,7 @@ impl Backend for Proxmox {
         }
     }
 
-    async fn is_still_there(&self, provider: &Provider, file: &Leftover) -> Result<bool> {
+    async fn leftover_exists(&self, provider: &Provider, file: &Leftover) -> Result<bool> {
         leftovers::is_still_there(&self.cluster, provider, file).await
     }
 
@@ -187,5 +161,29 @@ impl Backend for Proxmox {
         self.cluster.migrations.lock().remove(&subject.identity.id);
         Intent::of(subject).inspect(|intent| self.cluster.unreserve(intent.vmid));
         Ok(())
+    }
+
+    fn migrations(&self) -> Result<&dyn Migrations<Self>> {
+        Ok(self)
+    }
+
+    fn snapshots(&self) -> Result<&dyn Snapshots<Self>> {
+        Ok(self)
+    }
+
+    fn volumes(&self) -> Result<&dyn Volumes<Self>> {
+        Ok(self)
+    }
+
+    fn adoption(&self) -> Result<&dyn Adoption<Self>> {
+        Ok(self)
+    }
+
+    fn images(&self) -> Result<&dyn ImageStore<Self>> {
+        Ok(self)
+    }
+
+    fn survey(&self) -> Result<&dyn Survey> {
+        Ok(self)
     }
 }

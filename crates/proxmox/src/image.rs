@@ -31,14 +31,12 @@ fn node_of(zone: &FailureDomain) -> String {
 }
 
 #[async_trait]
-impl ImageStore for Proxmox {
-    type Stored = (Place, ImageMark);
-
-    fn ignores(field: &str) -> bool {
+impl ImageStore<Self> for Proxmox {
+    fn ignores(&self, field: &str) -> bool {
         field != "disk.size"
     }
 
-    fn objection(image: &VMImage, format: Format) -> Option<&'static str> {
+    fn objection(&self, image: &VMImage, format: Format) -> Option<&'static str> {
         match format {
             Format::Ova => Some("it is imported only on vSphere; give a qcow2 or a raw disk"),
             Format::Iso if !image.spec.installs() => Some(
@@ -48,7 +46,7 @@ impl ImageStore for Proxmox {
         }
     }
 
-    async fn editions(&self, order: &Order) -> Result<Vec<Edition<Self::Stored>>> {
+    async fn editions(&self, order: &Order) -> Result<Vec<Edition<(Place, ImageMark)>>> {
         let (cluster, stem) = (&*self.cluster, order.stem());
         let is_ours = |guest: &Guest| {
             guest.summary.image.as_ref().is_some_and(|mark| mark.name.starts_with(&stem))
@@ -171,14 +169,14 @@ impl ImageStore for Proxmox {
         .await
     }
 
-    async fn mark_edition(&self, order: &Order, (place, mark): &Self::Stored) -> Result<()> {
+    async fn mark_edition(&self, order: &Order, (place, mark): &(Place, ImageMark)) -> Result<()> {
         let config = read_own(&self.cluster, place, mark).await?;
         let present = ImageMark::on(place.vmid, &config).unwrap_or_else(|| mark.clone());
         let held = ImageMark { installation: Some(order.installation.clone()), ..present };
         self.cluster.api.annotate(place, &config, held.replacing_line_in(&config)).await
     }
 
-    async fn discard(&self, _: &Order, (place, mark): &Self::Stored) -> Result<bool> {
+    async fn discard(&self, _: &Order, (place, mark): &(Place, ImageMark)) -> Result<bool> {
         let (cluster, api) = (&*self.cluster, &self.cluster.api);
         let Some(config) = unless_gone(read_own(cluster, place, mark).await)? else {
             return Ok(true);

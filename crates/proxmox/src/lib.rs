@@ -21,7 +21,7 @@ mod intent;
 mod inventory;
 mod leftovers;
 mod mark;
-mod moving;
+mod migration;
 mod notes;
 mod observe;
 mod parking;

@@ -6,9 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{
-    ErrorKind, MarkedVolume, Vm, Volume, VolumeMark, VolumeStore, unless_gone,
-};
+use banlieue_provider::{ErrorKind, MarkedVolume, Vm, Volume, VolumeMark, Volumes, unless_gone};
 
 use crate::api::{Place, params};
 use crate::backend::Proxmox;
@@ -237,7 +235,7 @@ async fn remove(cluster: &Cluster, Parking { place, config, .. }: &Parking) -> R
 }
 
 #[async_trait]
-impl VolumeStore<Self> for Proxmox {
+impl Volumes<Self> for Proxmox {
     /// Proxmox names the disk, and it is found by its tag.
     async fn choose_volume(&self, _: &Subject<'_>, _: &Vm<Self>, _: &Volume) -> Result<String> {
         Ok(String::new())

@@ -91,7 +91,7 @@ async fn lack_of_room(
 
 #[async_trait]
 impl Snapshots<Self> for Proxmox {
-    async fn snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>> {
+    async fn list_snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>> {
         let (cluster, place) = (&self.cluster, &vm.handle.place);
         cluster.check_idle(place, &TASKS).await?;
         list(cluster, place).await

@@ -6,7 +6,9 @@ use banlieue_api::image::SourceKind;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
-use banlieue_provider::{FoundDisk, FoundNic, FoundVm, Offer, Survey, Template, unless_gone};
+use banlieue_provider::{
+    FoundDisk, FoundNic, FoundVm, NameFilter, Offer, Survey, Template, unless_gone,
+};
 
 use crate::api::Place;
 use crate::backend::Proxmox;
@@ -76,7 +78,7 @@ impl Survey for Proxmox {
     async fn unmarked_vms(
         &self,
         provider: &Provider,
-        is_wanted: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
+        is_wanted: NameFilter<'_>,
     ) -> Result<Vec<FoundVm>> {
         let mut found = Vec::new();
         for place in self.strangers(|guest| !guest.summary.is_template && is_wanted(guest.name())) {

@@ -1,8 +1,7 @@
 //! Finds what to clone.
 
-use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::{ImageSource, SourceKind};
-use banlieue_provider::ErrorKind;
+use banlieue_provider::{ErrorKind, ImageLookup};
 
 use crate::api::Place;
 use crate::cluster::Cluster;
@@ -18,16 +17,12 @@ pub struct Template {
 }
 
 /// The VMID of an image's template.
-pub async fn find(
-    cluster: &Cluster,
-    source: &ImageSource,
-) -> Result<std::result::Result<String, Problem>> {
+pub async fn find(cluster: &Cluster, source: &ImageSource) -> Result<ImageLookup> {
     let reference = source.reference.trim();
     if source.kind != SourceKind::Template {
-        return Ok(Err(Problem::new(
-            Reason::Unsupported,
-            "Proxmox clones templates; use a source of kind Template",
-        )));
+        return Ok(ImageLookup::Unsupported(
+            "Proxmox clones templates; use a source of kind Template".into(),
+        ));
     }
     cluster.list().await?;
     let is_meant = |guest: &Guest| {
@@ -48,7 +43,7 @@ pub async fn find(
         .map(|guest| guest.row.vmid.to_string())
         .collect();
     let message = match (&templates[..], meant.first()) {
-        ([vmid], _) => return Ok(Ok(vmid.clone())),
+        ([vmid], _) => return Ok(ImageLookup::Found(vmid.clone())),
         ([], None) => format!("there is no template {reference}; give a template's VMID or name"),
         ([], Some(guest)) => {
             format!("{} is not a template; run qm template {}", guest.place(), guest.row.vmid)
@@ -57,7 +52,7 @@ pub async fn find(
             format!("the templates {} are all called {reference}; give a VMID", vmids.join(", "))
         }
     };
-    Ok(Err(Problem::new(Reason::TemplateNotFound, message)))
+    Ok(ImageLookup::Missing(message))
 }
 
 /// The machine's template or, while the node of that is offline, the copy on the machine's own.

@@ -1,7 +1,8 @@
 //! Puts our mark on a VM that exists, and takes it off again.
 
+use async_trait::async_trait;
 use banlieue_api::identity::volume_tag_in;
-use banlieue_provider::{Holder, unless_gone};
+use banlieue_provider::{Adoption, VmOwner, unless_gone};
 use serde_json::json;
 
 use crate::configure::guarded;
@@ -10,7 +11,41 @@ use crate::mark::{KEY, MachineMark, MarkedDisk, Released, Stage, listed_volumes,
 use crate::observe::{read, read_own};
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject};
+use crate::{Result, Subject, VSphere};
+
+#[async_trait]
+impl Adoption<Self> for VSphere {
+    async fn owner_of(&self, id: &str) -> Result<VmOwner> {
+        let vcenter = &*self.vcenter;
+        let Some(vm) = find(vcenter, id).await? else { return Ok(VmOwner::NoSuchVm) };
+        Ok(VmOwner::of(MachineMark::read(&vm)?.map(|mark| mark.identity())))
+    }
+
+    async fn adopt(&self, subject: &Subject<'_>, id: &str) -> Result<()> {
+        let vcenter = &*self.vcenter;
+        let Some(vm) = find(vcenter, id).await? else { return Ok(()) };
+        if MachineMark::read(&vm)?.is_some() {
+            return Ok(());
+        }
+        let devices = Devices::of(&vm);
+        let (volumes, disks) = (listed_volumes(&vm), own_disks(&vm));
+        let names = subject.adopted_disk_names(&vec![None; disks.len()]);
+        let listed = disks.iter().zip(names).map(|(disk, name)| MarkedDisk {
+            name: Some(name),
+            slot: disk.slot.clone(),
+            uuid: disk.uuid().into(),
+        });
+        let macs = devices.nics().map(|nic| nic.text_at("macAddress").to_lowercase()).collect();
+        let common = subject.adoption_mark(vm.text("config.instanceUuid"), macs);
+        let mark = MachineMark {
+            stage: Stage::Finished,
+            disks: listed.collect(),
+            volumes,
+            ..MachineMark::of(common)
+        };
+        vcenter.soap.reconfigure(&vm.this, guarded(&vm).child(mark.option())).await
+    }
+}
 
 /// `id` is an instance UUID, or a reference such as `vm-42`.
 pub async fn find(vcenter: &VCenter, id: &str) -> Result<Option<Object>> {
@@ -20,35 +55,6 @@ pub async fn find(vcenter: &VCenter, id: &str) -> Result<Option<Object>> {
     };
     let Some(this) = this else { return Ok(None) };
     Ok(unless_gone(read(vcenter, &this).await)?.filter(|vm| !vm.is("config.template")))
-}
-
-pub async fn holder_of(vcenter: &VCenter, id: &str) -> Result<Holder> {
-    let Some(vm) = find(vcenter, id).await? else { return Ok(Holder::NoSuchVm) };
-    Ok(Holder::of(MachineMark::read(&vm)?.map(|mark| mark.identity())))
-}
-
-pub async fn take(vcenter: &VCenter, subject: &Subject<'_>, id: &str) -> Result<()> {
-    let Some(vm) = find(vcenter, id).await? else { return Ok(()) };
-    if MachineMark::read(&vm)?.is_some() {
-        return Ok(());
-    }
-    let devices = Devices::of(&vm);
-    let (volumes, disks) = (listed_volumes(&vm), own_disks(&vm));
-    let names = subject.adopted_disk_names(&vec![None; disks.len()]);
-    let listed = disks.iter().zip(names).map(|(disk, name)| MarkedDisk {
-        name: Some(name),
-        slot: disk.slot.clone(),
-        uuid: disk.uuid().into(),
-    });
-    let macs = devices.nics().map(|nic| nic.text_at("macAddress").to_lowercase()).collect();
-    let common = subject.adoption_mark(vm.text("config.instanceUuid"), macs);
-    let mark = MachineMark {
-        stage: Stage::Finished,
-        disks: listed.collect(),
-        volumes,
-        ..MachineMark::of(common)
-    };
-    vcenter.soap.reconfigure(&vm.this, guarded(&vm).child(mark.option())).await
 }
 
 pub fn own_disks(vm: &Object) -> Vec<Disk<'_>> {

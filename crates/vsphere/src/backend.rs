@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::condition::Problem;
 use banlieue_api::image::{ImageSource, SourceKind};
 use banlieue_api::infrastructure::vsphere::VSphereMachine;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
-    Access, Backend, Discovery, Edit, GuestData, Holder, Journey, MarkState, Notify, Observation,
-    PowerAction, Progress, RunState, Subject, Vm,
+    Access, Adoption, Backend, Discovery, Edit, GuestData, ImageLookup, ImageStore, MarkState,
+    Migrations, Notify, Observation, PowerAction, RunState, Snapshots, Subject, Survey, Vm,
+    Volumes,
 };
 use banlieue_runtime::Task;
 
@@ -17,8 +18,8 @@ use crate::mark::{Intent, MachineMark};
 use crate::soap::{Client, Ref};
 use crate::watch::VCenter;
 use crate::{
-    Result, adopt, create, destroy, discover, edit, leftovers, mark_state, moving, observe,
-    template, user_data,
+    Result, adopt, create, destroy, discover, edit, leftovers, mark_state, observe, template,
+    user_data,
 };
 
 /// One vCenter.
@@ -31,14 +32,11 @@ pub struct VSphere {
 impl Backend for VSphere {
     type Machine = VSphereMachine;
     type Handle = Ref;
+    type ImageHandle = crate::image::Stored;
 
     const IN_FLIGHT: u32 = 8;
     const WORKERS: u16 = 64;
     const ANNOUNCES_EVERYTHING: bool = true;
-
-    fn needs_credentials(_: &str) -> bool {
-        true
-    }
 
     fn open(access: &Access, notify: Notify) -> std::result::Result<Self, Problem> {
         let vcenter = Arc::new(VCenter::new(Client::new(access)?, notify));
@@ -53,27 +51,21 @@ impl Backend for VSphere {
         discover::vcenter(&self.vcenter, provider).await
     }
 
-    async fn find_image(
-        &self,
-        _: &Provider,
-        source: &ImageSource,
-    ) -> Result<std::result::Result<String, Problem>> {
+    async fn find_image(&self, _: &Provider, source: &ImageSource) -> Result<ImageLookup> {
         if source.kind != SourceKind::Template {
-            return Ok(Err(Problem::new(
-                Reason::Unsupported,
-                "vSphere clones templates; use a source of kind Template",
-            )));
+            return Ok(ImageLookup::Unsupported(
+                "vSphere clones templates; use a source of kind Template".into(),
+            ));
         }
         self.vcenter.synced().await?;
-        Ok(template::check(&self.vcenter.inventory(), &source.reference)
-            .map(|()| source.reference.clone()))
+        Ok(template::look_up(&self.vcenter.inventory(), &source.reference))
     }
 
     async fn observe(&self, subject: &Subject<'_, Self>) -> Result<Observation<Self>> {
         observe::machine(&self.vcenter, subject).await
     }
 
-    async fn choose(&self, subject: &Subject<'_, Self>) -> Result<String> {
+    async fn choose_intent(&self, subject: &Subject<'_, Self>) -> Result<String> {
         let vcenter = self.vcenter.uuid().await?;
         let template = match &subject.blueprint.settings.adopt_id {
             Some(id) => adopt::find(&self.vcenter, id).await?.map(|vm| vm.this).unwrap_or_default(),
@@ -129,24 +121,7 @@ impl Backend for VSphere {
         edit::apply(&self.vcenter, subject, &vm.handle, edit).await
     }
 
-    async fn advance(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: Option<&Vm<Self>>,
-        journey: &Journey<'_, Self>,
-    ) -> Result<Progress> {
-        moving::advance(&self.vcenter, subject, vm, journey).await
-    }
-
-    async fn holder_of(&self, id: &str) -> Result<Holder> {
-        adopt::holder_of(&self.vcenter, id).await
-    }
-
-    async fn adopt(&self, subject: &Subject<'_, Self>, id: &str) -> Result<()> {
-        adopt::take(&self.vcenter, subject, id).await
-    }
-
-    async fn release(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
+    async fn remove_mark(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
         adopt::release(&self.vcenter, subject, &vm.handle).await
     }
 
@@ -176,7 +151,7 @@ impl Backend for VSphere {
         leftovers::list(&self.vcenter, subject, vm.map(|vm| &vm.handle)).await
     }
 
-    async fn is_still_there(&self, provider: &Provider, leftover: &Leftover) -> Result<bool> {
+    async fn leftover_exists(&self, provider: &Provider, leftover: &Leftover) -> Result<bool> {
         leftovers::is_still_there(&self.vcenter, provider, leftover).await
     }
 
@@ -185,5 +160,29 @@ impl Backend for VSphere {
             Some(vm) => destroy::machine(&self.vcenter, subject, &vm.handle).await,
             None => leftovers::remove(&self.vcenter, subject).await,
         }
+    }
+
+    fn migrations(&self) -> Result<&dyn Migrations<Self>> {
+        Ok(self)
+    }
+
+    fn snapshots(&self) -> Result<&dyn Snapshots<Self>> {
+        Ok(self)
+    }
+
+    fn volumes(&self) -> Result<&dyn Volumes<Self>> {
+        Ok(self)
+    }
+
+    fn adoption(&self) -> Result<&dyn Adoption<Self>> {
+        Ok(self)
+    }
+
+    fn images(&self) -> Result<&dyn ImageStore<Self>> {
+        Ok(self)
+    }
+
+    fn survey(&self) -> Result<&dyn Survey> {
+        Ok(self)
     }
 }

@@ -22,7 +22,7 @@ pub fn find_template(inventory: &Inventory, subject: &Subject<'_>) -> Result<Ref
         .filter(|folder| !folder.is_empty());
     let reference = folder.chain([spec.template.as_str()]).collect::<Vec<_>>().join("/");
     template::find(inventory, &reference, &spec.datacenter)
-        .or_else(|problem| fail(ErrorKind::MissingReference, problem.message))
+        .or_else(|message| fail(ErrorKind::MissingReference, message))
 }
 
 pub async fn machine(

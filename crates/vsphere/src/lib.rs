@@ -19,7 +19,7 @@ mod leftovers;
 mod location;
 mod mark;
 mod mark_state;
-mod moving;
+mod migration;
 mod observe;
 mod plan;
 mod rest;

@@ -48,7 +48,7 @@ fn obstacle(vm: &Object, snapshot: &Object) -> Option<String> {
 
 #[async_trait]
 impl Snapshots<Self> for VSphere {
-    async fn snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>> {
+    async fn list_snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>> {
         // The tasks come first. One that has ended by now has left its snapshot for the next read.
         check_idle(&self.vcenter, &read(&self.vcenter, &vm.handle).await?).await?;
         let vm = read(&self.vcenter, &vm.handle).await?;

@@ -9,7 +9,7 @@ use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{
-    FoundDisk, FoundNic, FoundVm, Offer, Survey, Template, best_effort, unless_gone,
+    FoundDisk, FoundNic, FoundVm, NameFilter, Offer, Survey, Template, best_effort, unless_gone,
 };
 
 use crate::backend::VSphere;
@@ -144,7 +144,7 @@ impl Survey for VSphere {
     async fn unmarked_vms(
         &self,
         provider: &Provider,
-        is_wanted: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
+        is_wanted: NameFilter<'_>,
     ) -> Result<Vec<FoundVm>> {
         let (vcenter, mut found) = (&self.vcenter, Vec::new());
         for (this, _) in self.strangers(false).values().filter(|(_, name)| is_wanted(name)) {

@@ -1,6 +1,6 @@
 //! Finds a template by its name, or by the end of its path. Pure.
 
-use banlieue_api::condition::{Problem, Reason};
+use banlieue_provider::ImageLookup;
 
 use crate::inventory::Inventory;
 use crate::mark::{KEY, MachineMark};
@@ -30,7 +30,7 @@ fn matching<'a>(inventory: &'a Inventory, reference: &str) -> Vec<Found<'a>> {
     found
 }
 
-fn templates<'a>(inventory: &'a Inventory, reference: &str) -> Result<Vec<Found<'a>>, Problem> {
+fn templates<'a>(inventory: &'a Inventory, reference: &str) -> Result<Vec<Found<'a>>, String> {
     let (templates, others): (Vec<_>, Vec<_>) = matching(inventory, reference)
         .into_iter()
         .partition(|found| found.vm.is("config.template"));
@@ -46,25 +46,28 @@ fn templates<'a>(inventory: &'a Inventory, reference: &str) -> Result<Vec<Found<
         Some(other) => format!("{} is not a template; convert it to one", other.path),
         None => format!("there is no template {reference}; give its name, or its folder and name"),
     };
-    Err(Problem::new(Reason::TemplateNotFound, message))
+    Err(message)
 }
 
-fn ambiguous(reference: &str, found: &[Found<'_>]) -> Problem {
+fn ambiguous(reference: &str, found: &[Found<'_>]) -> String {
     let paths: Vec<_> = found.iter().map(|found| found.path.as_str()).collect();
-    let message =
-        format!("the template {reference} is ambiguous; give one of {}", paths.join(", "));
-    Problem::new(Reason::TemplateNotFound, message)
+    format!("the template {reference} is ambiguous; give one of {}", paths.join(", "))
 }
 
-/// Each datacenter may have its own of one name.
-pub fn check(inventory: &Inventory, reference: &str) -> Result<(), Problem> {
-    let found = templates(inventory, reference)?;
-    let twins = found.chunk_by(|a, b| a.datacenter == b.datacenter).find(|group| group.len() > 1);
-    twins.map_or(Ok(()), |twins| Err(ambiguous(reference, twins)))
+/// Each datacenter may have its own template of one name.
+pub fn look_up(inventory: &Inventory, reference: &str) -> ImageLookup {
+    let found = match templates(inventory, reference) {
+        Ok(found) => found,
+        Err(message) => return ImageLookup::Missing(message),
+    };
+    match found.chunk_by(|a, b| a.datacenter == b.datacenter).find(|group| group.len() > 1) {
+        Some(twins) => ImageLookup::Missing(ambiguous(reference, twins)),
+        None => ImageLookup::Found(reference.into()),
+    }
 }
 
 /// The one in the datacenter, or else the one in vCenter.
-pub fn find(inventory: &Inventory, reference: &str, datacenter: &str) -> Result<Ref, Problem> {
+pub fn find(inventory: &Inventory, reference: &str, datacenter: &str) -> Result<Ref, String> {
     let (near, far): (Vec<_>, Vec<_>) = templates(inventory, reference)?
         .into_iter()
         .partition(|found| found.datacenter == datacenter);

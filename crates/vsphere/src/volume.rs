@@ -6,9 +6,7 @@ use banlieue_api::identity::volume_tag_in;
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{
-    ErrorKind, MarkedVolume, ObservedVolume, Vm, Volume, VolumeMark, VolumeStore,
-};
+use banlieue_provider::{ErrorKind, MarkedVolume, ObservedVolume, Vm, Volume, VolumeMark, Volumes};
 
 use crate::backend::VSphere;
 use crate::configure::guarded;
@@ -131,7 +129,7 @@ pub async fn detach(
 }
 
 #[async_trait]
-impl VolumeStore<Self> for VSphere {
+impl Volumes<Self> for VSphere {
     async fn choose_volume(
         &self,
         subject: &Subject<'_>,

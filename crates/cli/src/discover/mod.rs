@@ -172,7 +172,7 @@ impl Arguments {
 /// Gives `provider` everything that the backend offers, and then checks it as its provider will.
 async fn survey(session: &dyn Session, provider: &mut Provider) -> Result<(Offer, Discovery)> {
     session.look(provider).await?;
-    let offer = session.offer().await?;
+    let offer = session.survey()?.offer().await?;
     provider.spec.capabilities = manifests::capabilities(&offer);
     let domains = session.look(provider).await?.failure_domains;
     provider

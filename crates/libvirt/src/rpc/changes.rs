@@ -15,7 +15,7 @@ const WITH_RESULTS: i32 = 1;
 /// The connection's keepalive notices a dead host long before.
 const MIGRATION: Duration = Duration::from_secs(7 * 24 * 3600);
 
-pub struct Migration {
+pub struct MigrationRequest {
     pub daemon_uri: String,
     pub data_uri: String,
     pub running_xml: String,
@@ -163,7 +163,7 @@ impl Connection {
     }
 
     /// Has this host's libvirtd do the whole of it. The domain stays defined here.
-    pub async fn migrate(&self, domain: &Domain, migration: &Migration) -> Reply<()> {
+    pub async fn migrate(&self, domain: &Domain, request: &MigrationRequest) -> Reply<()> {
         const WHILE_RUNNING: u32 = 1;
         const PEER_TO_PEER: u32 = 2;
         const DEFINE_THERE: u32 = 8;
@@ -174,8 +174,8 @@ impl Connection {
         const NUMBER: i32 = 4;
         const TEXT: i32 = 7;
 
-        let Migration { daemon_uri, data_uri, running_xml, stored_xml, mibps, uses_tls } =
-            migration;
+        let MigrationRequest { daemon_uri, data_uri, running_xml, stored_xml, mibps, uses_tls } =
+            request;
         let texts = [
             ("migrate_uri", data_uri),
             ("destination_xml", running_xml),
@@ -204,7 +204,7 @@ impl Connection {
     }
 }
 
-impl Migration {
+impl MigrationRequest {
     /// Whether it failed over QEMU's certificates. libvirt has no error code for that.
     pub fn lacks_certificates(&self, error: &BackendError) -> bool {
         let words = ["-cert.pem", "-key.pem", "TLS", "Certificate", "certificate"];

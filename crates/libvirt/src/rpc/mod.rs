@@ -11,6 +11,6 @@ mod types;
 mod xdr;
 
 pub use calls::{Event, Informant};
-pub use changes::{Job, Migration};
+pub use changes::{Job, MigrationRequest};
 pub use connection::Connection;
 pub use types::{Domain, Pool, Volume};

@@ -8,7 +8,7 @@ use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
 use banlieue_provider::{
-    BackendError, ErrorKind, MarkedVolume, Subject, Vm, Volume, VolumeMark, VolumeStore,
+    BackendError, ErrorKind, MarkedVolume, Subject, Vm, Volume, VolumeMark, Volumes,
 };
 
 use super::locate;
@@ -22,7 +22,7 @@ use crate::rpc::{self, Connection};
 use crate::storage::{FilePool, delete_files, pools_of};
 
 #[async_trait]
-impl VolumeStore<Self> for Libvirt {
+impl Volumes<Self> for Libvirt {
     async fn choose_volume(
         &self,
         _: &Subject<'_, Self>,
@@ -107,7 +107,7 @@ impl VolumeStore<Self> for Libvirt {
     }
 
     /// A record names no host, and an unmounted pool looks empty. So a missing disk counts as gone
-    /// only beside its mark or pointer, and those stay until [`VolumeStore::unmark_volume`].
+    /// only beside its mark or pointer, and those stay until [`Volumes::unmark_volume`].
     async fn remove_volume(
         &self,
         provider: &Provider,

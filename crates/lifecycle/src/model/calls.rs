@@ -3,21 +3,21 @@
 use banlieue_api::identity::Identity;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Holder {
+pub enum VmOwner {
     NoSuchVm,
     Nobody,
     Machine(Identity),
 }
 
-impl Holder {
+impl VmOwner {
     pub fn of(identity: Option<Identity>) -> Self {
         identity.map_or(Self::Nobody, Self::Machine)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Progress {
-    UnderWay {
+pub enum MigrationProgress {
+    Running {
         message: String,
         task: Option<String>,
     },
@@ -26,16 +26,16 @@ pub enum Progress {
     /// The target holds the VM, but the backend reports this failure, such as a copy left on the source.
     ArrivedWithProblems(String),
     /// The source holds the VM, and the target is clean.
-    Abandoned(String),
+    Failed(String),
 }
 
-impl Progress {
-    pub fn under_way(message: impl Into<String>) -> Self {
-        Self::UnderWay { message: message.into(), task: None }
+impl MigrationProgress {
+    pub fn running(message: impl Into<String>) -> Self {
+        Self::Running { message: message.into(), task: None }
     }
 
-    pub fn called_off() -> Self {
-        Self::Abandoned("it was called off".into())
+    pub fn cancelled() -> Self {
+        Self::Failed("it was cancelled".into())
     }
 }
 

@@ -32,6 +32,8 @@ pub enum ErrorKind {
     IntentLost,
     /// The backend has no way to deliver this user data.
     UserDataInvalid,
+    /// The backend lacks the capability.
+    Unsupported,
     /// The backend refuses the request as it stands.
     Invalid,
 }
@@ -163,6 +165,7 @@ impl From<BackendError> for Problem {
             ErrorKind::NameTaken => Reason::VMNameConflict,
             ErrorKind::AddressTaken => Reason::DuplicateAddress,
             ErrorKind::UserDataInvalid => Reason::UserDataInvalid,
+            ErrorKind::Unsupported => Reason::Unsupported,
             ErrorKind::Invalid => Reason::ProvisionFailed,
         };
         Problem::new(reason, error.message)

@@ -16,11 +16,15 @@ use kube::ResourceExt;
 use super::checksum::Checksum;
 use super::deliver::{check_format, deliver, failure};
 use super::progress::Progress;
-use super::{Format, ImageFile, Order};
+use super::{Format, ImageFile, ImageStore, Order};
 use crate::{Access, Backend};
 
 /// Fails until there is a result that this backend can take.
-pub fn check<B: Backend>(image: &VMImage, source: &ImageSource) -> Result<(), Problem> {
+pub fn check<B: Backend>(
+    store: &dyn ImageStore<B>,
+    image: &VMImage,
+    source: &ImageSource,
+) -> Result<(), Problem> {
     if image.spec.built_source().is_some_and(|built| built.oci_image() != source.oci_image()) {
         return Err(Problem::new(
             Reason::Unsupported,
@@ -33,7 +37,8 @@ pub fn check<B: Backend>(image: &VMImage, source: &ImageSource) -> Result<(), Pr
             "waiting for the imagebuilder; check that it runs",
         ));
     };
-    check_format::<B>(
+    check_format(
+        store,
         image,
         if build.kind == ArtifactKind::Iso { Format::Iso } else { Format::Raw },
     )?;
@@ -105,7 +110,7 @@ pub async fn import_built<B: Backend>(
         let file =
             File::open(path).map_err(|error| format!("cannot open {}: {error}", path.display()))?;
         let file = ImageFile::inspect(file, progress.clone())?;
-        check_format::<B>(&image, file.format)?;
+
         for expected in [
             current.checksum.as_ref(),
             source
@@ -125,14 +130,16 @@ pub async fn import_built<B: Backend>(
         )
         .await?;
         let backend = B::open(&access, Arc::new(|_| ()))?;
+        check_format(backend.images()?, &image, file.format)?;
         let installation = provider.status.as_ref().and_then(|status| status.installation.clone());
         let installation =
             installation.ok_or("the Provider has not reported its installation yet")?;
         let order =
             Order { provider: Arc::new(provider), image: Arc::new(image), installation, edition };
-        let failures =
-            deliver(&backend, &order, &file, &progress, |zone| tracing::info!(zone, "importing"))
-                .await;
+        let failures = deliver(backend.images()?, &order, &file, &progress, |zone| {
+            tracing::info!(zone, "importing")
+        })
+        .await;
         backend.close().await;
         let failures: Vec<_> =
             failures.iter().map(|(zone, problem)| format!("{zone}: {problem}")).collect();

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use super::progress::{Progress, UPLOADING};
 use super::{Edition, Format, ImageFile, ImageStore, Order};
 use crate::installation::Custody;
-use crate::{BackendError, ErrorKind};
+use crate::{Backend, BackendError, ErrorKind, Result};
 
 pub const NO_INSTALLER: &str =
     "only an ISO can be installed by each VM; set template.installMode to immediate";
@@ -23,9 +23,13 @@ pub fn failure(cause: impl ToString) -> Problem {
     Problem::new(Reason::ImportFailed, cause.to_string())
 }
 
-pub fn check_format<S: ImageStore>(image: &VMImage, format: Format) -> Result<(), Problem> {
+pub fn check_format<B: Backend>(
+    store: &dyn ImageStore<B>,
+    image: &VMImage,
+    format: Format,
+) -> Result<(), Problem> {
     let no_installer = (image.spec.installs() && format != Format::Iso).then_some(NO_INSTALLER);
-    match S::objection(image, format).or(no_installer) {
+    match store.objection(image, format).or(no_installer) {
         Some(objection) => Err(Problem::new(
             Reason::Unsupported,
             format!("the image is of the format {}: {objection}", format.extension()),
@@ -35,8 +39,8 @@ pub fn check_format<S: ImageStore>(image: &VMImage, format: Format) -> Result<()
 }
 
 /// One zone's failure does not hold up the others. `reach` hears of each zone as its turn comes.
-pub async fn deliver<S: ImageStore + Sync>(
-    store: &S,
+pub async fn deliver<B: Backend>(
+    store: &dyn ImageStore<B>,
     order: &Order,
     file: &ImageFile,
     progress: &Progress,
@@ -58,12 +62,12 @@ pub async fn deliver<S: ImageStore + Sync>(
     failures
 }
 
-async fn deliver_to<S: ImageStore>(
-    store: &S,
+async fn deliver_to<B: Backend>(
+    store: &dyn ImageStore<B>,
     order: &Order,
     zone: &FailureDomain,
     file: &ImageFile,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     let editions = clear_half_made(store, order).await?;
     if order.serving(zone, &editions).is_some() {
         return Ok(());
@@ -77,10 +81,10 @@ async fn deliver_to<S: ImageStore>(
 }
 
 /// Removes what this cluster has left of the wanted edition, and gives the other editions.
-async fn clear_half_made<S: ImageStore>(
-    store: &S,
+async fn clear_half_made<B: Backend>(
+    store: &dyn ImageStore<B>,
     order: &Order,
-) -> Result<Vec<Edition<S::Stored>>, BackendError> {
+) -> Result<Vec<Edition<B::ImageHandle>>> {
     let (half_made, others): (Vec<_>, Vec<_>) =
         store.editions(order).await?.into_iter().partition(|edition| {
             !edition.finished && edition.id == order.edition && !order.is_foreign(edition)
@@ -93,10 +97,10 @@ async fn clear_half_made<S: ImageStore>(
 
 /// Marks the finished editions that no cluster holds yet, or that are handed over to this one.
 /// A failure leaves the image usable, and the next pass tries again.
-pub async fn take_over<S: ImageStore + Sync>(
-    store: &S,
+pub async fn take_over<B: Backend>(
+    store: &dyn ImageStore<B>,
     order: &Order,
-    editions: &[Edition<S::Stored>],
+    editions: &[Edition<B::ImageHandle>],
 ) {
     for edition in editions {
         if edition.finished && order.custody(edition) == Custody::ToTake {
@@ -107,11 +111,11 @@ pub async fn take_over<S: ImageStore + Sync>(
 }
 
 /// The caller has made sure that no other cluster holds the edition.
-pub async fn discard<S: ImageStore>(
-    store: &S,
+pub async fn discard<B: Backend>(
+    store: &dyn ImageStore<B>,
     order: &Order,
-    edition: &Edition<S::Stored>,
-) -> Result<bool, BackendError> {
+    edition: &Edition<B::ImageHandle>,
+) -> Result<bool> {
     let result = store.discard(order, &edition.stored).await;
     if result != Ok(false) {
         audit("discard", order, &edition.id, result.as_ref().map(|_| "accepted"));

@@ -12,7 +12,7 @@ use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 
 use super::Order;
-use super::deliver::{Failures, check_format, deliver, failure};
+use super::deliver::{Failures, check_format, deliver};
 use super::download::{Download, download};
 use super::progress::{Progress, UPLOADING};
 use super::scratch::Scratch;
@@ -195,12 +195,14 @@ async fn run<B: Backend>(
             download(&context.role, &source, space, state.progress.clone()).await.map_err(failure)
         }
     };
-    let failures = match downloaded
-        .and_then(|found| check_format::<B>(&order.image, found.file.format).map(|()| found))
-    {
-        Ok(found) => {
+    let checked = downloaded.and_then(|found| {
+        let store = backend.images()?;
+        check_format(store, &order.image, found.file.format).map(|()| (store, found))
+    });
+    let failures = match checked {
+        Ok((store, found)) => {
             let reach = |zone: &str| *state.zone.lock() = Some(zone.into());
-            let failures = deliver(&*backend, &order, &found.file, &state.progress, reach).await;
+            let failures = deliver(store, &order, &found.file, &state.progress, reach).await;
             *state.kept.lock() = failures.values().any(lacks_room).then_some(found);
             failures
         }

@@ -31,8 +31,8 @@ pub use self::file::ImageFile;
 pub use self::format::Format;
 pub use self::imports::Imports;
 pub use self::store::{Edition, ImageStore, Order};
-use crate::Backend;
 use crate::context::{Context, Wakers};
+use crate::{Backend, ImageLookup};
 
 /// No backend announces that an image has come or gone.
 const RECHECK_MISSING: Duration = Duration::from_secs(10);
@@ -125,26 +125,25 @@ impl<B: Backend> Pass<'_, B> {
         Ok(())
     }
 
-    async fn editions(&self, backend: &B) -> Result<Vec<Edition<B::Stored>>, Error> {
-        let editions = self.context.read("editions", backend.editions(&self.order)).await?;
-        deliver::take_over(backend, &self.order, &editions).await;
+    async fn editions(&self, backend: &B) -> Result<Vec<Edition<B::ImageHandle>>, Error> {
+        // A backend that cannot import holds no imports.
+        let Ok(store) = backend.images() else { return Ok(Vec::new()) };
+        let editions = self.context.read("editions", store.editions(&self.order)).await?;
+        deliver::take_over(store, &self.order, &editions).await;
         Ok(editions)
     }
 
-    /// The backend's own reference to what `ref` names, or why that cannot be used.
-    async fn find(
-        &self,
-        backend: &B,
-        source: &ImageSource,
-    ) -> Result<Result<String, Problem>, Error> {
+    /// Looks for what the source's `ref` names.
+    async fn find(&self, backend: &B, source: &ImageSource) -> Result<ImageLookup, Error> {
         let (context, order) = (self.context, &self.order);
         let found = context.read("find_image", backend.find_image(&order.provider, source)).await?;
-        if let Ok(reference) = &found
+        if let ImageLookup::Found(reference) = &found
             && order.image.spec.installs()
-            && context.read("is_disk_image", backend.is_disk_image(reference)).await?
+            && let Ok(store) = backend.images()
+            && context.read("is_disk_image", store.is_disk_image(reference)).await?
         {
             let message = format!("{reference} is a disk image: {}", deliver::NO_INSTALLER);
-            return Ok(Err(Problem::new(Reason::Unsupported, message)));
+            return Ok(ImageLookup::Unsupported(message));
         }
         Ok(found)
     }
@@ -153,12 +152,17 @@ impl<B: Backend> Pass<'_, B> {
         if source.kind == SourceKind::Url {
             return self.import(backend, source).await;
         }
-        let found = self.find(backend, source).await?;
-        if source.import_from.is_some()
-            && found.as_ref().is_err_and(|problem| problem.reason != Reason::Unsupported)
-        {
-            return self.import(backend, source).await;
-        }
+        let found = match self.find(backend, source).await? {
+            ImageLookup::Found(reference) => Ok(reference),
+            ImageLookup::Missing(_) if source.import_from.is_some() => {
+                return self.import(backend, source).await;
+            }
+            ImageLookup::Missing(message) if source.kind == SourceKind::Template => {
+                Err(Problem::new(Reason::TemplateNotFound, message))
+            }
+            ImageLookup::Missing(message) => Err(Problem::new(Reason::VolumeNotFound, message)),
+            ImageLookup::Unsupported(message) => Err(Problem::new(Reason::Unsupported, message)),
+        };
         self.context.imports.stop(&self.order.image);
         let mut row =
             ProviderRow { imported: self.has_imports(), ..row::whole(&self.order, found) };
@@ -178,9 +182,10 @@ impl<B: Backend> Pass<'_, B> {
     async fn import(&mut self, backend: &Arc<B>, source: &ImageSource) -> Result<(), Error> {
         let (image, imports, is_built) =
             (self.order.image.clone(), &self.context.imports, source.url().is_none());
+        let store = backend.images()?;
         // The row and the finalizer come first, so that deletion knows to wait.
         let is_held = self.has_imports() && has_finalizer(&*image, finalizer::IMPORTED);
-        let obstacle = match is_built.then(|| built::check::<B>(&image, source)) {
+        let obstacle = match is_built.then(|| built::check(store, &image, source)) {
             Some(Err(problem)) => Some(problem),
             _ if !is_held => {
                 Some(Problem::new(Reason::NotReady, "waiting for the controller to hold the image"))
@@ -210,7 +215,7 @@ impl<B: Backend> Pass<'_, B> {
             Some(state) => state.of(zone),
             None => foreign_import.clone().unwrap_or_else(|| built::delay(order)),
         });
-        let row = row::with_remark(row, &order.template(), B::ignores);
+        let row = row::with_remark(row, &order.template(), |field| store.ignores(field));
         let is_ready = row.ready;
         if is_built || !(is_wanting || was_running) {
             imports.stop(&image);
@@ -235,7 +240,7 @@ impl<B: Backend> Pass<'_, B> {
 
     /// A failure says nothing about the image, and waits for the next pass. Gives whether all
     /// that this cluster holds have gone.
-    async fn tidy(&self, backend: &B, mut editions: Vec<Edition<B::Stored>>) -> bool {
+    async fn tidy(&self, backend: &B, mut editions: Vec<Edition<B::ImageHandle>>) -> bool {
         editions.retain(|edition| !self.order.is_foreign(edition));
         let left = self.remove(backend, editions).await;
         left.inspect_err(|error| tracing::warn!(%error, "an old edition stays for now"))
@@ -283,7 +288,7 @@ impl<B: Backend> Pass<'_, B> {
     async fn remove(
         &self,
         backend: &B,
-        editions: Vec<Edition<B::Stored>>,
+        editions: Vec<Edition<B::ImageHandle>>,
     ) -> Result<Vec<(String, User)>, Error> {
         let (imports, mut left) = (&self.context.imports, Vec::new());
         imports.note_leftovers(&self.order.image, !editions.is_empty());
@@ -292,7 +297,7 @@ impl<B: Backend> Pass<'_, B> {
         for edition in editions {
             if edition.finished && used.contains(&edition.reference) {
                 left.push((edition.reference, User::Machine));
-            } else if !deliver::discard(backend, &self.order, &edition).await? {
+            } else if !deliver::discard(backend.images()?, &self.order, &edition).await? {
                 left.push((edition.reference, User::Stranger));
             }
         }

@@ -18,7 +18,7 @@ fn explain(problem: Option<&Problem>) -> (Option<String>, Option<String>) {
 pub fn with_remark(
     mut row: ProviderRow,
     template: &ImageTemplate,
-    ignores: fn(&str) -> bool,
+    ignores: impl Fn(&str) -> bool,
 ) -> ProviderRow {
     let disk = template.disk.clone().unwrap_or_default();
     let fields = [

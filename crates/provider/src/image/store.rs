@@ -1,4 +1,4 @@
-//! What a backend must supply for images to be imported into it.
+//! The capability to import images.
 
 use std::sync::Arc;
 
@@ -12,42 +12,34 @@ use kube::ResourceExt;
 
 use super::{Format, ImageFile};
 use crate::installation::{Custody, custody};
-use crate::{BackendError, ErrorKind};
+use crate::{Backend, BackendError, ErrorKind, Result};
 
 /// As for VMs, any call may be cut short, and only [`ImageStore::editions`] is believed.
 #[async_trait]
-pub trait ImageStore {
-    /// How the backend addresses an edition that it has listed.
-    type Stored: Send + Sync;
-
+pub trait ImageStore<B: Backend>: Sync {
     /// Whether a field of the template's hardware or place, such as `disk.size`, has no effect here.
-    fn ignores(field: &str) -> bool;
+    fn ignores(&self, field: &str) -> bool;
 
     /// Why the backend cannot take this, with the remedy.
-    fn objection(image: &VMImage, format: Format) -> Option<&'static str>;
+    fn objection(&self, image: &VMImage, format: Format) -> Option<&'static str>;
 
     /// Whether `reference`, which `find_image` gave, is a file that no CD drive can read. A backend
     /// whose references are templates has none.
-    async fn is_disk_image(&self, _reference: &str) -> Result<bool, BackendError> {
+    async fn is_disk_image(&self, _reference: &str) -> Result<bool> {
         Ok(false)
     }
 
     /// Everything whose name begins with the order's stem, half-made or not.
-    async fn editions(&self, order: &Order) -> Result<Vec<Edition<Self::Stored>>, BackendError>;
+    async fn editions(&self, order: &Order) -> Result<Vec<Edition<B::ImageHandle>>>;
 
     /// Makes the order's edition for one zone. From its first step it is listed, and only with its last is it finished.
-    async fn store(
-        &self,
-        order: &Order,
-        zone: &FailureDomain,
-        file: &ImageFile,
-    ) -> Result<(), BackendError>;
+    async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()>;
 
     /// Makes the order's installation the one that holds this edition, and changes nothing else.
-    async fn mark_edition(&self, order: &Order, stored: &Self::Stored) -> Result<(), BackendError>;
+    async fn mark_edition(&self, order: &Order, stored: &B::ImageHandle) -> Result<()>;
 
     /// Gives false, and removes nothing, if a disk or a VM depends on it.
-    async fn discard(&self, order: &Order, stored: &Self::Stored) -> Result<bool, BackendError>;
+    async fn discard(&self, order: &Order, stored: &B::ImageHandle) -> Result<bool>;
 }
 
 /// One image for one Provider.
@@ -114,11 +106,7 @@ impl Order {
     }
 
     /// The target of the first storage class that works in `zone`, other than `except`.
-    pub fn storage_in(
-        &self,
-        zone: &FailureDomain,
-        except: Option<&str>,
-    ) -> Result<&Target, BackendError> {
+    pub fn storage_in(&self, zone: &FailureDomain, except: Option<&str>) -> Result<&Target> {
         let classes = self.provider.spec.capabilities.storage_classes.iter();
         let mut usable = classes.filter(|class| {
             Some(&*class.name) != except

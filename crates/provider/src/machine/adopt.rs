@@ -6,7 +6,7 @@ use banlieue_runtime::Error;
 use serde_json::json;
 
 use super::{Outcome, Pass, Reach};
-use crate::{Backend, Holder};
+use crate::{Backend, VmOwner};
 
 impl<B: Backend> Pass<'_, B> {
     /// Says how the pass ends, unless the VM has been marked.
@@ -16,21 +16,21 @@ impl<B: Backend> Pass<'_, B> {
         id: &str,
     ) -> Result<Option<Outcome>, Error> {
         let refused = |message: String| Err(Problem::new(Reason::AdoptionRefused, message).into());
-        let holder = self.context.read("holder", reach.backend.holder_of(id)).await?;
+        let holder = self.context.read("holder", reach.backend.adoption()?.owner_of(id)).await?;
         match holder {
-            Holder::NoSuchVm => {
+            VmOwner::NoSuchVm => {
                 return refused(format!(
                     "Provider {} has no VM {id}; mend adopt.id",
                     self.context.wakers.provider_name
                 ));
             }
-            Holder::Machine(other) if !other.is_namesake_of(&self.identity) => {
+            VmOwner::Machine(other) if !other.is_namesake_of(&self.identity) => {
                 return refused(format!(
                     "the VM {id} belongs to {}/{}; delete that with deletionPolicy Retain first",
                     other.namespace, other.name
                 ));
             }
-            Holder::Machine(earlier) if earlier != self.identity => {
+            VmOwner::Machine(earlier) if earlier != self.identity => {
                 let message = format!(
                     "the VM {id} was made for an earlier object of this name, and is taken back with {}={}",
                     annotation::MACHINE_ID,
@@ -42,13 +42,17 @@ impl<B: Backend> Pass<'_, B> {
                     banlieue_runtime::Next::OnChange,
                 )));
             }
-            Holder::Machine(_) | Holder::Nobody => {}
+            VmOwner::Machine(_) | VmOwner::Nobody => {}
         }
         let intent =
-            self.context.read("choose", reach.backend.choose(&self.subject(reach))).await?;
+            self.context.read("choose", reach.backend.choose_intent(&self.subject(reach))).await?;
         self.patch(json!({"metadata": {"annotations": {annotation::INTENT: intent}}})).await?;
         self.context
-            .change("adopt", &self.identity, reach.backend.adopt(&self.subject(reach), id))
+            .change(
+                "adopt",
+                &self.identity,
+                reach.backend.adoption()?.adopt(&self.subject(reach), id),
+            )
             .await?;
         let note = format!(
             "the VM {id} was taken over as it is; no user data or static address is delivered to it"

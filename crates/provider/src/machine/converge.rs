@@ -209,7 +209,7 @@ impl<B: Backend> Pass<'_, B> {
         let subject = self.subject(reach);
         let intent = match subject.intent {
             Some(intent) => intent.into(),
-            None => self.context.read("choose", reach.backend.choose(&subject)).await?,
+            None => self.context.read("choose", reach.backend.choose_intent(&subject)).await?,
         };
         // Written every time: it also proves that no providerID and no deletion have been missed.
         self.patch(json!({"metadata": {"annotations": {annotation::INTENT: intent}}})).await?;

@@ -118,7 +118,7 @@ impl<B: Backend> Pass<'_, B> {
             match self.vm().filter(|vm| vm.mark.finished && keeps_vm) {
                 Some(vm) => {
                     self.context
-                        .change("release", &self.identity, reach.backend.release(&subject, vm))
+                        .change("release", &self.identity, reach.backend.remove_mark(&subject, vm))
                         .await?;
                     let note = format!("{} is left on its backend, without our mark", vm.name);
                     self.context.role.events.normal(&self.machine, "Retained", &note).await;
@@ -203,7 +203,10 @@ impl<B: Backend> Pass<'_, B> {
         };
         if let Some(vm) = self.vm() {
             self.context
-                .read("check_destroy", reach.backend.check_destroy(&self.subject(reach), vm))
+                .read(
+                    "check_destroy",
+                    reach.backend.volumes()?.check_destroy(&self.subject(reach), vm),
+                )
                 .await?;
         }
         // A restore that was cut short could leave a volume half-way.

@@ -12,7 +12,8 @@ use banlieue_runtime::Error;
 
 use super::{Outcome, Pass, Reach};
 use crate::{
-    Access, Backend, BackendError, Destination, ErrorKind, Journey, Progress, RunState, Subject,
+    Access, Backend, BackendError, Destination, ErrorKind, Migration, MigrationProgress, RunState,
+    Subject,
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -70,13 +71,13 @@ impl<B: Backend> Pass<'_, B> {
             }
         };
         match progress {
-            Progress::UnderWay { message, task } => {
+            MigrationProgress::Running { message, task } => {
                 self.note_move(&target, MovePhase::Moving, &message).task = task
             }
-            Progress::Arrived => {
+            MigrationProgress::Arrived => {
                 self.note_move(&target, MovePhase::Arrived, "it has arrived").intent = intent
             }
-            Progress::ArrivedWithProblems(cause) => {
+            MigrationProgress::ArrivedWithProblems(cause) => {
                 let message = format!(
                     "the VM is in {}, but its migration failed at the end: {cause}",
                     target.failure_domain
@@ -85,7 +86,7 @@ impl<B: Backend> Pass<'_, B> {
                 let problem = Problem::new(Reason::MoveFailed, message);
                 self.context.role.events.warning(&self.machine, &problem).await;
             }
-            Progress::Abandoned(cause) => {
+            MigrationProgress::Failed(cause) => {
                 let cause = self.in_users_terms(&cause);
                 self.note_move(&target, MovePhase::Failed, &cause).failures += 1
             }
@@ -99,7 +100,7 @@ impl<B: Backend> Pass<'_, B> {
         &self,
         reach: &Reach<B>,
         target: &MoveTarget,
-    ) -> Result<(Progress, Option<String>), BackendError> {
+    ) -> Result<(MigrationProgress, Option<String>), BackendError> {
         let subject = self.subject(reach);
         let blueprint = self.blueprint.moved(target);
         let is_local = target.provider_ref.name == self.context.wakers.provider_name;
@@ -136,25 +137,31 @@ impl<B: Backend> Pass<'_, B> {
                 }
             });
         let task = self.present_move().and_then(|report| report.task.as_deref());
-        let guest = match B::REMAKES_GUEST_DATA {
+        let guest = match reach.backend.migrations()?.needs_guest_data() {
             true => self.guest_data(reach).await.map_err(|error| error.problem()),
             false => Ok(crate::GuestData::None),
         };
-        let journey = Journey { target, destination, task, guest };
-        let progress =
-            self.context.read("move", reach.backend.advance(&subject, self.vm(), &journey)).await;
+        let journey = Migration { target, destination, task, guest };
+        let progress = self
+            .context
+            .read("move", reach.backend.migrations()?.migrate(&subject, self.vm(), &journey))
+            .await;
         let has_begun = self.present_move().is_some_and(|report| report.phase == MovePhase::Moving);
         let outcome = match &progress {
-            Ok(Progress::UnderWay { .. }) => Some("accepted").filter(|_| !has_begun),
-            Ok(Progress::Arrived) => Some("arrived"),
-            Ok(Progress::Abandoned(cause) | Progress::ArrivedWithProblems(cause)) => Some(&**cause),
+            Ok(MigrationProgress::Running { .. }) => Some("accepted").filter(|_| !has_begun),
+            Ok(MigrationProgress::Arrived) => Some("arrived"),
+            Ok(
+                MigrationProgress::Failed(cause) | MigrationProgress::ArrivedWithProblems(cause),
+            ) => Some(&**cause),
             Err(error) => Some(&*error.message),
         };
         outcome.inspect(|outcome| self.context.audit("move", &self.identity, outcome));
         let progress = progress?;
         let intent = match (&progress, &journey.destination) {
-            (Progress::Arrived | Progress::ArrivedWithProblems(_), Ok(there)) if !is_local => {
-                Some(there.backend.choose(&there.subject).await?)
+            (MigrationProgress::Arrived | MigrationProgress::ArrivedWithProblems(_), Ok(there))
+                if !is_local =>
+            {
+                Some(there.backend.choose_intent(&there.subject).await?)
             }
             _ => None,
         };

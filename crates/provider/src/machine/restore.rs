@@ -215,7 +215,11 @@ impl<B: Backend> Pass<'_, B> {
             .change(
                 "revert",
                 &self.identity,
-                reach.backend.revert(&self.subject(reach), vm, &record.task.backend_name),
+                reach.backend.snapshots()?.revert(
+                    &self.subject(reach),
+                    vm,
+                    &record.task.backend_name,
+                ),
             )
             .await
         {

@@ -70,8 +70,10 @@ impl<B: Backend> Pass<'_, B> {
         &self,
         reach: &Reach<B>,
     ) -> Result<Vec<ObservedSnapshot>, BackendError> {
-        match self.vm() {
-            Some(vm) => self.context.read("snapshots", reach.backend.snapshots(vm)).await,
+        match self.vm().zip(reach.backend.snapshots().ok()) {
+            Some((vm, snapshots)) => {
+                self.context.read("snapshots", snapshots.list_snapshots(vm)).await
+            }
             None => Ok(Vec::new()),
         }
     }
@@ -171,7 +173,7 @@ impl<B: Backend> Pass<'_, B> {
             .as_ref()
             .and_then(|record| listed.iter().find(|found| found.name == record.task.backend_name));
         if let (Some(vm), Some(_)) = (self.vm(), record.as_ref().filter(|record| is_open(record))) {
-            self.context.read("thaw", reach.backend.thaw(vm)).await?;
+            self.context.read("thaw", reach.backend.snapshots()?.thaw(vm)).await?;
         }
         let is_in_use =
             record.as_ref().is_some_and(|record| self.is_restoring_to(&record.task.backend_name));
@@ -226,7 +228,7 @@ impl<B: Backend> Pass<'_, B> {
             .change(
                 "remove_snapshot",
                 &self.identity,
-                reach.backend.remove_snapshot(&self.subject(reach), vm, name),
+                reach.backend.snapshots()?.remove_snapshot(&self.subject(reach), vm, name),
             )
             .await?;
         // An edit that waited for it may be free now.
@@ -255,7 +257,7 @@ impl<B: Backend> Pass<'_, B> {
                 .context
                 .read(
                     "snapshot_obstacle",
-                    reach.backend.snapshot_obstacle(&self.subject(reach), vm),
+                    reach.backend.snapshots()?.snapshot_obstacle(&self.subject(reach), vm),
                 )
                 .await?
             {
@@ -307,8 +309,12 @@ impl<B: Backend> Pass<'_, B> {
             self.subject(reach),
             format!("Managed by banlieue as {}/{}.", self.identity.namespace, snapshot.name_any()),
         );
-        let taking =
-            reach.backend.take_snapshot(&subject, vm, &record.task.backend_name, &description);
+        let taking = reach.backend.snapshots()?.take_snapshot(
+            &subject,
+            vm,
+            &record.task.backend_name,
+            &description,
+        );
         match self.context.change("take_snapshot", &self.identity, taking).await {
             Ok(consistency) => {
                 (record.taken_at, record.consistency) = (Some(now()), Some(consistency))
@@ -316,7 +322,7 @@ impl<B: Backend> Pass<'_, B> {
             Err(error) => record.task.failure = Some(lasting(&error).ok_or(error)?),
         }
         if vm.guest.agent_answers {
-            self.context.read("thaw", reach.backend.thaw(vm)).await?;
+            self.context.read("thaw", reach.backend.snapshots()?.thaw(vm)).await?;
         }
         role.write_record(&mut snapshot, &record, true).await?;
         self.snapshots[index] = snapshot;

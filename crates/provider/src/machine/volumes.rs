@@ -179,7 +179,10 @@ impl<B: Backend> Pass<'_, B> {
                 let new = volume(named, identity.volume_tag(), &VolumeRecord::default());
                 let chosen = self
                     .context
-                    .read("choose", reach.backend.choose_volume(&self.subject(reach), vm, &new))
+                    .read(
+                        "choose",
+                        reach.backend.volumes()?.choose_volume(&self.subject(reach), vm, &new),
+                    )
                     .await;
                 let backend_ref =
                     chosen.map_err(|error| error.during(format_args!("make volume {name}")))?;

@@ -33,7 +33,8 @@ pub struct Marks<'a, B: Backend> {
 impl<B: Backend> Marks<'_, B> {
     /// Those of this namespace, read afresh.
     pub async fn list(&self) -> Result<Vec<MarkedVolume>, BackendError> {
-        let listing = self.backend.marked_volumes(self.provider);
+        let Ok(volumes) = self.backend.volumes() else { return Ok(Vec::new()) };
+        let listing = volumes.marked_volumes(self.provider);
         let mut all = self.context.read("marked_volumes", listing).await?;
         all.retain(|found| found.mark.is_in(&self.context.wakers.namespace));
         let mut known = self.context.volume_marks.lock();
@@ -71,7 +72,7 @@ impl<B: Backend> Marks<'_, B> {
         record: &VolumeRecord,
     ) -> Result<(), BackendError> {
         let mark = VolumeMark::new(volume, &self.context.installation);
-        let writing = self.backend.mark_volume(self.provider, record, &mark);
+        let writing = self.backend.volumes()?.mark_volume(self.provider, record, &mark);
         self.context.change("mark_volume", volume, writing).await?;
         if let Some(known) = &mut *self.context.volume_marks.lock() {
             let written =

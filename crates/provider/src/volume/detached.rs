@@ -121,7 +121,11 @@ async fn settle<B: Backend>(
     let tag = identity.volume_tag();
     let user = match is_at_rest {
         true => None,
-        false => context.read("volume_user", backend.volume_user(&provider, &tag, &record)).await?,
+        false => {
+            context
+                .read("volume_user", backend.volumes()?.volume_user(&provider, &tag, &record))
+                .await?
+        }
     };
     let marks = Marks { context, backend: &*backend, provider: &provider };
     if is_deleting(volume) {
@@ -145,11 +149,11 @@ async fn settle<B: Backend>(
         role.write_record(volume, &VolumeRecord { holder: None, ..record.clone() }, true).await?;
     }
     if is_deleting(volume) {
-        let removal = backend.remove_volume(&provider, &tag, &record);
+        let removal = backend.volumes()?.remove_volume(&provider, &tag, &record);
         context.change("remove_volume", &identity, removal).await?;
         role.write_record(volume, &VolumeRecord { holder: None, size_gib: None, ..record }, true)
             .await?;
-        context.read("unmark_volume", backend.unmark_volume(&provider, &tag)).await?;
+        context.read("unmark_volume", backend.volumes()?.unmark_volume(&provider, &tag)).await?;
     } else if custody == Custody::ToTake && record.size_gib.is_some() {
         marks.write(&identity, &record).await.map_err(|error| match error.kind {
             ErrorKind::Gone => BackendError::new(ErrorKind::MissingReference, error.message),

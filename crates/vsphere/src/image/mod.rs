@@ -11,7 +11,9 @@ use async_trait::async_trait;
 use banlieue_api::identity::{Identity, tag};
 use banlieue_api::image::VMImage;
 use banlieue_api::provider::FailureDomain;
-use banlieue_provider::{Edition, ErrorKind, Format, ImageFile, ImageStore, Order, unless_gone};
+use banlieue_provider::{
+    Edition, ErrorKind, Format, ImageFile, ImageStore, Order, Vm, unless_gone,
+};
 
 use self::note::ANNOTATION;
 use self::place::Place;
@@ -54,14 +56,12 @@ fn is_finished(vm: &Object) -> Option<bool> {
 }
 
 #[async_trait]
-impl ImageStore for VSphere {
-    type Stored = Stored;
-
-    fn ignores(_: &str) -> bool {
+impl ImageStore<Self> for VSphere {
+    fn ignores(&self, _: &str) -> bool {
         false
     }
 
-    fn objection(_: &VMImage, format: Format) -> Option<&'static str> {
+    fn objection(&self, _: &VMImage, format: Format) -> Option<&'static str> {
         matches!(format, Format::Qcow2 | Format::Raw)
             .then_some("vSphere cannot read it; give the distribution's OVA or ISO")
     }

@@ -22,9 +22,8 @@ pub enum TaskState {
     Running {
         percent: u32,
     },
-    /// Also one that vCenter has forgotten.
-    Ended,
-    Failed(BackendError),
+    /// A task that vCenter has forgotten counts as successful.
+    Ended(Result<()>),
 }
 
 struct Following<'a>(&'a Client, &'a Ref);
@@ -60,13 +59,14 @@ impl Client {
     pub async fn task_state(&self, task: &Ref) -> Result<TaskState> {
         let read = unless_gone(self.read(task, &["info"]).await)?;
         let Some(info) = read.as_ref().and_then(|read| read.get("info")) else {
-            return Ok(TaskState::Ended);
+            return Ok(TaskState::Ended(Ok(())));
         };
         Ok(match info.text_at("state") {
-            "success" => TaskState::Ended,
-            "error" => {
-                TaskState::Failed(fault::from_localized(info.at("error").unwrap_or(info)).into())
-            }
+            "success" => TaskState::Ended(Ok(())),
+            "error" => TaskState::Ended(Err(fault::from_localized(
+                info.at("error").unwrap_or(info),
+            )
+            .into())),
             _ => TaskState::Running { percent: info.parsed("progress").unwrap_or(0) },
         })
     }

@@ -12,8 +12,12 @@ pub mod tls;
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use banlieue_api::common::PowerState;
-use banlieue_provider::{BackendError, Destination, ErrorKind, Journey, Mark, Progress, Subject};
+use banlieue_provider::{
+    BackendError, Destination, ErrorKind, Mark, Migration, MigrationProgress, Migrations, Subject,
+    Vm,
+};
 use uuid::Uuid;
 
 use self::attempts::Attempt;
@@ -26,60 +30,65 @@ use crate::rpc::{Domain, Job};
 use crate::session::Session;
 use crate::{destroy, volume};
 
+#[async_trait]
+impl Migrations<Self> for Libvirt {
+    async fn migrate(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: Option<&Vm<Self>>,
+        migration: &Migration<'_, Self>,
+    ) -> Result<MigrationProgress, BackendError> {
+        let Some(vm) = vm else {
+            let target = match Target::reach(migration).await {
+                Err(error) if error.kind == ErrorKind::Gone => {
+                    return Ok(MigrationProgress::Failed(error.message));
+                }
+                target => target?,
+            };
+            return Ok(target
+                .domain(None)
+                .await?
+                .map_or(MigrationProgress::Failed("the VM is on neither host".into()), |_| {
+                    MigrationProgress::Arrived
+                }));
+        };
+        let source = self.sessions.current().await?;
+        let own = Own::read(&source.rpc, subject, &vm.handle.domain).await?;
+        let mut under_way = Move { migration, subject, backend: self, source, own };
+        let progress = match under_way.own.mark.departure.clone() {
+            Some(departure) if departure.id == migration.target.id => {
+                under_way.resume(&departure).await?
+            }
+            Some(other) => {
+                MigrationProgress::Failed(format!("the domain is still in the move {}", other.id))
+            }
+            None if migration.target.cancelled => MigrationProgress::cancelled(),
+            None => under_way.begin().await?,
+        };
+        if !matches!(progress, MigrationProgress::Running { .. }) {
+            self.attempts.forget(&migration.target.id);
+        }
+        Ok(progress)
+    }
+}
+
 struct Target<'a> {
     session: Arc<Session>,
     subject: &'a Subject<'a, Libvirt>,
 }
 
 struct Move<'a> {
-    journey: &'a Journey<'a, Libvirt>,
+    migration: &'a Migration<'a, Libvirt>,
     subject: &'a Subject<'a, Libvirt>,
     backend: &'a Libvirt,
     source: Arc<Session>,
     own: Own,
 }
 
-pub async fn advance(
-    backend: &Libvirt,
-    subject: &Subject<'_, Libvirt>,
-    known: Option<&Domain>,
-    journey: &Journey<'_, Libvirt>,
-) -> Result<Progress, BackendError> {
-    let Some(known) = known else {
-        let target = match Target::reach(journey).await {
-            Err(error) if error.kind == ErrorKind::Gone => {
-                return Ok(Progress::Abandoned(error.message));
-            }
-            target => target?,
-        };
-        return Ok(target
-            .domain(None)
-            .await?
-            .map_or(Progress::Abandoned("the VM is on neither host".into()), |_| {
-                Progress::Arrived
-            }));
-    };
-    let source = backend.sessions.current().await?;
-    let own = Own::read(&source.rpc, subject, known).await?;
-    let mut under_way = Move { journey, subject, backend, source, own };
-    let progress = match under_way.own.mark.departure.clone() {
-        Some(departure) if departure.id == journey.target.id => {
-            under_way.resume(&departure).await?
-        }
-        Some(other) => Progress::Abandoned(format!("the domain is still in the move {}", other.id)),
-        None if journey.target.cancelled => Progress::called_off(),
-        None => under_way.begin().await?,
-    };
-    if !matches!(progress, Progress::UnderWay { .. }) {
-        backend.attempts.forget(&journey.target.id);
-    }
-    Ok(progress)
-}
-
 impl<'a> Target<'a> {
-    async fn reach(journey: &'a Journey<'a, Libvirt>) -> Result<Self, BackendError> {
+    async fn reach(migration: &'a Migration<'a, Libvirt>) -> Result<Self, BackendError> {
         let Destination { backend, subject } =
-            journey.destination.as_ref().map_err(Clone::clone)?;
+            migration.destination.as_ref().map_err(Clone::clone)?;
         let session = backend.sessions.current().await.map_err(|mut error| {
             // Deleting its Provider is how a person says that the host will not be back.
             if subject.provider.metadata.deletion_timestamp.is_some() {
@@ -117,20 +126,20 @@ impl<'a> Target<'a> {
 }
 
 impl Move<'_> {
-    async fn begin(&mut self) -> Result<Progress, BackendError> {
+    async fn begin(&mut self) -> Result<MigrationProgress, BackendError> {
         let is_off = self.is_off().await?;
         let checked =
-            async { outset::check(self, &Target::reach(self.journey).await?, is_off).await };
+            async { outset::check(self, &Target::reach(self.migration).await?, is_off).await };
         if let Err(error) = checked.await {
-            let (attempts, id) = (&self.backend.attempts, &self.journey.target.id);
+            let (attempts, id) = (&self.backend.attempts, &self.migration.target.id);
             attempts.end(id, error);
             return Ok(match attempts.of(id) {
-                Attempt::Failed(cause) => Progress::Abandoned(cause),
-                attempt => Progress::under_way(describe(&attempt, None)),
+                Attempt::Failed(cause) => MigrationProgress::Failed(cause),
+                attempt => MigrationProgress::running(describe(&attempt, None)),
             });
         }
         let departure = Departure {
-            id: self.journey.target.id.clone(),
+            id: self.migration.target.id.clone(),
             was_off: is_off,
             autostarts: self.source.rpc.autostart(&self.own.domain).await?,
             verdict: None,
@@ -139,8 +148,8 @@ impl Move<'_> {
         self.resume(&departure).await
     }
 
-    async fn resume(&mut self, departure: &Departure) -> Result<Progress, BackendError> {
-        let (source, is_cancelled) = (self.source.clone(), self.journey.target.cancelled);
+    async fn resume(&mut self, departure: &Departure) -> Result<MigrationProgress, BackendError> {
+        let (source, is_cancelled) = (self.source.clone(), self.migration.target.cancelled);
         let attempt = self.backend.attempts.of(&departure.id);
         let job = self.job().await?;
         if job.is_some() || attempt == Attempt::Running {
@@ -148,7 +157,7 @@ impl Move<'_> {
                 // It may just have ended.
                 let _ = source.rpc.abort_job(&self.own.domain).await;
             }
-            return Ok(Progress::under_way(describe(&attempt, job)));
+            return Ok(MigrationProgress::running(describe(&attempt, job)));
         }
 
         // With no job left, the source stays as it is now, and so does the outcome.
@@ -156,10 +165,10 @@ impl Move<'_> {
         let at_source = source.rpc.domain_state(&self.own.domain).await?;
         let has_left = at_source == (state::SHUT_OFF, state::MIGRATED)
             || departure.verdict == Some(Verdict::Arrived);
-        let target = match Target::reach(self.journey).await {
+        let target = match Target::reach(self.migration).await {
             Err(error) if error.kind == ErrorKind::Gone && !has_left => {
                 self.stay(departure, at_source.0).await?;
-                return Ok(Progress::Abandoned(format!(
+                return Ok(MigrationProgress::Failed(format!(
                     "{error}, so part of a copy may be left on its host"
                 )));
             }
@@ -180,7 +189,7 @@ impl Move<'_> {
             destroy::volumes_named(&target.session, target.subject, prefix).await?;
         }
         let cause = match attempt {
-            _ if is_cancelled => "it was called off".into(),
+            _ if is_cancelled => "it was cancelled".into(),
             Attempt::Failed(cause) => cause,
             _ => {
                 // The guest may have stopped, or been started, since the last attempt. One that has
@@ -195,7 +204,7 @@ impl Move<'_> {
             }
         };
         self.stay(departure, at_source.0).await?;
-        Ok(Progress::Abandoned(cause))
+        Ok(MigrationProgress::Failed(cause))
     }
 
     async fn is_off(&self) -> Result<bool, BackendError> {
@@ -234,7 +243,7 @@ impl Move<'_> {
     }
 
     /// The call outlives the pass, and libvirt's job outlives the call.
-    async fn launch(&self, target: &Target<'_>, departure: &Departure) -> Progress {
+    async fn launch(&self, target: &Target<'_>, departure: &Departure) -> MigrationProgress {
         let (attempts, id) = (self.backend.attempts.clone(), departure.id.clone());
         let prepared = async {
             self.source.rpc.set_autostart(&self.own.domain, false).await?;
@@ -244,19 +253,19 @@ impl Move<'_> {
             ))
         };
         match prepared.await {
-            Ok((migration, rpc)) => {
+            Ok((request, rpc)) => {
                 attempts.start(&id);
                 let domain = self.own.domain.clone();
                 tokio::spawn(async move {
                     // An arrival shows on the target, so this is read only if there was none.
                     let absent = BackendError::new(ErrorKind::Invalid, "the domain did not arrive");
-                    let error = rpc.migrate(&domain, &migration).await.err().unwrap_or(absent);
-                    attempts.end(&id, tls::with_remedy(&migration, error));
+                    let error = rpc.migrate(&domain, &request).await.err().unwrap_or(absent);
+                    attempts.end(&id, tls::with_remedy(&request, error));
                 });
             }
             Err(error) => attempts.end(&id, error),
         }
-        Progress::under_way(describe(&self.backend.attempts.of(&departure.id), None))
+        MigrationProgress::running(describe(&self.backend.attempts.of(&departure.id), None))
     }
 
     async fn set_departure(&mut self, departure: Option<Departure>) -> Result<(), BackendError> {

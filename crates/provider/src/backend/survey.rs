@@ -1,23 +1,26 @@
-//! What a backend must supply for `banlieue discover` and `banlieue import`. Nothing here changes it.
+//! The capability behind `banlieue discover` and `banlieue import`. It only reads.
 
 use async_trait::async_trait;
 use banlieue_api::common::{Firmware, OsFamily, Target};
 use banlieue_api::image::SourceKind;
 use banlieue_api::provider::Provider;
 
-use crate::{BackendError, RunState};
+use crate::{Result, RunState};
+
+/// Says whether a VM of this name is wanted.
+pub type NameFilter<'a> = &'a (dyn Fn(&str) -> bool + Sync);
 
 #[async_trait]
-pub trait Survey {
+pub trait Survey: Sync {
     /// It is called after [`crate::Backend::discover`], as is `unmarked_vms`.
-    async fn offer(&self) -> Result<Offer, BackendError>;
+    async fn offer(&self) -> Result<Offer>;
 
     /// The VMs that could be adopted, of those whose names `is_wanted` takes.
     async fn unmarked_vms(
         &self,
         provider: &Provider,
-        is_wanted: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
-    ) -> Result<Vec<FoundVm>, BackendError>;
+        is_wanted: NameFilter<'_>,
+    ) -> Result<Vec<FoundVm>>;
 }
 
 #[derive(Default)]

@@ -78,7 +78,7 @@ pub(super) async fn create(
     target: &Target<'_>,
 ) -> Result<Relocation, BackendError> {
     let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
-    let (spec, id) = (&target.subject.machine.spec, &this.journey.target.id);
+    let (spec, id) = (&target.subject.machine.spec, &this.migration.target.id);
     let (pools, prefix) = (pools(target).await?, moved_prefix(this.subject.identity, id));
     let (mut read_only_files, seeds) = find_read_only_files(this, target, &pools).await?;
 

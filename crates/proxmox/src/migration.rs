@@ -2,16 +2,18 @@
 //! node's own storage in its drive. So the guest's CD is made anew there, and is out meanwhile.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow::{Break, Continue};
 
+use async_trait::async_trait;
 use banlieue_api::condition::now;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_provider::{
-    BackendError, ErrorKind, Journey, ObservedSnapshot, Progress, UserDataState,
-    refuse_with_snapshots,
+    BackendError, ErrorKind, Migration, MigrationProgress, Migrations, ObservedSnapshot,
+    UserDataState, Vm, refuse_with_snapshots,
 };
 
 use crate::api::{Params, Place, Upid, params};
-use crate::backend::{Handle, Proxmox};
+use crate::backend::Proxmox;
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::mark::{MachineMark, SeedPlace, SeedTransit};
@@ -23,102 +25,107 @@ use crate::{Result, Subject, boot, fail, ha, sharing};
 /// HA's task ends as soon as the request is queued. By then, HA has acted on it or never will.
 const HA_SECONDS: i64 = 120;
 
+#[async_trait]
+impl Migrations<Self> for Proxmox {
+    fn needs_guest_data(&self) -> bool {
+        true
+    }
+
+    async fn migrate(
+        &self,
+        subject: &Subject<'_>,
+        vm: Option<&Vm<Self>>,
+        migration: &Migration<'_, Self>,
+    ) -> Result<MigrationProgress> {
+        let cluster = &*self.cluster;
+        let Some(place) = vm.map(|vm| &vm.handle.place) else {
+            return Ok(MigrationProgress::Failed("the VM is not on the cluster".into()));
+        };
+        let (machine_id, migration_id) = (&subject.identity.id, &migration.target.id);
+        let remembered = cluster.migrations.lock().get(machine_id).cloned();
+        let remembered = remembered.filter(|(id, _)| id == migration_id).map(|(_, task)| task);
+        let (api, task) =
+            (&cluster.api, remembered.as_deref().or(migration.task).and_then(read_task));
+        let under_way = |task: Option<(i64, Upid)>| {
+            let task = task.map(|(started, upid)| format!("{started} {upid}"));
+            if let Some(task) = &task {
+                cluster
+                    .migrations
+                    .lock()
+                    .insert(machine_id.clone(), (migration_id.clone(), task.clone()));
+            }
+            Ok(MigrationProgress::Running { message: format!("Proxmox is moving {place}"), task })
+        };
+
+        // The tasks come first. One that has ended by now has left its result for the config to show.
+        let outcome = match &task {
+            Some((_, upid)) => api.outcome(upid).await?,
+            None => None,
+        };
+        let strays = api.strays(&place.node).await?;
+        let running = strays.into_iter().find(|stray| {
+            stray.upid.kind.ends_with("migrate") && stray.upid.subject == place.vmid.to_string()
+        });
+        let (status, (config, _)) =
+            (api.status(place).await?, read_own(cluster, subject, place).await?);
+        let is_with_ha = ["migrate", "relocate"].contains(&status.ha.state.as_str());
+        if let Some(running) = running {
+            // This finds a task whose id was lost, and the one that HA starts for us. Only that one's
+            // end tells whether the migration had problems.
+            let is_the_one =
+                task.as_ref().map_or(running.is_ours, |(_, upid)| upid.kind == "hamigrate");
+            return under_way(if is_the_one {
+                Some((now().0.as_second(), running.upid))
+            } else {
+                task
+            });
+        }
+        if is_with_ha || (task.is_some() && outcome.is_none()) {
+            return under_way(task);
+        }
+        if config.text("lock") == "migrate" {
+            let message = format!(
+                "{place} is locked for a migration; if none runs, run qm unlock {}",
+                place.vmid
+            );
+            return fail(ErrorKind::Busy, message);
+        }
+
+        let is_at = |there: &Subject<'_>| there.machine.spec.node == place.node;
+        let is_queued = outcome == Some(Ok(()))
+            && task.as_ref().is_some_and(|(started, upid)| {
+                upid.kind == "hamigrate" && now().0.as_second() - started < HA_SECONDS
+            });
+        let progress = match migration.next_step(outcome, is_at) {
+            Break(MigrationProgress::Failed(_)) if is_queued => return under_way(task),
+            Break(MigrationProgress::ArrivedWithProblems(cause)) => {
+                let upid = task.map(|(_, upid)| upid.to_string()).unwrap_or_default();
+                MigrationProgress::ArrivedWithProblems(format!(
+                    "{cause}; see the log of task {upid}"
+                ))
+            }
+            Break(progress) => progress,
+            Continue(there) => {
+                match begin(cluster, subject, place, there, migration, !status.is_stopped()).await {
+                    Ok(upid) => return under_way(Some((now().0.as_second(), upid))),
+                    Err(error)
+                        if matches!(error.kind, ErrorKind::OutcomeUnknown | ErrorKind::Gone) =>
+                    {
+                        return Err(error);
+                    }
+                    Err(error) => MigrationProgress::Failed(error.message),
+                }
+            }
+        };
+        let has_arrived = !matches!(progress, MigrationProgress::Failed(_));
+        finish(cluster, subject, place, has_arrived).await.map(|()| progress)
+    }
+}
+
 /// Stored as `SECONDS UPID`, with the time that it was started at.
 fn read_task(text: &str) -> Option<(i64, Upid)> {
     let (started, upid) = text.split_once(' ')?;
     Some((started.parse().ok()?, Upid::try_from(upid.to_owned()).ok()?))
-}
-
-pub async fn advance(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    vm: Option<&Handle>,
-    journey: &Journey<'_, Proxmox>,
-) -> Result<Progress> {
-    let Some(Handle { place, .. }) = vm else {
-        return Ok(Progress::Abandoned("the VM is not on the cluster".into()));
-    };
-    let (machine_id, migration_id) = (&subject.identity.id, &journey.target.id);
-    let remembered = cluster.migrations.lock().get(machine_id).cloned();
-    let remembered = remembered.filter(|(id, _)| id == migration_id).map(|(_, task)| task);
-    let (api, task) = (&cluster.api, remembered.as_deref().or(journey.task).and_then(read_task));
-    let under_way = |task: Option<(i64, Upid)>| {
-        let task = task.map(|(started, upid)| format!("{started} {upid}"));
-        if let Some(task) = &task {
-            cluster
-                .migrations
-                .lock()
-                .insert(machine_id.clone(), (migration_id.clone(), task.clone()));
-        }
-        Ok(Progress::UnderWay { message: format!("Proxmox is moving {place}"), task })
-    };
-
-    // The tasks come first. One that has ended by now has left its result for the config to show.
-    let outcome = match &task {
-        Some((_, upid)) => api.outcome(upid).await?,
-        None => None,
-    };
-    let strays = api.strays(&place.node).await?;
-    let running = strays.into_iter().find(|stray| {
-        stray.upid.kind.ends_with("migrate") && stray.upid.subject == place.vmid.to_string()
-    });
-    let (status, (config, _)) =
-        (api.status(place).await?, read_own(cluster, subject, place).await?);
-    let is_with_ha = ["migrate", "relocate"].contains(&status.ha.state.as_str());
-    if let Some(running) = running {
-        // This finds a task whose id was lost, and the one that HA starts for us. Only that one's
-        // end tells whether the migration had problems.
-        let is_the_one =
-            task.as_ref().map_or(running.is_ours, |(_, upid)| upid.kind == "hamigrate");
-        return under_way(if is_the_one {
-            Some((now().0.as_second(), running.upid))
-        } else {
-            task
-        });
-    }
-    if is_with_ha || (task.is_some() && outcome.is_none()) {
-        return under_way(task);
-    }
-    if config.text("lock") == "migrate" {
-        let message = format!(
-            "{place} is locked for a migration; if none runs, run qm unlock {}",
-            place.vmid
-        );
-        return fail(ErrorKind::Busy, message);
-    }
-
-    let progress = match (&journey.destination, task.zip(outcome)) {
-        (Ok(there), ended) if there.subject.machine.spec.node == place.node => match ended {
-            Some(((_, upid), Err(failure))) => {
-                Progress::ArrivedWithProblems(format!("{failure}; see the log of task {upid}"))
-            }
-            _ => Progress::Arrived,
-        },
-        (_, Some((_, Err(failure)))) => Progress::Abandoned(failure.message),
-        (_, Some(((started, upid), Ok(()))))
-            if upid.kind == "hamigrate" && now().0.as_second() - started < HA_SECONDS =>
-        {
-            return under_way(Some((started, upid)));
-        }
-        (_, Some(_)) => Progress::Abandoned(
-            "Proxmox accepted the move and did not make it; see its HA rules".into(),
-        ),
-        _ if journey.target.cancelled => Progress::called_off(),
-        (Err(error), None) => Progress::Abandoned(error.message.clone()),
-        (Ok(there), None) => {
-            match begin(cluster, subject, place, &there.subject, journey, !status.is_stopped())
-                .await
-            {
-                Ok(upid) => return under_way(Some((now().0.as_second(), upid))),
-                Err(error) if matches!(error.kind, ErrorKind::OutcomeUnknown | ErrorKind::Gone) => {
-                    return Err(error);
-                }
-                Err(error) => Progress::Abandoned(error.message),
-            }
-        }
-    };
-    let has_arrived = !matches!(progress, Progress::Abandoned(_));
-    finish(cluster, subject, place, has_arrived).await.map(|()| progress)
 }
 
 async fn begin(
@@ -126,7 +133,7 @@ async fn begin(
     subject: &Subject<'_>,
     place: &Place,
     there: &Subject<'_>,
-    journey: &Journey<'_, Proxmox>,
+    migration: &Migration<'_, Proxmox>,
     is_running: bool,
 ) -> Result<Upid> {
     let node = &there.machine.spec.node;
@@ -169,7 +176,7 @@ async fn begin(
     let mut noted = mark.keeping_doubts(&config);
     if let Some(drive) = drive {
         let guest =
-            journey.guest.as_ref().map_err(|problem| BackendError::from(problem.clone()))?;
+            migration.guest.as_ref().map_err(|problem| BackendError::from(problem.clone()))?;
         let is_bare = mark.state.user_data == Some(UserDataState::Removed);
         let Some(image) =
             (if is_bare { bare_cd(subject, guest)? } else { guest_cd(subject, guest)? })

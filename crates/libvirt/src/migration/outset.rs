@@ -9,7 +9,7 @@ use super::{Move, Target, nvram, refuse, tls};
 use crate::domain::amend::{self, Rewiring};
 use crate::domain::{Definition, Drive};
 use crate::host::check_network;
-use crate::rpc::Migration;
+use crate::rpc::MigrationRequest;
 use crate::xml::{self, Query};
 use crate::{destroy, network};
 
@@ -154,7 +154,7 @@ pub(super) async fn prepare(
     this: &Move<'_>,
     target: &Target<'_>,
     is_off: bool,
-) -> Result<Migration, BackendError> {
+) -> Result<MigrationRequest, BackendError> {
     let (own, here) = (&this.own, &this.source.rpc);
     check(this, target, is_off).await?;
     // Only QEMU copies disks. It is started paused, so the guest of a stopped VM never runs.
@@ -171,7 +171,7 @@ pub(super) async fn prepare(
         amend::relocated(&rewired(this, target, xml)?, &relocation, receives_copy)
     };
     let (daemon_uri, data_uri) = addresses(target.subject.provider)?;
-    Ok(Migration {
+    Ok(MigrationRequest {
         daemon_uri,
         data_uri,
         running_xml: on_target(&here.migratable_xml(&own.domain).await?, true)?,

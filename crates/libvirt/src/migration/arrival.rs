@@ -1,6 +1,6 @@
 //! Decides which copy counts once both hosts have the domain, and removes the other.
 
-use banlieue_provider::{BackendError, Progress, unless_gone};
+use banlieue_provider::{BackendError, MigrationProgress, unless_gone};
 
 use super::{Move, Target, nvram, unclear};
 use crate::destroy;
@@ -15,7 +15,7 @@ impl Move<'_> {
         at_source: (i32, i32),
         target: &Target<'_>,
         copy: &Domain,
-    ) -> Result<Progress, BackendError> {
+    ) -> Result<MigrationProgress, BackendError> {
         let there = &target.session.rpc;
         let at_target = there.domain_state(copy).await?.0;
         if !there.is_persistent(copy).await? {
@@ -25,7 +25,7 @@ impl Move<'_> {
                 ));
             }
             unless_gone(there.force_off(copy).await)?;
-            return Ok(Progress::under_way("clearing away a copy that did not arrive"));
+            return Ok(MigrationProgress::running("clearing away a copy that did not arrive"));
         }
 
         let verdict = judge(departure, at_source, self.is_to_be_suspended());
@@ -60,7 +60,7 @@ impl Move<'_> {
             there.set_autostart(copy, true).await?;
         }
         destroy::departed(&self.source, self.subject, &self.own).await?;
-        Ok(Progress::Arrived)
+        Ok(MigrationProgress::Arrived)
     }
 }
 

@@ -1,7 +1,10 @@
 //! Migrates a VM to another cluster. vCenter does that in one task, whole or not at all.
 
+use std::ops::ControlFlow::{Break, Continue};
+
+use async_trait::async_trait;
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
-use banlieue_provider::{ErrorKind, Journey, Progress, Vm};
+use banlieue_provider::{ErrorKind, Migration, MigrationProgress, Migrations, Vm};
 
 use crate::backend::VSphere;
 use crate::create::folder;
@@ -15,69 +18,61 @@ use crate::soap::{Object, Ref, TaskState, Xml, el};
 use crate::watch::VCenter;
 use crate::{Result, Subject, fail, ha, volume};
 
-pub async fn advance(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    vm: Option<&Vm<VSphere>>,
-    journey: &Journey<'_, VSphere>,
-) -> Result<Progress> {
-    let Some(Vm { handle: this, .. }) = vm else {
-        return Ok(Progress::Abandoned("the VM is not in this vCenter".into()));
-    };
-    let under_way = |message, task| Ok(Progress::UnderWay { message, task });
+#[async_trait]
+impl Migrations<Self> for VSphere {
+    async fn migrate(
+        &self,
+        subject: &Subject<'_>,
+        vm: Option<&Vm<Self>>,
+        migration: &Migration<'_, Self>,
+    ) -> Result<MigrationProgress> {
+        let vcenter = &*self.vcenter;
+        let Some(Vm { handle: this, .. }) = vm else {
+            return Ok(MigrationProgress::Failed("the VM is not in this vCenter".into()));
+        };
+        let under_way = |message, task| Ok(MigrationProgress::Running { message, task });
 
-    // The task comes first. If it has ended by now, the VM shows its result.
-    let state = match journey.task {
-        Some(id) => Some(vcenter.soap.task_state(&Ref::new("Task", id)).await?),
-        None => None,
-    };
-    if let Some(TaskState::Running { percent }) = state {
-        return under_way(
-            format!("vCenter is at {}%", percent / 10 * 10),
-            journey.task.map(Into::into),
-        );
+        // The task comes first. If it has ended by now, the VM shows its result.
+        let task = migration.task.map(String::from);
+        let ended = match migration.task {
+            Some(id) => match vcenter.soap.task_state(&Ref::new("Task", id)).await? {
+                TaskState::Running { percent } => {
+                    return under_way(format!("vCenter is at {}%", percent / 10 * 10), task);
+                }
+                TaskState::Ended(result) => Some(result),
+            },
+            None => None,
+        };
+        let (vm, mark) = read_own(vcenter, subject, this).await?;
+        if let Some(other) = vcenter.soap.strays(&vm).await?.pop() {
+            return under_way(format!("waiting for the task {}", other.what), task);
+        }
+        let there = match migration.next_step(ended, |there| is_there(vcenter, there, &vm)) {
+            Break(progress) => return Ok(progress),
+            Continue(there) => there,
+        };
+        let begin = async {
+            let lost = ha::foreign_settings(vcenter, subject, &vm).await?;
+            if !lost.is_empty() {
+                let message = format!(
+                    "leaving its cluster would cost the VM {}; remove that in vCenter, or migrate the VM there",
+                    lost.join(" and ")
+                );
+                return fail(ErrorKind::Invalid, message);
+            }
+            let request = relocation(vcenter, there, &vm, &mark).await?;
+            // Rules belong to a cluster. They are made again wherever the VM ends up.
+            if subject.failover().is_some() {
+                ha::remove(vcenter, subject, &vm).await?;
+            }
+            vcenter.soap.begin_relocation(this, request).await
+        };
+        match begin.await {
+            Ok(task) => under_way("vCenter has begun".into(), Some(task.id)),
+            Err(error) if error.kind == ErrorKind::OutcomeUnknown => Err(error),
+            Err(error) => Ok(MigrationProgress::Failed(error.message)),
+        }
     }
-    let (vm, mark) = read_own(vcenter, subject, this).await?;
-    if let Some(task) = vcenter.soap.strays(&vm).await?.pop() {
-        return under_way(
-            format!("waiting for the task {}", task.what),
-            journey.task.map(Into::into),
-        );
-    }
-    let there = match &journey.destination {
-        Ok(there) => &there.subject,
-        Err(error) => return Ok(Progress::Abandoned(error.message.clone())),
-    };
-    let begin = async {
-        let lost = ha::foreign_settings(vcenter, subject, &vm).await?;
-        if !lost.is_empty() {
-            let message = format!(
-                "leaving its cluster would cost the VM {}; remove that in vCenter, or migrate the VM there",
-                lost.join(" and ")
-            );
-            return fail(ErrorKind::Invalid, message);
-        }
-        let request = relocation(vcenter, there, &vm, &mark).await?;
-        // Rules belong to a cluster. They are made again wherever the VM ends up.
-        if subject.failover().is_some() {
-            ha::remove(vcenter, subject, &vm).await?;
-        }
-        vcenter.soap.begin_relocation(this, request).await
-    };
-    Ok(match state {
-        Some(TaskState::Failed(error)) if is_there(vcenter, there, &vm) => {
-            Progress::ArrivedWithProblems(error.message)
-        }
-        _ if is_there(vcenter, there, &vm) => Progress::Arrived,
-        Some(TaskState::Failed(error)) => Progress::Abandoned(error.message),
-        Some(_) => Progress::Abandoned("vCenter's task has ended, and the VM is not there".into()),
-        None if journey.target.cancelled => Progress::called_off(),
-        None => match begin.await {
-            Ok(task) => return under_way("vCenter has begun".into(), Some(task.id)),
-            Err(error) if error.kind == ErrorKind::OutcomeUnknown => return Err(error),
-            Err(error) => Progress::Abandoned(error.message),
-        },
-    })
 }
 
 fn is_there(vcenter: &VCenter, there: &Subject<'_>, vm: &Object) -> bool {

@@ -4,7 +4,7 @@ use banlieue_api::provider::{MigrationTransport, Provider};
 use banlieue_provider::{BackendError, ErrorKind};
 
 use crate::folder::Folder;
-use crate::rpc::{Connection, Migration};
+use crate::rpc::{Connection, MigrationRequest};
 use crate::transport::Transport;
 
 /// Where libvirt looks unless `qemu.conf` names another directory. The first that exists counts.
@@ -22,8 +22,8 @@ pub(super) fn is_required_by(provider: &Provider) -> bool {
     }
 }
 
-pub(super) fn with_remedy(migration: &Migration, mut error: BackendError) -> BackendError {
-    if migration.lacks_certificates(&error) {
+pub(super) fn with_remedy(request: &MigrationRequest, mut error: BackendError) -> BackendError {
+    if request.lacks_certificates(&error) {
         error.message = format!(
             "{error}; QEMU needs {} from one CA in /etc/pki/qemu on both hosts; {OPT_OUT}",
             FILES.join(", ")

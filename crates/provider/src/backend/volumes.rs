@@ -1,0 +1,57 @@
+//! The capability to keep VMVolumes: disks that outlive the VMs that they are attached to.
+
+use async_trait::async_trait;
+use banlieue_api::provider::Provider;
+use banlieue_api::volume::VolumeRecord;
+
+use crate::{Backend, MarkedVolume, Result, Subject, Vm, Volume, VolumeMark};
+
+/// A backend with this capability also handles the edits that attach, grow and detach a volume.
+#[async_trait]
+pub trait Volumes<B: Backend>: Sync {
+    /// Where a new volume will be, if that must be known to find it again. It is recorded first.
+    async fn choose_volume(
+        &self,
+        subject: &Subject<'_, B>,
+        vm: &Vm<B>,
+        volume: &Volume,
+    ) -> Result<String>;
+
+    /// Fails if the VM could not be destroyed even without its volumes. Changes nothing.
+    async fn check_destroy(&self, subject: &Subject<'_, B>, vm: &Vm<B>) -> Result<()>;
+
+    /// Every volume whose disk exists and has a mark, attached or not, of any namespace. It is
+    /// called at each discovery, so its calls must not grow with the number of VMs or volumes.
+    async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>>;
+
+    /// Writes or replaces the mark of the disk that `record` names, attached or not. The mark stays
+    /// with the disk when it is attached, detached or migrated, and goes when the disk is removed.
+    async fn mark_volume(
+        &self,
+        provider: &Provider,
+        record: &VolumeRecord,
+        mark: &VolumeMark,
+    ) -> Result<()>;
+
+    /// A VM of anyone's that has the volume. `None` must prove that there is none.
+    async fn volume_user(
+        &self,
+        provider: &Provider,
+        tag: &str,
+        record: &VolumeRecord,
+    ) -> Result<Option<String>>;
+
+    /// For a backend on which a mark that outlives its disk is the proof that we removed that disk.
+    /// It is called once the record no longer needs the proof.
+    async fn unmark_volume(&self, _: &Provider, _tag: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns only once the disk is proven gone.
+    async fn remove_volume(
+        &self,
+        provider: &Provider,
+        tag: &str,
+        record: &VolumeRecord,
+    ) -> Result<()>;
+}

@@ -3,15 +3,9 @@
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
+use crate::backends::BACKENDS;
 use crate::class::VMClass;
 use crate::image::VMImage;
-use crate::infrastructure::cluster::{
-    LibvirtCluster, LibvirtClusterTemplate, ProxmoxCluster, ProxmoxClusterTemplate, VSphereCluster,
-    VSphereClusterTemplate,
-};
-use crate::infrastructure::libvirt::{LibvirtMachine, LibvirtMachineTemplate};
-use crate::infrastructure::proxmox::{ProxmoxMachine, ProxmoxMachineTemplate};
-use crate::infrastructure::vsphere::{VSphereMachine, VSphereMachineTemplate};
 use crate::pool::VirtualMachinePool;
 use crate::provider::Provider;
 use crate::provider_class::ProviderClass;
@@ -52,7 +46,7 @@ pub fn all() -> Vec<Value> {
         "fieldPath": ".spec.sizeGiB",
         "message": "a volume is never shrunk; ask for at least its present size, which is in status.sizeGiB",
     });
-    vec![
+    let mut crds = vec![
         with_rules(finish::<VirtualMachine>(), json!(fixed)),
         finish::<VirtualMachineClaim>(),
         finish::<VirtualMachineSnapshot>(),
@@ -66,19 +60,20 @@ pub fn all() -> Vec<Value> {
             finish::<VirtualMachinePool>(),
             json!([one_vm, unshared, disposable, own_mac, boots]),
         ),
-        finish::<LibvirtCluster>(),
-        finish::<LibvirtClusterTemplate>(),
-        finish::<LibvirtMachine>(),
-        without_records(finish::<LibvirtMachineTemplate>()),
-        finish::<ProxmoxCluster>(),
-        finish::<ProxmoxClusterTemplate>(),
-        finish::<ProxmoxMachine>(),
-        without_records(finish::<ProxmoxMachineTemplate>()),
-        finish::<VSphereCluster>(),
-        finish::<VSphereClusterTemplate>(),
-        finish::<VSphereMachine>(),
-        without_records(finish::<VSphereMachineTemplate>()),
-    ]
+    ];
+    crds.extend(BACKENDS.iter().flat_map(|backend| (backend.crds)()));
+    crds
+}
+
+/// The CRDs of a cluster kind, a machine kind, and their templates.
+pub(crate) fn of_backend<C, CT, M, MT>() -> [Value; 4]
+where
+    C: CustomResourceExt,
+    CT: CustomResourceExt,
+    M: CustomResourceExt,
+    MT: CustomResourceExt,
+{
+    [finish::<C>(), finish::<CT>(), finish::<M>(), without_records(finish::<MT>())]
 }
 
 fn with_rules(mut crd: Value, rules: Value) -> Value {

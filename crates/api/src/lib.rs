@@ -6,6 +6,7 @@
 )]
 
 pub mod availability;
+pub mod backends;
 pub mod blueprint;
 pub mod change;
 pub mod class;

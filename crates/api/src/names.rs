@@ -165,9 +165,6 @@ pub mod marker {
     pub const VALUE: &str = "installed";
 }
 
-/// The backends. A Provider whose class has one of these names needs no ProviderClass object.
-pub const BACKENDS: [&str; 3] = ["libvirt", "proxmox", "vsphere"];
-
 /// The field manager of one Provider's row in a VMImage's status.
 pub fn image_row_manager(namespace: &str, provider: &str) -> String {
     crate::identity::shorten(&format!("banlieue.io/provider/{namespace}/{provider}"), 128)

@@ -1,23 +1,19 @@
 //! The one binary: arguments and wiring.
 
+mod backends;
 mod crdgen;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use banlieue_api::infrastructure::libvirt::LibvirtMachine;
-use banlieue_api::infrastructure::proxmox::ProxmoxMachine;
-use banlieue_api::infrastructure::vsphere::VSphereMachine;
 use banlieue_cli::Backends;
 use banlieue_controller::Controller;
-use banlieue_libvirt::Libvirt;
-use banlieue_operator::{BackendKind, Settings};
-use banlieue_provider::{Backend, import_built, serve};
-use banlieue_proxmox::Proxmox;
+use banlieue_operator::Settings;
 use banlieue_runtime::{Role, RoleOptions, Scope};
-use banlieue_vsphere::VSphere;
-use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::backends::{LINKED, ProviderTask};
 
 /// Runs Kubernetes VirtualMachines on the hypervisors you already own.
 #[derive(Parser)]
@@ -41,7 +37,7 @@ enum Command {
         #[command(flatten)]
         options: RoleOptions,
     },
-    /// Run a Deployment, with rights of its own, for each Provider
+    /// Run a Deployment, with its own permissions, for each Provider
     Operator {
         /// The image for Providers that name a backend and have no ProviderClass
         #[arg(long, env = "BANLIEUE_PROVIDER_IMAGE", value_name = "IMAGE")]
@@ -49,9 +45,11 @@ enum Command {
         #[command(flatten)]
         options: RoleOptions,
     },
-    /// Drive the hypervisor of one Provider
+    /// Manage the VMs of one Provider
     Provider {
-        backend: BackendName,
+        /// The kind of hypervisor
+        #[arg(value_parser = LINKED.map(|backend| backend.name))]
+        backend: String,
         /// The Provider to serve
         #[arg(long, env = "BANLIEUE_PROVIDER_NAME", value_name = "NAME")]
         provider_name: String,
@@ -60,7 +58,7 @@ enum Command {
         #[command(subcommand)]
         task: Option<ProviderTask>,
     },
-    /// Have Kairos build VMImages from OCI images, and import them with Jobs
+    /// Build VMImages from OCI images with Kairos, and import them with Jobs
     Imagebuilder {
         #[command(flatten)]
         settings: banlieue_imagebuilder::Settings,
@@ -82,29 +80,6 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
-}
-
-#[derive(Subcommand)]
-enum ProviderTask {
-    /// Import a built image into the Provider's zones, and end. The imagebuilder's Jobs run this
-    Import {
-        /// The VMImage
-        #[arg(long, value_name = "NAME")]
-        vmimage: String,
-        /// The UID of the OSArtifact that built it
-        #[arg(long, value_name = "UID")]
-        build: String,
-        /// What was built
-        #[arg(long, value_name = "FILE")]
-        source: PathBuf,
-    },
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum BackendName {
-    Libvirt,
-    Proxmox,
-    Vsphere,
 }
 
 // The roles wait on the network, so more threads would only cost memory on a large node.
@@ -131,7 +106,7 @@ async fn run(command: Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
     match command {
         Command::ForPeople(command) => {
             let backends =
-                Backends::default().with::<Libvirt>().with::<Proxmox>().with::<VSphere>();
+                LINKED.iter().fold(Backends::default(), |all, backend| (backend.add_to_cli)(all));
             return Ok(command.run(&backends).await);
         }
         Command::Completion { shell } => {
@@ -141,19 +116,20 @@ async fn run(command: Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
         }
         Command::Controller { watch_filter, options } => {
             let work = |role| {
-                Controller::new(role, watch_filter.filter(|value| !value.is_empty()))
-                    .with::<LibvirtMachine>()
-                    .with::<ProxmoxMachine>()
-                    .with::<VSphereMachine>()
+                let controller =
+                    Controller::new(role, watch_filter.filter(|value| !value.is_empty()));
+                LINKED
+                    .iter()
+                    .fold(controller, |all, backend| (backend.add_to_controller)(all))
                     .run()
             };
             Role::run("controller", Scope::Cluster, &options, work).await?;
         }
-        Command::Provider { backend, provider_name: name, options, task } => match backend {
-            BackendName::Libvirt => provide::<Libvirt>(&name, task, &options).await?,
-            BackendName::Proxmox => provide::<Proxmox>(&name, task, &options).await?,
-            BackendName::Vsphere => provide::<VSphere>(&name, task, &options).await?,
-        },
+        Command::Provider { backend, provider_name, options, task } => {
+            let linked = LINKED.into_iter().find(|linked| linked.name == backend);
+            (linked.ok_or("there is no such backend")?.run_provider)(provider_name, task, options)
+                .await?;
+        }
         Command::Imagebuilder { settings, options } => {
             Role::run("imagebuilder", Scope::Cluster, &options, |role| {
                 banlieue_imagebuilder::run(role, settings)
@@ -161,13 +137,7 @@ async fn run(command: Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
             .await?;
         }
         Command::Operator { provider_image, options } => {
-            let backends = vec![
-                BackendKind::of::<LibvirtMachine>(),
-                BackendKind::of::<ProxmoxMachine>(),
-                BackendKind::of::<VSphereMachine>(),
-            ];
             let settings = Settings {
-                backends,
                 default_image: provider_image,
                 otlp_endpoint: options.otlp_endpoint.clone(),
             };
@@ -182,17 +152,4 @@ async fn run(command: Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
         Command::Crdgen { out, check } => crdgen::run(&out, check)?,
     }
     Ok(ExitCode::SUCCESS)
-}
-
-async fn provide<B: Backend>(
-    name: &str,
-    task: Option<ProviderTask>,
-    options: &RoleOptions,
-) -> Result<(), Box<dyn std::error::Error>> {
-    match task {
-        Some(ProviderTask::Import { vmimage, build, source }) => {
-            import_built::<B>(name, &vmimage, &build, &source, options).await
-        }
-        None => Ok(serve::<B>(name, options).await?),
-    }
 }

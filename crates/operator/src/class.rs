@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use banlieue_api::backends::{BACKENDS, BackendKinds};
 use banlieue_api::condition::{ConditionType, Problem, Reason};
 use banlieue_api::provider_class::{AccessRule, ProviderClass, ProviderClassSpec};
 use banlieue_runtime::{Error, Next};
 use kube::ResourceExt;
 use serde_json::json;
 
-use crate::context::{BackendKind, Context};
+use crate::context::Context;
 
 pub async fn reconcile(class: Arc<ProviderClass>, context: Arc<Context>) -> Result<Next, Error> {
     let (name, old) = (class.name_any(), class.status.clone().unwrap_or_default());
@@ -20,8 +21,7 @@ pub async fn reconcile(class: Arc<ProviderClass>, context: Arc<Context>) -> Resu
         .count();
     let mut new = old.clone();
     new.providers = Some(users as u32);
-    new.conditions
-        .judge(ConditionType::Ready, check(&class.spec, &context.settings.backends).err().as_ref());
+    new.conditions.judge(ConditionType::Ready, check(&class.spec).err().as_ref());
     new.conditions
         .set_paused(class.spec.paused.then_some("the class's workloads are left as they are"));
     new.observed_generation = class.metadata.generation;
@@ -34,13 +34,10 @@ pub async fn reconcile(class: Arc<ProviderClass>, context: Arc<Context>) -> Resu
 }
 
 /// The class's backend, if pods can be run for it. Admission refuses the same rules, but can be off.
-pub fn check<'a>(
-    class: &ProviderClassSpec,
-    backends: &'a [BackendKind],
-) -> Result<&'a BackendKind, Problem> {
+pub fn check(class: &ProviderClassSpec) -> Result<BackendKinds, Problem> {
     let invalid = |message| Err(Problem::new(Reason::ProviderClassInvalid, message));
-    let Some(backend) = backends.iter().find(|backend| backend.name == class.backend) else {
-        let known = backends.iter().map(|backend| backend.name).collect::<Vec<_>>().join(", ");
+    let Some(backend) = BackendKinds::named(&class.backend) else {
+        let known = BACKENDS.map(|backend| backend.name).join(", ");
         return Err(Problem::new(
             Reason::Unsupported,
             format!("this release has no backend {}; it has: {known}", class.backend),
@@ -92,7 +89,6 @@ fn forbidden_in(rule: &AccessRule) -> Option<&str> {
 
 #[cfg(test)]
 mod tests {
-    use banlieue_api::infrastructure::libvirt::LibvirtMachine;
     use serde_json::Value;
 
     use super::*;
@@ -100,9 +96,7 @@ mod tests {
     fn fault(field: &str, value: Value) -> Option<String> {
         let mut class = json!({"backend": "libvirt", "image": {"repository": "registry.test:5000/a/banlieue", "tag": "v1.0"}});
         class[field] = value;
-        check(&serde_json::from_value(class).unwrap(), &[BackendKind::of::<LibvirtMachine>()])
-            .err()
-            .map(|problem| problem.message)
+        check(&serde_json::from_value(class).unwrap()).err().map(|problem| problem.message)
     }
 
     #[test]

@@ -1,6 +1,5 @@
 //! What the reconcilers share.
 
-use banlieue_api::blueprint::Machine;
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_runtime::{Cache, Role};
@@ -10,28 +9,10 @@ use crate::holds::Holds;
 use crate::managed::Managed;
 
 pub struct Settings {
-    pub backends: Vec<BackendKind>,
     /// The image for a Provider that names a backend and has no ProviderClass.
     pub default_image: Option<String>,
     /// Passed on to the providers.
     pub otlp_endpoint: Option<String>,
-}
-
-/// A backend that this binary can run.
-pub struct BackendKind {
-    pub(crate) name: &'static str,
-    pub(crate) machines: String,
-    pub(crate) changes_provider: bool,
-}
-
-impl BackendKind {
-    pub fn of<M: Machine>() -> Self {
-        Self {
-            name: M::BACKEND,
-            machines: M::plural(&()).into(),
-            changes_provider: M::CHANGES_PROVIDER,
-        }
-    }
 }
 
 pub struct Context {

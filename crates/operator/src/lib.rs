@@ -8,5 +8,5 @@ mod manifests;
 mod provider;
 mod wiring;
 
-pub use context::{BackendKind, Settings};
+pub use context::Settings;
 pub use wiring::run;

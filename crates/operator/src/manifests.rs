@@ -1,5 +1,6 @@
 //! A Provider and its class in, the objects that run it out. Pure.
 
+use banlieue_api::backends::BackendKinds;
 use banlieue_api::identity::{shorten, tag};
 use banlieue_api::image::IMPORT_SCRATCH_GIB;
 use banlieue_api::names::{self, annotation, label};
@@ -7,8 +8,6 @@ use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClassSpec;
 use kube::ResourceExt;
 use serde_json::{Value, json};
-
-use crate::context::BackendKind;
 
 /// What every provider may do at cluster scope. The chart ships it.
 const CLUSTER_ROLE: &str = "banlieue-provider";
@@ -22,7 +21,7 @@ pub struct Workload<'a> {
     pub class: &'a ProviderClassSpec,
     /// False if `class` only stands in for a missing one.
     pub has_class: bool,
-    pub backend: &'a BackendKind,
+    pub backend: BackendKinds,
     pub image: String,
     /// Where the pods run.
     pub namespace: &'a str,
@@ -101,7 +100,8 @@ impl Workload<'_> {
     }
 
     fn rules(&self) -> Vec<Value> {
-        let (own, machines) = ([self.provider.name_any()], &self.backend.machines);
+        let (own, machines) =
+            ([self.provider.name_any()], &format!("{}machines", self.backend.name));
         let home = [self.provider.namespace().unwrap_or_default()];
         let (secrets, config_maps) = self.provider.access_objects();
         let read = ["get", "list", "watch"];
@@ -214,6 +214,48 @@ mod tests {
         let mut provider = Provider::new(name, Default::default());
         provider.metadata.namespace = Some(namespace.into());
         workload_name(&provider)
+    }
+
+    /// A typed object drops the fields that Kubernetes does not know, such as a misspelt one.
+    #[test]
+    fn every_field_is_one_that_kubernetes_knows() {
+        fn assert_kept(written: &Value, typed: &Value, path: &str) {
+            match written {
+                Value::Object(fields) => {
+                    fields.iter().for_each(|(key, value)| assert_kept(value, &typed[key], key))
+                }
+                Value::Array(items) => items
+                    .iter()
+                    .enumerate()
+                    .for_each(|(index, item)| assert_kept(item, &typed[index], path)),
+                scalar => assert_eq!(scalar, typed, "{path}"),
+            }
+        }
+        fn typed<K: banlieue_runtime::Object>(object: &Value) -> Value {
+            json!(serde_json::from_value::<K>(object.clone()).unwrap())
+        }
+        let workload = Workload {
+            provider: &Provider::new("kvm", Default::default()),
+            class: &ProviderClassSpec::default(),
+            has_class: true,
+            backend: BackendKinds::named("libvirt").unwrap(),
+            image: "banlieue:v1".into(),
+            namespace: "system",
+            otlp_endpoint: None,
+        };
+        for object in workload.objects() {
+            let typed = match object["kind"].as_str().unwrap() {
+                "ServiceAccount" => typed::<k8s_openapi::api::core::v1::ServiceAccount>(&object),
+                "Lease" => typed::<k8s_openapi::api::coordination::v1::Lease>(&object),
+                "Role" => typed::<k8s_openapi::api::rbac::v1::Role>(&object),
+                "RoleBinding" => typed::<k8s_openapi::api::rbac::v1::RoleBinding>(&object),
+                "ClusterRoleBinding" => {
+                    typed::<k8s_openapi::api::rbac::v1::ClusterRoleBinding>(&object)
+                }
+                _ => typed::<k8s_openapi::api::apps::v1::Deployment>(&object),
+            };
+            assert_kept(&object, &typed, "");
+        }
     }
 
     #[test]

@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use banlieue_api::backends::BackendKinds;
 use banlieue_api::condition::{ConditionType, Conditions, Problem, Reason};
-use banlieue_api::names::{BACKENDS, annotation, finalizer};
+use banlieue_api::names::{annotation, finalizer};
 use banlieue_api::provider::{self, Provider};
 use banlieue_api::provider_class::{ContainerImage, ProviderClass, ProviderClassSpec};
 use banlieue_runtime::objects::{has_finalizer, is_deleting};
@@ -69,7 +70,7 @@ async fn deploy(
         Some(class) => (class.spec.clone(), class.spec.image.reference()),
         None => default_class(context, provider)?,
     };
-    let backend = class::check(&class, &context.settings.backends)?;
+    let backend = class::check(&class)?;
     let (own_namespace, home) =
         (context.role.client.default_namespace(), provider.namespace().unwrap_or_default());
     let mut namespace = class.workload_namespace.as_deref().unwrap_or(own_namespace);
@@ -108,7 +109,7 @@ fn default_class(
 ) -> Result<(ProviderClassSpec, String), Problem> {
     let backend = &provider.spec.provider_class_ref.name;
     let image =
-        context.settings.default_image.clone().filter(|_| BACKENDS.contains(&backend.as_str()));
+        context.settings.default_image.clone().filter(|_| BackendKinds::named(backend).is_some());
     let had_class = deployment_of(context, provider).is_some_and(|deployment| {
         deployment.annotations().contains_key(annotation::PROVIDER_CLASS)
     });

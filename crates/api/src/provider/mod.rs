@@ -15,8 +15,9 @@ pub use self::capacity::*;
 pub use self::proxmox::*;
 pub use self::scheduling::*;
 pub use self::status::*;
+use crate::backends::BackendKinds;
 use crate::common::{KeyRef, Labels, NameRef, is_default};
-use crate::names::{BACKENDS, annotation};
+use crate::names::annotation;
 use crate::provider_class::ProviderClass;
 use crate::schema;
 
@@ -176,7 +177,7 @@ impl Provider {
     /// The backend, given the ProviderClass that this Provider names, if there is one.
     pub fn backend<'a>(&'a self, class: Option<&'a ProviderClass>) -> Option<&'a str> {
         let name = self.spec.provider_class_ref.name.as_str();
-        class.map(|class| class.spec.backend.as_str()).or(BACKENDS.contains(&name).then_some(name))
+        class.map(|class| class.spec.backend.as_str()).or(BackendKinds::named(name).and(Some(name)))
     }
 
     /// The Secrets and the ConfigMaps that it logs in with.

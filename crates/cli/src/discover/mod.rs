@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use banlieue_api::backends::BACKENDS;
 use banlieue_api::common::{Architecture, NameRef};
-use banlieue_api::names::BACKENDS;
 use banlieue_api::provider::{CaBundle, Connection, Provider, ProviderSpec};
 use banlieue_provider::{Access, Discovery, Offer, Template, tls};
 use kube::ResourceExt;
@@ -32,7 +32,7 @@ pub struct Arguments {
     /// Such as pve.example:8006, vcenter.example/sdk or qemu+ssh://ops@kvm.example
     endpoint: String,
     /// The backend, if it cannot be told from the endpoint or the user name
-    #[arg(long, value_parser = BACKENDS)]
+    #[arg(long, value_parser = BACKENDS.map(|backend| backend.name))]
     backend: Option<String>,
     /// The name of the Provider and of its Secret. By default, the backend's
     #[arg(long)]

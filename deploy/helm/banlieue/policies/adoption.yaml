@@ -9,11 +9,11 @@ matchConstraints:
     - apiGroups: [infrastructure.banlieue.io]
       apiVersions: [v1alpha1]
       operations: [CREATE, UPDATE]
-      resources: [libvirtmachines, proxmoxmachines, vspheremachines]
+      resources: {{ include "banlieue.resources" (list $ "machines") }}
     - apiGroups: [infrastructure.banlieue.io]
       apiVersions: [v1alpha1]
       operations: [CREATE]
-      resources: [libvirtmachinetemplates, proxmoxmachinetemplates, vspheremachinetemplates]
+      resources: {{ include "banlieue.resources" (list $ "machinetemplates") }}
 matchConditions:
   - name: adopts
     expression: >-

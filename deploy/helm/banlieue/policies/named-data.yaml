@@ -8,7 +8,7 @@ matchConstraints:
     - apiGroups: [infrastructure.banlieue.io]
       apiVersions: [v1alpha1]
       operations: [CREATE, UPDATE]
-      resources: [libvirtmachines, libvirtmachinetemplates, proxmoxmachines, proxmoxmachinetemplates, vspheremachines, vspheremachinetemplates]
+      resources: {{ include "banlieue.resources" (list $ "machines" "machinetemplates") }}
 matchConditions:
   - name: spec-changes
     expression: oldObject == null || object.spec != oldObject.spec

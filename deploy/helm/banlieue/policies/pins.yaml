@@ -9,7 +9,7 @@ matchConstraints:
     - apiGroups: [infrastructure.banlieue.io]
       apiVersions: [v1alpha1]
       operations: [CREATE, UPDATE]
-      resources: [libvirtmachines, proxmoxmachines, vspheremachines]
+      resources: {{ include "banlieue.resources" (list $ "machines") }}
 variables:
   # A machine id gives only a VM that an earlier object of the same namespace and name had.
   - name: annotations

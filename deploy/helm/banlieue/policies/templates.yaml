@@ -5,7 +5,7 @@ matchConstraints:
     - apiGroups: [infrastructure.banlieue.io]
       apiVersions: [v1alpha1]
       operations: [UPDATE]
-      resources: [libvirtmachinetemplates, proxmoxmachinetemplates, vspheremachinetemplates, libvirtclustertemplates, proxmoxclustertemplates, vsphereclustertemplates]
+      resources: {{ include "banlieue.resources" (list $ "machinetemplates" "clustertemplates") }}
 matchConditions:
   - name: not-a-topology-dry-run
     expression: "!(request.?dryRun.orValue(false) && object.metadata.?annotations[?'topology.cluster.x-k8s.io/dry-run'].hasValue())"

@@ -50,14 +50,22 @@ containers:
 controller operator{{ if .Values.imagebuilder.enabled }} imagebuilder{{ end }}
 {{- end }}
 
-{{/* The machine kinds that this release drives, each with a suffix. */}}
-{{- define "banlieue.machines" -}}
-[libvirtmachines{{ . }}, proxmoxmachines{{ . }}, vspheremachines{{ . }}]
+{{/*
+The resources of every backend, as a list. Takes the root and what follows a backend's name, such as
+"machines" or "clusters/status". The backends are read from the generated CRDs, so that no role or
+policy can miss one.
+*/}}
+{{- define "banlieue.resources" -}}
+{{- $suffix := "machines.infrastructure.banlieue.io.yaml" }}
+{{- $endings := rest . }}
+{{- $names := list }}
+{{- range $path, $_ := (first .).Files.Glob (printf "crds/*%s" $suffix) }}
+{{- range $endings }}
+{{- $names = append $names (print (base $path | trimSuffix $suffix) .) }}
 {{- end }}
-
-{{/* Likewise, the cluster kinds. */}}
-{{- define "banlieue.clusters" -}}
-[libvirtclusters{{ . }}, proxmoxclusters{{ . }}, vsphereclusters{{ . }}]
+{{- end }}
+{{- if not $names }}{{ fail "the chart has no CRDs in crds/; run make generate" }}{{ end -}}
+[{{ join ", " $names }}]
 {{- end }}
 
 {{- define "banlieue.crdNames" -}}

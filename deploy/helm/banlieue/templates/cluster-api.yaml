@@ -8,8 +8,6 @@ metadata:
     cluster.x-k8s.io/aggregate-to-manager: "true"
     kubeadm.controlplane.cluster.x-k8s.io/aggregate-to-manager: "true"
 rules:
-  {{- range $backend := list "libvirt" "proxmox" "vsphere" }}
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [{{ $backend }}clusters, {{ $backend }}clustertemplates, {{ $backend }}machines, {{ $backend }}machinetemplates]
+    resources: {{ include "banlieue.resources" (list $ "clusters" "clustertemplates" "machines" "machinetemplates") }}
     verbs: [get, list, watch, create, update, patch, delete]
-  {{- end }}

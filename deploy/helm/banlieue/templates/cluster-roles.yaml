@@ -64,19 +64,14 @@ rules:
     resources: [providers]
     verbs: [adopt]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: {{ include "banlieue.machines" "" }}
+    resources: {{ include "banlieue.resources" (list $ "machines") }}
     verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: {{ include "banlieue.clusters" "" }}
+    resources: {{ include "banlieue.resources" (list $ "clusters" "machinetemplates") }}
     verbs: [get, list, watch]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: {{ include "banlieue.machines" "" | replace "machines" "machinetemplates" }}
-    verbs: [get, list, watch]
-  {{- range list (include "banlieue.clusters" "/status") (include "banlieue.machines" "/status") (include "banlieue.machines" "/status" | replace "machines" "machinetemplates") (include "banlieue.machines" "/finalizers") }}
-  - apiGroups: [infrastructure.banlieue.io]
-    resources: {{ . }}
+    resources: {{ include "banlieue.resources" (list $ "clusters/status" "machines/status" "machinetemplates/status" "machines/finalizers") }}
     verbs: [update]
-  {{- end }}
   - apiGroups: [cluster.x-k8s.io]
     resources: [clusters, machines]
     verbs: [get, list, watch]
@@ -129,10 +124,10 @@ rules:
     verbs: [patch]
   {{- include "banlieue.recordRules" . }}
   - apiGroups: [infrastructure.banlieue.io]
-    resources: {{ include "banlieue.machines" "" }}
+    resources: {{ include "banlieue.resources" (list $ "machines") }}
     verbs: [get, list, watch, patch]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: {{ include "banlieue.machines" "/status" }}
+    resources: {{ include "banlieue.resources" (list $ "machines/status") }}
     verbs: [update]
   - apiGroups: [""]
     resources: [secrets, configmaps]

@@ -9,7 +9,7 @@ metadata:
   labels: {{- include "banlieue.labels" $ | nindent 4 }}
 spec:
   failurePolicy: Fail
-  {{- $.Files.Get $path | trim | nindent 2 }}
+  {{- tpl ($.Files.Get $path) $ | trim | nindent 2 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -1,17 +1,18 @@
 //! Puts our mark on a domain that exists, and takes it off again.
 
 use async_trait::async_trait;
-use banlieue_provider::{Adoption, BackendError, ErrorKind, Subject, VmOwner, is_guest_data};
+use banlieue_provider::{Adoption, VmOwner, bail, is_guest_data};
 
 use crate::backend::Libvirt;
 use crate::domain::{AdoptedFile, Definition, DomainMark, Drive, disk_named_in, file_name};
 use crate::own::Own;
 use crate::rpc::Domain;
 use crate::session::Session;
+use crate::{Result, Subject};
 
 #[async_trait]
 impl Adoption<Self> for Libvirt {
-    async fn owner_of(&self, id: &str) -> Result<VmOwner, BackendError> {
+    async fn owner_of(&self, id: &str) -> Result<VmOwner> {
         let session = &*self.sessions.current().await?;
         let found = find(session, id).await?;
         Ok(found.map_or(VmOwner::NoSuchVm, |(_, definition)| {
@@ -19,7 +20,7 @@ impl Adoption<Self> for Libvirt {
         }))
     }
 
-    async fn adopt(&self, subject: &Subject<'_, Self>, id: &str) -> Result<(), BackendError> {
+    async fn adopt(&self, subject: &Subject<'_>, id: &str) -> Result<()> {
         // libvirt has no guarded write, so two machines must not both find a domain unmarked.
         let _alone = self.storage.lock().await;
         let session = &*self.sessions.current().await?;
@@ -29,10 +30,7 @@ impl Adoption<Self> for Libvirt {
             return Ok(());
         };
         if !session.rpc.is_persistent(&domain).await? {
-            return Err(BackendError::new(
-                ErrorKind::Invalid,
-                format!("the domain {} is transient; define it first", domain.name),
-            ));
+            bail!(Invalid, "the domain {} is transient; define it first", domain.name);
         }
         let definition = definition.resolve(&session.rpc, subject).await?;
         let macs = definition.nics.iter().map(|(nic, _)| nic.mac_address.clone()).collect();
@@ -62,7 +60,7 @@ impl Adoption<Self> for Libvirt {
 }
 
 /// `id` is a UUID or a name. A clone's copy of a mark is no mark.
-async fn find(session: &Session, id: &str) -> Result<Option<(Domain, Definition)>, BackendError> {
+async fn find(session: &Session, id: &str) -> Result<Option<(Domain, Definition)>> {
     let domains = session.rpc.domains().await?;
     let by_uuid = domains.iter().find(|domain| id.parse() == Ok(domain.uuid));
     let Some(domain) = by_uuid.or(domains.iter().find(|domain| domain.name == id)) else {
@@ -87,11 +85,7 @@ fn named_disks(mut disks: Vec<&Drive>, wanted: usize) -> Vec<&Drive> {
     disks
 }
 
-pub async fn release(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-    known: &Domain,
-) -> Result<(), BackendError> {
+pub async fn release(session: &Session, subject: &Subject<'_>, known: &Domain) -> Result<()> {
     session.write_mark(&Own::read(&session.rpc, subject, known).await?.domain, None).await
 }
 

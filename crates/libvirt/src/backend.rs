@@ -6,9 +6,8 @@ use banlieue_api::image::ImageSource;
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
-    Access, Adoption, Backend, BackendError, Discovery, Edit, GuestData, ImageLookup, ImageStore,
-    MarkState, Migrations, Notify, Observation, PowerAction, Snapshots, Subject, Survey, Vm,
-    Volumes,
+    Access, Adoption, Backend, Discovery, During, Edit, GuestData, ImageLookup, ImageStore,
+    MarkState, Migrations, Notify, Observation, PowerAction, Snapshots, Survey, Vm, Volumes,
 };
 use tokio::sync::Mutex;
 
@@ -19,7 +18,10 @@ use crate::reserve::Reserve;
 use crate::rpc::Domain;
 use crate::session::Sessions;
 use crate::transport::Transport;
-use crate::{adopt, base_image, create, destroy, discover, edit, leftovers, observe, user_data};
+use crate::{
+    Result, Subject, adopt, base_image, create, destroy, discover, edit, leftovers, observe,
+    user_data,
+};
 
 /// One libvirt host.
 pub struct Libvirt {
@@ -60,7 +62,7 @@ impl Backend for Libvirt {
         })
     }
 
-    async fn discover(&self, provider: &Provider) -> Result<Discovery, BackendError> {
+    async fn discover(&self, provider: &Provider) -> Result<Discovery> {
         discover::host(
             &*self.sessions.current().await?,
             provider,
@@ -69,41 +71,34 @@ impl Backend for Libvirt {
         .await
     }
 
-    async fn find_image(
-        &self,
-        provider: &Provider,
-        source: &ImageSource,
-    ) -> Result<ImageLookup, BackendError> {
+    async fn find_image(&self, provider: &Provider, source: &ImageSource) -> Result<ImageLookup> {
         let _storage = self.storage.lock().await;
         base_image::find(&*self.sessions.current().await?, provider, source).await
     }
 
-    async fn observe(
-        &self,
-        subject: &Subject<'_, Self>,
-    ) -> Result<Observation<Self>, BackendError> {
+    async fn observe(&self, subject: &Subject<'_>) -> Result<Observation<Self>> {
         observe::machine(&*self.sessions.current().await?, subject).await
     }
 
     /// The UUID follows from the id, so there is nothing to race for. Only the host is recorded.
-    async fn choose_intent(&self, _: &Subject<'_, Self>) -> Result<String, BackendError> {
+    async fn choose_intent(&self, _: &Subject<'_>) -> Result<String> {
         Ok(self.sessions.current().await?.host_identity().await?.into())
     }
 
-    async fn current_intent(&self, vm: &Vm<Self>) -> Result<Option<String>, BackendError> {
+    async fn current_intent(&self, vm: &Vm<Self>) -> Result<Option<String>> {
         Ok(Some(vm.handle.host.clone()))
     }
 
-    fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String> {
+    fn future_provider_id(subject: &Subject<'_>) -> Option<String> {
         Some(subject.provider_id(subject.identity.uuid()))
     }
 
     async fn create(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         unfinished: Option<&Vm<Self>>,
         guest: &GuestData,
-    ) -> Result<(), BackendError> {
+    ) -> Result<()> {
         let _storage = self.storage.lock().await;
         let session = self.sessions.current().await?;
         if let Some(vm) = unfinished {
@@ -112,12 +107,7 @@ impl Backend for Libvirt {
         create::machine(&session, subject, guest).await
     }
 
-    async fn power(
-        &self,
-        _: &Subject<'_, Self>,
-        vm: &Vm<Self>,
-        action: PowerAction,
-    ) -> Result<(), BackendError> {
+    async fn power(&self, _: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
         let (session, domain) = (self.sessions.current().await?, &vm.handle.domain);
         let rpc = &session.rpc;
         let (step, result) = match (action, vm.handle.state) {
@@ -129,33 +119,24 @@ impl Backend for Libvirt {
             (PowerAction::RepeatShutdown, _) => ("shut down", rpc.shut_down(domain).await),
             (PowerAction::ForceOff, _) => ("stop", rpc.force_off(domain).await),
         };
-        result.map_err(|error| error.during(format_args!("{step} the domain")))
+        result.during(format!("{step} the domain"))
     }
 
-    async fn edit(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: &Vm<Self>,
-        edit: &Edit,
-    ) -> Result<(), BackendError> {
+    async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
         let _storage = self.storage.lock().await;
         edit::apply(&*self.sessions.current().await?, subject, &vm.handle.domain, edit).await
     }
 
-    async fn remove_mark(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: &Vm<Self>,
-    ) -> Result<(), BackendError> {
+    async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
         adopt::release(&*self.sessions.current().await?, subject, &vm.handle.domain).await
     }
 
     async fn write_mark_state(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: &Vm<Self>,
         state: &MarkState,
-    ) -> Result<(), BackendError> {
+    ) -> Result<()> {
         let session = self.sessions.current().await?;
         let Own { domain, mut mark, .. } =
             Own::read(&session.rpc, subject, &vm.handle.domain).await?;
@@ -165,10 +146,10 @@ impl Backend for Libvirt {
 
     async fn remove_user_data(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: &Vm<Self>,
         rest: &GuestData,
-    ) -> Result<(), BackendError> {
+    ) -> Result<()> {
         let _storage = self.storage.lock().await;
         let rpc = &self.sessions.current().await?.rpc;
         user_data::remove(rpc, subject, &Own::read(rpc, subject, &vm.handle.domain).await?, rest)
@@ -177,9 +158,9 @@ impl Backend for Libvirt {
 
     async fn leftovers(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: Option<&Vm<Self>>,
-    ) -> Result<Vec<Leftover>, BackendError> {
+    ) -> Result<Vec<Leftover>> {
         let _storage = self.storage.lock().await;
         let session = self.sessions.current().await?;
         match vm {
@@ -188,42 +169,38 @@ impl Backend for Libvirt {
         }
     }
 
-    async fn leftover_exists(&self, _: &Provider, file: &Leftover) -> Result<bool, BackendError> {
+    async fn leftover_exists(&self, _: &Provider, file: &Leftover) -> Result<bool> {
         let _storage = self.storage.lock().await;
         leftovers::is_still_there(&*self.sessions.current().await?, file).await
     }
 
-    async fn destroy(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: Option<&Vm<Self>>,
-    ) -> Result<(), BackendError> {
+    async fn destroy(&self, subject: &Subject<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
         let _storage = self.storage.lock().await;
         destroy::machine(&*self.sessions.current().await?, subject, vm.map(|vm| &vm.handle.domain))
             .await
     }
 
-    fn migrations(&self) -> Result<&dyn Migrations<Self>, BackendError> {
+    fn migrations(&self) -> Result<&dyn Migrations<Self>> {
         Ok(self)
     }
 
-    fn snapshots(&self) -> Result<&dyn Snapshots<Self>, BackendError> {
+    fn snapshots(&self) -> Result<&dyn Snapshots<Self>> {
         Ok(self)
     }
 
-    fn volumes(&self) -> Result<&dyn Volumes<Self>, BackendError> {
+    fn volumes(&self) -> Result<&dyn Volumes<Self>> {
         Ok(self)
     }
 
-    fn adoption(&self) -> Result<&dyn Adoption<Self>, BackendError> {
+    fn adoption(&self) -> Result<&dyn Adoption<Self>> {
         Ok(self)
     }
 
-    fn images(&self) -> Result<&dyn ImageStore<Self>, BackendError> {
+    fn images(&self) -> Result<&dyn ImageStore<Self>> {
         Ok(self)
     }
 
-    fn survey(&self) -> Result<&dyn Survey, BackendError> {
+    fn survey(&self) -> Result<&dyn Survey> {
         Ok(self)
     }
 }

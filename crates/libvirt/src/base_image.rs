@@ -6,8 +6,9 @@
 use banlieue_api::identity::volume_tag_in;
 use banlieue_api::image::{ImageSource, SourceKind};
 use banlieue_api::provider::Provider;
-use banlieue_provider::{BackendError, ErrorKind, ImageLookup};
+use banlieue_provider::{ErrorKind, ImageLookup};
 
+use crate::Result;
 use crate::domain::{file_name, is_machine_file};
 use crate::host_disks::{HostDisks, Use};
 use crate::session::Session;
@@ -67,10 +68,7 @@ pub fn fitness(file: &VolumeInfo, host: &HostDisks) -> Fitness {
 }
 
 /// Why a file that an administrator has named cannot be an image.
-pub async fn objection(
-    session: &Session,
-    file: &VolumeInfo,
-) -> Result<Option<String>, BackendError> {
+pub async fn objection(session: &Session, file: &VolumeInfo) -> Result<Option<String>> {
     Ok(match fitness(file, &session.host_disks().await?) {
         Fitness::Refused(cause) => Some(cause),
         Fitness::Image | Fitness::Unknown => None,
@@ -82,7 +80,7 @@ pub async fn find(
     session: &Session,
     provider: &Provider,
     source: &ImageSource,
-) -> Result<ImageLookup, BackendError> {
+) -> Result<ImageLookup> {
     let unsupported = |cause: String| Ok(ImageLookup::Unsupported(cause));
     if source.kind != SourceKind::BackingFile {
         return unsupported("libvirt has no templates; use a source of kind BackingFile".into());

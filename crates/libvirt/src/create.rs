@@ -8,24 +8,20 @@ use std::collections::BTreeMap;
 use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::libvirt::BootKind;
 use banlieue_provider::{
-    BackendError, ErrorKind, GuestData, IGNITION_FILE, SEED_FILE, Subject, unless_gone,
+    BackendError, During, ErrorKind, GuestData, IGNITION_FILE, SEED_FILE, bail, failure,
+    unless_gone,
 };
 
-use crate::backend::Libvirt;
 use crate::domain::{DomainMark, Layout, disk_file, domain_xml};
 use crate::host::{Platform, check_network};
 use crate::rpc::Connection;
 use crate::session::Session;
 use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
-use crate::{base_image, destroy};
+use crate::{Result, Subject, base_image, destroy};
 
 type Pools<'a> = BTreeMap<&'a str, FilePool>;
 
-pub async fn machine(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-    guest: &GuestData,
-) -> Result<(), BackendError> {
+pub async fn machine(session: &Session, subject: &Subject<'_>, guest: &GuestData) -> Result<()> {
     let (rpc, spec) = (&session.rpc, &subject.machine.spec);
     let platform = Platform::probe(rpc, subject.provider).await?;
     check_host(session, subject, &platform).await?;
@@ -38,12 +34,10 @@ pub async fn machine(
     let reference = &spec.boot_source.volume;
     let image =
         VolumeInfo::find(rpc, reference, &[&pools[&*spec.pool]]).await?.ok_or_else(|| {
-            BackendError::new(
-                ErrorKind::MissingReference,
-                format!(
-                    "there is no volume {reference} to boot from; put it in pool {}",
-                    spec.pool
-                ),
+            failure!(
+                MissingReference,
+                "there is no volume {reference} to boot from; put it in pool {}",
+                spec.pool
             )
         })?;
     // A machine that was written by hand has passed no VMImage's check.
@@ -61,7 +55,7 @@ pub async fn machine(
         &layout,
         &DomainMark::new(subject.mark(false)),
     );
-    let domain = rpc.define(&xml).await.map_err(|error| error.during("define the domain"))?;
+    let domain = rpc.define(&xml).await.during("define the domain")?;
     for volume in &volumes {
         if let Err(error) = volume.create(rpc).await {
             // If this fails too, the unfinished mark makes the next pass try again.
@@ -74,19 +68,12 @@ pub async fn machine(
     session.write_mark(&domain, Some(&DomainMark::new(subject.mark(true)))).await
 }
 
-async fn check_host(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-    platform: &Platform,
-) -> Result<(), BackendError> {
+async fn check_host(session: &Session, subject: &Subject<'_>, platform: &Platform) -> Result<()> {
     let spec = &subject.machine.spec;
     if let Some(wanted) =
         spec.settings.architecture.filter(|wanted| *wanted != platform.architecture)
     {
-        return Err(BackendError::new(
-            ErrorKind::Invalid,
-            format!("the guest is {wanted}, but the host is {}", platform.architecture),
-        ));
+        bail!(Invalid, "the guest is {wanted}, but the host is {}", platform.architecture);
     }
     // Defining over a UUID would replace that domain.
     let uuid = subject.identity.uuid();
@@ -104,7 +91,7 @@ async fn check_host(
 }
 
 fn lay_out<'a>(
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     pools: &'a Pools<'_>,
     image: &'a VolumeInfo,
     guest: &'a GuestData,
@@ -157,20 +144,20 @@ async fn check_volumes(
     rpc: &Connection,
     pools: &Pools<'_>,
     volumes: &[NewVolume<'_>],
-) -> Result<(), BackendError> {
+) -> Result<()> {
     for volume in volumes {
         if unless_gone(rpc.volume_named(&volume.pool.pool, &volume.name).await)?.is_some() {
-            let message = format!(
+            bail!(
+                NameTaken,
                 "the volume {} exists and no domain of this machine made it, so it is left alone; move it away",
                 volume.path()
             );
-            return Err(BackendError::new(ErrorKind::NameTaken, message));
         }
     }
     pools.values().try_for_each(|pool| check_room(pool, volumes))
 }
 
-pub fn check_room(pool: &FilePool, volumes: &[NewVolume<'_>]) -> Result<(), BackendError> {
+pub fn check_room(pool: &FilePool, volumes: &[NewVolume<'_>]) -> Result<()> {
     let name = &pool.pool.name;
     let here = volumes.iter().filter(|volume| volume.pool.pool.name == *name);
     let bytes = here.map(NewVolume::allocation).sum();

@@ -1,7 +1,8 @@
 //! Finds the domains and overlays that need a file. They are read afresh, since a deletion follows.
 
-use banlieue_provider::{BackendError, ErrorKind, unless_gone};
+use banlieue_provider::{BackendError, During, ErrorKind, unless_gone};
 
+use crate::Result;
 use crate::domain::{Definition, Source, file_name, is_same_file};
 use crate::listing::unless_stopped;
 use crate::rpc::{Connection, Domain, Volume};
@@ -14,7 +15,7 @@ pub async fn domain_using(
     paths: &[&str],
     tag: Option<&str>,
     domain: Option<&Domain>,
-) -> Result<Option<(String, String)>, BackendError> {
+) -> Result<Option<(String, String)>> {
     for other in
         rpc.domains().await?.iter().filter(|other| domain.is_none_or(|own| own.uuid != other.uuid))
     {
@@ -41,7 +42,7 @@ async fn which_of<'a>(
     rpc: &Connection,
     paths: &[&'a str],
     mut source: Source,
-) -> Result<Option<&'a str>, BackendError> {
+) -> Result<Option<&'a str>> {
     // Looking up a volume's directory takes calls, which only a volume of the same name is worth.
     if matches!(&source, Source::Volume { name, .. } if paths.iter().any(|it| file_name(it) == name))
     {
@@ -56,7 +57,7 @@ pub async fn dependant(
     paths: &[&str],
     others: Vec<Volume>,
     domain: Option<&Domain>,
-) -> Result<Option<String>, BackendError> {
+) -> Result<Option<String>> {
     match domain_using(rpc, paths, None, domain).await? {
         Some((other, path)) => Ok(Some(format!("the domain {other} also uses {path}"))),
         None => overlay_on(rpc, paths, others).await,
@@ -68,12 +69,12 @@ pub async fn overlay_on(
     rpc: &Connection,
     paths: &[&str],
     others: Vec<Volume>,
-) -> Result<Option<String>, BackendError> {
+) -> Result<Option<String>> {
     for volume in others {
         let step = format!("tell whether {} is an overlay", volume.key);
         let read = unless_stopped(VolumeInfo::read(rpc, volume).await);
         if let Some(VolumeInfo { path, backing_path: Some(base), .. }) =
-            read.map_err(|error| error.during(step))?.flatten()
+            read.during(step)?.flatten()
             && let Some(base) = paths.iter().find(|path| is_same_file(path, &base))
         {
             return Ok(Some(format!("the overlay {path} also uses {base}")));
@@ -85,7 +86,7 @@ pub async fn overlay_on(
 /// Fails if a process has one of these files open, as the QEMU of another host may on shared
 /// storage. libvirt shows no locks, but `qemu-img` must take one even to resize a qcow2 file to the
 /// size that it has.
-pub async fn check_unlocked(rpc: &Connection, files: &[Volume]) -> Result<(), BackendError> {
+pub async fn check_unlocked(rpc: &Connection, files: &[Volume]) -> Result<()> {
     for file in files {
         let Some(info) =
             VolumeInfo::read(rpc, file.clone()).await?.filter(|it| it.format == "qcow2")
@@ -96,7 +97,7 @@ pub async fn check_unlocked(rpc: &Connection, files: &[Volume]) -> Result<(), Ba
             Err(error) if error.kind == ErrorKind::Busy => {
                 let cause =
                     format!("{} is locked, so a VM on another host may be using it", file.key);
-                return Err(BackendError::held(cause, "stop that VM"));
+                return Err(BackendError::deletion_blocked(cause, "stop that VM"));
             }
             Err(error) if error.is_outage() => return Err(error),
             // libvirt refuses to resize some files, such as encrypted ones, which says nothing.

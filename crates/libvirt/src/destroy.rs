@@ -1,9 +1,8 @@
 //! Removes a machine's volumes, and then its domain.
 
 use banlieue_api::identity::volume_tag_in;
-use banlieue_provider::{BackendError, ErrorKind, Subject, unless_gone};
+use banlieue_provider::{BackendError, During, bail, unless_gone};
 
-use crate::backend::Libvirt;
 use crate::dependants::{check_unlocked, dependant, domain_using};
 use crate::domain::{DomainMark, Drive, directory};
 use crate::listing::Listing;
@@ -12,7 +11,7 @@ use crate::own::Own;
 use crate::rpc::{Connection, Domain, Volume};
 use crate::session::Session;
 use crate::storage::delete_files;
-use crate::volume;
+use crate::{Result, Subject, volume};
 
 /// What is to be removed.
 #[derive(Default)]
@@ -28,9 +27,9 @@ struct Removal<'a> {
 /// Everything is checked before anything is removed.
 pub async fn machine(
     session: &Session,
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     domain: Option<&Domain>,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     let prefix = subject.identity.file_prefix();
     let Some(domain) = domain else { return volumes_named(session, subject, &prefix).await };
     let own = read_unless_migrated(&session.rpc, subject, domain).await?;
@@ -38,51 +37,35 @@ pub async fn machine(
 }
 
 /// Fails if [`machine`] would.
-pub async fn check(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-    domain: &Domain,
-) -> Result<(), BackendError> {
+pub async fn check(session: &Session, subject: &Subject<'_>, domain: &Domain) -> Result<()> {
     let own = read_unless_migrated(&session.rpc, subject, domain).await?;
     let prefix = subject.identity.file_prefix();
     Removal::of_machine(&own, &prefix).check(&session.rpc, subject).await.map(drop)
 }
 
-pub async fn volumes_named(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-    prefix: &str,
-) -> Result<(), BackendError> {
+pub async fn volumes_named(session: &Session, subject: &Subject<'_>, prefix: &str) -> Result<()> {
     let tags = Vec::from_iter(volume_tag_in(prefix));
     Removal { prefix: Some(prefix), tags, ..Removal::default() }.run(session, subject).await
 }
 
 /// Removes a domain that another host has taken over, with only those files that were copied.
-pub async fn departed(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-    own: &Own,
-) -> Result<(), BackendError> {
+pub async fn departed(session: &Session, subject: &Subject<'_>, own: &Own) -> Result<()> {
     Removal::of_copied(own).run(session, subject).await
 }
 
 /// Fails if [`departed`] would.
-pub async fn check_departure(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-    own: &Own,
-) -> Result<(), BackendError> {
+pub async fn check_departure(session: &Session, subject: &Subject<'_>, own: &Own) -> Result<()> {
     Removal::of_copied(own).check(&session.rpc, subject).await.map(drop)
 }
 
 async fn read_unless_migrated(
     rpc: &Connection,
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     domain: &Domain,
-) -> Result<Own, BackendError> {
+) -> Result<Own> {
     if rpc.domain_state(domain).await? == (state::SHUT_OFF, state::MIGRATED) {
         let cause = "the domain was migrated, and another host may use its disks";
-        return Err(BackendError::held(cause, "migrate it back, or undefine it here"));
+        return Err(BackendError::deletion_blocked(cause, "migrate it back, or undefine it here"));
     }
     Own::read(rpc, subject, domain).await
 }
@@ -124,8 +107,8 @@ impl<'a> Removal<'a> {
     async fn check(
         &self,
         rpc: &Connection,
-        subject: &Subject<'_, Libvirt>,
-    ) -> Result<(Vec<Volume>, Listing), BackendError> {
+        subject: &Subject<'_>,
+    ) -> Result<(Vec<Volume>, Listing)> {
         let domain = self.own.map(|own| &own.domain);
         // Domains are read before the pools as well as after, or one that gives way to an overlay
         // meanwhile would be missed along with the overlay.
@@ -153,11 +136,11 @@ impl<'a> Removal<'a> {
             let is_mounted = listing.is_populated(path, &files)
                 || listing.beside(path).any(|volume| found.contains(&&*volume.key));
             if let Some(own) = self.own.filter(|own| !is_mounted && expects_files(&own.mark)) {
-                let message = format!(
+                bail!(
+                    MissingReference,
                     "storage pool {pool} shows neither {path} nor any other file of the VM, as if its file system were not mounted; mount it, or if the files are gone for good, run virsh undefine {}",
                     own.domain.name
                 );
-                return Err(BackendError::new(ErrorKind::MissingReference, message));
             }
         }
         for tag in &self.tags {
@@ -167,11 +150,7 @@ impl<'a> Removal<'a> {
         Ok((files, listing))
     }
 
-    async fn run(
-        &self,
-        session: &Session,
-        subject: &Subject<'_, Libvirt>,
-    ) -> Result<(), BackendError> {
+    async fn run(&self, session: &Session, subject: &Subject<'_>) -> Result<()> {
         let rpc = &session.rpc;
         let (files, listing) = self.check(rpc, subject).await?;
         if let Some(Own { domain, mark, .. }) = self.own {
@@ -191,14 +170,12 @@ impl<'a> Removal<'a> {
                 session.write_mark(&rpc.domain_with(domain.uuid).await?, Some(&mark)).await?;
             }
             if present.is_some_and(|(code, _)| code != state::SHUT_OFF) {
-                unless_gone(rpc.force_off(domain).await)
-                    .map_err(|error| error.during("stop the domain"))?;
+                unless_gone(rpc.force_off(domain).await).during("stop the domain")?;
             }
         }
         delete_files(rpc, &files).await?;
         if let Some(own) = self.own {
-            unless_gone(rpc.undefine(&own.domain).await)
-                .map_err(|error| error.during("undefine the domain"))?;
+            unless_gone(rpc.undefine(&own.domain).await).during("undefine the domain")?;
         }
         Ok(())
     }
@@ -208,14 +185,14 @@ fn expects_files(mark: &DomainMark) -> bool {
     mark.common.finished && !mark.is_being_deleted
 }
 
-pub fn is_pool_of(subject: &Subject<'_, Libvirt>, name: &str) -> bool {
+pub fn is_pool_of(subject: &Subject<'_>, name: &str) -> bool {
     let spec = &subject.machine.spec;
     spec.pool == name || spec.disks.iter().any(|disk| spec.pool_for(disk) == name)
 }
 
 /// Whether the spec names the volume's pool, or one of the domain's `files` is in it. Any other pool
 /// may hold someone's backup under the name of the original.
-pub fn is_in_own_pool(subject: &Subject<'_, Libvirt>, files: &[String], volume: &Volume) -> bool {
+pub fn is_in_own_pool(subject: &Subject<'_>, files: &[String], volume: &Volume) -> bool {
     is_pool_of(subject, &volume.pool)
         || files.iter().any(|file| directory(file) == directory(&volume.key))
 }
@@ -223,15 +200,15 @@ pub fn is_in_own_pool(subject: &Subject<'_, Libvirt>, files: &[String], volume: 
 /// Every pool of files is listed, since the spec may have named others when the volumes were made.
 pub async fn list_storage(
     rpc: &Connection,
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     paths: &[String],
-) -> Result<Listing, BackendError> {
+) -> Result<Listing> {
     if let Some(pool) = rpc.pools(false).await?.iter().find(|it| is_pool_of(subject, &it.name)) {
-        let message = format!(
+        bail!(
+            MissingReference,
             "storage pool {} is not active, so its volumes cannot be removed; run virsh pool-start",
             pool.name
         );
-        return Err(BackendError::new(ErrorKind::MissingReference, message));
     }
     Listing::read(rpc, |pool| {
         is_pool_of(subject, &pool.pool.name) || paths.iter().any(|path| pool.holds(path))
@@ -240,5 +217,5 @@ pub async fn list_storage(
 }
 
 fn in_use(cause: &str) -> BackendError {
-    BackendError::held(cause, "detach or delete that")
+    BackendError::deletion_blocked(cause, "detach or delete that")
 }

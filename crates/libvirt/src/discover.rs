@@ -7,6 +7,7 @@ use banlieue_api::names::{feature, label};
 use banlieue_api::provider::{Attributes, FailureDomain, MigrationTransport, Provider};
 use banlieue_provider::{BackendError, Discovery, ErrorKind, Resident, StorageFacts, target_of};
 
+use crate::Result;
 use crate::backend::Libvirt;
 use crate::host::{Platform, check_network};
 use crate::migration::tls;
@@ -19,11 +20,7 @@ pub fn failure_domain_name(provider: &Provider) -> String {
     provider.metadata.name.clone().unwrap_or_default()
 }
 
-pub async fn host(
-    session: &Session,
-    provider: &Provider,
-    uses_tls: bool,
-) -> Result<Discovery, BackendError> {
+pub async fn host(session: &Session, provider: &Provider, uses_tls: bool) -> Result<Discovery> {
     let (rpc, declared) = (&session.rpc, &provider.spec.capabilities);
     let platform = Platform::probe(rpc, provider).await?;
     let mut attributes = Attributes {
@@ -33,7 +30,7 @@ pub async fn host(
     };
     let (mut capacity, mut shortfalls) = (platform.capacity.clone(), Vec::new());
     // An outage must not read as a pool or a network that is missing.
-    let mut judge = |what: String, check: Result<(), BackendError>| match check {
+    let mut judge = |what: String, check: Result<()>| match check {
         Err(error) if error.is_outage() => Err(error),
         check => Ok(check.map_err(|error| shortfalls.push(format!("{what}: {error}"))).is_ok()),
     };
@@ -90,7 +87,7 @@ pub async fn host(
     })
 }
 
-fn check_feature(platform: &Platform, name: &str) -> Result<(), BackendError> {
+fn check_feature(platform: &Platform, name: &str) -> Result<()> {
     let lack = match name {
         feature::SECURE_BOOT if !platform.firmware.contains(&Firmware::EfiSecure) => {
             "the host has no Secure Boot firmware; install OVMF"
@@ -123,7 +120,7 @@ fn warnings(provider: &Provider, platform: &Platform, uses_tls: bool) -> Vec<Str
 
 impl Libvirt {
     /// What `banlieue discover` says about migrating VMs from and to this host.
-    pub(crate) async fn migration_warnings(&self) -> Result<Vec<String>, BackendError> {
+    pub(crate) async fn migration_warnings(&self) -> Result<Vec<String>> {
         let rpc = &self.sessions.current().await?.rpc;
         let host_only = Network::all(rpc).await?.into_iter().filter(|network| network.is_host_only);
         let mut warnings = Vec::from_iter(host_only.map(|Network { name, .. }| {

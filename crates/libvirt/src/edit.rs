@@ -1,9 +1,8 @@
 //! Changes a domain that exists.
 
 use banlieue_api::common::Provisioning;
-use banlieue_provider::{BackendError, Edit, ErrorKind, Subject, unless_gone};
+use banlieue_provider::{Edit, failure, unless_gone};
 
-use crate::backend::Libvirt;
 use crate::create::check_room;
 use crate::domain::{self, Drive, amend, disk_file, mark};
 use crate::host::check_network;
@@ -12,19 +11,19 @@ use crate::own::Own;
 use crate::rpc::{Connection, Domain};
 use crate::session::Session;
 use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
-use crate::volume;
 use crate::xml::element;
+use crate::{Result, Subject, volume};
 
 pub async fn apply(
     session: &Session,
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     known: &Domain,
     edit: &Edit,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     let (rpc, spec) = (&session.rpc, &subject.machine.spec);
     let own = Own::read(rpc, subject, known).await?;
     let (domain, xml) = (&own.domain, &own.stored_xml);
-    let redefine = async |xml: Result<String, BackendError>| rpc.define(&xml?).await.map(drop);
+    let redefine = async |xml: Result<String>| rpc.define(&xml?).await.map(drop);
     let result = match edit {
         Edit::Processor if domain.is_active() => rpc.set_vcpus(domain, spec.vcpus).await,
         Edit::Processor => redefine(amend::processor(xml, spec)).await,
@@ -102,7 +101,7 @@ pub async fn change_medium(
     own: &Own,
     drive: &Drive,
     medium: Option<&str>,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     // The running domain comes last, since that is where a retry looks for the old CD.
     let is_same = |other: &Drive| other.device == drive.device && other.path == drive.path;
     if own.stored.drives.iter().any(is_same)
@@ -125,7 +124,7 @@ async fn grow_disk(
     own: &Own,
     is_it: impl Fn(&Drive) -> bool,
     gib: u32,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     let Some(drive) = own.present.drives.iter().find(|drive| is_it(drive)) else { return Ok(()) };
     let bytes = u64::from(gib) << 30;
     // QEMU would shrink a disk as readily as grow it.
@@ -135,23 +134,14 @@ async fn grow_disk(
     if own.domain.is_active() {
         return rpc.resize_disk(&own.domain, &drive.device, bytes).await;
     }
-    let unpooled = || {
-        BackendError::new(
-            ErrorKind::MissingReference,
-            format!("no storage pool holds {}; define one", drive.path),
-        )
-    };
+    let unpooled =
+        || failure!(MissingReference, "no storage pool holds {}; define one", drive.path);
     rpc.resize_volume(&VolumeInfo::at(rpc, &drive.path).await?.ok_or_else(unpooled)?.volume, bytes)
         .await
 }
 
 /// A volume that an interrupted try has left is used.
-async fn add_disk(
-    rpc: &Connection,
-    subject: &Subject<'_, Libvirt>,
-    own: &Own,
-    index: usize,
-) -> Result<(), BackendError> {
+async fn add_disk(rpc: &Connection, subject: &Subject<'_>, own: &Own, index: usize) -> Result<()> {
     let (spec, disk) = (&subject.machine.spec, &subject.machine.spec.disks[index]);
     let is_it = |drive: &&Drive| drive.disk.as_ref() == Some(&disk.name);
     if own.present.drives.iter().any(|drive| is_it(&drive)) {

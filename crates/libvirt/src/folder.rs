@@ -2,8 +2,9 @@
 //! directory that no pool holds gets a transient one for the moment.
 
 use banlieue_api::identity::tag;
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{ErrorKind, unless};
 
+use crate::Result;
 use crate::rpc::{Connection, Pool};
 use crate::storage::FilePool;
 use crate::xml::element;
@@ -17,7 +18,7 @@ pub struct Folder<'a> {
 
 impl<'a> Folder<'a> {
     /// Opens the directory that `file` is in, or would be in.
-    pub async fn around(rpc: &'a Connection, file: &str) -> Result<Self, BackendError> {
+    pub async fn around(rpc: &'a Connection, file: &str) -> Result<Self> {
         let directory = file.rsplit_once('/').map_or("", |(directory, _)| directory);
         // The name follows from the directory, so a pool that a crash has left is closed next time.
         let name = format!("banlieue-transient-{}", tag(directory));
@@ -38,14 +39,11 @@ impl<'a> Folder<'a> {
         })
     }
 
-    pub async fn close(self) -> Result<(), BackendError> {
+    pub async fn close(self) -> Result<()> {
         if !self.is_transient {
             return Ok(());
         }
-        match self.rpc.stop_pool(&self.pool).await {
-            // Another migration has used the same pool, and closed it first.
-            Err(error) if error.kind == ErrorKind::MissingReference => Ok(()),
-            stopped => stopped,
-        }
+        // Another migration may have used the same pool, and closed it first.
+        unless(ErrorKind::MissingReference, self.rpc.stop_pool(&self.pool).await).map(drop)
     }
 }

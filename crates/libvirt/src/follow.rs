@@ -4,23 +4,18 @@
 //! file. So a disk is recognised by its path, else by its backing chain, else by its serial number.
 
 use banlieue_api::identity::volume_tag_in;
-use banlieue_provider::{BackendError, Subject};
 
-use crate::backend::Libvirt;
 use crate::domain::{Definition, DomainMark, Drive, Source, is_machine_file, serial_of};
 use crate::rpc::Connection;
 use crate::storage::{FilePool, VolumeInfo};
+use crate::{Result, Subject};
 
 /// libvirt opens no deeper chain. The limit also ends a chain that loops.
 const DEEPEST_CHAIN: usize = 200;
 
 impl Definition {
     /// Fills in the paths of volumes, and which of the subject's disks each drive is.
-    pub async fn resolve(
-        mut self,
-        rpc: &Connection,
-        subject: &Subject<'_, Libvirt>,
-    ) -> Result<Self, BackendError> {
+    pub async fn resolve(mut self, rpc: &Connection, subject: &Subject<'_>) -> Result<Self> {
         for drive in &mut self.drives {
             drive.find_files(rpc).await?;
         }
@@ -38,7 +33,7 @@ impl Definition {
 
 impl Drive {
     /// Fills in the path of each layer that the XML gives as a pool and a volume.
-    pub async fn find_files(&mut self, rpc: &Connection) -> Result<(), BackendError> {
+    pub async fn find_files(&mut self, rpc: &Connection) -> Result<()> {
         for layer in std::iter::once(&mut self.source).chain(&mut self.backing) {
             layer.find_file(rpc).await?;
         }
@@ -47,7 +42,7 @@ impl Drive {
     }
 
     /// Adds the layers that the XML leaves out, as far as storage pools hold them.
-    pub async fn read_chain(&mut self, rpc: &Connection) -> Result<(), BackendError> {
+    pub async fn read_chain(&mut self, rpc: &Connection) -> Result<()> {
         if self.has_whole_chain || self.format == "raw" {
             return Ok(());
         }
@@ -61,7 +56,7 @@ impl Drive {
 }
 
 impl Source {
-    pub async fn find_file(&mut self, rpc: &Connection) -> Result<(), BackendError> {
+    pub async fn find_file(&mut self, rpc: &Connection) -> Result<()> {
         if let Self::Volume { pool, name, path: path @ None } = self {
             *path = FilePool::defined(rpc, pool).await?.map(|pool| pool.path_of(name));
         }
@@ -70,7 +65,7 @@ impl Source {
 }
 
 /// The files below the one at `path`, the nearest first.
-pub async fn backing_files(rpc: &Connection, path: &str) -> Result<Vec<String>, BackendError> {
+pub async fn backing_files(rpc: &Connection, path: &str) -> Result<Vec<String>> {
     let mut chain = Vec::<String>::new();
     while chain.len() < DEEPEST_CHAIN {
         let file = chain.last().map_or(path, String::as_str);

@@ -5,15 +5,13 @@ use banlieue_api::common::{PowerState, Target};
 use banlieue_api::device::Bus;
 use banlieue_api::provider::figure;
 use banlieue_provider::{
-    BackendError, Edit, HIGH_AVAILABILITY, Hardware, ObservedDisk, ObservedNic, Remedy, Setting,
-    Subject, best_effort,
+    Edit, HIGH_AVAILABILITY, Hardware, ObservedDisk, ObservedNic, Remedy, Setting, best_effort,
 };
 
-use crate::backend::Libvirt;
 use crate::domain::{DEFAULT_NIC_MODEL, Definition, DomainMark, Drive, bus_name, file_name};
 use crate::rpc::{Connection, Domain};
 use crate::storage::VolumeInfo;
-use crate::volume;
+use crate::{Result, Subject, volume};
 
 /// Linux takes memory in blocks of this size.
 const MODULE_MIB: u32 = 128;
@@ -21,11 +19,11 @@ const MODULE_MIB: u32 = 128;
 /// `stored` is the definition for the next start, and `present` that of the running domain, if it runs.
 pub async fn read(
     rpc: &Connection,
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     domain: &Domain,
     mark: &DomainMark,
     [stored, present]: [&Definition; 2],
-) -> Result<Hardware, BackendError> {
+) -> Result<Hardware> {
     let mut disks = Vec::new();
     for drive in &present.drives {
         let source = drive.source.to_string();
@@ -86,21 +84,17 @@ pub async fn read(
     })
 }
 
-pub fn should_autostart(subject: &Subject<'_, Libvirt>) -> bool {
+pub fn should_autostart(subject: &Subject<'_>) -> bool {
     let settings = &subject.blueprint.settings;
     settings.high_availability.is_some() && settings.desired_power_state != PowerState::PoweredOff
 }
 
-pub fn installer<'a>(subject: &Subject<'_, Libvirt>, present: &'a Definition) -> Option<&'a Drive> {
+pub fn installer<'a>(subject: &Subject<'_>, present: &'a Definition) -> Option<&'a Drive> {
     let image = file_name(&subject.machine.spec.boot_source.volume);
     present.drives.iter().find(|drive| drive.is_cd && file_name(&drive.path) == image)
 }
 
-fn settings(
-    subject: &Subject<'_, Libvirt>,
-    mark: &DomainMark,
-    present: &Definition,
-) -> Vec<Setting> {
+fn settings(subject: &Subject<'_>, mark: &DomainMark, present: &Definition) -> Vec<Setting> {
     let spec = &subject.machine.spec;
     let processor = || Remedy::Stopped(Edit::Processor);
     let mut all = Vec::new();

@@ -3,9 +3,10 @@
 use banlieue_api::common::{Architecture, Firmware};
 use banlieue_api::infrastructure::libvirt::{NetworkKind, NetworkSource};
 use banlieue_api::provider::{Capacity, DomainType, Provider};
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{ErrorKind, bail, failure};
 use roxmltree::Node;
 
+use crate::Result;
 use crate::rpc::Connection;
 use crate::xml::{self, Query};
 
@@ -24,7 +25,7 @@ pub struct Platform {
 }
 
 impl Platform {
-    pub async fn probe(rpc: &Connection, provider: &Provider) -> Result<Self, BackendError> {
+    pub async fn probe(rpc: &Connection, provider: &Provider) -> Result<Self> {
         let mut platform =
             Self::from_capabilities(&rpc.capabilities().await?, provider.spec.libvirt.domain_type)?;
         let details = rpc
@@ -56,8 +57,7 @@ impl Platform {
         }
     }
 
-    fn from_capabilities(text: &str, wanted: Option<DomainType>) -> Result<Self, BackendError> {
-        let invalid = |message: String| BackendError::new(ErrorKind::Invalid, message);
+    fn from_capabilities(text: &str, wanted: Option<DomainType>) -> Result<Self> {
         let document = xml::parse(text)?;
         let root = document.root_element();
         let name = root.get("host/cpu/arch").unwrap_or_default();
@@ -65,9 +65,7 @@ impl Platform {
             "x86_64" => Architecture::Amd64,
             "aarch64" => Architecture::Arm64,
             _ => {
-                return Err(invalid(format!(
-                    "the host is {name}, and only x86_64 and aarch64 are supported"
-                )));
+                bail!(Invalid, "the host is {name}, and only x86_64 and aarch64 are supported");
             }
         };
         let guests =
@@ -78,12 +76,13 @@ impl Platform {
             .collect();
         let accelerated = match (wanted, types.contains(&"kvm")) {
             _ if types.is_empty() => {
-                return Err(invalid(format!("the host has no QEMU for {name}; install it")));
+                bail!(Invalid, "the host has no QEMU for {name}; install it");
             }
             (Some(DomainType::Kvm), false) => {
-                return Err(invalid(
-                    "the host has no KVM; enable it, or set spec.libvirt.domainType to qemu".into(),
-                ));
+                bail!(
+                    Invalid,
+                    "the host has no KVM; enable it, or set spec.libvirt.domainType to qemu"
+                );
             }
             (Some(DomainType::Qemu), _) => false,
             (_, has_kvm) => has_kvm,
@@ -141,23 +140,20 @@ impl Platform {
 }
 
 /// Fails with `MissingReference` if interfaces cannot be plugged into `source`.
-pub async fn check_network(rpc: &Connection, source: &NetworkSource) -> Result<(), BackendError> {
+pub async fn check_network(rpc: &Connection, source: &NetworkSource) -> Result<()> {
     let name = &source.name;
-    let missing = |message| Err(BackendError::new(ErrorKind::MissingReference, message));
+
     match source.kind {
         NetworkKind::Network if rpc.active_networks().await?.contains(name) => Ok(()),
-        NetworkKind::Network => missing(format!(
+        NetworkKind::Network => Err(failure!(
+            MissingReference,
             "the host has no active network {name}; define it and run virsh net-start"
         )),
         NetworkKind::Bridge => match rpc.look_up_interface(name).await {
             Err(error) if error.kind == ErrorKind::MissingReference => {
-                missing(format!("the host has no bridge {name}; create it"))
+                Err(failure!(MissingReference, "the host has no bridge {name}; create it"))
             }
-            Err(error)
-                if matches!(error.kind, ErrorKind::Unreachable | ErrorKind::OutcomeUnknown) =>
-            {
-                Err(error)
-            }
+            Err(error) if error.is_unanswered() => Err(error),
             // A host with no interface driver cannot tell. The first start will.
             _ => Ok(()),
         },
@@ -168,7 +164,7 @@ pub async fn check_network(rpc: &Connection, source: &NetworkSource) -> Result<(
 mod tests {
     use super::*;
 
-    fn accelerated(types: &str, wanted: Option<DomainType>) -> Result<bool, BackendError> {
+    fn accelerated(types: &str, wanted: Option<DomainType>) -> Result<bool> {
         let host = "<host><cpu><arch>x86_64</arch></cpu></host>";
         let text = format!(
             "<capabilities>{host}<guest><arch name='x86_64'>{types}</arch></guest></capabilities>"

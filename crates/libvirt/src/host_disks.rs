@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use banlieue_provider::{BackendError, unless_gone};
+use banlieue_provider::unless_gone;
 
+use crate::Result;
 use crate::domain::{Definition, Drive, is_machine_file, is_same_file};
 use crate::rpc::{Connection, Domain};
 use crate::session::Session;
@@ -34,7 +35,7 @@ pub enum Use<'a> {
 }
 
 impl Session {
-    pub async fn host_disks(&self) -> Result<HostDisks, BackendError> {
+    pub async fn host_disks(&self) -> Result<HostDisks> {
         let mut all = Vec::new();
         for domain in self.rpc.domains().await? {
             let disks = match self.inventory.disks(&domain) {
@@ -50,7 +51,7 @@ impl Session {
     }
 }
 
-async fn read(rpc: &Connection, domain: &Domain) -> Result<DomainDisks, BackendError> {
+async fn read(rpc: &Connection, domain: &Domain) -> Result<DomainDisks> {
     let Definition { mut drives, mark, .. } = Definition::parse(&rpc.domain_xml(domain).await?)?;
     if domain.is_active() {
         drives.extend(Definition::parse(&rpc.live_domain_xml(domain).await?)?.drives);

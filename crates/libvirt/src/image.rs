@@ -10,9 +10,10 @@ use banlieue_api::image::VMImage;
 use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_api::provider::FailureDomain;
 use banlieue_provider::{
-    BackendError, Edition, ErrorKind, Format, ImageFile, ImageStore, Order, task_poll,
+    During, Edition, ErrorKind, Format, ImageFile, ImageStore, Order, bail, failure, task_poll,
 };
 
+use crate::Result;
 use crate::backend::Libvirt;
 use crate::dependants::dependant;
 use crate::listing::{Listing, unless_stopped};
@@ -57,12 +58,12 @@ impl ImageStore<Self> for Libvirt {
         }
     }
 
-    async fn is_disk_image(&self, reference: &str) -> Result<bool, BackendError> {
+    async fn is_disk_image(&self, reference: &str) -> Result<bool> {
         let file = VolumeInfo::at(&self.sessions.current().await?.rpc, reference).await?;
         Ok(file.is_some_and(|file| !file.is_iso))
     }
 
-    async fn editions(&self, order: &Order) -> Result<Vec<Edition<Stored>>, BackendError> {
+    async fn editions(&self, order: &Order) -> Result<Vec<Edition<Stored>>> {
         let rpc = &self.sessions.current().await?.rpc;
         let mut found = BTreeMap::<_, Stored>::new();
         for volume in self.pool_files(rpc, order, false).await? {
@@ -102,12 +103,7 @@ impl ImageStore<Self> for Libvirt {
         Ok(editions)
     }
 
-    async fn store(
-        &self,
-        order: &Order,
-        zone: &FailureDomain,
-        file: &ImageFile,
-    ) -> Result<(), BackendError> {
+    async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()> {
         let (rpc, pool) = (self.sessions.spare().await?, pool_of(order.storage_in(zone, None)?)?);
         let alone = self.storage.lock().await;
         let others = self.pool_files(&rpc, order, false).await?;
@@ -125,10 +121,10 @@ impl ImageStore<Self> for Libvirt {
         };
         // Other bytes under the name of a base that someone removed would corrupt its overlays.
         if let Some(cause) = dependant(&rpc, &[&image.path()], others, None).await? {
-            let message = format!(
+            bail!(
+                NameTaken,
                 "{cause}, so that is not written again; annotate the image with banlieue.io/force-reimport"
             );
-            return Err(BackendError::new(ErrorKind::NameTaken, message));
         }
         pool.create_empty(&rpc, &format!("{}{HELD_BY}{}", order.name(), order.installation))
             .await?;
@@ -136,22 +132,20 @@ impl ImageStore<Self> for Libvirt {
         let volume = rpc.volume_named(&pool.pool, &image.name).await?;
         drop(alone);
 
-        rpc.upload_image(&volume, file)
-            .await
-            .map_err(|error| error.during(format_args!("upload to {}", image.path())))?;
+        rpc.upload_image(&volume, file).await.during(format!("upload to {}", image.path()))?;
         let _alone = self.storage.lock().await;
         check_content(&rpc, &pool, volume, file.format).await?;
         pool.create_empty(&rpc, &(order.name() + DONE)).await
     }
 
-    async fn mark_edition(&self, order: &Order, stored: &Stored) -> Result<(), BackendError> {
+    async fn mark_edition(&self, order: &Order, stored: &Stored) -> Result<()> {
         let _alone = self.storage.lock().await;
         let rpc = &self.sessions.current().await?.rpc;
         let name = format!("{}{HELD_BY}{}", stored.name, order.installation);
         FilePool::named(rpc, &stored.pool).await?.replace_mark(rpc, &name, &stored.marks).await
     }
 
-    async fn discard(&self, order: &Order, stored: &Stored) -> Result<bool, BackendError> {
+    async fn discard(&self, order: &Order, stored: &Stored) -> Result<bool> {
         let _alone = self.storage.lock().await;
         let rpc = &self.sessions.current().await?.rpc;
         let others = self.pool_files(rpc, order, stored.done.is_some()).await?;
@@ -173,11 +167,14 @@ impl Libvirt {
         rpc: &Connection,
         order: &Order,
         refresh: bool,
-    ) -> Result<Vec<Volume>, BackendError> {
+    ) -> Result<Vec<Volume>> {
         let own = pools_of(&order.provider);
         if let Some(pool) = rpc.pools(false).await?.iter().find(|pool| own.contains(&&*pool.name)) {
-            let message = format!("storage pool {} is not active; run virsh pool-start", pool.name);
-            return Err(BackendError::new(ErrorKind::MissingReference, message));
+            bail!(
+                MissingReference,
+                "storage pool {} is not active; run virsh pool-start",
+                pool.name
+            );
         }
         if refresh {
             for pool in rpc.pools(true).await? {
@@ -189,7 +186,7 @@ impl Libvirt {
 }
 
 /// How many bytes an upload writes, since it leaves out runs of zeros.
-async fn data_bytes(image: &ImageFile) -> Result<u64, BackendError> {
+async fn data_bytes(image: &ImageFile) -> Result<u64> {
     const STEP: u64 = 1 << 20;
     let image = image.clone();
     let count = move || {
@@ -203,9 +200,7 @@ async fn data_bytes(image: &ImageFile) -> Result<u64, BackendError> {
     };
     let counted =
         tokio::task::spawn_blocking(count).await.unwrap_or_else(|error| Err(error.into()));
-    counted.map_err(|error| {
-        BackendError::new(ErrorKind::Invalid, format!("cannot read the image: {error}"))
-    })
+    counted.map_err(|error| failure!(Invalid, "cannot read the image: {error}"))
 }
 
 /// Overlays name the format that libvirt has probed, so that must be ours. It probes only in a refresh.
@@ -214,7 +209,7 @@ async fn check_content(
     pool: &FilePool,
     volume: Volume,
     format: Format,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     let started = Instant::now();
     while let Err(error) = rpc.refresh_pool(&pool.pool).await {
         if error.kind != ErrorKind::Busy || started.elapsed() > PROBE_PATIENCE {
@@ -225,11 +220,9 @@ async fn check_content(
     let expected = if format == Format::Qcow2 { "qcow2" } else { "raw" };
     match VolumeInfo::read(rpc, volume).await? {
         Some(found) if found.format == expected && found.backing_path.is_none() => Ok(()),
-        _ => Err(BackendError::new(
-            ErrorKind::Invalid,
-            format!(
-                "libvirt does not see a plain {expected} in the image; convert it with qemu-img"
-            ),
+        _ => Err(failure!(
+            Invalid,
+            "libvirt does not see a plain {expected} in the image; convert it with qemu-img"
         )),
     }
 }

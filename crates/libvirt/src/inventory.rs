@@ -3,10 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use banlieue_provider::{BackendError, Mark, unless_gone};
+use banlieue_provider::{Mark, unless_gone};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
+use crate::Result;
 use crate::domain::{Definition, DomainMark, mark};
 use crate::host_disks::DomainDisks;
 use crate::rpc::Domain;
@@ -80,7 +81,7 @@ impl Inventory {
 
 impl Session {
     /// Every domain on the host, with its mark.
-    pub async fn survey(&self) -> Result<Vec<(Domain, Option<Mark>)>, BackendError> {
+    pub async fn survey(&self) -> Result<Vec<(Domain, Option<Mark>)>> {
         let known: HashSet<_> = self.inventory.0.lock().keys().copied().collect();
         let domains = self.rpc.domains().await?;
         let listed: HashSet<_> = domains.iter().map(|domain| domain.uuid).collect();
@@ -102,11 +103,7 @@ impl Session {
     }
 
     /// Replaces or removes the mark. Its event may come after the next look.
-    pub async fn write_mark(
-        &self,
-        domain: &Domain,
-        mark: Option<&DomainMark>,
-    ) -> Result<(), BackendError> {
+    pub async fn write_mark(&self, domain: &Domain, mark: Option<&DomainMark>) -> Result<()> {
         let xml = mark.map(|mark| mark.bare().to_string());
         let written =
             self.rpc.set_metadata(domain, mark::PREFIX, mark::NAMESPACE, xml.as_deref()).await;
@@ -115,7 +112,7 @@ impl Session {
     }
 
     /// Reads a domain's definition from the host, or `None` if it has just gone.
-    pub async fn definition(&self, domain: &Domain) -> Result<Option<Definition>, BackendError> {
+    pub async fn definition(&self, domain: &Domain) -> Result<Option<Definition>> {
         let asked_at = self.inventory.0.lock().entry(domain.uuid).or_default().changes;
         let Some(xml) = unless_gone(self.rpc.domain_xml(domain).await)? else { return Ok(None) };
         let definition = Definition::parse(&xml)?;

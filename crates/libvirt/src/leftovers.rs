@@ -1,9 +1,8 @@
 //! The files that may hold a machine's data, and that its deletion does not remove.
 
 use banlieue_api::provider::Leftover;
-use banlieue_provider::{BackendError, ErrorKind, Subject};
+use banlieue_provider::bail;
 
-use crate::backend::Libvirt;
 use crate::destroy::{files_of, is_in_own_pool, is_pool_of, list_storage};
 use crate::discover::failure_domain_name;
 use crate::domain::{Drive, Source, is_machine_file};
@@ -13,12 +12,10 @@ use crate::own::Own;
 use crate::rpc::Domain;
 use crate::session::Session;
 use crate::snapshot_files::SnapshotFiles;
+use crate::{Result, Subject};
 
 /// For a machine whose domain is gone, and may run on another host.
-pub async fn without_domain(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-) -> Result<Vec<Leftover>, BackendError> {
+pub async fn without_domain(session: &Session, subject: &Subject<'_>) -> Result<Vec<Leftover>> {
     let listing = list_storage(&session.rpc, subject, &[]).await?;
     // An image stays while a machine uses it, so its directory cannot really be empty.
     let image = &subject.machine.spec.boot_source.volume;
@@ -26,11 +23,11 @@ pub async fn without_domain(
         && is_pool_of(subject, &pool.pool.name)
         && listing.beside(image).next().is_none()
     {
-        let message = format!(
+        bail!(
+            MissingReference,
             "storage pool {} is empty, as if its file system were not mounted, so the VM's files cannot be looked for; mount it, or if it is really empty, put any file in it",
             pool.pool.name
         );
-        return Err(BackendError::new(ErrorKind::MissingReference, message));
     }
     let (prefix, host) = (subject.identity.file_prefix(), session.host_identity().await?);
     let own = listing.volumes().filter(|volume| volume.name.starts_with(&prefix));
@@ -39,9 +36,9 @@ pub async fn without_domain(
 
 pub async fn of_domain(
     session: &Session,
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     domain: &Domain,
-) -> Result<Vec<Leftover>, BackendError> {
+) -> Result<Vec<Leftover>> {
     let rpc = &session.rpc;
     let own = Own::read(rpc, subject, domain).await?;
     let mut paths = of_disks(session, subject, &own).await?;
@@ -80,11 +77,7 @@ fn is_own_device(drive: &Drive) -> bool {
 }
 
 /// The layers of the machine's disks, without the images below them.
-async fn of_disks(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-    own: &Own,
-) -> Result<Vec<String>, BackendError> {
+async fn of_disks(session: &Session, subject: &Subject<'_>, own: &Own) -> Result<Vec<String>> {
     // An adopted disk with no serial number cannot be followed to a copy, so any stranger may be it.
     let is_lost = |name: &String| own.drives().all(|drive| drive.disk.as_ref() != Some(name));
     let has_lost_disk = own.mark.adopted.iter().filter_map(|file| file.disk.as_ref()).any(is_lost);
@@ -113,7 +106,7 @@ async fn of_disks(
     Ok(paths)
 }
 
-pub async fn is_still_there(session: &Session, file: &Leftover) -> Result<bool, BackendError> {
+pub async fn is_still_there(session: &Session, file: &Leftover) -> Result<bool> {
     if !is_visible_from(file, session.host_identity().await?) {
         return Ok(true);
     }
@@ -136,7 +129,7 @@ fn may_exist(listing: &Listing, path: &str) -> bool {
     listing.file(path).is_some() || listing.beside(path).next().is_none()
 }
 
-fn leftover(subject: &Subject<'_, Libvirt>, host: &str, path: &str, is_in_pool: bool) -> Leftover {
+fn leftover(subject: &Subject<'_>, host: &str, path: &str, is_in_pool: bool) -> Leftover {
     Leftover {
         machine: subject.identity.name.clone(),
         failure_domain: failure_domain_name(subject.provider),

@@ -36,3 +36,5 @@ mod volume;
 mod xml;
 
 pub use backend::Libvirt;
+
+type Subject<'a> = banlieue_provider::Subject<'a, Libvirt>;

@@ -1,7 +1,8 @@
 //! The content of every active pool of files.
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{ErrorKind, failure, unless};
 
+use crate::Result;
 use crate::domain::file_name;
 use crate::rpc::{Connection, Volume};
 use crate::storage::FilePool;
@@ -11,10 +12,7 @@ pub struct Listing(Vec<(FilePool, Vec<Volume>)>);
 impl Listing {
     /// The pools that `matters` takes are refreshed first, so that what they lack is really not in
     /// their directory. The others are as libvirt last saw them.
-    pub async fn read(
-        rpc: &Connection,
-        matters: impl Fn(&FilePool) -> bool,
-    ) -> Result<Self, BackendError> {
+    pub async fn read(rpc: &Connection, matters: impl Fn(&FilePool) -> bool) -> Result<Self> {
         let mut pools = Vec::new();
         for pool in rpc.pools(true).await? {
             let Some(pool) = unless_stopped(FilePool::read(rpc, pool).await)?.flatten() else {
@@ -40,10 +38,12 @@ impl Listing {
     }
 
     /// Fails unless an active pool has the directory that `path` is in.
-    pub fn pool_holding(&self, path: &str) -> Result<&FilePool, BackendError> {
+    pub fn pool_holding(&self, path: &str) -> Result<&FilePool> {
         self.0.iter().map(|(pool, _)| pool).find(|pool| pool.holds(path)).ok_or_else(|| {
-            let message = format!("no active storage pool holds {path}; define and start its pool");
-            BackendError::new(ErrorKind::MissingReference, message)
+            failure!(
+                MissingReference,
+                "no active storage pool holds {path}; define and start its pool"
+            )
         })
     }
 
@@ -62,9 +62,6 @@ impl Listing {
 }
 
 /// Turns "the pool was stopped or undefined meanwhile" into `None`.
-pub fn unless_stopped<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
-    match result {
-        Err(error) if error.kind == ErrorKind::MissingReference => Ok(None),
-        other => other.map(Some),
-    }
+pub fn unless_stopped<T>(result: Result<T>) -> Result<Option<T>> {
+    unless(ErrorKind::MissingReference, result)
 }

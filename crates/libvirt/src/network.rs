@@ -1,12 +1,12 @@
 //! How far a host's networks reach, and which port groups they have.
 
 use banlieue_api::infrastructure::libvirt::{NetworkKind, NetworkSource};
-use banlieue_provider::{BackendError, ErrorKind, Subject, best_effort};
+use banlieue_provider::{best_effort, failure};
 
-use crate::backend::Libvirt;
 use crate::domain::{Definition, DomainMark};
 use crate::rpc::Connection;
 use crate::xml::{self, Query};
+use crate::{Result, Subject};
 
 /// A network that libvirt defines.
 pub struct Network {
@@ -19,7 +19,7 @@ pub struct Network {
 }
 
 impl Network {
-    fn parse(text: &str) -> Result<Self, BackendError> {
+    fn parse(text: &str) -> Result<Self> {
         let document = xml::parse(text)?;
         let root = document.root_element();
         let groups = root.all("portgroup").into_iter().filter_map(|group| group.get("@name"));
@@ -31,12 +31,12 @@ impl Network {
         })
     }
 
-    async fn named(rpc: &Connection, name: &str) -> Result<Option<Self>, BackendError> {
+    async fn named(rpc: &Connection, name: &str) -> Result<Option<Self>> {
         rpc.network_xml(name).await?.as_deref().map(Self::parse).transpose()
     }
 
     /// The active ones.
-    pub async fn all(rpc: &Connection) -> Result<Vec<Self>, BackendError> {
+    pub async fn all(rpc: &Connection) -> Result<Vec<Self>> {
         let mut networks = Vec::new();
         // A host that uses only its own bridges may have no network driver to ask.
         for name in best_effort(rpc.active_networks().await)?.unwrap_or_default() {
@@ -46,7 +46,7 @@ impl Network {
     }
 }
 
-pub async fn is_host_only(rpc: &Connection, source: &NetworkSource) -> Result<bool, BackendError> {
+pub async fn is_host_only(rpc: &Connection, source: &NetworkSource) -> Result<bool> {
     Ok(match source.kind {
         NetworkKind::Network => {
             Network::named(rpc, &source.name).await?.is_some_and(|network| network.is_host_only)
@@ -63,10 +63,10 @@ pub async fn is_host_only(rpc: &Connection, source: &NetworkSource) -> Result<bo
 /// migration is waiting to begin.
 pub async fn bond(
     rpc: &Connection,
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     mark: &DomainMark,
     present: &Definition,
-) -> Result<Option<String>, BackendError> {
+) -> Result<Option<String>> {
     // A stopped domain is paused once its migration has begun. If it passed for one that awaits a
     // restart, it would be resumed.
     if subject.blueprint.settings.move_to.is_none() || mark.departure.is_some() {
@@ -84,11 +84,7 @@ pub async fn bond(
 }
 
 /// libvirt ignores a port group that a network lacks, and puts the interface on the default VLAN.
-pub async fn check_port_group(
-    rpc: &Connection,
-    source: &NetworkSource,
-    group: &str,
-) -> Result<(), BackendError> {
+pub async fn check_port_group(rpc: &Connection, source: &NetworkSource, group: &str) -> Result<()> {
     let network = match source.kind {
         NetworkKind::Network => Network::named(rpc, &source.name).await?,
         NetworkKind::Bridge => None,
@@ -96,13 +92,13 @@ pub async fn check_port_group(
     if network.is_some_and(|network| network.port_groups.iter().any(|name| name == group)) {
         return Ok(());
     }
-    let message = format!(
+    Err(failure!(
+        MissingReference,
         "the {} {} has no portgroup {group}, so the interface would lose its VLAN; use a network that has \
          it, or remove the interface's portgroup with virsh edit",
         source.kind.as_str(),
         source.name
-    );
-    Err(BackendError::new(ErrorKind::MissingReference, message))
+    ))
 }
 
 #[cfg(test)]

@@ -5,20 +5,17 @@ use std::net::IpAddr;
 use banlieue_api::infrastructure::libvirt::{AddressSource, LibvirtDetails};
 use banlieue_api::names::marker;
 use banlieue_provider::{
-    BackendError, Guest, Observation, ObservedVm, RunState, Subject, Vm, best_effort, unless_gone,
+    BackendError, Guest, Observation, ObservedVm, RunState, Vm, best_effort, unless_gone,
 };
 
 use crate::backend::{Handle, Libvirt};
 use crate::discover::failure_domain_name;
 use crate::domain::Definition;
-use crate::hardware;
 use crate::rpc::{Connection, Domain, Informant};
 use crate::session::Session;
+use crate::{Result, Subject, hardware};
 
-pub async fn machine(
-    session: &Session,
-    subject: &Subject<'_, Libvirt>,
-) -> Result<Observation<Libvirt>, BackendError> {
+pub async fn machine(session: &Session, subject: &Subject<'_>) -> Result<Observation<Libvirt>> {
     let identity = subject.identity;
     let mut vms = Vec::new();
     for (domain, mark) in session.survey().await? {
@@ -35,7 +32,7 @@ pub async fn machine(
 }
 
 /// Whether the domain concerns the subject even if its mark is new, or cannot be read.
-fn may_be_of(subject: &Subject<'_, Libvirt>, domain: &Domain) -> bool {
+fn may_be_of(subject: &Subject<'_>, domain: &Domain) -> bool {
     domain.uuid == subject.identity.uuid()
         || domain.name == subject.blueprint.backend_name
         || subject.blueprint.settings.provider_id == Some(subject.provider_id(domain.uuid))
@@ -43,18 +40,18 @@ fn may_be_of(subject: &Subject<'_, Libvirt>, domain: &Domain) -> bool {
 
 /// Many hosts are called localhost, and cloned ones share a UUID, so both halves must agree. A host
 /// that is renamed, or gets a new UUID at each boot, is recorded again whenever it shows the domain.
-fn check_same_host(recorded: &str, current: &str) -> Result<(), BackendError> {
+fn check_same_host(recorded: &str, current: &str) -> Result<()> {
     if recorded == current {
         return Ok(());
     }
-    Err(BackendError::elsewhere(format_args!("the host {recorded}"), current))
+    Err(BackendError::wrong_endpoint(format_args!("the host {recorded}"), current))
 }
 
 async fn read(
     session: &Session,
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     domain: Domain,
-) -> Result<Option<Vm<Libvirt>>, BackendError> {
+) -> Result<Option<Vm<Libvirt>>> {
     let rpc = &session.rpc;
     let Some(definition) = session.definition(&domain).await? else { return Ok(None) };
     let Some(mark) = definition.checked_mark()?.cloned() else { return Ok(None) };
@@ -159,8 +156,8 @@ async fn guest(
     rpc: &Connection,
     domain: &Domain,
     has_agent: bool,
-) -> Result<(Guest, Option<AddressSource>), BackendError> {
-    let ask = async |source| -> Result<Option<Vec<(String, IpAddr)>>, BackendError> {
+) -> Result<(Guest, Option<AddressSource>)> {
+    let ask = async |source| -> Result<Option<Vec<(String, IpAddr)>>> {
         let Some(interfaces) = best_effort(rpc.addresses(domain, source).await)? else {
             return Ok(None);
         };

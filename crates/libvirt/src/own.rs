@@ -1,10 +1,10 @@
 //! A domain that still carries the subject's mark, read afresh.
 
-use banlieue_provider::{BackendError, Subject};
+use banlieue_provider::BackendError;
 
-use crate::backend::Libvirt;
 use crate::domain::{Definition, DomainMark, Drive};
 use crate::rpc::{Connection, Domain};
+use crate::{Result, Subject};
 
 pub struct Own {
     pub domain: Domain,
@@ -18,11 +18,7 @@ pub struct Own {
 }
 
 impl Own {
-    pub async fn read(
-        rpc: &Connection,
-        subject: &Subject<'_, Libvirt>,
-        known: &Domain,
-    ) -> Result<Self, BackendError> {
+    pub async fn read(rpc: &Connection, subject: &Subject<'_>, known: &Domain) -> Result<Self> {
         let domain = rpc.domain_with(known.uuid).await?;
         let stored_xml = rpc.whole_domain_xml(&domain).await?;
         let stored = Definition::parse(&stored_xml)?.resolve(rpc, subject).await?;
@@ -31,7 +27,7 @@ impl Own {
             .cloned()
             .filter(|mark| mark.common.identity == *subject.identity)
         else {
-            return Err(BackendError::disowned(format_args!("the domain {}", domain.name)));
+            return Err(BackendError::mark_lost(format_args!("the domain {}", domain.name)));
         };
         let present = if domain.is_active() {
             Definition::parse(&rpc.live_domain_xml(&domain).await?)?.resolve(rpc, subject).await?

@@ -1,9 +1,10 @@
 //! Keeps snapshots and imports out of the space that the Provider reserves in each pool.
 
 use banlieue_api::provider::Provider;
-use banlieue_provider::{BackendError, check_reserve};
+use banlieue_provider::check_reserve;
 use parking_lot::Mutex;
 
+use crate::Result;
 use crate::storage::FilePool;
 
 /// The bytes that are being written to each pool, which its free space does not show yet.
@@ -18,12 +19,7 @@ pub struct Claim<'a> {
 
 impl Reserve {
     /// Fails with `OutOfCapacity` if `bytes` more would take `pool` below its reserve.
-    pub fn claim(
-        &self,
-        provider: &Provider,
-        pool: &FilePool,
-        bytes: u64,
-    ) -> Result<Claim<'_>, BackendError> {
+    pub fn claim(&self, provider: &Provider, pool: &FilePool, bytes: u64) -> Result<Claim<'_>> {
         let (mut claims, name) = (self.0.lock(), &pool.pool.name);
         let claimed = claims.iter().filter(|(pool, _)| pool == name).map(|(_, bytes)| bytes).sum();
         let space = [pool.capacity, pool.available.saturating_sub(claimed)];

@@ -1,18 +1,17 @@
 //! The one connection to the host, opened again whenever it is needed.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use banlieue_provider::{BackendError, ErrorKind, News, Notify};
+use banlieue_provider::{BackendError, During, ErrorKind, News, Notify, RetryPause, failure};
 use tokio::sync::{Mutex, OnceCell};
 
+use crate::Result;
 use crate::inventory::Inventory;
 use crate::rpc::{Connection, Event};
 use crate::transport::Transport;
 use crate::xml::{self, Query};
 
-/// However many machines are waiting, the host sees no more attempts than this allows.
-const RETRY_SPACING: Duration = Duration::from_secs(1);
 /// Hosts ban clients that keep failing to log in. New credentials do not wait for this.
 const DENIED_SPACING: Duration = Duration::from_secs(20);
 
@@ -25,13 +24,12 @@ pub struct Session {
 
 impl Session {
     /// The host's name and UUID, joined by a slash.
-    pub async fn host_identity(&self) -> Result<&str, BackendError> {
+    pub async fn host_identity(&self) -> Result<&str> {
         let read = || async {
             let capabilities = self.rpc.capabilities().await?;
             let uuid = xml::parse(&capabilities)?.root_element().get("host/uuid").map(String::from);
             let uuid = uuid.ok_or_else(|| {
-                let message = "libvirt gives the host no UUID; set host_uuid in libvirtd.conf";
-                BackendError::new(ErrorKind::Invalid, message)
+                failure!(Invalid, "libvirt gives the host no UUID; set host_uuid in libvirtd.conf")
             })?;
             Ok(format!("{}/{uuid}", self.rpc.host_name().await?))
         };
@@ -42,43 +40,38 @@ impl Session {
 pub struct Sessions {
     pub transport: Transport,
     notify: Notify,
-    last: Mutex<Option<Attempt>>,
+    last: Mutex<Option<Arc<Session>>>,
+    pause: RetryPause,
 }
-
-/// A session, or why there is none and when to try again.
-type Attempt = Result<Arc<Session>, (BackendError, Instant)>;
 
 impl Sessions {
     pub fn new(transport: Transport, notify: Notify) -> Self {
-        Self { transport, notify, last: Mutex::default() }
+        Self { transport, notify, last: Mutex::default(), pause: RetryPause::default() }
     }
 
-    pub async fn current(&self) -> Result<Arc<Session>, BackendError> {
+    pub async fn current(&self) -> Result<Arc<Session>> {
         let mut last = self.last.lock().await;
-        match &*last {
-            Some(Ok(session)) if session.rpc.is_open() => return Ok(session.clone()),
-            Some(Err((error, retry_at))) if Instant::now() < *retry_at => return Err(error.clone()),
-            _ => {}
+        last.take_if(|session| !session.rpc.is_open());
+        if let Some(session) = &*last {
+            return Ok(session.clone());
         }
-        let opened = self.open().await;
-        *last = Some(opened.clone().map_err(|error| {
+        self.pause.check()?;
+        let session = self.open().await.map_err(|error| {
             let is_denied = error.kind == ErrorKind::Denied;
-            (error, Instant::now() + if is_denied { DENIED_SPACING } else { RETRY_SPACING })
-        }));
-        if opened.is_ok() {
-            tracing::info!("connected to libvirt");
-            (self.notify)(News::Connected);
-        }
-        opened
+            self.pause.start(error, if is_denied { DENIED_SPACING } else { RetryPause::OUTAGE })
+        })?;
+        tracing::info!("connected to libvirt");
+        (self.notify)(News::Connected);
+        Ok(last.insert(session).clone())
     }
 
     /// A connection for one long call, which would otherwise take one of a session's few.
-    pub async fn spare(&self) -> Result<Connection, BackendError> {
+    pub async fn spare(&self) -> Result<Connection> {
         let rpc = Connection::start(self.transport.connect().await?, |_| ());
         rpc.open(&self.transport.driver_uri).await.map(|()| rpc)
     }
 
-    async fn open(&self) -> Result<Arc<Session>, BackendError> {
+    async fn open(&self) -> Result<Arc<Session>> {
         let stream = self.transport.connect().await?;
         let inventory = Arc::<Inventory>::default();
         let (known, notify) = (inventory.clone(), self.notify.clone());
@@ -99,11 +92,10 @@ impl Sessions {
                 notify(News::Vm(&mark.identity));
             }
         });
-        rpc.open(&self.transport.driver_uri).await.map_err(|error| {
-            // Whatever it was, it says nothing about any VM.
-            let kind = if error.is_outage() { error.kind } else { ErrorKind::Unreachable };
-            BackendError::new(kind, error.message).during("open libvirt")
-        })?;
+        rpc.open(&self.transport.driver_uri)
+            .await
+            .map_err(BackendError::into_outage)
+            .during("open libvirt")?;
         Ok(Arc::new(Session { rpc, inventory, host_identity: OnceCell::new() }))
     }
 }

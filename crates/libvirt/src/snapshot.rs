@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use banlieue_api::common::Firmware;
 use banlieue_api::snapshot::Consistency;
 use banlieue_provider::{
-    BackendError, ErrorKind, ObservedSnapshot, SnapshotObstacle, Snapshots, Subject, Vm,
+    During, ErrorKind, ObservedSnapshot, SnapshotObstacle, Snapshots, Vm, bail, unless,
 };
 
 use crate::backend::Libvirt;
@@ -16,6 +16,7 @@ use crate::rpc::Connection;
 use crate::snapshot_files::SnapshotFiles;
 use crate::storage::FilePool;
 use crate::xml::element;
+use crate::{Result, Subject};
 
 fn is_ours(drive: &Drive) -> bool {
     drive.is_private_disk() && (drive.disk.is_some() || drive.volume_tag().is_some())
@@ -23,7 +24,7 @@ fn is_ours(drive: &Drive) -> bool {
 
 /// An internal snapshot stays in the file that it was taken in, so going back to it would fail
 /// half-way, with the power already cut, once a disk has another file.
-async fn changed_file(rpc: &Connection, own: &Own) -> Result<Option<String>, BackendError> {
+async fn changed_file(rpc: &Connection, own: &Own) -> Result<Option<String>> {
     for snapshot in SnapshotFiles::of(rpc, &own.domain).await? {
         let has_changed = |now: &&Drive| {
             snapshot.disks.iter().any(|then| then.device == now.device && then.path != now.path)
@@ -44,9 +45,9 @@ impl Libvirt {
     async fn claim_room(
         &self,
         rpc: &Connection,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         own: &Own,
-    ) -> Result<Vec<Claim<'_>>, BackendError> {
+    ) -> Result<Vec<Claim<'_>>> {
         let _storage = self.storage.lock().await;
         let mut memory = if own.domain.is_active() { own.present.memory_mib << 20 } else { 0 };
         let mut claims = Vec::new();
@@ -64,21 +65,21 @@ impl Libvirt {
 
 #[async_trait]
 impl Snapshots<Self> for Libvirt {
-    async fn list_snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>, BackendError> {
+    async fn list_snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>> {
         let (session, domain) = (self.sessions.current().await?, &vm.handle.domain);
         // A snapshot is listed from its start, so only a list with no job after it is to be believed.
         let names = session.rpc.snapshot_names(domain).await?;
         if !names.is_empty() && domain.is_active() && session.rpc.job(domain).await?.is_some() {
-            return Err(BackendError::new(ErrorKind::Busy, "waiting for the domain's job"));
+            bail!(Busy, "waiting for the domain's job");
         }
         Ok(names.into_iter().map(ObservedSnapshot::whole).collect())
     }
 
     async fn snapshot_obstacle(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: &Vm<Self>,
-    ) -> Result<Option<SnapshotObstacle>, BackendError> {
+    ) -> Result<Option<SnapshotObstacle>> {
         let rpc = &self.sessions.current().await?.rpc;
         let own = Own::read(rpc, subject, &vm.handle.domain).await?;
         for drive in own.drives().filter(|drive| !drive.is_read_only) {
@@ -112,21 +113,19 @@ impl Snapshots<Self> for Libvirt {
 
     async fn take_snapshot(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: &Vm<Self>,
         name: &str,
         description: &str,
-    ) -> Result<Consistency, BackendError> {
+    ) -> Result<Consistency> {
         let rpc = &self.sessions.current().await?.rpc;
         let own = Own::read(rpc, subject, &vm.handle.domain).await?;
         let domain = &own.domain;
         // Another VM's snapshot may have taken the room since the check. Any other kind of error
         // would fail this snapshot for good.
+        let room = self.claim_room(rpc, subject, &own).await;
         let _room =
-            self.claim_room(rpc, subject, &own).await.map_err(|error| match error.kind {
-                ErrorKind::OutOfCapacity => BackendError::new(ErrorKind::Busy, error.message),
-                _ => error,
-            })?;
+            room.map_err(|error| error.reclassified(ErrorKind::OutOfCapacity, ErrorKind::Busy))?;
         let consistency = match vm.confirm_consistency(!domain.is_active())? {
             Consistency::Frozen => match rpc.freeze(domain).await {
                 Ok(()) => Consistency::Frozen,
@@ -141,7 +140,7 @@ impl Snapshots<Self> for Libvirt {
         rpc.create_snapshot(domain, &xml.to_string()).await.map(|()| consistency)
     }
 
-    async fn thaw(&self, vm: &Vm<Self>) -> Result<(), BackendError> {
+    async fn thaw(&self, vm: &Vm<Self>) -> Result<()> {
         let (session, domain) = (self.sessions.current().await?, &vm.handle.domain);
         let (rpc, code) = (&session.rpc, session.rpc.domain_state(domain).await?.0);
         // An agent that is connected and silent may be in a guest that is frozen.
@@ -150,22 +149,14 @@ impl Snapshots<Self> for Libvirt {
         {
             return Ok(());
         }
-        match rpc.thaw(domain).await {
-            // An agent that may not thaw has not frozen either.
-            Err(error) if error.kind == ErrorKind::Invalid => Ok(()),
-            other => other.map_err(|error| error.during("thaw the guest")),
-        }
+        // An agent that is not allowed to thaw has not frozen either.
+        unless(ErrorKind::Invalid, rpc.thaw(domain).await).map(drop).during("thaw the guest")
     }
 
     /// libvirt would also bring back the memory, which is that of a frozen guest and fails to load
     /// after a CPU was added, and the old definition. So it is told that the snapshot is one of the
     /// present definition, and of a domain that was off.
-    async fn revert(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: &Vm<Self>,
-        name: &str,
-    ) -> Result<(), BackendError> {
+    async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
         let session = self.sessions.current().await?;
         let rpc = &session.rpc;
         let own = Own::read(rpc, subject, &vm.handle.domain).await?;
@@ -198,10 +189,10 @@ impl Snapshots<Self> for Libvirt {
 
     async fn remove_snapshot(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: &Vm<Self>,
         name: &str,
-    ) -> Result<(), BackendError> {
+    ) -> Result<()> {
         let rpc = &self.sessions.current().await?.rpc;
         let domain = &Own::read(rpc, subject, &vm.handle.domain).await?.domain;
         // We take no external snapshots, so this is someone else's, and the VM is being deleted.

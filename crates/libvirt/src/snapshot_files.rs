@@ -1,7 +1,6 @@
 //! The files that a domain's snapshots refer to, whoever took them.
 
-use banlieue_provider::BackendError;
-
+use crate::Result;
 use crate::domain::Drive;
 use crate::rpc::{Connection, Domain};
 use crate::xml::{self, Query};
@@ -16,7 +15,7 @@ pub struct SnapshotFiles {
 }
 
 impl SnapshotFiles {
-    pub async fn of(rpc: &Connection, domain: &Domain) -> Result<Vec<Self>, BackendError> {
+    pub async fn of(rpc: &Connection, domain: &Domain) -> Result<Vec<Self>> {
         let mut all = Vec::new();
         for name in rpc.snapshot_names(domain).await? {
             all.push(Self::named(rpc, domain, name).await?);
@@ -24,11 +23,7 @@ impl SnapshotFiles {
         Ok(all)
     }
 
-    pub async fn named(
-        rpc: &Connection,
-        domain: &Domain,
-        name: String,
-    ) -> Result<Self, BackendError> {
+    pub async fn named(rpc: &Connection, domain: &Domain, name: String) -> Result<Self> {
         let mut snapshot = Self::parse(&rpc.snapshot_xml(domain, &name).await?, name)?;
         for drive in &mut snapshot.disks {
             drive.find_files(rpc).await?;
@@ -36,7 +31,7 @@ impl SnapshotFiles {
         Ok(snapshot)
     }
 
-    fn parse(text: &str, name: String) -> Result<Self, BackendError> {
+    fn parse(text: &str, name: String) -> Result<Self> {
         let document = xml::parse(text)?;
         let root = document.root_element();
         let drives = root.all("domain/devices/disk").into_iter().map(Drive::of);

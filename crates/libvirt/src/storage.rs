@@ -2,9 +2,10 @@
 
 use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_api::provider::Provider;
-use banlieue_provider::{BackendError, ErrorKind, unless_gone};
+use banlieue_provider::{During, ErrorKind, bail, failure, unless_gone};
 use roxmltree::Node;
 
+use crate::Result;
 use crate::domain::file_name;
 use crate::listing::unless_stopped;
 use crate::rpc::{Connection, Pool, Volume};
@@ -25,22 +26,18 @@ pub fn pools_of(provider: &Provider) -> Vec<&str> {
     names
 }
 
-pub async fn delete_files(rpc: &Connection, files: &[Volume]) -> Result<(), BackendError> {
+pub async fn delete_files(rpc: &Connection, files: &[Volume]) -> Result<()> {
     for volume in files {
-        unless_gone(rpc.delete_volume(volume).await)
-            .map_err(|error| error.during(format_args!("delete {}", volume.key)))?;
+        unless_gone(rpc.delete_volume(volume).await).during(format!("delete {}", volume.key))?;
     }
     Ok(())
 }
 
 /// A figure that is missing must not pass for zero, nor for no limit.
-fn bytes(root: Node<'_, '_>, name: &str) -> Result<u64, BackendError> {
+fn bytes(root: Node<'_, '_>, name: &str) -> Result<u64> {
     root.get(name).and_then(|bytes| bytes.parse().ok()).ok_or_else(|| {
         let owner = root.get("name").unwrap_or_default();
-        BackendError::new(
-            ErrorKind::Invalid,
-            format!("libvirt does not give the {name} bytes of {owner}"),
-        )
+        failure!(Invalid, "libvirt does not give the {name} bytes of {owner}")
     })
 }
 
@@ -54,10 +51,8 @@ pub struct FilePool {
 
 impl FilePool {
     /// Fails with `MissingReference` if there is no such pool to use.
-    pub async fn named(rpc: &Connection, name: &str) -> Result<Self, BackendError> {
-        let missing = |fault: &str| {
-            BackendError::new(ErrorKind::MissingReference, format!("storage pool {name} {fault}"))
-        };
+    pub async fn named(rpc: &Connection, name: &str) -> Result<Self> {
+        let missing = |fault: &str| failure!(MissingReference, "storage pool {name} {fault}");
         let Some(pool) = rpc.pools(true).await?.into_iter().find(|pool| pool.name == name) else {
             let is_defined = rpc.pools(false).await?.iter().any(|pool| pool.name == name);
             return Err(missing(if is_defined {
@@ -71,7 +66,7 @@ impl FilePool {
             .ok_or_else(|| missing("does not hold files; use a pool of type dir, fs or netfs"))
     }
 
-    pub async fn read(rpc: &Connection, pool: Pool) -> Result<Option<Self>, BackendError> {
+    pub async fn read(rpc: &Connection, pool: Pool) -> Result<Option<Self>> {
         let text = rpc.pool_xml(&pool).await?;
         let document = xml::parse(&text)?;
         let root = document.root_element();
@@ -88,7 +83,7 @@ impl FilePool {
     }
 
     /// The pool of this name, active or not, if it holds files.
-    pub async fn defined(rpc: &Connection, name: &str) -> Result<Option<Self>, BackendError> {
+    pub async fn defined(rpc: &Connection, name: &str) -> Result<Option<Self>> {
         match unless_stopped(rpc.pool_named(name).await)? {
             Some(pool) => Self::read(rpc, pool).await,
             None => Ok(None),
@@ -96,7 +91,7 @@ impl FilePool {
     }
 
     /// The active pool that has the directory of `path`.
-    pub async fn holding(rpc: &Connection, path: &str) -> Result<Option<Self>, BackendError> {
+    pub async fn holding(rpc: &Connection, path: &str) -> Result<Option<Self>> {
         for pool in rpc.pools(true).await? {
             let pool = unless_stopped(Self::read(rpc, pool).await)?.flatten();
             if pool.as_ref().is_some_and(|pool| pool.holds(path)) {
@@ -107,7 +102,7 @@ impl FilePool {
     }
 
     /// As [`FilePool::named`], once libvirt has looked at the directory again.
-    pub async fn refreshed(rpc: &Connection, name: &str) -> Result<Self, BackendError> {
+    pub async fn refreshed(rpc: &Connection, name: &str) -> Result<Self> {
         let pool = Self::named(rpc, name).await?;
         match pool.refresh(rpc).await {
             // Someone else is making a volume. What libvirt last saw will do.
@@ -118,7 +113,7 @@ impl FilePool {
     }
 
     /// Has libvirt look at the directory again. Fails with `Busy` while a volume is being made.
-    pub async fn refresh(&self, rpc: &Connection) -> Result<(), BackendError> {
+    pub async fn refresh(&self, rpc: &Connection) -> Result<()> {
         let Err(error) = rpc.refresh_pool(&self.pool).await else { return Ok(()) };
         // libvirt stops a pool whose refresh fails, and it was our refresh.
         if error.kind == ErrorKind::Invalid {
@@ -128,19 +123,14 @@ impl FilePool {
     }
 
     /// For a file whose name is all that it says.
-    pub async fn create_empty(&self, rpc: &Connection, name: &str) -> Result<(), BackendError> {
+    pub async fn create_empty(&self, rpc: &Connection, name: &str) -> Result<()> {
         NewVolume { pool: self, name: name.into(), capacity: 0, content: Content::Hole }
             .create(rpc)
             .await
     }
 
     /// Makes the empty file `name` here the only one of `old`. There is never a moment with none.
-    pub async fn replace_mark(
-        &self,
-        rpc: &Connection,
-        name: &str,
-        old: &[Volume],
-    ) -> Result<(), BackendError> {
+    pub async fn replace_mark(&self, rpc: &Connection, name: &str, old: &[Volume]) -> Result<()> {
         let (same, others): (Vec<_>, Vec<_>) =
             old.iter().cloned().partition(|volume| volume.key == self.path_of(name));
         if same.is_empty() {
@@ -172,7 +162,7 @@ pub struct VolumeInfo {
 
 impl VolumeInfo {
     /// `None` if the file is gone.
-    pub async fn read(rpc: &Connection, volume: Volume) -> Result<Option<Self>, BackendError> {
+    pub async fn read(rpc: &Connection, volume: Volume) -> Result<Option<Self>> {
         let Some(text) = unless_gone(rpc.volume_xml(&volume).await)? else { return Ok(None) };
         let document = xml::parse(&text)?;
         let root = document.root_element();
@@ -193,7 +183,7 @@ impl VolumeInfo {
         }))
     }
 
-    pub async fn at(rpc: &Connection, path: &str) -> Result<Option<Self>, BackendError> {
+    pub async fn at(rpc: &Connection, path: &str) -> Result<Option<Self>> {
         match unless_gone(rpc.volume_at(path).await)? {
             Some(volume) => Self::read(rpc, volume).await,
             None => Ok(None),
@@ -201,7 +191,7 @@ impl VolumeInfo {
     }
 
     /// As [`VolumeInfo::at`], but it also finds a file that is new to libvirt.
-    pub async fn discovered_at(rpc: &Connection, path: &str) -> Result<Option<Self>, BackendError> {
+    pub async fn discovered_at(rpc: &Connection, path: &str) -> Result<Option<Self>> {
         if let Some(found) = Self::at(rpc, path).await? {
             return Ok(Some(found));
         }
@@ -211,11 +201,9 @@ impl VolumeInfo {
     }
 
     /// The length of a seed or an Ignition file, which is held in memory whole.
-    pub fn guest_data_length(&self) -> Result<usize, BackendError> {
+    pub fn guest_data_length(&self) -> Result<usize> {
         if self.capacity > LONGEST_GUEST_DATA {
-            let message =
-                format!("{} is too large to be a guest's seed; eject and delete it", self.path);
-            return Err(BackendError::new(ErrorKind::Invalid, message));
+            bail!(Invalid, "{} is too large to be a guest's seed; eject and delete it", self.path);
         }
         Ok(self.capacity as usize)
     }
@@ -226,7 +214,7 @@ impl VolumeInfo {
         rpc: &Connection,
         reference: &str,
         pools: &[&FilePool],
-    ) -> Result<Option<Self>, BackendError> {
+    ) -> Result<Option<Self>> {
         if reference.starts_with('/')
             && let Some(found) = Self::discovered_at(rpc, reference).await?
         {
@@ -287,7 +275,7 @@ impl NewVolume<'_> {
         }
     }
 
-    pub async fn create(&self, rpc: &Connection) -> Result<(), BackendError> {
+    pub async fn create(&self, rpc: &Connection) -> Result<()> {
         let make = async {
             let preallocates = matches!(
                 self.content,
@@ -307,9 +295,7 @@ impl NewVolume<'_> {
                 _ => Ok(()),
             }
         };
-        make.await.map_err(|error| {
-            error.during(format_args!("make volume {} in pool {}", self.name, self.pool.pool.name))
-        })
+        make.await.during(format!("make volume {} in pool {}", self.name, self.pool.pool.name))
     }
 
     fn xml(&self) -> String {

@@ -6,10 +6,10 @@ use banlieue_api::image::SourceKind;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{
-    BackendError, FoundDisk, FoundNic, FoundVm, NameFilter, Offer, RunState, Survey, Template,
-    unless_gone,
+    FoundDisk, FoundNic, FoundVm, NameFilter, Offer, RunState, Survey, Template, unless_gone,
 };
 
+use crate::Result;
 use crate::backend::Libvirt;
 use crate::base_image::{Fitness, fitness};
 use crate::discover::failure_domain_name;
@@ -23,7 +23,7 @@ const DOUBT: &str = "no VM uses this file, so it may be someone's detached disk;
 
 #[async_trait]
 impl Survey for Libvirt {
-    async fn offer(&self) -> Result<Offer, BackendError> {
+    async fn offer(&self) -> Result<Offer> {
         let session = self.sessions.current().await?;
         let rpc = &session.rpc;
         let features = vec![feature::SECURE_BOOT, feature::TPM, feature::NESTED_VIRTUALIZATION];
@@ -67,7 +67,7 @@ impl Survey for Libvirt {
         &self,
         provider: &Provider,
         is_wanted: NameFilter<'_>,
-    ) -> Result<Vec<FoundVm>, BackendError> {
+    ) -> Result<Vec<FoundVm>> {
         let (session, mut found) = (self.sessions.current().await?, Vec::new());
         for (domain, mark) in session.survey().await? {
             if is_wanted(&domain.name)
@@ -86,7 +86,7 @@ async fn describe(
     rpc: &Connection,
     provider: &Provider,
     domain: &Domain,
-) -> Result<Option<FoundVm>, BackendError> {
+) -> Result<Option<FoundVm>> {
     if !rpc.is_persistent(domain).await? {
         return Ok(None);
     }
@@ -129,7 +129,7 @@ async fn describe(
     }))
 }
 
-async fn describe_disk(rpc: &Connection, drive: &Drive) -> Result<FoundDisk, BackendError> {
+async fn describe_disk(rpc: &Connection, drive: &Drive) -> Result<FoundDisk> {
     let bus = drive.bus.clone();
     if !drive.is_private_disk() {
         return Ok(FoundDisk::not_managed(drive.describe(), bus));

@@ -1,15 +1,13 @@
 //! Takes the user data out of a machine's seed or Ignition file.
 
-use banlieue_provider::{
-    BackendError, ErrorKind, GuestData, IGNITION_FILE, Subject, is_guest_data,
-};
+use banlieue_provider::{During, GuestData, IGNITION_FILE, bail, is_guest_data};
 
-use crate::backend::Libvirt;
 use crate::domain::file_name;
 use crate::listing::Listing;
 use crate::own::Own;
 use crate::rpc::Connection;
 use crate::storage::VolumeInfo;
+use crate::{Result, Subject};
 
 const EMPTY_IGNITION: &str = r#"{"ignition": {"version": "3.0.0"}}"#;
 
@@ -17,10 +15,10 @@ const EMPTY_IGNITION: &str = r#"{"ignition": {"version": "3.0.0"}}"#;
 /// so it would go on serving one that was only deleted, and the domain needs no change this way.
 pub async fn remove(
     rpc: &Connection,
-    subject: &Subject<'_, Libvirt>,
+    subject: &Subject<'_>,
     own: &Own,
     rest: &GuestData,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     let is_it = |path: &&str| own.mark.owns(path) && is_guest_data(file_name(path));
     let attached = own.present.read_only_files().chain(own.stored.read_only_files());
     let mut paths: Vec<_> = attached.filter(is_it).collect();
@@ -35,10 +33,10 @@ pub async fn remove(
 
     for path in paths {
         let Some(file) = VolumeInfo::at(rpc, path).await? else {
-            let message = format!(
+            bail!(
+                MissingReference,
                 "no active storage pool shows {path}, so its user data cannot be removed; start or mount its pool"
             );
-            return Err(BackendError::new(ErrorKind::MissingReference, message));
         };
         let (mut content, padding) = match (path.ends_with(IGNITION_FILE), rest) {
             (true, GuestData::Ignition(config)) => (config.clone().into_bytes(), b' '),
@@ -47,7 +45,7 @@ pub async fn remove(
         };
         content.resize(content.len().max(file.guest_data_length()?), padding);
         let written = rpc.upload(&file.volume, &content).await;
-        written.map_err(|error| error.during(format_args!("overwrite {path}")))?;
+        written.during(format!("overwrite {path}"))?;
     }
     Ok(())
 }

@@ -2,8 +2,10 @@
 
 use std::fmt::{self, Display, Write};
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::failure;
 use roxmltree::{Document, Node};
+
+use crate::Result;
 
 /// Names are constants. Every value is escaped.
 pub struct Element {
@@ -65,13 +67,9 @@ pub fn escape(text: impl Display) -> String {
     })
 }
 
-pub fn parse(xml: &str) -> Result<Document<'_>, BackendError> {
-    banlieue_provider::xml::parse(xml).map_err(|error| {
-        BackendError::new(
-            ErrorKind::Invalid,
-            format!("libvirt sent XML that cannot be read: {error}"),
-        )
-    })
+pub fn parse(xml: &str) -> Result<Document<'_>> {
+    banlieue_provider::xml::parse(xml)
+        .map_err(|error| failure!(Invalid, "libvirt sent XML that cannot be read: {error}"))
 }
 
 /// Paths are element names joined by `/`, and may end in `@attribute`.

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use banlieue_api::common::Target;
 use banlieue_api::provider::ClassMapping;
 
-use crate::{BackendError, ErrorKind};
+use crate::{BackendError, failure};
 
 /// The target that a class has in every failure domain.
 pub fn target_of(class: &ClassMapping) -> Result<&Target, BackendError> {
-    class.target.as_ref().ok_or_else(|| BackendError::new(ErrorKind::Invalid, "it has no target"))
+    class.target.as_ref().ok_or_else(|| failure!(Invalid, "it has no target"))
 }
 
 #[derive(Default)]

@@ -29,10 +29,11 @@ pub use banlieue_lifecycle::model::*;
 pub use banlieue_lifecycle::plan::{
     Edit, HIGH_AVAILABILITY, Remedy, SECURITY_GROUPS, Setting, foresee, target_text,
 };
+pub use banlieue_lifecycle::{bail, failure};
 pub use findings::{Findings, target_of};
 pub use guest::{GuestData, IGNITION_FILE, SEED_FILE, ignition_cd, is_guest_data};
 pub use image::{Edition, Format, ImageFile, ImageStore, Order, import_built};
-pub use pace::task_poll;
+pub use pace::{RetryPause, task_poll};
 pub use storage_selector::{StorageFacts, StorageSelector};
 pub use subject::Subject;
 pub use usage::Resident;

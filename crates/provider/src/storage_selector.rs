@@ -6,7 +6,7 @@ use banlieue_api::identity::shorten;
 use banlieue_api::provider::{StorageCapacity, figure};
 use cel::{Context, Program, Value};
 
-use crate::{BackendError, ErrorKind};
+use crate::{BackendError, failure};
 
 /// The parser and the interpreter recurse for each operator, with large frames.
 const STACK_BYTES: usize = 128 << 20;
@@ -83,11 +83,11 @@ fn on_own_stack<T: Send>(work: impl FnOnce() -> Result<T, String> + Send) -> Res
 }
 
 fn invalid(text: &str, cause: &str) -> BackendError {
-    let message = format!(
+    failure!(
+        Invalid,
         "the selector `{text}` cannot be used: {cause}; write CEL over name, type, shared, freeGiB and \
          totalGiB, such as type == 'rbd' && freeGiB > 100"
-    );
-    BackendError::new(ErrorKind::Invalid, message)
+    )
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use banlieue_api::provider::Provider;
 use banlieue_api::vm::AffinityMode;
 
 use crate::{
-    Backend, BackendError, ErrorKind, HIGH_AVAILABILITY, Mark, MarkState, UserDataState, Volume,
+    Backend, BackendError, HIGH_AVAILABILITY, Mark, MarkState, UserDataState, Volume, failure,
 };
 
 pub struct Subject<'a, B: Backend> {
@@ -187,5 +187,5 @@ impl<B: Backend> Subject<'_, B> {
 }
 
 fn unlisted(name: &str) -> BackendError {
-    BackendError::new(ErrorKind::Invalid, format!("the spec has no {name}"))
+    failure!(Invalid, "the spec has no {name}")
 }

@@ -8,7 +8,7 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::{Access, BackendError, ErrorKind};
+use crate::{Access, BackendError, ErrorKind, bail};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -87,11 +87,11 @@ pub fn no_answer(error: &reqwest::Error, is_change: bool) -> BackendError {
     let host = error.url().and_then(|url| url.host_str()).unwrap_or("the backend");
     distrust(host, error).unwrap_or_else(|| {
         let was_sent = is_change && !error.is_connect();
-        let kind = if was_sent { ErrorKind::OutcomeUnknown } else { ErrorKind::Unreachable };
+
         let cause = root_cause(error).to_string();
         // rustls adds a link to its manual, which is for programmers.
         let cause = cause.split(": https://docs.rs/").next().unwrap_or_default();
-        BackendError::new(kind, format!("{host} does not answer: {cause}"))
+        BackendError::unanswered(was_sent, format!("{host} does not answer: {cause}"))
     })
 }
 
@@ -105,10 +105,7 @@ pub async fn read_body(
     while let Some(chunk) = response.chunk().await.map_err(|error| no_answer(&error, is_change))? {
         body.extend(chunk);
         if body.len() > limit {
-            return Err(BackendError::new(
-                ErrorKind::OutcomeUnknown,
-                "the backend's reply is too long",
-            ));
+            bail!(OutcomeUnknown, "the backend's reply is too long");
         }
     }
     Ok(body)

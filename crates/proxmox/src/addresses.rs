@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use banlieue_provider::ErrorKind;
+use banlieue_provider::failure;
 use parking_lot::Mutex;
 
+use crate::Result;
 use crate::cluster::Cluster;
 use crate::inventory::Guest;
 use crate::mark::MachineMark;
-use crate::{Result, fail};
 
 /// The static addresses of VMs that are being made and may have no mark yet, each with its machine's name.
 #[derive(Default)]
@@ -31,12 +31,10 @@ impl AddressClaims {
         mark: &'a MachineMark,
     ) -> Result<Claim<'a>> {
         let taken = |address: &IpAddr, holder: String| {
-            fail(
-                ErrorKind::AddressTaken,
-                format!(
-                    "the address {address} is configured for {holder}; give one of the two another"
-                ),
-            )
+            Err(failure!(
+                AddressTaken,
+                "the address {address} is configured for {holder}; give one of the two another"
+            ))
         };
         let claim = {
             let mut claims = self.0.lock();

@@ -1,14 +1,14 @@
 //! Puts our mark on a VM that exists, and takes it off again. Other notes in its description stay.
 
 use async_trait::async_trait;
-use banlieue_provider::{Adoption, ErrorKind, VmOwner, is_guest_data};
+use banlieue_provider::{Adoption, VmOwner, bail, is_guest_data};
 
 use crate::api::Place;
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::mark::{MachineMark, MarkedDisk, SeedPlace, without_mark};
 use crate::observe::read_own;
-use crate::{Proxmox, Result, Subject, fail, hardware, notes};
+use crate::{Proxmox, Result, Subject, hardware, notes};
 
 #[async_trait]
 impl Adoption<Self> for Proxmox {
@@ -27,10 +27,7 @@ impl Adoption<Self> for Proxmox {
             .filter(|(place, config)| MachineMark::on(place.vmid, config).is_none());
         let Some((place, config)) = unmarked else { return Ok(()) };
         if cluster.api.live_config(&place).await?.uuid() != config.uuid() {
-            return fail(
-                ErrorKind::Busy,
-                format!("a change of {place}'s UUID is pending; restart it or revert that"),
-            );
+            bail!(Busy, "a change of {place}'s UUID is pending; restart it or revert that");
         }
         let disks = own_disks(&config, place.vmid);
         let shown: Vec<_> = disks.iter().map(|drive| drive.properties.get("serial")).collect();

@@ -49,7 +49,7 @@ impl Backend for Proxmox {
     const WORKERS: u16 = 128;
     const SWEEPS_UNFINISHED: bool = true;
 
-    fn open(access: &Access, notify: Notify) -> std::result::Result<Self, Problem> {
+    fn open(access: &Access, notify: Notify) -> Result<Self, Problem> {
         let cluster = Arc::new(Cluster::new(Client::new(access)?, notify));
         let _poller = Task::spawn(cluster.clone().poll());
         Ok(Self {
@@ -68,11 +68,11 @@ impl Backend for Proxmox {
         template::find(&self.cluster, source).await
     }
 
-    async fn observe(&self, subject: &Subject<'_, Self>) -> Result<Observation<Self>> {
+    async fn observe(&self, subject: &Subject<'_>) -> Result<Observation<Self>> {
         observe::machine(&self.cluster, subject).await
     }
 
-    async fn choose_intent(&self, subject: &Subject<'_, Self>) -> Result<String> {
+    async fn choose_intent(&self, subject: &Subject<'_>) -> Result<String> {
         let cluster = self.cluster.identify().await?;
         let vmid = match subject.blueprint.settings.adopt_id.as_ref().and_then(|id| id.parse().ok())
         {
@@ -89,40 +89,35 @@ impl Backend for Proxmox {
         Ok(cluster.map(|cluster| Intent { vmid, node, cluster }.to_string()))
     }
 
-    fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String> {
+    fn future_provider_id(subject: &Subject<'_>) -> Option<String> {
         Some(subject.provider_id(Intent::of(subject)?.vmid))
     }
 
     async fn create(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         unfinished: Option<&Vm<Self>>,
         guest: &GuestData,
     ) -> Result<()> {
         create::machine(self, subject, unfinished, guest).await
     }
 
-    async fn power(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: &Vm<Self>,
-        action: PowerAction,
-    ) -> Result<()> {
+    async fn power(&self, subject: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
         power::switch(&self.cluster, subject, &vm.handle, action).await
     }
 
-    async fn edit(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
+    async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
         edit::apply(&self.cluster, subject, &vm.handle, edit).await
     }
 
-    async fn remove_mark(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
+    async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
         self.cluster.migrations.lock().remove(&subject.identity.id);
         adopt::release(&self.cluster, subject, &vm.handle.place).await
     }
 
     async fn write_mark_state(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
@@ -134,7 +129,7 @@ impl Backend for Proxmox {
 
     async fn remove_user_data(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: &Vm<Self>,
         rest: &GuestData,
     ) -> Result<()> {
@@ -143,7 +138,7 @@ impl Backend for Proxmox {
 
     async fn leftovers(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: Option<&Vm<Self>>,
     ) -> Result<Vec<Leftover>> {
         match vm {
@@ -156,7 +151,7 @@ impl Backend for Proxmox {
         leftovers::is_still_there(&self.cluster, provider, file).await
     }
 
-    async fn destroy(&self, subject: &Subject<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()> {
+    async fn destroy(&self, subject: &Subject<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
         destroy::machine(&self.cluster, subject, vm.map(|vm| &vm.handle.place)).await?;
         self.cluster.migrations.lock().remove(&subject.identity.id);
         Intent::of(subject).inspect(|intent| self.cluster.unreserve(intent.vmid));

@@ -1,12 +1,12 @@
 //! Keeps what a VM boots from as it is, while its drives change.
 
-use banlieue_provider::ErrorKind;
+use banlieue_provider::bail;
 
 use crate::api::{Params, Place, params};
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::observe::read_own;
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 /// The change that gives the VM this disk. With no boot order, the firmware takes the first disk
 /// that it finds, which might then be the new one. So the present one is named.
@@ -22,8 +22,10 @@ pub fn adding_disk(config: &Config, new: &Drive) -> Result<Params> {
             changes.extend(params([("bootdisk", &first.slot)]));
         }
         Some(_) => {
-            let message = "the VM has disks on several buses and no boot order, so it might boot from a new disk; set its Boot Order under Options";
-            return fail(ErrorKind::MissingReference, message);
+            bail!(
+                MissingReference,
+                "the VM has disks on several buses and no boot order, so it might boot from a new disk; set its Boot Order under Options"
+            );
         }
     }
     Ok(changes)

@@ -4,17 +4,17 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use banlieue_provider::{ErrorKind, News, Notify, unless_gone};
+use banlieue_provider::{News, Notify, bail, failure, unless_gone};
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::Result;
 use crate::api::{Client, Place};
 use crate::config::Config;
 use crate::intent::{ClusterIdentity, cluster_name};
 use crate::inventory::{Guest, Inventory};
 use crate::privileges::Privileges;
-use crate::{Result, fail};
 
 /// Proxmox has no events, and refreshes its listing every 10 s.
 const POLL: Duration = Duration::from_secs(5);
@@ -186,7 +186,7 @@ impl Cluster {
 
     pub fn check_online(&self, node: &str) -> Result<()> {
         if self.inventory.lock().is_offline(node) {
-            return fail(ErrorKind::Unreachable, format!("node {node} is offline"));
+            bail!(Unreachable, "node {node} is offline");
         }
         Ok(())
     }
@@ -201,10 +201,7 @@ impl Cluster {
             if kinds.contains(&stray.upid.kind.as_str())
                 && (is_on_it || (stray.is_ours && stray.upid.kind == "qmcreate"))
             {
-                return fail(
-                    ErrorKind::Busy,
-                    format!("waiting for a {} task on node {}", stray.upid.kind, place.node),
-                );
+                bail!(Busy, "waiting for a {} task on node {}", stray.upid.kind, place.node);
             }
         }
         Ok(())
@@ -264,9 +261,10 @@ impl Cluster {
             self.unreserve(vmid);
             is_free?;
         }
-        let message =
-            format!("no VMID from {first} to {last} is free; widen spec.proxmox.vmidRange");
-        fail(ErrorKind::OutOfCapacity, message)
+        Err(failure!(
+            OutOfCapacity,
+            "no VMID from {first} to {last} is free; widen spec.proxmox.vmidRange"
+        ))
     }
 
     pub fn unreserve(&self, vmid: u32) {

@@ -7,14 +7,14 @@ use banlieue_api::blueprint::Nic;
 use banlieue_api::common::{Architecture, Firmware, OsFamily};
 use banlieue_api::device::NicModel;
 use banlieue_api::infrastructure::proxmox::ProxmoxNic;
-use banlieue_provider::{ErrorKind, is_guest_data};
+use banlieue_provider::{bail, is_guest_data};
 
 use crate::api::Params;
 use crate::config::{Config, Drive, Properties};
 use crate::drives::{Slots, new_disk, tune};
 use crate::mark::serial;
 use crate::storage::Storages;
-use crate::{Result, Subject, fail, hardware};
+use crate::{Result, Subject, hardware};
 
 /// What Proxmox's own wizard picks. With no model, it gives one that current guests refuse.
 const PORTABLE_CPU: &str = "x86-64-v2-AES";
@@ -224,7 +224,7 @@ fn drives(
     let (Some(boot_disk), Some((os_disk, data_disks))) =
         (config.boot_disk(), subject.blueprint.disks.split_first())
     else {
-        return fail(ErrorKind::Invalid, "the template has no disk");
+        bail!(Invalid, "the template has no disk");
     };
     // A guest that boots from another kind of controller may have no driver for ours.
     let has_virtio_scsi = config.has_virtio_scsi()

@@ -6,7 +6,9 @@ use std::collections::HashMap;
 use banlieue_api::condition::clip;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::provider::CloneMode;
-use banlieue_provider::{BackendError, ErrorKind, GuestData, Vm, check_room, unless_gone};
+use banlieue_provider::{
+    BackendError, During, ErrorKind, GuestData, Vm, bail, check_room, failure, unless_gone,
+};
 
 use futures::TryFutureExt;
 
@@ -21,7 +23,7 @@ use crate::mark::{MachineMark, MarkedDisk, SeedPlace, serial};
 use crate::observe::{STUB_LOCKS, read_own};
 use crate::seed::guest_cd;
 use crate::storage::{Content, Storages};
-use crate::{Result, Subject, configure, destroy, fail, template};
+use crate::{Result, Subject, configure, destroy, template};
 
 const FAILURE_LIMIT: usize = 512;
 
@@ -45,7 +47,7 @@ pub async fn machine(
     let intent = Intent::of(subject).filter(|intent| intent.node == spec.node);
     let Some(vmid) = unfinished.map(|vm| vm.handle.place.vmid).or(intent.map(|intent| intent.vmid))
     else {
-        return fail(ErrorKind::IntentLost, "the machine's node has changed");
+        bail!(IntentLost, "the machine's node has changed");
     };
     let place = Place { node: spec.node.clone(), vmid };
     let cd = guest_cd(subject, guest)?;
@@ -85,7 +87,7 @@ fn is_worth_finishing(subject: &Subject<'_>, vm: &Vm<Proxmox>) -> Result<bool> {
     let (place, mark) = (&vm.handle.place, &vm.handle.mark);
     match &mark.failure {
         Some(failure) if subject.provider.spec.proxmox.keep_failed_vms => {
-            fail(ErrorKind::Invalid, kept(failure, place))
+            Err(BackendError::new(ErrorKind::Invalid, kept(failure, place)))
         }
         Some(_) => Ok(false),
         None => {
@@ -117,22 +119,22 @@ async fn give_up(
         MachineMark { failure: Some(failure.into()), ..mark.clone() },
     );
     cluster.api.annotate(place, &config, params([("description", mark.description())])).await?;
-    fail(ErrorKind::Invalid, kept(failure, place))
+    Err(BackendError::new(ErrorKind::Invalid, kept(failure, place)))
 }
 
 /// What can be known to fail before anything is made.
 async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages> {
     let spec = &subject.machine.spec;
     if !cluster.inventory.lock().nodes.iter().any(|row| row.node == spec.node) {
-        return fail(ErrorKind::MissingReference, format!("the cluster has no node {}", spec.node));
+        bail!(MissingReference, "the cluster has no node {}", spec.node);
     }
     cluster.check_online(&spec.node)?;
     let memory = spec.settings.memory_mib;
     if spec.memory_hot_plug && (memory < 1024 || !memory.is_multiple_of(512)) {
-        let message = format!(
+        bail!(
+            Invalid,
             "memory hot-plug needs at least 1024 MiB in steps of 512, and the VM has {memory}"
         );
-        return fail(ErrorKind::Invalid, message);
     }
     for bridge in spec.nics.iter().map(|nic| &nic.attachment.bridge) {
         if !cluster.has_bridge(&spec.node, bridge) {
@@ -176,7 +178,7 @@ async fn is_vmid_open(cluster: &Cluster, subject: &Subject<'_>, vmid: u32) -> Re
             return Ok(false);
         }
     }
-    fail(ErrorKind::IntentLost, format!("another guest has taken VMID {vmid}"))
+    Err(failure!(IntentLost, "another guest has taken VMID {vmid}"))
 }
 
 /// Proxmox allows two VMs of one name, but people and the cloud controller manager go by it.
@@ -212,11 +214,11 @@ async fn clone(
     let is_linked = match (subject.provider.spec.proxmox.clone_mode, template.can_link_on(storage))
     {
         (CloneMode::Linked, false) => {
-            let message = format!(
+            bail!(
+                Invalid,
                 "a linked clone on storage {storage_name} needs template {} there, and a storage that allows it; use cloneMode auto",
                 spec.template_vmid
             );
-            return fail(ErrorKind::Invalid, message);
         }
         (mode, can_link) => can_link && mode != CloneMode::Full,
     };
@@ -234,7 +236,7 @@ async fn clone(
         .api
         .act(source, "clone", request)
         .await
-        .map_err(|error| error.during(format_args!("clone template {}", source.vmid)))
+        .during(format!("clone template {}", source.vmid))
 }
 
 async fn finish(
@@ -257,36 +259,30 @@ async fn finish(
     if let (Some(image), Some(home)) = (cd, &mark.seed) {
         api.upload_iso(&home.node, &home.storage, &home.file(subject), image)
             .await
-            .map_err(|error| error.during("upload the guest's CD"))?;
+            .during("upload the guest's CD")?;
         seed = Some(home.volume(subject));
     }
     for _ in 0..2 {
         let Some(changes) = configure::clearing(subject, &config) else { break };
-        api.annotate(place, &config, changes)
-            .await
-            .map_err(|error| error.during("clear the clone"))?;
+        api.annotate(place, &config, changes).await.during("clear the clone")?;
         config = read().await?;
     }
     let changes = configure::building(subject, &config, storages, seed.as_deref())?;
-    api.configure(place, &config, changes)
-        .await
-        .map_err(|error| error.during("set the hardware"))?;
+    api.configure(place, &config, changes).await.during("set the hardware")?;
     config = read().await?;
 
     let wanted = subject.machine.spec.os_disk_size_gib;
     if let Some(disk) =
         config.boot_disk().filter(|disk| disk.bytes() < Some(u64::from(wanted) << 30))
     {
-        api.resize(place, &config, &disk.slot, wanted)
-            .await
-            .map_err(|error| error.during("grow the OS disk"))?;
+        api.resize(place, &config, &disk.slot, wanted).await.during("grow the OS disk")?;
         config = read().await?;
     }
     let finished =
         MachineMark { building: None, disks: list_disks(subject, &config), ..mark.clone() };
     // A finished mark on another UUID would disown the VM.
     if !api.live_config(place).await?.uuid().eq_ignore_ascii_case(&finished.uuid) {
-        return fail(ErrorKind::Busy, format!("the changes to {place} have not been applied"));
+        bail!(Busy, "the changes to {place} have not been applied");
     }
     let mut changes = configure::boot_order(&config, seed.as_deref());
     changes.extend(params([("description", finished.description())]));

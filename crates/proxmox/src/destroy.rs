@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use banlieue_api::condition::now;
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{BackendError, During, bail};
 
 use crate::api::{Place, params};
 use crate::cluster::Cluster;
@@ -16,7 +16,7 @@ use crate::seed::{self, remove_seeds, remove_stray_seeds};
 use crate::sharing::check_unshared;
 use crate::storage::Storages;
 use crate::volume_marks::VolumeNotes;
-use crate::{Result, Subject, fail, ha, power, volume};
+use crate::{Result, Subject, ha, power, volume};
 
 /// How old the configs of the Provider's own VMs may be in a deletion that has been waiting.
 const LONGEST_AGE_SECONDS: i64 = 60;
@@ -65,7 +65,7 @@ pub async fn machine(
         !checked.mark.spare_seeds.contains(copy) || cluster.check_online(&copy.node).is_ok()
     });
     for copy in &seeds {
-        cluster.check_online(&copy.node).map_err(|error| error.during("remove the guest's CD"))?;
+        cluster.check_online(&copy.node).during("remove the guest's CD")?;
     }
 
     let status = api.status(place).await?;
@@ -86,13 +86,13 @@ pub async fn machine(
     if !checked.owned.is_empty() && checked.config.get("parent").is_none() {
         free_disks(cluster, place, &checked.config, &checked.owned)
             .await
-            .map_err(|error| error.during("free the disks"))?;
+            .during("free the disks")?;
     }
     for copy in &seeds {
         remove_seeds(cluster, subject, copy, Some(place.vmid)).await?;
     }
     check(cluster, subject, place).await?;
-    api.destroy(place).await.map_err(|error| error.during(format_args!("destroy {place}")))
+    api.destroy(place).await.during(format!("destroy {place}"))
 }
 
 /// Fails unless each drive's storage is there. Proxmox destroys a VM even if it cannot reach a disk,
@@ -101,10 +101,10 @@ pub async fn check_storages(cluster: &Cluster, place: &Place, drives: &[Drive]) 
     let (api, storages) = (&cluster.api, Storages::on(cluster, &place.node));
     for storage in drives.iter().filter_map(Drive::storage).collect::<BTreeSet<_>>() {
         let own = api.volumes_of(place, storage).await;
-        let own = own.map_err(|error| error.during(format_args!("reach storage {storage}")))?;
+        let own = own.during(format!("reach storage {storage}"))?;
         let is_directory = storages.named(storage).is_none_or(|known| known.facts.kind == "dir");
         if own.is_empty() && is_directory && api.content(&place.node, storage).await?.is_empty() {
-            return Err(BackendError::held(
+            return Err(BackendError::deletion_blocked(
                 format!("storage {storage} is empty, though {place} has a disk there"),
                 "mount the storage, or remove the drive from the VM if its disk is gone",
             ));
@@ -164,16 +164,14 @@ async fn check_apart_from(
     let live = cluster.api.live_config(place).await?;
     let (config, mark) = read_own(cluster, subject, place).await?;
     let (vmid, is_finished) = (place.vmid, mark.building.is_none());
-    let held = |cause: String, remedy: &str| Err(BackendError::held(cause, remedy));
+    let held = |cause: String, remedy: &str| Err(BackendError::deletion_blocked(cause, remedy));
     match config.get("lock") {
         None => {}
         Some("suspended") => return held(format!("{place} is hibernated"), "resume it"),
         Some(lock) => {
-            return fail(
-                ErrorKind::Busy,
-                format!(
-                    "waiting for the {lock} lock on {place}; if no task holds it, run qm unlock {vmid}"
-                ),
+            bail!(
+                Busy,
+                "waiting for the {lock} lock on {place}; if no task holds it, run qm unlock {vmid}"
             );
         }
     }
@@ -224,9 +222,7 @@ async fn check_apart_from(
     }
     // A VM that was never finished has no data, and must be able to go while a node is down.
     if is_finished {
-        check_unshared(cluster, place, &owned)
-            .await
-            .map_err(|error| error.during("delete the VM"))?;
+        check_unshared(cluster, place, &owned).await.during("delete the VM")?;
     }
     Ok(Checked { config, mark, owned })
 }

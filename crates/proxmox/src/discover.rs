@@ -9,15 +9,17 @@ use banlieue_api::names::{label, location};
 use banlieue_api::provider::{
     Attributes, Capacity, FailureDomain, Provider, SECURITY_GROUP_LIMIT, Unavailable,
 };
-use banlieue_provider::{Discovery, ErrorKind, Findings, Resident, StorageFacts, target_of};
+use banlieue_provider::{
+    BackendError, Discovery, ErrorKind, Findings, Resident, StorageFacts, failure, target_of,
+};
 use futures::future::join_all;
 
+use crate::Result;
 use crate::api::Resource;
 use crate::cluster::Cluster;
 use crate::inventory::Guest;
 use crate::privileges::{Privileges, complaint};
 use crate::storage::{Content, SEED_CLASS, Storages};
-use crate::{Result, fail};
 
 /// So that the traffic at rest does not grow with the cluster.
 const NETWORK_READS: usize = 4;
@@ -46,10 +48,10 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
     let pool = provider.spec.proxmox.pool.as_deref();
     let unseeing = privileges.lacking_to_see();
     if !unseeing.is_empty() {
-        return fail(
+        return Err(BackendError::new(
             ErrorKind::Denied,
             complaint(&[unseeing, privileges.lacking_to_run(release.0, pool, true)].concat()),
-        );
+        ));
     }
     let cluster_id = cluster.identify().await?.id;
     cluster.list().await?;
@@ -228,9 +230,10 @@ pub fn check_bridge(cluster: &Cluster, node: &str, bridge: &str) -> Result<()> {
     if cluster.has_bridge(node, bridge) {
         return Ok(());
     }
-    let message =
-        format!("node {node} has no bridge or vnet {bridge}; add it, or grant SDN.Use on it");
-    fail(ErrorKind::MissingReference, message)
+    Err(failure!(
+        MissingReference,
+        "node {node} has no bridge or vnet {bridge}; add it, or grant SDN.Use on it"
+    ))
 }
 
 /// Fails while a guest may be what is about to be made a second time. That is so after a Kubernetes
@@ -249,9 +252,9 @@ pub fn check_no_unknown_guests(cluster: &Cluster, provider: &Provider) -> Result
             && !was_seen_online(&guest.row.node)
     });
     let Some((_, guest)) = unknown else { return Ok(()) };
-    let message = format!(
+    Err(failure!(
+        Busy,
         "{} has never been read, and may hold this object's data from an earlier cluster; bring that node online, or leave the VMID out of spec.proxmox.vmidRange",
         guest.place()
-    );
-    fail(ErrorKind::Busy, message)
+    ))
 }

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use banlieue_api::blueprint::Disk;
 use banlieue_api::device::DiskPerformance;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
-use banlieue_provider::ErrorKind;
+use banlieue_provider::failure;
 
+use crate::Result;
 use crate::config::{Config, Drive, Properties};
 use crate::mark::serial;
 use crate::storage::{Content, Storages};
-use crate::{Result, fail};
 
 /// The options that a running VM takes.
 pub const LIMITS: [&str; 4] = ["iops_rd", "iops_wr", "mbps_rd", "mbps_wr"];
@@ -128,12 +128,12 @@ impl Slots {
             .iter()
             .map(|number| format!("{bus}{number}"))
             .find(|slot| self.0.insert(slot.clone()));
-        let message = || {
-            format!(
+        free.ok_or_else(|| {
+            failure!(
+                Invalid,
                 "Proxmox takes only {} drives on the bus {bus}; put some on another",
                 numbers.len()
             )
-        };
-        free.map_or_else(|| fail(ErrorKind::Invalid, message()), Ok)
+        })
     }
 }

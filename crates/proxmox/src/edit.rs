@@ -1,7 +1,7 @@
 //! Changes a VM that exists. Each write is guarded by the digest of the config that it was made from.
 
 use banlieue_api::blueprint::Disk;
-use banlieue_provider::{Edit, ErrorKind};
+use banlieue_provider::{BackendError, Edit, ErrorKind, bail, failure};
 
 use crate::api::Place;
 use crate::backend::Handle;
@@ -13,7 +13,7 @@ use crate::drives::{self, LIMITS, Slots, explicit_options, takes_option};
 use crate::mark::{MachineMark, MarkedDisk, serial};
 use crate::observe::read_own;
 use crate::storage::Storages;
-use crate::{Result, Subject, boot, fail, firewall, ha, hardware, volume};
+use crate::{Result, Subject, boot, firewall, ha, hardware, volume};
 
 const MOST_INTERFACES: usize = 32;
 
@@ -94,10 +94,7 @@ pub async fn apply(
                 .find(|key| config.get(key).is_none());
             let existing = mac.and_then(|mac| slot_of(mac)).map(|(key, old)| (key.to_owned(), old));
             let Some((key, old)) = existing.or(free.map(|key| (key, Properties::default()))) else {
-                return fail(
-                    ErrorKind::Invalid,
-                    format!("Proxmox takes only {MOST_INTERFACES} interfaces"),
-                );
+                bail!(Invalid, "Proxmox takes only {MOST_INTERFACES} interfaces");
             };
             cluster.read_bridges(&place.node).await?;
             check_bridge(cluster, &place.node, &spec.nics[index].attachment.bridge)?;
@@ -127,7 +124,7 @@ fn own_drive(config: &Config, mark: &MachineMark, name: &str) -> Result<Drive> {
         .drives()
         .into_iter()
         .find(is_it)
-        .map_or_else(|| fail(ErrorKind::Gone, format!("the disk {name} has gone")), Ok)
+        .ok_or_else(|| failure!(Gone, "the disk {name} has gone"))
 }
 
 /// The mark lists the disk before it exists, and knows it by its serial number. So it is never
@@ -147,7 +144,9 @@ async fn add_disk(
             "{} is someone else's, and has the serial number of disk {}; rename one",
             drive.slot, disk.name
         );
-        return mark.entry_for(drive).map_or_else(|| fail(ErrorKind::NameTaken, taken), |_| Ok(()));
+        return mark
+            .entry_for(drive)
+            .map_or_else(|| Err(BackendError::new(ErrorKind::NameTaken, taken)), |_| Ok(()));
     }
     let live = cluster.api.live_config(place).await?.drives();
     let mut slots = Slots(existing.iter().chain(&live).map(|drive| drive.slot.clone()).collect());
@@ -170,7 +169,7 @@ async fn add_disk(
     cluster.api.annotate(place, &config, mark.written_into(&config)).await?;
     let (config, _) = read_own(cluster, subject, place).await?;
     if config.get(&drive.slot).is_some() {
-        return fail(ErrorKind::Busy, format!("someone has just put a drive in {}", drive.slot));
+        bail!(Busy, "someone has just put a drive in {}", drive.slot);
     }
     cluster.api.configure(place, &config, boot::adding_disk(&config, &drive)?).await?;
     let (config, mark) = read_own(cluster, subject, place).await?;

@@ -2,14 +2,14 @@
 //! the datacenter's, which is the administrator's to throw.
 
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_provider::{Edit, ErrorKind, Hardware, Remedy, SECURITY_GROUPS, Setting};
+use banlieue_provider::{Edit, Hardware, Remedy, SECURITY_GROUPS, Setting, bail};
 
 use crate::api::{Params, Place, params};
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::mark::MachineMark;
 use crate::observe::read_own;
-use crate::{Result, Subject, fail, hardware};
+use crate::{Result, Subject, hardware};
 
 /// The comment that marks our rules. It is a stored format.
 const MARK: &str = "Managed by banlieue";
@@ -96,10 +96,7 @@ pub async fn apply(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> R
     let (api, wanted) = (&cluster.api, &subject.blueprint.security_groups);
     let known = api.security_groups().await?;
     if let Some(missing) = wanted.iter().find(|name| !known.contains(name)) {
-        return fail(
-            ErrorKind::MissingReference,
-            format!("the cluster has no security group {missing}; make it"),
-        );
+        bail!(MissingReference, "the cluster has no security group {missing}; make it");
     }
     let rules = api.firewall_rules(place).await?;
     let current = in_force(&rules);

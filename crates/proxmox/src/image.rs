@@ -10,9 +10,11 @@ use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::names::location;
 use banlieue_api::provider::FailureDomain;
 use banlieue_provider::{
-    Edition, ErrorKind, Format, ImageFile, ImageStore, Order, check_reserve, unless_gone,
+    During, Edition, Format, ImageFile, ImageStore, Order, bail, check_reserve, failure,
+    unless_gone,
 };
 
+use crate::Result;
 use crate::api::{Params, Payload, Place, params};
 use crate::backend::Proxmox;
 use crate::cluster::Cluster;
@@ -21,7 +23,6 @@ use crate::inventory::Guest;
 use crate::mark::{CopyMark, ImageMark};
 use crate::notes::{self, Line};
 use crate::storage::{Content, SEED_CLASS, Storage, Storages};
-use crate::{Result, fail};
 
 /// How old our knowledge of other people's guests may be when we ask who uses an image.
 const STRANGERS_AGE: Duration = Duration::from_secs(600);
@@ -138,19 +139,18 @@ impl ImageStore<Self> for Proxmox {
         );
         let created = api.create_vm(&place, request).await;
         cluster.unreserve(place.vmid);
-        created.map_err(|error| error.during("create the template"))?;
+        created.during("create the template")?;
 
         let uploaded = api
             .upload(&place.node, &landing.name, content.name(), &name, Payload::File(file.clone()))
             .await;
-        uploaded
-            .map_err(|error| error.during(format_args!("upload to storage {}", landing.name)))?;
+        uploaded.during(format!("upload to storage {}", landing.name))?;
         file.announce("making the template");
         let (read, size) =
             (|| read_own(cluster, &place, &mark), order.template().disk.and_then(|disk| disk.size));
         api.configure(&place, &read().await?, drives(file.format, home, &mark.upload, size))
             .await
-            .map_err(|error| error.during("make the template's disk"))?;
+            .during("make the template's disk")?;
         if file.format != Format::Iso {
             api.delete_volume(&place.node, &landing.name, &mark.upload).await?;
         }
@@ -186,7 +186,7 @@ impl ImageStore<Self> for Proxmox {
                 || (stray.is_ours && stray.upid.kind == "imgcopy")
         });
         if is_at_work || config.get("lock").is_some() {
-            return fail(ErrorKind::Busy, format!("{place} is busy with a task"));
+            bail!(Busy, "{place} is busy with a task");
         }
         // One that is finished and no template has been made a VM by someone.
         if mark.finished && !config.is_on("template") {
@@ -253,7 +253,7 @@ fn disk_bytes(file: &ImageFile) -> Result<u64> {
     let mut size = [0; 8];
     match file.as_file().read_exact_at(&mut size, 24) {
         Ok(()) => Ok(u64::from_be_bytes(size)),
-        Err(error) => fail(ErrorKind::Invalid, format!("cannot read the image's size: {error}")),
+        Err(error) => Err(failure!(Invalid, "cannot read the image's size: {error}")),
     }
 }
 
@@ -277,10 +277,11 @@ fn check_all_read(cluster: &Cluster) -> Result<()> {
         .values()
         .find(|guest| guest.read_at.is_none() && !guest.is_container())
     {
-        Some(unread) => fail(
-            ErrorKind::Unreachable,
-            format!("{} cannot be read, and may have to do with this image", unread.place()),
-        ),
+        Some(unread) => Err(failure!(
+            Unreachable,
+            "{} cannot be read, and may have to do with this image",
+            unread.place()
+        )),
         None => Ok(()),
     }
 }
@@ -305,7 +306,7 @@ async fn read_own(cluster: &Cluster, place: &Place, mark: &ImageMark) -> Result<
     notes::check_undamaged(place, &config)?;
     match ImageMark::on(place.vmid, &config) {
         Some(found) if found.name == mark.name => Ok(config),
-        _ => fail(ErrorKind::Gone, format!("{place} is no longer this image's")),
+        _ => Err(failure!(Gone, "{place} is no longer this image's")),
     }
 }
 

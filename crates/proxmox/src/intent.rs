@@ -64,7 +64,7 @@ impl Intent {
         }
         let name = &self.cluster.name;
         let made_on = if name.is_empty() { &self.node } else { name };
-        Err(BackendError::elsewhere(made_on, "another cluster"))
+        Err(BackendError::wrong_endpoint(made_on, "another cluster"))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use banlieue_api::provider::{Leftover, Provider};
-use banlieue_provider::ErrorKind;
+use banlieue_provider::{During, bail};
 
 use crate::backend::Handle;
 use crate::cluster::Cluster;
@@ -11,7 +11,7 @@ use crate::config::{Drive, Properties};
 use crate::discover::failure_domain_name;
 use crate::intent::Intent;
 use crate::mark::SeedPlace;
-use crate::{Result, Subject, fail, seed};
+use crate::{Result, Subject, seed};
 
 fn leftover(subject: &Subject<'_>, node: &str, volume: &str) -> Leftover {
     let storage = volume.split(':').next().unwrap_or_default();
@@ -88,9 +88,11 @@ pub async fn without_vm(cluster: &Cluster, subject: &Subject<'_>) -> Result<Vec<
         }
         cluster.check_online(&row.node)?;
         if read.insert((&row.storage, (!row.shared).then_some(&row.node))) {
-            let volumes = cluster.api.content(&row.node, &row.storage).await.map_err(|error| {
-                error.during(format_args!("look for the VM's files on storage {}", row.storage))
-            })?;
+            let volumes = cluster
+                .api
+                .content(&row.node, &row.storage)
+                .await
+                .during(format!("look for the VM's files on storage {}", row.storage))?;
             let ours = volumes.iter().filter(is_ours);
             found.extend(ours.map(|volume| leftover(subject, &row.node, volume)));
         }
@@ -112,7 +114,7 @@ pub async fn is_still_there(
         .map(|row| row.node.clone())
         .find(|node| failure_domain_name(provider, node) == file.failure_domain);
     let Some(node) = node else {
-        return fail(ErrorKind::Unreachable, format!("no node is {}", file.failure_domain));
+        bail!(Unreachable, "no node is {}", file.failure_domain);
     };
     cluster.check_online(&node)?;
     Ok(cluster.api.content(&node, storage).await?.contains(&file.path))

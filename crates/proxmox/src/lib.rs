@@ -39,11 +39,4 @@ mod volume_marks;
 
 pub use backend::Proxmox;
 
-use banlieue_provider::{BackendError, ErrorKind};
-
-type Result<T> = std::result::Result<T, BackendError>;
 type Subject<'a> = banlieue_provider::Subject<'a, Proxmox>;
-
-fn fail<T>(kind: ErrorKind, message: impl Into<String>) -> Result<T> {
-    Err(BackendError::new(kind, message))
-}

@@ -9,7 +9,7 @@ use banlieue_api::condition::now;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_provider::{
     BackendError, ErrorKind, Migration, MigrationProgress, Migrations, ObservedSnapshot,
-    UserDataState, Vm, refuse_with_snapshots,
+    UserDataState, Vm, bail, refuse_with_snapshots,
 };
 
 use crate::api::{Params, Place, Upid, params};
@@ -20,7 +20,7 @@ use crate::mark::{MachineMark, SeedPlace, SeedTransit};
 use crate::observe::read_own;
 use crate::seed::{bare_cd, guest_cd, remove_seeds};
 use crate::storage::{Content, Storages};
-use crate::{Result, Subject, boot, fail, ha, sharing};
+use crate::{Result, Subject, boot, ha, sharing};
 
 /// HA's task ends as soon as the request is queued. By then, HA has acted on it or never will.
 const HA_SECONDS: i64 = 120;
@@ -84,11 +84,11 @@ impl Migrations<Self> for Proxmox {
             return under_way(task);
         }
         if config.text("lock") == "migrate" {
-            let message = format!(
+            bail!(
+                Busy,
                 "{place} is locked for a migration; if none runs, run qm unlock {}",
                 place.vmid
             );
-            return fail(ErrorKind::Busy, message);
         }
 
         let is_at = |there: &Subject<'_>| there.machine.spec.node == place.node;
@@ -181,9 +181,9 @@ async fn begin(
         let Some(image) =
             (if is_bare { bare_cd(subject, guest)? } else { guest_cd(subject, guest)? })
         else {
-            return fail(
-                ErrorKind::Invalid,
-                "the guest's CD cannot be made again; give the VM its imageRef and userData",
+            bail!(
+                Invalid,
+                "the guest's CD cannot be made again; give the VM its imageRef and userData"
             );
         };
         let storage = to

@@ -1,6 +1,6 @@
 //! Reads and writes our lines in a guest's description, and keeps everyone else's.
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{BackendError, failure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -64,10 +64,10 @@ pub fn is_damaged(config: &Config) -> bool {
 }
 
 pub fn damage(place: &Place) -> BackendError {
-    let message = format!(
+    failure!(
+        Busy,
         "a line that begins with banlieue- in the notes of {place} cannot be read, so it is not known whose the VM is; undo the edit of that line"
-    );
-    BackendError::new(ErrorKind::Busy, message)
+    )
 }
 
 pub fn check_undamaged(place: &Place, config: &Config) -> crate::Result<()> {

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use banlieue_api::common::PowerState;
 use banlieue_api::infrastructure::proxmox::{ProxmoxAddressSource, ProxmoxDetails};
 use banlieue_api::names::marker;
-use banlieue_provider::{BackendError, ErrorKind, Guest, Observation, ObservedVm, RunState, Vm};
+use banlieue_provider::{
+    BackendError, ErrorKind, Guest, Observation, ObservedVm, RunState, Vm, failure,
+};
 
 use crate::api::{Place, VmStatus};
 use crate::backend::{Handle, Proxmox};
@@ -15,7 +17,7 @@ use crate::discover::failure_domain_name;
 use crate::intent::Intent;
 use crate::mark::MachineMark;
 use crate::privileges::{Privileges, complaint};
-use crate::{Result, Subject, fail, firewall, ha, hardware, notes};
+use crate::{Result, Subject, firewall, ha, hardware, notes};
 
 /// The locks under which a config may have no description yet, or none any more.
 pub const STUB_LOCKS: [&str; 3] = ["clone", "create", "destroyed"];
@@ -35,7 +37,7 @@ pub async fn read_own(
     notes::check_undamaged(place, &config)?;
     match MachineMark::on(place.vmid, &config) {
         Some(mark) if mark.identity() == *subject.identity => Ok((config, mark)),
-        _ => Err(BackendError::disowned(place)),
+        _ => Err(BackendError::mark_lost(place)),
     }
 }
 
@@ -68,10 +70,10 @@ pub async fn machine(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observa
         found.in_flight = found.in_flight.or(task);
         return Ok(found);
     }
-    fail(
-        ErrorKind::Denied,
-        "the machine's VMID is in use, but its guest cannot be read; grant VM.Audit on it",
-    )
+    Err(failure!(
+        Denied,
+        "the machine's VMID is in use, but its guest cannot be read; grant VM.Audit on it"
+    ))
 }
 
 async fn is_listing_whole(cluster: &Cluster, subject: &Subject<'_>) -> Result<bool> {
@@ -81,7 +83,7 @@ async fn is_listing_whole(cluster: &Cluster, subject: &Subject<'_>) -> Result<bo
         None => Privileges(cluster.api.permissions().await?).lacking_to_see(),
     };
     if !lacking.is_empty() {
-        return fail(ErrorKind::Denied, complaint(&lacking));
+        return Err(BackendError::new(ErrorKind::Denied, complaint(&lacking)));
     }
     match Intent::of(subject)
         .filter(|intent| !cluster.inventory.lock().guests.contains_key(&intent.vmid))

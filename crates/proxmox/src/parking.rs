@@ -6,7 +6,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{ErrorKind, MarkedVolume, Vm, Volume, VolumeMark, Volumes, unless_gone};
+use banlieue_provider::{
+    BackendError, During, ErrorKind, MarkedVolume, Vm, Volume, VolumeMark, Volumes, bail, failure,
+    unless_gone,
+};
 
 use crate::api::{Place, params};
 use crate::backend::Proxmox;
@@ -18,7 +21,7 @@ use crate::mark::ParkingMark;
 use crate::notes::{self, Line};
 use crate::sharing::is_same_volume;
 use crate::volume_marks::{self, StoredMark};
-use crate::{Result, Subject, create, destroy, fail};
+use crate::{Result, Subject, create, destroy};
 
 pub const SLOT: &str = "unused0";
 
@@ -39,7 +42,9 @@ impl Parking {
 
     async fn expect(cluster: &Cluster, place: Place, tag: &str) -> Result<Self> {
         let taken = format!("another guest has taken VMID {}", place.vmid);
-        Self::read(cluster, place, tag).await?.map_or_else(|| fail(ErrorKind::Busy, taken), Ok)
+        Self::read(cluster, place, tag)
+            .await?
+            .ok_or_else(|| BackendError::new(ErrorKind::Busy, taken))
     }
 
     pub async fn write_mark(&self, cluster: &Cluster, mark: Option<StoredMark>) -> Result<()> {
@@ -70,9 +75,9 @@ async fn all(cluster: &Cluster, tag: &str) -> Result<Vec<Parking>> {
     let mut found = Vec::new();
     for place in places {
         // A node that is away must not keep the VM that asks from being looked after.
-        cluster.check_online(&place.node).or_else(|error| {
-            fail(ErrorKind::Busy, format!("the volume is parked in {place}: {error}"))
-        })?;
+        cluster
+            .check_online(&place.node)
+            .map_err(|error| failure!(Busy, "the volume is parked in {place}: {error}"))?;
         found.extend(Parking::read(cluster, place, tag).await?);
     }
     Ok(found)
@@ -83,13 +88,12 @@ fn check_all_seen(cluster: &Cluster, tag: &str) -> Result<()> {
     cluster.inventory.lock().check_marks_of(tag)?;
     let lacking = cluster.privileges.lock().as_ref().map(|privileges| privileges.lacking_to_see());
     if lacking.is_none_or(|lacking| !lacking.is_empty()) {
-        return fail(ErrorKind::Busy, "waiting until the Provider can see every VM");
+        bail!(Busy, "waiting until the Provider can see every VM");
     }
     match cluster.inventory.lock().guests.values().find(|guest| guest.read_at.is_none()) {
-        Some(unread) => fail(
-            ErrorKind::Busy,
-            format!("{} cannot be read, and may have the volume", unread.place()),
-        ),
+        Some(unread) => {
+            Err(failure!(Busy, "{} cannot be read, and may have the volume", unread.place()))
+        }
         None => Ok(()),
     }
 }
@@ -110,11 +114,11 @@ async fn check_absence(
             .any(|member| failure_domain_name(provider, &member.name) == record.failure_domain),
     };
     if !is_home {
-        let message = format!(
+        bail!(
+            Unreachable,
             "the volume was last in {}, but the endpoint now leads to another cluster; point it back, or if the first is gone for good, remove the VMVolume's finalizer",
             record.failure_domain
         );
-        return fail(ErrorKind::Unreachable, message);
     }
     check_all_seen(cluster, tag)
 }
@@ -127,11 +131,11 @@ pub async fn bring(cluster: &Cluster, tag: &str, node: &str) -> Result<Option<Pa
         else {
             return check_all_seen(cluster, tag).map(|()| None);
         };
-        let message = format!(
+        bail!(
+            Busy,
             "someone has changed the drives of {}; make the volume's disk its {SLOT} again",
             changed.place
         );
-        return fail(ErrorKind::Busy, message);
     };
     if parked.place.node == node {
         return Ok(Some(parked));
@@ -140,7 +144,7 @@ pub async fn bring(cluster: &Cluster, tag: &str, node: &str) -> Result<Option<Pa
         .api
         .act(&parked.place, "migrate", params([("target", node)]))
         .await
-        .map_err(|error| error.during(format_args!("move the parked volume to node {node}")))?;
+        .during(format!("move the parked volume to node {node}"))?;
     Parking::expect(cluster, Place { node: node.into(), ..parked.place }, tag).await.map(Some)
 }
 
@@ -161,10 +165,7 @@ pub async fn vacant(
         .into_iter()
         .partition(|parking| !parking.config.drives().is_empty());
     if let Some(taken) = taken.first() {
-        return fail(
-            ErrorKind::Busy,
-            format!("{} has a disk of this volume too; remove the one that is a copy", taken.place),
-        );
+        bail!(Busy, "{} has a disk of this volume too; remove the one that is a copy", taken.place);
     }
     if let Some(here) = empty.into_iter().find(|parking| parking.place.node == node) {
         if here.mark.mark != mark {
@@ -185,7 +186,7 @@ pub async fn vacant(
     ]);
     let created = cluster.api.create_vm(&place, [settings, create::pool(subject)].concat()).await;
     cluster.unreserve(place.vmid);
-    created.map_err(|error| error.during("make a VM to park the volume in"))?;
+    created.during("make a VM to park the volume in")?;
     Parking::expect(cluster, place, tag).await
 }
 
@@ -206,7 +207,7 @@ pub async fn hand_over(
         .api
         .act(from.0, "move_disk", request)
         .await
-        .map_err(|error| error.during(format_args!("hand the volume to {}", to.0)))
+        .during(format!("hand the volume to {}", to.0))
 }
 
 pub async fn remove_empty(cluster: &Cluster, tag: &str) -> Result<()> {
@@ -221,10 +222,7 @@ pub async fn remove_empty(cluster: &Cluster, tag: &str) -> Result<()> {
 async fn remove(cluster: &Cluster, Parking { place, config, .. }: &Parking) -> Result<()> {
     let drives = config.drives();
     if let Some(other) = drives.iter().find(|drive| drive.slot != SLOT) {
-        return fail(
-            ErrorKind::Busy,
-            format!("someone has given {place} the drive {}; take it away", other.slot),
-        );
+        bail!(Busy, "someone has given {place} the drive {}; take it away", other.slot);
     }
     destroy::check_storages(cluster, place, &drives).await?;
     cluster.api.annotate(place, config, params([("protection", 0)])).await?;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_provider::{ErrorKind, News, PowerAction};
+use banlieue_provider::{BackendError, During, ErrorKind, News, PowerAction, failure};
 
 use crate::api::{Place, VmStatus, params};
 use crate::backend::Handle;
 use crate::cluster::Cluster;
 use crate::observe::read_own;
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 /// A waiting shutdown holds the VM's lock, so the guest can be asked again only after this.
 const SHUTDOWN_TASK: Duration = Duration::from_secs(30);
@@ -35,7 +35,7 @@ pub async fn switch(
         }
         PowerAction::ForceOff => return cut(cluster, place, status).await,
     };
-    result.map_err(|error| error.during(format_args!("{step} {place}")))
+    result.during(format!("{step} {place}"))
 }
 
 async fn start(cluster: &Cluster, place: &Place, status: &VmStatus) -> Result<()> {
@@ -44,7 +44,7 @@ async fn start(cluster: &Cluster, place: &Place, status: &VmStatus) -> Result<()
             "HA has given it up; mend the cause, and run ha-manager set vm:{} --state disabled",
             place.vmid
         );
-        return fail(ErrorKind::Busy, remedy);
+        return Err(BackendError::new(ErrorKind::Busy, remedy));
     }
     cluster.api.switch(place, "start", Vec::new()).await?;
     if status.ha.managed { await_ha(cluster, place, false).await } else { Ok(()) }
@@ -58,7 +58,7 @@ pub async fn cut(cluster: &Cluster, place: &Place, status: &VmStatus) -> Result<
         cluster.api.switch(place, "stop", Vec::new()).await?;
         await_ha(cluster, place, true).await
     };
-    stop.await.map_err(|error| error.during(format_args!("stop {place}")))
+    stop.await.during(format!("stop {place}"))
 }
 
 /// HA's task ends as soon as the request is queued.
@@ -69,7 +69,7 @@ async fn await_ha(cluster: &Cluster, place: &Place, stopped: bool) -> Result<()>
         }
         tokio::time::sleep(HA_POLL).await;
     }
-    fail(ErrorKind::Busy, "HA has yet to act; see ha-manager status")
+    Err(failure!(Busy, "HA has yet to act; see ha-manager status"))
 }
 
 async fn shut_down(cluster: &Arc<Cluster>, subject: &Subject<'_>, vm: &Handle) -> Result<()> {

@@ -1,14 +1,14 @@
 //! The CD that carries a guest's data: its content, and its removal.
 
 use banlieue_api::common::GuestAgent;
-use banlieue_provider::{ErrorKind, GuestData, ignition_cd};
+use banlieue_provider::{During, GuestData, bail, ignition_cd};
 
 use crate::api::Place;
 use crate::cluster::Cluster;
 use crate::mark::{MachineMark, SeedPlace};
 use crate::observe::read_own;
 use crate::storage::{Content, Storages};
-use crate::{Result, Subject, boot, fail};
+use crate::{Result, Subject, boot};
 
 const EMPTY_IGNITION: &str = r#"{"ignition":{"version":"3.0.0"}}"#;
 
@@ -43,7 +43,7 @@ pub async fn remove_user_data(
     let (config, mark) = read_own(cluster, subject, place).await?;
     let Some(seed) = &mark.seed else { return Ok(()) };
     if mark.seed_transit.is_some() {
-        return fail(ErrorKind::Busy, "waiting for a migration to put the guest's CD back");
+        bail!(Busy, "waiting for a migration to put the guest's CD back");
     }
     let (api, image) = (&cluster.api, bare_cd(subject, rest)?);
     let drive = seed.drive_in(subject, &config);
@@ -59,7 +59,7 @@ pub async fn remove_user_data(
 
     cluster.list().await?;
     for copy in copies(cluster, &mark, place) {
-        cluster.check_online(&copy.node).map_err(|error| error.during("delete the guest's CD"))?;
+        cluster.check_online(&copy.node).during("delete the guest's CD")?;
         let (SeedPlace { node, storage, .. }, volume) = (&copy, copy.volume(subject));
         if !api.iso_images(node, storage).await?.contains(&volume) {
             continue;
@@ -139,7 +139,7 @@ pub async fn remove_seeds(
                 .api
                 .delete_volume(node, storage, volume)
                 .await
-                .map_err(|error| error.during("remove the guest's CD"))?,
+                .during("remove the guest's CD")?,
         }
     }
     Ok(())

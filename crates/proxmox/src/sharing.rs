@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use banlieue_provider::BackendError;
+use banlieue_provider::bail;
 
 use crate::Result;
 use crate::api::Place;
@@ -45,22 +45,19 @@ pub async fn check_unshared(cluster: &Cluster, place: &Place, drives: &[Drive]) 
     for guest in inventory.guests.values() {
         let other = guest.place();
         if let Some(volume) = used_by(guest) {
-            return Err(blocked(format!("{other} also uses {volume}; detach it there")));
+            bail!(Busy, "{other} also uses {volume}; detach it there");
         }
         if cluster.is_hidden(&inventory, guest)
             && let Some(drive) = drives.iter().find(|drive| reaches(guest, drive))
         {
-            return Err(blocked(format!(
+            bail!(
+                Busy,
                 "{other} cannot be read, and may also use {}; bring its node back, or move its config to another",
                 drive.volume()
-            )));
+            );
         }
     }
     Ok(())
-}
-
-fn blocked(message: String) -> BackendError {
-    BackendError::new(banlieue_provider::ErrorKind::Busy, message)
 }
 
 #[cfg(test)]

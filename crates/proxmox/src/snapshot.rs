@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use banlieue_api::snapshot::Consistency;
 use banlieue_provider::{
-    ErrorKind, ObservedSnapshot, SnapshotObstacle, Snapshots, Vm, check_reserve,
+    ObservedSnapshot, SnapshotObstacle, Snapshots, Vm, bail, check_reserve, failure,
 };
 
 use crate::api::Place;
@@ -14,7 +14,7 @@ use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::observe::read_own;
 use crate::storage::Storages;
-use crate::{Result, Subject, fail, power, volume};
+use crate::{Result, Subject, power, volume};
 
 const TASKS: [&str; 3] = ["qmsnapshot", "qmrollback", "qmdelsnapshot"];
 
@@ -22,10 +22,11 @@ const TASKS: [&str; 3] = ["qmsnapshot", "qmrollback", "qmdelsnapshot"];
 async fn check_unlocked(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> Result<()> {
     cluster.check_idle(place, &TASKS).await?;
     match read_own(cluster, subject, place).await?.0.text("lock") {
-        lock @ ("rollback" | "snapshot-delete") => fail(
-            ErrorKind::Invalid,
-            format!("a failed task has left the lock {lock}; run qm unlock {}", place.vmid),
-        ),
+        lock @ ("rollback" | "snapshot-delete") => Err(failure!(
+            Invalid,
+            "a failed task has left the lock {lock}; run qm unlock {}",
+            place.vmid
+        )),
         _ => Ok(()),
     }
 }
@@ -142,7 +143,7 @@ impl Snapshots<Self> for Proxmox {
         if let Some(obstacle) =
             listed.into_iter().find(|row| row.name == name).and_then(|row| row.obstacle)
         {
-            return fail(ErrorKind::Invalid, format!("the snapshot {obstacle}"));
+            bail!(Invalid, "the snapshot {obstacle}");
         }
         // HA would start the VM again as soon as the rollback has stopped it.
         let status = cluster.api.status(place).await?;

@@ -2,12 +2,12 @@
 
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::provider::Provider;
-use banlieue_provider::{ErrorKind, StorageFacts, StorageSelector};
+use banlieue_provider::{BackendError, ErrorKind, StorageFacts, StorageSelector, failure};
 
+use crate::Result;
 use crate::api::Resource;
 use crate::cluster::Cluster;
 use crate::privileges::{ON_DISK_STORAGE, ON_SEED_STORAGE, Privileges, complaint};
-use crate::{Result, fail};
 
 /// The storage class that, if the Provider has it, says where guests' CDs go.
 pub const SEED_CLASS: &str = "seed-iso";
@@ -137,8 +137,9 @@ impl Storages {
             )
         });
         let Some(best) = best else { return self.none_matches(choice, content) };
-        lacking(best)
-            .map_or(Ok(best), |lacking| fail(ErrorKind::MissingReference, complaint(&[lacking])))
+        lacking(best).map_or(Ok(best), |lacking| {
+            Err(BackendError::new(ErrorKind::MissingReference, complaint(&[lacking])))
+        })
     }
 
     fn none_matches<T>(&self, choice: &StorageChoice, content: Content) -> Result<T> {
@@ -152,11 +153,11 @@ impl Storages {
             Content::Isos => "ISO images",
             Content::Imports => "the content type import, which came with Proxmox VE 8.4",
         };
-        let message = format!(
+        Err(failure!(
+            MissingReference,
             "node {} has no active storage{which} that takes {takes}; add one, or grant Datastore.Audit on it",
             self.node
-        );
-        fail(ErrorKind::MissingReference, message)
+        ))
     }
 
     /// `named` is the machine's own choice.

@@ -1,7 +1,7 @@
 //! Finds what to clone.
 
 use banlieue_api::image::{ImageSource, SourceKind};
-use banlieue_provider::{ErrorKind, ImageLookup};
+use banlieue_provider::{ImageLookup, bail};
 
 use crate::api::Place;
 use crate::cluster::Cluster;
@@ -9,7 +9,7 @@ use crate::config::{Config, Drive};
 use crate::inventory::Guest;
 use crate::storage::Storage;
 use crate::template_copy::copies;
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 pub struct Template {
     pub place: Place,
@@ -35,7 +35,7 @@ pub async fn find(cluster: &Cluster, source: &ImageSource) -> Result<ImageLookup
     let inventory = cluster.inventory.lock();
     let meant: Vec<_> = inventory.guests.values().filter(|guest| is_meant(guest)).collect();
     if let Some(unread) = meant.iter().find(|guest| guest.read_at.is_none()) {
-        return fail(ErrorKind::Unreachable, format!("{} cannot be read", unread.place()));
+        bail!(Unreachable, "{} cannot be read", unread.place());
     }
     let templates: Vec<_> = meant
         .iter()
@@ -59,25 +59,19 @@ pub async fn find(cluster: &Cluster, source: &ImageSource) -> Result<ImageLookup
 pub async fn read(cluster: &Cluster, subject: &Subject<'_>) -> Result<Template> {
     let (vmid, node) = (subject.machine.spec.template_vmid, &subject.machine.spec.node);
     let Some(mut place) = cluster.inventory.lock().place_of(vmid) else {
-        return fail(ErrorKind::MissingReference, format!("there is no template {vmid}"));
+        bail!(MissingReference, "there is no template {vmid}");
     };
     if cluster.check_online(&place.node).is_err() {
         let copies =
             copies(cluster, |mark| mark.source == vmid && mark.node == *node && mark.finished);
         let [(copy, _)] = &copies[..] else {
-            return fail(
-                ErrorKind::Busy,
-                format!("template {vmid} is on node {}, which is offline", place.node),
-            );
+            bail!(Busy, "template {vmid} is on node {}, which is offline", place.node);
         };
         place = copy.clone();
     }
     let config = cluster.config(&place).await?;
     if !config.is_on("template") {
-        return fail(
-            ErrorKind::MissingReference,
-            format!("{place} is not a template; run qm template {}", place.vmid),
-        );
+        bail!(MissingReference, "{place} is not a template; run qm template {}", place.vmid);
     }
     Ok(Template { place, config })
 }

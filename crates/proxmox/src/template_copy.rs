@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use banlieue_api::identity::tag;
-use banlieue_provider::ErrorKind;
+use banlieue_provider::{During, ErrorKind, bail, failure};
 use parking_lot::Mutex;
 
 use crate::api::{Place, params};
@@ -14,7 +14,7 @@ use crate::config::{Config, Drive};
 use crate::mark::CopyMark;
 use crate::storage::{Storage, Storages};
 use crate::template::Template;
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 /// What can change in a template without changing its clones.
 const INCIDENTAL: [&str; 7] =
@@ -84,9 +84,7 @@ impl Template {
         };
         for _ in 0..COPY_STEPS {
             let step = copy.advance().await;
-            match step.map_err(|error| {
-                error.during(format_args!("copy template {} to node {node}", self.place.vmid))
-            }) {
+            match step.during(format!("copy template {} to node {node}", self.place.vmid)) {
                 Ok(Some(template)) => return Ok(template),
                 Err(error) if !matches!(error.kind, ErrorKind::Gone | ErrorKind::NameTaken) => {
                     return Err(error);
@@ -94,7 +92,7 @@ impl Template {
                 _ => cluster.list().await?,
             }
         }
-        fail(ErrorKind::Busy, format!("the copy of template {} keeps changing", self.place.vmid))
+        Err(failure!(Busy, "the copy of template {} keeps changing", self.place.vmid))
     }
 }
 
@@ -159,7 +157,7 @@ impl Copy<'_> {
         let strays = self.cluster.api.strays(&place.node).await?;
         let task = strays.iter().find(|stray| stray.upid.subject == place.vmid.to_string());
         match task.map(|stray| stray.upid.kind.as_str()).or(lock) {
-            Some(work) => fail(ErrorKind::Busy, format!("{place} is busy with {work}")),
+            Some(work) => Err(failure!(Busy, "{place} is busy with {work}")),
             None => Ok(()),
         }
     }
@@ -175,10 +173,10 @@ impl Copy<'_> {
                 .iter()
                 .any(|found| found == volume)
             {
-                let message = format!(
+                bail!(
+                    MissingReference,
                     "the node lacks its CD {volume}; put that there or on shared storage, or eject it"
                 );
-                return fail(ErrorKind::MissingReference, message);
             }
         }
         let here = Storages::on(cluster, &source.node);
@@ -192,11 +190,12 @@ impl Copy<'_> {
             .filter(|home| self.there.named(&home.facts.name).is_none())
             .find(|home| is_zfs(home) != is_zfs(self.storage))
         {
-            let message = format!(
+            bail!(
+                Invalid,
                 "Proxmox cannot send a disk from {} to {}, since only one is ZFS; put the template on shared storage",
-                home.facts.name, self.storage.facts.name
+                home.facts.name,
+                self.storage.facts.name
             );
-            return fail(ErrorKind::Invalid, message);
         }
         // An earlier clone shows its mark only when it has copied a disk.
         self.check_idle(source, None).await?;

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use banlieue_api::blueprint::Disk;
-use banlieue_provider::{ErrorKind, ObservedVolume, Volume};
+use banlieue_provider::{ObservedVolume, Volume, bail, failure};
 
 use crate::api::{Place, params};
 use crate::cluster::Cluster;
@@ -15,7 +15,7 @@ use crate::mark::{MachineMark, VolumePlace};
 use crate::observe::read_own;
 use crate::storage::Storages;
 use crate::volume_marks::VolumeNotes;
-use crate::{Result, Subject, boot, fail, parking, sharing};
+use crate::{Result, Subject, boot, parking, sharing};
 
 const TASKS: [&str; 3] = ["qmconfig", "qmmove", "qmcreate"];
 /// Each step follows from what the VM is read to have. There is room for one to be repeated.
@@ -124,14 +124,12 @@ fn check_is_no_old_copy(
     };
     match config.drives().into_iter().find(is_unknown).filter(|_| !has_arrived) {
         None => Ok(()),
-        Some(other) => fail(
-            ErrorKind::Busy,
-            format!(
-                "the volume is detached, and may be {} or {}; attach the right one by hand with serial={tag}",
-                unused.volume(),
-                other.volume()
-            ),
-        ),
+        Some(other) => Err(failure!(
+            Busy,
+            "the volume is detached, and may be {} or {}; attach the right one by hand with serial={tag}",
+            unused.volume(),
+            other.volume()
+        )),
     }
 }
 
@@ -149,16 +147,14 @@ async fn unplug(
         api.annotate(place, &config, params([("protection", 0)])).await?;
         config = read_own(cluster, subject, place).await?.0;
         if config.get(slot) != seen.as_deref() {
-            return fail(ErrorKind::Busy, format!("someone has just changed {slot}"));
+            bail!(Busy, "someone has just changed {slot}");
         }
     }
     let removed = api.configure(place, &config, params([("delete", slot)])).await;
     restore_protection(cluster, subject, place).await?;
     removed?;
     match api.live_config(place).await?.get(slot) {
-        Some(_) => {
-            fail(ErrorKind::Invalid, format!("{slot} cannot be unplugged while the VM runs"))
-        }
+        Some(_) => Err(failure!(Invalid, "{slot} cannot be unplugged while the VM runs")),
         None => Ok(()),
     }
 }
@@ -232,7 +228,7 @@ pub async fn attach(
                     .map(|number| format!("unused{number}"))
                     .find(|slot| config.get(slot).is_none());
                 let Some(slot) = free else {
-                    return fail(ErrorKind::Invalid, "the VM has too many unused disks");
+                    bail!(Invalid, "the VM has too many unused disks");
                 };
                 let mut notes = VolumeNotes::on(&config);
                 notes.set_mark(tag, parked.mark.mark.clone());
@@ -253,7 +249,7 @@ pub async fn attach(
         };
         api.configure(place, &config, boot::adding_disk(&config, &drive)?).await?;
     }
-    fail(ErrorKind::Busy, "the VM keeps being changed while the volume is attached")
+    Err(failure!(Busy, "the VM keeps being changed while the volume is attached"))
 }
 
 pub async fn detach(
@@ -292,10 +288,7 @@ pub async fn detach(
             }
             // Proxmox would forget a volume of another VMID, in place of keeping it as unused.
             Some(drive) if drive.owner() != Some(place.vmid) => {
-                return fail(
-                    ErrorKind::Busy,
-                    format!("{} is named after another VM; detach it by hand", drive.volume()),
-                );
+                bail!(Busy, "{} is named after another VM; detach it by hand", drive.volume());
             }
             Some(drive) if drive.is_disk() => {
                 unplug(cluster, subject, place, &drive.slot, config).await?
@@ -316,5 +309,5 @@ pub async fn detach(
             }
         }
     }
-    fail(ErrorKind::Busy, "the VM keeps being changed while the volume is detached")
+    Err(failure!(Busy, "the VM keeps being changed while the volume is detached"))
 }

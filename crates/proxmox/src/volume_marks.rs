@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{ErrorKind, MarkedVolume, VolumeMark};
+use banlieue_provider::{MarkedVolume, VolumeMark, failure};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Params, Place, params};
@@ -15,7 +15,7 @@ use crate::discover::failure_domain_name;
 use crate::inventory::Guest;
 use crate::mark::{MachineMark, ParkingMark};
 use crate::notes::{self, Line};
-use crate::{Result, fail, parking, volume};
+use crate::{Result, parking, volume};
 
 const INTRODUCTION: &str =
     "Has VMVolumes of banlieue's, and destroying this VM destroys their data.";
@@ -27,7 +27,7 @@ pub struct StoredMark(pub VolumeMark);
 impl TryFrom<String> for StoredMark {
     type Error = &'static str;
 
-    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+    fn try_from(text: String) -> Result<Self, Self::Error> {
         VolumeMark::parse(&text).map(Self).ok_or("not a volume's mark")
     }
 }
@@ -132,7 +132,7 @@ pub async fn write(cluster: &Cluster, record: &VolumeRecord, mark: &VolumeMark) 
     if let Some(parked) = parking::with_disk(cluster, tag).await? {
         return parked.write_mark(cluster, stored).await;
     }
-    let missing = || fail(ErrorKind::Gone, format!("no VM has the disk {}", record.backend_ref));
+    let missing = || Err(failure!(Gone, "no VM has the disk {}", record.backend_ref));
     let Some(place) = holder(cluster, record, tag) else { return missing() };
     let config = cluster.config(&place).await?;
     notes::check_undamaged(&place, &config)?;

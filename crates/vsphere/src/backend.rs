@@ -8,9 +8,9 @@ use banlieue_api::image::{ImageSource, SourceKind};
 use banlieue_api::infrastructure::vsphere::VSphereMachine;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
-    Access, Adoption, Backend, Discovery, Edit, GuestData, ImageLookup, ImageStore, MarkState,
-    Migrations, Notify, Observation, PowerAction, RunState, Snapshots, Subject, Survey, Vm,
-    Volumes,
+    Access, Adoption, Backend, Discovery, During, Edit, GuestData, ImageLookup, ImageStore,
+    MarkState, Migrations, Notify, Observation, PowerAction, RunState, Snapshots, Subject, Survey,
+    Vm, Volumes,
 };
 use banlieue_runtime::Task;
 
@@ -38,7 +38,7 @@ impl Backend for VSphere {
     const WORKERS: u16 = 64;
     const ANNOUNCES_EVERYTHING: bool = true;
 
-    fn open(access: &Access, notify: Notify) -> std::result::Result<Self, Problem> {
+    fn open(access: &Access, notify: Notify) -> Result<Self, Problem> {
         let vcenter = Arc::new(VCenter::new(Client::new(access)?, notify));
         Ok(Self { _watch: Task::spawn(vcenter.clone().watch()), vcenter })
     }
@@ -61,11 +61,11 @@ impl Backend for VSphere {
         Ok(template::look_up(&self.vcenter.inventory(), &source.reference))
     }
 
-    async fn observe(&self, subject: &Subject<'_, Self>) -> Result<Observation<Self>> {
+    async fn observe(&self, subject: &Subject<'_>) -> Result<Observation<Self>> {
         observe::machine(&self.vcenter, subject).await
     }
 
-    async fn choose_intent(&self, subject: &Subject<'_, Self>) -> Result<String> {
+    async fn choose_intent(&self, subject: &Subject<'_>) -> Result<String> {
         let vcenter = self.vcenter.uuid().await?;
         let template = match &subject.blueprint.settings.adopt_id {
             Some(id) => adopt::find(&self.vcenter, id).await?.map(|vm| vm.this).unwrap_or_default(),
@@ -83,25 +83,20 @@ impl Backend for VSphere {
         Ok(files.map(|files| Intent { vcenter, template: vm.handle.clone(), files }.text()))
     }
 
-    fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String> {
+    fn future_provider_id(subject: &Subject<'_>) -> Option<String> {
         Some(observe::provider_id(&subject.identity.uuid().to_string()))
     }
 
     async fn create(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         unfinished: Option<&Vm<Self>>,
         guest: &GuestData,
     ) -> Result<()> {
         create::machine(&self.vcenter, subject, unfinished, guest).await
     }
 
-    async fn power(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: &Vm<Self>,
-        action: PowerAction,
-    ) -> Result<()> {
+    async fn power(&self, subject: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
         let (soap, this) = (&self.vcenter.soap, &vm.handle);
         if action == PowerAction::Run && vm.state == RunState::Off {
             user_data::prepare_start(&self.vcenter, subject, this, &vm.mark).await?;
@@ -114,20 +109,20 @@ impl Backend for VSphere {
             }
             PowerAction::ForceOff => ("stop", soap.power_off(this).await),
         };
-        result.map_err(|error| error.during(format_args!("{step} the VM")))
+        result.during(format!("{step} the VM"))
     }
 
-    async fn edit(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
+    async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
         edit::apply(&self.vcenter, subject, &vm.handle, edit).await
     }
 
-    async fn remove_mark(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
+    async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
         adopt::release(&self.vcenter, subject, &vm.handle).await
     }
 
     async fn write_mark_state(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
@@ -136,7 +131,7 @@ impl Backend for VSphere {
 
     async fn remove_user_data(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: &Vm<Self>,
         _: &GuestData,
     ) -> Result<()> {
@@ -145,7 +140,7 @@ impl Backend for VSphere {
 
     async fn leftovers(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: Option<&Vm<Self>>,
     ) -> Result<Vec<Leftover>> {
         leftovers::list(&self.vcenter, subject, vm.map(|vm| &vm.handle)).await
@@ -155,7 +150,7 @@ impl Backend for VSphere {
         leftovers::is_still_there(&self.vcenter, provider, leftover).await
     }
 
-    async fn destroy(&self, subject: &Subject<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()> {
+    async fn destroy(&self, subject: &Subject<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
         match vm {
             Some(vm) => destroy::machine(&self.vcenter, subject, &vm.handle).await,
             None => leftovers::remove(&self.vcenter, subject).await,

@@ -2,14 +2,14 @@
 
 use banlieue_api::common::Firmware;
 use banlieue_api::infrastructure::vsphere::VSphereMachineSpec;
-use banlieue_provider::ErrorKind;
+use banlieue_provider::bail;
 
 use crate::device_changes::{DeviceChanges, change, disk_backing, removal};
 use crate::devices::{Devices, HOME, TPM};
 use crate::mark::{MachineMark, MarkedDisk, Stage};
 use crate::plan::Plan;
 use crate::soap::{Object, Xml, el};
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 /// A change that fails if the VM has changed since it was read.
 pub fn guarded(vm: &Object) -> Xml {
@@ -25,15 +25,12 @@ pub fn adding_tpm(vm: &Object) -> Xml {
 pub fn cloning(subject: &Subject<'_>, plan: &Plan, template: &Object) -> Result<Xml> {
     let devices = Devices::of(template);
     if devices.has(TPM) {
-        return fail(
-            ErrorKind::Invalid,
-            "the template has a TPM, whose secrets every clone would share; remove it",
-        );
+        bail!(Invalid, "the template has a TPM, whose secrets every clone would share; remove it");
     }
     let (Some(disk), Some(wanted)) =
         (devices.disks().into_iter().next(), subject.machine.spec.disks.first())
     else {
-        return fail(ErrorKind::Invalid, "the template has no disk");
+        bail!(Invalid, "the template has no disk");
     };
     let home = &plan.home.this;
     let os_disk = el("disk").with("diskId", disk.device.text_at("key")).to("datastore", home);

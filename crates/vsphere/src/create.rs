@@ -1,7 +1,7 @@
 //! Makes a VM: a clone that is marked unfinished, its hardware, its TPM, and then its name and the
 //! finished mark. Each step follows from what the VM is read to be.
 
-use banlieue_provider::{BackendError, ErrorKind, GuestData, Vm};
+use banlieue_provider::{BackendError, During, ErrorKind, GuestData, Vm, bail, failure, unless};
 
 use crate::backend::VSphere;
 use crate::devices::{DEVICES, Devices, TPM};
@@ -11,7 +11,7 @@ use crate::observe::read_own;
 use crate::plan::{Plan, plan_on};
 use crate::soap::{Ref, Xml, escape_name};
 use crate::watch::VCenter;
-use crate::{Result, Subject, configure, destroy, fail, guest, hardware, template};
+use crate::{Result, Subject, configure, destroy, guest, hardware, template};
 
 pub fn find_template(inventory: &Inventory, subject: &Subject<'_>) -> Result<Ref> {
     let spec = &subject.machine.spec;
@@ -22,7 +22,7 @@ pub fn find_template(inventory: &Inventory, subject: &Subject<'_>) -> Result<Ref
         .filter(|folder| !folder.is_empty());
     let reference = folder.chain([spec.template.as_str()]).collect::<Vec<_>>().join("/");
     template::find(inventory, &reference, &spec.datacenter)
-        .or_else(|message| fail(ErrorKind::MissingReference, message))
+        .map_err(|message| failure!(MissingReference, "{message}"))
 }
 
 pub async fn machine(
@@ -53,7 +53,7 @@ async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Plan) -> Result<
     let (soap, name) = (&vcenter.soap, &subject.blueprint.backend_name);
     let template = find_template(&vcenter.inventory(), subject)?;
     if Intent::of(subject).is_none_or(|intent| intent.template != template) {
-        return fail(ErrorKind::IntentLost, "the machine's template has changed");
+        bail!(IntentLost, "the machine's template has changed");
     }
     let spec = configure::cloning(subject, plan, &soap.read(&template, &[DEVICES]).await?)?;
     let placed = &subject.machine.spec;
@@ -75,15 +75,10 @@ async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Plan) -> Result<
     {
         return Err(BackendError::name_taken(format_args!("the VM {stranger}")));
     }
-    soap.clone_vm(&template, &folder, &working_name(subject.identity), spec).await.map_err(
-        |mut error| {
-            // Only an earlier clone of ours has that name. The next look finds it.
-            if error.kind == ErrorKind::NameTaken {
-                error.kind = ErrorKind::Busy;
-            }
-            error.during(format_args!("clone the template {}", subject.machine.spec.template))
-        },
-    )
+    let cloned = soap.clone_vm(&template, &folder, &working_name(subject.identity), spec).await;
+    // Only an earlier clone of ours has that name, and the next observation finds it.
+    let cloned = cloned.map_err(|error| error.reclassified(ErrorKind::NameTaken, ErrorKind::Busy));
+    cloned.during(format!("clone the template {}", placed.template))
 }
 
 /// Makes what is missing of the path.
@@ -92,22 +87,16 @@ pub async fn folder(vcenter: &VCenter, path: &str, root: &Ref) -> Result<Ref> {
     for name in path.split('/').filter(|name| !name.is_empty()) {
         let mut child = soap.find_child(&folder, name).await?;
         if child.is_none() {
-            child = match soap.create_folder(&folder, name).await {
-                Err(error) if error.kind == ErrorKind::NameTaken => {
-                    soap.find_child(&folder, name).await?
-                }
-                made => Some(
-                    made.map_err(|error| error.during(format_args!("create the folder {name}")))?,
-                ),
+            let created = unless(ErrorKind::NameTaken, soap.create_folder(&folder, name).await);
+            child = match created.during(format!("create the folder {name}"))? {
+                None => soap.find_child(&folder, name).await?,
+                created => created,
             };
         }
         match child.filter(|child| child.kind == "Folder") {
             Some(child) => folder = child,
             None => {
-                return fail(
-                    ErrorKind::NameTaken,
-                    format!("{name}, in the folder {path}, is not a folder; choose another"),
-                );
+                bail!(NameTaken, "{name}, in the folder {path}, is not a folder; choose another");
             }
         }
     }
@@ -127,7 +116,7 @@ async fn finish(
     let (mut vm, mut mark) = read().await?;
     if mark.stage == Stage::Cloned {
         let spec = configure::building(subject, plan, &vm, &mark, guestinfo)?;
-        soap.reconfigure(this, spec).await.map_err(|error| error.during("set the hardware"))?;
+        soap.reconfigure(this, spec).await.during("set the hardware")?;
         (vm, mark) = read().await?;
     }
     // Another process has finished it, and the guest may have run.
@@ -136,16 +125,14 @@ async fn finish(
     }
     if settings.tpm_enabled && !Devices::of(&vm).has(TPM) {
         let added = soap.reconfigure(this, configure::adding_tpm(&vm)).await;
-        added.map_err(|error| {
-            error.during("add the TPM, which needs EFI, hardware version 14 and a key provider")
-        })?;
+        added.during("add the TPM, which needs EFI, hardware version 14 and a key provider")?;
         (vm, mark) = read().await?;
     }
     if let GuestData::Sysprep(answers) = guest
         && vm.text("config.tools.pendingCustomization").is_empty()
     {
         let spec = guest::customization(subject.blueprint, answers);
-        soap.customize(this, spec).await.map_err(|error| error.during("customize the guest"))?;
+        soap.customize(this, spec).await.during("customize the guest")?;
         (vm, mark) = read().await?;
     }
 
@@ -157,17 +144,14 @@ async fn finish(
         ("disks", mark.disks.iter().all(|entry| disks.iter().any(|disk| disk.slot == entry.slot))),
     ];
     if let Some((what, _)) = kept.iter().find(|(_, is_kept)| !is_kept) {
-        return fail(
-            ErrorKind::Invalid,
-            format!("vCenter accepted the VM's {what}, and did not apply that"),
-        );
+        bail!(Invalid, "vCenter accepted the VM's {what}, and did not apply that");
     }
     mark.learn_uuids(&disks);
     let finished = MachineMark { stage: Stage::Finished, ..mark };
     let spec = configure::guarded(&vm)
         .with("name", escape_name(&subject.blueprint.backend_name))
         .child(finished.option());
-    soap.reconfigure(this, spec).await.map_err(|error| {
-        error.during(format_args!("name the VM {}", subject.blueprint.backend_name))
-    })
+    soap.reconfigure(this, spec)
+        .await
+        .during(format!("name the VM {}", subject.blueprint.backend_name))
 }

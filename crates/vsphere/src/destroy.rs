@@ -1,6 +1,6 @@
 //! Removes a VM with its own disks, and no others.
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{BackendError, During, failure};
 
 use crate::configure::guarded;
 use crate::device_changes::removal;
@@ -11,7 +11,7 @@ use crate::observe::{check_idle, read_own};
 use crate::sharing::other_user;
 use crate::soap::{Object, Ref, Xml};
 use crate::watch::VCenter;
-use crate::{Result, Subject, fail, ha};
+use crate::{Result, Subject, ha};
 
 /// Stop, snapshots, other people's disks and the VM, with room for a disk that comes meanwhile.
 const STEPS: usize = 6;
@@ -42,20 +42,17 @@ pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Re
             if subject.failover().is_some() {
                 ha::remove(vcenter, subject, &vm).await?;
             }
-            return soap
-                .destroy(this)
-                .await
-                .map_err(|error| error.during(format_args!("destroy {}", vm.name())));
+            return soap.destroy(this).await.during(format!("destroy {}", vm.name()));
         };
-        result.map_err(|error| error.during(format_args!("{step} {}", vm.name())))?;
+        result.during(format!("{step} {}", vm.name()))?;
     }
-    fail(ErrorKind::Busy, "the VM keeps being changed while it is destroyed")
+    Err(failure!(Busy, "the VM keeps being changed while it is destroyed"))
 }
 
 pub async fn check(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result<()> {
     if vm.is("config.template") {
         let cause = format!("someone has made a template of {}", vm.name());
-        return Err(BackendError::held(cause, "destroy it by hand"));
+        return Err(BackendError::deletion_blocked(cause, "destroy it by hand"));
     }
     check_disks(vcenter, vm, mark).await?;
     check_idle(vcenter, vm).await
@@ -73,7 +70,7 @@ async fn check_disks(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Resu
         }
         if let Some((user, file)) = other_user(vcenter, &vm.this, disk).await? {
             let cause = format!("the VM {user} also uses {file}");
-            return Err(BackendError::held(cause, "detach it there"));
+            return Err(BackendError::deletion_blocked(cause, "detach it there"));
         }
     }
     Ok(())

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::vsphere::VSphereDisk;
-use banlieue_provider::ErrorKind;
+use banlieue_provider::bail;
 
 use crate::devices::{Devices, Disk, adapter_kind, is_scsi, is_shared};
 use crate::mark::MarkedDisk;
 use crate::plan::Plan;
 use crate::site::Datastore;
 use crate::soap::{Object, Xml, el};
-use crate::{Result, Subject, boot_order, fail};
+use crate::{Result, Subject, boot_order};
 
 const SCSI_BUSES: u32 = 4;
 const SCSI_UNITS: u32 = 16;
@@ -170,7 +170,7 @@ impl<'a> DeviceChanges<'a> {
             (0..SCSI_UNITS).filter(|unit| *unit != RESERVED_UNIT).map(move |unit| (bus, unit))
         });
         let Some((bus, unit)) = slots.find(|free| self.taken.insert(slot(*free))) else {
-            return fail(ErrorKind::Invalid, "the VM has no room for more disks");
+            bail!(Invalid, "the VM has no room for more disks");
         };
         self.first_added.get_or_insert((bus, unit));
         if self.controllers.iter().all(|(number, _)| *number != Some(bus)) {

@@ -1,7 +1,7 @@
 //! Changes a VM that exists. Each write is guarded by the version that it was made from.
 
 use banlieue_api::names::feature;
-use banlieue_provider::{Edit, ErrorKind};
+use banlieue_provider::{Edit, bail};
 
 use crate::configure::{cores_per_socket, guarded};
 use crate::device_changes::{DeviceChanges, change, removal};
@@ -13,7 +13,7 @@ use crate::plan::plan_on;
 use crate::site::network_of;
 use crate::soap::{Object, Ref, Xml, el};
 use crate::watch::VCenter;
-use crate::{Result, Subject, fail, ha, volume};
+use crate::{Result, Subject, ha, volume};
 
 pub async fn apply(
     vcenter: &VCenter,
@@ -70,7 +70,7 @@ pub async fn apply(
             let ((index, resolved), plan) =
                 (subject.nic(name)?, plan_on(vcenter, subject, Some(this)).await?);
             let Some(old) = devices.nic_with(mac) else {
-                return fail(ErrorKind::Gone, format!("the interface {name} has gone"));
+                bail!(Gone, "the interface {name} has gone");
             };
             let (kind, backing) = (adapter_kind(spec.network[index].model), &plan.backings[index]);
             if old.kind == kind && resolved.mac_address.as_ref() == Some(mac) {

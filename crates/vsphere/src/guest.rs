@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use banlieue_api::blueprint::Blueprint;
 use banlieue_api::common::StaticAddress;
 use banlieue_api::identity::shorten;
-use banlieue_provider::{ErrorKind, GuestData};
+use banlieue_provider::{GuestData, bail, failure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::mark::option;
 use crate::soap::{Xml, el};
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 /// The most that a guest can read of one value.
 const VALUE_LIMIT: usize = 64 << 10;
@@ -73,15 +73,14 @@ fn encoded(key: &str, text: &str) -> Result<Vec<Xml>> {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
         ("gzip+base64", encoder.write_all(text.as_bytes()).and_then(|()| encoder.finish()))
     };
-    let value =
-        BASE64_STANDARD.encode(bytes.or_else(|error| fail(ErrorKind::Invalid, error.to_string()))?);
+    let value = BASE64_STANDARD.encode(bytes.map_err(|error| failure!(Invalid, "{error}"))?);
     if value.len() > VALUE_LIMIT {
-        let message = format!(
+        bail!(
+            UserDataInvalid,
             "the user data is {} KiB when compressed and encoded, and vSphere passes a guest at most {}; have the guest download the rest",
             value.len().div_ceil(1024),
             VALUE_LIMIT >> 10
         );
-        return fail(ErrorKind::UserDataInvalid, message);
     }
     Ok(vec![
         option(&format!("guestinfo.{key}"), &value),

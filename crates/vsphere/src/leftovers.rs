@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use banlieue_api::provider::{Leftover, Provider};
-use banlieue_provider::BackendError;
+use banlieue_provider::{BackendError, During};
 
 use crate::devices::{Devices, HOME, datastore_in, join_path, relative, split_path};
 use crate::location::{Location, check_accessible, domain_of};
@@ -165,7 +165,7 @@ pub async fn remove(vcenter: &VCenter, subject: &Subject<'_>) -> Result<()> {
         let emptied = (!has_other_files).then(|| path.clone());
         for path in files.iter().map(|file| join_path(path, file)).chain(emptied) {
             let removed = vcenter.soap.delete_path(&location.datacenter, &path).await;
-            removed.map_err(|error| error.during(format_args!("remove {path}")))?;
+            removed.during(format!("remove {path}"))?;
         }
     }
     Ok(())
@@ -222,7 +222,7 @@ async fn check_unused(vcenter: &VCenter, directory: &Directory) -> Result<()> {
         sharing::file_in(inventory, vm, &location.datastore, |file| may_be_in(relative(path), file))
     });
     match user.await? {
-        Some((user, _)) => Err(BackendError::held(
+        Some((user, _)) => Err(BackendError::deletion_blocked(
             format_args!("the VM {user} uses files in {path} and lacks this machine's mark"),
             "free them",
         )),

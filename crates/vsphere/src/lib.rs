@@ -39,11 +39,4 @@ mod watch;
 
 pub use backend::VSphere;
 
-use banlieue_provider::{BackendError, ErrorKind};
-
-type Result<T> = std::result::Result<T, BackendError>;
 type Subject<'a> = banlieue_provider::Subject<'a, VSphere>;
-
-fn fail<T>(kind: ErrorKind, message: impl Into<String>) -> Result<T> {
-    Err(BackendError::new(kind, message))
-}

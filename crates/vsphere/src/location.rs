@@ -1,7 +1,7 @@
 //! The datastore that a path is on, and whether it can be looked into and written to.
 
 use banlieue_api::provider::Provider;
-use banlieue_provider::{ErrorKind, check_reserve};
+use banlieue_provider::{check_reserve, failure};
 
 use crate::devices::{datastore_in, split_path};
 use crate::discover::failure_domain_name;
@@ -9,7 +9,7 @@ use crate::inventory::Inventory;
 use crate::site::{Site, is_accessible};
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 /// A datastore, with what vCenter's calls on its files need.
 #[derive(Clone)]
@@ -32,9 +32,11 @@ pub fn check_accessible(datastore: &Object) -> Result<()> {
     if is_accessible(datastore) {
         return Ok(());
     }
-    let message =
-        format!("the datastore {} is inaccessible; fix it, or unmount it", datastore.name());
-    fail(ErrorKind::Unreachable, message)
+    Err(failure!(
+        Unreachable,
+        "the datastore {} is inaccessible; fix it, or unmount it",
+        datastore.name()
+    ))
 }
 
 /// Fails with `OutOfCapacity` if writing `bytes` would take one of the datastores below its reserve.

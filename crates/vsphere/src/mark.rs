@@ -2,12 +2,12 @@
 
 use banlieue_api::common::Labels;
 use banlieue_api::identity::{Identity, volume_tag_in};
-use banlieue_provider::{ErrorKind, Mark, MarkState};
+use banlieue_provider::{Mark, MarkState, failure};
 use serde::{Deserialize, Serialize};
 
 use crate::devices::Disk;
 use crate::soap::{Object, Ref, Xml, el};
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 /// The guest cannot read or write a key outside `guestinfo`.
 pub const KEY: &str = "banlieue.machine.v1";
@@ -133,13 +133,11 @@ impl MachineMark {
             Ok(mark) => {
                 Ok(mark.uuid.eq_ignore_ascii_case(vm.text("config.instanceUuid")).then_some(mark))
             }
-            Err(error) => fail(
-                ErrorKind::Invalid,
-                format!(
-                    "the key {KEY} in the advanced configuration of the VM {} cannot be read ({error}); restore its value, or remove the key and adopt the VM",
-                    vm.name()
-                ),
-            ),
+            Err(error) => Err(failure!(
+                Invalid,
+                "the key {KEY} in the advanced configuration of the VM {} cannot be read ({error}); restore its value, or remove the key and adopt the VM",
+                vm.name()
+            )),
         }
     }
 

@@ -4,7 +4,7 @@
 //! one is a second task, and the provider may die between the two. A revert leaves the tree of
 //! snapshots alone, so meanwhile the state is kept in the description of a snapshot made for that.
 
-use banlieue_provider::{ErrorKind, MarkState};
+use banlieue_provider::{MarkState, failure};
 use serde_json::json;
 
 use crate::configure::guarded;
@@ -13,7 +13,7 @@ use crate::observe::{check_idle, read_own};
 use crate::snapshot::{named, tree};
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 const CARRIER: &str = "banlieue-restoring";
 
@@ -23,10 +23,11 @@ pub fn read(vm: &Object) -> Result<Option<MachineMark>> {
     match (MachineMark::read(vm)?, carrier) {
         (Some(mark), Some(carrier)) => match serde_json::from_str(carrier.text_at("description")) {
             Ok(state) => Ok(Some(MachineMark { state, ..mark })),
-            Err(_) => fail(
-                ErrorKind::Invalid,
-                format!("the snapshot {CARRIER} of the VM {} was edited; delete it", vm.name()),
-            ),
+            Err(_) => Err(failure!(
+                Invalid,
+                "the snapshot {CARRIER} of the VM {} was edited; delete it",
+                vm.name()
+            )),
         },
         (mark, _) => Ok(mark),
     }

@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{Break, Continue};
 
 use async_trait::async_trait;
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
-use banlieue_provider::{ErrorKind, Migration, MigrationProgress, Migrations, Vm};
+use banlieue_provider::{ErrorKind, Migration, MigrationProgress, Migrations, Vm, bail};
 
 use crate::backend::VSphere;
 use crate::create::folder;
@@ -16,7 +16,7 @@ use crate::plan::{plan_on, tagged_with};
 use crate::site::Site;
 use crate::soap::{Object, Ref, TaskState, Xml, el};
 use crate::watch::VCenter;
-use crate::{Result, Subject, fail, ha, volume};
+use crate::{Result, Subject, ha, volume};
 
 #[async_trait]
 impl Migrations<Self> for VSphere {
@@ -54,11 +54,11 @@ impl Migrations<Self> for VSphere {
         let begin = async {
             let lost = ha::foreign_settings(vcenter, subject, &vm).await?;
             if !lost.is_empty() {
-                let message = format!(
+                bail!(
+                    Invalid,
                     "leaving its cluster would cost the VM {}; remove that in vCenter, or migrate the VM there",
                     lost.join(" and ")
                 );
-                return fail(ErrorKind::Invalid, message);
             }
             let request = relocation(vcenter, there, &vm, &mark).await?;
             // Rules belong to a cluster. They are made again wherever the VM ends up.
@@ -151,11 +151,11 @@ async fn relocation(
         // does not promise to keep the policy of a disk that is relocated without one.
         let has_policy = disk.device.at("backing.keyId").or(disk.device.at("iofilter")).is_some();
         if has_policy && datastore != current {
-            let message = format!(
+            bail!(
+                Invalid,
                 "the disk {} is encrypted or has an I/O filter, and could lose that on another datastore; migrate the VM in vCenter, with its storage policy",
                 disk.slot
             );
-            return fail(ErrorKind::Invalid, message);
         }
         locators.extend(datastore.map(|datastore| {
             el("disk").with("diskId", disk.device.text_at("key")).to("datastore", &datastore)

@@ -6,7 +6,8 @@ use banlieue_api::blueprint::Machine;
 use banlieue_api::infrastructure::vsphere::{VSphereDetails, VSphereMachine};
 use banlieue_api::names::marker;
 use banlieue_provider::{
-    BackendError, ErrorKind, Guest, Observation, ObservedVm, RunState, Vm, unless_gone,
+    BackendError, During, ErrorKind, Guest, Observation, ObservedVm, RunState, Vm, failure,
+    unless_gone,
 };
 
 use crate::backend::VSphere;
@@ -15,7 +16,7 @@ use crate::discover::failure_domain_name;
 use crate::mark::{EXTRA_CONFIG, Intent, MachineMark, Stage, extra_config, working_name};
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject, fail, ha, hardware, mark_state, user_data};
+use crate::{Result, Subject, ha, hardware, mark_state, user_data};
 
 const PROPERTIES: [&str; 28] = [
     HOME,
@@ -53,13 +54,10 @@ pub async fn read(vcenter: &VCenter, this: &Ref) -> Result<Object> {
     let vm = vcenter.soap.read(this, &PROPERTIES).await?;
     match vm.text("runtime.connectionState") {
         "connected" if vm.get("config.instanceUuid").is_some() => Ok(vm),
-        "connected" | "" => {
-            fail(ErrorKind::Busy, format!("vCenter has yet to finish the VM {}", vm.name()))
+        "connected" | "" => Err(failure!(Busy, "vCenter has yet to finish the VM {}", vm.name())),
+        state => {
+            Err(failure!(Unreachable, "the VM {} is {state}; fix its host or datastore", vm.name()))
         }
-        state => fail(
-            ErrorKind::Unreachable,
-            format!("the VM {} is {state}; fix its host or datastore", vm.name()),
-        ),
     }
 }
 
@@ -72,15 +70,13 @@ pub async fn read_own(
     let vm = read(vcenter, this).await?;
     match mark_state::read(&vm)?.filter(|mark| mark.identity() == *subject.identity) {
         Some(mark) => Ok((vm, mark)),
-        None => Err(BackendError::disowned(format_args!("the VM {}", vm.name()))),
+        None => Err(BackendError::mark_lost(format_args!("the VM {}", vm.name()))),
     }
 }
 
 pub async fn check_idle(vcenter: &VCenter, vm: &Object) -> Result<()> {
     match vcenter.soap.strays(vm).await?.pop() {
-        Some(task) => {
-            fail(ErrorKind::Busy, format!("waiting for the task {} on {}", task.what, vm.name()))
-        }
+        Some(task) => Err(failure!(Busy, "waiting for the task {} on {}", task.what, vm.name())),
         None => Ok(()),
     }
 }
@@ -130,7 +126,7 @@ async fn check_same_vcenter(vcenter: &VCenter, intent: &Intent) -> Result<()> {
     if vcenter.uuid().await? == intent.vcenter {
         return Ok(());
     }
-    Err(BackendError::elsewhere(format_args!("the vCenter {}", intent.vcenter), "another"))
+    Err(BackendError::wrong_endpoint(format_args!("the vCenter {}", intent.vcenter), "another"))
 }
 
 /// A task does not say what it clones to, and its VM cannot be found before it ends.
@@ -206,11 +202,13 @@ async fn tags(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Result<Ve
     if !has_tags || subject.machine.metadata.deletion_timestamp.is_some() {
         return Ok(Vec::new());
     }
-    vcenter.tags.on(&vcenter.soap, this).await.map_err(|error| {
-        // The tag service's "not found" says nothing about the VM.
-        let kind = if error.is_outage() { error.kind } else { ErrorKind::Unreachable };
-        BackendError::new(kind, error.message).during("read the VM's tags")
-    })
+    // The tag service's "not found" says nothing about the VM.
+    vcenter
+        .tags
+        .on(&vcenter.soap, this)
+        .await
+        .map_err(BackendError::into_outage)
+        .during("read the VM's tags")
 }
 
 pub fn provider_id(uuid: &str) -> String {

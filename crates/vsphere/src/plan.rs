@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
-use banlieue_provider::ErrorKind;
+use banlieue_provider::failure;
 
 use crate::inventory::Inventory;
 use crate::site::{Datastore, Site, backing};
 use crate::soap::{Ref, Xml};
 use crate::tags::Tagged;
 use crate::watch::VCenter;
-use crate::{Result, Subject, fail};
+use crate::{Result, Subject};
 
 /// Where everything goes.
 pub struct Plan {
@@ -97,11 +97,11 @@ fn plan(
     hosts.sort_by_key(|host| Some(&host.this) != current.as_ref());
     let found =
         hosts.into_iter().find_map(|host| on(&Site { hosts: vec![host], ..site.clone() }).ok());
-    let message = || {
-        format!(
+    found.ok_or_else(|| {
+        failure!(
+            MissingReference,
             "no one host of cluster {} has all of the VM's datastores and networks",
             spec.cluster
         )
-    };
-    found.map_or_else(|| fail(ErrorKind::MissingReference, message()), Ok)
+    })
 }

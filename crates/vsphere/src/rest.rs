@@ -1,13 +1,13 @@
 //! vCenter's REST API, which has a login of its own.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use banlieue_provider::{ErrorKind, tls};
+use banlieue_provider::{BackendError, ErrorKind, RetryPause, failure, tls};
 use reqwest::{Method, RequestBuilder};
 use serde_json::Value;
 
+use crate::Result;
 use crate::soap::Client;
-use crate::{Result, fail};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const REPLY_LIMIT: usize = 16 << 20;
@@ -18,7 +18,7 @@ const SESSION: &str = "vmware-api-session-id";
 #[derive(Default)]
 pub struct Login {
     session: Option<String>,
-    refused_at: Option<Instant>,
+    pause: RetryPause,
 }
 
 async fn send(request: RequestBuilder) -> Result<Value> {
@@ -33,13 +33,13 @@ async fn send(request: RequestBuilder) -> Result<Value> {
         _ => ErrorKind::Unreachable,
     };
     let detail = reply.pointer("/value/messages/0/default_message").and_then(Value::as_str);
-    fail(
+    Err(BackendError::new(
         kind,
         format!(
             "the REST API answers {status}{}",
             detail.map(|detail| format!(": {detail}")).unwrap_or_default()
         ),
-    )
+    ))
 }
 
 impl Client {
@@ -79,15 +79,15 @@ impl Client {
             return Ok(session.clone());
         }
         self.session().await?;
-        if login.refused_at.is_some_and(|at| at.elapsed() < DENIED_SPACING) {
-            return fail(ErrorKind::Denied, "the REST API refuses the credentials, so check them");
-        }
+        login.pause.check()?;
         let opened = send(
             self.route(Method::POST, "cis/session").basic_auth(&self.user, Some(&self.password)),
         )
         .await;
-        login.refused_at =
-            opened.as_ref().is_err_and(|error| error.kind == ErrorKind::Denied).then(Instant::now);
+        if opened.as_ref().is_err_and(|error| error.kind == ErrorKind::Denied) {
+            let refusal = failure!(Denied, "the REST API refuses the credentials, so check them");
+            login.pause.start(refusal, DENIED_SPACING);
+        }
         Ok(login.session.insert(opened?.as_str().unwrap_or_default().into()).clone())
     }
 

@@ -2,13 +2,13 @@
 
 use banlieue_api::infrastructure::vsphere::{DatastoreChoice, PortGroup};
 use banlieue_api::provider::Provider;
-use banlieue_provider::{ErrorKind, StorageFacts, StorageSelector};
+use banlieue_provider::{StorageFacts, StorageSelector, failure};
 
+use crate::Result;
 use crate::discover::failure_domain_name;
 use crate::inventory::Inventory;
 use crate::soap::{Object, Ref, Xml, el};
 use crate::tags::Tagged;
-use crate::{Result, fail};
 
 pub const CLUSTER: &str = "ClusterComputeResource";
 pub const DISTRIBUTED: &str = "DistributedVirtualPortgroup";
@@ -54,16 +54,14 @@ impl<'a> Site<'a> {
             .filter(|site| site.datacenter.name() == datacenter && site.cluster.name() == cluster);
         match (sites.next(), sites.next()) {
             (Some(site), None) => Ok(site),
-            (None, _) => fail(
-                ErrorKind::MissingReference,
-                format!("there is no cluster {cluster} in datacenter {datacenter}"),
-            ),
-            _ => fail(
-                ErrorKind::MissingReference,
-                format!(
-                    "the cluster {cluster} in datacenter {datacenter} is ambiguous; rename one"
-                ),
-            ),
+            (None, _) => Err(failure!(
+                MissingReference,
+                "there is no cluster {cluster} in datacenter {datacenter}"
+            )),
+            _ => Err(failure!(
+                MissingReference,
+                "the cluster {cluster} in datacenter {datacenter} is ambiguous; rename one"
+            )),
         }
     }
 
@@ -159,8 +157,11 @@ impl<'a> Site<'a> {
     }
 
     fn lacks<T>(&self, what: &str) -> Result<T> {
-        let message = format!("no working host of cluster {} has a {what}", self.cluster.name());
-        fail(ErrorKind::MissingReference, message)
+        Err(failure!(
+            MissingReference,
+            "no working host of cluster {} has a {what}",
+            self.cluster.name()
+        ))
     }
 
     pub fn network(&self, wanted: &PortGroup) -> Result<&'a Object> {
@@ -171,11 +172,11 @@ impl<'a> Site<'a> {
                 if network.this.kind == DISTRIBUTED
                     && switch_of(self.inventory, network).is_none() =>
             {
-                let message = format!(
+                Err(failure!(
+                    MissingReference,
                     "the user cannot see the switch of port group {}; give it Read-only there",
                     wanted.port_group
-                );
-                fail(ErrorKind::MissingReference, message)
+                ))
             }
             [network] => Ok(network),
             [] => self.lacks(&format!("network for {:?}", wanted.target())),
@@ -187,13 +188,13 @@ impl<'a> Site<'a> {
                             .map_or("a standard switch".into(), Object::name)
                     })
                     .collect();
-                let message = format!(
+                Err(failure!(
+                    MissingReference,
                     "the port group {} is ambiguous in cluster {}, where it is on {}; name it as distributedPortGroup, with its switch, or rename one",
                     wanted.port_group,
                     self.cluster.name(),
                     places.join(" and ")
-                );
-                fail(ErrorKind::MissingReference, message)
+                ))
             }
         }
     }
@@ -211,14 +212,14 @@ impl<'a> Site<'a> {
         // People also copy the path from tools that show the root pool.
         let found =
             below(0).or_else(|| below(names.clone().position(|name| name == "Resources")? + 1));
-        let message = || {
-            format!(
+        found.ok_or_else(|| {
+            failure!(
+                MissingReference,
                 "cluster {} has no resource pool {}; create it",
                 self.cluster.name(),
                 path.unwrap_or_default()
             )
-        };
-        found.map_or_else(|| fail(ErrorKind::MissingReference, message()), Ok)
+        })
     }
 }
 

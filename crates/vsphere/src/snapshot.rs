@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use banlieue_api::snapshot::Consistency;
-use banlieue_provider::{ErrorKind, ObservedSnapshot, SnapshotObstacle, Snapshots, Vm};
+use banlieue_provider::{ErrorKind, ObservedSnapshot, SnapshotObstacle, Snapshots, Vm, bail};
 
 use crate::backend::VSphere;
 use crate::devices::{DEVICES, Devices, Disk};
 use crate::location::check_room;
 use crate::observe::{check_idle, read, read_own};
 use crate::soap::{Object, Ref, Xml};
-use crate::{Result, Subject, fail, mark_state, volume};
+use crate::{Result, Subject, mark_state, volume};
 
 pub fn tree(vm: &Object) -> Vec<&Xml> {
     let mut all: Vec<_> =
@@ -126,7 +126,7 @@ impl Snapshots<Self> for VSphere {
             (&self.vcenter.soap, read_own(&self.vcenter, subject, &vm.handle).await?);
         check_idle(&self.vcenter, &read).await?;
         let Some(snapshot) = named(&read, name).into_iter().next() else {
-            return fail(ErrorKind::MissingReference, "the snapshot is no longer on the backend");
+            bail!(MissingReference, "the snapshot is no longer on the backend");
         };
         mark_state::set_aside(&self.vcenter, &read, &mark.state).await?;
         // The revert itself cuts the power, as the snapshot has no memory. So a VM that vCenter

@@ -9,7 +9,8 @@ use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{
-    FoundDisk, FoundNic, FoundVm, NameFilter, Offer, Survey, Template, best_effort, unless_gone,
+    During, FoundDisk, FoundNic, FoundVm, NameFilter, Offer, Survey, Template, best_effort,
+    unless_gone,
 };
 
 use crate::backend::VSphere;
@@ -149,8 +150,7 @@ impl Survey for VSphere {
         let (vcenter, mut found) = (&self.vcenter, Vec::new());
         for (this, _) in self.strangers(false).values().filter(|(_, name)| is_wanted(name)) {
             let read = observe::read(vcenter, this).await;
-            let Some(vm) = unless_gone(read)
-                .map_err(|error| error.during("read a VM, which --name could leave out"))?
+            let Some(vm) = unless_gone(read).during("read a VM, which --name could leave out")?
             else {
                 continue;
             };

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use banlieue_api::infrastructure::vsphere::Tag;
-use banlieue_provider::ErrorKind;
+use banlieue_provider::failure;
 use reqwest::Method;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
+use crate::Result;
 use crate::soap::{Client, Ref};
-use crate::{Result, fail};
 
 /// Asking again also keeps the login alive.
 const FRESH: Duration = Duration::from_secs(120);
@@ -99,9 +99,6 @@ impl State {
                 return Ok(id.into());
             }
         }
-        fail(
-            ErrorKind::MissingReference,
-            format!("there is no {kind} {name}; create it in vCenter's tags"),
-        )
+        Err(failure!(MissingReference, "there is no {kind} {name}; create it in vCenter's tags"))
     }
 }

@@ -6,7 +6,7 @@ use banlieue_api::identity::volume_tag_in;
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{ErrorKind, MarkedVolume, ObservedVolume, Vm, Volume, VolumeMark, Volumes};
+use banlieue_provider::{MarkedVolume, ObservedVolume, Vm, Volume, VolumeMark, Volumes, bail};
 
 use crate::backend::VSphere;
 use crate::configure::guarded;
@@ -19,7 +19,7 @@ use crate::site::Site;
 use crate::soap::{Object, Ref};
 use crate::volume_disk::{self, VolumeDisk};
 use crate::watch::VCenter;
-use crate::{Result, Subject, fail, plan, volume_marks};
+use crate::{Result, Subject, plan, volume_marks};
 
 pub fn tag_of<'a>(mark: &'a MachineMark, disk: &'a Disk<'_>, all: &[Disk<'_>]) -> Option<&'a str> {
     tag_among(&mark.volumes, disk, all)
@@ -70,8 +70,7 @@ pub async fn attach(
             VolumeDisk::find(vcenter, provider, &domain_of(subject), &volume.backend_ref, tag)
                 .await?;
         if let Some(user) = disk.user(vcenter, tag).await? {
-            let message = format!("the VM {user} has {}; detach it there", disk.path);
-            return fail(ErrorKind::Busy, message);
+            bail!(Busy, "the VM {user} has {}; detach it there", disk.path);
         } else if !disk.exists && volume.has_existed {
             return Err(volume.lost());
         }
@@ -113,9 +112,9 @@ pub async fn detach(
     let own: Vec<_> = disks.iter().filter(|disk| tag_of(mark, disk, &disks) == Some(tag)).collect();
     // A snapshot can go and leave its delta, whose writes the volume's own file lacks.
     if own.iter().any(|disk| disk.device.at("backing.parent").is_some()) {
-        return fail(
-            ErrorKind::Busy,
-            "the volume's latest writes are still in a snapshot's file; consolidate the VM's disks in vCenter",
+        bail!(
+            Busy,
+            "the volume's latest writes are still in a snapshot's file; consolidate the VM's disks in vCenter"
         );
     }
     if let Some(path) = own.first().map(|disk| disk.base_file()) {

@@ -3,14 +3,14 @@
 use banlieue_api::identity::volume_tag_in;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{ErrorKind, VolumeMark};
+use banlieue_provider::{ErrorKind, VolumeMark, failure};
 
 use crate::devices::{Devices, datastore_in, relative};
 use crate::location::Location;
 use crate::mark::{Intent, listed_volumes};
 use crate::volume::{serial_from, tag_among};
 use crate::watch::VCenter;
-use crate::{Result, fail, sharing, volume_marks};
+use crate::{Result, sharing, volume_marks};
 
 pub struct VolumeDisk {
     pub location: Location,
@@ -38,13 +38,11 @@ impl VolumeDisk {
         match (volume_marks::find_disk(vcenter, tag).await?, recorded) {
             (Some((location, path)), _) => Ok(Self { location, path, exists: true }),
             (None, Some(location)) => Ok(Self { location, path: path.into(), exists: false }),
-            (None, None) => fail(
-                ErrorKind::MissingReference,
-                format!(
-                    "no host of {domain} has the volume's datastore {}; mount it again",
-                    datastore_in(path)
-                ),
-            ),
+            (None, None) => Err(failure!(
+                MissingReference,
+                "no host of {domain} has the volume's datastore {}; mount it again",
+                datastore_in(path)
+            )),
         }
     }
 
@@ -78,12 +76,10 @@ impl VolumeDisk {
         }
         match vcenter.soap.disk_uuid(&location.datacenter, path).await?.as_deref().map(serial_from)
         {
-            Some(found) if serial != Some(&found) => fail(
-                ErrorKind::NameTaken,
-                format!(
-                    "{path} is no longer the volume's disk but {found}, so it is left alone; put that back, or delete the VMVolume with deletionPolicy Retain"
-                ),
-            ),
+            Some(found) if serial != Some(&found) => Err(failure!(
+                NameTaken,
+                "{path} is no longer the volume's disk but {found}, so it is left alone; put that back, or delete the VMVolume with deletionPolicy Retain"
+            )),
             _ => Ok(()),
         }
     }
@@ -163,9 +159,9 @@ async fn check_gone(
     {
         return Ok(());
     }
-    let message = format!(
+    Err(failure!(
+        MissingReference,
         "{} is not there, and nothing shows that this is the vCenter that had it; check the Provider's endpoint, or set deletionPolicy to Retain if the disk is gone for good",
         disk.path
-    );
-    fail(ErrorKind::MissingReference, message)
+    ))
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_api::provider::Provider;
-use banlieue_provider::{BackendError, ErrorKind, MarkedVolume, VolumeMark};
+use banlieue_provider::{BackendError, ErrorKind, MarkedVolume, VolumeMark, failure, unless};
 use parking_lot::Mutex;
 
 use crate::devices::{Devices, datastore_in, relative};
@@ -21,7 +21,7 @@ use crate::site::Site;
 use crate::soap::Ref;
 use crate::tags::Tagged;
 use crate::watch::VCenter;
-use crate::{Result, fail, volume};
+use crate::{Result, volume};
 
 const DIRECTORY: &str = "banlieue-volumes";
 const MARK_PREFIX: &str = "banlieue-mark-";
@@ -71,13 +71,11 @@ impl Listing {
         let names = self.paths.iter().filter(|it| it.starts_with(MARK_PREFIX) && !it.contains('/'));
         let parse = |name: &String| match VolumeMark::parse(name) {
             Some(mark) => Ok(mark),
-            None => fail(
-                ErrorKind::Invalid,
-                format!(
-                    "{} is not a valid mark of a volume; restore its name, or delete it",
-                    self.location.path(&format!("{DIRECTORY}/{name}"))
-                ),
-            ),
+            None => Err(failure!(
+                Invalid,
+                "{} is not a valid mark of a volume; restore its name, or delete it",
+                self.location.path(&format!("{DIRECTORY}/{name}"))
+            )),
         };
         names.map(parse).collect()
     }
@@ -253,7 +251,7 @@ pub async fn confirm(vcenter: &VCenter, home: &Location, tag: &str) -> Result<()
     let reported = vcenter.listings.reported.lock();
     match marks.iter().all(|(_, mark)| reported.contains(&mark.to_string())) {
         true => Ok(()),
-        false => fail(ErrorKind::Busy, "the volume's mark has just changed, and is read again"),
+        false => Err(failure!(Busy, "the volume's mark has just changed, and is read again")),
     }
 }
 
@@ -282,11 +280,9 @@ pub async fn write(
     vcenter.listings.reported.lock().insert(mark.to_string());
     for (Listing { location, .. }, old) in old.iter().filter(|(_, old)| old != mark) {
         let [old, new] = [old, mark].map(|mark| directory_of(location, mark));
-        match soap.rename_path(&location.datacenter, &old, &new).await {
-            Err(error) if error.kind == ErrorKind::NameTaken => {
-                soap.delete_path(&location.datacenter, &old).await?
-            }
-            renamed => renamed?,
+        let renamed = soap.rename_path(&location.datacenter, &old, &new).await;
+        if unless(ErrorKind::NameTaken, renamed)?.is_none() {
+            soap.delete_path(&location.datacenter, &old).await?;
         }
     }
     let mut directory = directory_of(home, mark);

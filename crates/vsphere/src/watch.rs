@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, ErrorKind, News, Notify};
+use banlieue_provider::{BackendError, News, Notify, failure};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch::Sender;
 
@@ -51,9 +51,7 @@ impl VCenter {
             .await
             .ok()
             .and_then(|health| health.clone());
-        health.unwrap_or_else(|| {
-            Err(BackendError::new(ErrorKind::Unreachable, "the watch has ended"))
-        })
+        health.unwrap_or_else(|| Err(failure!(Unreachable, "the watch has ended")))
     }
 
     pub async fn uuid(&self) -> Result<String> {
@@ -84,11 +82,7 @@ impl VCenter {
                 self.health.send_replace(None);
                 continue;
             }
-            // Whatever it was, it says nothing about any VM.
-            let error = BackendError::from(failure);
-            let kind =
-                if error.kind == ErrorKind::Denied { error.kind } else { ErrorKind::Unreachable };
-            self.health.send_replace(Some(Err(BackendError::new(kind, error.message))));
+            self.health.send_replace(Some(Err(BackendError::from(failure).into_outage())));
             if was_healthy {
                 (self.notify)(News::Estate);
             }
@@ -98,7 +92,7 @@ impl VCenter {
     }
 
     /// A reply may have been lost, so a watch that has failed is never taken up again.
-    async fn follow(&self, last: &mut Option<Watch>) -> std::result::Result<Infallible, Failure> {
+    async fn follow(&self, last: &mut Option<Watch>) -> Result<Infallible, Failure> {
         if let Some(old) = last {
             old.stop(&self.soap).await?;
         }

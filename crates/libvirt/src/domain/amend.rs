@@ -11,43 +11,38 @@ use banlieue_api::blueprint::Nic;
 use banlieue_api::infrastructure::libvirt::{
     LibvirtMachineSpec, LibvirtNic, NetworkKind, NetworkSource,
 };
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{bail, failure};
 use roxmltree::Node;
 
 pub use self::relocation::{DiskCopy, Relocation, Rewiring, relocated, rewired};
 use super::DEFAULT_NIC_MODEL;
 use super::write::{max_memory, numa, topology};
+use crate::Result;
 use crate::splice::Splice;
 use crate::xml::{self, Query, element};
 
-type Amended = Result<String, BackendError>;
-
 fn amend(
     text: &str,
-    change: impl FnOnce(Node<'_, '_>, &mut Splice<'_>) -> Result<(), BackendError>,
-) -> Amended {
+    change: impl FnOnce(Node<'_, '_>, &mut Splice<'_>) -> Result<()>,
+) -> Result<String> {
     let (document, mut splice) = (xml::parse(text)?, Splice::new(text));
     change(document.root_element(), &mut splice)?;
     Ok(splice.finish())
-}
-
-fn refuse<T>(message: String) -> Result<T, BackendError> {
-    Err(BackendError::new(ErrorKind::Invalid, message))
 }
 
 fn number<T: std::str::FromStr>(node: Node<'_, '_>, path: &str) -> Option<T> {
     node.get(path)?.parse().ok()
 }
 
-fn only_cell<'a, 'x>(domain: Node<'a, 'x>) -> Result<Option<Node<'a, 'x>>, BackendError> {
+fn only_cell<'a, 'x>(domain: Node<'a, 'x>) -> Result<Option<Node<'a, 'x>>> {
     match domain.all("cpu/numa/cell")[..] {
         [] => Ok(None),
         [cell] => Ok(Some(cell)),
-        _ => refuse("the domain has several NUMA cells; resize it with virsh edit".into()),
+        _ => Err(failure!(Invalid, "the domain has several NUMA cells; resize it with virsh edit")),
     }
 }
 
-pub fn processor(text: &str, spec: &LibvirtMachineSpec) -> Amended {
+pub fn processor(text: &str, spec: &LibvirtMachineSpec) -> Result<String> {
     amend(text, |domain, splice| {
         let old_most: u32 = number(domain, "vcpu").unwrap_or(1);
         let old_count = number(domain, "vcpu@current").unwrap_or(old_most);
@@ -89,7 +84,7 @@ fn fit_topology(
     layout: Node<'_, '_>,
     cpus: u32,
     sockets: Option<u32>,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     let count = |path| number::<u32>(layout, path).unwrap_or(1);
     let group =
         ["@threads", "@dies", "@clusters"].map(count).into_iter().fold(1, u32::saturating_mul);
@@ -100,11 +95,12 @@ fn fit_topology(
     let old_sockets = count("@sockets");
     let sockets = sockets.unwrap_or(if cores(old_sockets).is_some() { old_sockets } else { 1 });
     let Some(cores) = cores(sockets) else {
-        return refuse(format!(
+        bail!(
+            Invalid,
             "{cpus} CPUs do not fill the domain's topology, whose sockets, dies and threads need a \
              multiple of {}; choose another number, or change the topology with virsh edit",
             sockets.saturating_mul(group)
-        ));
+        );
     };
     splice.set_attribute(layout, "sockets", sockets);
     splice.set_attribute(layout, "cores", cores);
@@ -113,7 +109,7 @@ fn fit_topology(
 
 /// Plain modules, such as we plug in, become part of the base memory. Other memory devices stay,
 /// and count towards the total.
-pub fn memory(text: &str, spec: &LibvirtMachineSpec) -> Amended {
+pub fn memory(text: &str, spec: &LibvirtMachineSpec) -> Result<String> {
     amend(text, |domain, splice| {
         // libvirt always answers in KiB.
         let kib = u64::from(spec.settings.memory_mib) << 10;
@@ -122,10 +118,11 @@ pub fn memory(text: &str, spec: &LibvirtMachineSpec) -> Amended {
         let sizes = kept.iter().filter_map(|device| number(*device, "target/size"));
         let kept_kib = sizes.fold(0, u64::saturating_add);
         if kept_kib >= kib {
-            return refuse(format!(
+            bail!(
+                Invalid,
                 "the domain's memory devices alone have {} MiB; ask for more, or remove them with virsh edit",
                 kept_kib >> 10
-            ));
+            );
         }
         splice.remove(plain);
         for total in [domain.all("memory"), domain.all("currentMemory")].concat() {
@@ -162,7 +159,7 @@ fn interfaces_with<'a, 'x>(domain: Node<'a, 'x>, mac: &str) -> Vec<Node<'a, 'x>>
     all
 }
 
-pub fn without_interface(text: &str, mac: &str) -> Amended {
+pub fn without_interface(text: &str, mac: &str) -> Result<String> {
     amend(text, |domain, splice| {
         splice.remove(interfaces_with(domain, mac));
         Ok(())
@@ -191,11 +188,7 @@ fn plug_into(splice: &mut Splice<'_>, interface: Node<'_, '_>, source: &NetworkS
 }
 
 /// The port group that the interface would take along if it were plugged into `source`.
-pub fn carried_port_group(
-    text: &str,
-    mac: &str,
-    source: &NetworkSource,
-) -> Result<Option<String>, BackendError> {
+pub fn carried_port_group(text: &str, mac: &str, source: &NetworkSource) -> Result<Option<String>> {
     let document = xml::parse(text)?;
     let mut interfaces = interfaces_with(document.root_element(), mac).into_iter();
     let replugged = interfaces.find(|interface| source_of(*interface).as_ref() != Some(source));
@@ -203,7 +196,7 @@ pub fn carried_port_group(
 }
 
 /// All else stays, except that another model gets another PCI address.
-pub fn interface(text: &str, mac: &str, nic: &LibvirtNic, resolved: &Nic) -> Amended {
+pub fn interface(text: &str, mac: &str, nic: &LibvirtNic, resolved: &Nic) -> Result<String> {
     amend(text, |domain, splice| {
         for interface in interfaces_with(domain, mac) {
             let model = nic.model.as_deref().unwrap_or(DEFAULT_NIC_MODEL);
@@ -225,7 +218,7 @@ pub fn interface(text: &str, mac: &str, nic: &LibvirtNic, resolved: &Nic) -> Ame
 }
 
 /// The element of the drive `device`, such as `vda`.
-pub fn drive<'a>(text: &'a str, device: &str) -> Result<Option<&'a str>, BackendError> {
+pub fn drive<'a>(text: &'a str, device: &str) -> Result<Option<&'a str>> {
     let document = xml::parse(text)?;
     let mut drives = document.root_element().all("devices/disk").into_iter();
     Ok(drives.find(|it| it.get("target@dev") == Some(device)).map(|drive| &text[drive.range()]))
@@ -233,11 +226,7 @@ pub fn drive<'a>(text: &'a str, device: &str) -> Result<Option<&'a str>, Backend
 
 /// The element of the CD drive `device`, with the file `medium` in it or with nothing. libvirt
 /// replaces the whole drive with it, so it keeps the boot order, the address and all else.
-pub fn with_medium(
-    text: &str,
-    device: &str,
-    medium: Option<&str>,
-) -> Result<Option<String>, BackendError> {
+pub fn with_medium(text: &str, device: &str, medium: Option<&str>) -> Result<Option<String>> {
     let Some(drive) = drive(text, device)? else { return Ok(None) };
     amend(drive, |drive, splice| {
         splice.set_attribute(drive, "type", "file");

@@ -1,10 +1,11 @@
 //! What a domain's XML says.
 
 use banlieue_api::common::{Firmware, Target};
-use banlieue_provider::{BackendError, ErrorKind, ObservedNic};
+use banlieue_provider::{ObservedNic, failure};
 use roxmltree::Node;
 
 use super::{AGENT_CHANNEL, DomainMark, Drive, Source, mark};
+use crate::Result;
 use crate::xml::{self, Query};
 
 #[derive(Clone)]
@@ -36,17 +37,17 @@ pub struct Definition {
 
 impl Definition {
     /// Fails for a mark that cannot be read, since the domain is then neither ours nor nobody's.
-    pub fn checked_mark(&self) -> Result<Option<&DomainMark>, BackendError> {
+    pub fn checked_mark(&self) -> Result<Option<&DomainMark>> {
         if self.mark.is_some() || !self.has_mark_element {
             return Ok(self.mark.as_ref());
         }
-        let message = format!(
+        Err(failure!(
+            Invalid,
             "the mark of the domain {0} cannot be read, so nothing is changed; upgrade banlieue, or fix it with virsh metadata {0} {1} --edit --key {2} --config",
             self.name,
             mark::NAMESPACE,
             mark::PREFIX
-        );
-        Err(BackendError::new(ErrorKind::Invalid, message))
+        ))
     }
 
     /// Its disks other than VMVolumes, in the order in which adoption names them: as it boots.
@@ -71,7 +72,7 @@ impl Definition {
         cds.chain(&self.firmware_files).map(String::as_str)
     }
 
-    pub fn parse(text: &str) -> Result<Self, BackendError> {
+    pub fn parse(text: &str) -> Result<Self> {
         let document = xml::parse(text)?;
         let domain = document.root_element();
         let owned = |node: Node<'_, '_>, path| node.get(path).unwrap_or_default().to_owned();

@@ -1,12 +1,12 @@
 //! Decides which copy counts once both hosts have the domain, and removes the other.
 
-use banlieue_provider::{BackendError, MigrationProgress, unless_gone};
+use banlieue_provider::{MigrationProgress, bail, unless_gone};
 
-use super::{Move, Target, nvram, unclear};
-use crate::destroy;
+use super::{Move, Target, nvram};
 use crate::domain::{Departure, Verdict};
 use crate::observe::state;
 use crate::rpc::Domain;
+use crate::{Result, destroy};
 
 impl Move<'_> {
     pub(super) async fn settle(
@@ -15,14 +15,15 @@ impl Move<'_> {
         at_source: (i32, i32),
         target: &Target<'_>,
         copy: &Domain,
-    ) -> Result<MigrationProgress, BackendError> {
+    ) -> Result<MigrationProgress> {
         let there = &target.session.rpc;
         let at_target = there.domain_state(copy).await?.0;
         if !there.is_persistent(copy).await? {
             if at_target != state::PAUSED || at_source.0 == state::SHUT_OFF {
-                return Err(unclear(
-                    "the target host has a copy that is not whole; if it stays, destroy it there",
-                ));
+                bail!(
+                    Busy,
+                    "the target host has a copy that is not whole; if it stays, destroy it there"
+                );
             }
             unless_gone(there.force_off(copy).await)?;
             return Ok(MigrationProgress::running("clearing away a copy that did not arrive"));
@@ -42,9 +43,10 @@ impl Move<'_> {
                 ((state::RUNNING, _), state::RUNNING) => there.suspend(copy).await?,
                 _ => {}
             }
-            return Err(unclear(
-                "both hosts have the domain, and both copies may have run, so neither is removed; stop and undefine the one to drop",
-            ));
+            bail!(
+                Busy,
+                "both hosts have the domain, and both copies may have run, so neither is removed; stop and undefine the one to drop"
+            );
         }
 
         if at_target == state::PAUSED {

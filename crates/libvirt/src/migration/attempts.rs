@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::BackendError;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -44,7 +44,7 @@ impl Attempts {
     pub fn end(&self, id: &str, error: BackendError) {
         let mut records = self.0.lock();
         let record = records.entry(id.into()).or_default();
-        let is_lost = matches!(error.kind, ErrorKind::Unreachable | ErrorKind::OutcomeUnknown);
+        let is_lost = error.is_unanswered();
         let since = record.first_failure.get_or_insert_with(Instant::now);
         record.attempt = if is_lost && since.elapsed() < PATIENCE {
             tracing::warn!(%error, "will try the move again");
@@ -62,6 +62,7 @@ impl Attempts {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use banlieue_provider::ErrorKind;
 
     #[tokio::test(start_paused = true)]
     async fn a_refusal_ends_a_move_at_once_and_lost_connections_after_a_while() {

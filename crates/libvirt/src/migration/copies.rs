@@ -7,15 +7,15 @@ use std::collections::BTreeMap;
 
 use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::libvirt::pool_of;
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{bail, failure};
 
-use super::{Move, Target, refuse};
+use super::{Move, Target};
 use crate::create::check_room;
 use crate::domain::amend::{DiskCopy, Relocation};
 use crate::domain::{DomainMark, Drive, moved_prefix};
 use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
-use crate::volume;
 use crate::xml::{self, Query};
+use crate::{Result, volume};
 
 type Pools<'a> = BTreeMap<&'a str, FilePool>;
 
@@ -29,15 +29,16 @@ pub(super) struct Shape<'a> {
 
 impl<'a> Shape<'a> {
     /// Refuses a disk that cannot be copied as it is.
-    pub(super) fn of(domain_xml: &'a str, drive: &Drive) -> Result<Self, BackendError> {
+    pub(super) fn of(domain_xml: &'a str, drive: &Drive) -> Result<Self> {
         let device = &drive.device;
         let format = match &*drive.format {
             "raw" => "raw",
             "qcow2" => "qcow2",
             other => {
-                return refuse(format!(
+                bail!(
+                    Invalid,
                     "the disk {device} has the format {other}, which its copy cannot have; convert it to qcow2 or raw"
-                ));
+                );
             }
         };
         let document = xml::parse(domain_xml)?;
@@ -48,16 +49,17 @@ impl<'a> Shape<'a> {
             .flat_map(|disk| [disk.all("source/encryption"), disk.all("encryption")].concat())
             .find(|it| it.get("@format") == Some("luks") && it.all("secret").len() == 1);
         if drive.is_encrypted && encryption.is_none() {
-            return refuse(format!(
+            bail!(
+                Invalid,
                 "the disk {device} is encrypted in a way that its copy cannot be; convert it to one file \
                  with LUKS and one secret"
-            ));
+            );
         }
         Ok(Self { format, encryption: encryption.map(|element| &domain_xml[element.range()]) })
     }
 }
 
-pub(super) async fn pools<'a>(target: &Target<'a>) -> Result<Pools<'a>, BackendError> {
+pub(super) async fn pools<'a>(target: &Target<'a>) -> Result<Pools<'a>> {
     let (spec, mut pools) = (&target.subject.machine.spec, BTreeMap::new());
     let of_volumes = target.subject.volumes.iter().map(|volume| pool_of(&volume.storage));
     let of_volumes = of_volumes.collect::<Result<Vec<_>, _>>()?;
@@ -73,10 +75,7 @@ pub(super) async fn pools<'a>(target: &Target<'a>) -> Result<Pools<'a>, BackendE
 
 /// Creates an empty file for each disk, and copies the seed. The domain must be active, since only
 /// QEMU knows the exact size of an encrypted disk.
-pub(super) async fn create(
-    this: &Move<'_>,
-    target: &Target<'_>,
-) -> Result<Relocation, BackendError> {
+pub(super) async fn create(this: &Move<'_>, target: &Target<'_>) -> Result<Relocation> {
     let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
     let (spec, id) = (&target.subject.machine.spec, &this.migration.target.id);
     let (pools, prefix) = (pools(target).await?, moved_prefix(this.subject.identity, id));
@@ -143,7 +142,7 @@ async fn find_read_only_files(
     this: &Move<'_>,
     target: &Target<'_>,
     pools: &Pools<'_>,
-) -> Result<(BTreeMap<String, String>, Vec<(String, Vec<u8>)>), BackendError> {
+) -> Result<(BTreeMap<String, String>, Vec<(String, Vec<u8>)>)> {
     let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
     let (mut paths, mut seeds, pools) =
         (BTreeMap::new(), Vec::new(), Vec::from_iter(pools.values()));
@@ -152,12 +151,8 @@ async fn find_read_only_files(
     files.sort_unstable();
     files.dedup();
     for path in files {
-        let lacking = || {
-            BackendError::new(
-                ErrorKind::MissingReference,
-                format!("no pool of both hosts has {path}; copy it, or eject it"),
-            )
-        };
+        let lacking =
+            || failure!(MissingReference, "no pool of both hosts has {path}; copy it, or eject it");
         let original = VolumeInfo::at(here, path).await?;
         if own.mark.owns(path) {
             let original = original.ok_or_else(lacking)?;
@@ -166,10 +161,11 @@ async fn find_read_only_files(
         }
         let found = VolumeInfo::find(there, path, &pools).await?.ok_or_else(lacking)?;
         if original.is_some_and(|original| original.capacity != found.capacity) {
-            return refuse(format!(
+            bail!(
+                Invalid,
                 "the target host's {} is not the same size as {path}; replace it, or eject it",
                 found.path
-            ));
+            );
         }
         paths.insert(path.into(), found.path);
     }

@@ -15,8 +15,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use banlieue_api::common::PowerState;
 use banlieue_provider::{
-    BackendError, Destination, ErrorKind, Mark, Migration, MigrationProgress, Migrations, Subject,
-    Vm,
+    Destination, ErrorKind, Mark, Migration, MigrationProgress, Migrations, Vm, bail, failure,
 };
 use uuid::Uuid;
 
@@ -28,16 +27,16 @@ use crate::observe::state;
 use crate::own::Own;
 use crate::rpc::{Domain, Job};
 use crate::session::Session;
-use crate::{destroy, volume};
+use crate::{Result, Subject, destroy, volume};
 
 #[async_trait]
 impl Migrations<Self> for Libvirt {
     async fn migrate(
         &self,
-        subject: &Subject<'_, Self>,
+        subject: &Subject<'_>,
         vm: Option<&Vm<Self>>,
         migration: &Migration<'_, Self>,
-    ) -> Result<MigrationProgress, BackendError> {
+    ) -> Result<MigrationProgress> {
         let Some(vm) = vm else {
             let target = match Target::reach(migration).await {
                 Err(error) if error.kind == ErrorKind::Gone => {
@@ -74,19 +73,19 @@ impl Migrations<Self> for Libvirt {
 
 struct Target<'a> {
     session: Arc<Session>,
-    subject: &'a Subject<'a, Libvirt>,
+    subject: &'a Subject<'a>,
 }
 
 struct Move<'a> {
     migration: &'a Migration<'a, Libvirt>,
-    subject: &'a Subject<'a, Libvirt>,
+    subject: &'a Subject<'a>,
     backend: &'a Libvirt,
     source: Arc<Session>,
     own: Own,
 }
 
 impl<'a> Target<'a> {
-    async fn reach(migration: &'a Migration<'a, Libvirt>) -> Result<Self, BackendError> {
+    async fn reach(migration: &'a Migration<'a, Libvirt>) -> Result<Self> {
         let Destination { backend, subject } =
             migration.destination.as_ref().map_err(Clone::clone)?;
         let session = backend.sessions.current().await.map_err(|mut error| {
@@ -100,7 +99,7 @@ impl<'a> Target<'a> {
     }
 
     /// The VM on this host. Its UUID is not known once the source has no domain.
-    async fn domain(&self, uuid: Option<Uuid>) -> Result<Option<Domain>, BackendError> {
+    async fn domain(&self, uuid: Option<Uuid>) -> Result<Option<Domain>> {
         let is_ours = |mark: &Mark| mark.identity == *self.subject.identity;
         for domain in self.session.rpc.domains().await? {
             let may_be_it = match uuid {
@@ -126,7 +125,7 @@ impl<'a> Target<'a> {
 }
 
 impl Move<'_> {
-    async fn begin(&mut self) -> Result<MigrationProgress, BackendError> {
+    async fn begin(&mut self) -> Result<MigrationProgress> {
         let is_off = self.is_off().await?;
         let checked =
             async { outset::check(self, &Target::reach(self.migration).await?, is_off).await };
@@ -148,7 +147,7 @@ impl Move<'_> {
         self.resume(&departure).await
     }
 
-    async fn resume(&mut self, departure: &Departure) -> Result<MigrationProgress, BackendError> {
+    async fn resume(&mut self, departure: &Departure) -> Result<MigrationProgress> {
         let (source, is_cancelled) = (self.source.clone(), self.migration.target.cancelled);
         let attempt = self.backend.attempts.of(&departure.id);
         let job = self.job().await?;
@@ -178,9 +177,10 @@ impl Move<'_> {
             return self.settle(departure, at_source, &target, &copy).await;
         }
         if has_left {
-            return Err(unclear(
-                "the domain was migrated, and the target host does not have it; define it there again",
-            ));
+            bail!(
+                Busy,
+                "the domain was migrated, and the target host does not have it; define it there again"
+            );
         }
 
         let tags = self.own.present.drives.iter().filter_map(Drive::volume_tag);
@@ -207,12 +207,12 @@ impl Move<'_> {
         Ok(MigrationProgress::Failed(cause))
     }
 
-    async fn is_off(&self) -> Result<bool, BackendError> {
+    async fn is_off(&self) -> Result<bool> {
         let domain = &self.own.domain;
         Ok(!domain.is_active() && !self.source.rpc.has_managed_save(domain).await?)
     }
 
-    async fn job(&self) -> Result<Option<Job>, BackendError> {
+    async fn job(&self) -> Result<Option<Job>> {
         let (rpc, domain) = (&self.source.rpc, &self.own.domain);
         if !domain.is_active() {
             return Ok(None);
@@ -225,7 +225,7 @@ impl Move<'_> {
     }
 
     /// Leaves the domain as it was before the move.
-    async fn stay(&mut self, departure: &Departure, at_source: i32) -> Result<(), BackendError> {
+    async fn stay(&mut self, departure: &Departure, at_source: i32) -> Result<()> {
         let (rpc, domain) = (&self.source.rpc, &self.own.domain);
         match at_source {
             state::PAUSED if departure.was_off => rpc.force_off(domain).await?,
@@ -247,7 +247,7 @@ impl Move<'_> {
         let (attempts, id) = (self.backend.attempts.clone(), departure.id.clone());
         let prepared = async {
             self.source.rpc.set_autostart(&self.own.domain, false).await?;
-            Ok::<_, BackendError>((
+            Ok::<_>((
                 outset::prepare(self, target, departure.was_off).await?,
                 self.backend.sessions.spare().await?,
             ))
@@ -258,7 +258,7 @@ impl Move<'_> {
                 let domain = self.own.domain.clone();
                 tokio::spawn(async move {
                     // An arrival shows on the target, so this is read only if there was none.
-                    let absent = BackendError::new(ErrorKind::Invalid, "the domain did not arrive");
+                    let absent = failure!(Invalid, "the domain did not arrive");
                     let error = rpc.migrate(&domain, &request).await.err().unwrap_or(absent);
                     attempts.end(&id, tls::with_remedy(&request, error));
                 });
@@ -268,19 +268,11 @@ impl Move<'_> {
         MigrationProgress::running(describe(&self.backend.attempts.of(&departure.id), None))
     }
 
-    async fn set_departure(&mut self, departure: Option<Departure>) -> Result<(), BackendError> {
+    async fn set_departure(&mut self, departure: Option<Departure>) -> Result<()> {
         self.own.mark = DomainMark { departure, ..self.own.mark.clone() };
         let domain = self.source.rpc.domain_with(self.own.domain.uuid).await?;
         self.source.write_mark(&domain, Some(&self.own.mark)).await
     }
-}
-
-fn refuse<T>(message: String) -> Result<T, BackendError> {
-    Err(BackendError::new(ErrorKind::Invalid, message))
-}
-
-fn unclear(message: &str) -> BackendError {
-    BackendError::new(ErrorKind::Busy, message)
 }
 
 /// In steps of a tenth, since each new text is a write.

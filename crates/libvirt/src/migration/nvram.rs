@@ -1,8 +1,9 @@
 //! Copies a domain's EFI variables as a file. QEMU sends them with the memory, but the target saves
 //! them only when the guest runs, which a stopped or suspended one must not.
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{BackendError, ErrorKind, failure};
 
+use crate::Result;
 use crate::domain::file_name;
 use crate::folder::Folder;
 use crate::rpc::{Connection, Domain};
@@ -16,7 +17,7 @@ struct Nvram {
 
 impl Nvram {
     /// `None` if the domain keeps no variables in a file.
-    fn of(domain_xml: &str) -> Result<Option<Self>, BackendError> {
+    fn of(domain_xml: &str) -> Result<Option<Self>> {
         let document = xml::parse(domain_xml)?;
         let domain = document.root_element();
         let path = domain.get("os/nvram/source@file").or(domain.get("os/nvram"));
@@ -26,21 +27,21 @@ impl Nvram {
         }))
     }
 
-    async fn read(&self, rpc: &Connection) -> Result<Vec<u8>, BackendError> {
+    async fn read(&self, rpc: &Connection) -> Result<Vec<u8>> {
         let folder = Folder::around(rpc, &self.path).await?;
         let content = async {
             let volume = rpc.volume_named(&folder.pool, file_name(&self.path)).await?;
             let text = rpc.volume_xml(&volume).await?;
             let length =
                 xml::parse(&text)?.root_element().get("physical").and_then(|it| it.parse().ok());
-            let unknown = || BackendError::new(ErrorKind::Invalid, "libvirt gives no length");
+            let unknown = || failure!(Invalid, "libvirt gives no length");
             rpc.download(&volume, length.ok_or_else(unknown)?).await
         };
         let content = content.await;
         folder.close().await.and(content)
     }
 
-    async fn write(&self, rpc: &Connection, content: &[u8]) -> Result<(), BackendError> {
+    async fn write(&self, rpc: &Connection, content: &[u8]) -> Result<()> {
         let folder = Folder::around(rpc, &self.path).await?;
         let written = async {
             rpc.upload(&rpc.volume_named(&folder.pool, file_name(&self.path)).await?, content).await
@@ -50,34 +51,33 @@ impl Nvram {
     }
 
     /// It may be repeated for as long as the source is defined.
-    async fn copy(&self, here: &Connection, there: &Connection) -> Result<(), BackendError> {
+    async fn copy(&self, here: &Connection, there: &Connection) -> Result<()> {
         let copied = async { self.write(there, &self.read(here).await?).await };
         copied.await.map_err(|error| self.failed(error))
     }
 
     fn failed(&self, error: BackendError) -> BackendError {
         // A file that is missing must not read as a domain or a host that is gone.
-        let kind = if error.kind == ErrorKind::Gone { ErrorKind::Invalid } else { error.kind };
-        BackendError::new(kind, error.message)
-            .during(format_args!("copy the EFI variables in {}", self.path))
+        let error = error.reclassified(ErrorKind::Gone, ErrorKind::Invalid);
+        error.during(format_args!("copy the EFI variables in {}", self.path))
     }
 }
 
 /// Undefining the source deletes its file, so the target must not use the same one.
-pub(super) async fn check_unshared(there: &Connection, xml: &str) -> Result<(), BackendError> {
+pub(super) async fn check_unshared(there: &Connection, xml: &str) -> Result<()> {
     let Some(Nvram { path, .. }) = Nvram::of(xml)? else { return Ok(()) };
     if VolumeInfo::at(there, &path).await?.is_none() {
         return Ok(());
     }
-    let message = format!(
+    Err(failure!(
+        Invalid,
         "the target host already has the nvram file {path}; if the hosts share it, give the domain one \
          on local storage with virsh edit, and otherwise delete the target's"
-    );
-    Err(BackendError::new(ErrorKind::Invalid, message))
+    ))
 }
 
 /// For the time when the migration can still be abandoned. The domain must be active.
-pub(super) async fn check_readable(here: &Connection, domain: &Domain) -> Result<(), BackendError> {
+pub(super) async fn check_readable(here: &Connection, domain: &Domain) -> Result<()> {
     let Some(nvram) = Nvram::of(&here.live_domain_xml(domain).await?)? else { return Ok(()) };
     nvram.read(here).await.map(drop).map_err(|error| nvram.failed(error))
 }
@@ -88,7 +88,7 @@ pub(super) async fn copy_to_paused(
     here: &Connection,
     there: &Connection,
     arrived: &Domain,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     match Nvram::of(&there.live_domain_xml(arrived).await?)? {
         Some(nvram) if nvram.is_raw => nvram.copy(here, there).await,
         _ => Ok(()),
@@ -100,7 +100,7 @@ pub(super) async fn copy_to_stopped(
     here: &Connection,
     there: &Connection,
     stored_xml: &str,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     match Nvram::of(stored_xml)? {
         Some(nvram) if !nvram.is_raw => nvram.copy(here, there).await,
         _ => Ok(()),

@@ -1,35 +1,28 @@
 //! What comes before libvirt's migration: the checks, and the target's XML.
 
 use banlieue_api::provider::Provider;
-use banlieue_provider::{BackendError, ObservedSnapshot, refuse_with_snapshots};
+use banlieue_provider::{During, ObservedSnapshot, bail, failure, refuse_with_snapshots};
 use url::Url;
 
 use super::copies::{self, Shape};
-use super::{Move, Target, nvram, refuse, tls};
+use super::{Move, Target, nvram, tls};
 use crate::domain::amend::{self, Rewiring};
 use crate::domain::{Definition, Drive};
 use crate::host::check_network;
 use crate::rpc::MigrationRequest;
 use crate::xml::{self, Query};
-use crate::{destroy, network};
+use crate::{Result, destroy, network};
 
 /// What can be known to fail before anything is changed. `is_off` says that the guest has no memory
 /// to keep, though its domain may have been started paused.
-pub(super) async fn check(
-    this: &Move<'_>,
-    target: &Target<'_>,
-    is_off: bool,
-) -> Result<(), BackendError> {
+pub(super) async fn check(this: &Move<'_>, target: &Target<'_>, is_off: bool) -> Result<()> {
     let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
     addresses(target.subject.provider)?;
     let clashes = |other: &&crate::rpc::Domain| {
         other.uuid == own.domain.uuid || other.name == own.domain.name
     };
     if let Some(other) = there.domains().await?.iter().find(clashes) {
-        return refuse(format!(
-            "the target host has a domain {} already, or is the same host",
-            other.name
-        ));
+        bail!(Invalid, "the target host has a domain {} already, or is the same host", other.name);
     }
     check_interfaces(this, target, &own.stored_xml, is_off).await?;
     if own.domain.is_active() {
@@ -41,11 +34,12 @@ pub(super) async fn check(
     let mut checkpoints = here.checkpoint_names(&own.domain).await?;
     if !checkpoints.is_empty() {
         checkpoints.sort();
-        return refuse(format!(
+        bail!(
+            Invalid,
             "a migration would drop the domain's checkpoints, which incremental backups build on; delete \
              them with virsh checkpoint-delete, and take a full backup afterwards: {}",
             checkpoints.join(", ")
-        ));
+        );
     }
     check_disks(this, target)?;
     copies::pools(target).await?;
@@ -54,7 +48,7 @@ pub(super) async fn check(
     destroy::check_departure(&this.source, this.subject, own).await
 }
 
-fn check_disks(this: &Move<'_>, target: &Target<'_>) -> Result<(), BackendError> {
+fn check_disks(this: &Move<'_>, target: &Target<'_>) -> Result<()> {
     let own = &this.own;
     let disks = |definition: &Definition| -> Vec<Drive> {
         definition.drives.iter().filter(|drive| !drive.is_cd).cloned().collect()
@@ -62,29 +56,28 @@ fn check_disks(this: &Move<'_>, target: &Target<'_>) -> Result<(), BackendError>
     let (present, stored) = (disks(&own.present), disks(&own.stored));
     let is_attached = |tag: &str| present.iter().any(|drive| drive.volume_tag() == Some(tag));
     if let Some(volume) = target.subject.volumes.iter().find(|volume| !is_attached(&volume.tag)) {
-        return refuse(format!(
-            "volume {} is not attached, so it would not come along",
-            volume.name
-        ));
+        bail!(Invalid, "volume {} is not attached, so it would not come along", volume.name);
     }
     for drive in present.iter().chain(&stored) {
         let is_own = drive.disk.is_some()
             || drive.volume_tag().is_some_and(|tag| target.subject.volume(tag).is_ok());
         if !(is_own && drive.is_private_disk()) {
-            return refuse(format!(
+            bail!(
+                Invalid,
                 "the disk {} is not a file of this machine's alone, so it would not come along; detach it",
                 drive.describe()
-            ));
+            );
         }
         let is_in = |drives: &[Drive]| {
             drives.iter().any(|other| other.device == drive.device && other.path == drive.path)
         };
         if !(is_in(&present) && is_in(&stored)) {
-            return refuse(format!(
+            bail!(
+                Invalid,
                 "the disk {} differs between the running domain and its stored definition; restart the VM, \
                  or make them agree with virsh edit",
                 drive.device
-            ));
+            );
         }
         Shape::of(&own.stored_xml, drive)?;
     }
@@ -97,7 +90,7 @@ async fn check_interfaces(
     target: &Target<'_>,
     domain_xml: &str,
     is_off: bool,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     let (there, text) = (&target.session.rpc, rewired(this, target, domain_xml)?);
     let document = xml::parse(&text)?;
     for interface in document.root_element().all("devices/interface") {
@@ -107,17 +100,18 @@ async fn check_interfaces(
             network::check_port_group(there, &source, group).await?;
         }
         if !is_off && network::is_host_only(there, &source).await? {
-            return refuse(format!(
+            bail!(
+                Invalid,
                 "the target's network {} exists only on that host, so the guest would keep an address that \
                  does not work there; power the VM off to migrate it",
                 source.name
-            ));
+            );
         }
     }
     Ok(())
 }
 
-fn rewired(this: &Move<'_>, target: &Target<'_>, xml: &str) -> Result<String, BackendError> {
+fn rewired(this: &Move<'_>, target: &Target<'_>, xml: &str) -> Result<String> {
     let (here, there) = (&this.subject.machine.spec.network, &target.subject.machine.spec.network);
     let rewirings =
         target.subject.blueprint.nics.iter().zip(there).filter_map(|(resolved, nic)| {
@@ -131,7 +125,7 @@ fn rewired(this: &Move<'_>, target: &Target<'_>, xml: &str) -> Result<String, Ba
 }
 
 /// For the source's libvirtd to reach the target's, and for its QEMU to reach the target's.
-fn addresses(provider: &Provider) -> Result<(String, String), BackendError> {
+fn addresses(provider: &Provider) -> Result<(String, String)> {
     let spec = &provider.spec;
     let uri = spec
         .libvirt
@@ -143,9 +137,10 @@ fn addresses(provider: &Provider) -> Result<(String, String), BackendError> {
         .unwrap_or_default();
     match Url::parse(uri).ok().as_ref().and_then(Url::host_str) {
         Some(host) => Ok((uri.into(), format!("tcp://{host}"))),
-        None => {
-            refuse("the target's endpoint names no host; set its spec.libvirt.migrationURI".into())
-        }
+        None => Err(failure!(
+            Invalid,
+            "the target's endpoint names no host; set its spec.libvirt.migrationURI"
+        )),
     }
 }
 
@@ -154,14 +149,14 @@ pub(super) async fn prepare(
     this: &Move<'_>,
     target: &Target<'_>,
     is_off: bool,
-) -> Result<MigrationRequest, BackendError> {
+) -> Result<MigrationRequest> {
     let (own, here) = (&this.own, &this.source.rpc);
     check(this, target, is_off).await?;
     // Only QEMU copies disks. It is started paused, so the guest of a stopped VM never runs.
     if !own.domain.is_active() {
         here.start_paused(&own.domain)
             .await
-            .map_err(|error| error.during("start the stopped domain paused, to copy it"))?;
+            .during("start the stopped domain paused, to copy it")?;
     }
     if here.domain_state(&own.domain).await?.0 == crate::observe::state::PAUSED {
         nvram::check_readable(here, &own.domain).await?;

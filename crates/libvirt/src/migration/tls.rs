@@ -3,6 +3,7 @@
 use banlieue_api::provider::{MigrationTransport, Provider};
 use banlieue_provider::{BackendError, ErrorKind};
 
+use crate::Result;
 use crate::folder::Folder;
 use crate::rpc::{Connection, MigrationRequest};
 use crate::transport::Transport;
@@ -34,7 +35,7 @@ pub(super) fn with_remedy(request: &MigrationRequest, mut error: BackendError) -
 
 /// Says which files the host lacks. libvirt does not show `qemu.conf`, and only a migration proves
 /// that the certificates are valid.
-pub async fn warning(rpc: &Connection) -> Result<Option<String>, BackendError> {
+pub async fn warning(rpc: &Connection) -> Result<Option<String>> {
     let (mut directory, mut lacking) = (DIRECTORIES[1], Vec::from(FILES));
     for candidate in DIRECTORIES {
         match file_names(rpc, candidate).await {
@@ -45,7 +46,7 @@ pub async fn warning(rpc: &Connection) -> Result<Option<String>, BackendError> {
             }
             // This is how libvirt answers for a directory that is not there.
             Err(error) if error.kind == ErrorKind::Invalid => {}
-            Err(error) if error.is_outage() && error.kind != ErrorKind::Denied => {
+            Err(error) if error.is_unanswered() => {
                 return Err(error);
             }
             Err(error) => {
@@ -64,7 +65,7 @@ pub async fn warning(rpc: &Connection) -> Result<Option<String>, BackendError> {
     }))
 }
 
-async fn file_names(rpc: &Connection, directory: &str) -> Result<Vec<String>, BackendError> {
+async fn file_names(rpc: &Connection, directory: &str) -> Result<Vec<String>> {
     let folder = Folder::around(rpc, &format!("{directory}/{}", FILES[0])).await?;
     let volumes = rpc.volumes(&folder.pool).await;
     folder.close().await?;

@@ -5,17 +5,18 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::calls::{NO_FLAGS, Reply};
+use super::calls::NO_FLAGS;
 use super::frame::QEMU_PROGRAM;
 use super::xdr::{Decode, Encode};
 use super::{Connection, Domain};
+use crate::Result;
 
 const AGENT_COMMAND: u32 = 3;
 const AGENT_SECONDS: i32 = 5;
 const DEADLINE: Duration = Duration::from_secs(45);
 
 impl Connection {
-    async fn ask_agent(&self, domain: &Domain, command: &str, arguments: Value) -> Reply<Value> {
+    async fn ask_agent(&self, domain: &Domain, command: &str, arguments: Value) -> Result<Value> {
         let request = json!({"execute": command, "arguments": arguments}).to_string();
         let arguments = (domain, request.as_str(), AGENT_SECONDS, NO_FLAGS).to_xdr();
         let reply =
@@ -29,7 +30,7 @@ impl Connection {
     }
 
     /// The first few bytes of a file.
-    pub async fn guest_file_start(&self, domain: &Domain, path: &str) -> Reply<String> {
+    pub async fn guest_file_start(&self, domain: &Domain, path: &str) -> Result<String> {
         let handle = self.ask_agent(domain, "guest-file-open", json!({"path": path})).await?;
         let read =
             self.ask_agent(domain, "guest-file-read", json!({"handle": handle, "count": 64})).await;

@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, ErrorKind, ImageFile};
+use banlieue_provider::{BackendError, ImageFile, bail};
 use uuid::Uuid;
 
 use super::xdr::{Decode, Encode};
 use super::{Connection, Domain, Pool, Volume};
+use crate::Result;
 
 const QUICK: Duration = Duration::from_secs(45);
 /// For calls that start QEMU, wait for a guest or allocate storage.
@@ -16,8 +17,6 @@ pub(super) const NO_FLAGS: u32 = 0;
 const SPARSE_STREAM: u32 = 1;
 const WITH_RESULTS: i32 = 1;
 const NOTHING: Option<()> = None;
-
-pub(super) type Reply<T> = Result<T, BackendError>;
 
 pub enum Event {
     /// The domain started, stopped or paused, or its agent came or went.
@@ -67,12 +66,16 @@ pub enum Informant {
 }
 
 impl Connection {
-    pub(super) async fn call<T: Decode>(&self, procedure: u32, arguments: impl Encode) -> Reply<T> {
+    pub(super) async fn call<T: Decode>(
+        &self,
+        procedure: u32,
+        arguments: impl Encode,
+    ) -> Result<T> {
         self.call_within(QUICK, procedure, arguments).await
     }
 
     /// Logs in, opens the driver and subscribes to events.
-    pub async fn open(&self, driver_uri: &str) -> Reply<()> {
+    pub async fn open(&self, driver_uri: &str) -> Result<()> {
         const AUTH_SASL: i32 = 1;
         const AUTH_POLKIT: i32 = 2;
         const FEATURE_KEEPALIVE: i32 = 10;
@@ -85,9 +88,10 @@ impl Connection {
 
         match self.call::<Vec<i32>>(66, ()).await?.first() {
             Some(&AUTH_SASL) => {
-                let message =
-                    "libvirtd asks for SASL, which is not supported; use qemu+ssh or qemu+tls";
-                return Err(BackendError::new(ErrorKind::Denied, message));
+                bail!(
+                    Denied,
+                    "libvirtd asks for SASL, which is not supported; use qemu+ssh or qemu+tls"
+                );
             }
             Some(&AUTH_POLKIT) => self.call::<()>(70, ()).await.map_err(|error| {
                 BackendError::new(
@@ -119,11 +123,11 @@ impl Connection {
         Ok(())
     }
 
-    pub async fn host_name(&self) -> Reply<String> {
+    pub async fn host_name(&self) -> Result<String> {
         self.call(59, ()).await
     }
 
-    pub async fn capabilities(&self) -> Reply<String> {
+    pub async fn capabilities(&self) -> Result<String> {
         self.call_within(SLOW, 7, ()).await
     }
 
@@ -132,7 +136,7 @@ impl Connection {
         architecture: &str,
         machine: &str,
         domain_type: &str,
-    ) -> Reply<String> {
+    ) -> Result<String> {
         self.call_within(
             SLOW,
             342,
@@ -141,52 +145,52 @@ impl Connection {
         .await
     }
 
-    pub async fn active_networks(&self) -> Reply<Vec<String>> {
+    pub async fn active_networks(&self) -> Result<Vec<String>> {
         const ACTIVE: u32 = 2;
         let networks: Vec<(String, Uuid)> = self.call(283, (WITH_RESULTS, ACTIVE)).await?;
         Ok(networks.into_iter().map(|(name, _)| name).collect())
     }
 
-    pub async fn look_up_interface(&self, name: &str) -> Reply<()> {
+    pub async fn look_up_interface(&self, name: &str) -> Result<()> {
         self.call(128, name).await
     }
 
-    pub async fn domains(&self) -> Reply<Vec<Domain>> {
+    pub async fn domains(&self) -> Result<Vec<Domain>> {
         self.call(273, (WITH_RESULTS, NO_FLAGS)).await
     }
 
     /// The definition that the next boot will use.
-    pub async fn domain_xml(&self, domain: &Domain) -> Reply<String> {
+    pub async fn domain_xml(&self, domain: &Domain) -> Result<String> {
         const INACTIVE: u32 = 2;
         self.call(14, (domain, INACTIVE)).await
     }
 
-    pub async fn domain_with(&self, uuid: Uuid) -> Reply<Domain> {
+    pub async fn domain_with(&self, uuid: Uuid) -> Result<Domain> {
         self.call(24, uuid).await
     }
 
     /// As [`Connection::domain_xml`], with its passwords.
-    pub async fn whole_domain_xml(&self, domain: &Domain) -> Reply<String> {
+    pub async fn whole_domain_xml(&self, domain: &Domain) -> Result<String> {
         const SECURE_AND_INACTIVE: u32 = 1 | 2;
         self.call(14, (domain, SECURE_AND_INACTIVE)).await
     }
 
     /// The running domain, as another host must start it.
-    pub async fn migratable_xml(&self, domain: &Domain) -> Reply<String> {
+    pub async fn migratable_xml(&self, domain: &Domain) -> Result<String> {
         const SECURE_AND_MIGRATABLE: u32 = 1 | 8;
         self.call(14, (domain, SECURE_AND_MIGRATABLE)).await
     }
 
-    pub async fn live_domain_xml(&self, domain: &Domain) -> Reply<String> {
+    pub async fn live_domain_xml(&self, domain: &Domain) -> Result<String> {
         self.call(14, (domain, NO_FLAGS)).await
     }
 
     /// The state, and the reason for it.
-    pub async fn domain_state(&self, domain: &Domain) -> Reply<(i32, i32)> {
+    pub async fn domain_state(&self, domain: &Domain) -> Result<(i32, i32)> {
         self.call(212, (domain, NO_FLAGS)).await
     }
 
-    pub async fn has_managed_save(&self, domain: &Domain) -> Reply<bool> {
+    pub async fn has_managed_save(&self, domain: &Domain) -> Result<bool> {
         Ok(self.call::<i32>(183, (domain, NO_FLAGS)).await? == 1)
     }
 
@@ -195,7 +199,7 @@ impl Connection {
         &self,
         domain: &Domain,
         source: Informant,
-    ) -> Reply<Vec<(Option<String>, Vec<String>)>> {
+    ) -> Result<Vec<(Option<String>, Vec<String>)>> {
         type Interface = (String, Option<String>, Vec<(i32, String, u32)>);
         let interfaces: Vec<Interface> = self.call(353, (domain, source as u32, NO_FLAGS)).await?;
         Ok(interfaces
@@ -204,100 +208,100 @@ impl Connection {
             .collect())
     }
 
-    pub async fn define(&self, xml: &str) -> Reply<Domain> {
+    pub async fn define(&self, xml: &str) -> Result<Domain> {
         self.call_within(SLOW, 350, (xml, NO_FLAGS)).await
     }
 
     /// Also removes saved memory, snapshot and checkpoint records and nvram. TPM state goes unasked.
-    pub async fn undefine(&self, domain: &Domain) -> Reply<()> {
+    pub async fn undefine(&self, domain: &Domain) -> Result<()> {
         self.call(231, (domain, 1u32 | 2 | 4 | 16)).await
     }
 
-    pub async fn start_domain(&self, domain: &Domain) -> Reply<()> {
+    pub async fn start_domain(&self, domain: &Domain) -> Result<()> {
         self.call_within(SLOW, 9, domain).await
     }
 
-    pub async fn force_off(&self, domain: &Domain) -> Reply<()> {
+    pub async fn force_off(&self, domain: &Domain) -> Result<()> {
         self.call_within(SLOW, 12, domain).await
     }
 
-    pub async fn press_power_button(&self, domain: &Domain) -> Reply<()> {
+    pub async fn press_power_button(&self, domain: &Domain) -> Result<()> {
         const ACPI: u32 = 1;
         self.call(258, (domain, ACPI)).await
     }
 
     /// Through the guest agent if there is one, else by the power button.
-    pub async fn shut_down(&self, domain: &Domain) -> Reply<()> {
+    pub async fn shut_down(&self, domain: &Domain) -> Result<()> {
         self.call_within(SLOW, 33, domain).await
     }
 
-    pub async fn suspend(&self, domain: &Domain) -> Reply<()> {
+    pub async fn suspend(&self, domain: &Domain) -> Result<()> {
         self.call(34, domain).await
     }
 
-    pub async fn resume(&self, domain: &Domain) -> Reply<()> {
+    pub async fn resume(&self, domain: &Domain) -> Result<()> {
         self.call(28, domain).await
     }
 
-    pub async fn wake(&self, domain: &Domain) -> Reply<()> {
+    pub async fn wake(&self, domain: &Domain) -> Result<()> {
         self.call(267, (domain, NO_FLAGS)).await
     }
 
-    pub async fn pools(&self, active: bool) -> Reply<Vec<Pool>> {
+    pub async fn pools(&self, active: bool) -> Result<Vec<Pool>> {
         self.call(281, (WITH_RESULTS, if active { 2u32 } else { 1 })).await
     }
 
-    pub async fn pool_named(&self, name: &str) -> Reply<Pool> {
+    pub async fn pool_named(&self, name: &str) -> Result<Pool> {
         self.call(84, name).await
     }
 
-    pub async fn pool_xml(&self, pool: &Pool) -> Reply<String> {
+    pub async fn pool_xml(&self, pool: &Pool) -> Result<String> {
         self.call(88, (pool, NO_FLAGS)).await
     }
 
-    pub async fn start_pool(&self, pool: &Pool) -> Reply<()> {
+    pub async fn start_pool(&self, pool: &Pool) -> Result<()> {
         self.call_within(SLOW, 78, (pool, NO_FLAGS)).await
     }
 
-    pub async fn refresh_pool(&self, pool: &Pool) -> Reply<()> {
+    pub async fn refresh_pool(&self, pool: &Pool) -> Result<()> {
         self.call_within(SLOW, 83, (pool, NO_FLAGS)).await
     }
 
-    pub async fn volumes(&self, pool: &Pool) -> Reply<Vec<Volume>> {
+    pub async fn volumes(&self, pool: &Pool) -> Result<Vec<Volume>> {
         self.call(282, (pool, WITH_RESULTS, NO_FLAGS)).await
     }
 
-    pub async fn volume_named(&self, pool: &Pool, name: &str) -> Reply<Volume> {
+    pub async fn volume_named(&self, pool: &Pool, name: &str) -> Result<Volume> {
         self.call(95, (pool, name)).await
     }
 
-    pub async fn volume_at(&self, path: &str) -> Reply<Volume> {
+    pub async fn volume_at(&self, path: &str) -> Result<Volume> {
         self.call(97, path).await
     }
 
-    pub async fn volume_xml(&self, volume: &Volume) -> Reply<String> {
+    pub async fn volume_xml(&self, volume: &Volume) -> Result<String> {
         self.call(99, (volume, NO_FLAGS)).await
     }
 
-    pub async fn create_volume(&self, pool: &Pool, xml: &str, preallocate: bool) -> Reply<Volume> {
+    pub async fn create_volume(&self, pool: &Pool, xml: &str, preallocate: bool) -> Result<Volume> {
         self.call_within(SLOW, 93, (pool, xml, u32::from(preallocate))).await
     }
 
-    pub async fn upload(&self, volume: &Volume, content: &[u8]) -> Reply<()> {
+    pub async fn upload(&self, volume: &Volume, content: &[u8]) -> Result<()> {
         let arguments = (volume, 0u64, content.len() as u64, NO_FLAGS).to_xdr();
         self.exchange(SLOW, 208, arguments, Some(content)).await.map(drop)
     }
 
-    pub async fn upload_image(&self, volume: &Volume, file: &ImageFile) -> Reply<()> {
+    pub async fn upload_image(&self, volume: &Volume, file: &ImageFile) -> Result<()> {
         self.send_sparse(SLOW, 208, (volume, 0u64, file.length, SPARSE_STREAM).to_xdr(), file).await
     }
 
     /// For a small file of a known length.
-    pub async fn download(&self, volume: &Volume, length: u64) -> Reply<Vec<u8>> {
+    pub async fn download(&self, volume: &Volume, length: u64) -> Result<Vec<u8>> {
         self.receive_stream(SLOW, 209, (volume, 0u64, length, NO_FLAGS).to_xdr(), length).await
     }
 
-    pub async fn delete_volume(&self, volume: &Volume) -> Reply<()> {
+    pub async fn delete_volume(&self, volume: &Volume) -> Result<()> {
         self.call_within(SLOW, 94, (volume, NO_FLAGS)).await
     }
 }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{BackendError, ErrorKind, unless};
 use uuid::Uuid;
 
-use super::calls::{NO_FLAGS, Reply, SLOW};
+use super::calls::{NO_FLAGS, SLOW};
 use super::xdr::Encode;
 use super::{Connection, Domain, Pool, Volume};
+use crate::Result;
 
 const LIVE: u32 = 1;
 const CONFIG: u32 = 2;
@@ -44,7 +45,7 @@ impl Connection {
         prefix: &str,
         namespace: &str,
         xml: Option<&str>,
-    ) -> Reply<()> {
+    ) -> Result<()> {
         const ELEMENT: i32 = 2;
         self.call(
             264,
@@ -53,17 +54,17 @@ impl Connection {
         .await
     }
 
-    pub async fn set_vcpus(&self, domain: &Domain, count: u32) -> Reply<()> {
+    pub async fn set_vcpus(&self, domain: &Domain, count: u32) -> Result<()> {
         self.call(199, (domain, count, everywhere(domain))).await
     }
 
     /// In the running domain, even if its guest has locked the tray, or else for the next start.
-    pub async fn change_medium(&self, domain: &Domain, drive: &str, is_live: bool) -> Reply<()> {
+    pub async fn change_medium(&self, domain: &Domain, drive: &str, is_live: bool) -> Result<()> {
         const FORCE: u32 = 4;
         self.call(174, (domain, drive, if is_live { LIVE | FORCE } else { CONFIG })).await
     }
 
-    pub async fn attach(&self, domain: &Domain, device: &str) -> Reply<()> {
+    pub async fn attach(&self, domain: &Domain, device: &str) -> Result<()> {
         self.attach_where_missing(domain, device, false).await
     }
 
@@ -73,7 +74,7 @@ impl Connection {
         domain: &Domain,
         device: &str,
         is_stored: bool,
-    ) -> Reply<()> {
+    ) -> Result<()> {
         match everywhere(domain) & if is_stored { LIVE } else { LIVE | CONFIG } {
             0 => Ok(()),
             flags => self.call(160, (domain, device, flags)).await,
@@ -81,89 +82,86 @@ impl Connection {
     }
 
     /// From the running domain, which its guest may take time to allow, or else from the next start.
-    pub async fn detach(&self, domain: &Domain, device: &str, is_live: bool) -> Reply<()> {
+    pub async fn detach(&self, domain: &Domain, device: &str, is_live: bool) -> Result<()> {
         self.call_within(SLOW, 161, (domain, device, if is_live { LIVE } else { CONFIG })).await
     }
 
     /// For a device that only the next start lacks.
-    pub async fn attach_for_next_start(&self, domain: &Domain, device: &str) -> Reply<()> {
+    pub async fn attach_for_next_start(&self, domain: &Domain, device: &str) -> Result<()> {
         self.call(160, (domain, device, CONFIG)).await
     }
 
     /// The size that the guest sees.
-    pub async fn disk_capacity(&self, domain: &Domain, device: &str) -> Reply<u64> {
+    pub async fn disk_capacity(&self, domain: &Domain, device: &str) -> Result<u64> {
         let (_allocation, capacity): (u64, u64) =
             self.call(194, (domain, device, NO_FLAGS)).await?;
         Ok(capacity)
     }
 
-    pub async fn resize_disk(&self, domain: &Domain, device: &str, bytes: u64) -> Reply<()> {
+    pub async fn resize_disk(&self, domain: &Domain, device: &str, bytes: u64) -> Result<()> {
         const BYTES: u32 = 1;
         self.call_within(SLOW, 251, (domain, device, bytes, BYTES)).await
     }
 
     /// It refuses to shrink.
-    pub async fn resize_volume(&self, volume: &Volume, bytes: u64) -> Reply<()> {
+    pub async fn resize_volume(&self, volume: &Volume, bytes: u64) -> Result<()> {
         self.call_within(SLOW, 260, (volume, bytes, NO_FLAGS)).await
     }
 
-    pub async fn is_persistent(&self, domain: &Domain) -> Reply<bool> {
+    pub async fn is_persistent(&self, domain: &Domain) -> Result<bool> {
         Ok(self.call::<i32>(151, domain).await? == 1)
     }
 
-    pub async fn autostart(&self, domain: &Domain) -> Reply<bool> {
+    pub async fn autostart(&self, domain: &Domain) -> Result<bool> {
         Ok(self.call::<i32>(15, domain).await? == 1)
     }
 
-    pub async fn set_autostart(&self, domain: &Domain, is_on: bool) -> Reply<()> {
+    pub async fn set_autostart(&self, domain: &Domain, is_on: bool) -> Result<()> {
         self.call(29, (domain, i32::from(is_on))).await
     }
 
-    pub async fn start_paused(&self, domain: &Domain) -> Reply<()> {
+    pub async fn start_paused(&self, domain: &Domain) -> Result<()> {
         const PAUSED: u32 = 1;
         self.call_within(SLOW, 196, (domain, PAUSED)).await
     }
 
     /// The migration, or other long job, that the domain is in.
-    pub async fn job(&self, domain: &Domain) -> Reply<Option<Job>> {
+    pub async fn job(&self, domain: &Domain) -> Result<Option<Job>> {
         let (kind, _elapsed, _left, total_bytes, done_bytes): (i32, u64, u64, u64, u64) =
             self.call(163, domain).await?;
         Ok((kind != 0).then_some(Job { total_bytes, done_bytes }))
     }
 
-    pub async fn abort_job(&self, domain: &Domain) -> Reply<()> {
+    pub async fn abort_job(&self, domain: &Domain) -> Result<()> {
         self.call(164, domain).await
     }
 
-    pub async fn checkpoint_names(&self, domain: &Domain) -> Reply<Vec<String>> {
+    pub async fn checkpoint_names(&self, domain: &Domain) -> Result<Vec<String>> {
         let all: Vec<(String, Domain)> = self.call(413, (domain, WITH_RESULTS, NO_FLAGS)).await?;
         Ok(all.into_iter().map(|(name, _)| name).collect())
     }
 
     /// `None` if the host has no such network.
-    pub async fn network_xml(&self, name: &str) -> Reply<Option<String>> {
+    pub async fn network_xml(&self, name: &str) -> Result<Option<String>> {
         let read = async {
             let (_, uuid): (String, Uuid) = self.call(46, name).await?;
             self.call(43, (name, uuid, NO_FLAGS)).await
         };
-        match read.await {
-            Err(error) if error.kind == ErrorKind::MissingReference => Ok(None),
-            xml => xml.map(Some),
-        }
+        unless(ErrorKind::MissingReference, read.await)
     }
 
     /// Starts a pool that has no stored definition.
-    pub async fn create_transient_pool(&self, xml: &str) -> Reply<Pool> {
+    pub async fn create_transient_pool(&self, xml: &str) -> Result<Pool> {
         self.call_within(SLOW, 76, (xml, NO_FLAGS)).await
     }
 
     /// Its files stay.
-    pub async fn stop_pool(&self, pool: &Pool) -> Reply<()> {
+    pub async fn stop_pool(&self, pool: &Pool) -> Result<()> {
         self.call(80, pool).await
     }
 
     /// Has this host's libvirtd do the whole of it. The domain stays defined here.
-    pub async fn migrate(&self, domain: &Domain, request: &MigrationRequest) -> Reply<()> {
+    pub async fn migrate(&self, domain: &Domain, request: &MigrationRequest) -> Result<()> {
         const WHILE_RUNNING: u32 = 1;
         const PEER_TO_PEER: u32 = 2;
         const DEFINE_THERE: u32 = 8;

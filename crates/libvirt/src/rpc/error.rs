@@ -1,6 +1,6 @@
 //! Sorts libvirt's errors by the reaction that they need. Only this file looks at their text.
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{BackendError, ErrorKind, failure};
 
 use super::xdr::Decode;
 
@@ -24,10 +24,7 @@ const AGENT_TIMEOUT: i32 = 112;
 
 pub fn from_payload(mut payload: &[u8]) -> BackendError {
     let Ok((code, _domain, message)) = <(i32, i32, Option<String>)>::decode(&mut payload) else {
-        return BackendError::new(
-            ErrorKind::OutcomeUnknown,
-            "libvirt sent an error that cannot be read",
-        );
+        return failure!(OutcomeUnknown, "libvirt sent an error that cannot be read");
     };
     let message = steady(&message.unwrap_or_else(|| format!("libvirt error {code}")));
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));

@@ -8,11 +8,12 @@ mod tls;
 use std::time::Duration;
 
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_provider::{Access, BackendError, ErrorKind};
+use banlieue_provider::{Access, failure};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
 use self::endpoint::{Endpoint, Peer, Route};
+use crate::Result;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
 /// The daemon's own socket or its proxy's, and that of a host that runs only the QEMU daemon.
@@ -72,7 +73,7 @@ impl Transport {
         matches!(self.way, Way::Tls(..))
     }
 
-    pub async fn connect(&self) -> Result<Box<dyn Stream>, BackendError> {
+    pub async fn connect(&self) -> Result<Box<dyn Stream>> {
         let connect = async {
             match &self.way {
                 Way::Unix => self.connect_locally().await,
@@ -84,15 +85,16 @@ impl Transport {
             }
         };
         let late = |_| {
-            unreachable(format!(
+            failure!(
+                Unreachable,
                 "no connection within {} s; check the address and any firewall",
                 CONNECT_DEADLINE.as_secs()
-            ))
+            )
         };
         tokio::time::timeout(CONNECT_DEADLINE, connect).await.map_err(late)?
     }
 
-    async fn connect_locally(&self) -> Result<Box<dyn Stream>, BackendError> {
+    async fn connect_locally(&self) -> Result<Box<dyn Stream>> {
         let mut failures = Vec::new();
         for socket in &self.sockets {
             match UnixStream::connect(socket).await {
@@ -100,26 +102,22 @@ impl Transport {
                 Err(error) => failures.push(format!("{socket}: {error}")),
             }
         }
-        Err(unreachable(format!(
+        Err(failure!(
+            Unreachable,
             "cannot connect to {}; check that libvirtd runs where the provider does",
             failures.join(", or ")
-        )))
+        ))
     }
 }
 
-async fn dial(peer: &Peer) -> Result<TcpStream, BackendError> {
+async fn dial(peer: &Peer) -> Result<TcpStream> {
     let failed = |error| {
-        unreachable(format!("cannot connect to {peer}: {error}; check that the host listens there"))
+        failure!(
+            Unreachable,
+            "cannot connect to {peer}: {error}; check that the host listens there"
+        )
     };
     let stream = TcpStream::connect((peer.host.as_str(), peer.port)).await.map_err(failed)?;
     stream.set_nodelay(true).map_err(failed)?;
     Ok(stream)
-}
-
-fn unreachable(message: String) -> BackendError {
-    BackendError::new(ErrorKind::Unreachable, message)
-}
-
-fn denied(message: String) -> BackendError {
-    BackendError::new(ErrorKind::Denied, message)
 }

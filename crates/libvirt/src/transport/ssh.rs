@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use banlieue_api::condition::Problem;
 use banlieue_provider::tls::pem_text;
-use banlieue_provider::{Access, BackendError};
+use banlieue_provider::{Access, BackendError, bail, failure};
 use russh::client::{Config, Handle, Handler};
 use russh::keys::{
     HashAlg, PrivateKey, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate,
@@ -14,7 +14,8 @@ use tokio::net::TcpStream;
 
 use super::endpoint::Peer;
 use super::known_hosts::HostKeys;
-use super::{SYSTEM_SOCKETS, Stream, denied, unreachable};
+use super::{SYSTEM_SOCKETS, Stream};
+use crate::Result;
 
 const PRIVATE_KEY: &str = "sshPrivateKey";
 const KNOWN_HOSTS: &str = "knownHosts";
@@ -69,7 +70,7 @@ impl Client {
         peer: &Peer,
         stream: TcpStream,
         sockets: &[String],
-    ) -> Result<Box<dyn Stream>, BackendError> {
+    ) -> Result<Box<dyn Stream>> {
         let host_keys = HostKeys::find(&self.known_hosts, peer);
         let is_known = host_keys.has_any();
         let mut config = Config::default();
@@ -78,20 +79,21 @@ impl Client {
 
         let failed = |failure| match failure {
             Failure::HostKey(key) => untrusted(peer, &key, is_known),
-            Failure::Ssh(error) => unreachable(format!("SSH to {peer} failed: {error}")),
+            Failure::Ssh(error) => failure!(Unreachable, "SSH to {peer} failed: {error}"),
         };
         let mut session = russh::client::connect_stream(Arc::new(config), stream, host_keys)
             .await
             .map_err(failed)?;
         if !self.log_in(&mut session).await.map_err(failed)? {
             let (user, fingerprint) = (&self.user, self.key.fingerprint(HashAlg::Sha256));
-            return Err(denied(format!(
+            bail!(
+                Denied,
                 "{peer} does not let {user} in with the key {fingerprint}; add it to that user's authorized_keys"
-            )));
+            );
         }
         let stream = open(&session, sockets).await.map_err(failed)?;
         stream.ok_or_else(|| {
-            unreachable(format!("{peer} cannot reach {}; check that libvirtd runs, and that sshd allows AllowStreamLocalForwarding", sockets.join(" or ")))
+            failure!(Unreachable, "{peer} cannot reach {}; check that libvirtd runs, and that sshd allows AllowStreamLocalForwarding", sockets.join(" or "))
         })
     }
 
@@ -130,9 +132,11 @@ async fn open(
 fn untrusted(peer: &Peer, key: &PublicKey, is_known: bool) -> BackendError {
     let (algorithm, fingerprint) = (key.algorithm(), key.fingerprint(HashAlg::Sha256));
     let verdict = if is_known { "is not the one in" } else { "is not in" };
-    denied(format!(
+    failure!(
+        Denied,
         "the {algorithm} host key of {peer}, {fingerprint}, {verdict} {KNOWN_HOSTS}; compare it with ssh-keygen -l \
          on the host, then put the output of `ssh-keyscan -p {} {}` under {KNOWN_HOSTS} in the credentials Secret",
-        peer.port, peer.host
-    ))
+        peer.port,
+        peer.host
+    )
 }

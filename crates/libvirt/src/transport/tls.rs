@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use banlieue_api::condition::Problem;
 use banlieue_provider::tls::{certificates, distrust, pem_text, roots};
-use banlieue_provider::{Access, BackendError};
+use banlieue_provider::{Access, failure};
 use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{PrivateKeyDer, ServerName};
@@ -12,8 +12,9 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use super::Stream;
 use super::endpoint::Peer;
-use super::{Stream, denied, unreachable};
+use crate::Result;
 
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
@@ -47,23 +48,20 @@ impl Client {
         Ok(Self(TlsConnector::from(Arc::new(config))))
     }
 
-    pub async fn connect(
-        &self,
-        peer: &Peer,
-        stream: TcpStream,
-    ) -> Result<Box<dyn Stream>, BackendError> {
+    pub async fn connect(&self, peer: &Peer, stream: TcpStream) -> Result<Box<dyn Stream>> {
         let name = ServerName::try_from(peer.host.clone())
-            .map_err(|error| unreachable(format!("{}: {error}", peer.host)))?;
+            .map_err(|error| failure!(Unreachable, "{}: {error}", peer.host))?;
         let mut stream = self.0.connect(name, stream).await.map_err(|error| {
             distrust(&peer.host, &error)
-                .unwrap_or_else(|| unreachable(format!("TLS with {peer} failed: {error}")))
+                .unwrap_or_else(|| failure!(Unreachable, "TLS with {peer} failed: {error}"))
         })?;
         match stream.read_u8().await {
             Ok(ACCEPTED) => Ok(Box::new(stream)),
-            _ => Err(denied(format!(
+            _ => Err(failure!(
+                Denied,
                 "{peer} does not accept the certificate in {CERTIFICATE}; it must be signed by the host's CA, \
                  and be allowed by its tls_allowed_dn_list"
-            ))),
+            )),
         }
     }
 }

@@ -6,8 +6,9 @@
 //!   detached disk needs one if someone has given it another file, as it then has no serial number.
 
 use banlieue_api::identity::volume_tag_in;
-use banlieue_provider::{BackendError, ErrorKind, VolumeMark};
+use banlieue_provider::{ErrorKind, VolumeMark, bail, unless};
 
+use crate::Result;
 use crate::domain::{directory, file_name};
 use crate::listing::Listing;
 use crate::rpc::{Connection, Volume};
@@ -56,16 +57,16 @@ impl<'a> Marks<'a> {
     }
 
     /// As [`Marks::of`], but fails if one of them cannot be read.
-    pub fn checked(listing: &Listing, tag: &'a str) -> Result<Self, BackendError> {
+    pub fn checked(listing: &Listing, tag: &'a str) -> Result<Self> {
         let all = Self::of(listing, tag);
         let mark = all.marks.iter().find(|it| VolumeMark::parse(&it.name).is_none());
         let pointer = all.pointers.iter().find(|it| DiskFile::from_pointer(tag, &it.key).is_none());
         if let Some(broken) = mark.or(pointer) {
-            let message = format!(
+            bail!(
+                Invalid,
                 "the name of {} is a mark of this volume that cannot be read; upgrade banlieue, or delete that file",
                 broken.key
             );
-            return Err(BackendError::new(ErrorKind::Invalid, message));
         }
         Ok(all)
     }
@@ -85,12 +86,9 @@ pub async fn copy_marks(
     there: &Connection,
     tag: &str,
     pool: &FilePool,
-) -> Result<(), BackendError> {
+) -> Result<()> {
     for mark in Marks::checked(&Listing::read(here, |_| false).await?, tag)?.marks {
-        match pool.create_empty(there, &mark.name).await {
-            Err(error) if error.kind == ErrorKind::NameTaken => {}
-            created => created?,
-        }
+        unless(ErrorKind::NameTaken, pool.create_empty(there, &mark.name).await)?;
     }
     Ok(())
 }

@@ -6,10 +6,11 @@ mod store;
 
 use banlieue_api::device::Bus;
 use banlieue_api::identity::volume_tag_in;
-use banlieue_provider::{BackendError, ErrorKind, ObservedVolume, Volume, best_effort};
+use banlieue_provider::{ObservedVolume, Volume, bail, best_effort, failure};
 
 use self::marks::{DiskFile, Marks};
 pub use self::marks::{copy_marks, marks_without_file};
+use crate::Result;
 use crate::create::check_room;
 use crate::dependants::{domain_using, overlay_on};
 use crate::domain::{Definition, Drive, added_disk_as, file_name};
@@ -42,7 +43,7 @@ pub async fn observe(
     rpc: &Connection,
     domain: &Domain,
     [stored, present]: [&Definition; 2],
-) -> Result<Vec<ObservedVolume>, BackendError> {
+) -> Result<Vec<ObservedVolume>> {
     let mut volumes = Vec::<ObservedVolume>::new();
     for found in present.drives.iter().chain(&stored.drives) {
         let Some(tag) =
@@ -68,7 +69,7 @@ async fn locate(
     listing: &Listing,
     tag: &str,
     recorded: &str,
-) -> Result<DiskFile, BackendError> {
+) -> Result<DiskFile> {
     let pointed: Vec<_> = Marks::checked(listing, tag)?.pointed_at().collect();
     if let Some(file) = pointed.iter().find(|file| file.path == recorded) {
         return Ok(file.clone());
@@ -86,15 +87,15 @@ async fn locate(
     {
         return Ok(overlay);
     }
-    let message = format!(
+    Err(failure!(
+        Invalid,
         "the record names {recorded}, which is not this volume's file as far as its pool shows; if it is, create the empty file {} beside it (with raw in place of qcow2 for a raw disk)",
         overlay.pointer_name(tag)
-    );
-    Err(BackendError::new(ErrorKind::Invalid, message))
+    ))
 }
 
 /// Finds the disk of a volume that the domain lacks, or creates it if it has never existed.
-async fn provide(rpc: &Connection, own: &Own, volume: &Volume) -> Result<DiskFile, BackendError> {
+async fn provide(rpc: &Connection, own: &Own, volume: &Volume) -> Result<DiskFile> {
     let (tag, recorded) = (&*volume.tag, &volume.backend_ref);
     let listing = Listing::read(rpc, |pool| pool.holds(recorded)).await?;
     let disk = locate(rpc, &listing, tag, recorded).await?;
@@ -113,21 +114,21 @@ async fn provide(rpc: &Connection, own: &Own, volume: &Volume) -> Result<DiskFil
         check_room(&pool, std::slice::from_ref(&new))?;
         return new.create(rpc).await.map(|()| disk.clone());
     }
-    let busy = |message| Err(BackendError::new(ErrorKind::Busy, message));
+
     if let Some((other, file)) = domain_using(rpc, &[path], Some(tag), Some(&own.domain)).await? {
-        return busy(format!("the domain {other} also uses {file}; detach it there"));
+        bail!(Busy, "the domain {other} also uses {file}; detach it there");
     }
     // Without a pointer, nothing says that an overlay on the disk holds no newer data.
     let is_sure = Marks::of(&listing, tag).pointed_at().any(|file| file == disk);
     let namesakes = listing.volumes().filter(|it| !is_sure && volume_tag_in(&it.key) == Some(tag));
     let namesakes = namesakes.cloned().collect();
     match overlay_on(rpc, &[path], namesakes).await? {
-        Some(cause) => busy(format!("{cause}; merge it with qemu-img commit, and delete it")),
+        Some(cause) => Err(failure!(Busy, "{cause}; merge it with qemu-img commit, and delete it")),
         None => Ok(disk),
     }
 }
 
-pub async fn attach(rpc: &Connection, own: &Own, volume: &Volume) -> Result<(), BackendError> {
+pub async fn attach(rpc: &Connection, own: &Own, volume: &Volume) -> Result<()> {
     let tag = &*volume.tag;
     let (stored, present) = (drive(&own.stored, tag), drive(&own.present, tag));
     let disk = match (stored, present) {
@@ -148,14 +149,14 @@ pub async fn attach(rpc: &Connection, own: &Own, volume: &Volume) -> Result<(), 
 }
 
 /// Writes down which file the disk is, while the domain still says so.
-async fn point_at(rpc: &Connection, tag: &str, drive: &Drive) -> Result<(), BackendError> {
+async fn point_at(rpc: &Connection, tag: &str, drive: &Drive) -> Result<()> {
     let disk = DiskFile { path: drive.path.clone(), format: drive.format.clone() };
     if disk.path.is_empty() {
-        let message = format!(
+        bail!(
+            Invalid,
             "the volume's disk is now {}, which could not be attached again; copy it back into a pool of files",
             drive.describe()
         );
-        return Err(BackendError::new(ErrorKind::Invalid, message));
     }
     let listing = Listing::read(rpc, |pool| pool.holds(&disk.path)).await?;
     let pointers = Marks::checked(&listing, tag)?.pointers;
@@ -169,25 +170,23 @@ async fn point_at(rpc: &Connection, tag: &str, drive: &Drive) -> Result<(), Back
             let pool = listing.pool_holding(&disk.path)?;
             pool.replace_mark(rpc, &disk.pointer_name(tag), &pointers).await
         }
-        (None, false) => {
-            let message = format!(
-                "no active storage pool shows {}, so the volume could not be found again; define, start or mount its pool",
-                disk.path
-            );
-            Err(BackendError::new(ErrorKind::MissingReference, message))
-        }
+        (None, false) => Err(failure!(
+            MissingReference,
+            "no active storage pool shows {}, so the volume could not be found again; define, start or mount its pool",
+            disk.path
+        )),
     }
 }
 
-pub async fn detach(rpc: &Connection, own: &Own, tag: &str) -> Result<(), BackendError> {
+pub async fn detach(rpc: &Connection, own: &Own, tag: &str) -> Result<()> {
     let mut drives = own.present.drives.iter().filter(|drive| drive.volume_tag() == Some(tag));
     if let (Some(first), Some(second)) = (drives.next(), drives.next()) {
-        let message = format!(
+        bail!(
+            Invalid,
             "{} and {} are both this volume; detach the stale one with virsh detach-disk",
             first.describe(),
             second.describe()
         );
-        return Err(BackendError::new(ErrorKind::Invalid, message));
     }
     let (stored, present) = (drive(&own.stored, tag), drive(&own.present, tag));
     if let Some(latest) = present.or(stored) {
@@ -205,10 +204,7 @@ pub async fn detach(rpc: &Connection, own: &Own, tag: &str) -> Result<(), Backen
     if let Some(live) = present.filter(|_| own.domain.is_active()) {
         rpc.detach(&own.domain, &device(live), true).await?;
         if drive(&Definition::parse(&rpc.live_domain_xml(&own.domain).await?)?, tag).is_some() {
-            return Err(BackendError::new(
-                ErrorKind::Busy,
-                "the guest has yet to let go of the disk",
-            ));
+            bail!(Busy, "the guest has yet to let go of the disk");
         }
     }
     match stored {

@@ -7,9 +7,7 @@ use banlieue_api::identity::volume_tag_in;
 use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{
-    BackendError, ErrorKind, MarkedVolume, Subject, Vm, Volume, VolumeMark, Volumes,
-};
+use banlieue_provider::{MarkedVolume, Vm, Volume, VolumeMark, Volumes, bail};
 
 use super::locate;
 use super::marks::{DiskFile, Marks};
@@ -20,30 +18,27 @@ use crate::follow::backing_files;
 use crate::listing::Listing;
 use crate::rpc::{self, Connection};
 use crate::storage::{FilePool, delete_files, pools_of};
+use crate::{Result, Subject};
 
 #[async_trait]
 impl Volumes<Self> for Libvirt {
     async fn choose_volume(
         &self,
-        _: &Subject<'_, Self>,
+        _: &Subject<'_>,
         _: &Vm<Self>,
         volume: &Volume,
-    ) -> Result<String, BackendError> {
+    ) -> Result<String> {
         let pool =
             FilePool::named(&self.sessions.current().await?.rpc, pool_of(&volume.storage)?).await?;
         Ok(pool.path_of(&format!("banlieue-{}.qcow2", volume.tag)))
     }
 
-    async fn check_destroy(
-        &self,
-        subject: &Subject<'_, Self>,
-        vm: &Vm<Self>,
-    ) -> Result<(), BackendError> {
+    async fn check_destroy(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
         let _storage = self.storage.lock().await;
         crate::destroy::check(&*self.sessions.current().await?, subject, &vm.handle.domain).await
     }
 
-    async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>, BackendError> {
+    async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>> {
         let session = self.sessions.current().await?;
         let listing = Listing::read(&session.rpc, |_| false).await?;
         let own = provider.status.as_ref().and_then(|status| status.installation.as_ref());
@@ -83,14 +78,14 @@ impl Volumes<Self> for Libvirt {
         _: &Provider,
         record: &VolumeRecord,
         mark: &VolumeMark,
-    ) -> Result<(), BackendError> {
+    ) -> Result<()> {
         let _storage = self.storage.lock().await;
         let (rpc, path) = (&self.sessions.current().await?.rpc, &record.backend_ref);
         let listing = Listing::read(rpc, |pool| pool.holds(path)).await?;
         let pool = listing.pool_holding(path)?;
         // A mark in a directory that is not mounted would later prove that the disk is gone.
         if listing.file(path).is_none() {
-            return Err(BackendError::new(ErrorKind::Gone, format!("{path} is not in its pool")));
+            bail!(Gone, "{path} is not in its pool");
         }
         pool.replace_mark(rpc, &mark.to_string(), &Marks::checked(&listing, &mark.tag)?.marks).await
     }
@@ -100,7 +95,7 @@ impl Volumes<Self> for Libvirt {
         _: &Provider,
         tag: &str,
         record: &VolumeRecord,
-    ) -> Result<Option<String>, BackendError> {
+    ) -> Result<Option<String>> {
         let rpc = &self.sessions.current().await?.rpc;
         let user = domain_using(rpc, &[&record.backend_ref], Some(tag), None).await?;
         Ok(user.map(|(domain, _)| domain))
@@ -113,7 +108,7 @@ impl Volumes<Self> for Libvirt {
         provider: &Provider,
         tag: &str,
         record: &VolumeRecord,
-    ) -> Result<(), BackendError> {
+    ) -> Result<()> {
         let _storage = self.storage.lock().await;
         let (rpc, recorded) = (&self.sessions.current().await?.rpc, &record.backend_ref);
         let own_pools = pools_of(provider);
@@ -127,11 +122,12 @@ impl Volumes<Self> for Libvirt {
         match listing.file(&disk.path) {
             Some(_) if !has_proof => pool.create_empty(rpc, &disk.pointer_name(tag)).await?,
             None if !has_proof && record.size_gib.is_some() => {
-                let message = format!(
+                bail!(
+                    MissingReference,
                     "storage pool {} has neither {} nor its mark, so the endpoint may lead to another host, or the pool may not be mounted; fix that, or if the disk is gone for good, set deletionPolicy to Retain",
-                    pool.pool.name, disk.path
+                    pool.pool.name,
+                    disk.path
                 );
-                return Err(BackendError::new(ErrorKind::MissingReference, message));
             }
             _ => {}
         }
@@ -148,16 +144,13 @@ impl Volumes<Self> for Libvirt {
         if !files.is_empty()
             && let Some(cause) = dependant(rpc, &paths, others, None).await?
         {
-            return Err(BackendError::new(
-                ErrorKind::Busy,
-                format!("{cause}, so it is not removed"),
-            ));
+            bail!(Busy, "{cause}, so it is not removed");
         }
         check_unlocked(rpc, &files).await?;
         delete_files(rpc, &files).await
     }
 
-    async fn unmark_volume(&self, _: &Provider, tag: &str) -> Result<(), BackendError> {
+    async fn unmark_volume(&self, _: &Provider, tag: &str) -> Result<()> {
         let _storage = self.storage.lock().await;
         let rpc = &self.sessions.current().await?.rpc;
         let Marks { marks, pointers, .. } = Marks::of(&Listing::read(rpc, |_| false).await?, tag);
@@ -173,7 +166,7 @@ async fn files_of(
     tag: &str,
     top: &str,
     is_near: impl Fn(&str) -> bool,
-) -> Result<Vec<rpc::Volume>, BackendError> {
+) -> Result<Vec<rpc::Volume>> {
     let chain = [vec![top.to_owned()], backing_files(rpc, top).await?].concat();
     let is_other = |path: &String| volume_tag_in(path) == Some(tag) && !chain.contains(path);
     let mut files = Vec::new();

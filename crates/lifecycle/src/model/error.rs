@@ -13,22 +13,22 @@ const HEADROOM: u64 = 64 << 20;
 pub enum ErrorKind {
     /// The thing acted on is not there any more. Observe again.
     Gone,
-    /// Something else is at work on it. Try later.
+    /// Another operation is working on it. Try later.
     Busy,
     /// Nothing was sent.
     Unreachable,
     /// The request may or may not have been carried out. Observe before anything else.
     OutcomeUnknown,
-    /// The credentials are wrong or lack a right.
+    /// The credentials are wrong or lack a privilege.
     Denied,
     OutOfCapacity,
     /// A pool, network or image that the spec names does not exist.
     MissingReference,
-    /// A stranger has a name that the VM needs.
+    /// Something else has a name that the VM needs.
     NameTaken,
     /// Another VM has a static address that this one asks for.
     AddressTaken,
-    /// A stranger is proven to hold what the recorded intent names. Choose again.
+    /// Another VM is proven to have what the recorded intent names. Choose again.
     IntentLost,
     /// The backend has no way to deliver this user data.
     UserDataInvalid,
@@ -46,40 +46,90 @@ pub struct BackendError {
     pub message: String,
 }
 
+/// A [`BackendError`] of this kind, with a formatted message.
+#[macro_export]
+macro_rules! failure {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::BackendError::new($crate::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns that error from the enclosing function.
+#[macro_export]
+macro_rules! bail {
+    ($($error:tt)+) => {
+        return Err($crate::failure!($($error)+))
+    };
+}
+
+/// [`BackendError::during`] for a result.
+pub trait During {
+    fn during(self, step: impl Display) -> Self;
+}
+
+impl<T> During for Result<T, BackendError> {
+    fn during(self, step: impl Display) -> Self {
+        self.during(step)
+    }
+}
+
 impl BackendError {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
     }
 
-    /// For a deletion that would take along, or break, something of someone else's.
-    pub fn held(cause: impl Display, remedy: impl Display) -> Self {
-        let message = format!(
+    /// For a deletion that would also delete, or break, something that is not the machine's.
+    pub fn deletion_blocked(cause: impl Display, remedy: impl Display) -> Self {
+        failure!(
+            Busy,
             "{cause}, so nothing is removed; {remedy}, or remove the machine's finalizer to keep everything"
-        );
-        Self::new(ErrorKind::Busy, message)
+        )
     }
 
     /// For a VM that has lost its mark since it was observed.
-    pub fn disowned(vm: impl Display) -> Self {
-        Self::new(ErrorKind::Gone, format!("{vm} is no longer this machine's"))
+    pub fn mark_lost(vm: impl Display) -> Self {
+        failure!(Gone, "{vm} is no longer this machine's")
     }
 
-    /// For a stranger that has the name which the machine's VM needs.
-    pub fn name_taken(stranger: impl Display) -> Self {
-        let message = format!(
-            "{stranger} exists and is not this machine's, so it is left alone; rename one of the two"
-        );
-        Self::new(ErrorKind::NameTaken, message)
+    /// For someone else's VM that has the name which the machine's VM needs.
+    pub fn name_taken(other: impl Display) -> Self {
+        failure!(
+            NameTaken,
+            "{other} exists and is not this machine's, so it is left alone; rename one of the two"
+        )
     }
 
-    /// For an endpoint that has come to lead to another backend, whose lack of the VM proves nothing.
-    pub fn elsewhere(home: impl Display, present: impl Display) -> Self {
-        let message = format!(
-            "the VM was made on {home}, but the endpoint now leads to {present}; point it back, or if the \
+    /// For an endpoint that now leads to another backend. That the VM is not there proves nothing.
+    pub fn wrong_endpoint(home: impl Display, present: impl Display) -> Self {
+        failure!(
+            Unreachable,
+            "the VM was created on {home}, but the endpoint now leads to {present}; point it back, or if the \
              first is gone for good, remove the machine's annotation {}",
             annotation::INTENT
-        );
-        Self::new(ErrorKind::Unreachable, message)
+        )
+    }
+
+    /// For a request that was sent and not answered. Only a change may have had an effect.
+    pub fn unanswered(is_change: bool, message: impl Into<String>) -> Self {
+        Self::new(
+            if is_change { ErrorKind::OutcomeUnknown } else { ErrorKind::Unreachable },
+            message,
+        )
+    }
+
+    /// For a failure to connect or to log in, or of a side service. Whatever its kind was, it says
+    /// nothing about any VM, and above all not that one is gone.
+    pub fn into_outage(self) -> Self {
+        if self.kind == ErrorKind::Denied {
+            self
+        } else {
+            Self::new(ErrorKind::Unreachable, self.message)
+        }
+    }
+
+    /// Replaces the kind `from`, where the caller knows that it means something else.
+    pub fn reclassified(self, from: ErrorKind, to: ErrorKind) -> Self {
+        Self::new(if self.kind == from { to } else { self.kind }, self.message)
     }
 
     /// Says what was being done.
@@ -87,9 +137,14 @@ impl BackendError {
         Self::new(self.kind, format!("cannot {step}: {}", self.message))
     }
 
-    /// Whether the backend gave no answer about the thing that was asked.
+    /// Whether the request or its reply was lost.
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self.kind, ErrorKind::Unreachable | ErrorKind::OutcomeUnknown)
+    }
+
+    /// Whether the backend said nothing about the thing that was asked.
     pub fn is_outage(&self) -> bool {
-        matches!(self.kind, ErrorKind::Unreachable | ErrorKind::OutcomeUnknown | ErrorKind::Denied)
+        self.is_unanswered() || self.kind == ErrorKind::Denied
     }
 
     /// Whether the backend refused, so that neither waiting nor another look would help.
@@ -104,9 +159,11 @@ pub fn check_room(storage: impl Display, free: u64, bytes: u64) -> Result<(), Ba
     if free >= needed {
         return Ok(());
     }
-    let message =
-        format!("{storage} is too full: the VM needs {} MiB free there; make room", needed >> 20);
-    Err(BackendError::new(ErrorKind::OutOfCapacity, message))
+    Err(failure!(
+        OutOfCapacity,
+        "{storage} is too full: the VM needs {} MiB free there; make room",
+        needed >> 20
+    ))
 }
 
 /// Fails if writing `bytes` more would leave `storage` with less than the Provider keeps in reserve.
@@ -122,24 +179,32 @@ pub fn check_reserve(
     if free >= reserve.saturating_add(bytes) {
         return Ok(());
     }
-    let message = format!(
+    Err(failure!(
+        OutOfCapacity,
         "{storage} has {} MiB free, of which the Provider's storageReservePercent keeps {} MiB, and this needs {} MiB; make room there",
         free >> 20,
         reserve >> 20,
         bytes.div_ceil(1 << 20)
-    );
-    Err(BackendError::new(ErrorKind::OutOfCapacity, message))
+    ))
 }
 
-/// Turns "it is not there" into `None`.
-pub fn unless_gone<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
+/// Turns an error of this kind into `None`.
+pub fn unless<T>(
+    kind: ErrorKind,
+    result: Result<T, BackendError>,
+) -> Result<Option<T>, BackendError> {
     match result {
-        Err(error) if error.kind == ErrorKind::Gone => Ok(None),
+        Err(error) if error.kind == kind => Ok(None),
         other => other.map(Some),
     }
 }
 
-/// For a detail whose absence must not hide the VM itself.
+/// Turns "it is not there" into `None`.
+pub fn unless_gone<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
+    unless(ErrorKind::Gone, result)
+}
+
+/// Turns any error but an outage into `None`, for a detail whose absence must not hide the VM.
 pub fn best_effort<T>(result: Result<T, BackendError>) -> Result<Option<T>, BackendError> {
     match result {
         Err(error) if error.is_outage() => Err(error),

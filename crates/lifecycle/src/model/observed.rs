@@ -10,7 +10,7 @@ use banlieue_api::condition::Problem;
 use banlieue_api::identity::Identity;
 use banlieue_api::snapshot::Consistency;
 
-use crate::{BackendError, ErrorKind, ObservedVolume, Setting};
+use crate::{BackendError, ObservedVolume, Setting, failure};
 
 /// What we write on a VM to say whose it is.
 #[derive(Clone, Debug, PartialEq)]
@@ -103,7 +103,7 @@ impl ObservedVm {
     pub fn confirm_consistency(&self, is_off_now: bool) -> Result<Consistency, BackendError> {
         match self.consistency() {
             Consistency::Stopped if !is_off_now => {
-                Err(BackendError::new(ErrorKind::Busy, "the VM has just been started"))
+                Err(failure!(Busy, "the VM has just been started"))
             }
             consistency => Ok(consistency),
         }

@@ -1,6 +1,6 @@
 //! A VM's snapshots, as a backend sees them.
 
-use crate::{BackendError, ErrorKind};
+use crate::{BackendError, failure};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ObservedSnapshot {
@@ -32,9 +32,6 @@ pub fn refuse_with_snapshots(snapshots: &[ObservedSnapshot]) -> Result<(), Backe
     names.sort_unstable();
     match names[..] {
         [] => Ok(()),
-        _ => Err(BackendError::new(
-            ErrorKind::Busy,
-            format!("waiting until these snapshots are deleted: {}", names.join(", ")),
-        )),
+        _ => Err(failure!(Busy, "waiting until these snapshots are deleted: {}", names.join(", "))),
     }
 }

@@ -2,7 +2,7 @@
 
 use banlieue_api::common::Target;
 
-use crate::BackendError;
+use crate::{BackendError, failure};
 
 /// A volume that a machine holds and wants.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,11 +21,12 @@ pub struct Volume {
 impl Volume {
     /// For a volume that has existed and is not found.
     pub fn lost(&self) -> BackendError {
-        let message = format!(
+        failure!(
+            MissingReference,
             "the disk of volume {} ({}) is no longer on its backend, and is not made again empty; restore it there, or delete the VMVolume and apply it again",
-            self.name, self.backend_ref
-        );
-        BackendError::new(crate::ErrorKind::MissingReference, message)
+            self.name,
+            self.backend_ref
+        )
     }
 }
 

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use super::progress::{Progress, UPLOADING};
 use super::{Edition, Format, ImageFile, ImageStore, Order};
 use crate::installation::Custody;
-use crate::{Backend, BackendError, ErrorKind, Result};
+use crate::{Backend, BackendError, During, ErrorKind, Result};
 
 pub const NO_INSTALLER: &str =
     "only an ISO can be installed by each VM; set template.installMode to immediate";
@@ -120,7 +120,7 @@ pub async fn discard<B: Backend>(
     if result != Ok(false) {
         audit("discard", order, &edition.id, result.as_ref().map(|_| "accepted"));
     }
-    result.map_err(|error| error.during(format_args!("remove {}", edition.reference)))
+    result.during(format!("remove {}", edition.reference))
 }
 
 fn audit(action: &str, order: &Order, edition: &str, outcome: Result<&str, &BackendError>) {

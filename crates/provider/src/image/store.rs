@@ -12,7 +12,7 @@ use kube::ResourceExt;
 
 use super::{Format, ImageFile};
 use crate::installation::{Custody, custody};
-use crate::{Backend, BackendError, ErrorKind, Result};
+use crate::{Backend, Result, failure};
 
 /// As for VMs, any call may be cut short, and only [`ImageStore::editions`] is believed.
 #[async_trait]
@@ -113,9 +113,10 @@ impl Order {
                 && zone.attributes.available_storage_classes.contains(&class.name)
         });
         usable.find_map(|class| class.target_in(zone)).ok_or_else(|| {
-            BackendError::new(
-                ErrorKind::MissingReference,
-                format!("no storage class works in {}; mend the Provider's", zone.name),
+            failure!(
+                MissingReference,
+                "no storage class works in {}; mend the Provider's",
+                zone.name
             )
         })
     }

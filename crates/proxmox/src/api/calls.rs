@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
-use banlieue_provider::ErrorKind;
+use banlieue_provider::{bail, failure};
 use reqwest::Method;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -11,8 +11,8 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use super::client::{Client, Payload, Request, Upload};
 use super::task::Upid;
 use super::types::{GuestInterface, Member, Resource, Scalars, VmStatus};
+use crate::Result;
 use crate::config::Config;
-use crate::{Result, fail};
 
 pub type Params = Vec<(String, String)>;
 
@@ -80,7 +80,7 @@ impl Client {
         self.endpoints.learn(others.filter_map(|member| member.ip.parse().ok()));
         if members.iter().any(|member| member.kind == "cluster" && !member.quorate) {
             self.endpoints.rotate();
-            return fail(ErrorKind::Unreachable, "the cluster has no quorum; bring its nodes back");
+            bail!(Unreachable, "the cluster has no quorum; bring its nodes back");
         }
         Ok(members)
     }
@@ -130,7 +130,7 @@ impl Client {
         let status = Config::new(self.get(&path, Vec::new()).await?);
         match ["total", "avail"].map(|key| status.text(key).parse()) {
             [Ok(total), Ok(free)] if status.is_on("active") => Ok([total, free]),
-            _ => fail(ErrorKind::Busy, format!("storage {storage} on node {node} is not active")),
+            _ => Err(failure!(Busy, "storage {storage} on node {node} is not active")),
         }
     }
 
@@ -210,7 +210,7 @@ impl Client {
         let request = vm.request(Method::GET, &["agent", "network-get-interfaces"], Vec::new());
         // A guest can say anything, and that is no outage.
         serde_json::from_value(self.call::<Answer>(&request).await?.result)
-            .or_else(|_| fail(ErrorKind::Invalid, "the guest agent gives no list of interfaces"))
+            .map_err(|_| failure!(Invalid, "the guest agent gives no list of interfaces"))
     }
 
     pub async fn guest_file(&self, vm: &Place, path: &str) -> Result<String> {

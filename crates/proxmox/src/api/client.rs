@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use banlieue_api::condition::Problem;
-use banlieue_provider::{Access, BackendError, ErrorKind, ImageFile, tls};
+use banlieue_provider::{Access, BackendError, ErrorKind, ImageFile, RetryPause, failure, tls};
 use hyper::ext::ReasonPhrase;
 use parking_lot::Mutex;
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
@@ -17,11 +17,10 @@ use url::form_urlencoded::Serializer;
 
 use super::calls::Params;
 use super::endpoints::{Endpoints, Standing};
-use super::error;
-use super::identity;
 use super::login::Login;
 use super::task::Tasks;
-use crate::{Result, fail};
+use super::{error, identity};
+use crate::Result;
 
 /// The server closes a connection that has been idle for 5 s.
 const IDLE: Duration = Duration::from_secs(3);
@@ -30,7 +29,7 @@ const TIMEOUT: Duration = Duration::from_secs(40);
 const REPLY_LIMIT: usize = 64 << 20;
 /// A node serves the API with three workers.
 const REQUESTS_PER_NODE: usize = 4;
-const OUTAGE_SPACING: Duration = Duration::from_secs(1);
+
 /// Nodes ban clients that keep failing to log in. New credentials do not wait for this.
 const DENIED_SPACING: Duration = Duration::from_secs(20);
 const SILENCE: Duration = Duration::from_secs(120);
@@ -40,8 +39,7 @@ pub struct Client {
     pub(super) endpoints: Endpoints,
     pub(super) login: Login,
     pub(super) tasks: Tasks,
-    /// An error that is given again, with no request, until its time.
-    pause: Mutex<Option<(BackendError, Instant)>>,
+    pause: RetryPause,
     nodes: Mutex<HashMap<String, Node>>,
 }
 
@@ -125,13 +123,13 @@ impl Request {
 }
 
 impl Client {
-    pub fn new(access: &Access) -> std::result::Result<Self, Problem> {
+    pub fn new(access: &Access) -> Result<Self, Problem> {
         Ok(Self {
             endpoints: Endpoints::new(access)?,
             login: Login::new(access)?,
             http: tls::https_client(access, IDLE)?,
             tasks: Tasks::default(),
-            pause: Mutex::default(),
+            pause: RetryPause::default(),
             nodes: Mutex::default(),
         })
     }
@@ -180,27 +178,24 @@ impl Client {
         let Reply { status, reason, body } = reply;
         if status != 200 {
             let error = error::from_reply(status, reason.as_deref(), &body, request.is_change());
-            if status == 401 {
-                *self.pause.lock() = Some((error.clone(), Instant::now() + DENIED_SPACING));
-            }
-            return Err(error);
+            return Err(if status == 401 {
+                self.pause.start(error, DENIED_SPACING)
+            } else {
+                error
+            });
         }
         // The parser's own message may quote the reply, and with it a ticket.
-        serde_json::from_slice::<Envelope<T>>(&body).map(|envelope| envelope.data).or_else(|_| {
-            let kind = if request.is_change() { ErrorKind::OutcomeUnknown } else { ErrorKind::Unreachable };
-            let path = request.path.join("/");
-            fail(kind, format!("the reply to /{path} is not Proxmox's; check that the endpoint is https://HOST:8006"))
-        })
+        serde_json::from_slice::<Envelope<T>>(&body).map(|envelope| envelope.data).map_err(|_| {
+let path = request.path.join("/");
+let message = format!("the reply to /{path} is not Proxmox's; check that the endpoint is https://HOST:8006");
+BackendError::unanswered(request.is_change(), message)
+})
     }
 
     /// A change goes to another node only if it was surely not sent.
     async fn send(&self, request: &Request, headers: &HeaderMap) -> Result<Reply> {
-        if let Some((error, _)) =
-            self.pause.lock().as_ref().filter(|(_, until)| Instant::now() < *until)
-        {
-            return Err(error.clone());
-        }
-        let mut reported = BackendError::new(ErrorKind::Unreachable, "there is no endpoint");
+        self.pause.check()?;
+        let mut reported = failure!(Unreachable, "there is no endpoint");
         for root in self.endpoints.in_order() {
             let is_trusted = match self.endpoints.standing(&root) {
                 Standing::Trusted => true,
@@ -227,8 +222,7 @@ impl Client {
                 }
             }
         }
-        *self.pause.lock() = Some((reported.clone(), Instant::now() + OUTAGE_SPACING));
-        Err(reported)
+        Err(self.pause.start(reported, RetryPause::OUTAGE))
     }
 
     /// Checks a fallback address before any of its answers counts.

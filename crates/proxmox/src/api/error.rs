@@ -70,13 +70,9 @@ pub fn from_reply(status: u16, reason: Option<&str>, body: &[u8], is_change: boo
     for (parameter, fault) in json["errors"].as_object().into_iter().flatten() {
         text += &format!(" {parameter}: {}", fault.as_str().unwrap_or_default().trim());
     }
-    let typed = |kind, advice: &str| {
-        BackendError::new(
-            kind,
-            format!("{}{advice}", clip(&text, TEXT_LIMIT).trim_end_matches(['!', '.'])),
-        )
-    };
-    let unanswered = if is_change { ErrorKind::OutcomeUnknown } else { ErrorKind::Unreachable };
+    let sentence = clip(&text, TEXT_LIMIT).trim_end_matches(['!', '.']);
+    let typed = |kind, advice: &str| BackendError::new(kind, format!("{sentence}{advice}"));
+
     match status {
         401 => typed(ErrorKind::Denied, "; Proxmox refuses the credentials, so check them"),
         403 => typed(ErrorKind::Denied, "; grant that to the user, and to its token too"),
@@ -86,7 +82,7 @@ pub fn from_reply(status: u16, reason: Option<&str>, body: &[u8], is_change: boo
             ErrorKind::Unreachable,
             "; the node cannot be reached from the one that was asked",
         ),
-        500.. => typed(unanswered, ""),
+        500.. => BackendError::unanswered(is_change, sentence),
         _ => typed(ErrorKind::Unreachable, "; check that the endpoint is https://HOST:8006"),
     }
 }

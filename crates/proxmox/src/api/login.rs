@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use banlieue_api::condition::Problem;
-use banlieue_provider::{Access, ErrorKind};
+use banlieue_provider::{Access, bail};
 use reqwest::header::{AUTHORIZATION, COOKIE, HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 
 use super::calls::{Params, params};
-use crate::{Result, fail};
+use crate::Result;
 
 const USER: &str = "username";
 const TOKEN: &str = "tokenValue";
@@ -36,7 +36,7 @@ pub struct Ticket {
 }
 
 impl Login {
-    pub fn new(access: &Access) -> std::result::Result<Self, Problem> {
+    pub fn new(access: &Access) -> Result<Self, Problem> {
         let user = access.text_credential(USER)?.trim().to_owned();
         let has_token = access.optional_credential(TOKEN).is_some();
         if !user.contains('@') || user.contains('=') || (has_token && !user.contains('!')) {
@@ -67,7 +67,7 @@ impl Login {
         }
         let bought = buy(params([(USER, &self.user), (PASSWORD, password)])).await?;
         if bought.ticket.contains("!tfa!") {
-            return fail(ErrorKind::Denied, "the user needs a second factor; use an API token");
+            bail!(Denied, "the user needs a second factor; use an API token");
         }
         let csrf = HeaderName::from_static("csrfpreventiontoken");
         let headers = headers([

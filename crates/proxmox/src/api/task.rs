@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use banlieue_provider::{BackendError, ErrorKind, task_poll};
+use banlieue_provider::{BackendError, ErrorKind, failure, task_poll};
 use parking_lot::Mutex;
 use reqwest::Method;
 use serde::Deserialize;
@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::calls::params;
 use super::client::{Client, Request};
 use super::error;
-use crate::{Result, fail};
+use crate::Result;
 
 const LOCK_TRIES: u32 = 4;
 const FIRST_LOCK_WAIT: Duration = Duration::from_millis(500);
@@ -36,7 +36,7 @@ impl std::fmt::Display for Upid {
 impl TryFrom<String> for Upid {
     type Error = &'static str;
 
-    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+    fn try_from(text: String) -> Result<Self, Self::Error> {
         let ["UPID", node, _, _, _, kind, subject, user, ""] =
             text.split(':').collect::<Vec<_>>()[..]
         else {
@@ -135,7 +135,7 @@ impl Client {
                 );
                 Ok(())
             }
-            "" | "unexpected status" => fail(ErrorKind::OutcomeUnknown, "the task was cut short"),
+            "" | "unexpected status" => Err(failure!(OutcomeUnknown, "the task was cut short")),
             "migration aborted" | "migration problems" => {
                 Err(error::from_text(&self.first_error(upid).await.unwrap_or(exit)))
             }

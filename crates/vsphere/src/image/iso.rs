@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use banlieue_api::common::Provisioning;
-use banlieue_provider::{ErrorKind, ImageFile, Order, task_poll};
+use banlieue_provider::{During, ImageFile, Order, bail, failure, task_poll};
 
 use super::place::Place;
 use super::{hardware, read};
+use crate::Result;
 use crate::configure::guarded;
 use crate::device_changes::{change, removal};
 use crate::devices::{DEVICES, Devices, HOME, INSTALLER};
 use crate::soap::{Object, Ref, el};
 use crate::watch::VCenter;
-use crate::{Result, fail};
 
 /// Every VM has this IDE controller.
 const FIRST_IDE_KEY: u32 = 200;
@@ -36,9 +36,9 @@ pub async fn make(
     let created = soap
         .create_vm(&place.folder, hardware::blank(order, place), &place.pool, &place.host)
         .await;
-    let this = created.map_err(|error| error.during("create the template"))?;
+    let this = created.during("create the template")?;
     let Some(path) = path_for(&read(vcenter, &this).await?) else {
-        return fail(ErrorKind::Invalid, "vCenter has given the template no directory");
+        bail!(Invalid, "vCenter has given the template no directory");
     };
     soap.upload(&place.datacenter_path, &path, file).await?;
     let drive = el("device")
@@ -64,16 +64,16 @@ pub async fn make(
 
 async fn install(vcenter: &VCenter, this: &Ref, seconds: u32) -> Result<()> {
     let (soap, started) = (&vcenter.soap, Instant::now());
-    soap.power_on(this).await.map_err(|error| error.during("start the installer"))?;
+    soap.power_on(this).await.during("start the installer")?;
     loop {
         match soap.read(this, &["runtime.powerState"]).await {
             Ok(vm) if vm.text("runtime.powerState") == "poweredOff" => break,
             Err(error) if !error.is_outage() => return Err(error),
             _ if started.elapsed() > Duration::from_secs(seconds.into()) => {
-                let message = format!(
+                bail!(
+                    Invalid,
                     "the installer has not powered off within {seconds} s; make it do so, raise installTimeoutSeconds, or set installMode to deferred"
                 );
-                return fail(ErrorKind::Invalid, message);
             }
             _ => tokio::time::sleep(task_poll(started.elapsed())).await,
         }
@@ -116,6 +116,6 @@ pub async fn delete(vcenter: &VCenter, this: &Ref) -> Result<()> {
     };
     match datacenter.zip(path_for(&vm)) {
         Some((datacenter, path)) => vcenter.soap.delete_path(&datacenter, &path).await,
-        None => fail(ErrorKind::Unreachable, "the template's files cannot be reached"),
+        None => Err(failure!(Unreachable, "the template's files cannot be reached")),
     }
 }

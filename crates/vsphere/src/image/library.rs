@@ -2,15 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use banlieue_provider::{Edition, ErrorKind, Order, task_poll, unless_gone};
+use banlieue_provider::{During, Edition, Order, bail, task_poll, unless_gone};
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::Stored;
 use super::ova::Ova;
 use super::place::Place;
+use crate::Result;
 use crate::soap::{Client, Ref};
-use crate::{Result, fail};
 
 const LIBRARY: &str = "banlieue";
 const ITEM: &str = "content/library/item";
@@ -62,9 +62,7 @@ pub async fn delete(client: &Client, item: &str) -> Result<()> {
 }
 
 pub async fn deploy(client: &Client, place: &Place, ova: &Ova, provisioning: &str) -> Result<Ref> {
-    let item = upload(client, place, ova)
-        .await
-        .map_err(|error| error.during("upload to the Content Library"))?;
+    let item = upload(client, place, ova).await.during("upload to the Content Library")?;
     let mappings: Vec<_> = ova
         .networks
         .iter()
@@ -87,10 +85,7 @@ pub async fn deploy(client: &Client, place: &Place, ova: &Ova, provisioning: &st
         let error = &outcome["error"]["errors"][0];
         let cause = text(&error["error"]["messages"][0]["default_message"])
             + &text(&error["message"]["default_message"]);
-        return fail(
-            ErrorKind::Invalid,
-            format!("cannot deploy from the Content Library: {cause}"),
-        );
+        bail!(Invalid, "cannot deploy from the Content Library: {cause}");
     }
     delete(client, &item).await?;
     Ok(Ref::new("VirtualMachine", &text(&outcome["resource_id"]["id"])))
@@ -123,7 +118,7 @@ async fn upload(client: &Client, place: &Place, ova: &Ova) -> Result<String> {
             .await?;
         // It gives its own idea of its name, which we may not reach or trust.
         let Ok(given) = url::Url::parse(&text(&added["upload_endpoint"]["uri"])) else {
-            return fail(ErrorKind::Invalid, "vCenter gives no address for the file");
+            bail!(Invalid, "vCenter gives no address for the file");
         };
         let url = format!(
             "{}{}",
@@ -140,12 +135,10 @@ async fn upload(client: &Client, place: &Place, ova: &Ova) -> Result<String> {
             Some("DONE") => return Ok(item),
             Some("ACTIVE") => tokio::time::sleep(task_poll(started.elapsed())).await,
             _ => {
-                return fail(
-                    ErrorKind::Invalid,
-                    format!(
-                        "vCenter gave it up: {}",
-                        text(&report["error_message"]["default_message"])
-                    ),
+                bail!(
+                    Invalid,
+                    "vCenter gave it up: {}",
+                    text(&report["error_message"]["default_message"])
                 );
             }
         }

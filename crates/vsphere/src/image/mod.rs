@@ -12,17 +12,17 @@ use banlieue_api::identity::{Identity, tag};
 use banlieue_api::image::VMImage;
 use banlieue_api::provider::FailureDomain;
 use banlieue_provider::{
-    Edition, ErrorKind, Format, ImageFile, ImageStore, Order, Vm, unless_gone,
+    During, Edition, Format, ImageFile, ImageStore, Order, Vm, bail, unless_gone,
 };
 
 use self::note::ANNOTATION;
 use self::place::Place;
+use crate::Result;
 use crate::backend::VSphere;
 use crate::configure::guarded;
 use crate::devices::{DEVICES, HOME};
 use crate::soap::{Object, Ref, el};
 use crate::watch::VCenter;
-use crate::{Result, fail};
 
 const UNFINISHED: &str = "-unfinished";
 const READ: [&str; 8] = [
@@ -132,11 +132,9 @@ impl ImageStore<Self> for VSphere {
         let name = format!("{}-{}", order.name(), tag(&zone.name));
         let place = Place::find(vcenter, order, zone, format!("{name}{UNFINISHED}")).await?;
         if soap.find_child(&place.folder, &name).await?.is_some() {
-            return fail(
-                ErrorKind::NameTaken,
-                format!(
-                    "{name} exists and is no longer our template; convert it back, or rename it"
-                ),
+            bail!(
+                NameTaken,
+                "{name} exists and is no longer our template; convert it back, or rename it"
             );
         }
         let made = match file.format {
@@ -154,9 +152,7 @@ impl ImageStore<Self> for VSphere {
                 .with("annotation", note::new(order)),
         )
         .await?;
-        soap.mark_as_template(&this)
-            .await
-            .map_err(|error| error.during("mark it as a template"))?;
+        soap.mark_as_template(&this).await.during("mark it as a template")?;
         soap.rename(&this, &name).await
     }
 
@@ -188,7 +184,7 @@ impl ImageStore<Self> for VSphere {
             return Ok(false);
         };
         if let Some(task) = soap.strays(&vm).await?.pop() {
-            return fail(ErrorKind::Busy, format!("waiting for the task {}", task.what));
+            bail!(Busy, "waiting for the task {}", task.what);
         }
         if finished {
             if iso::is_in_use(vcenter, &vm).await? {

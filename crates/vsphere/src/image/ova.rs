@@ -3,13 +3,13 @@
 use std::io::{self, Read, Seek};
 
 use banlieue_api::common::Provisioning;
-use banlieue_provider::{ErrorKind, ImageFile, Order};
+use banlieue_provider::{During, ImageFile, Order, bail, failure};
 
 use super::place::Place;
 use super::{hardware, library, read};
+use crate::Result;
 use crate::soap::{Client, Ref, Xml, el};
 use crate::watch::VCenter;
-use crate::{Result, fail};
 
 const LONGEST_DESCRIPTOR: u64 = 4 << 20;
 const MOST_FILES: usize = 64;
@@ -99,9 +99,8 @@ pub async fn deploy(
     place: &Place,
     file: &ImageFile,
 ) -> Result<Ref> {
-    let ova = Ova::open(file).or_else(|error| {
-        fail(ErrorKind::Invalid, format!("the archive is no usable OVA: {error}"))
-    })?;
+    let ova = Ova::open(file)
+        .map_err(|error| failure!(Invalid, "the archive is no usable OVA: {error}"))?;
     let (disk, [thin, thick]) = (order.template().disk.unwrap_or_default(), ova.sizes);
     let thick = thick.max(u64::from(disk.size.unwrap_or(0)) << 30);
     let (provisioning, bytes) = match disk.provisioning {
@@ -124,7 +123,7 @@ pub async fn deploy(
             None => Ok(()),
         }
     };
-    refitted.await.map_err(|error| error.during("set the template's hardware"))?;
+    refitted.await.during("set the template's hardware")?;
     Ok(this)
 }
 
@@ -150,10 +149,7 @@ async fn import(soap: &Client, place: &Place, ova: &Ova, provisioning: &str) -> 
     for item in read.all("fileItem") {
         let Some((_, file)) = ova.files.iter().find(|(name, _)| name == item.text_at("path"))
         else {
-            return fail(
-                ErrorKind::Invalid,
-                format!("the OVA lacks {}, which its descriptor names", item.text_at("path")),
-            );
+            bail!(Invalid, "the OVA lacks {}, which its descriptor names", item.text_at("path"));
         };
         files.push((item, file.clone()));
     }

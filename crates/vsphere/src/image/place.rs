@@ -4,14 +4,14 @@ use banlieue_api::image::TemplateNic;
 use banlieue_api::infrastructure::vsphere::{DatastoreChoice, PortGroup};
 use banlieue_api::names::location;
 use banlieue_api::provider::FailureDomain;
-use banlieue_provider::{ErrorKind, Order};
+use banlieue_provider::{Order, bail};
 
+use crate::Result;
 use crate::create::folder;
 use crate::location::check_room;
 use crate::site::{Datastore, Site, backing};
 use crate::soap::{Ref, Xml};
 use crate::watch::VCenter;
-use crate::{Result, fail};
 
 pub struct Place {
     /// The working name.
@@ -68,11 +68,9 @@ impl Place {
                 .iter()
                 .find_map(|host| on(&Site { hosts: vec![host], ..site.clone() }).ok())
             else {
-                return fail(
-                    ErrorKind::MissingReference,
-                    format!(
-                        "no one host of cluster {cluster} has the template's datastore and networks"
-                    ),
+                bail!(
+                    MissingReference,
+                    "no one host of cluster {cluster} has the template's datastore and networks"
                 );
             };
             place
@@ -100,9 +98,9 @@ fn interfaces(site: &Site<'_>, order: &Order, zone: &FailureDomain) -> Result<Ve
             (Some(port_group), _) => PortGroup { port_group, distributed: false, switch: None },
             (None, Some(target)) => PortGroup::from_target(target)?,
             (None, None) => {
-                return fail(
-                    ErrorKind::MissingReference,
-                    "no network class works here; name a port group in template.network",
+                bail!(
+                    MissingReference,
+                    "no network class works here; name a port group in template.network"
                 );
             }
         };

@@ -2,24 +2,24 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_provider::{Access, BackendError, ErrorKind, tls};
+use banlieue_provider::{Access, BackendError, ErrorKind, RetryPause, bail, failure, tls};
 use reqwest::header::{CONTENT_TYPE, COOKIE, SET_COOKIE};
 use tokio::sync::Mutex;
 use url::Url;
 
 use super::fault::{self, Failure};
 use super::xml::{Ref, Xml, el};
-use crate::{Result, fail};
+use crate::Result;
 
 /// The oldest that is supported. Later servers answer in its terms.
 const ACTION: &str = "urn:vim25/7.0.0.0";
 const IDLE: Duration = Duration::from_secs(30);
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 const REPLY_LIMIT: usize = 128 << 20;
-const OUTAGE_SPACING: Duration = Duration::from_secs(1);
+
 /// Directories lock an account after a few failures in half an hour. New credentials do not wait.
 const DENIED_SPACING: Duration = Duration::from_secs(900);
 
@@ -30,6 +30,7 @@ pub struct Client {
     pub password: String,
     pub rest_login: Mutex<crate::rest::Login>,
     state: Mutex<State>,
+    pause: RetryPause,
     /// The tasks that this process is following.
     pub(super) followed: parking_lot::Mutex<HashSet<Ref>>,
 }
@@ -37,8 +38,7 @@ pub struct Client {
 enum State {
     Out,
     In(Arc<Session>),
-    /// Why there is no login, and when to try again.
-    Refused(BackendError, Instant),
+
     Closed,
 }
 
@@ -62,18 +62,16 @@ pub fn request(method: &str, this: &Ref) -> Xml {
 }
 
 /// For a login that is not even tried, because the last one has failed.
-fn held_back(last: &BackendError) -> BackendError {
-    let remark = match last.kind {
-        ErrorKind::Denied => {
-            "; so that the account is not locked, they wait 15 minutes for their next try"
-        }
-        _ => "",
-    };
-    BackendError::new(last.kind, format!("{last}{remark}"))
+fn held_back(mut last: BackendError) -> BackendError {
+    if last.kind == ErrorKind::Denied {
+        last.message +=
+            "; so that the account is not locked, they wait 15 minutes for their next try";
+    }
+    last
 }
 
 impl Client {
-    pub fn new(access: &Access) -> std::result::Result<Self, Problem> {
+    pub fn new(access: &Access) -> Result<Self, Problem> {
         let endpoint = &access.connection.endpoint;
         let mut url =
             Url::parse(endpoint).ok().filter(|url| url.scheme() == "https").ok_or_else(|| {
@@ -90,6 +88,7 @@ impl Client {
             password: access.text_credential("password")?,
             http: tls::https_client(access, IDLE)?,
             state: Mutex::new(State::Out),
+            pause: RetryPause::default(),
             followed: Default::default(),
             rest_login: Mutex::default(),
             url,
@@ -101,35 +100,27 @@ impl Client {
         let mut state = self.state.lock().await;
         match &*state {
             State::In(session) => return Ok(session.clone()),
-            State::Refused(error, until) if Instant::now() < *until => {
-                return Err(held_back(error));
-            }
-            State::Closed => return fail(ErrorKind::Unreachable, "the provider is stopping"),
-            State::Out | State::Refused(..) => {}
+
+            State::Closed => bail!(Unreachable, "the provider is stopping"),
+            State::Out => self.pause.check().map_err(held_back)?,
         }
-        let opened = self.log_in().await;
-        *state = match &opened {
-            Ok(session) => State::In(session.clone()),
-            Err((error, spacing)) => State::Refused(error.clone(), Instant::now() + *spacing),
-        };
-        opened.map_err(|(error, _)| error)
+        let session = self.log_in().await?;
+        *state = State::In(session.clone());
+        Ok(session)
     }
 
-    async fn log_in(&self) -> std::result::Result<Arc<Session>, (BackendError, Duration)> {
-        let outage = |error: BackendError| {
-            let kind =
-                if error.kind == ErrorKind::Denied { error.kind } else { ErrorKind::Unreachable };
-            (BackendError::new(kind, error.message), OUTAGE_SPACING)
-        };
+    async fn log_in(&self) -> Result<Arc<Session>> {
+        let outage =
+            |error: BackendError| self.pause.start(error.into_outage(), RetryPause::OUTAGE);
         let about =
             request("RetrieveServiceContent", &Ref::new("ServiceInstance", "ServiceInstance"));
         let (content, _) =
             self.exchange(None, about, TIMEOUT).await.map_err(|failure| outage(failure.into()))?;
         let mut session = Session { cookie: String::new(), content, user: String::new() };
         if session.content.text_at("about.apiType") != "VirtualCenter" {
-            return Err(outage(BackendError::new(
-                ErrorKind::Invalid,
-                "the endpoint is an ESXi host, which cannot clone; name its vCenter",
+            return Err(outage(failure!(
+                Invalid,
+                "the endpoint is an ESXi host, which cannot clone; name its vCenter"
             )));
         }
         let login = request("Login", &session.manager("sessionManager"))
@@ -141,7 +132,9 @@ impl Client {
             }
             Err(error) if error.kind == ErrorKind::Denied => {
                 let message = format!("{error}; vCenter refuses the credentials, so check them");
-                return Err((BackendError::new(error.kind, message), DENIED_SPACING));
+                return Err(self
+                    .pause
+                    .start(BackendError::new(error.kind, message), DENIED_SPACING));
             }
             Err(error) => return Err(outage(error)),
         }
@@ -167,7 +160,7 @@ impl Client {
     /// Runs `work`, and once more in a new session if this one has expired.
     pub(super) async fn in_session<T, Work>(&self, work: impl Fn(Arc<Session>) -> Work) -> Result<T>
     where
-        Work: Future<Output = std::result::Result<T, Failure>>,
+        Work: Future<Output = Result<T, Failure>>,
     {
         let session = self.session().await?;
         match work(session.clone()).await {
@@ -183,11 +176,7 @@ impl Client {
         self.in_session(|session| async move { self.send(&session, request.clone()).await }).await
     }
 
-    pub(super) async fn send(
-        &self,
-        session: &Session,
-        request: Xml,
-    ) -> std::result::Result<Xml, Failure> {
+    pub(super) async fn send(&self, session: &Session, request: Xml) -> Result<Xml, Failure> {
         self.exchange(Some(session), request, TIMEOUT).await.map(|(value, _)| value)
     }
 
@@ -197,7 +186,7 @@ impl Client {
         session: Option<&Session>,
         request: Xml,
         timeout: Duration,
-    ) -> std::result::Result<(Xml, String), Failure> {
+    ) -> Result<(Xml, String), Failure> {
         let is_change = request.name().ends_with("_Task");
         let envelope = format!(
             r#"<?xml version="1.0" encoding="UTF-8"?><soapenv:Envelope xmlns:soapenv="http://schemas.xmlsoap.org/soap/envelope/" xmlns:xsd="http://www.w3.org/2001/XMLSchema" xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"><soapenv:Body>{}</soapenv:Body></soapenv:Envelope>"#,
@@ -225,12 +214,10 @@ impl Client {
                 Ok((reply.children.pop().unwrap_or_default(), cookies))
             }
             _ => {
-                let kind =
-                    if is_change { ErrorKind::OutcomeUnknown } else { ErrorKind::Unreachable };
                 let message = format!(
                     "the reply, with HTTP status {status}, is not vCenter's; it may be starting, or the endpoint is not https://HOST/sdk"
                 );
-                Err(BackendError::new(kind, message).into())
+                Err(BackendError::unanswered(is_change, message).into())
             }
         }
     }

@@ -1,6 +1,6 @@
 //! One function for each method that acts on a datastore's files.
 
-use banlieue_provider::ErrorKind;
+use banlieue_provider::{During, ErrorKind, unless};
 
 use super::client::{Client, request};
 use super::fault::{existing_name, unless_missing};
@@ -11,13 +11,8 @@ impl Client {
     pub async fn make_directory(&self, datacenter: &Ref, path: &str) -> Result<()> {
         let make = request("MakeDirectory", &self.session().await?.manager("fileManager"))
             .with("name", path);
-        match self
-            .call(make.to("datacenter", datacenter).with("createParentDirectories", true))
-            .await
-        {
-            Err(error) if error.kind == ErrorKind::NameTaken => Ok(()),
-            other => other.map(drop),
-        }
+        let make = make.to("datacenter", datacenter).with("createParentDirectories", true);
+        unless(ErrorKind::NameTaken, self.call(make).await).map(drop)
     }
 
     /// Removes a disk with all its files, if it is there.
@@ -69,7 +64,7 @@ impl Client {
     async fn search(&self, search: Xml, path: &str) -> Result<Option<Xml>> {
         let everything = el("searchSpec").with("matchPattern", "*");
         unless_missing(self.run(search.with("datastorePath", path).child(everything)).await)
-            .map_err(|error| error.during(format_args!("look into {path}")))
+            .during(format!("look into {path}"))
     }
 
     /// The names in a directory. None, if it is not there.

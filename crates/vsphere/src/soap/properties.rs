@@ -5,12 +5,12 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_provider::ErrorKind;
+use banlieue_provider::{ErrorKind, failure};
 
 use super::client::{Client, Session, TIMEOUT, request};
 use super::fault::{self, Failure};
 use super::xml::{Ref, Xml, el, unescape_name};
-use crate::{Result, fail};
+use crate::Result;
 
 /// Each wait also keeps the login alive, and is short enough for most firewalls.
 const WAIT: Duration = Duration::from_secs(120);
@@ -59,7 +59,7 @@ fn property_specs<'a>(wanted: &'a [(&str, &[&str])]) -> impl Iterator<Item = Xml
 }
 
 /// An expired login or a missing right can come as a good reply that lacks the properties.
-fn check_complete(content: &Xml) -> std::result::Result<(), Failure> {
+fn check_complete(content: &Xml) -> Result<(), Failure> {
     let faults = content.all("missingSet").filter_map(|missing| missing.at("fault"));
     faults.map(fault::from_localized).next().map_or(Ok(()), Err)
 }
@@ -102,9 +102,7 @@ impl Client {
     pub async fn read(&self, object: &Ref, paths: &[&str]) -> Result<Object> {
         match self.read_all(std::slice::from_ref(object), paths).await?.pop() {
             Some(found) => Ok(found),
-            None => {
-                fail(ErrorKind::Unreachable, format!("vCenter says nothing about {}", object.id))
-            }
+            None => Err(failure!(Unreachable, "vCenter says nothing about {}", object.id)),
         }
     }
 }
@@ -133,7 +131,7 @@ impl Watch {
         &mut self,
         client: &Client,
         wanted: &[(&str, &[&str])],
-    ) -> std::result::Result<(), Failure> {
+    ) -> Result<(), Failure> {
         let session = &self.session;
         let new = request("CreatePropertyCollector", &session.manager("propertyCollector"));
         let collector = self.collector.insert(client.send(session, new).await?.reference());
@@ -163,10 +161,7 @@ impl Watch {
     }
 
     /// The next changes, and whether more are ready. The first are everything that there is.
-    pub async fn next(
-        &mut self,
-        client: &Client,
-    ) -> std::result::Result<(Vec<Change>, bool), Failure> {
+    pub async fn next(&mut self, client: &Client) -> Result<(Vec<Change>, bool), Failure> {
         let options =
             el("options").with("maxWaitSeconds", WAIT.as_secs()).with("maxObjectUpdates", PAGE);
         let wait = request("WaitForUpdatesEx", &self.collector.clone().unwrap_or_default())

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use banlieue_provider::{BackendError, ErrorKind, ImageFile, task_poll, tls};
+use banlieue_provider::{BackendError, During, ImageFile, bail, failure, task_poll, tls};
 use reqwest::RequestBuilder;
 use reqwest::header::{CONTENT_TYPE, COOKIE};
 use url::Url;
@@ -10,7 +10,7 @@ use url::Url;
 use super::client::{Client, request};
 use super::fault;
 use super::xml::{Ref, Xml};
-use crate::{Result, fail};
+use crate::Result;
 
 /// A lease ends after five minutes with no word of progress.
 const RENEWAL: Duration = Duration::from_secs(20);
@@ -20,12 +20,10 @@ async fn send(request: RequestBuilder, file: &ImageFile) -> Result<()> {
         file.attach(request, "", "").send().await.map_err(|error| tls::no_answer(&error, true))?;
     match response.status() {
         status if status.is_success() => Ok(()),
-        status => fail(
-            ErrorKind::Invalid,
-            format!(
-                "the upload is answered with {status}; check the datastore's room, and the user's privileges"
-            ),
-        ),
+        status => Err(failure!(
+            Invalid,
+            "the upload is answered with {status}; check the datastore's room, and the user's privileges"
+        )),
     }
 }
 
@@ -115,10 +113,7 @@ impl Client {
                 .all("deviceUrl")
                 .find(|device| device.text_at("importKey") == item.text_at("deviceId"))
             else {
-                return fail(
-                    ErrorKind::Invalid,
-                    format!("vCenter has no place for {}", item.text_at("path")),
-                );
+                bail!(Invalid, "vCenter has no place for {}", item.text_at("path"));
             };
             // A star stands for the server that we are talking to.
             let url = device.text_at("url").replacen(
@@ -145,7 +140,7 @@ impl Client {
                 }
             };
             tokio::select! {
-                sent = send(upload, file) => sent.map_err(|error| error.during("upload to the ESXi host, which useContentLibrary would spare"))?,
+                sent = send(upload, file) => sent.during("upload to the ESXi host, which useContentLibrary would spare")?,
                 () = renew => {}
             }
         }
@@ -161,7 +156,7 @@ impl Client {
                 ("ready", Some(info), _) => return Ok(info.clone()),
                 (_, _, Some(error)) => return Err(fault::from_localized(error).into()),
                 (state, ..) => {
-                    return fail(ErrorKind::Invalid, format!("the import's lease is {state}"));
+                    bail!(Invalid, "the import's lease is {state}");
                 }
             }
         }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use banlieue_api::infrastructure::libvirt::NetworkSource;
 use roxmltree::Node;
 
-use super::{Amended, amend, interfaces_with, plug_into, source_of};
+use super::{amend, interfaces_with, plug_into, source_of};
+use crate::Result;
 use crate::domain::{DomainMark, file_name};
 use crate::splice::Splice;
 use crate::xml::Query;
@@ -34,7 +35,7 @@ pub struct Rewiring {
 }
 
 /// An interface that is not on its class's network stays on the one that it has.
-pub fn rewired(text: &str, rewirings: &[Rewiring]) -> Amended {
+pub fn rewired(text: &str, rewirings: &[Rewiring]) -> Result<String> {
     amend(text, |domain, splice| {
         for Rewiring { mac, here, there } in rewirings {
             for interface in interfaces_with(domain, mac) {
@@ -49,7 +50,7 @@ pub fn rewired(text: &str, rewirings: &[Rewiring]) -> Amended {
 
 /// `receives_copy` is for the XML of the process that the disks are copied into, as opposed to the
 /// stored definition.
-pub fn relocated(text: &str, to: &Relocation, receives_copy: bool) -> Amended {
+pub fn relocated(text: &str, to: &Relocation, receives_copy: bool) -> Result<String> {
     amend(text, |domain, splice| {
         if let Some(mark) = DomainMark::node(domain) {
             splice.replace(mark, to.mark.qualified());

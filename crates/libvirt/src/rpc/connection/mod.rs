@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, ErrorKind};
+use banlieue_provider::{bail, failure};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{Semaphore, mpsc};
@@ -18,6 +18,7 @@ use tokio::time::timeout;
 use super::calls::Event;
 use super::frame::{Frame, KEEPALIVE_PROGRAM, QEMU_PROGRAM, REMOTE_PROGRAM, kind, status};
 use super::xdr::{Decode, Encode};
+use crate::Result;
 
 /// libvirtd stops reading, keep-alives included, once a client has five calls open.
 const MOST_CALLS: usize = 4;
@@ -89,10 +90,13 @@ impl Connection {
         deadline: Duration,
         procedure: u32,
         arguments: impl Encode,
-    ) -> Result<T, BackendError> {
+    ) -> Result<T> {
         let payload = self.exchange(deadline, procedure, arguments.to_xdr(), None).await?;
         T::decode(&mut &payload[..]).map_err(|error| {
-            unknown(format!("cannot read libvirt's reply to procedure {procedure}: {error}"))
+            failure!(
+                OutcomeUnknown,
+                "cannot read libvirt's reply to procedure {procedure}: {error}"
+            )
         })
     }
 
@@ -103,7 +107,7 @@ impl Connection {
         procedure: u32,
         arguments: Vec<u8>,
         upload: Option<&[u8]>,
-    ) -> Result<Vec<u8>, BackendError> {
+    ) -> Result<Vec<u8>> {
         self.exchange_in(REMOTE_PROGRAM, deadline, procedure, arguments, upload).await
     }
 
@@ -114,7 +118,7 @@ impl Connection {
         procedure: u32,
         arguments: Vec<u8>,
         upload: Option<&[u8]>,
-    ) -> Result<Vec<u8>, BackendError> {
+    ) -> Result<Vec<u8>> {
         let _slot = self.slots.acquire().await;
         let mut exchange = Exchange::begin(self, procedure)?;
         exchange.program = program;
@@ -128,13 +132,10 @@ impl Connection {
             exchange.send(kind::STREAM, status::OK, Vec::new()).await;
             exchange.reply().await
         };
-        let late = |_| unknown(format!("libvirt did not answer within {} s", deadline.as_secs()));
+        let late =
+            |_| failure!(OutcomeUnknown, "libvirt did not answer within {} s", deadline.as_secs());
         timeout(deadline, talk).await.map_err(late)?
     }
-}
-
-fn unknown(message: String) -> BackendError {
-    BackendError::new(ErrorKind::OutcomeUnknown, message)
 }
 
 /// The frames of one serial number.
@@ -147,16 +148,13 @@ struct Exchange<'a> {
 }
 
 impl<'a> Exchange<'a> {
-    fn begin(connection: &'a Connection, procedure: u32) -> Result<Self, BackendError> {
+    fn begin(connection: &'a Connection, procedure: u32) -> Result<Self> {
         let serial = connection.next_serial.fetch_add(1, Ordering::Relaxed);
         let (sender, replies) = mpsc::channel(UNREAD_FRAMES);
         match &mut *connection.waiting.lock() {
             Ok(waiting) => waiting.insert(serial, sender),
             Err(cause) => {
-                return Err(BackendError::new(
-                    ErrorKind::Unreachable,
-                    format!("the connection was lost: {cause}"),
-                ));
+                bail!(Unreachable, "the connection was lost: {cause}");
             }
         };
         Ok(Self { connection, program: REMOTE_PROGRAM, procedure, serial, replies })
@@ -175,11 +173,11 @@ impl<'a> Exchange<'a> {
         let _ = self.connection.outgoing.send(frame).await;
     }
 
-    async fn reply(&mut self) -> Result<Vec<u8>, BackendError> {
+    async fn reply(&mut self) -> Result<Vec<u8>> {
         Ok(self.frame().await?.payload)
     }
 
-    async fn frame(&mut self) -> Result<Frame, BackendError> {
+    async fn frame(&mut self) -> Result<Frame> {
         match self.replies.recv().await {
             Some(frame) if frame.status == status::ERROR => {
                 Err(super::error::from_payload(&frame.payload))
@@ -188,7 +186,7 @@ impl<'a> Exchange<'a> {
             None => {
                 let cause =
                     self.connection.waiting.lock().as_ref().err().cloned().unwrap_or_default();
-                Err(unknown(format!("the connection was lost: {cause}")))
+                Err(failure!(OutcomeUnknown, "the connection was lost: {cause}"))
             }
         }
     }
@@ -270,6 +268,8 @@ async fn send(mut writer: impl AsyncWrite + Unpin, mut queue: mpsc::Receiver<Fra
 
 #[cfg(test)]
 mod tests {
+    use banlieue_provider::BackendError;
+    use banlieue_provider::ErrorKind;
     use tokio::io::DuplexStream;
 
     use super::*;
@@ -306,7 +306,13 @@ mod tests {
     async fn a_call_ends_at_its_deadline_and_the_connection_lives_on() {
         let (connection, _peer) = connected();
         let error = connection.call_within::<()>(Duration::from_secs(3), 1, ()).await.unwrap_err();
-        assert_eq!(error, unknown("libvirt did not answer within 3 s".into()));
+        assert_eq!(
+            error,
+            BackendError::new(
+                ErrorKind::OutcomeUnknown,
+                "libvirt did not answer within 3 s".into()
+            )
+        );
         assert!(connection.is_open());
     }
 

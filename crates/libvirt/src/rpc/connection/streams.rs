@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, ErrorKind, ImageFile};
+use banlieue_provider::{ImageFile, bail, failure};
 use futures::StreamExt;
 use tokio::time::timeout;
 
-use super::{CHUNK, Connection, Exchange, unknown};
+use super::{CHUNK, Connection, Exchange};
+use crate::Result;
 use crate::rpc::frame::{kind, status};
 use crate::rpc::xdr::Encode;
 
@@ -20,10 +21,10 @@ impl Connection {
         procedure: u32,
         arguments: Vec<u8>,
         file: &ImageFile,
-    ) -> Result<(), BackendError> {
+    ) -> Result<()> {
         let _slot = self.slots.acquire().await;
         let (mut exchange, mut chunks) = (Exchange::begin(self, procedure)?, file.chunks(CHUNK));
-        let stalled = |_| unknown("libvirt has stopped taking the upload".into());
+        let stalled = |_| failure!(OutcomeUnknown, "libvirt has stopped taking the upload");
         exchange.send(kind::CALL, status::OK, arguments).await;
         timeout(deadline, exchange.reply()).await.map_err(stalled)??;
         // Whatever libvirt says before the end is an error.
@@ -31,9 +32,8 @@ impl Connection {
             && self.is_open()
             && let Some(chunk) = chunks.next().await
         {
-            let chunk = chunk.map_err(|error| {
-                BackendError::new(ErrorKind::Invalid, format!("cannot read the image: {error}"))
-            })?;
+            let chunk =
+                chunk.map_err(|error| failure!(Invalid, "cannot read the image: {error}"))?;
             let (kind, payload) = if ImageFile::is_hole(&chunk) {
                 (kind::STREAM_HOLE, (chunk.len() as u64, 0u32).to_xdr())
             } else {
@@ -57,14 +57,12 @@ impl Connection {
         procedure: u32,
         arguments: Vec<u8>,
         length: u64,
-    ) -> Result<Vec<u8>, BackendError> {
+    ) -> Result<Vec<u8>> {
         if length > LONGEST_DOWNLOAD {
-            return Err(BackendError::new(
-                ErrorKind::Invalid,
-                format!(
-                    "a file of {length} bytes is too large to be a guest's seed or EFI variables"
-                ),
-            ));
+            bail!(
+                Invalid,
+                "a file of {length} bytes is too large to be a guest's seed or EFI variables"
+            );
         }
         let _slot = self.slots.acquire().await;
         let (mut exchange, mut content) = (Exchange::begin(self, procedure)?, Vec::new());
@@ -85,11 +83,15 @@ impl Connection {
         };
         timeout(deadline, talk)
             .await
-            .map_err(|_| unknown("libvirt's stream did not end".into()))??;
+            .map_err(|_| failure!(OutcomeUnknown, "libvirt's stream did not end"))??;
         if content.len() as u64 == length {
             Ok(content)
         } else {
-            Err(unknown(format!("libvirt sent {} bytes of a file of {length}", content.len())))
+            Err(failure!(
+                OutcomeUnknown,
+                "libvirt sent {} bytes of a file of {length}",
+                content.len()
+            ))
         }
     }
 }
@@ -101,7 +103,7 @@ mod tests {
     use super::*;
     use crate::rpc::frame::{Frame, REMOTE_PROGRAM};
 
-    async fn download(length: u64, frames: &[(u32, &str)]) -> Result<Vec<u8>, BackendError> {
+    async fn download(length: u64, frames: &[(u32, &str)]) -> Result<Vec<u8>> {
         let (ours, mut peer) = tokio::io::duplex(1 << 16);
         let connection = Connection::start(ours, drop);
         let serve = async {

@@ -5,7 +5,7 @@ use banlieue_provider::{Adoption, VmOwner, bail, is_guest_data};
 
 use crate::backend::Libvirt;
 use crate::domain::{AdoptedFile, Definition, DomainMark, Drive, disk_named_in, file_name};
-use crate::own::Own;
+use crate::own_vm::OwnVm;
 use crate::rpc::Domain;
 use crate::session::Session;
 use crate::{Result, Subject};
@@ -86,7 +86,7 @@ fn named_disks(mut disks: Vec<&Drive>, wanted: usize) -> Vec<&Drive> {
 }
 
 pub async fn release(session: &Session, subject: &Subject<'_>, known: &Domain) -> Result<()> {
-    session.write_mark(&Own::read(&session.rpc, subject, known).await?.domain, None).await
+    session.write_mark(&OwnVm::read(&session.rpc, subject, known).await?.domain, None).await
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 
 use crate::migration::Attempts;
 use crate::observe::state;
-use crate::own::Own;
+use crate::own_vm::OwnVm;
 use crate::reserve::Reserve;
 use crate::rpc::Domain;
 use crate::session::Sessions;
@@ -138,8 +138,8 @@ impl Backend for Libvirt {
         state: &MarkState,
     ) -> Result<()> {
         let session = self.sessions.current().await?;
-        let Own { domain, mut mark, .. } =
-            Own::read(&session.rpc, subject, &vm.handle.domain).await?;
+        let OwnVm { domain, mut mark, .. } =
+            OwnVm::read(&session.rpc, subject, &vm.handle.domain).await?;
         mark.common.state = state.clone();
         session.write_mark(&domain, Some(&mark)).await
     }
@@ -152,7 +152,7 @@ impl Backend for Libvirt {
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
         let rpc = &self.sessions.current().await?.rpc;
-        user_data::remove(rpc, subject, &Own::read(rpc, subject, &vm.handle.domain).await?, rest)
+        user_data::remove(rpc, subject, &OwnVm::read(rpc, subject, &vm.handle.domain).await?, rest)
             .await
     }
 

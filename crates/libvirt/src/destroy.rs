@@ -7,7 +7,7 @@ use crate::dependants::{check_unlocked, dependant, domain_using};
 use crate::domain::{DomainMark, Drive, directory};
 use crate::listing::Listing;
 use crate::observe::state;
-use crate::own::Own;
+use crate::own_vm::OwnVm;
 use crate::rpc::{Connection, Domain, Volume};
 use crate::session::Session;
 use crate::storage::delete_files;
@@ -16,7 +16,7 @@ use crate::{Result, Subject, volume};
 /// What is to be removed.
 #[derive(Default)]
 struct Removal<'a> {
-    own: Option<&'a Own>,
+    own: Option<&'a OwnVm>,
     paths: Vec<String>,
     /// Files whose names begin so go too. With a domain, only those in its own pools do.
     prefix: Option<&'a str>,
@@ -49,12 +49,12 @@ pub async fn volumes_named(session: &Session, subject: &Subject<'_>, prefix: &st
 }
 
 /// Removes a domain that another host has taken over, with only those files that were copied.
-pub async fn departed(session: &Session, subject: &Subject<'_>, own: &Own) -> Result<()> {
+pub async fn departed(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<()> {
     Removal::of_copied(own).run(session, subject).await
 }
 
 /// Fails if [`departed`] would.
-pub async fn check_departure(session: &Session, subject: &Subject<'_>, own: &Own) -> Result<()> {
+pub async fn check_departure(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<()> {
     Removal::of_copied(own).check(&session.rpc, subject).await.map(drop)
 }
 
@@ -62,16 +62,16 @@ async fn read_unless_migrated(
     rpc: &Connection,
     subject: &Subject<'_>,
     domain: &Domain,
-) -> Result<Own> {
+) -> Result<OwnVm> {
     if rpc.domain_state(domain).await? == (state::SHUT_OFF, state::MIGRATED) {
         let cause = "the domain was migrated, and another host may use its disks";
         return Err(BackendError::deletion_blocked(cause, "migrate it back, or undefine it here"));
     }
-    Own::read(rpc, subject, domain).await
+    OwnVm::read(rpc, subject, domain).await
 }
 
 /// The machine's files that the domain uses, with the overlays on them, which are of no use alone.
-pub fn files_of(own: &Own) -> Vec<String> {
+pub fn files_of(own: &OwnVm) -> Vec<String> {
     let mut paths = Vec::new();
     for drive in own.drives() {
         let layers: Vec<_> = drive.files().collect();
@@ -86,11 +86,11 @@ pub fn files_of(own: &Own) -> Vec<String> {
 }
 
 impl<'a> Removal<'a> {
-    fn of_machine(own: &'a Own, prefix: &'a str) -> Self {
+    fn of_machine(own: &'a OwnVm, prefix: &'a str) -> Self {
         Self { own: Some(own), paths: files_of(own), prefix: Some(prefix), tags: Vec::new() }
     }
 
-    fn of_copied(own: &'a Own) -> Self {
+    fn of_copied(own: &'a OwnVm) -> Self {
         let (mut paths, drives) = (files_of(own), &own.stored.drives);
         for drive in drives.iter().filter(|drive| drive.is_private_disk()) {
             if drive.volume_tag().is_some() {
@@ -153,7 +153,7 @@ impl<'a> Removal<'a> {
     async fn run(&self, session: &Session, subject: &Subject<'_>) -> Result<()> {
         let rpc = &session.rpc;
         let (files, listing) = self.check(rpc, subject).await?;
-        if let Some(Own { domain, mark, .. }) = self.own {
+        if let Some(OwnVm { domain, mark, .. }) = self.own {
             let present = unless_gone(rpc.domain_state(domain).await)?;
             // libvirtd forgets that it migrated a domain away when it restarts, or fails to start it.
             let may_have_left =

@@ -7,7 +7,7 @@ use crate::create::check_room;
 use crate::domain::{self, Drive, amend, disk_file, mark};
 use crate::host::check_network;
 use crate::network::check_port_group;
-use crate::own::Own;
+use crate::own_vm::OwnVm;
 use crate::rpc::{Connection, Domain};
 use crate::session::Session;
 use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
@@ -21,7 +21,7 @@ pub async fn apply(
     edit: &Edit,
 ) -> Result<()> {
     let (rpc, spec) = (&session.rpc, &subject.machine.spec);
-    let own = Own::read(rpc, subject, known).await?;
+    let own = OwnVm::read(rpc, subject, known).await?;
     let (domain, xml) = (&own.domain, &own.stored_xml);
     let redefine = async |xml: Result<String>| rpc.define(&xml?).await.map(drop);
     let result = match edit {
@@ -98,7 +98,7 @@ pub async fn apply(
 /// Puts the file `medium`, or nothing, in place of the CD that `drive` has.
 pub async fn change_medium(
     rpc: &Connection,
-    own: &Own,
+    own: &OwnVm,
     drive: &Drive,
     medium: Option<&str>,
 ) -> Result<()> {
@@ -121,7 +121,7 @@ pub async fn change_medium(
 
 async fn grow_disk(
     rpc: &Connection,
-    own: &Own,
+    own: &OwnVm,
     is_it: impl Fn(&Drive) -> bool,
     gib: u32,
 ) -> Result<()> {
@@ -141,7 +141,12 @@ async fn grow_disk(
 }
 
 /// A volume that an interrupted try has left is used.
-async fn add_disk(rpc: &Connection, subject: &Subject<'_>, own: &Own, index: usize) -> Result<()> {
+async fn add_disk(
+    rpc: &Connection,
+    subject: &Subject<'_>,
+    own: &OwnVm,
+    index: usize,
+) -> Result<()> {
     let (spec, disk) = (&subject.machine.spec, &subject.machine.spec.disks[index]);
     let is_it = |drive: &&Drive| drive.disk.as_ref() == Some(&disk.name);
     if own.present.drives.iter().any(|drive| is_it(&drive)) {

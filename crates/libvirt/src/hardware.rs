@@ -49,7 +49,7 @@ pub async fn read(
         ObservedNic { mtu: nic.mtu.filter(|_| !is_inherited), ..nic.clone() }
     };
     let mut settings = settings(subject, mark, present);
-    if subject.failover().is_some() {
+    if subject.manages_failover() {
         let [current, desired] = [rpc.autostart(domain).await?, should_autostart(subject)]
             .map(|is_on| if is_on { "autostart" } else { "" });
         settings.push(Setting::new(
@@ -61,7 +61,7 @@ pub async fn read(
     }
     Ok(Hardware {
         volumes: volume::observe(rpc, domain, [stored, present]).await?,
-        high_availability: subject.failover().flatten().map(|_| Ok(subject.unranked_remark())),
+        high_availability: subject.failover().map(|_| Ok(subject.unranked_remark())),
         firewall: None,
         cpus: present.cpus,
         memory_mib: present.memory_mib,

@@ -8,7 +8,7 @@ use crate::discover::failure_domain_name;
 use crate::domain::{Drive, Source, is_machine_file};
 use crate::host_disks::Use;
 use crate::listing::Listing;
-use crate::own::Own;
+use crate::own_vm::OwnVm;
 use crate::rpc::Domain;
 use crate::session::Session;
 use crate::snapshot_files::SnapshotFiles;
@@ -40,7 +40,7 @@ pub async fn of_domain(
     domain: &Domain,
 ) -> Result<Vec<Leftover>> {
     let rpc = &session.rpc;
-    let own = Own::read(rpc, subject, domain).await?;
+    let own = OwnVm::read(rpc, subject, domain).await?;
     let mut paths = of_disks(session, subject, &own).await?;
     // An adopted file that is no longer attached may have been given to another VM since.
     paths.extend(own.mark.adopted.iter().map(|file| file.path.clone()));
@@ -77,7 +77,7 @@ fn is_own_device(drive: &Drive) -> bool {
 }
 
 /// The layers of the machine's disks, without the images below them.
-async fn of_disks(session: &Session, subject: &Subject<'_>, own: &Own) -> Result<Vec<String>> {
+async fn of_disks(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<Vec<String>> {
     // An adopted disk with no serial number cannot be followed to a copy, so any stranger may be it.
     let is_lost = |name: &String| own.drives().all(|drive| drive.disk.as_ref() != Some(name));
     let has_lost_disk = own.mark.adopted.iter().filter_map(|file| file.disk.as_ref()).any(is_lost);

@@ -21,7 +21,7 @@ mod listing;
 mod migration;
 mod network;
 mod observe;
-mod own;
+mod own_vm;
 mod reserve;
 mod rpc;
 mod session;

@@ -10,7 +10,7 @@ use banlieue_provider::{
 use crate::backend::Libvirt;
 use crate::domain::{Definition, Drive};
 use crate::observe::state;
-use crate::own::Own;
+use crate::own_vm::OwnVm;
 use crate::reserve::Claim;
 use crate::rpc::Connection;
 use crate::snapshot_files::SnapshotFiles;
@@ -24,7 +24,7 @@ fn is_ours(drive: &Drive) -> bool {
 
 /// An internal snapshot stays in the file that it was taken in, so going back to it would fail
 /// half-way, with the power already cut, once a disk has another file.
-async fn changed_file(rpc: &Connection, own: &Own) -> Result<Option<String>> {
+async fn changed_file(rpc: &Connection, own: &OwnVm) -> Result<Option<String>> {
     for snapshot in SnapshotFiles::of(rpc, &own.domain).await? {
         let has_changed = |now: &&Drive| {
             snapshot.disks.iter().any(|then| then.device == now.device && then.path != now.path)
@@ -46,7 +46,7 @@ impl Libvirt {
         &self,
         rpc: &Connection,
         subject: &Subject<'_>,
-        own: &Own,
+        own: &OwnVm,
     ) -> Result<Vec<Claim<'_>>> {
         let _storage = self.storage.lock().await;
         let mut memory = if own.domain.is_active() { own.present.memory_mib << 20 } else { 0 };
@@ -81,7 +81,7 @@ impl Snapshots<Self> for Libvirt {
         vm: &Vm<Self>,
     ) -> Result<Option<SnapshotObstacle>> {
         let rpc = &self.sessions.current().await?.rpc;
-        let own = Own::read(rpc, subject, &vm.handle.domain).await?;
+        let own = OwnVm::read(rpc, subject, &vm.handle.domain).await?;
         for drive in own.drives().filter(|drive| !drive.is_read_only) {
             let cause = match () {
                 () if !is_ours(drive) => {
@@ -119,7 +119,7 @@ impl Snapshots<Self> for Libvirt {
         description: &str,
     ) -> Result<Consistency> {
         let rpc = &self.sessions.current().await?.rpc;
-        let own = Own::read(rpc, subject, &vm.handle.domain).await?;
+        let own = OwnVm::read(rpc, subject, &vm.handle.domain).await?;
         let domain = &own.domain;
         // Another VM's snapshot may have taken the room since the check. Any other kind of error
         // would fail this snapshot for good.
@@ -159,7 +159,7 @@ impl Snapshots<Self> for Libvirt {
     async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
         let session = self.sessions.current().await?;
         let rpc = &session.rpc;
-        let own = Own::read(rpc, subject, &vm.handle.domain).await?;
+        let own = OwnVm::read(rpc, subject, &vm.handle.domain).await?;
         let domain = &own.domain;
         if domain.is_active() {
             rpc.force_off(domain).await?;
@@ -194,7 +194,7 @@ impl Snapshots<Self> for Libvirt {
         name: &str,
     ) -> Result<()> {
         let rpc = &self.sessions.current().await?.rpc;
-        let domain = &Own::read(rpc, subject, &vm.handle.domain).await?.domain;
+        let domain = &OwnVm::read(rpc, subject, &vm.handle.domain).await?.domain;
         // We take no external snapshots, so this is someone else's, and the VM is being deleted.
         // libvirt 8 cannot delete one. It goes with the domain, and a volume keeps its overlay.
         if SnapshotFiles::named(rpc, domain, name.into()).await?.is_external {

@@ -4,7 +4,7 @@ use banlieue_provider::{During, GuestData, IGNITION_FILE, bail, is_guest_data};
 
 use crate::domain::file_name;
 use crate::listing::Listing;
-use crate::own::Own;
+use crate::own_vm::OwnVm;
 use crate::rpc::Connection;
 use crate::storage::VolumeInfo;
 use crate::{Result, Subject};
@@ -16,7 +16,7 @@ const EMPTY_IGNITION: &str = r#"{"ignition": {"version": "3.0.0"}}"#;
 pub async fn remove(
     rpc: &Connection,
     subject: &Subject<'_>,
-    own: &Own,
+    own: &OwnVm,
     rest: &GuestData,
 ) -> Result<()> {
     let is_it = |path: &&str| own.mark.owns(path) && is_guest_data(file_name(path));

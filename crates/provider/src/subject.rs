@@ -77,17 +77,18 @@ impl<B: Backend> Subject<'_, B> {
         crate::Setting::first_only(field, wanted, Some(&self.machine.report().0.baseline))
     }
 
-    /// `None` for a VM that is not highly available and never was, whose settings are not ours.
-    pub fn failover(&self) -> Option<Option<&Failover>> {
-        let wanted = self.blueprint.settings.high_availability.as_ref();
-        (wanted.is_some() || self.has_had(HIGH_AVAILABILITY)).then_some(wanted)
+    pub fn failover(&self) -> Option<&Failover> {
+        self.blueprint.settings.high_availability.as_ref()
+    }
+
+    /// False for a VM that is not highly available and never was. Its HA settings are not ours.
+    pub fn manages_failover(&self) -> bool {
+        self.failover().is_some() || self.has_had(HIGH_AVAILABILITY)
     }
 
     /// For a backend that restarts VMs in no order, and takes no hint to keep them apart.
     pub fn unranked_remark(&self) -> String {
-        let Some(failover) = &self.blueprint.settings.high_availability else {
-            return String::new();
-        };
+        let Some(failover) = self.failover() else { return String::new() };
         let prefers_apart =
             failover.apart_from.iter().any(|other| other.mode == AffinityMode::Preferred);
         let unused = [

@@ -6,8 +6,7 @@ use banlieue_provider::{Adoption, VmOwner, bail, is_guest_data};
 use crate::api::Place;
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
-use crate::mark::{MachineMark, MarkedDisk, SeedPlace, without_mark};
-use crate::observe::read_own;
+use crate::mark::{MachineMark, MarkedDisk, SeedPlace};
 use crate::{Proxmox, Result, Subject, hardware, notes};
 
 #[async_trait]
@@ -81,9 +80,4 @@ fn earlier_seed(drive: &Drive, place: &Place) -> Option<SeedPlace> {
         storage: storage.into(),
         adopted_file: Some(file.into()),
     })
-}
-
-pub async fn release(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> Result<()> {
-    let (config, _) = read_own(cluster, subject, place).await?;
-    cluster.api.annotate(place, &config, without_mark(&config)).await
 }

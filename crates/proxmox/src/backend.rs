@@ -18,11 +18,9 @@ use crate::api::{Client, Place, VmStatus};
 use crate::cluster::Cluster;
 use crate::config::Drive;
 use crate::intent::Intent;
-use crate::mark::{ImageMark, MachineMark};
+use crate::mark::{ImageMark, MachineMark, without_mark};
 use crate::template_copy::Copying;
-use crate::{
-    Result, adopt, create, destroy, discover, edit, leftovers, observe, power, seed, template,
-};
+use crate::{Result, create, destroy, discover, edit, leftovers, observe, power, seed, template};
 
 /// One cluster, or a node that stands alone.
 pub struct Proxmox {
@@ -107,12 +105,14 @@ impl Backend for Proxmox {
     }
 
     async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
-        edit::apply(&self.cluster, subject, &vm.handle, edit).await
+        edit::apply(self.own(subject, vm), vm.handle.status.is_stopped(), edit).await
     }
 
     async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
         self.cluster.migrations.lock().remove(&subject.identity.id);
-        adopt::release(&self.cluster, subject, &vm.handle.place).await
+        let own = self.own(subject, vm);
+        let config = own.config().await?;
+        own.annotate(&config, without_mark(&config)).await
     }
 
     async fn write_mark_state(
@@ -121,10 +121,10 @@ impl Backend for Proxmox {
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
-        let place = &vm.handle.place;
-        let (config, mark) = observe::read_own(&self.cluster, subject, place).await?;
-        let mark = MachineMark { state: state.clone(), ..mark };
-        self.cluster.api.annotate(place, &config, mark.written_into(&config)).await
+        let own = self.own(subject, vm);
+        let (config, mut mark) = own.read().await?;
+        mark.state = state.clone();
+        own.write_mark(&config, &mark).await
     }
 
     async fn remove_user_data(
@@ -133,7 +133,7 @@ impl Backend for Proxmox {
         vm: &Vm<Self>,
         rest: &GuestData,
     ) -> Result<()> {
-        seed::remove_user_data(&self.cluster, subject, &vm.handle.place, rest).await
+        seed::remove_user_data(self.own(subject, vm), rest).await
     }
 
     async fn leftovers(

@@ -2,11 +2,10 @@
 
 use banlieue_provider::bail;
 
-use crate::api::{Params, Place, params};
-use crate::cluster::Cluster;
+use crate::Result;
+use crate::api::{Params, params};
 use crate::config::{Config, Drive};
-use crate::observe::read_own;
-use crate::{Result, Subject};
+use crate::own_vm::OwnVm;
 
 /// The change that gives the VM this disk. With no boot order, the firmware takes the first disk
 /// that it finds, which might then be the new one. So the present one is named.
@@ -34,9 +33,7 @@ pub fn adding_disk(config: &Config, new: &Drive) -> Result<Params> {
 /// Puts a volume, or `none`, in a CD drive. The drive keeps its options. Proxmox adds each CD drive
 /// that is written to the boot order, so that is put back.
 pub async fn change_cd(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
+    own: OwnVm<'_>,
     config: &Config,
     (slot, volume): (&str, &str),
 ) -> Result<()> {
@@ -44,11 +41,11 @@ pub async fn change_cd(
     ["file", "size"].into_iter().for_each(|key| drive.set(key, None::<&str>));
     drive.set("", Some(volume));
     drive.set("media", Some("cdrom"));
-    cluster.api.configure(place, config, params([(slot, drive)])).await?;
+    own.configure(config, params([(slot, drive)])).await?;
 
-    let (changed, _) = read_own(cluster, subject, place).await?;
+    let (changed, _) = own.read().await?;
     match config.get("boot").filter(|boot| changed.get("boot") != Some(boot)) {
-        Some(boot) => cluster.api.annotate(place, &changed, params([("boot", boot)])).await,
+        Some(boot) => own.annotate(&changed, params([("boot", boot)])).await,
         None => Ok(()),
     }
 }

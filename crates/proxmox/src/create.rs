@@ -10,8 +10,6 @@ use banlieue_provider::{
     BackendError, During, ErrorKind, GuestData, Vm, bail, check_room, failure, unless_gone,
 };
 
-use futures::TryFutureExt;
-
 use crate::api::{Params, Place, params};
 use crate::backend::Proxmox;
 use crate::cluster::Cluster;
@@ -20,7 +18,8 @@ use crate::discover::{check_bridge, check_no_unknown_guests};
 use crate::intent::Intent;
 use crate::inventory::Guest;
 use crate::mark::{MachineMark, MarkedDisk, SeedPlace, serial};
-use crate::observe::{STUB_LOCKS, read_own};
+use crate::observe::STUB_LOCKS;
+use crate::own_vm::OwnVm;
 use crate::seed::guest_cd;
 use crate::storage::{Content, Storages};
 use crate::{Result, Subject, configure, destroy, template};
@@ -77,8 +76,9 @@ pub async fn machine(
             cloned => cloned?,
         }
     }
-    match finish(cluster, subject, &storages, &place, &mark, cd.as_deref()).await {
-        Err(error) if error.is_definite() => give_up(cluster, subject, &place, &mark, error).await,
+    let own = OwnVm { cluster, subject, place: &place };
+    match finish(own, &storages, &mark, cd.as_deref()).await {
+        Err(error) if error.is_definite() => give_up(own, &mark, error).await,
         finished => finished,
     }
 }
@@ -102,23 +102,16 @@ fn kept(failure: &str, place: &Place) -> String {
     )
 }
 
-async fn give_up(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    mark: &MachineMark,
-    error: BackendError,
-) -> Result<()> {
+async fn give_up(own: OwnVm<'_>, mark: &MachineMark, error: BackendError) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
     if !subject.provider.spec.proxmox.keep_failed_vms {
         destroy::machine(cluster, subject, Some(place)).await?;
         return Err(error);
     }
     let failure = clip(&error.message, FAILURE_LIMIT);
-    let (config, mark) = (
-        read_own(cluster, subject, place).await?.0,
-        MachineMark { failure: Some(failure.into()), ..mark.clone() },
-    );
-    cluster.api.annotate(place, &config, params([("description", mark.description())])).await?;
+    let (config, mark) =
+        (own.config().await?, MachineMark { failure: Some(failure.into()), ..mark.clone() });
+    own.annotate(&config, params([("description", mark.description())])).await?;
     Err(BackendError::new(ErrorKind::Invalid, kept(failure, place)))
 }
 
@@ -240,53 +233,53 @@ async fn clone(
 }
 
 async fn finish(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
+    own: OwnVm<'_>,
     storages: &Storages,
-    place: &Place,
     mark: &MachineMark,
     cd: Option<&[u8]>,
 ) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
     let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
-    let (api, read) =
-        (&cluster.api, || read_own(cluster, subject, place).map_ok(|(config, _)| config));
-    let (mut config, found) = read_own(cluster, subject, place).await?;
+
+    let (mut config, found) = own.read().await?;
     // Another process has finished it, and the guest may have run.
     if found.building.is_none() {
         return Ok(());
     }
     let mut seed = None;
     if let (Some(image), Some(home)) = (cd, &mark.seed) {
-        api.upload_iso(&home.node, &home.storage, &home.file(subject), image)
+        cluster
+            .api
+            .upload_iso(&home.node, &home.storage, &home.file(subject), image)
             .await
             .during("upload the guest's CD")?;
         seed = Some(home.volume(subject));
     }
     for _ in 0..2 {
         let Some(changes) = configure::clearing(subject, &config) else { break };
-        api.annotate(place, &config, changes).await.during("clear the clone")?;
-        config = read().await?;
+        own.annotate(&config, changes).await.during("clear the clone")?;
+        config = own.config().await?;
     }
     let changes = configure::building(subject, &config, storages, seed.as_deref())?;
-    api.configure(place, &config, changes).await.during("set the hardware")?;
-    config = read().await?;
+    own.configure(&config, changes).await.during("set the hardware")?;
+    config = own.config().await?;
 
     let wanted = subject.machine.spec.os_disk_size_gib;
     if let Some(disk) =
         config.boot_disk().filter(|disk| disk.bytes() < Some(u64::from(wanted) << 30))
     {
-        api.resize(place, &config, &disk.slot, wanted).await.during("grow the OS disk")?;
-        config = read().await?;
+        own.resize(&config, &disk.slot, wanted).await.during("grow the OS disk")?;
+        config = own.config().await?;
     }
     let finished =
         MachineMark { building: None, disks: list_disks(subject, &config), ..mark.clone() };
     // A finished mark on another UUID would disown the VM.
-    if !api.live_config(place).await?.uuid().eq_ignore_ascii_case(&finished.uuid) {
+    if !own.live_config().await?.uuid().eq_ignore_ascii_case(&finished.uuid) {
         bail!(Busy, "the changes to {place} have not been applied");
     }
     let mut changes = configure::boot_order(&config, seed.as_deref());
     changes.extend(params([("description", finished.description())]));
-    api.annotate(place, &config, changes).await
+    own.annotate(&config, changes).await
 }
 
 fn list_disks(subject: &Subject<'_>, config: &Config) -> Vec<MarkedDisk> {

@@ -11,7 +11,7 @@ use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::intent::Intent;
 use crate::mark::MachineMark;
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::seed::{self, remove_seeds, remove_stray_seeds};
 use crate::sharing::check_unshared;
 use crate::storage::Storages;
@@ -48,14 +48,14 @@ pub async fn machine(
         for node in nodes.collect::<BTreeSet<_>>() {
             remove_stray_seeds(cluster, subject, node).await?;
         }
-        if subject.failover().is_some() {
+        if subject.manages_failover() {
             ha::remove(cluster, subject, None).await?;
         }
         return Ok(());
     };
     let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
-    let api = &cluster.api;
-    let mut checked = check(cluster, subject, place).await?;
+    let own = OwnVm { cluster, subject, place };
+    let mut checked = check(own).await?;
     if checked.mark.building.is_none() {
         check_storages(cluster, place, &checked.owned).await?;
     }
@@ -68,18 +68,18 @@ pub async fn machine(
         cluster.check_online(&copy.node).during("remove the guest's CD")?;
     }
 
-    let status = api.status(place).await?;
+    let status = own.status().await?;
     // HA would start a VM that has merely stopped.
     if !status.is_stopped() || status.ha.state == "started" {
         power::cut(cluster, place, &status).await?;
-        checked = check(cluster, subject, place).await?;
+        checked = check(own).await?;
     }
-    if status.ha.managed || subject.failover().is_some() {
+    if status.ha.managed || subject.manages_failover() {
         ha::remove(cluster, subject, Some(place.vmid)).await?;
     }
     if checked.config.is_on("protection") {
-        api.annotate(place, &checked.config, params([("protection", 0)])).await?;
-        checked = check(cluster, subject, place).await?;
+        own.annotate(&checked.config, params([("protection", 0)])).await?;
+        checked = check(own).await?;
     }
     // Destroying passes over a disk that it cannot free, and then nothing would lead to it any more.
     // A disk with snapshots can only go with its VM.
@@ -91,8 +91,8 @@ pub async fn machine(
     for copy in &seeds {
         remove_seeds(cluster, subject, copy, Some(place.vmid)).await?;
     }
-    check(cluster, subject, place).await?;
-    api.destroy(place).await.during(format!("destroy {place}"))
+    check(own).await?;
+    cluster.api.destroy(place).await.during(format!("destroy {place}"))
 }
 
 /// Fails unless each drive's storage is there. Proxmox destroys a VM even if it cannot reach a disk,
@@ -142,27 +142,22 @@ struct Checked {
 }
 
 /// Reads the VM, and fails unless it and all that would go with it are ours alone.
-async fn check(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> Result<Checked> {
-    check_apart_from(cluster, subject, place, |_, _| false).await
+async fn check(own: OwnVm<'_>) -> Result<Checked> {
+    check_apart_from(own, |_, _| false).await
 }
 
-pub async fn check_without_volumes(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-) -> Result<()> {
-    check_apart_from(cluster, subject, place, volume::is_one).await.map(drop)
+pub async fn check_without_volumes(own: OwnVm<'_>) -> Result<()> {
+    check_apart_from(own, volume::is_one).await.map(drop)
 }
 
 async fn check_apart_from(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
+    own: OwnVm<'_>,
     is_spared: fn(&MachineMark, &Drive) -> bool,
 ) -> Result<Checked> {
+    let OwnVm { cluster, place, .. } = own;
     // A drive whose removal is pending, or has failed, shows only in the live config.
-    let live = cluster.api.live_config(place).await?;
-    let (config, mark) = read_own(cluster, subject, place).await?;
+    let live = own.live_config().await?;
+    let (config, mark) = own.read().await?;
     let (vmid, is_finished) = (place.vmid, mark.building.is_none());
     let held = |cause: String, remedy: &str| Err(BackendError::deletion_blocked(cause, remedy));
     match config.get("lock") {

@@ -3,30 +3,23 @@
 use banlieue_api::blueprint::Disk;
 use banlieue_provider::{BackendError, Edit, ErrorKind, bail, failure};
 
-use crate::api::Place;
-use crate::backend::Handle;
-use crate::cluster::Cluster;
 use crate::config::{Config, Drive, Properties};
 use crate::configure::{self, Changes};
 use crate::discover::check_bridge;
 use crate::drives::{self, LIMITS, Slots, explicit_options, takes_option};
 use crate::mark::{MachineMark, MarkedDisk, serial};
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::storage::Storages;
-use crate::{Result, Subject, boot, firewall, ha, hardware, volume};
+use crate::{Result, boot, firewall, ha, hardware, volume};
 
 const MOST_INTERFACES: usize = 32;
 
-pub async fn apply(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    vm: &Handle,
-    edit: &Edit,
-) -> Result<()> {
-    let (api, place, spec) = (&cluster.api, &vm.place, &subject.machine.spec);
+pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
+    let spec = &subject.machine.spec;
     let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
-    let (config, mark) = read_own(cluster, subject, place).await?;
-    let (is_stopped, mut changes) = (vm.status.is_stopped(), Changes::default());
+    let (config, mark) = own.read().await?;
+    let mut changes = Changes::default();
     let slot_of = |mac: &str| {
         config.numbered("net").find(|(_, old)| hardware::interface(old).1.mac_address == mac)
     };
@@ -49,18 +42,18 @@ pub async fn apply(
             }
         }
         Edit::AttachVolume(tag) => {
-            return volume::attach(cluster, subject, place, subject.volume(tag)?).await;
+            return volume::attach(own, subject.volume(tag)?).await;
         }
-        Edit::DetachVolume(tag) => return volume::detach(cluster, subject, place, tag).await,
-        Edit::Firewall => return firewall::apply(cluster, subject, place).await,
-        Edit::HighAvailability => return ha::apply(cluster, subject, place).await,
+        Edit::DetachVolume(tag) => return volume::detach(own, tag).await,
+        Edit::Firewall => return firewall::apply(own).await,
+        Edit::HighAvailability => return ha::apply(own).await,
         Edit::GrowDisk(name) | Edit::GrowVolume(name) => {
             let (drive, gib) = match volume::locate(&config, &mark, name) {
                 Some(drive) => (drive, subject.volume(name)?.size_gib),
                 None => (own_drive(&config, &mark, name)?, subject.disk(name)?.1.size_gib),
             };
             return if drive.bytes() < Some(u64::from(gib) << 30) {
-                api.resize(place, &config, &drive.slot, gib).await
+                own.resize(&config, &drive.slot, gib).await
             } else {
                 Ok(())
             };
@@ -78,7 +71,7 @@ pub async fn apply(
             changes.set(&drive.slot, &drive.properties);
         }
         Edit::AddDisk(name) => {
-            return add_disk(cluster, subject, place, subject.disk(name)?.1).await;
+            return add_disk(own, subject.disk(name)?.1).await;
         }
         Edit::RemoveNic { mac } => {
             slot_of(mac).into_iter().for_each(|(key, _)| changes.delete(key))
@@ -102,7 +95,7 @@ pub async fn apply(
         }
         Edit::EjectInstaller => {
             let Some(drive) = crate::image::installer(&config) else { return Ok(()) };
-            return boot::change_cd(cluster, subject, place, &config, (&drive.slot, "none")).await;
+            return boot::change_cd(own, &config, (&drive.slot, "none")).await;
         }
         Edit::Tags => configure::tags(&mut changes, subject, &config),
     }
@@ -111,7 +104,7 @@ pub async fn apply(
     }
     match changes.into_params() {
         nothing if nothing.is_empty() => Ok(()),
-        changes => api.configure(place, &config, changes).await,
+        changes => own.configure(&config, changes).await,
     }
 }
 
@@ -129,13 +122,8 @@ fn own_drive(config: &Config, mark: &MachineMark, name: &str) -> Result<Drive> {
 
 /// The mark lists the disk before it exists, and knows it by its serial number. So it is never
 /// allocated twice, and never taken for someone else's.
-async fn add_disk(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    disk: &Disk,
-) -> Result<()> {
-    let (config, mut mark) = read_own(cluster, subject, place).await?;
+async fn add_disk(own: OwnVm<'_>, disk: &Disk) -> Result<()> {
+    let (config, mut mark) = own.read().await?;
     let existing = config.drives();
     if let Some(drive) =
         existing.iter().find(|drive| drive.properties.get("serial") == Some(&serial(&disk.name)))
@@ -148,12 +136,12 @@ async fn add_disk(
             .entry_for(drive)
             .map_or_else(|| Err(BackendError::new(ErrorKind::NameTaken, taken)), |_| Ok(()));
     }
-    let live = cluster.api.live_config(place).await?.drives();
+    let live = own.live_config().await?.drives();
     let mut slots = Slots(existing.iter().chain(&live).map(|drive| drive.slot.clone()).collect());
     let has_virtio_scsi = config.has_virtio_scsi();
     let drive = drives::new_disk(
         &config,
-        &Storages::on(cluster, &place.node),
+        &Storages::on(own.cluster, &own.place.node),
         &mut slots,
         disk,
         has_virtio_scsi,
@@ -166,15 +154,12 @@ async fn add_disk(
         volume: String::new(),
         by_slot: false,
     });
-    cluster.api.annotate(place, &config, mark.written_into(&config)).await?;
-    let (config, _) = read_own(cluster, subject, place).await?;
+    own.write_mark(&config, &mark).await?;
+    let config = own.config().await?;
     if config.get(&drive.slot).is_some() {
         bail!(Busy, "someone has just put a drive in {}", drive.slot);
     }
-    cluster.api.configure(place, &config, boot::adding_disk(&config, &drive)?).await?;
-    let (config, mark) = read_own(cluster, subject, place).await?;
-    cluster
-        .api
-        .annotate(place, &config, mark.with_volumes_of(&config, false).written_into(&config))
-        .await
+    own.configure(&config, boot::adding_disk(&config, &drive)?).await?;
+    let (config, mark) = own.read().await?;
+    own.write_mark(&config, &mark.with_volumes_of(&config, false)).await
 }

@@ -4,11 +4,10 @@
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_provider::{Edit, Hardware, Remedy, SECURITY_GROUPS, Setting, bail};
 
-use crate::api::{Params, Place, params};
-use crate::cluster::Cluster;
+use crate::api::{Params, params};
 use crate::config::Config;
 use crate::mark::MachineMark;
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::{Result, Subject, hardware};
 
 /// The comment that marks our rules. It is a stored format.
@@ -56,13 +55,8 @@ fn switching(subject: &Subject<'_>, config: &Config) -> Params {
     wrong.collect()
 }
 
-pub async fn compare(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    config: &Config,
-    hardware: &mut Hardware,
-) -> Result<()> {
+pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
     if !is_concerned(subject) {
         return Ok(());
     }
@@ -92,7 +86,8 @@ pub async fn compare(
 }
 
 /// New rules are in place before the old ones go, and the last to go shows that work is left.
-pub async fn apply(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> Result<()> {
+pub async fn apply(own: OwnVm<'_>) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
     let (api, wanted) = (&cluster.api, &subject.blueprint.security_groups);
     let known = api.security_groups().await?;
     if let Some(missing) = wanted.iter().find(|name| !known.contains(name)) {
@@ -125,10 +120,10 @@ pub async fn apply(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> R
     } else if rules.iter().all(is_ours) {
         api.set_firewall_options(place, params([("enable", 0)])).await?;
     }
-    let (config, _) = read_own(cluster, subject, place).await?;
+    let config = own.config().await?;
     let switches = switching(subject, &config);
     if !switches.is_empty() {
-        api.configure(place, &config, switches).await?;
+        own.configure(&config, switches).await?;
     }
 
     for _ in 0..current.len() {

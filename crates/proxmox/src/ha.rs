@@ -12,11 +12,11 @@ use banlieue_api::vm::AffinityMode;
 use banlieue_provider::{Edit, HIGH_AVAILABILITY, Hardware, Remedy, Setting};
 
 use crate::api::HaList::{Groups, Resources, Rules};
-use crate::api::{Place, params};
+use crate::api::params;
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::discover::failure_domain_name;
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::{Result, Subject};
 
 /// The comment that marks our resources. It is a stored format.
@@ -131,14 +131,9 @@ impl Manager {
     }
 
     /// With why it is less than was asked for.
-    fn wanted(
-        &self,
-        cluster: &Cluster,
-        subject: &Subject<'_>,
-        place: &Place,
-        config: &Config,
-    ) -> (Care, Option<Problem>) {
-        let Some(failover) = subject.failover().flatten() else { return Default::default() };
+    fn wanted(&self, own: OwnVm<'_>, config: &Config) -> (Care, Option<Problem>) {
+        let OwnVm { cluster, subject, place } = own;
+        let Some(failover) = subject.failover() else { return Default::default() };
         let (drives, rows) = (config.drives(), cluster.inventory.lock().storages.clone());
         // A storage that is away for a moment has not become a local one.
         let is_local = |name: &str| {
@@ -280,16 +275,14 @@ impl Manager {
     }
 }
 
-pub async fn compare(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    config: &Config,
-    hardware: &mut Hardware,
-) -> Result<()> {
-    let Some(failover) = subject.failover() else { return Ok(()) };
+pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
+    if !subject.manages_failover() {
+        return Ok(());
+    }
+    let failover = subject.failover();
     let manager = Manager::read(cluster, subject, Some(place.vmid)).await?;
-    let (wanted, shortfall) = manager.wanted(cluster, subject, place, config);
+    let (wanted, shortfall) = manager.wanted(own, config);
     let shortfall = manager.lapse().or(shortfall);
     hardware.settings.push(Setting::new(
         HIGH_AVAILABILITY,
@@ -309,11 +302,12 @@ pub async fn compare(
     Ok(())
 }
 
-pub async fn apply(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> Result<()> {
-    let (config, _) = read_own(cluster, subject, place).await?;
+pub async fn apply(own: OwnVm<'_>) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
+    let config = own.config().await?;
     let manager = Manager::read(cluster, subject, Some(place.vmid)).await?;
-    let wanted = manager.wanted(cluster, subject, place, &config).0;
-    manager.settle(cluster, &wanted, cluster.api.status(place).await?.is_stopped()).await
+    let wanted = manager.wanted(own, &config).0;
+    manager.settle(cluster, &wanted, own.status().await?.is_stopped()).await
 }
 
 /// Also the rules that other VMs keep with this one, which Proxmox would leave with one member.

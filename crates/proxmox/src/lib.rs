@@ -24,6 +24,7 @@ mod mark;
 mod migration;
 mod notes;
 mod observe;
+mod own_vm;
 mod parking;
 mod power;
 mod privileges;

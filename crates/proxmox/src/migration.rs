@@ -12,12 +12,11 @@ use banlieue_provider::{
     UserDataState, Vm, bail, refuse_with_snapshots,
 };
 
-use crate::api::{Params, Place, Upid, params};
+use crate::api::{Params, Upid, params};
 use crate::backend::Proxmox;
-use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::mark::{MachineMark, SeedPlace, SeedTransit};
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::seed::{bare_cd, guest_cd, remove_seeds};
 use crate::storage::{Content, Storages};
 use crate::{Result, Subject, boot, ha, sharing};
@@ -41,6 +40,7 @@ impl Migrations<Self> for Proxmox {
         let Some(place) = vm.map(|vm| &vm.handle.place) else {
             return Ok(MigrationProgress::Failed("the VM is not on the cluster".into()));
         };
+        let own = OwnVm { cluster, subject, place };
         let (machine_id, migration_id) = (&subject.identity.id, &migration.target.id);
         let remembered = cluster.migrations.lock().get(machine_id).cloned();
         let remembered = remembered.filter(|(id, _)| id == migration_id).map(|(_, task)| task);
@@ -66,8 +66,7 @@ impl Migrations<Self> for Proxmox {
         let running = strays.into_iter().find(|stray| {
             stray.upid.kind.ends_with("migrate") && stray.upid.subject == place.vmid.to_string()
         });
-        let (status, (config, _)) =
-            (api.status(place).await?, read_own(cluster, subject, place).await?);
+        let (status, (config, _)) = (own.status().await?, own.read().await?);
         let is_with_ha = ["migrate", "relocate"].contains(&status.ha.state.as_str());
         if let Some(running) = running {
             // This finds a task whose id was lost, and the one that HA starts for us. Only that one's
@@ -105,20 +104,16 @@ impl Migrations<Self> for Proxmox {
                 ))
             }
             Break(progress) => progress,
-            Continue(there) => {
-                match begin(cluster, subject, place, there, migration, !status.is_stopped()).await {
-                    Ok(upid) => return under_way(Some((now().0.as_second(), upid))),
-                    Err(error)
-                        if matches!(error.kind, ErrorKind::OutcomeUnknown | ErrorKind::Gone) =>
-                    {
-                        return Err(error);
-                    }
-                    Err(error) => MigrationProgress::Failed(error.message),
+            Continue(there) => match begin(own, there, migration, !status.is_stopped()).await {
+                Ok(upid) => return under_way(Some((now().0.as_second(), upid))),
+                Err(error) if matches!(error.kind, ErrorKind::OutcomeUnknown | ErrorKind::Gone) => {
+                    return Err(error);
                 }
-            }
+                Err(error) => MigrationProgress::Failed(error.message),
+            },
         };
         let has_arrived = !matches!(progress, MigrationProgress::Failed(_));
-        finish(cluster, subject, place, has_arrived).await.map(|()| progress)
+        finish(own, has_arrived).await.map(|()| progress)
     }
 }
 
@@ -129,16 +124,15 @@ fn read_task(text: &str) -> Option<(i64, Upid)> {
 }
 
 async fn begin(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
+    own: OwnVm<'_>,
     there: &Subject<'_>,
     migration: &Migration<'_, Proxmox>,
     is_running: bool,
 ) -> Result<Upid> {
+    let OwnVm { cluster, subject, place } = own;
     let node = &there.machine.spec.node;
     cluster.check_online(node)?;
-    let (config, mark) = read_own(cluster, subject, place).await?;
+    let (config, mark) = own.read().await?;
     let (from, to) = (Storages::on(cluster, &place.node), Storages::on(cluster, node));
     // A snapshot keeps the CD that was in the drive.
     if config.drives().iter().any(|drive| {
@@ -159,8 +153,8 @@ async fn begin(
         sharing::check_unshared(cluster, place, &local_disks).await?;
     }
     // HA refuses a node that its rules do not have yet.
-    if subject.failover().is_some() {
-        ha::apply(cluster, subject, place).await?;
+    if subject.manages_failover() {
+        ha::apply(own).await?;
     }
     let mut request = params([("target", node)]);
     request.extend(storage_map(there, &config, &mark, &from, &to)?);
@@ -197,12 +191,12 @@ async fn begin(
             to: copy.clone(),
             ejected: Some(drive.volume().into()),
         });
-        cluster.api.annotate(place, &config, noted.written_into(&config)).await?;
+        own.write_mark(&config, &noted).await?;
         cluster.api.upload_iso(node, &copy.storage, &copy.file(subject), &image).await?;
-        let (config, _) = read_own(cluster, subject, place).await?;
-        boot::change_cd(cluster, subject, place, &config, (&drive.slot, "none")).await?;
+        let config = own.config().await?;
+        boot::change_cd(own, &config, (&drive.slot, "none")).await?;
     } else if noted != mark {
-        cluster.api.annotate(place, &config, noted.written_into(&config)).await?;
+        own.write_mark(&config, &noted).await?;
     }
     cluster.api.begin_migration(place, request).await
 }
@@ -248,13 +242,9 @@ fn storage_map(
 }
 
 /// Puts back whichever CD is on the VM's node, removes the other, and notes the volumes' new names.
-async fn finish(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    has_arrived: bool,
-) -> Result<()> {
-    let (mut config, found) = read_own(cluster, subject, place).await?;
+async fn finish(own: OwnVm<'_>, has_arrived: bool) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
+    let (mut config, found) = own.read().await?;
     let mut mark = found.with_volumes_of(&config, has_arrived);
     if let (Some(SeedTransit { slot, to, ejected }), Some(from)) =
         (mark.seed_transit.take(), mark.seed.clone())
@@ -265,8 +255,8 @@ async fn finish(
             (ejected.unwrap_or_else(|| from.volume(subject)), from, to)
         };
         if kept.node == place.node && config.properties(&slot).main("file") == "none" {
-            boot::change_cd(cluster, subject, place, &config, (&slot, &volume)).await?;
-            config = read_own(cluster, subject, place).await?.0;
+            boot::change_cd(own, &config, (&slot, &volume)).await?;
+            config = own.config().await?;
         }
         mark.seed = Some(kept);
         mark.spare_seeds.push(spare);
@@ -286,9 +276,5 @@ async fn finish(
             removed => removed?,
         }
     }
-    if mark == found {
-        Ok(())
-    } else {
-        cluster.api.annotate(place, &config, mark.written_into(&config)).await
-    }
+    if mark == found { Ok(()) } else { own.write_mark(&config, &mark).await }
 }

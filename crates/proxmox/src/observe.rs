@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::discover::failure_domain_name;
 use crate::intent::Intent;
 use crate::mark::MachineMark;
+use crate::own_vm::OwnVm;
 use crate::privileges::{Privileges, complaint};
 use crate::{Result, Subject, firewall, ha, hardware, notes};
 
@@ -26,20 +27,6 @@ const CLAIMING: Duration = Duration::from_secs(30);
 /// Asking an agent that has yet to start blocks one of the node's few workers for seconds.
 const AGENT_START_SECONDS: u64 = 2;
 const LISTING_TRIES: usize = 3;
-
-/// Reads the config of a VM that must still be the subject's. Its digest guards the next change.
-pub async fn read_own(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-) -> Result<(Config, MachineMark)> {
-    let config = cluster.config(place).await?;
-    notes::check_undamaged(place, &config)?;
-    match MachineMark::on(place.vmid, &config) {
-        Some(mark) if mark.identity() == *subject.identity => Ok((config, mark)),
-        _ => Err(BackendError::mark_lost(place)),
-    }
-}
 
 pub async fn machine(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observation<Proxmox>> {
     let is_ours = |vm: &Vm<Proxmox>| vm.mark.identity == *subject.identity;
@@ -162,7 +149,7 @@ async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Obs
         let (mark, lock) = (MachineMark::on(place.vmid, &config), config.text("lock"));
         match mark {
             Some(mark) if mark.building.is_none() || lock.is_empty() => {
-                vms.push(describe(cluster, subject, place, &config, mark).await?);
+                vms.push(describe(own, &config, mark).await?);
             }
             _ if mark.is_some() || STUB_LOCKS.contains(&lock) => {
                 let vmid = place.vmid;
@@ -188,7 +175,8 @@ async fn describe(
     config: &Config,
     mark: MachineMark,
 ) -> Result<Vm<Proxmox>> {
-    let status = cluster.api.status(&place).await?;
+    let own = OwnVm { cluster, subject, place: &place };
+    let status = own.status().await?;
     if let Some(guest) = cluster.inventory.lock().guests.get_mut(&place.vmid) {
         let seen = if status.qmpstatus.is_empty() { &status.status } else { &status.qmpstatus };
         guest.seen = Some((seen.clone(), Instant::now()));
@@ -197,19 +185,15 @@ async fn describe(
         run_state(&status, config.text("lock"), subject.blueprint.settings.desired_power_state);
     let has_agent =
         state == RunState::Running && config.has_agent() && status.uptime >= AGENT_START_SECONDS;
-    let guest = if has_agent {
-        ask_agent(cluster, subject, &place, &mark).await?
-    } else {
-        Guest::default()
-    };
+    let guest = if has_agent { ask_agent(own, &mark).await? } else { Guest::default() };
     let address_source = match state {
         _ if guest.agent_answers => Some(ProxmoxAddressSource::GuestAgent),
         RunState::Running if !mark.addresses.is_empty() => Some(ProxmoxAddressSource::Static),
         _ => None,
     };
     let mut hardware = hardware::read(subject, config, &mark);
-    ha::compare(cluster, subject, &place, config, &mut hardware).await?;
-    firewall::compare(cluster, subject, &place, config, &mut hardware).await?;
+    ha::compare(own, config, &mut hardware).await?;
+    firewall::compare(own, config, &mut hardware).await?;
     let observed = ObservedVm {
         // The API shows a stopped VM, and never why it stopped.
         was_shut_down_by_guest: false,
@@ -230,12 +214,8 @@ async fn describe(
     Ok(Vm { observed, details, handle: Handle { place, status, mark, drives: config.drives() } })
 }
 
-async fn ask_agent(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    mark: &MachineMark,
-) -> Result<Guest> {
+async fn ask_agent(own: OwnVm<'_>, mark: &MachineMark) -> Result<Guest> {
+    let OwnVm { cluster, subject, place } = own;
     let interfaces = match cluster.api.guest_interfaces(place).await {
         Err(error) if error.kind == ErrorKind::Unreachable => return Err(error),
         Err(_) => return Ok(Guest::default()),

@@ -240,7 +240,7 @@ impl Volumes<Self> for Proxmox {
     }
 
     async fn check_destroy(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        destroy::check_without_volumes(&self.cluster, subject, &vm.handle.place).await
+        destroy::check_without_volumes(self.own(subject, vm)).await
     }
 
     async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>> {

@@ -8,7 +8,7 @@ use banlieue_provider::{BackendError, During, ErrorKind, News, PowerAction, fail
 use crate::api::{Place, VmStatus, params};
 use crate::backend::Handle;
 use crate::cluster::Cluster;
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::{Result, Subject};
 
 /// A waiting shutdown holds the VM's lock, so the guest can be asked again only after this.
@@ -25,7 +25,7 @@ pub async fn switch(
 ) -> Result<()> {
     let (api, Handle { place, status, .. }) = (&cluster.api, vm);
     let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
-    read_own(cluster, subject, place).await?;
+    OwnVm { cluster, subject, place }.read().await?;
     let (step, result) = match action {
         PowerAction::Run if status.is_stopped() => ("start", start(cluster, place, status).await),
         PowerAction::Run => ("resume", api.switch(place, "resume", Vec::new()).await),

@@ -6,7 +6,7 @@ use banlieue_provider::{During, GuestData, bail, ignition_cd};
 use crate::api::Place;
 use crate::cluster::Cluster;
 use crate::mark::{MachineMark, SeedPlace};
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::storage::{Content, Storages};
 use crate::{Result, Subject, boot};
 
@@ -34,13 +34,9 @@ pub fn bare_cd(subject: &Subject<'_>, rest: &GuestData) -> Result<Option<Vec<u8>
 
 /// An upload that fails deletes the file that it was to replace. So the new CD has another name,
 /// and is in the drive before the old one goes: the VM can boot after every step.
-pub async fn remove_user_data(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    rest: &GuestData,
-) -> Result<()> {
-    let (config, mark) = read_own(cluster, subject, place).await?;
+pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
+    let (config, mark) = own.read().await?;
     let Some(seed) = &mark.seed else { return Ok(()) };
     if mark.seed_transit.is_some() {
         bail!(Busy, "waiting for a migration to put the guest's CD back");
@@ -53,8 +49,8 @@ pub async fn remove_user_data(
             api.upload_iso(&place.node, &seed.storage, &file, image).await?;
             volume = seed.volume_of(&file);
         }
-        let (config, _) = read_own(cluster, subject, place).await?;
-        boot::change_cd(cluster, subject, place, &config, (&drive.slot, &volume)).await?;
+        let config = own.config().await?;
+        boot::change_cd(own, &config, (&drive.slot, &volume)).await?;
     }
 
     cluster.list().await?;

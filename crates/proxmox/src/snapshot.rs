@@ -12,16 +12,17 @@ use crate::api::Place;
 use crate::backend::Proxmox;
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::storage::Storages;
 use crate::{Result, Subject, power, volume};
 
 const TASKS: [&str; 3] = ["qmsnapshot", "qmrollback", "qmdelsnapshot"];
 
 /// A task that fails half-way leaves its lock, which only root can lift.
-async fn check_unlocked(cluster: &Cluster, subject: &Subject<'_>, place: &Place) -> Result<()> {
+async fn check_unlocked(own: OwnVm<'_>) -> Result<()> {
+    let OwnVm { cluster, place, .. } = own;
     cluster.check_idle(place, &TASKS).await?;
-    match read_own(cluster, subject, place).await?.0.text("lock") {
+    match own.config().await?.text("lock") {
         lock @ ("rollback" | "snapshot-delete") => Err(failure!(
             Invalid,
             "a failed task has left the lock {lock}; run qm unlock {}",
@@ -67,12 +68,8 @@ fn snapshotted(config: &Config) -> Vec<Drive> {
 }
 
 /// A snapshot grows with the guest's writes, except on thick LVM, where it takes the disks' sizes at once.
-async fn lack_of_room(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    config: &Config,
-) -> Result<Option<SnapshotObstacle>> {
+async fn lack_of_room(own: OwnVm<'_>, config: &Config) -> Result<Option<SnapshotObstacle>> {
+    let OwnVm { cluster, subject, place } = own;
     let (storages, mut needed) = (Storages::on(cluster, &place.node), BTreeMap::new());
     for drive in snapshotted(config) {
         let Some(name) = drive.storage() else { continue };
@@ -103,15 +100,15 @@ impl Snapshots<Self> for Proxmox {
         subject: &Subject<'_>,
         vm: &Vm<Self>,
     ) -> Result<Option<SnapshotObstacle>> {
-        let (cluster, place) = (&self.cluster, &vm.handle.place);
-        let (config, mark) = read_own(cluster, subject, place).await?;
+        let own @ OwnVm { cluster, place, .. } = self.own(subject, vm);
+        let (config, mark) = own.read().await?;
         let drives = config.drives();
         let foreign = drives.iter().find(|drive| {
             drive.is_disk() && drive.volume_tag().is_none() && mark.entry_for(drive).is_none()
         });
         let cause = match foreign {
             Some(drive) => format!("the disk {} is not this machine's, and Proxmox leaves no disk out", drive.slot),
-            None if cluster.api.can_snapshot(place).await? => return lack_of_room(cluster, subject, place, &config).await,
+            None if cluster.api.can_snapshot(place).await? => return lack_of_room(own, &config).await,
             None => "the VM has a disk that takes no snapshots, as raw files, thick LVM and iSCSI do not; move it to other storage".into(),
         };
         Ok(Some(SnapshotObstacle::Lasting(cause)))
@@ -124,9 +121,9 @@ impl Snapshots<Self> for Proxmox {
         name: &str,
         description: &str,
     ) -> Result<Consistency> {
-        let (cluster, place) = (&self.cluster, &vm.handle.place);
-        let agent = read_own(cluster, subject, place).await?.0.properties("agent");
-        let consistency = vm.confirm_consistency(cluster.api.status(place).await?.is_stopped())?;
+        let own @ OwnVm { cluster, place, .. } = self.own(subject, vm);
+        let agent = own.config().await?.properties("agent");
+        let consistency = vm.confirm_consistency(own.status().await?.is_stopped())?;
         let may_be_frozen = cluster.api.take_snapshot(place, name, description).await?
             && agent.get("freeze-fs") != Some("0");
         Ok(match consistency {
@@ -136,8 +133,8 @@ impl Snapshots<Self> for Proxmox {
     }
 
     async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
-        let (cluster, place) = (&self.cluster, &vm.handle.place);
-        check_unlocked(cluster, subject, place).await?;
+        let own @ OwnVm { cluster, place, .. } = self.own(subject, vm);
+        check_unlocked(own).await?;
         // Someone may have taken a later snapshot since the restore was accepted.
         let listed = list(cluster, place).await?;
         if let Some(obstacle) =
@@ -146,13 +143,13 @@ impl Snapshots<Self> for Proxmox {
             bail!(Invalid, "the snapshot {obstacle}");
         }
         // HA would start the VM again as soon as the rollback has stopped it.
-        let status = cluster.api.status(place).await?;
+        let status = own.status().await?;
         if !status.is_stopped() || status.ha.state == "started" {
             power::cut(cluster, place, &status).await?;
         }
         // The notes, and so the mark, stay as they are. The protection goes back with the hardware.
         cluster.api.roll_back(place, name).await?;
-        volume::restore_protection(cluster, subject, place).await
+        volume::restore_protection(own).await
     }
 
     async fn remove_snapshot(
@@ -161,8 +158,8 @@ impl Snapshots<Self> for Proxmox {
         vm: &Vm<Self>,
         name: &str,
     ) -> Result<()> {
-        let (cluster, place) = (&self.cluster, &vm.handle.place);
-        check_unlocked(cluster, subject, place).await?;
+        let own @ OwnVm { cluster, place, .. } = self.own(subject, vm);
+        check_unlocked(own).await?;
         let rows = cluster.api.snapshots(place).await?;
         match rows.iter().find(|row| row.text("name") == name) {
             Some(row) => {

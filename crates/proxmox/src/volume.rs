@@ -6,16 +6,15 @@ use std::collections::BTreeSet;
 use banlieue_api::blueprint::Disk;
 use banlieue_provider::{ObservedVolume, Volume, bail, failure};
 
-use crate::api::{Place, params};
-use crate::cluster::Cluster;
+use crate::api::params;
 use crate::config::{Config, Drive};
 use crate::discover::check_no_unknown_guests;
 use crate::drives::{self, Slots};
 use crate::mark::{MachineMark, VolumePlace};
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::storage::Storages;
 use crate::volume_marks::VolumeNotes;
-use crate::{Result, Subject, boot, parking, sharing};
+use crate::{Result, boot, parking, sharing};
 
 const TASKS: [&str; 3] = ["qmconfig", "qmmove", "qmcreate"];
 /// Each step follows from what the VM is read to have. There is room for one to be repeated.
@@ -89,8 +88,7 @@ pub fn as_disk(volume: &Volume) -> Disk {
 }
 
 async fn note(
-    cluster: &Cluster,
-    place: &Place,
+    own: OwnVm<'_>,
     config: &Config,
     mut mark: MachineMark,
     tag: &str,
@@ -104,7 +102,7 @@ async fn note(
             notes.set_mark(tag, None);
         }
     }
-    cluster.api.annotate(place, config, notes.written_into(config, Some(&mark))).await
+    own.annotate(config, notes.written_into(config, Some(&mark))).await
 }
 
 /// A disk that is moved to another storage leaves its old copy as unused. If it is then detached
@@ -134,55 +132,40 @@ fn check_is_no_old_copy(
 }
 
 /// Protection forbids removing any drive, so ours is off for just this step.
-async fn unplug(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    slot: &str,
-    mut config: Config,
-) -> Result<()> {
-    let api = &cluster.api;
+async fn unplug(own: OwnVm<'_>, slot: &str, mut config: Config) -> Result<()> {
     if config.is_on("protection") && VolumeNotes::on(&config).protects {
         let seen = config.get(slot).map(String::from);
-        api.annotate(place, &config, params([("protection", 0)])).await?;
-        config = read_own(cluster, subject, place).await?.0;
+        own.annotate(&config, params([("protection", 0)])).await?;
+        config = own.config().await?;
         if config.get(slot) != seen.as_deref() {
             bail!(Busy, "someone has just changed {slot}");
         }
     }
-    let removed = api.configure(place, &config, params([("delete", slot)])).await;
-    restore_protection(cluster, subject, place).await?;
+    let removed = own.configure(&config, params([("delete", slot)])).await;
+    restore_protection(own).await?;
     removed?;
-    match api.live_config(place).await?.get(slot) {
+    match own.live_config().await?.get(slot) {
         Some(_) => Err(failure!(Invalid, "{slot} cannot be unplugged while the VM runs")),
         None => Ok(()),
     }
 }
 
 /// Protects the VM again if it has volumes.
-pub async fn restore_protection(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-) -> Result<()> {
-    let (config, mark) = read_own(cluster, subject, place).await?;
+pub async fn restore_protection(own: OwnVm<'_>) -> Result<()> {
+    let (config, mark) = own.read().await?;
     if config.is_on("protection") || mark.volumes.is_empty() {
         return Ok(());
     }
-    cluster.api.annotate(place, &config, mark.written_into(&config)).await
+    own.write_mark(&config, &mark).await
 }
 
-pub async fn attach(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    volume: &Volume,
-) -> Result<()> {
-    let (api, tag) = (&cluster.api, &volume.tag);
+pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
+    let tag = &volume.tag;
     cluster.check_idle(place, &TASKS).await?;
     for _ in 0..STEPS {
-        let (config, mut mark) = read_own(cluster, subject, place).await?;
-        let live = api.live_config(place).await?;
+        let (config, mut mark) = own.read().await?;
+        let live = own.live_config().await?;
         let mut slots = Slots(
             config.drives().into_iter().chain(live.drives()).map(|drive| drive.slot).collect(),
         );
@@ -190,23 +173,14 @@ pub async fn attach(
             (Storages::on(cluster, &place.node), config.has_virtio_scsi());
         let drive = match locate(&config, &mark, tag) {
             Some(drive) if !is_noted(&mark, tag, &drive) => {
-                note(
-                    cluster,
-                    place,
-                    &config,
-                    mark,
-                    tag,
-                    Some(VolumePlace::Volume(drive.volume().into())),
-                )
-                .await?;
+                note(own, &config, mark, tag, Some(VolumePlace::Volume(drive.volume().into())))
+                    .await?;
                 continue;
             }
             Some(drive) if drive.is_disk() && live.get(&drive.slot).is_some() => return Ok(()),
             // Its hot-plug has failed, and writing it again tries once more.
             Some(drive) if drive.is_disk() => {
-                return api
-                    .configure(place, &config, params([(&*drive.slot, &drive.properties)]))
-                    .await;
+                return own.configure(&config, params([(&*drive.slot, &drive.properties)])).await;
             }
             Some(unused) => {
                 check_is_no_old_copy(&config, &mark, &unused, tag)?;
@@ -233,11 +207,11 @@ pub async fn attach(
                 let mut notes = VolumeNotes::on(&config);
                 notes.set_mark(tag, parked.mark.mark.clone());
                 mark.note(tag, VolumePlace::Slot(slot.clone()));
-                api.annotate(place, &config, notes.written_into(&config, Some(&mark))).await?;
+                own.annotate(&config, notes.written_into(&config, Some(&mark))).await?;
                 parking::hand_over(
                     cluster,
                     (&parked.place, parking::SLOT, &parked.config),
-                    (place, &slot, &read_own(cluster, subject, place).await?.0),
+                    (place, &slot, &own.config().await?),
                 )
                 .await?;
                 continue;
@@ -247,25 +221,21 @@ pub async fn attach(
                 drives::new_disk(&config, &storages, &mut slots, &as_disk(volume), has_virtio_scsi)?
             }
         };
-        api.configure(place, &config, boot::adding_disk(&config, &drive)?).await?;
+        own.configure(&config, boot::adding_disk(&config, &drive)?).await?;
     }
     Err(failure!(Busy, "the VM keeps being changed while the volume is attached"))
 }
 
-pub async fn detach(
-    cluster: &Cluster,
-    subject: &Subject<'_>,
-    place: &Place,
-    tag: &str,
-) -> Result<()> {
+pub async fn detach(own: OwnVm<'_>, tag: &str) -> Result<()> {
+    let OwnVm { cluster, subject, place } = own;
     cluster.check_idle(place, &TASKS).await?;
     for _ in 0..STEPS {
-        let (config, mark) = read_own(cluster, subject, place).await?;
+        let (config, mark) = own.read().await?;
         // A drive whose removal has failed shows only in the live config.
-        let live = cluster.api.live_config(place).await?;
+        let live = own.live_config().await?;
         match locate(&live, &mark, tag).or_else(|| locate(&config, &mark, tag)) {
             None if mark.volumes.contains_key(tag) => {
-                return note(cluster, place, &config, mark, tag, None).await;
+                return note(own, &config, mark, tag, None).await;
             }
             None => return Ok(()),
             // The name that the volume had here has been given to another disk.
@@ -273,26 +243,17 @@ pub async fn detach(
                 if drive.volume_tag().is_none()
                     && parking::with_disk(cluster, tag).await?.is_some() =>
             {
-                return note(cluster, place, &config, mark, tag, None).await;
+                return note(own, &config, mark, tag, None).await;
             }
             Some(drive) if !is_noted(&mark, tag, &drive) => {
-                note(
-                    cluster,
-                    place,
-                    &config,
-                    mark,
-                    tag,
-                    Some(VolumePlace::Volume(drive.volume().into())),
-                )
-                .await?
+                note(own, &config, mark, tag, Some(VolumePlace::Volume(drive.volume().into())))
+                    .await?
             }
             // Proxmox would forget a volume of another VMID, in place of keeping it as unused.
             Some(drive) if drive.owner() != Some(place.vmid) => {
                 bail!(Busy, "{} is named after another VM; detach it by hand", drive.volume());
             }
-            Some(drive) if drive.is_disk() => {
-                unplug(cluster, subject, place, &drive.slot, config).await?
-            }
+            Some(drive) if drive.is_disk() => unplug(own, &drive.slot, config).await?,
             Some(unused) => {
                 // The disk gets a new name, which another guest's config would not follow.
                 cluster.refresh(|_| Some(sharing::RECENT)).await?;

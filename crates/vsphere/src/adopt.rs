@@ -8,7 +8,8 @@ use serde_json::json;
 use crate::configure::guarded;
 use crate::devices::{Devices, Disk};
 use crate::mark::{KEY, MachineMark, MarkedDisk, Released, Stage, listed_volumes, option};
-use crate::observe::{read, read_own};
+use crate::observe::read;
+use crate::own_vm::OwnVm;
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
 use crate::{Result, Subject, VSphere};
@@ -70,14 +71,11 @@ pub fn disks_without_volumes(vm: &Object) -> Vec<Disk<'_>> {
     disks
 }
 
-pub async fn release(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Result<()> {
-    let (vm, mark) = read_own(vcenter, subject, this).await?;
+pub async fn release(own: OwnVm<'_>) -> Result<()> {
+    let (vm, mark) = own.read().await?;
     let volumes = json!(Released { volumes: mark.volumes.clone() }).to_string();
-    vcenter
-        .soap
-        .reconfigure(
-            this,
-            guarded(&vm).child(option(KEY, if mark.volumes.is_empty() { "" } else { &volumes })),
-        )
-        .await
+    own.reconfigure(
+        guarded(&vm).child(option(KEY, if mark.volumes.is_empty() { "" } else { &volumes })),
+    )
+    .await
 }

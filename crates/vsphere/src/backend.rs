@@ -99,7 +99,7 @@ impl Backend for VSphere {
     async fn power(&self, subject: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
         let (soap, this) = (&self.vcenter.soap, &vm.handle);
         if action == PowerAction::Run && vm.state == RunState::Off {
-            user_data::prepare_start(&self.vcenter, subject, this, &vm.mark).await?;
+            user_data::prepare_start(self.own(subject, vm), &vm.mark).await?;
         }
         let (step, result) = match action {
             PowerAction::Run => ("start", soap.power_on(this).await),
@@ -113,11 +113,11 @@ impl Backend for VSphere {
     }
 
     async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
-        edit::apply(&self.vcenter, subject, &vm.handle, edit).await
+        edit::apply(self.own(subject, vm), edit).await
     }
 
     async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        adopt::release(&self.vcenter, subject, &vm.handle).await
+        adopt::release(self.own(subject, vm)).await
     }
 
     async fn write_mark_state(
@@ -126,7 +126,7 @@ impl Backend for VSphere {
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
-        mark_state::write(&self.vcenter, subject, &vm.handle, state).await
+        mark_state::write(self.own(subject, vm), state).await
     }
 
     async fn remove_user_data(
@@ -135,7 +135,7 @@ impl Backend for VSphere {
         vm: &Vm<Self>,
         _: &GuestData,
     ) -> Result<()> {
-        user_data::remove(&self.vcenter, subject, &vm.handle).await
+        user_data::remove(self.own(subject, vm)).await
     }
 
     async fn leftovers(
@@ -152,7 +152,7 @@ impl Backend for VSphere {
 
     async fn destroy(&self, subject: &Subject<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
         match vm {
-            Some(vm) => destroy::machine(&self.vcenter, subject, &vm.handle).await,
+            Some(vm) => destroy::machine(self.own(subject, vm)).await,
             None => leftovers::remove(&self.vcenter, subject).await,
         }
     }

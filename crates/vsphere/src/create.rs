@@ -7,7 +7,7 @@ use crate::backend::VSphere;
 use crate::devices::{DEVICES, Devices, TPM};
 use crate::inventory::Inventory;
 use crate::mark::{Intent, MachineMark, Stage, working_name};
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::plan::{Plan, plan_on};
 use crate::soap::{Ref, Xml, escape_name};
 use crate::watch::VCenter;
@@ -32,7 +32,7 @@ pub async fn machine(
     guest: &GuestData,
 ) -> Result<()> {
     if let Some(vm) = unfinished.filter(|vm| vm.mark.origin != subject.mark(false).origin) {
-        return destroy::machine(vcenter, subject, &vm.handle).await;
+        return destroy::machine(OwnVm { vcenter, subject, this: &vm.handle }).await;
     }
     let guestinfo = guest::guestinfo(subject, guest)?;
     let plan = plan_on(vcenter, subject, unfinished.map(|vm| &vm.handle)).await?;
@@ -40,9 +40,10 @@ pub async fn machine(
         Some(vm) => vm.handle.clone(),
         None => clone(vcenter, subject, &plan).await?,
     };
-    match finish(vcenter, subject, &plan, &vm, guest, guestinfo).await {
+    let own = OwnVm { vcenter, subject, this: &vm };
+    match finish(own, &plan, guest, guestinfo).await {
         Err(error) if error.is_definite() => {
-            destroy::machine(vcenter, subject, &vm).await?;
+            destroy::machine(own).await?;
             Err(error)
         }
         finished => finished,
@@ -103,37 +104,30 @@ pub async fn folder(vcenter: &VCenter, path: &str, root: &Ref) -> Result<Ref> {
     Ok(folder)
 }
 
-async fn finish(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    plan: &Plan,
-    this: &Ref,
-    guest: &GuestData,
-    guestinfo: Vec<Xml>,
-) -> Result<()> {
-    let (soap, settings, read) =
-        (&vcenter.soap, &subject.blueprint.settings, || read_own(vcenter, subject, this));
-    let (mut vm, mut mark) = read().await?;
+async fn finish(own: OwnVm<'_>, plan: &Plan, guest: &GuestData, guestinfo: Vec<Xml>) -> Result<()> {
+    let OwnVm { vcenter, subject, this } = own;
+    let settings = &subject.blueprint.settings;
+    let (mut vm, mut mark) = own.read().await?;
     if mark.stage == Stage::Cloned {
         let spec = configure::building(subject, plan, &vm, &mark, guestinfo)?;
-        soap.reconfigure(this, spec).await.during("set the hardware")?;
-        (vm, mark) = read().await?;
+        own.reconfigure(spec).await.during("set the hardware")?;
+        (vm, mark) = own.read().await?;
     }
     // Another process has finished it, and the guest may have run.
     if mark.stage == Stage::Finished {
         return Ok(());
     }
     if settings.tpm_enabled && !Devices::of(&vm).has(TPM) {
-        let added = soap.reconfigure(this, configure::adding_tpm(&vm)).await;
+        let added = own.reconfigure(configure::adding_tpm(&vm)).await;
         added.during("add the TPM, which needs EFI, hardware version 14 and a key provider")?;
-        (vm, mark) = read().await?;
+        (vm, mark) = own.read().await?;
     }
     if let GuestData::Sysprep(answers) = guest
         && vm.text("config.tools.pendingCustomization").is_empty()
     {
         let spec = guest::customization(subject.blueprint, answers);
-        soap.customize(this, spec).await.during("customize the guest")?;
-        (vm, mark) = read().await?;
+        vcenter.soap.customize(this, spec).await.during("customize the guest")?;
+        (vm, mark) = own.read().await?;
     }
 
     let disks = Devices::of(&vm).disks();
@@ -151,7 +145,5 @@ async fn finish(
     let spec = configure::guarded(&vm)
         .with("name", escape_name(&subject.blueprint.backend_name))
         .child(finished.option());
-    soap.reconfigure(this, spec)
-        .await
-        .during(format!("name the VM {}", subject.blueprint.backend_name))
+    own.reconfigure(spec).await.during(format!("name the VM {}", subject.blueprint.backend_name))
 }

@@ -7,21 +7,23 @@ use crate::device_changes::removal;
 use crate::devices::Devices;
 use crate::location::check_accessible;
 use crate::mark::MachineMark;
-use crate::observe::{check_idle, read_own};
+use crate::observe::check_idle;
+use crate::own_vm::OwnVm;
 use crate::sharing::other_user;
-use crate::soap::{Object, Ref, Xml};
+use crate::soap::{Object, Xml};
 use crate::watch::VCenter;
-use crate::{Result, Subject, ha};
+use crate::{Result, ha};
 
 /// Stop, snapshots, other people's disks and the VM, with room for a disk that comes meanwhile.
 const STEPS: usize = 6;
 
 /// Destroying deletes every disk that the VM or one of its snapshots has, so it comes only straight
 /// after a read that shows none but ours.
-pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Result<()> {
+pub async fn machine(own: OwnVm<'_>) -> Result<()> {
+    let OwnVm { vcenter, subject, this } = own;
     let soap = &vcenter.soap;
     for _ in 0..STEPS {
-        let (vm, mark) = read_own(vcenter, subject, this).await?;
+        let (vm, mark) = own.read().await?;
         check(vcenter, &vm, &mark).await?;
         let disks = Devices::of(&vm).disks();
         let foreign: Vec<_> = disks.iter().filter(|disk| !mark.owns(disk, &disks)).collect();
@@ -37,10 +39,10 @@ pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Re
                 "detaching disks that are shared, or that banlieue did not make"
             );
             let spec = guarded(&vm).and(foreign.iter().map(|disk| removal(disk.device)));
-            ("detach other people's disks from", soap.reconfigure(this, spec).await)
+            ("detach other people's disks from", own.reconfigure(spec).await)
         } else {
-            if subject.failover().is_some() {
-                ha::remove(vcenter, subject, &vm).await?;
+            if subject.manages_failover() {
+                ha::remove(own, &vm).await?;
             }
             return soap.destroy(this).await.during(format!("destroy {}", vm.name()));
         };

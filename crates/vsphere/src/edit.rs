@@ -8,21 +8,16 @@ use crate::device_changes::{DeviceChanges, change, removal};
 use crate::devices::{Devices, HOME, adapter_kind};
 use crate::inventory::Inventory;
 use crate::mark::MachineMark;
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::plan::plan_on;
 use crate::site::network_of;
-use crate::soap::{Object, Ref, Xml, el};
-use crate::watch::VCenter;
+use crate::soap::{Object, Xml, el};
 use crate::{Result, Subject, ha, volume};
 
-pub async fn apply(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    this: &Ref,
-    edit: &Edit,
-) -> Result<()> {
+pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
+    let OwnVm { vcenter, subject, this } = own;
     let spec = &subject.machine.spec;
-    let (vm, mark) = read_own(vcenter, subject, this).await?;
+    let (vm, mark) = own.read().await?;
     let (devices, mut changes) = (Devices::of(&vm), DeviceChanges::on(&vm));
     let is_off = vm.text("runtime.powerState") == "poweredOff";
     // What the template has switched on stays, unless the spec has had a say.
@@ -59,12 +54,12 @@ pub async fn apply(
             request.and(changes.all)
         }
         Edit::AttachVolume(tag) => {
-            return volume::attach(vcenter, subject, this, subject.volume(tag)?).await;
+            return volume::attach(own, subject.volume(tag)?).await;
         }
-        Edit::DetachVolume(tag) => return volume::detach(vcenter, subject, &vm, &mark, tag).await,
-        Edit::HighAvailability => return ha::apply(vcenter, subject, &vm).await,
+        Edit::DetachVolume(tag) => return volume::detach(own, &vm, &mark, tag).await,
+        Edit::HighAvailability => return ha::apply(own, &vm).await,
         Edit::TuneDisk(_) | Edit::Firewall => return Ok(()),
-        Edit::AddDisk(name) => return add_disk(vcenter, subject, &vm, mark, name).await,
+        Edit::AddDisk(name) => return add_disk(own, &vm, mark, name).await,
         Edit::RemoveNic { mac } => request.and(devices.nic_with(mac).map(removal)),
         Edit::SetNic { name, mac } => {
             let ((index, resolved), plan) =
@@ -101,7 +96,7 @@ pub async fn apply(
         Edit::EjectInstaller => request.and(devices.installer().map(emptying)),
         Edit::Tags => return vcenter.tags.set_on(&vcenter.soap, this, &spec.tags).await,
     };
-    vcenter.soap.reconfigure(this, request).await
+    own.reconfigure(request).await
 }
 
 fn emptying(drive: &Xml) -> Xml {
@@ -138,14 +133,9 @@ fn kept_cores(subject: &Subject<'_>, vm: &Object) -> u32 {
 }
 
 /// The mark lists the disk in the very change that adds it, so it is never added twice.
-async fn add_disk(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    vm: &Object,
-    mut mark: MachineMark,
-    name: &String,
-) -> Result<()> {
-    let (this, disks) = (&vm.this, Devices::of(vm).disks());
+async fn add_disk(own: OwnVm<'_>, vm: &Object, mut mark: MachineMark, name: &String) -> Result<()> {
+    let OwnVm { vcenter, subject, this } = own;
+    let disks = Devices::of(vm).disks();
     if disks.iter().any(|disk| mark.name_of(disk, &disks) == Some(name)) {
         return Ok(());
     }
@@ -159,9 +149,9 @@ async fn add_disk(
     mark.disks.extend(changes.add_disks([wanted].into_iter(), vm.text(HOME))?);
     let boot_options = changes.boot_options();
     let request = guarded(vm).and(changes.all).child(mark.option()).and(boot_options);
-    vcenter.soap.reconfigure(this, request).await?;
+    own.reconfigure(request).await?;
 
-    let (vm, mut mark) = read_own(vcenter, subject, this).await?;
+    let (vm, mut mark) = own.read().await?;
     mark.learn_uuids(&Devices::of(&vm).disks());
-    vcenter.soap.reconfigure(this, guarded(&vm).child(mark.option())).await
+    own.write_mark(&vm, &mark).await
 }

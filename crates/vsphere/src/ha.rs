@@ -9,6 +9,7 @@ use banlieue_api::availability::RestartPriority;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_provider::{Edit, HIGH_AVAILABILITY, Hardware, Remedy, Setting};
 
+use crate::own_vm::OwnVm;
 use crate::site::CLUSTER;
 use crate::soap::{Object, Ref, Xml, el};
 use crate::watch::VCenter;
@@ -45,7 +46,8 @@ struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    async fn of(vcenter: &VCenter, subject: &Subject<'_>, vm: &'a Object) -> Result<Option<Self>> {
+    async fn of(own: OwnVm<'_>, vm: &'a Object) -> Result<Option<Self>> {
+        let OwnVm { vcenter, subject, this } = own;
         let compute = vcenter.inventory().compute_of(vm).map(|compute| compute.this.clone());
         let Some(this) = compute.filter(|compute| compute.kind == CLUSTER) else { return Ok(None) };
         let configuration = vcenter
@@ -88,7 +90,7 @@ impl<'a> Cluster<'a> {
     }
 
     fn wanted(&self, vcenter: &VCenter, subject: &Subject<'_>) -> Care {
-        let Some(failover) = subject.failover().flatten() else { return Care::default() };
+        let Some(failover) = subject.failover() else { return Care::default() };
         let inventory = vcenter.inventory();
         let apart = subject.neighbours.iter().filter_map(|(other, _)| {
             let vm = &inventory.vms.values().find(|vm| vm.owner.as_ref() == Some(other))?.object;
@@ -139,15 +141,14 @@ pub fn affected_vms(old: &Xml, new: &Xml) -> Option<HashSet<String>> {
     Some(only_in(old, new).into_iter().chain(only_in(new, old)).collect())
 }
 
-pub async fn compare(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    vm: &Object,
-    hardware: &mut Hardware,
-) -> Result<()> {
-    let Some(failover) = subject.failover() else { return Ok(()) };
+pub async fn compare(own: OwnVm<'_>, vm: &Object, hardware: &mut Hardware) -> Result<()> {
+    let OwnVm { vcenter, subject, .. } = own;
+    if !subject.manages_failover() {
+        return Ok(());
+    }
+    let failover = subject.failover();
     let off = |message: &str| Err(Problem::new(Reason::HighAvailabilityOff, message));
-    let Some(cluster) = Cluster::of(vcenter, subject, vm).await? else {
+    let Some(cluster) = Cluster::of(own, vm).await? else {
         hardware.high_availability =
             failover.map(|_| off("the VM's host is in no cluster; move it into one"));
         return Ok(());
@@ -174,8 +175,9 @@ pub async fn compare(
     Ok(())
 }
 
-pub async fn apply(vcenter: &VCenter, subject: &Subject<'_>, vm: &Object) -> Result<()> {
-    let Some(cluster) = Cluster::of(vcenter, subject, vm).await? else { return Ok(()) };
+pub async fn apply(own: OwnVm<'_>, vm: &Object) -> Result<()> {
+    let OwnVm { vcenter, subject, .. } = own;
+    let Some(cluster) = Cluster::of(own, vm).await? else { return Ok(()) };
     let (current, wanted) = (cluster.current(), cluster.wanted(vcenter, subject));
     let differs = |name: &str| current.apart.get(name) != wanted.apart.get(name);
     cluster.remove_rules(vcenter, |name| current.apart.contains_key(name) && differs(name)).await?;
@@ -217,12 +219,8 @@ pub async fn apply(vcenter: &VCenter, subject: &Subject<'_>, vm: &Object) -> Res
 }
 
 /// What an administrator has set for the VM in its cluster, and vCenter would drop if it left.
-pub async fn foreign_settings(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    vm: &Object,
-) -> Result<Vec<String>> {
-    let Some(cluster) = Cluster::of(vcenter, subject, vm).await? else { return Ok(Vec::new()) };
+pub async fn foreign_settings(own: OwnVm<'_>, vm: &Object) -> Result<Vec<String>> {
+    let Some(cluster) = Cluster::of(own, vm).await? else { return Ok(Vec::new()) };
     let (all, id) = (&cluster.configuration, &*vm.this.id);
     let has_vm = |entry: &&Xml| entry.all("vm").any(|member| member.text == id);
     let rules = all.all("rule").filter(has_vm).filter(|rule| {
@@ -230,7 +228,7 @@ pub async fn foreign_settings(
     });
     let groups = all.all("group").filter(has_vm);
     let has_drs_override = all.all("drsVmConfig").any(|entry| entry.text_at("key") == id);
-    let has_priority = subject.failover().is_none() && cluster.current().priority.is_some();
+    let has_priority = !own.subject.manages_failover() && cluster.current().priority.is_some();
     Ok(rules
         .map(|rule| format!("the DRS rule {}", rule.text_at("name")))
         .chain(groups.map(|group| format!("the VM group {}", group.text_at("name"))))
@@ -240,11 +238,11 @@ pub async fn foreign_settings(
 }
 
 /// For a VM that leaves its cluster. vCenter drops its priority, and would leave its rules with one member.
-pub async fn remove(vcenter: &VCenter, subject: &Subject<'_>, vm: &Object) -> Result<()> {
-    let Some(cluster) = Cluster::of(vcenter, subject, vm).await? else { return Ok(()) };
+pub async fn remove(own: OwnVm<'_>, vm: &Object) -> Result<()> {
+    let Some(cluster) = Cluster::of(own, vm).await? else { return Ok(()) };
     cluster
-        .remove_rules(vcenter, |name| {
-            name.starts_with(&cluster.prefix) || subject.identity.is_avoided_by(name)
+        .remove_rules(own.vcenter, |name| {
+            name.starts_with(&cluster.prefix) || own.subject.identity.is_avoided_by(name)
         })
         .await
 }

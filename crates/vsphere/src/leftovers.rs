@@ -8,7 +8,7 @@ use banlieue_provider::{BackendError, During};
 use crate::devices::{Devices, HOME, datastore_in, join_path, relative, split_path};
 use crate::location::{Location, check_accessible, domain_of};
 use crate::mark::{Intent, MachineMark, working_name};
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::site::Site;
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
@@ -41,7 +41,7 @@ pub async fn list(
     vm: Option<&Ref>,
 ) -> Result<Vec<Leftover>> {
     let paths = match vm {
-        Some(vm) => detached_disks(vcenter, subject, vm).await?,
+        Some(vm) => detached_disks(OwnVm { vcenter, subject, this: vm }).await?,
         None => all_files(vcenter, subject).await?,
     };
     let (uuid, domain) = (vcenter.uuid().await?, domain_of(subject));
@@ -82,18 +82,14 @@ pub async fn is_still_there(
 }
 
 /// The disks that destroying the VM detaches, and that nothing else would then account for.
-async fn detached_disks(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    this: &Ref,
-) -> Result<Vec<String>> {
-    let (vm, mark) = read_own(vcenter, subject, this).await?;
+async fn detached_disks(own: OwnVm<'_>) -> Result<Vec<String>> {
+    let (vm, mark) = own.read().await?;
     let (disks, mut paths) = (Devices::of(&vm).disks(), Vec::new());
     for disk in &disks {
         let is_accounted_for = mark.owns(disk, &disks)
             || disk.is_managed_elsewhere()
             || volume::tag_of(&mark, disk, &disks).is_some()
-            || sharing::other_user(vcenter, this, disk).await?.is_some();
+            || sharing::other_user(own.vcenter, own.this, disk).await?.is_some();
         paths.extend(disk.own_files().last().filter(|_| !is_accounted_for).map(String::from));
     }
     Ok(paths)

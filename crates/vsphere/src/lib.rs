@@ -21,6 +21,7 @@ mod mark;
 mod mark_state;
 mod migration;
 mod observe;
+mod own_vm;
 mod plan;
 mod rest;
 mod sharing;

@@ -7,13 +7,13 @@
 use banlieue_provider::{MarkState, failure};
 use serde_json::json;
 
-use crate::configure::guarded;
+use crate::Result;
 use crate::mark::MachineMark;
-use crate::observe::{check_idle, read_own};
+use crate::observe::check_idle;
+use crate::own_vm::OwnVm;
 use crate::snapshot::{named, tree};
-use crate::soap::{Object, Ref};
+use crate::soap::Object;
 use crate::watch::VCenter;
-use crate::{Result, Subject};
 
 const CARRIER: &str = "banlieue-restoring";
 
@@ -48,21 +48,16 @@ pub async fn set_aside(vcenter: &VCenter, vm: &Object, state: &MarkState) -> Res
     }
 }
 
-pub async fn write(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    this: &Ref,
-    state: &MarkState,
-) -> Result<()> {
-    let (vm, mark) = read_own(vcenter, subject, this).await?;
+pub async fn write(own: OwnVm<'_>, state: &MarkState) -> Result<()> {
+    let (vm, mark) = own.read().await?;
     let (mark, carriers) = (MachineMark { state: state.clone(), ..mark }, named(&vm, CARRIER));
     if !carriers.is_empty() {
         // A revert that is still running would undo the write.
-        check_idle(vcenter, &vm).await?;
+        check_idle(own.vcenter, &vm).await?;
     }
-    vcenter.soap.reconfigure(this, guarded(&vm).child(mark.option())).await?;
+    own.write_mark(&vm, &mark).await?;
     for carrier in &carriers {
-        vcenter.soap.remove_snapshot(carrier).await?;
+        own.vcenter.soap.remove_snapshot(carrier).await?;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::create::folder;
 use crate::devices::{Devices, HOME, datastore_in};
 use crate::edit::rewiring;
 use crate::mark::MachineMark;
-use crate::observe::read_own;
+use crate::own_vm::OwnVm;
 use crate::plan::{plan_on, tagged_with};
 use crate::site::Site;
 use crate::soap::{Object, Ref, TaskState, Xml, el};
@@ -43,7 +43,8 @@ impl Migrations<Self> for VSphere {
             },
             None => None,
         };
-        let (vm, mark) = read_own(vcenter, subject, this).await?;
+        let own = OwnVm { vcenter, subject, this };
+        let (vm, mark) = own.read().await?;
         if let Some(other) = vcenter.soap.strays(&vm).await?.pop() {
             return under_way(format!("waiting for the task {}", other.what), task);
         }
@@ -52,7 +53,7 @@ impl Migrations<Self> for VSphere {
             Continue(there) => there,
         };
         let begin = async {
-            let lost = ha::foreign_settings(vcenter, subject, &vm).await?;
+            let lost = ha::foreign_settings(own, &vm).await?;
             if !lost.is_empty() {
                 bail!(
                     Invalid,
@@ -62,8 +63,8 @@ impl Migrations<Self> for VSphere {
             }
             let request = relocation(vcenter, there, &vm, &mark).await?;
             // Rules belong to a cluster. They are made again wherever the VM ends up.
-            if subject.failover().is_some() {
-                ha::remove(vcenter, subject, &vm).await?;
+            if subject.manages_failover() {
+                ha::remove(own, &vm).await?;
             }
             vcenter.soap.begin_relocation(this, request).await
         };

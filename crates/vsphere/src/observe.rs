@@ -14,6 +14,7 @@ use crate::backend::VSphere;
 use crate::devices::{DEVICES, Devices, HOME};
 use crate::discover::failure_domain_name;
 use crate::mark::{EXTRA_CONFIG, Intent, MachineMark, Stage, extra_config, working_name};
+use crate::own_vm::OwnVm;
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
 use crate::{Result, Subject, ha, hardware, mark_state, user_data};
@@ -58,19 +59,6 @@ pub async fn read(vcenter: &VCenter, this: &Ref) -> Result<Object> {
         state => {
             Err(failure!(Unreachable, "the VM {} is {state}; fix its host or datastore", vm.name()))
         }
-    }
-}
-
-/// Reads a VM that must still be the subject's. Its `changeVersion` guards the next change.
-pub async fn read_own(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    this: &Ref,
-) -> Result<(Object, MachineMark)> {
-    let vm = read(vcenter, this).await?;
-    match mark_state::read(&vm)?.filter(|mark| mark.identity() == *subject.identity) {
-        Some(mark) => Ok((vm, mark)),
-        None => Err(BackendError::mark_lost(format_args!("the VM {}", vm.name()))),
     }
 }
 
@@ -166,7 +154,7 @@ async fn look(
     }
     let tags = tags(vcenter, subject, this).await?;
     let mut hardware = hardware::read(&vcenter.inventory(), subject, &vm, &mark, tags);
-    ha::compare(vcenter, subject, &vm, &mut hardware).await?;
+    ha::compare(OwnVm { vcenter, subject, this }, &vm, &mut hardware).await?;
     let inventory = vcenter.inventory();
     let compute = inventory.compute_of(&vm);
     let datacenter = compute.and_then(|compute| inventory.datacenter_of(compute));

@@ -9,7 +9,7 @@ use banlieue_provider::{ErrorKind, ObservedSnapshot, SnapshotObstacle, Snapshots
 use crate::backend::VSphere;
 use crate::devices::{DEVICES, Devices, Disk};
 use crate::location::check_room;
-use crate::observe::{check_idle, read, read_own};
+use crate::observe::{check_idle, read};
 use crate::soap::{Object, Ref, Xml};
 use crate::{Result, Subject, mark_state, volume};
 
@@ -71,7 +71,7 @@ impl Snapshots<Self> for VSphere {
         subject: &Subject<'_>,
         vm: &Vm<Self>,
     ) -> Result<Option<SnapshotObstacle>> {
-        let (read, mark) = read_own(&self.vcenter, subject, &vm.handle).await?;
+        let (read, mark) = self.own(subject, vm).read().await?;
         let disks = Devices::of(&read).disks();
         let is_ours = |disk: &Disk<'_>| {
             mark.entry_for(disk, &disks).is_some() || volume::tag_of(&mark, disk, &disks).is_some()
@@ -111,7 +111,7 @@ impl Snapshots<Self> for VSphere {
         name: &str,
         description: &str,
     ) -> Result<Consistency> {
-        let (read, _) = read_own(&self.vcenter, subject, &vm.handle).await?;
+        let (read, _) = self.own(subject, vm).read().await?;
         let consistency =
             vm.confirm_consistency(read.text("runtime.powerState") == "poweredOff")?;
         self.vcenter
@@ -122,8 +122,7 @@ impl Snapshots<Self> for VSphere {
     }
 
     async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
-        let (soap, (read, mark)) =
-            (&self.vcenter.soap, read_own(&self.vcenter, subject, &vm.handle).await?);
+        let (soap, (read, mark)) = (&self.vcenter.soap, self.own(subject, vm).read().await?);
         check_idle(&self.vcenter, &read).await?;
         let Some(snapshot) = named(&read, name).into_iter().next() else {
             bail!(MissingReference, "the snapshot is no longer on the backend");
@@ -135,7 +134,7 @@ impl Snapshots<Self> for VSphere {
         if reverted.as_ref().is_err_and(|error| error.kind == ErrorKind::OutcomeUnknown) {
             return reverted;
         }
-        let written = mark_state::write(&self.vcenter, subject, &vm.handle, &mark.state).await;
+        let written = mark_state::write(self.own(subject, vm), &mark.state).await;
         reverted.and(written)
     }
 
@@ -145,7 +144,7 @@ impl Snapshots<Self> for VSphere {
         vm: &Vm<Self>,
         name: &str,
     ) -> Result<()> {
-        for snapshot in named(&read_own(&self.vcenter, subject, &vm.handle).await?.0, name) {
+        for snapshot in named(&self.own(subject, vm).read().await?.0, name) {
             self.vcenter.soap.remove_snapshot(&snapshot).await?;
         }
         Ok(())

@@ -10,9 +10,8 @@ use serde_json::{Map, Value, json};
 use crate::configure::guarded;
 use crate::devices::Devices;
 use crate::mark::{extra_config, option};
-use crate::observe::read_own;
-use crate::soap::{Object, Ref, Xml};
-use crate::watch::VCenter;
+use crate::own_vm::OwnVm;
+use crate::soap::{Object, Xml};
 use crate::{Result, Subject};
 
 /// Each key, and what is written over it: by cloud-init when the metadata says `redact`, and by
@@ -28,20 +27,16 @@ pub fn is_read(subject: &Subject<'_>, mark: &Mark, vm: &Object) -> bool {
 }
 
 /// Tells cloud-init whether to redact. That is decided at each start, since `retain` can be edited.
-pub async fn prepare_start(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    this: &Ref,
-    mark: &Mark,
-) -> Result<()> {
+pub async fn prepare_start(own: OwnVm<'_>, mark: &Mark) -> Result<()> {
     if mark.state.user_data != Some(UserDataState::Present) {
         return Ok(());
     }
-    let (vm, _) = read_own(vcenter, subject, this).await?;
+    let (vm, _) = own.read().await?;
     // An installer would redact what the installed system has yet to read.
-    let is_installing = !subject.is_installed() && Devices::of(&vm).0.iter().any(is_inserted_cd);
-    match with_redaction(&vm, subject.removes_user_data() && !is_installing) {
-        Some(metadata) => vcenter.soap.reconfigure(this, guarded(&vm).child(metadata)).await,
+    let is_installing =
+        !own.subject.is_installed() && Devices::of(&vm).0.iter().any(is_inserted_cd);
+    match with_redaction(&vm, own.subject.removes_user_data() && !is_installing) {
+        Some(metadata) => own.reconfigure(guarded(&vm).child(metadata)).await,
         None => Ok(()),
     }
 }
@@ -63,10 +58,10 @@ fn with_redaction(vm: &Object, redacts: bool) -> Option<Xml> {
 }
 
 /// The metadata, which has the instance id and the network, is under another key and stays.
-pub async fn remove(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Result<()> {
-    let (vm, _) = read_own(vcenter, subject, this).await?;
+pub async fn remove(own: OwnVm<'_>) -> Result<()> {
+    let (vm, _) = own.read().await?;
     let keys = KEYS.iter().flat_map(|(key, _)| [(*key).into(), format!("{key}.encoding")]);
     let removals = keys.filter(|key| !extra_config(&vm, key).is_empty());
     let request = guarded(&vm).and(removals.map(|key| option(&key, "")));
-    vcenter.soap.reconfigure(this, request).await
+    own.reconfigure(request).await
 }

@@ -14,11 +14,11 @@ use crate::device_changes::{DeviceChanges, removal};
 use crate::devices::{Devices, Disk, split_path};
 use crate::location::{Location, domain_of};
 use crate::mark::{MachineMark, MarkedDisk, entry_among};
-use crate::observe::{check_idle, read_own};
+use crate::observe::check_idle;
+use crate::own_vm::OwnVm;
 use crate::site::Site;
-use crate::soap::{Object, Ref};
+use crate::soap::Object;
 use crate::volume_disk::{self, VolumeDisk};
-use crate::watch::VCenter;
 use crate::{Result, Subject, plan, volume_marks};
 
 pub fn tag_of<'a>(mark: &'a MachineMark, disk: &'a Disk<'_>, all: &[Disk<'_>]) -> Option<&'a str> {
@@ -56,19 +56,20 @@ fn entry(tag: &str, disk: &Disk<'_>) -> MarkedDisk {
     MarkedDisk { name: Some(tag.into()), slot: disk.slot.clone(), uuid: disk.uuid().into() }
 }
 
-pub async fn attach(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    this: &Ref,
-    volume: &Volume,
-) -> Result<()> {
-    let (soap, tag, provider) = (&vcenter.soap, &*volume.tag, subject.provider);
-    let (mut vm, mut mark) = read_own(vcenter, subject, this).await?;
+pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
+    let OwnVm { vcenter, subject, .. } = own;
+    let tag = &*volume.tag;
+    let (mut vm, mut mark) = own.read().await?;
     check_idle(vcenter, &vm).await?;
     if observe(&vm, &mark).iter().all(|seen| seen.tag != tag) {
-        let disk =
-            VolumeDisk::find(vcenter, provider, &domain_of(subject), &volume.backend_ref, tag)
-                .await?;
+        let disk = VolumeDisk::find(
+            vcenter,
+            subject.provider,
+            &domain_of(subject),
+            &volume.backend_ref,
+            tag,
+        )
+        .await?;
         if let Some(user) = disk.user(vcenter, tag).await? {
             bail!(Busy, "the VM {user} has {}; detach it there", disk.path);
         } else if !disk.exists && volume.has_existed {
@@ -76,7 +77,10 @@ pub async fn attach(
         }
         disk.check_serial(vcenter, volume.serial.as_deref()).await?;
         if !disk.exists {
-            soap.make_directory(&disk.location.datacenter, split_path(&disk.path).0).await?;
+            vcenter
+                .soap
+                .make_directory(&disk.location.datacenter, split_path(&disk.path).0)
+                .await?;
         }
         let mut changes = DeviceChanges::on(&vm);
         let slot = changes.add_volume(&disk.path, volume.size_gib, disk.exists)?;
@@ -84,9 +88,9 @@ pub async fn attach(
         mark.volumes.push(MarkedDisk { name: Some(tag.into()), slot, uuid: String::new() });
         let boot_options = changes.boot_options();
         let request = guarded(&vm).and(changes.all).child(mark.option()).and(boot_options);
-        soap.reconfigure(this, request).await?;
+        own.reconfigure(request).await?;
         disk.protect(vcenter).await?;
-        (vm, mark) = read_own(vcenter, subject, this).await?;
+        (vm, mark) = own.read().await?;
     }
     let disks = Devices::of(&vm).disks();
     let found = disks
@@ -96,17 +100,12 @@ pub async fn attach(
     let Some(found) = found.filter(|found| !mark.volumes.contains(found)) else { return Ok(()) };
     mark.volumes.retain(|entry| entry.name != found.name);
     mark.volumes.push(found);
-    soap.reconfigure(this, guarded(&vm).child(mark.option())).await
+    own.write_mark(&vm, &mark).await
 }
 
 /// The file stays.
-pub async fn detach(
-    vcenter: &VCenter,
-    subject: &Subject<'_>,
-    vm: &Object,
-    mark: &MachineMark,
-    tag: &str,
-) -> Result<()> {
+pub async fn detach(own: OwnVm<'_>, vm: &Object, mark: &MachineMark, tag: &str) -> Result<()> {
+    let OwnVm { vcenter, subject, .. } = own;
     let (disks, mut left) = (Devices::of(vm).disks(), mark.clone());
     left.volumes.retain(|entry| entry.name.as_deref() != Some(tag));
     let own: Vec<_> = disks.iter().filter(|disk| tag_of(mark, disk, &disks) == Some(tag)).collect();
@@ -124,7 +123,7 @@ pub async fn detach(
         }
     }
     let request = guarded(vm).and(own.iter().map(|disk| removal(disk.device)));
-    vcenter.soap.reconfigure(&vm.this, request.child(left.option())).await
+    own.reconfigure(request.child(left.option())).await
 }
 
 #[async_trait]
@@ -149,7 +148,7 @@ impl Volumes<Self> for VSphere {
     }
 
     async fn check_destroy(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        let (vm, mark) = read_own(&self.vcenter, subject, &vm.handle).await?;
+        let (vm, mark) = self.own(subject, vm).read().await?;
         crate::destroy::check(&self.vcenter, &vm, &mark).await
     }
 

@@ -24,7 +24,7 @@ pub use self::attempts::Attempts;
 use crate::backend::Libvirt;
 use crate::domain::{Departure, DomainMark, Drive, Verdict, moved_prefix};
 use crate::observe::state;
-use crate::own::Own;
+use crate::own_vm::OwnVm;
 use crate::rpc::{Domain, Job};
 use crate::session::Session;
 use crate::{Result, Subject, destroy, volume};
@@ -52,7 +52,7 @@ impl Migrations<Self> for Libvirt {
                 }));
         };
         let source = self.sessions.current().await?;
-        let own = Own::read(&source.rpc, subject, &vm.handle.domain).await?;
+        let own = OwnVm::read(&source.rpc, subject, &vm.handle.domain).await?;
         let mut under_way = Move { migration, subject, backend: self, source, own };
         let progress = match under_way.own.mark.departure.clone() {
             Some(departure) if departure.id == migration.target.id => {
@@ -81,7 +81,7 @@ struct Move<'a> {
     subject: &'a Subject<'a>,
     backend: &'a Libvirt,
     source: Arc<Session>,
-    own: Own,
+    own: OwnVm,
 }
 
 impl<'a> Target<'a> {
@@ -160,7 +160,7 @@ impl Move<'_> {
         }
 
         // With no job left, the source stays as it is now, and so does the outcome.
-        self.own = Own::read(&source.rpc, self.subject, &self.own.domain).await?;
+        self.own = OwnVm::read(&source.rpc, self.subject, &self.own.domain).await?;
         let at_source = source.rpc.domain_state(&self.own.domain).await?;
         let has_left = at_source == (state::SHUT_OFF, state::MIGRATED)
             || departure.verdict == Some(Verdict::Arrived);

@@ -16,7 +16,7 @@ use crate::dependants::{domain_using, overlay_on};
 use crate::domain::{Definition, Drive, added_disk_as, file_name};
 use crate::follow::backing_files;
 use crate::listing::Listing;
-use crate::own::Own;
+use crate::own_vm::OwnVm;
 use crate::rpc::{Connection, Domain};
 use crate::storage::{Content, FilePool, NewVolume, delete_files};
 use crate::xml::element;
@@ -95,7 +95,7 @@ async fn locate(
 }
 
 /// Finds the disk of a volume that the domain lacks, or creates it if it has never existed.
-async fn provide(rpc: &Connection, own: &Own, volume: &Volume) -> Result<DiskFile> {
+async fn provide(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<DiskFile> {
     let (tag, recorded) = (&*volume.tag, &volume.backend_ref);
     let listing = Listing::read(rpc, |pool| pool.holds(recorded)).await?;
     let disk = locate(rpc, &listing, tag, recorded).await?;
@@ -128,7 +128,7 @@ async fn provide(rpc: &Connection, own: &Own, volume: &Volume) -> Result<DiskFil
     }
 }
 
-pub async fn attach(rpc: &Connection, own: &Own, volume: &Volume) -> Result<()> {
+pub async fn attach(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<()> {
     let tag = &*volume.tag;
     let (stored, present) = (drive(&own.stored, tag), drive(&own.present, tag));
     let disk = match (stored, present) {
@@ -178,7 +178,7 @@ async fn point_at(rpc: &Connection, tag: &str, drive: &Drive) -> Result<()> {
     }
 }
 
-pub async fn detach(rpc: &Connection, own: &Own, tag: &str) -> Result<()> {
+pub async fn detach(rpc: &Connection, own: &OwnVm, tag: &str) -> Result<()> {
     let mut drives = own.present.drives.iter().filter(|drive| drive.volume_tag() == Some(tag));
     if let (Some(first), Some(second)) = (drives.next(), drives.next()) {
         bail!(

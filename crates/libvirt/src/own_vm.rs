@@ -6,7 +6,7 @@ use crate::domain::{Definition, DomainMark, Drive};
 use crate::rpc::{Connection, Domain};
 use crate::{Result, Subject};
 
-pub struct Own {
+pub struct OwnVm {
     pub domain: Domain,
     pub mark: DomainMark,
     /// With the secrets that a new definition must keep.
@@ -17,7 +17,7 @@ pub struct Own {
     pub present: Definition,
 }
 
-impl Own {
+impl OwnVm {
     pub async fn read(rpc: &Connection, subject: &Subject<'_>, known: &Domain) -> Result<Self> {
         let domain = rpc.domain_with(known.uuid).await?;
         let stored_xml = rpc.whole_domain_xml(&domain).await?;

@@ -104,6 +104,11 @@ impl Blueprint {
         self.features.iter().any(|feature| feature == name)
     }
 
+    /// `max_memory_mib`, raised if it would leave nothing to plug in.
+    pub fn memory_ceiling(&self) -> Option<u32> {
+        self.max_memory_mib.map(|most| most.max(self.settings.memory_mib.saturating_add(1)))
+    }
+
     pub(crate) fn located(&self, key: &str) -> Result<String, Problem> {
         self.location.get(key).cloned().ok_or_else(|| {
             let message = format!("the failure domain has no attribute raw.{key}");

@@ -146,6 +146,10 @@ impl Conditions {
         self.0.is_empty()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Condition> {
+        self.0.iter()
+    }
+
     pub fn get(&self, kind: ConditionType) -> Option<&Condition> {
         self.0.iter().find(|condition| condition.kind == kind.as_str())
     }

@@ -33,7 +33,7 @@ impl Adoption<Self> for Libvirt {
             bail!(Invalid, "the domain {} is transient; define it first", domain.name);
         }
         let definition = definition.resolve(&session.rpc, subject).await?;
-        let macs = definition.nics.iter().map(|(nic, _)| nic.mac_address.clone()).collect();
+        let macs = definition.nics.iter().map(|nic| nic.mac_address.clone()).collect();
         let mut mark = DomainMark::new(subject.adoption_mark(&domain.uuid.to_string(), macs));
         let disks = named_disks(definition.disks_to_adopt(), subject.blueprint.disks.len());
         let shown: Vec<_> = disks

@@ -71,7 +71,7 @@ pub async fn apply(
                 .stored
                 .nics
                 .iter()
-                .any(|(nic, _)| Some(&nic.mac_address) == resolved.mac_address.as_ref());
+                .any(|nic| Some(&nic.mac_address) == resolved.mac_address.as_ref());
             rpc.attach_where_missing(
                 domain,
                 &domain::interface(&spec.network[index], resolved).to_string(),

@@ -72,7 +72,7 @@ pub async fn bond(
     if subject.blueprint.settings.move_to.is_none() || mark.departure.is_some() {
         return Ok(None);
     }
-    for (nic, _) in &present.nics {
+    for nic in &present.nics {
         // An interface of another type, such as `direct`, is on no network of libvirt's.
         if let Ok(source) = NetworkSource::from_target(&nic.network)
             && is_host_only(rpc, &source).await?

@@ -6,7 +6,7 @@ use banlieue_api::image::SourceKind;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{
-    FoundDisk, FoundNic, FoundVm, NameFilter, Offer, RunState, Survey, Template, unless_gone,
+    FoundDisk, FoundVm, NameFilter, Offer, RunState, Survey, Template, unless_gone,
 };
 
 use crate::Result;
@@ -107,11 +107,7 @@ async fn describe(
     for drive in stored.disks_to_adopt() {
         disks.push(describe_disk(rpc, drive).await?);
     }
-    let nics = stored.nics.into_iter().map(|(nic, model)| FoundNic {
-        networks: vec![nic.network],
-        model,
-        mtu: nic.mtu,
-    });
+
     Ok(Some(FoundVm {
         id: domain.uuid.to_string(),
         name: domain.name.clone(),
@@ -125,7 +121,7 @@ async fn describe(
         tags: stored.tags,
         other_tags: Vec::new(),
         disks,
-        nics: nics.collect(),
+        nics: stored.nics.into_iter().map(Into::into).collect(),
     }))
 }
 

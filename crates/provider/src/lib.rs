@@ -27,7 +27,7 @@ pub use access::Access;
 pub use backend::*;
 pub use banlieue_lifecycle::model::*;
 pub use banlieue_lifecycle::plan::{
-    Edit, HIGH_AVAILABILITY, Remedy, SECURITY_GROUPS, Setting, foresee, target_text,
+    Edit, HIGH_AVAILABILITY, Remedy, SECURITY_GROUPS, Setting, dry_run, target_text,
 };
 pub use banlieue_lifecycle::{bail, failure};
 pub use findings::{Findings, target_of};

@@ -39,7 +39,7 @@ impl Adoption<Self> for Proxmox {
             });
         let macs = config
             .numbered("net")
-            .map(|(_, properties)| hardware::interface(&properties).1.mac_address);
+            .map(|(_, properties)| hardware::interface(&properties).mac_address);
         let mark = MachineMark {
             disks: listed.collect(),
             seed: config.drives().iter().find_map(|drive| earlier_seed(drive, &place)),

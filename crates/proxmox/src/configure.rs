@@ -7,7 +7,7 @@ use banlieue_api::blueprint::Nic;
 use banlieue_api::common::{Architecture, Firmware, OsFamily};
 use banlieue_api::device::NicModel;
 use banlieue_api::infrastructure::proxmox::ProxmoxNic;
-use banlieue_provider::{bail, is_guest_data};
+use banlieue_provider::{bail, is_guest_data, trunk_list};
 
 use crate::api::Params;
 use crate::config::{Config, Drive, Properties};
@@ -193,7 +193,8 @@ pub fn interface(
 ) -> Properties {
     let mut properties = old.clone();
     // The old model is the key of the old MAC address, or stands apart from it.
-    for key in [hardware::interface(old).0, "", "model", "macaddr"] {
+    let old_model = hardware::interface(old).model.unwrap_or_default();
+    for key in [&*old_model, "", "model", "macaddr"] {
         properties.set(key, None::<&str>);
     }
     properties
@@ -235,11 +236,7 @@ fn drives(
     let mut slots = Slots(existing.iter().map(|drive| drive.slot.clone()).collect());
 
     let mut tuned = boot_disk.clone();
-    let is_thin = tuned
-        .storage()
-        .and_then(|name| storages.named(name))
-        .is_some_and(|storage| storage.is_thin());
-    tune(&mut tuned, os_disk, is_thin, has_virtio_scsi);
+    tune(&mut tuned, os_disk, storages, has_virtio_scsi);
     changes.set(&tuned.slot, &tuned.properties);
     for disk in data_disks {
         if existing.iter().any(|drive| {
@@ -298,8 +295,4 @@ pub fn boot_order(config: &Config, seed: Option<&str>) -> Params {
     changes.set("boot", format!("order={}", order.join(";")));
     changes.set_or_delete(config, "bootdisk", None::<&str>);
     changes.into_params()
-}
-
-pub fn trunk_list(trunks: &[u32]) -> String {
-    trunks.iter().map(u32::to_string).collect::<Vec<_>>().join(";")
 }

@@ -3,17 +3,13 @@
 use std::collections::BTreeSet;
 
 use banlieue_api::blueprint::Disk;
-use banlieue_api::device::DiskPerformance;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
-use banlieue_provider::failure;
+use banlieue_provider::{disk_options, failure};
 
 use crate::Result;
 use crate::config::{Config, Drive, Properties};
 use crate::mark::serial;
 use crate::storage::{Content, Storages};
-
-/// The options that a running VM takes.
-pub const LIMITS: [&str; 4] = ["iops_rd", "iops_wr", "mbps_rd", "mbps_wr"];
 
 /// By default, a new disk goes on the boot disk's bus.
 fn bus_for(config: &Config, disk: &Disk) -> String {
@@ -41,7 +37,7 @@ pub fn new_disk(
         storage.format_option()
     ));
     let mut drive = Drive { slot: slots.take(&bus_for(config, disk), false)?, properties };
-    tune(&mut drive, disk, storage.is_thin(), has_virtio_scsi);
+    tune(&mut drive, disk, storages, has_virtio_scsi);
     Ok(drive)
 }
 
@@ -54,59 +50,46 @@ pub fn used_disk(
     unused: Drive,
     has_virtio_scsi: bool,
 ) -> Result<Drive> {
-    let is_thin = unused
-        .storage()
-        .and_then(|name| storages.named(name))
-        .is_some_and(|storage| storage.is_thin());
     let mut drive = Drive { slot: slots.take(&bus_for(config, disk), false)?, ..unused };
-    tune(&mut drive, disk, is_thin, has_virtio_scsi);
+    tune(&mut drive, disk, storages, has_virtio_scsi);
     Ok(drive)
 }
 
-pub fn takes_option(has_virtio_scsi: bool, drive: &Drive, key: &str) -> bool {
-    match key {
-        "ssd" => drive.bus() != "virtio",
-        "iothread" => drive.bus() == "virtio" || (drive.bus() == "scsi" && has_virtio_scsi),
-        _ => true,
+/// The options that the drive's bus cannot have.
+pub fn unsupported_options(has_virtio_scsi: bool, drive: &Drive) -> Vec<&'static str> {
+    match drive.bus() {
+        "virtio" => vec!["ssd"],
+        "scsi" if has_virtio_scsi => Vec::new(),
+        _ => vec!["iothread"],
     }
 }
 
-pub fn tune(drive: &mut Drive, disk: &Disk, is_thin: bool, has_virtio_scsi: bool) {
-    let defaults = [
-        ("discard", is_thin.then_some("on")),
-        ("ssd", is_thin.then_some("1")),
-        ("iothread", Some("1")),
-    ];
-    let defaults = defaults.into_iter().filter_map(|(key, value)| Some((key, value?.to_owned())));
-    for (key, value) in defaults.chain(explicit_options(&disk.performance)) {
-        // What the bus cannot do is left out, and then reported as a difference.
-        if takes_option(has_virtio_scsi, drive, key) {
+/// Sets the spec's options on top of `defaults`, in which an empty value removes an option.
+pub fn set_options(
+    drive: &mut Drive,
+    defaults: &[(&'static str, &str)],
+    disk: &Disk,
+    has_virtio_scsi: bool,
+) {
+    let unsupported = unsupported_options(has_virtio_scsi, drive);
+    let defaults = defaults.iter().map(|(key, value)| (*key, (*value).into()));
+    // What the bus cannot do is left out, and then reported as a difference.
+    for (key, value) in defaults.chain(disk_options(&disk.performance)) {
+        if !unsupported.contains(&key) {
             drive.properties.set(key, Some(value).filter(|value| !value.is_empty()));
         }
     }
-    drive.properties.set("serial", Some(serial(&disk.name)));
 }
 
-/// In Proxmox's terms. An empty value is an option that must be absent.
-pub fn explicit_options(
-    wanted: &DiskPerformance,
-) -> impl Iterator<Item = (&'static str, String)> + use<> {
-    let switch = |wanted: Option<bool>, on: &str| {
-        wanted.map(|is_on| if is_on { on.into() } else { String::new() })
+/// Gives a disk its options and its serial number.
+pub fn tune(drive: &mut Drive, disk: &Disk, storages: &Storages, has_virtio_scsi: bool) {
+    let storage = drive.storage().and_then(|name| storages.named(name));
+    let defaults: &[_] = match storage.is_some_and(|storage| storage.is_thin()) {
+        true => &[("discard", "on"), ("ssd", "1"), ("iothread", "1")],
+        false => &[("iothread", "1")],
     };
-    let limit = |wanted: Option<u32>| wanted.map(|limit| limit.to_string());
-    let options = [
-        ("cache", wanted.cache.map(|cache| cache.to_string())),
-        ("aio", wanted.aio.map(|aio| aio.to_string())),
-        ("discard", switch(wanted.discard, "on")),
-        ("ssd", switch(wanted.ssd, "1")),
-        ("iothread", switch(wanted.iothread, "1")),
-        ("iops_rd", limit(wanted.read_iops)),
-        ("iops_wr", limit(wanted.write_iops)),
-        ("mbps_rd", limit(wanted.read_mibps)),
-        ("mbps_wr", limit(wanted.write_mibps)),
-    ];
-    options.into_iter().filter_map(|(key, value)| Some((key, value?)))
+    set_options(drive, defaults, disk, has_virtio_scsi);
+    drive.properties.set("serial", Some(serial(&disk.name)));
 }
 
 /// The drive slots that are in use.

@@ -1,12 +1,12 @@
 //! Changes a VM that exists. Each write is guarded by the digest of the config that it was made from.
 
 use banlieue_api::blueprint::Disk;
-use banlieue_provider::{BackendError, Edit, ErrorKind, bail, failure};
+use banlieue_provider::{BackendError, DISK_LIMITS, Edit, ErrorKind, bail, failure};
 
 use crate::config::{Config, Drive, Properties};
 use crate::configure::{self, Changes};
 use crate::discover::check_bridge;
-use crate::drives::{self, LIMITS, Slots, explicit_options, takes_option};
+use crate::drives::{self, Slots, set_options};
 use crate::mark::{MachineMark, MarkedDisk, serial};
 use crate::own_vm::OwnVm;
 use crate::storage::Storages;
@@ -21,7 +21,7 @@ pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> 
     let (config, mark) = own.read().await?;
     let mut changes = Changes::default();
     let slot_of = |mac: &str| {
-        config.numbered("net").find(|(_, old)| hardware::interface(old).1.mac_address == mac)
+        config.numbered("net").find(|(_, old)| hardware::interface(old).mac_address == mac)
     };
     match edit {
         Edit::Processor if is_stopped => configure::processor(&mut changes, subject, &config),
@@ -60,14 +60,8 @@ pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> 
         }
         Edit::TuneDisk(name) => {
             let mut drive = own_drive(&config, &mark, name)?;
-            let lifted = LIMITS.map(|key| (key, String::new()));
-            for (key, value) in
-                lifted.into_iter().chain(explicit_options(&subject.disk(name)?.1.performance))
-            {
-                if takes_option(config.has_virtio_scsi(), &drive, key) {
-                    drive.properties.set(key, Some(value).filter(|value| !value.is_empty()));
-                }
-            }
+            let no_limits = DISK_LIMITS.map(|key| (key, ""));
+            set_options(&mut drive, &no_limits, subject.disk(name)?.1, config.has_virtio_scsi());
             changes.set(&drive.slot, &drive.properties);
         }
         Edit::AddDisk(name) => {

@@ -2,7 +2,7 @@
 //! the datacenter's, which is the administrator's to throw.
 
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_provider::{Edit, Hardware, Remedy, SECURITY_GROUPS, Setting, bail};
+use banlieue_provider::{Hardware, SECURITY_GROUPS, bail};
 
 use crate::api::{Params, params};
 use crate::config::Config;
@@ -43,7 +43,7 @@ fn switching(subject: &Subject<'_>, config: &Config) -> Params {
         !subject.blueprint.security_groups.is_empty(),
     );
     let wrong = config.numbered("net").filter_map(|(key, mut properties)| {
-        let mac = hardware::interface(&properties).1.mac_address;
+        let mac = hardware::interface(&properties).mac_address;
         let mut nics = subject.machine.spec.nics.iter().zip(&subject.blueprint.nics);
         let own = nics
             .find(|(_, resolved)| mark.mac_of(resolved) == mac)
@@ -76,12 +76,7 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
                 .ok_or(Problem::new(Reason::FirewallOff, message)),
         );
     }
-    hardware.settings.push(Setting::new(
-        SECURITY_GROUPS,
-        current,
-        wanted.join(","),
-        Remedy::Live(Edit::Firewall),
-    ));
+    hardware.security_groups = Some(current);
     Ok(())
 }
 

@@ -7,13 +7,13 @@ use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{
-    FoundDisk, FoundNic, FoundVm, NameFilter, Offer, Survey, Template, unless_gone,
+    FoundDisk, FoundVm, Hardware, NameFilter, Offer, Survey, Template, unless_gone,
 };
 
 use crate::api::Place;
 use crate::backend::Proxmox;
 use crate::discover::failure_domain_name;
-use crate::hardware::{self, Size};
+use crate::hardware::{self};
 use crate::inventory::Guest;
 use crate::storage::{Content, Storages};
 use crate::{Result, adopt};
@@ -92,30 +92,28 @@ impl Proxmox {
     async fn describe(&self, provider: &Provider, place: &Place) -> Result<FoundVm> {
         let api = &self.cluster.api;
         let (config, status) = (api.live_config(place).await?, api.status(place).await?);
-        let Size { sockets, cpus, memory_mib, .. } = Size::of(&config);
+        let Hardware { cpus, sockets, memory_mib, firmware, tpm, tags, nics, .. } =
+            hardware::basics(&config);
         let disks = adopt::own_disks(&config, place.vmid).into_iter().map(|drive| FoundDisk {
             bytes: drive.bytes().unwrap_or(0),
             storage: StorageChoice::named(drive.storage().unwrap_or_default()).target(),
             bus: String::new(),
         });
-        let nics = config.numbered("net").map(|(_, properties)| {
-            let (model, nic) = hardware::interface(&properties);
-            FoundNic { networks: vec![nic.network], model: model.into(), mtu: nic.mtu }
-        });
+
         Ok(FoundVm {
             id: place.vmid.to_string(),
             name: config.get("name").map_or_else(|| format!("vm-{}", place.vmid), Into::into),
             failure_domain: failure_domain_name(provider, &place.node),
             state: crate::observe::run_state(&status, config.text("lock"), PowerState::PoweredOn),
             cpus,
-            sockets: Some(sockets).filter(|sockets| *sockets > 1 && cpus.is_multiple_of(*sockets)),
+            sockets: sockets.filter(|sockets| *sockets > 1 && cpus.is_multiple_of(*sockets)),
             memory_mib,
-            firmware: hardware::firmware(&config),
-            tpm: config.get("tpmstate0").is_some(),
-            tags: config.tags(),
+            firmware,
+            tpm,
+            tags,
             other_tags: Vec::new(),
             disks: disks.collect(),
-            nics: nics.collect(),
+            nics: nics.into_iter().map(Into::into).collect(),
         })
     }
 }

@@ -3,14 +3,15 @@
 use banlieue_api::blueprint::Machine;
 use banlieue_api::change::{Headroom, HotPlug};
 use banlieue_api::common::{Firmware, GuestAgent, Target};
-use banlieue_provider::{Edit, Hardware, ObservedDisk, ObservedNic, Remedy, Setting, target_text};
+use banlieue_api::names::feature;
+use banlieue_provider::{Hardware, ObservedDisk, ObservedNic, Remedy, Setting, target_text};
 
 use crate::Subject;
-use crate::devices::{Devices, TPM, adapter_kind};
+use crate::devices::{Devices, TPM};
 use crate::inventory::Inventory;
 use crate::mark::MachineMark;
 use crate::site::{is_port_group, network_of};
-use crate::soap::Object;
+use crate::soap::{Object, Xml};
 
 pub fn firmware(vm: &Object) -> Firmware {
     let is_secure = vm
@@ -28,106 +29,60 @@ pub fn read(
     subject: &Subject<'_>,
     vm: &Object,
     mark: &MachineMark,
-    tags: Vec<String>,
 ) -> Hardware {
-    let (spec, devices) = (&subject.machine.spec, Devices::of(vm));
-    let (cpus, memory_mib): (u32, u64) =
-        (vm.number("config.hardware.numCPU"), vm.number("config.hardware.memoryMB"));
+    let spec = &subject.machine.spec;
+    let devices = Devices::of(vm);
+    let cpus: u32 = vm.number("config.hardware.numCPU");
     let cores = vm.number::<u32>("config.hardware.numCoresPerSocket").max(1);
-    let switches = [
-        ("hotAddCPU", "config.cpuHotAddEnabled", spec.cpu_hot_add, Edit::Processor),
-        ("hotAddMemory", "config.memoryHotAddEnabled", spec.memory_hot_add, Edit::Memory),
-        (
-            "nestedVirtualization",
-            "config.nestedHVEnabled",
-            spec.nested_virtualization,
-            Edit::Processor,
-        ),
+    let mut switches = vec![
+        (feature::HOT_ADD_CPU, vm.is("config.cpuHotAddEnabled")),
+        (feature::HOT_ADD_MEMORY, vm.is("config.memoryHotAddEnabled")),
+        (feature::NESTED_VIRTUALIZATION, vm.is("config.nestedHVEnabled")),
     ];
-    let asked_for =
-        switches.into_iter().filter(|(field, _, wanted, _)| *wanted || subject.has_had(field));
-    let mut settings: Vec<_> = asked_for
-        .map(|(field, path, wanted, edit)| {
-            Setting::new(field, vm.is(path), wanted, Remedy::Stopped(edit))
-        })
-        .collect();
-    settings.push(subject.first_only("resourcePool", spec.resource_pool.as_deref()));
-    settings.extend(spec.sockets.map(|wanted| {
-        Setting::new("sockets", cpus / cores, wanted, Remedy::Stopped(Edit::Processor))
-    }));
+    // What the template has switched on stays, unless the spec asks for it or once did.
+    switches.retain(|(name, _)| subject.blueprint.has_feature(name) || subject.has_had(name));
+    let mut settings = vec![subject.first_only("resourcePool", spec.resource_pool.as_deref())];
 
-    settings.extend(
-        devices.installer().filter(|_| subject.is_installed()).map(|_| Setting::spent_installer()),
-    );
-
-    // Storage DRS and administrators move disks, so only a new storage in the spec is a difference.
-    let (all, baseline) = (devices.disks(), subject.machine.report().0.baseline);
-    let disks = all.iter().filter_map(|disk| {
-        let name = mark.entry_for(disk, &all)?.name.clone()?;
-        let storage = subject.disk(&name).ok().map(|(index, wanted)| {
-            let agreed = baseline.get(&format!("disks[{name}].storage"));
-            let is_there =
-                spec.storage_for(&spec.disks[index]).datastore.as_deref() == Some(disk.datastore());
-            match is_there || agreed.is_none_or(|agreed| *agreed == target_text(&wanted.storage)) {
-                true => wanted.storage.clone(),
-                false => Target::from([("datastore".into(), disk.datastore().into())]),
-            }
-        });
-        Some(ObservedDisk { name, bytes: Some(disk.bytes()), storage })
-    });
-    let (neutral, mut nics) = (mark.neutral(), Vec::new());
+    let mut nics = Vec::new();
     for device in devices.nics() {
-        let (mac_address, actual) =
-            (device.text_at("macAddress").to_lowercase(), network_of(inventory, device));
+        let mac_address = device.text_at("macAddress").to_lowercase();
+        let actual = network_of(inventory, device);
         let mut wanted = spec.network.iter().zip(&subject.blueprint.nics);
-        let wanted = wanted
-            .find(|(_, resolved)| neutral.mac_of(resolved) == mac_address)
-            .map(|(nic, _)| nic);
+        let wanted = wanted.find(|(_, it)| mark.neutral().mac_of(it) == mac_address).map(|it| it.0);
         let network = match (wanted, actual) {
             (Some(nic), Some(actual)) if is_port_group(inventory, actual, &nic.network) => {
                 nic.network.target()
             }
             _ => Target::from([("portGroup".into(), actual.map(Object::name).unwrap_or_default())]),
         };
-        settings.extend(wanted.map(|nic| {
-            let edit = Edit::SetNic { name: nic.name.clone(), mac: mac_address.clone() };
-            Setting::new(
-                format!("interfaces[{}].model", nic.name),
-                &device.kind,
-                adapter_kind(nic.model),
-                Remedy::Stopped(edit),
-            )
-        }));
         // The MTU is the guest's own setting, which cloud-init is told once.
-        settings.extend(wanted.map(|nic| {
-            let (field, mtu) =
-                (format!("interfaces[{}].guestMTU", nic.name), nic.mtu.map(|mtu| mtu.to_string()));
-            match mtu {
-                Some(mtu) if spec.settings.guest_agent != GuestAgent::CloudInit => Setting::new(
-                    field,
-                    "",
-                    mtu,
-                    Remedy::Manual("only cloud-init is told it; set it in the guest"),
-                ),
+        if let Some(nic) = wanted {
+            let field = format!("interfaces[{}].guestMTU", nic.name);
+            let remedy = Remedy::Manual("only cloud-init is told it; set it in the guest");
+            let is_told = spec.settings.guest_agent == GuestAgent::CloudInit;
+            settings.push(match nic.mtu.map(|mtu| mtu.to_string()) {
+                Some(mtu) if !is_told => Setting::new(field, "", mtu, remedy),
                 mtu => subject.first_only(&field, mtu.as_deref()),
-            }
-        }));
-        nics.push(ObservedNic { mac_address, network, mtu: wanted.and_then(|nic| nic.mtu) });
+            });
+        }
+        let mtu = wanted.and_then(|nic| nic.mtu);
+        let model = Some(model_of(device));
+        nics.push(ObservedNic { mac_address, network, mtu, model, trunks: None });
     }
     let host_device = ["VirtualPCIPassthrough", "VirtualSriovEthernetCard"]
         .into_iter()
         .find(|kind| devices.has(kind));
     Hardware {
         cpus,
-        memory_mib,
+        sockets: Some(cpus / cores),
+        memory_mib: vm.number("config.hardware.memoryMB"),
+        switches,
         firmware: firmware(vm),
         tpm: devices.has(TPM),
-        tags,
-        disks: disks.collect(),
+        disks: disks(subject, vm, mark),
         volumes: crate::volume::observe(vm, mark),
-        high_availability: None,
-        firewall: None,
         nics,
+        has_spent_installer: subject.is_installed() && devices.installer().is_some(),
         settings,
         hot_plug: HotPlug {
             // CPUs are added a socket at a time.
@@ -142,5 +97,32 @@ pub fn read(
             disks: true,
         },
         bound_to_host: host_device.map(|kind| format!("the host's device {kind}")),
+        ..Hardware::default()
     }
+}
+
+/// An interface's model, as a VMClass spells it.
+pub fn model_of(nic: &Xml) -> String {
+    nic.kind.trim_start_matches("Virtual").to_lowercase()
+}
+
+/// Storage DRS and administrators move disks, so only a new storage in the spec is a difference.
+fn disks(subject: &Subject<'_>, vm: &Object, mark: &MachineMark) -> Vec<ObservedDisk> {
+    let spec = &subject.machine.spec;
+    let all = Devices::of(vm).disks();
+    let baseline = subject.machine.report().0.baseline;
+    let disks = all.iter().filter_map(|disk| {
+        let name = mark.name_of(disk, &all)?.clone();
+        let storage = subject.disk(&name).ok().map(|(index, wanted)| {
+            let agreed = baseline.get(&format!("disks[{name}].storage"));
+            let named = spec.storage_for(&spec.disks[index]).datastore.as_deref();
+            let is_edited = agreed.is_some_and(|agreed| *agreed != target_text(&wanted.storage));
+            match is_edited && named != Some(disk.datastore()) {
+                true => Target::from([("datastore".into(), disk.datastore().into())]),
+                false => wanted.storage.clone(),
+            }
+        });
+        Some(ObservedDisk { name, bytes: Some(disk.bytes()), storage, ..ObservedDisk::default() })
+    });
+    disks.collect()
 }

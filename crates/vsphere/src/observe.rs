@@ -6,8 +6,8 @@ use banlieue_api::blueprint::Machine;
 use banlieue_api::infrastructure::vsphere::{VSphereDetails, VSphereMachine};
 use banlieue_api::names::marker;
 use banlieue_provider::{
-    BackendError, During, ErrorKind, Guest, Observation, ObservedVm, RunState, Vm, failure,
-    unless_gone,
+    BackendError, During, ErrorKind, Guest, Hardware, Observation, ObservedVm, RunState, Vm,
+    failure, unless_gone,
 };
 
 use crate::backend::VSphere;
@@ -153,7 +153,8 @@ async fn look(
         found.in_flight = Some(format!("the task {} on the unfinished VM", task.what));
     }
     let tags = tags(vcenter, subject, this).await?;
-    let mut hardware = hardware::read(&vcenter.inventory(), subject, &vm, &mark, tags);
+    let mut hardware =
+        Hardware { tags, ..hardware::read(&vcenter.inventory(), subject, &vm, &mark) };
     ha::compare(OwnVm { vcenter, subject, this }, &vm, &mut hardware).await?;
     let inventory = vcenter.inventory();
     let compute = inventory.compute_of(&vm);

@@ -197,7 +197,7 @@ fn describe(inventory: &Inventory, provider: &Provider, vm: &Object) -> FoundVm 
             .map(|it| it.map(Object::name).unwrap_or_default());
     let nics = Devices::of(vm).nics().map(|nic| FoundNic {
         networks: network_of(inventory, nic).map(targets_of).unwrap_or_default(),
-        model: nic.kind.trim_start_matches("Virtual").to_lowercase(),
+        model: hardware::model_of(nic),
         mtu: None,
     });
     FoundVm {

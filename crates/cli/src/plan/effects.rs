@@ -5,12 +5,13 @@ use banlieue_api::common::PowerState;
 use banlieue_api::names::annotation;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_controller::{Foresight, Preview};
+use banlieue_provider::dry_run;
 use kube::ResourceExt;
 
 use super::power::{self, Present};
 use super::report::Entry;
 
-pub fn foresee(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
+pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
     let Foresight { pin, move_needs_approval, blueprint, not_applied, stranded } =
         match preview.decide(vm) {
             Ok(foresight) => foresight,
@@ -32,8 +33,10 @@ pub fn foresee(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
         }
         return notes.extend(obstacles);
     };
-    let told = format!("{:?}", vm.status.as_ref().map(|status| &status.conditions));
-    entry.obstacles.extend(obstacles.filter(|message| !told.contains(message)));
+    // What the VM's conditions report already is not an effect of this edit.
+    let conditions = vm.status.iter().flat_map(|status| status.conditions.iter());
+    let reported: Vec<_> = conditions.map(|condition| &condition.message).collect();
+    entry.obstacles.extend(obstacles.filter(|new| !reported.iter().any(|old| old.contains(new))));
     let present = &machine.blueprint.settings;
     if let Some(moving) = pin.moving.filter(|moving| !moving.cancelled && present.move_to.is_none())
     {
@@ -61,24 +64,7 @@ pub fn foresee(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
         restart: machine.annotation(annotation::RESTART).cloned(),
     };
     entry.changes.extend(power::on_edit(vm, &power));
-    for mut change in
-        banlieue_provider::foresee(&pin.identity, [&machine.blueprint, &blueprint], &machine.status)
-    {
-        match change.class {
-            ChangeClass::Restart
-                if spec.update_policy.machine.restart == RestartPolicy::Automatic =>
-            {
-                change.message = "it restarts by itself".into()
-            }
-            ChangeClass::InPlace | ChangeClass::Restart
-                if !change.message.contains("drift policy") =>
-            {
-                change.message.clear()
-            }
-            _ => {}
-        }
-        entry.changes.push(change);
-    }
+    entry.changes.extend(dry_run(&pin.identity, [&machine.blueprint, &blueprint], &machine.status));
     if entry.fields.iter().any(|field| field.starts_with("spec.userData")) {
         entry.obstacles.push("user data is delivered only when a VM is made".into());
     }

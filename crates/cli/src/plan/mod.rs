@@ -189,7 +189,7 @@ async fn follow_up(
             |index| entries.remove(index),
         );
         if entry.action != Action::Refused {
-            effects::foresee(&preview, vm, &mut entry);
+            effects::predict(&preview, vm, &mut entry);
         }
         let has_place = vm.status.as_ref().is_some_and(|status| status.scheduled.is_some());
         let is_affected = !entry.changes.is_empty()

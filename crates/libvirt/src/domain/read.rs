@@ -27,8 +27,7 @@ pub struct Definition {
     pub has_virtio_scsi: bool,
     /// The paths of files that the firmware hands to the guest.
     pub firmware_files: Vec<String>,
-    /// Each interface and its model.
-    pub nics: Vec<(ObservedNic, String)>,
+    pub nics: Vec<ObservedNic>,
     /// Of every device, with backing files and the targets of running copies.
     pub sources: Vec<Source>,
     /// Only the XML of a running domain tells.
@@ -106,11 +105,7 @@ impl Definition {
                 .into_iter()
                 .filter_map(|entry| entry.get("@file").map(Into::into))
                 .collect(),
-            nics: domain
-                .all("devices/interface")
-                .into_iter()
-                .map(|node| (nic(node), owned(node, "model@type")))
-                .collect(),
+            nics: domain.all("devices/interface").into_iter().map(nic).collect(),
             sources: holders.map(Source::of).collect(),
             agent_connected: domain
                 .all("devices/channel")
@@ -145,5 +140,7 @@ fn nic(interface: Node<'_, '_>) -> ObservedNic {
         mac_address: interface.get("mac@address").unwrap_or_default().to_lowercase(),
         network: Target::from([(kind.into(), source.unwrap_or_default().into())]),
         mtu: interface.get("mtu@size").and_then(|size| size.parse().ok()),
+        model: Some(interface.get("model@type").unwrap_or_default().into()),
+        trunks: None,
     }
 }

@@ -3,6 +3,7 @@
 mod calls;
 mod error;
 mod first_boot;
+mod hardware;
 mod observed;
 mod snapshot;
 mod volume;
@@ -11,6 +12,7 @@ mod volume_mark;
 pub use calls::*;
 pub use error::*;
 pub use first_boot::*;
+pub use hardware::*;
 pub use observed::*;
 pub use snapshot::*;
 pub use volume::*;

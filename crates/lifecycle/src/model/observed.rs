@@ -4,13 +4,11 @@ use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
 use banlieue_api::blueprint::Nic;
-use banlieue_api::change::HotPlug;
-use banlieue_api::common::{Firmware, Labels, Target};
-use banlieue_api::condition::Problem;
+use banlieue_api::common::Labels;
 use banlieue_api::identity::Identity;
 use banlieue_api::snapshot::Consistency;
 
-use crate::{BackendError, ObservedVolume, Setting, failure};
+use crate::{BackendError, Hardware, failure};
 
 /// What we write on a VM to say whose it is.
 #[derive(Clone, Debug, PartialEq)]
@@ -121,45 +119,6 @@ pub enum RunState {
     Crashed,
     /// In the middle of someone else's operation, which must not be disturbed.
     Busy(String),
-}
-
-/// What a running VM has now, and what a stopped one will have when it starts.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Hardware {
-    pub cpus: u32,
-    pub memory_mib: u64,
-    pub firmware: Firmware,
-    pub tpm: bool,
-    pub tags: Vec<String>,
-    /// Only the disks that we made or adopted.
-    pub disks: Vec<ObservedDisk>,
-    pub volumes: Vec<ObservedVolume>,
-    pub nics: Vec<ObservedNic>,
-    /// The fields that this backend compares in its own terms, whether or not they differ.
-    pub settings: Vec<Setting>,
-    pub hot_plug: HotPlug,
-    /// What keeps the VM from moving while it runs, such as a device of the host.
-    pub bound_to_host: Option<String>,
-    pub high_availability: Verdict,
-    pub firewall: Verdict,
-}
-
-/// Whether a safeguard will hold once `settings` agree, with a remark. `None` if it is not asked for.
-pub type Verdict = Option<Result<String, Problem>>;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct ObservedDisk {
-    pub name: String,
-    pub bytes: Option<u64>,
-    pub storage: Option<Target>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct ObservedNic {
-    /// In lower case.
-    pub mac_address: String,
-    pub network: Target,
-    pub mtu: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -5,7 +5,7 @@ use banlieue_api::common::Target;
 use crate::{BackendError, failure};
 
 /// A volume that a machine holds and wants.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Volume {
     pub name: String,
     /// Its mark on the backend.

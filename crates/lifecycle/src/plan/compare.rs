@@ -1,110 +1,233 @@
-//! Lays a spec and a VM side by side, field by field.
+//! Compares a spec with a VM, field by field. Backends only report what they see.
+//!
+//! The names and values of the fields are a stored format, since the baseline keeps them.
 
 use std::collections::BTreeSet;
 
 use banlieue_api::blueprint::{Blueprint, Disk, Nic};
 use banlieue_api::common::{Labels, Target};
 use banlieue_api::device::Bus;
+use banlieue_api::names::feature;
 
-use super::{ABSENT, Circumstances, Edit, Remedy, Setting};
-use crate::{Hardware, ObservedDisk, ObservedNic, Volume};
+use super::Remedy::{Live, Manual, Recreate, Stopped};
+use super::{ABSENT, Circumstances, Edit, Remedy, SECURITY_GROUPS, Setting};
+use crate::{DISK_LIMITS, Hardware, ObservedDisk, ObservedNic, Volume, disk_options, trunk_list};
 
 const PRESENT: &str = "present";
 const ATTACHED: &str = "attached";
 
-pub fn all(
-    wanted: &Blueprint,
-    actual: &Hardware,
-    circumstances: &Circumstances<'_>,
-) -> Vec<Setting> {
-    [settings(wanted, actual, circumstances.baseline), volumes(actual, circumstances)].concat()
+struct Comparison<'a> {
+    wanted: &'a Blueprint,
+    actual: &'a Hardware,
+    baseline: Option<&'a Labels>,
+    settings: Vec<Setting>,
 }
 
-fn settings(wanted: &Blueprint, actual: &Hardware, baseline: Option<&Labels>) -> Vec<Setting> {
-    let (settings, hot) = (&wanted.settings, &actual.hot_plug);
-    let has_cpu_room = hot.cpus.is_some_and(|room| room.reaches(actual.cpus.into(), wanted.cpus));
-    let has_memory_room =
-        hot.memory_mib.is_some_and(|room| room.reaches(actual.memory_mib, settings.memory_mib));
-    let mut all = vec![
-        Setting::new(
-            "cpus",
-            actual.cpus,
-            wanted.cpus,
-            Remedy::live_if(has_cpu_room, Edit::Processor),
-        ),
-        Setting::new(
-            "memoryMiB",
-            actual.memory_mib,
-            settings.memory_mib,
-            Remedy::live_if(has_memory_room, Edit::Memory),
-        ),
-        Setting::new("firmware", actual.firmware, settings.firmware, Remedy::Recreate),
-        Setting::new("tpmEnabled", actual.tpm, settings.tpm_enabled, Remedy::Recreate),
-        Setting::new("tags", tags(&actual.tags), tags(&wanted.tags), Remedy::Live(Edit::Tags)),
-    ];
-    all.push(Setting::first_only("name", Some(&wanted.backend_name), baseline));
-    all.push(Setting::first_only("folder", wanted.folder.as_deref(), baseline));
-    let empty = Labels::new();
-    let baseline = baseline.unwrap_or(&empty);
-    for disk in &wanted.disks {
-        let seen = actual.disks.iter().find(|seen| seen.name == disk.name);
-        let plugs = disk.bus.map_or(hot.volumes, |bus| hot.disks && bus != Bus::Sata);
-        let add = Remedy::live_if(plugs, Edit::AddDisk(disk.name.clone()));
-        all.push(Setting::new(
-            format!("disks[{}]", disk.name),
-            seen.map_or(ABSENT, |_| PRESENT),
-            PRESENT,
-            add,
-        ));
-        all.extend(seen.into_iter().flat_map(|seen| of_disk(disk, seen, baseline)));
-    }
-    for dropped in
-        actual.disks.iter().filter(|seen| wanted.disks.iter().all(|disk| disk.name != seen.name))
-    {
-        let keep = Remedy::Manual(
-            "a disk is never destroyed by an edit; remove it on the hypervisor, or put it back in the class",
-        );
-        all.push(Setting::new(format!("disks[{}]", dropped.name), PRESENT, ABSENT, keep));
-    }
-    all.extend(interfaces(&wanted.nics, actual, baseline));
-    all.extend(actual.settings.iter().cloned());
-    all
+/// Every field that is compared, whether or not it differs.
+pub fn all(wanted: &Blueprint, actual: &Hardware, input: &Circumstances<'_>) -> Vec<Setting> {
+    let mut comparison =
+        Comparison { wanted, actual, baseline: input.baseline, settings: Vec::new() };
+    comparison.basics();
+    comparison.disks();
+    comparison.interfaces();
+    comparison.options();
+    comparison.settings.extend(actual.settings.iter().cloned());
+    comparison.volumes(input);
+    comparison.settings
 }
 
-fn volumes(actual: &Hardware, circumstances: &Circumstances<'_>) -> Vec<Setting> {
-    let seen = |tag: &str| actual.volumes.iter().find(|seen| seen.tag == tag);
-    let state = |tag| {
-        seen(tag).map_or(ABSENT, |seen| if seen.is_attached { ATTACHED } else { "partly attached" })
-    };
-    let plugging = |edit| Remedy::live_if(actual.hot_plug.volumes, edit);
-    let mut all = Vec::new();
-    for Volume { name, tag, size_gib, .. } in circumstances.volumes {
-        all.push(Setting::new(
-            format!("volumes[{name}]"),
-            state(tag),
-            ATTACHED,
-            plugging(Edit::AttachVolume(tag.clone())),
-        ));
-        let (wanted, grow) = (u64::from(*size_gib), Remedy::Live(Edit::GrowVolume(tag.clone())));
-        let bytes = seen(tag).filter(|seen| seen.is_attached).and_then(|seen| seen.bytes);
-        all.extend(bytes.map(|bytes| {
-            Setting::new(
-                format!("volumes[{name}].sizeGiB"),
-                (bytes >> 30).min(wanted),
-                wanted,
-                grow,
-            )
-        }));
+impl Comparison<'_> {
+    fn add(&mut self, field: &str, now: impl ToString, wanted: impl ToString, remedy: Remedy) {
+        self.settings.push(Setting::new(field, now, wanted, remedy));
     }
-    for (name, tag) in circumstances.unwanted_volumes {
-        all.push(Setting::new(
-            format!("volumes[{name}]"),
-            state(tag),
-            ABSENT,
-            plugging(Edit::DetachVolume(tag.clone())),
-        ));
+
+    /// For a field that is compared only if the backend reports it and the spec asks for it.
+    fn add_both(
+        &mut self,
+        field: &str,
+        both: Option<(impl ToString, impl ToString)>,
+        remedy: Remedy,
+    ) {
+        self.settings.extend(both.map(|(now, wanted)| Setting::new(field, now, wanted, remedy)));
     }
-    all
+
+    fn basics(&mut self) {
+        let Self { wanted, actual, baseline, .. } = *self;
+        let memory = wanted.settings.memory_mib;
+        let plugs =
+            actual.hot_plug.cpus.is_some_and(|it| it.reaches(actual.cpus.into(), wanted.cpus));
+        self.add("cpus", actual.cpus, wanted.cpus, Remedy::live_if(plugs, Edit::Processor));
+        let plugs =
+            actual.hot_plug.memory_mib.is_some_and(|it| it.reaches(actual.memory_mib, memory));
+        self.add("memoryMiB", actual.memory_mib, memory, Remedy::live_if(plugs, Edit::Memory));
+        self.add("firmware", actual.firmware, wanted.settings.firmware, Recreate);
+        self.add("tpmEnabled", actual.tpm, wanted.settings.tpm_enabled, Recreate);
+        self.add("tags", tags(&actual.tags), tags(&wanted.tags), Live(Edit::Tags));
+        self.settings.push(Setting::first_only("name", Some(&wanted.backend_name), baseline));
+        self.settings.push(Setting::first_only("folder", wanted.folder.as_deref(), baseline));
+    }
+
+    /// Once the spec no longer asks for a layout, a model or a maximum, the VM keeps the one it has.
+    fn options(&mut self) {
+        let Self { wanted, actual, .. } = *self;
+        let processor = &wanted.processor;
+        self.add_both("sockets", actual.sockets.zip(processor.sockets), Stopped(Edit::Processor));
+        let most = processor.max_cpus.map(|most| most.max(wanted.cpus));
+        self.add_both("maxCPUs", actual.max_cpus.zip(most), Stopped(Edit::Processor));
+        let models = actual.cpu_model.as_ref().zip(processor.cpu_model.as_ref());
+        self.add_both("cpuModel", models, Stopped(Edit::Processor));
+        let most = wanted.memory_ceiling();
+        self.add_both("maxMemoryMiB", actual.max_memory_mib.zip(most), Stopped(Edit::Memory));
+        for &(name, is_on) in &actual.switches {
+            let edit = if name == feature::HOT_ADD_MEMORY { Edit::Memory } else { Edit::Processor };
+            self.add(name, is_on, wanted.has_feature(name), Stopped(edit));
+        }
+        if actual.has_spent_installer {
+            self.add("installer", "inserted", "ejected", Live(Edit::EjectInstaller));
+        }
+        if let Some(groups) = &actual.security_groups {
+            self.add(
+                SECURITY_GROUPS,
+                groups,
+                wanted.security_groups.join(","),
+                Live(Edit::Firewall),
+            );
+        }
+    }
+
+    fn disks(&mut self) {
+        let Self { wanted, actual, .. } = *self;
+        let hot = &actual.hot_plug;
+        for disk in &wanted.disks {
+            let field = format!("disks[{}]", disk.name);
+            let seen = actual.disks.iter().find(|seen| seen.name == disk.name);
+            let plugs = disk.bus.map_or(hot.volumes, |bus| hot.disks && bus != Bus::Sata);
+            let remedy = Remedy::live_if(plugs, Edit::AddDisk(disk.name.clone()));
+            self.add(&field, seen.map_or(ABSENT, |_| PRESENT), PRESENT, remedy);
+            seen.inspect(|seen| self.disk(&field, disk, seen));
+        }
+        for ObservedDisk { name, .. } in &actual.disks {
+            if wanted.disks.iter().all(|disk| disk.name != *name) {
+                let advice = "a disk is never destroyed by an edit; remove it on the hypervisor, or put it back in the class";
+                self.add(&format!("disks[{name}]"), PRESENT, ABSENT, Manual(advice));
+            }
+        }
+    }
+
+    fn disk(&mut self, field: &str, disk: &Disk, seen: &ObservedDisk) {
+        if let Some(gib) = seen.bytes.map(|bytes| bytes >> 30) {
+            let field = format!("{field}.sizeGiB");
+            let wanted = u64::from(disk.size_gib);
+            let agreed =
+                self.baseline.and_then(|baseline| baseline.get(&field)?.parse::<u64>().ok());
+            if gib > wanted && agreed > Some(wanted) {
+                let advice = "a disk is never shrunk; ask for its old size again";
+                self.add(&field, gib, wanted, Manual(advice));
+            } else {
+                // A disk that someone has grown on the hypervisor is accepted as it is.
+                self.add(&field, gib.min(wanted), wanted, Live(Edit::GrowDisk(disk.name.clone())));
+            }
+        }
+        let storage = seen.storage.as_ref().map(|it| (target_text(it), target_text(&disk.storage)));
+        let advice = "move the disk with the hypervisor's own tools";
+        self.add_both(&format!("{field}.storage"), storage, Manual(advice));
+        let advice = "the guest may not boot from another bus; change it on the hypervisor";
+        self.add_both(&format!("{field}.bus"), seen.bus.as_ref().zip(disk.bus), Manual(advice));
+
+        // A limit that the spec no longer sets is lifted. Any other option stays as it is.
+        let Some(options) = &seen.options else { return };
+        let asked: Vec<_> = disk_options(&disk.performance).collect();
+        let is_dropped =
+            |key: &&str| options.contains_key(*key) && asked.iter().all(|it| it.0 != *key);
+        let dropped = DISK_LIMITS.into_iter().filter(is_dropped).map(|key| (key, String::new()));
+        for (key, value) in asked.iter().cloned().chain(dropped) {
+            let remedy = match seen.unsupported_options.contains(&key) {
+                true => Manual("its bus has no such option; choose another bus"),
+                false => {
+                    Remedy::live_if(DISK_LIMITS.contains(&key), Edit::TuneDisk(disk.name.clone()))
+                }
+            };
+            self.add(
+                &format!("{field}.{key}"),
+                options.get(key).map_or("", |it| it),
+                value,
+                remedy,
+            );
+        }
+    }
+
+    /// An interface is recognised by its MAC address. While the spec changes that address, it is
+    /// recognised by the one in the baseline.
+    fn interfaces(&mut self) {
+        let Self { wanted, actual, baseline, .. } = *self;
+        let mut unmatched: Vec<_> = actual.nics.iter().collect();
+        let mut take = |mac: Option<&String>| {
+            let index = unmatched.iter().position(|seen| Some(&seen.mac_address) == mac)?;
+            Some(unmatched.remove(index))
+        };
+        let field = |nic: &Nic| format!("interfaces[{}]", nic.name);
+        let exact: Vec<_> = wanted.nics.iter().map(|nic| take(nic.mac_address.as_ref())).collect();
+        for (nic, exact) in wanted.nics.iter().zip(exact) {
+            let mac = nic.mac_address.as_deref().unwrap_or_default();
+            if let Some(seen) = exact.or_else(|| take(baseline?.get(&field(nic)))) {
+                self.interface(&field(nic), nic, seen);
+            } else {
+                let add = Edit::AddNic(nic.name.clone());
+                self.add(
+                    &field(nic),
+                    ABSENT,
+                    mac,
+                    Remedy::live_if(actual.hot_plug.interfaces, add),
+                );
+            }
+        }
+        let is_dropped = |known: &String| {
+            known.starts_with("interfaces[") && wanted.nics.iter().all(|nic| field(nic) != *known)
+        };
+        for ObservedNic { mac_address: mac, .. } in unmatched {
+            let known = baseline.into_iter().flatten().find(|it| it.1 == mac && is_dropped(it.0));
+            let field =
+                known.map_or_else(|| format!("interfaces[{mac}]"), |(field, _)| field.clone());
+            self.add(&field, mac, ABSENT, Stopped(Edit::RemoveNic { mac: mac.clone() }));
+        }
+    }
+
+    /// Another network takes a restart, because the guest would keep the old network's address.
+    fn interface(&mut self, field: &str, nic: &Nic, seen: &ObservedNic) {
+        let edit = || Edit::SetNic { name: nic.name.clone(), mac: seen.mac_address.clone() };
+        let mac = nic.mac_address.as_deref().unwrap_or_default();
+        self.add(field, &seen.mac_address, mac, Stopped(edit()));
+        let [now, wanted] = [&seen.network, &nic.network].map(target_text);
+        self.add(&format!("{field}.network"), now, wanted, Stopped(edit()));
+        let [now, wanted] =
+            [seen.mtu, nic.mtu].map(|mtu| mtu.map_or(ABSENT.into(), |it| it.to_string()));
+        self.add(&format!("{field}.mtu"), now, wanted, Stopped(edit()));
+        let models = seen.model.as_ref().map(|now| (now, nic.model.unwrap_or_default()));
+        self.add_both(&format!("{field}.model"), models, Stopped(edit()));
+        let trunks = seen.trunks.as_ref().map(|now| (now, trunk_list(&nic.trunks)));
+        self.add_both(&format!("{field}.trunks"), trunks, Live(edit()));
+    }
+
+    fn volumes(&mut self, input: &Circumstances<'_>) {
+        let actual = self.actual;
+        let seen = |tag: &str| actual.volumes.iter().find(|seen| seen.tag == tag);
+        let state = |tag| {
+            seen(tag)
+                .map_or(ABSENT, |seen| if seen.is_attached { ATTACHED } else { "partly attached" })
+        };
+        let plug = |edit| Remedy::live_if(actual.hot_plug.volumes, edit);
+        for Volume { name, tag, size_gib, .. } in input.volumes {
+            let field = format!("volumes[{name}]");
+            self.add(&field, state(tag), ATTACHED, plug(Edit::AttachVolume(tag.clone())));
+            let bytes = seen(tag).filter(|seen| seen.is_attached).and_then(|seen| seen.bytes);
+            let sizes = bytes.map(|bytes| ((bytes >> 30).min(u64::from(*size_gib)), size_gib));
+            self.add_both(&format!("{field}.sizeGiB"), sizes, Live(Edit::GrowVolume(tag.clone())));
+        }
+        for (name, tag) in input.unwanted_volumes {
+            let field = format!("volumes[{name}]");
+            self.add(&field, state(tag), ABSENT, plug(Edit::DetachVolume(tag.clone())));
+        }
+    }
 }
 
 fn tags(tags: &[String]) -> String {
@@ -113,100 +236,4 @@ fn tags(tags: &[String]) -> String {
 
 pub fn target_text(target: &Target) -> String {
     target.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
-}
-
-fn of_disk(disk: &Disk, seen: &ObservedDisk, baseline: &Labels) -> impl Iterator<Item = Setting> {
-    let (name, wanted) = (&disk.name, u64::from(disk.size_gib));
-    let size = seen.bytes.map(|bytes| {
-        let (field, gib) = (format!("disks[{name}].sizeGiB"), bytes >> 30);
-        let was_lowered =
-            baseline.get(&field).and_then(|agreed| agreed.parse::<u64>().ok()) > Some(wanted);
-        match gib > wanted && was_lowered {
-            true => Setting::new(
-                field,
-                gib,
-                wanted,
-                Remedy::Manual("a disk is never shrunk; ask for its old size again"),
-            ),
-            // One that has grown outside is accepted as it is.
-            false => Setting::new(
-                field,
-                gib.min(wanted),
-                wanted,
-                Remedy::Live(Edit::GrowDisk(name.clone())),
-            ),
-        }
-    });
-    let storage = seen.storage.as_ref().map(|storage| {
-        let remedy = Remedy::Manual("move the disk with the hypervisor's own tools");
-        Setting::new(
-            format!("disks[{name}].storage"),
-            target_text(storage),
-            target_text(&disk.storage),
-            remedy,
-        )
-    });
-    size.into_iter().chain(storage)
-}
-
-/// An interface is known by its MAC address or, while that is being changed, by the one before.
-fn interfaces(wanted: &[Nic], actual: &Hardware, baseline: &Labels) -> Vec<Setting> {
-    let mut unclaimed: Vec<_> = actual.nics.iter().collect();
-    let mut claim = |mac: Option<&String>| {
-        unclaimed
-            .iter()
-            .position(|seen| Some(&seen.mac_address) == mac)
-            .map(|index| unclaimed.remove(index))
-    };
-    let field = |nic: &Nic| format!("interfaces[{}]", nic.name);
-    let exact: Vec<_> = wanted.iter().map(|nic| claim(nic.mac_address.as_ref())).collect();
-    let mut all = Vec::new();
-    for (nic, exact) in wanted.iter().zip(exact) {
-        let mac = nic.mac_address.as_deref().unwrap_or_default();
-        match exact.or_else(|| claim(baseline.get(&field(nic)))) {
-            Some(seen) => all.extend(of_interface(&field(nic), nic, seen)),
-            None => {
-                let add =
-                    Remedy::live_if(actual.hot_plug.interfaces, Edit::AddNic(nic.name.clone()));
-                all.push(Setting::new(field(nic), ABSENT, mac, add));
-            }
-        }
-    }
-    for ObservedNic { mac_address: mac, .. } in unclaimed {
-        let is_dropped = |known: &String| {
-            known.starts_with("interfaces[") && wanted.iter().all(|nic| field(nic) != *known)
-        };
-        let known = baseline.iter().find(|(known, agreed)| *agreed == mac && is_dropped(known));
-        let field = known.map_or_else(|| format!("interfaces[{mac}]"), |(field, _)| field.clone());
-        all.push(Setting::new(
-            field,
-            mac,
-            ABSENT,
-            Remedy::Stopped(Edit::RemoveNic { mac: mac.clone() }),
-        ));
-    }
-    all
-}
-
-/// A guest that is put on another network keeps the old one's address until it restarts.
-fn of_interface(field: &str, nic: &Nic, seen: &ObservedNic) -> [Setting; 3] {
-    let remedy =
-        || Remedy::Stopped(Edit::SetNic { name: nic.name.clone(), mac: seen.mac_address.clone() });
-    let [mtu, wanted_mtu] =
-        [seen.mtu, nic.mtu].map(|mtu| mtu.map(|mtu| mtu.to_string()).unwrap_or_default());
-    [
-        Setting::new(
-            field,
-            &seen.mac_address,
-            nic.mac_address.as_deref().unwrap_or_default(),
-            remedy(),
-        ),
-        Setting::new(
-            format!("{field}.network"),
-            target_text(&seen.network),
-            target_text(&nic.network),
-            remedy(),
-        ),
-        Setting::new(format!("{field}.mtu"), mtu, wanted_mtu, remedy()),
-    ]
 }

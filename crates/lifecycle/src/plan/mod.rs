@@ -1,7 +1,7 @@
-//! The change planner: a spec and what the hypervisor has in, classed changes out. Pure.
+//! The change planner. It compares a spec with a VM, and says what each difference takes to fix.
 
 mod compare;
-mod foresee;
+mod dry_run;
 #[cfg(test)]
 mod tests;
 
@@ -11,13 +11,12 @@ use banlieue_api::common::Labels;
 use banlieue_api::condition::clip;
 
 pub use self::compare::target_text;
-pub use self::foresee::foresee;
+pub use self::dry_run::dry_run;
 use crate::{Hardware, Volume};
 
-/// The value of what is not there.
-const HELD: &str = "the drift policy is Report, so it is left as it is";
+/// The value of a field that is not set.
 const ABSENT: &str = "absent";
-/// Fields that backends compare only for a VM that asks for them, or has done.
+/// Backends report these two only for a VM whose spec asks for them, or once did.
 pub const HIGH_AVAILABILITY: &str = "highAvailability";
 pub const SECURITY_GROUPS: &str = "securityGroups";
 const VALUE_LIMIT: usize = 1024;
@@ -75,7 +74,7 @@ impl Edit {
 pub enum Remedy {
     Live(Edit),
     Stopped(Edit),
-    /// With what a person can do.
+    /// Only a person can change it. With advice for them.
     Manual(&'static str),
     Recreate,
 }
@@ -93,7 +92,7 @@ pub struct Setting {
 pub struct Change {
     pub setting: Setting,
     pub class: ChangeClass,
-    /// Whether the VM has left the spec, and not the spec the VM.
+    /// Whether the VM was changed on the hypervisor, as opposed to the spec being edited.
     pub is_drift: bool,
     /// Whether it is drift that is only reported.
     pub is_held: bool,
@@ -155,11 +154,6 @@ impl Setting {
         )
     }
 
-    /// For an installed guest that still has the CD, which ties it to the image and to its host.
-    pub fn spent_installer() -> Self {
-        Self::new("installer", "inserted", "ejected", Remedy::Live(Edit::EjectInstaller))
-    }
-
     pub fn edit(&self) -> Option<&Edit> {
         match &self.remedy {
             Remedy::Live(edit) | Remedy::Stopped(edit) => Some(edit),
@@ -168,26 +162,51 @@ impl Setting {
     }
 }
 
+impl Circumstances<'_> {
+    /// What the spec asked for when this field last agreed with the VM.
+    fn agreed(&self, field: &str) -> &str {
+        match self.baseline.and_then(|baseline| baseline.get(field)).map_or(ABSENT, String::as_str)
+        {
+            // Earlier releases stored vSphere's adapters under vCenter's own names.
+            "VirtualVmxnet3" if field.ends_with(".model") => "vmxnet3",
+            "VirtualE1000" if field.ends_with(".model") => "e1000",
+            "VirtualE1000e" if field.ends_with(".model") => "e1000e",
+            agreed => agreed,
+        }
+    }
+
+    /// For a field that differs: whether the VM has changed, and not the spec.
+    fn is_drift(&self, field: &str, desired: &str) -> bool {
+        self.baseline.is_none() || self.agreed(field) == clip(desired, VALUE_LIMIT)
+    }
+
+    /// For a field that differs: whether that is only reported. Volumes and security groups are
+    /// always applied, since whoever names one means it, whatever the VM had before.
+    fn holds(&self, field: &str, desired: &str) -> bool {
+        let is_always_applied = field.starts_with("volumes[") || field == SECURITY_GROUPS;
+        !self.corrects_drift && !is_always_applied && self.is_drift(field, desired)
+    }
+}
+
 impl Plan {
     pub fn new(wanted: &Blueprint, actual: &Hardware, circumstances: &Circumstances<'_>) -> Self {
         Self::of(compare::all(wanted, actual, circumstances), circumstances)
     }
 
-    fn of(settings: Vec<Setting>, circumstances: &Circumstances<'_>) -> Self {
+    fn of(settings: Vec<Setting>, input: &Circumstances<'_>) -> Self {
         let mut plan = Self::default();
         for mut setting in settings {
-            let (field, desired) = (&setting.field, clip(&setting.desired, VALUE_LIMIT));
-            let agreed = match circumstances.baseline {
-                Some(baseline) if setting.current != setting.desired => {
-                    baseline.get(field).map_or(ABSENT, String::as_str)
-                }
-                _ => desired,
+            let Setting { field, current, desired, .. } = &setting;
+            let agreed = match input.baseline {
+                Some(_) if current != desired => input.agreed(field),
+                _ => clip(desired, VALUE_LIMIT),
             };
             plan.baseline.extend((agreed != ABSENT).then(|| (field.clone(), agreed.into())));
-            if setting.current == setting.desired {
+            if current == desired {
                 continue;
             }
-            let is_drift = agreed == desired;
+            let is_drift = input.is_drift(field, desired);
+            let is_held = input.holds(field, desired);
             if is_drift && matches!(setting.edit(), Some(Edit::AddDisk(_))) {
                 setting.remedy = Remedy::Manual(
                     "a disk is not made again empty; attach it, or drop it from the class and add it anew",
@@ -196,34 +215,18 @@ impl Plan {
             let class = match &setting.remedy {
                 Remedy::Manual(_) => ChangeClass::Manual,
                 Remedy::Recreate => ChangeClass::Recreate,
-                _ if circumstances.is_off => ChangeClass::InPlace,
-                Remedy::Live(edit) if !circumstances.refused_live.contains(edit) => {
-                    ChangeClass::InPlace
-                }
+                _ if input.is_off => ChangeClass::InPlace,
+                Remedy::Live(edit) if !input.refused_live.contains(edit) => ChangeClass::InPlace,
                 _ => ChangeClass::Restart,
             };
-            // Whoever names a volume or a security group means it, whatever the VM had before.
-            let is_binding = matches!(
-                setting.edit(),
-                Some(
-                    Edit::AttachVolume(_)
-                        | Edit::GrowVolume(_)
-                        | Edit::DetachVolume(_)
-                        | Edit::Firewall
-                )
-            );
-            plan.changes.push(Change {
-                setting,
-                class,
-                is_drift,
-                is_held: is_drift && !circumstances.corrects_drift && !is_binding,
-            });
+            plan.changes.push(Change { setting, class, is_drift, is_held });
         }
         plan.level();
         plan
     }
 
-    /// What is written together takes the worst class, and is held only if all of it is.
+    /// Changes that one edit makes together all get the most disruptive of their classes, and are
+    /// held only if all of them are.
     fn level(&mut self) {
         let all = self.changes.clone();
         for change in self.changes.iter_mut().filter(|change| change.setting.edit().is_some()) {
@@ -252,14 +255,14 @@ impl Plan {
 }
 
 impl Change {
-    /// `setback` is what the hypervisor said when the change was tried.
-    pub fn pending(&self, setback: Option<&str>) -> PendingChange {
+    /// `failure` is what the hypervisor said when the change was tried.
+    pub fn pending(&self, failure: Option<&str>) -> PendingChange {
         let advice = match (&self.setting.remedy, self.class) {
             (Remedy::Manual(advice), _) => advice,
             (Remedy::Recreate, _) => "only a new VM can have this",
-            _ if self.is_held => HELD,
+            _ if self.is_held => "the drift policy is Report, so it is left as it is",
             (_, ChangeClass::Restart) => "it is applied at the next restart",
-            _ if setback.is_some() => "it is tried again",
+            _ if failure.is_some() => "it is tried again",
             _ => "it is applied when the VM runs or is off",
         };
         let Setting { field, current, desired, .. } = &self.setting;
@@ -268,8 +271,8 @@ impl Change {
             current: clip(current, VALUE_LIMIT).into(),
             desired: clip(desired, VALUE_LIMIT).into(),
             class: self.class,
-            message: setback.map_or(advice.into(), |setback| {
-                format!("{}; {advice}", clip(setback, VALUE_LIMIT))
+            message: failure.map_or(advice.into(), |failure| {
+                format!("{}; {advice}", clip(failure, VALUE_LIMIT))
             }),
         }
     }

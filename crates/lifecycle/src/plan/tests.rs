@@ -21,6 +21,7 @@ fn made_disk(disk: &Disk) -> ObservedDisk {
         name: disk.name.clone(),
         bytes: Some(u64::from(disk.size_gib) << 30),
         storage: Some(disk.storage.clone()),
+        ..ObservedDisk::default()
     }
 }
 
@@ -29,6 +30,7 @@ fn made_nic(nic: &Nic) -> ObservedNic {
         mac_address: nic.mac_address.clone().unwrap(),
         network: nic.network.clone(),
         mtu: nic.mtu,
+        ..ObservedNic::default()
     }
 }
 
@@ -181,12 +183,8 @@ fn any_edits_converge_or_are_reported_and_no_disk_is_lost_or_shrunk() {
 fn an_interface_is_written_once_with_the_worst_class_of_its_changes() {
     let mut bench = Bench::new();
     let edit = Edit::SetNic { name: "back".into(), mac: "back".into() };
-    bench.vm.settings.push(Setting::new(
-        "interfaces[back].trunks",
-        "",
-        7,
-        Remedy::Live(edit.clone()),
-    ));
+    bench.vm.nics[1].trunks = Some(String::new());
+    bench.wanted.nics[1].trunks = vec![7];
     assert_eq!(bench.plan(false).edits(), std::slice::from_ref(&edit));
     bench.wanted.nics[1].mtu = Some(1400);
     let expected =
@@ -238,22 +236,69 @@ fn reported_drift_is_left_alone_and_an_edit_beside_it_is_applied() {
 }
 
 #[test]
-fn an_edit_is_foreseen_to_restart_for_what_is_pending_unless_it_takes_that_back() {
+fn an_edit_is_predicted_to_restart_for_what_is_pending_unless_it_takes_that_back() {
     let mut present = blueprint();
     present.settings.update_policy.restart = RestartPolicy::Automatic;
     present.settings.memory_mib = 256;
     let pending = json!({"field": "memoryMiB", "current": "128", "desired": "256", "class": "Restart", "message": ""});
     let hardware = json!({"cpus": 1, "memoryMiB": 128, "disks": [{"name": "os", "sizeGiB": 2}]});
     let status = from_value(json!({"hardware": hardware, "pendingChanges": [pending]})).unwrap();
-    let foreseen = |wanted: &Blueprint| {
+    let predicted = |wanted: &Blueprint| {
         Vec::from_iter(
-            foresee(&identity(), [&present, wanted], &status)
+            dry_run(&identity(), [&present, wanted], &status)
                 .into_iter()
                 .map(|change| change.field),
         )
     };
     let mut wanted = Blueprint { tags: vec!["web".into()], ..present.clone() };
-    assert_eq!(foreseen(&wanted), ["tags", "memoryMiB"]);
+    assert_eq!(predicted(&wanted), ["tags", "memoryMiB"]);
     wanted.settings.memory_mib = 128;
-    assert_eq!(foreseen(&wanted), ["tags"]);
+    assert_eq!(predicted(&wanted), ["tags"]);
+}
+
+#[test]
+fn disk_options_are_compared_only_where_asked_for_and_a_dropped_limit_is_lifted() {
+    let mut bench = Bench::new();
+    let options = [("cache", "none"), ("iops_rd", "500")];
+    bench.vm.disks[0].options = Some(options.map(|(key, value)| (key.into(), value.into())).into());
+    bench.vm.disks[0].unsupported_options = vec!["ssd"];
+    bench.wanted.disks[0].performance.ssd = Some(true);
+    assert_eq!(
+        bench.pending(false),
+        [
+            ("disks[os].ssd is absent, not 1".into(), ChangeClass::Manual),
+            ("disks[os].iops_rd is 500, not absent".into(), ChangeClass::InPlace)
+        ]
+    );
+}
+
+#[test]
+fn a_model_that_the_last_release_stored_still_tells_drift_from_an_edit() {
+    let mut bench = Bench::new();
+    bench.corrects_drift = false;
+    bench.wanted.nics[1].model = Some(banlieue_api::device::NicModel::Vmxnet3);
+    bench.vm.nics[1].model = Some("e1000".into());
+    let baseline = bench.baseline.as_mut().unwrap();
+    baseline.insert("interfaces[back].model".into(), "VirtualVmxnet3".into());
+    assert_eq!(bench.plan(true).edits(), []);
+    bench.wanted.nics[1].model = Some(banlieue_api::device::NicModel::E1000e);
+    assert_eq!(bench.plan(true).edits().len(), 1);
+}
+
+#[test]
+fn correcting_drift_is_predicted_to_apply_what_was_only_reported() {
+    let policy = |drift: &str| from_value(json!({"drift": drift})).unwrap();
+    let mut present = blueprint();
+    present.settings.update_policy = policy("Report");
+    let pending = json!({"field": "cpus", "current": "2", "desired": "1", "class": "Restart", "message": "any words"});
+    let hardware = json!({"cpus": 2, "memoryMiB": present.settings.memory_mib, "disks": [{"name": "os", "sizeGiB": 2}]});
+    let status =
+        json!({"hardware": hardware, "baseline": {"cpus": "1"}, "pendingChanges": [pending]});
+    let status = from_value(status).unwrap();
+    let mut wanted = present.clone();
+    wanted.settings.update_policy.restart = RestartPolicy::Automatic;
+    assert_eq!(dry_run(&identity(), [&present, &wanted], &status), []);
+    wanted.settings.update_policy = policy("Correct");
+    let predicted = dry_run(&identity(), [&present, &wanted], &status);
+    assert_eq!(Vec::from_iter(predicted.iter().map(|change| &change.field)), ["cpus"]);
 }

@@ -5,7 +5,7 @@ use banlieue_api::common::{Firmware, OsFamily, Target};
 use banlieue_api::image::SourceKind;
 use banlieue_api::provider::Provider;
 
-use crate::{Result, RunState};
+use crate::{ObservedNic, Result, RunState};
 
 /// Says whether a VM of this name is wanted.
 pub type NameFilter<'a> = &'a (dyn Fn(&str) -> bool + Sync);
@@ -84,6 +84,12 @@ impl FoundDisk {
     /// the first, since the boot disk always gets the first name.
     pub fn unmanaged(&self) -> Option<&str> {
         self.storage.get(Self::UNMANAGED).map(String::as_str)
+    }
+}
+
+impl From<ObservedNic> for FoundNic {
+    fn from(nic: ObservedNic) -> Self {
+        Self { networks: vec![nic.network], model: nic.model.unwrap_or_default(), mtu: nic.mtu }
     }
 }
 

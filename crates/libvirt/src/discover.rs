@@ -5,7 +5,9 @@ use banlieue_api::identity::shorten;
 use banlieue_api::infrastructure::libvirt::{NetworkSource, pool_of};
 use banlieue_api::names::{feature, label};
 use banlieue_api::provider::{Attributes, FailureDomain, MigrationTransport, Provider};
-use banlieue_provider::{BackendError, Discovery, ErrorKind, Resident, StorageFacts, target_of};
+use banlieue_provider::{
+    BackendError, Discovery, ErrorKind, Findings, Resident, StorageFacts, target_of,
+};
 
 use crate::Result;
 use crate::backend::Libvirt;
@@ -26,42 +28,31 @@ pub async fn host(session: &Session, provider: &Provider, uses_tls: bool) -> Res
     let mut attributes = Attributes {
         architectures: vec![platform.architecture],
         firmware: platform.firmware.clone(),
+        capacity: Some(platform.capacity.clone()),
         ..Attributes::default()
     };
-    let (mut capacity, mut shortfalls) = (platform.capacity.clone(), Vec::new());
-    // An outage must not read as a pool or a network that is missing.
-    let mut judge = |what: String, check: Result<()>| match check {
-        Err(error) if error.is_outage() => Err(error),
-        check => Ok(check.map_err(|error| shortfalls.push(format!("{what}: {error}"))).is_ok()),
-    };
+    let mut findings = Findings::default();
     for class in &declared.storage_classes {
-        let check = async {
+        let found = async {
             let pool = FilePool::refreshed(rpc, pool_of(target_of(class)?)?).await?;
-            let (total_bytes, free_bytes) = (pool.capacity, pool.available);
-            let facts = StorageFacts {
-                name: pool.pool.name,
+            let FilePool { pool, capacity: total_bytes, available: free_bytes, .. } = pool;
+            Ok(vec![StorageFacts {
+                name: pool.name,
                 total_bytes,
                 free_bytes,
                 ..Default::default()
-            };
-            capacity.storage.extend(StorageFacts::capacity(&class.name, &[facts]));
-            Ok(())
+            }])
         };
-        if judge(format!("storage class {}", class.name), check.await)? {
-            attributes.available_storage_classes.push(class.name.clone());
-        }
+        findings.storage_class(&mut attributes, &class.name, found.await)?;
     }
     for class in declared.network_classes.iter().map(|class| &class.mapping) {
         let check =
             async { check_network(rpc, &NetworkSource::from_target(target_of(class)?)?).await };
-        if judge(format!("network class {}", class.name), check.await)? {
-            attributes.available_network_classes.push(class.name.clone());
-        }
+        findings.network_class(&mut attributes, &class.name, check.await)?;
     }
     for name in &declared.features {
-        if judge(format!("feature {name}"), check_feature(&platform, name))? {
-            attributes.features.push(name.clone());
-        }
+        let works = findings.note(format!("feature {name}"), check_feature(&platform, name))?;
+        attributes.features.extend(works.map(|()| name.clone()));
     }
 
     let name = failure_domain_name(provider);
@@ -72,7 +63,7 @@ pub async fn host(session: &Session, provider: &Provider, uses_tls: bool) -> Res
         ("endpoint".into(), provider.spec.connection.endpoint.clone()),
         ("domainType".into(), platform.domain_type().into()),
     ]);
-    attributes.capacity = Some(capacity);
+
     let residents = session.survey().await?.into_iter().map(|(domain, mark)| {
         let (cpus, memory_mib) = session.inventory.last_size(domain.uuid);
         let owner =
@@ -82,7 +73,7 @@ pub async fn host(session: &Session, provider: &Provider, uses_tls: bool) -> Res
     Ok(Discovery {
         residents: residents.collect(),
         failure_domains: vec![FailureDomain { name, labels, attributes, unavailable: None }],
-        shortfalls,
+        shortfalls: findings.shortfalls().collect(),
         warnings: warnings(provider, &platform, uses_tls),
     })
 }

@@ -1,7 +1,7 @@
 //! The files that may hold a machine's data, and that its deletion does not remove.
 
 use banlieue_api::provider::Leftover;
-use banlieue_provider::bail;
+use banlieue_provider::{bail, quoted};
 
 use crate::destroy::{files_of, is_in_own_pool, is_pool_of, list_storage};
 use crate::discover::failure_domain_name;
@@ -130,12 +130,7 @@ fn may_exist(listing: &Listing, path: &str) -> bool {
 }
 
 fn leftover(subject: &Subject<'_>, host: &str, path: &str, is_in_pool: bool) -> Leftover {
-    Leftover {
-        machine: subject.identity.name.clone(),
-        failure_domain: failure_domain_name(subject.provider),
-        path: path.into(),
-        command: command(host, path, is_in_pool),
-    }
+    subject.leftover(failure_domain_name(subject.provider), path, command(host, path, is_in_pool))
 }
 
 fn command(host: &str, path: &str, is_in_pool: bool) -> String {
@@ -153,10 +148,8 @@ fn host_comment(host: &str) -> String {
 }
 
 fn shell_word(text: &str) -> String {
-    match text.chars().all(|it| it.is_ascii_alphanumeric() || "/._-".contains(it)) {
-        true => text.into(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
-    }
+    let is_plain = text.chars().all(|it| it.is_ascii_alphanumeric() || "/._-".contains(it));
+    if is_plain { text.into() } else { quoted(text) }
 }
 
 #[cfg(test)]

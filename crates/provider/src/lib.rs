@@ -35,7 +35,7 @@ pub use guest::{GuestData, IGNITION_FILE, SEED_FILE, ignition_cd, is_guest_data}
 pub use image::{Edition, Format, ImageFile, ImageStore, Order, import_built};
 pub use pace::{RetryPause, task_poll};
 pub use storage_selector::{StorageFacts, StorageSelector};
-pub use subject::Subject;
+pub use subject::{Subject, quoted};
 pub use usage::Resident;
 pub use vm::{Observation, Vm};
 pub use wiring::serve;

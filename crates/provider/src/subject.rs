@@ -7,7 +7,7 @@ use banlieue_api::availability::Failover;
 use banlieue_api::blueprint::{Blueprint, Disk, Machine, Nic};
 use banlieue_api::common::{GuestAgent, Labels, ReadySignal};
 use banlieue_api::identity::Identity;
-use banlieue_api::provider::Provider;
+use banlieue_api::provider::{Leftover, Provider};
 use banlieue_api::vm::AffinityMode;
 
 use crate::{
@@ -136,6 +136,17 @@ impl<B: Backend> Subject<'_, B> {
         }
     }
 
+    /// Whether an unfinished VM was begun with the present image and user data. If not, it must be
+    /// destroyed and created again, which loses nothing because it has never run.
+    pub fn can_finish(&self, unfinished: &Mark) -> bool {
+        unfinished.origin == self.mark(false).origin
+    }
+
+    /// A file of the machine that stays, with the command that deletes it.
+    pub fn leftover(&self, failure_domain: String, path: &str, command: String) -> Leftover {
+        Leftover { machine: self.identity.name.clone(), failure_domain, path: path.into(), command }
+    }
+
     /// The mark for a VM that has this UUID and these MAC addresses. An interface takes the address
     /// that the spec gives it, or else the next in order.
     pub fn adoption_mark(&self, hardware_uuid: &str, mut found: Vec<String>) -> Mark {
@@ -189,4 +200,9 @@ impl<B: Backend> Subject<'_, B> {
 
 fn unlisted(name: &str) -> BackendError {
     failure!(Invalid, "the spec has no {name}")
+}
+
+/// Quotes a word of a leftover's command for the shell.
+pub fn quoted(word: &str) -> String {
+    format!("'{}'", word.replace('\'', r"'\''"))
 }

@@ -43,7 +43,8 @@ impl AddressClaims {
             {
                 return taken(address, format!("machine {name}"));
             }
-            claims.extend(mark.addresses.iter().map(|address| (*address, mark.name.clone())));
+            claims
+                .extend(mark.addresses.iter().map(|address| (*address, mark.common.name.clone())));
             Claim(self, &mark.addresses)
         };
         if mark.addresses.is_empty() {
@@ -51,7 +52,7 @@ impl AddressClaims {
         }
         let clash = |guest: &Guest| {
             let is_other =
-                guest.summary.owner != Some(mark.identity()) && !guest.summary.is_template;
+                guest.summary.owner != Some(mark.common.identity()) && !guest.summary.is_template;
             guest
                 .summary
                 .addresses

@@ -14,7 +14,7 @@ impl Adoption<Self> for Proxmox {
     async fn owner_of(&self, id: &str) -> Result<VmOwner> {
         let cluster = &*self.cluster;
         let holder = |(place, config): (Place, Config)| {
-            VmOwner::of(MachineMark::on(place.vmid, &config).map(|mark| mark.identity()))
+            VmOwner::of(MachineMark::on(place.vmid, &config).map(|mark| mark.common.identity()))
         };
         Ok(find(cluster, id).await?.map_or(VmOwner::NoSuchVm, holder))
     }
@@ -43,7 +43,8 @@ impl Adoption<Self> for Proxmox {
         let mark = MachineMark {
             disks: listed.collect(),
             seed: config.drives().iter().find_map(|drive| earlier_seed(drive, &place)),
-            ..MachineMark::of(subject.adoption_mark(&config.uuid(), macs.collect()))
+            common: subject.adoption_mark(&config.uuid(), macs.collect()).into(),
+            ..MachineMark::default()
         };
         cluster.api.annotate(&place, &config, mark.written_into(&config)).await
     }

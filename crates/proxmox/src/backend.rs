@@ -123,7 +123,7 @@ impl Backend for Proxmox {
     ) -> Result<()> {
         let own = self.own(subject, vm);
         let (config, mut mark) = own.read().await?;
-        mark.state = state.clone();
+        mark.common.state = state.clone();
         own.write_mark(&config, &mark).await
     }
 

@@ -90,9 +90,7 @@ fn is_worth_finishing(subject: &Subject<'_>, vm: &Vm<Proxmox>) -> Result<bool> {
             Err(BackendError::new(ErrorKind::Invalid, kept(failure, place)))
         }
         Some(_) => Ok(false),
-        None => {
-            Ok(mark.origin == subject.mark(false).origin && place.node == subject.machine.spec.node)
-        }
+        None => Ok(subject.can_finish(&vm.mark) && place.node == subject.machine.spec.node),
     }
 }
 
@@ -165,8 +163,8 @@ async fn is_vmid_open(cluster: &Cluster, subject: &Subject<'_>, vmid: u32) -> Re
     };
     if let (place, false) = holder {
         let Some(config) = unless_gone(cluster.config(&place).await)? else { return Ok(false) };
-        let is_ours =
-            MachineMark::on(vmid, &config).is_some_and(|mark| mark.identity() == *subject.identity);
+        let is_ours = MachineMark::on(vmid, &config)
+            .is_some_and(|mark| mark.common.identity() == *subject.identity);
         if is_ours || STUB_LOCKS.contains(&config.text("lock")) {
             return Ok(false);
         }
@@ -274,7 +272,7 @@ async fn finish(
     let finished =
         MachineMark { building: None, disks: list_disks(subject, &config), ..mark.clone() };
     // A finished mark on another UUID would disown the VM.
-    if !own.live_config().await?.uuid().eq_ignore_ascii_case(&finished.uuid) {
+    if !own.live_config().await?.uuid().eq_ignore_ascii_case(&finished.common.uuid) {
         bail!(Busy, "the changes to {place} have not been applied");
     }
     let mut changes = configure::boot_order(&config, seed.as_deref());

@@ -210,7 +210,8 @@ async fn check_apart_from(
         );
     }
     let twin = cluster.inventory.lock().guests.iter().find_map(|(other, guest)| {
-        (*other != vmid && guest.summary.owner == Some(mark.identity())).then(|| guest.place())
+        (*other != vmid && guest.summary.owner == Some(mark.common.identity()))
+            .then(|| guest.place())
     });
     if let Some(twin) = twin {
         return held(format!("{twin} has the same mark"), "remove the mark from one");

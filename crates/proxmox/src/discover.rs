@@ -10,7 +10,7 @@ use banlieue_api::provider::{
     Attributes, Capacity, FailureDomain, Provider, SECURITY_GROUP_LIMIT, Unavailable,
 };
 use banlieue_provider::{
-    BackendError, Discovery, ErrorKind, Findings, Resident, StorageFacts, failure, target_of,
+    BackendError, Discovery, ErrorKind, Findings, Resident, failure, target_of,
 };
 use futures::future::join_all;
 
@@ -85,7 +85,7 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
     };
     for node in &nodes {
         let is_away = node.status != "online" || cluster.api.is_silent(&node.node);
-        let mut domain = survey.domain(node, is_away);
+        let mut domain = survey.domain(node, is_away)?;
         domain.unavailable = match () {
             () if is_away => Some(Unavailable::Offline),
             () if in_maintenance.contains(&node.node) => Some(Unavailable::Maintenance),
@@ -152,7 +152,7 @@ struct Survey<'a> {
 }
 
 impl Survey<'_> {
-    fn domain(&mut self, node: &Resource, is_away: bool) -> FailureDomain {
+    fn domain(&mut self, node: &Resource, is_away: bool) -> Result<FailureDomain> {
         let name = failure_domain_name(self.provider, &node.node);
         let mut labels = self.provider.metadata.labels.clone().unwrap_or_default();
         labels
@@ -161,9 +161,9 @@ impl Survey<'_> {
         let attributes = match last_known {
             Some(domain) if is_away => domain.attributes.clone(),
             _ if is_away => self.basics(node),
-            _ => self.attributes(node),
+            _ => self.attributes(node)?,
         };
-        FailureDomain { name, labels, attributes, unavailable: None }
+        Ok(FailureDomain { name, labels, attributes, unavailable: None })
     }
 
     fn basics(&self, node: &Resource) -> Attributes {
@@ -181,34 +181,26 @@ impl Survey<'_> {
         }
     }
 
-    fn attributes(&mut self, node: &Resource) -> Attributes {
+    fn attributes(&mut self, node: &Resource) -> Result<Attributes> {
         let (cluster, provider) = (self.cluster, self.provider);
         let (declared, storages) = (&provider.spec.capabilities, Storages::on(cluster, &node.node));
-        let (mut attributes, mut capacity) =
-            (self.basics(node), Capacity::of(node.maxcpu, node.maxmem));
+        let capacity = Some(Capacity::of(node.maxcpu, node.maxmem));
+        let mut attributes = Attributes { capacity, ..self.basics(node) };
         for class in &declared.storage_classes {
             let content = if class.name == SEED_CLASS { Content::Isos } else { Content::Disks };
             let chosen = target_of(class).and_then(|target| {
                 let choice = StorageChoice::from_target(target)?;
                 storages.choose(&choice, content, None)?;
-                storages.matching(&choice, content)
+                Ok(storages.matching(&choice, content)?.iter().map(|it| it.facts.clone()).collect())
             });
-            if let Some(matching) =
-                self.findings.judge(format!("storage class {}", class.name), chosen)
-            {
-                attributes.available_storage_classes.push(class.name.clone());
-                let facts: Vec<_> = matching.iter().map(|storage| storage.facts.clone()).collect();
-                capacity.storage.extend(StorageFacts::capacity(&class.name, &facts));
-            }
+            self.findings.storage_class(&mut attributes, &class.name, chosen)?;
         }
-        self.findings.judge("guests' data CDs".into(), storages.for_seed(provider, None));
+        self.findings.note("guests' data CDs".into(), storages.for_seed(provider, None))?;
         for class in declared.network_classes.iter().map(|class| &class.mapping) {
             let check = target_of(class).and_then(|target| {
                 check_bridge(cluster, &node.node, &Attachment::from_target(target)?.bridge)
             });
-            if self.findings.judge(format!("network class {}", class.name), check).is_some() {
-                attributes.available_network_classes.push(class.name.clone());
-            }
+            self.findings.network_class(&mut attributes, &class.name, check)?;
         }
 
         let list =
@@ -222,7 +214,7 @@ impl Survey<'_> {
             ),
             ("bridges".into(), list(bridges.unwrap_or_default())),
         ]);
-        Attributes { capacity: Some(capacity), ..attributes }
+        Ok(attributes)
     }
 }
 

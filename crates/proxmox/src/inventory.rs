@@ -74,7 +74,7 @@ impl Summary {
             name: config.text("name").into(),
             lock: config.text("lock").into(),
             is_template: config.is_on("template"),
-            owner: MachineMark::on(vmid, config).map(|mark| mark.identity()),
+            owner: MachineMark::on(vmid, config).map(|mark| mark.common.identity()),
             parks: ParkingMark::on(vmid, config).map(|mark| mark.volume),
             holds: crate::volume::observe(
                 config,

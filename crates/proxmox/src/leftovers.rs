@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use banlieue_api::provider::{Leftover, Provider};
-use banlieue_provider::{During, bail};
+use banlieue_provider::{During, bail, quoted};
 
 use crate::backend::Handle;
 use crate::cluster::Cluster;
@@ -16,12 +16,8 @@ use crate::{Result, Subject, seed};
 fn leftover(subject: &Subject<'_>, node: &str, volume: &str) -> Leftover {
     let storage = volume.split(':').next().unwrap_or_default();
     let route = format!("/nodes/{node}/storage/{storage}/content/{volume}");
-    Leftover {
-        machine: subject.identity.name.clone(),
-        failure_domain: failure_domain_name(subject.provider, node),
-        path: volume.into(),
-        command: format!("pvesh delete '{}'", route.replace('\'', r"'\''")),
-    }
+    let command = format!("pvesh delete {}", quoted(&route));
+    subject.leftover(failure_domain_name(subject.provider, node), volume, command)
 }
 
 /// Whether it is an ISO image, a backup or the like, whose name may hold any number.

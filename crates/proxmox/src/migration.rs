@@ -171,7 +171,7 @@ async fn begin(
     if let Some(drive) = drive {
         let guest =
             migration.guest.as_ref().map_err(|problem| BackendError::from(problem.clone()))?;
-        let is_bare = mark.state.user_data == Some(UserDataState::Removed);
+        let is_bare = mark.common.state.user_data == Some(UserDataState::Removed);
         let Some(image) =
             (if is_bare { bare_cd(subject, guest)? } else { guest_cd(subject, guest)? })
         else {

@@ -199,7 +199,7 @@ async fn describe(
         was_shut_down_by_guest: false,
         may_have_left: false,
         name: format!("{} ({})", config.text("name"), place.vmid),
-        hardware_uuid: mark.uuid.clone(),
+        hardware_uuid: mark.common.uuid.clone(),
         // As the cloud controller manager has it, with the Provider's name as the region.
         provider_id: subject.provider_id(place.vmid),
         failure_domain: failure_domain_name(subject.provider, &place.node),

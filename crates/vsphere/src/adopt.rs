@@ -19,7 +19,7 @@ impl Adoption<Self> for VSphere {
     async fn owner_of(&self, id: &str) -> Result<VmOwner> {
         let vcenter = &*self.vcenter;
         let Some(vm) = find(vcenter, id).await? else { return Ok(VmOwner::NoSuchVm) };
-        Ok(VmOwner::of(MachineMark::read(&vm)?.map(|mark| mark.identity())))
+        Ok(VmOwner::of(MachineMark::read(&vm)?.map(|mark| mark.common.identity())))
     }
 
     async fn adopt(&self, subject: &Subject<'_>, id: &str) -> Result<()> {
@@ -42,7 +42,7 @@ impl Adoption<Self> for VSphere {
             stage: Stage::Finished,
             disks: listed.collect(),
             volumes,
-            ..MachineMark::of(common)
+            common: common.into(),
         };
         vcenter.soap.reconfigure(&vm.this, guarded(&vm).child(mark.option())).await
     }

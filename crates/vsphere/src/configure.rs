@@ -43,7 +43,7 @@ pub fn cloning(subject: &Subject<'_>, plan: &Plan, template: &Object) -> Result<
     let mark = MachineMark::new(subject);
     // With vApp settings, cloud-init would read those and not ours.
     let config = el("config")
-        .with("instanceUuid", &mark.uuid)
+        .with("instanceUuid", &mark.common.uuid)
         .child(mark.option())
         .with("vAppConfigRemoved", true);
     Ok(el("spec").child(location).with("template", false).child(config).with("powerOn", false))
@@ -82,7 +82,7 @@ pub fn building(
         .and(pinned.iter().flat_map(|options| options.all("bootOrder").cloned()));
     Ok(guarded(vm)
         // A Kubernetes Node knows only the BIOS UUID, and finds its disks by theirs.
-        .with("uuid", &mark.uuid)
+        .with("uuid", &mark.common.uuid)
         .child(el("flags").with("diskUuidEnabled", true))
         .with("numCPUs", spec.num_cpus)
         .with("numCoresPerSocket", cores_per_socket(spec))

@@ -31,7 +31,7 @@ pub async fn machine(
     unfinished: Option<&Vm<VSphere>>,
     guest: &GuestData,
 ) -> Result<()> {
-    if let Some(vm) = unfinished.filter(|vm| vm.mark.origin != subject.mark(false).origin) {
+    if let Some(vm) = unfinished.filter(|vm| !subject.can_finish(&vm.mark)) {
         return destroy::machine(OwnVm { vcenter, subject, this: &vm.handle }).await;
     }
     let guestinfo = guest::guestinfo(subject, guest)?;
@@ -134,7 +134,7 @@ async fn finish(own: OwnVm<'_>, plan: &Plan, guest: &GuestData, guestinfo: Vec<X
     let kept = [
         ("TPM", Devices::of(&vm).has(TPM) == settings.tpm_enabled),
         ("firmware", hardware::firmware(&vm) == settings.firmware),
-        ("BIOS UUID", vm.text("config.uuid").eq_ignore_ascii_case(&mark.uuid)),
+        ("BIOS UUID", vm.text("config.uuid").eq_ignore_ascii_case(&mark.common.uuid)),
         ("disks", mark.disks.iter().all(|entry| disks.iter().any(|disk| disk.slot == entry.slot))),
     ];
     if let Some((what, _)) = kept.iter().find(|(_, is_kept)| !is_kept) {

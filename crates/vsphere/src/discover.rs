@@ -62,9 +62,9 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
 
     let inventory = vcenter.inventory();
     let (mut discovery, mut findings) = (Discovery::default(), Findings::default());
-    let mut domains: Vec<_> = Site::all(&inventory)
-        .map(|site| describe(&site, provider, &tagged, &mut findings))
-        .collect();
+    let domains =
+        Site::all(&inventory).map(|site| describe(&site, provider, &tagged, &mut findings));
+    let mut domains = domains.collect::<Result<Vec<_>>>()?;
     domains.sort_by(|a, b| a.name.cmp(&b.name));
     for namesakes in domains.chunk_by(|a, b| a.name == b.name) {
         match namesakes {
@@ -120,7 +120,7 @@ fn describe(
     provider: &Provider,
     tagged: &Tagged,
     findings: &mut Findings,
-) -> FailureDomain {
+) -> Result<FailureDomain> {
     let (datacenter, cluster) = (site.datacenter.name(), site.cluster.name());
     let name = failure_domain_name(provider, &datacenter, &cluster);
     let raw = Labels::from([
@@ -141,37 +141,31 @@ fn describe(
         let is_up = site.inventory.children("HostSystem", &site.cluster.this).any(is_connected);
         domain.unavailable =
             Some(if is_up { Unavailable::Maintenance } else { Unavailable::Offline });
-        return domain;
+        return Ok(domain);
     }
 
-    let mut capacity = totals(site);
+    domain.attributes.capacity = Some(totals(site));
     for class in &declared.storage_classes {
         let Some(target) = class.target_in(&domain) else { continue };
         let chosen = DatastoreChoice::from_target(target).map_err(Into::into).and_then(|choice| {
             site.datastore(&choice, tagged).and(site.datastores(&choice, tagged))
         });
-        if let Some(datastores) = findings.judge(format!("storage class {}", class.name), chosen) {
-            domain.attributes.available_storage_classes.push(class.name.clone());
-            // A datastore's name is unique only within its datacenter.
-            let qualified = |Datastore { facts, .. }| StorageFacts {
-                name: format!("{}/{}", site.datacenter.name(), facts.name),
-                ..facts
-            };
-            let facts: Vec<_> = datastores.into_iter().map(qualified).collect();
-            capacity.storage.extend(StorageFacts::capacity(&class.name, &facts));
-        }
+        // A datastore's name is unique only within its datacenter.
+        let qualified = |Datastore { facts, .. }| StorageFacts {
+            name: format!("{}/{}", site.datacenter.name(), facts.name),
+            ..facts
+        };
+        let found = chosen.map(|datastores| datastores.into_iter().map(qualified).collect());
+        findings.storage_class(&mut domain.attributes, &class.name, found)?;
     }
     for class in declared.network_classes.iter().map(|class| &class.mapping) {
         let Some(target) = class.target_in(&domain) else { continue };
         let found = PortGroup::from_target(target)
             .map_err(Into::into)
             .and_then(|wanted| site.network(&wanted));
-        if findings.judge(format!("network class {}", class.name), found).is_some() {
-            domain.attributes.available_network_classes.push(class.name.clone());
-        }
+        findings.network_class(&mut domain.attributes, &class.name, found.map(drop))?;
     }
-    domain.attributes.capacity = Some(capacity);
-    domain
+    Ok(domain)
 }
 
 fn totals(site: &Site<'_>) -> Capacity {

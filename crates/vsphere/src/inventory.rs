@@ -122,7 +122,7 @@ impl Inventory {
             }
             // A VM whose files cannot be reached has no config, and is no less ours.
             if vm.object.get("config.instanceUuid").is_some() {
-                vm.owner = MachineMark::on(&vm.object).map(|mark| mark.identity());
+                vm.owner = MachineMark::on(&vm.object).map(|mark| mark.common.identity());
             }
             owners.extend(vm.owner.clone());
             self.vms.insert(this, vm);

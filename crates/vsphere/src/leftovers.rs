@@ -45,7 +45,6 @@ pub async fn list(
         None => all_files(vcenter, subject).await?,
     };
     let (uuid, domain) = (vcenter.uuid().await?, domain_of(subject));
-    let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
     let describe = |path: String| {
         let location = Location::of(&vcenter.inventory(), subject.provider, &domain, &path);
         let datacenter = match location {
@@ -54,14 +53,10 @@ pub async fn list(
         };
         let [datacenter, datastore, file] =
             [&datacenter, datastore_in(&path), relative(&path)].map(quoted);
-        Leftover {
-            machine: subject.identity.name.clone(),
-            failure_domain: domain.clone(),
-            command: format!(
-                "govc datastore.rm -dc {datacenter} -ds {datastore} -- {file}{VCENTER_REMARK}{uuid}"
-            ),
-            path,
-        }
+        let command = format!(
+            "govc datastore.rm -dc {datacenter} -ds {datastore} -- {file}{VCENTER_REMARK}{uuid}"
+        );
+        subject.leftover(domain.clone(), &path, command)
     };
     Ok(paths.into_iter().map(describe).collect())
 }

@@ -1,8 +1,7 @@
 //! Our key in a VM's extraConfig, and the machine's intent. They are stored formats.
 
-use banlieue_api::common::Labels;
 use banlieue_api::identity::{Identity, volume_tag_in};
-use banlieue_provider::{Mark, MarkState, failure};
+use banlieue_provider::{Mark, MarkFields, failure};
 use serde::{Deserialize, Serialize};
 
 use crate::devices::Disk;
@@ -15,22 +14,15 @@ pub const EXTRA_CONFIG: &str = "config.extraConfig";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MachineMark {
-    pub namespace: String,
-    pub name: String,
-    pub id: String,
-    /// The instance UUID, which neither a clone nor a backup tool's replica keeps.
-    pub uuid: String,
-    pub origin: String,
+    /// Its UUID is the instance UUID, which neither a clone nor a backup tool's replica keeps.
+    #[serde(flatten)]
+    pub common: MarkFields,
     pub stage: Stage,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub disks: Vec<MarkedDisk>,
     /// Each has its tag for a name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<MarkedDisk>,
-    #[serde(default, rename = "macAddresses", skip_serializing_if = "Labels::is_empty")]
-    pub mac_addresses: Labels,
-    #[serde(flatten)]
-    pub state: MarkState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,30 +73,8 @@ pub fn option(key: &str, value: &str) -> Xml {
 
 impl MachineMark {
     pub fn new(subject: &Subject<'_>) -> Self {
-        Self::of(subject.mark(false))
-    }
-
-    pub fn of(common: Mark) -> Self {
-        let Mark {
-            identity: Identity { namespace, name, id },
-            hardware_uuid: uuid,
-            origin,
-            mac_addresses,
-            state,
-            ..
-        } = common;
-        Self {
-            namespace,
-            name,
-            id,
-            uuid,
-            origin,
-            stage: Stage::Cloned,
-            disks: Vec::new(),
-            volumes: Vec::new(),
-            state,
-            mac_addresses,
-        }
+        let common = subject.mark(false).into();
+        Self { common, stage: Stage::Cloned, disks: Vec::new(), volumes: Vec::new() }
     }
 
     /// For the disks that were listed before they existed.
@@ -130,9 +100,11 @@ impl MachineMark {
             return Ok(None);
         }
         match serde_json::from_str::<Self>(text) {
-            Ok(mark) => {
-                Ok(mark.uuid.eq_ignore_ascii_case(vm.text("config.instanceUuid")).then_some(mark))
-            }
+            Ok(mark) => Ok(mark
+                .common
+                .uuid
+                .eq_ignore_ascii_case(vm.text("config.instanceUuid"))
+                .then_some(mark)),
             Err(error) => Err(failure!(
                 Invalid,
                 "the key {KEY} in the advanced configuration of the VM {} cannot be read ({error}); restore its value, or remove the key and adopt the VM",
@@ -148,7 +120,7 @@ impl MachineMark {
     }
 
     pub fn is_adopted(&self) -> bool {
-        !self.uuid.eq_ignore_ascii_case(&self.identity().uuid().to_string())
+        !self.common.uuid.eq_ignore_ascii_case(&self.common.identity().uuid().to_string())
     }
 
     /// Whether destroying the VM may take the disk along.
@@ -160,20 +132,8 @@ impl MachineMark {
         option(KEY, &serde_json::json!(self).to_string())
     }
 
-    pub fn identity(&self) -> Identity {
-        Identity { namespace: self.namespace.clone(), name: self.name.clone(), id: self.id.clone() }
-    }
-
     pub fn neutral(&self) -> Mark {
-        let (hardware_uuid, origin) = (self.uuid.clone(), self.origin.clone());
-        Mark {
-            identity: self.identity(),
-            hardware_uuid,
-            finished: self.stage == Stage::Finished,
-            origin,
-            mac_addresses: self.mac_addresses.clone(),
-            state: self.state.clone(),
-        }
+        self.common.to_mark(self.stage == Stage::Finished)
     }
 
     pub fn entry_for(&self, disk: &Disk<'_>, all: &[Disk<'_>]) -> Option<&MarkedDisk> {

@@ -21,14 +21,19 @@ const CARRIER: &str = "banlieue-restoring";
 pub fn read(vm: &Object) -> Result<Option<MachineMark>> {
     let carrier = tree(vm).into_iter().find(|node| node.text_at("name") == CARRIER);
     match (MachineMark::read(vm)?, carrier) {
-        (Some(mark), Some(carrier)) => match serde_json::from_str(carrier.text_at("description")) {
-            Ok(state) => Ok(Some(MachineMark { state, ..mark })),
-            Err(_) => Err(failure!(
-                Invalid,
-                "the snapshot {CARRIER} of the VM {} was edited; delete it",
-                vm.name()
-            )),
-        },
+        (Some(mut mark), Some(carrier)) => {
+            match serde_json::from_str(carrier.text_at("description")) {
+                Ok(state) => {
+                    mark.common.state = state;
+                    Ok(Some(mark))
+                }
+                Err(_) => Err(failure!(
+                    Invalid,
+                    "the snapshot {CARRIER} of the VM {} was edited; delete it",
+                    vm.name()
+                )),
+            }
+        }
         (mark, _) => Ok(mark),
     }
 }
@@ -49,8 +54,9 @@ pub async fn set_aside(vcenter: &VCenter, vm: &Object, state: &MarkState) -> Res
 }
 
 pub async fn write(own: OwnVm<'_>, state: &MarkState) -> Result<()> {
-    let (vm, mark) = own.read().await?;
-    let (mark, carriers) = (MachineMark { state: state.clone(), ..mark }, named(&vm, CARRIER));
+    let (vm, mut mark) = own.read().await?;
+    mark.common.state = state.clone();
+    let carriers = named(&vm, CARRIER);
     if !carriers.is_empty() {
         // A revert that is still running would undo the write.
         check_idle(own.vcenter, &vm).await?;

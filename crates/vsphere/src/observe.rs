@@ -170,8 +170,8 @@ async fn look(
         was_shut_down_by_guest: false,
         may_have_left: false,
         name: vm.name(),
-        hardware_uuid: mark.uuid.clone(),
-        provider_id: provider_id(&mark.uuid),
+        hardware_uuid: mark.common.uuid.clone(),
+        provider_id: provider_id(&mark.common.uuid),
         failure_domain: failure_domain_name(subject.provider, &datacenter, &cluster),
         state: run_state(&vm),
         hardware,
@@ -179,8 +179,10 @@ async fn look(
         is_unannounced: inventory.vms.get(this).is_none_or(|shown| shown.owner.is_none()),
         mark: mark.neutral(),
     };
-    let details =
-        VSphereDetails { instance_uuid: Some(mark.uuid.clone()), vm_ref: Some(this.id.clone()) };
+    let details = VSphereDetails {
+        instance_uuid: Some(mark.common.uuid.clone()),
+        vm_ref: Some(this.id.clone()),
+    };
     found.vms.push(Vm { observed, details, handle: this.clone() });
     Ok(())
 }

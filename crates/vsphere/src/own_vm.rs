@@ -26,7 +26,8 @@ impl OwnVm<'_> {
     /// Fails unless the VM still has the machine's mark.
     pub async fn read(self) -> Result<(Object, MachineMark)> {
         let vm = observe::read(self.vcenter, self.this).await?;
-        match mark_state::read(&vm)?.filter(|mark| mark.identity() == *self.subject.identity) {
+        match mark_state::read(&vm)?.filter(|mark| mark.common.identity() == *self.subject.identity)
+        {
             Some(mark) => Ok((vm, mark)),
             None => Err(BackendError::mark_lost(format_args!("the VM {}", vm.name()))),
         }

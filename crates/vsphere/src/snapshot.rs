@@ -127,14 +127,14 @@ impl Snapshots<Self> for VSphere {
         let Some(snapshot) = named(&read, name).into_iter().next() else {
             bail!(MissingReference, "the snapshot is no longer on the backend");
         };
-        mark_state::set_aside(&self.vcenter, &read, &mark.state).await?;
+        mark_state::set_aside(&self.vcenter, &read, &mark.common.state).await?;
         // The revert itself cuts the power, as the snapshot has no memory. So a VM that vCenter
         // refuses to revert keeps running.
         let reverted = soap.revert_to_snapshot(&snapshot).await;
         if reverted.as_ref().is_err_and(|error| error.kind == ErrorKind::OutcomeUnknown) {
             return reverted;
         }
-        let written = mark_state::write(self.own(subject, vm), &mark.state).await;
+        let written = mark_state::write(self.own(subject, vm), &mark.common.state).await;
         reverted.and(written)
     }
 

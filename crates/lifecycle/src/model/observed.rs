@@ -1,69 +1,10 @@
 //! What a backend sees, in terms that are the same for all.
 
-use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
-use banlieue_api::blueprint::Nic;
-use banlieue_api::common::Labels;
-use banlieue_api::identity::Identity;
 use banlieue_api::snapshot::Consistency;
 
-use crate::{BackendError, Hardware, failure};
-
-/// What we write on a VM to say whose it is.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Mark {
-    pub identity: Identity,
-    /// The VM that the mark was written on. A clone has the mark but another UUID.
-    pub hardware_uuid: String,
-    /// False while creation is under way. Such a VM has never run, and may be made anew.
-    pub finished: bool,
-    /// A fingerprint of what only a first boot takes in.
-    pub origin: String,
-    /// The addresses that an adopted VM came with, by interface.
-    pub mac_addresses: Labels,
-    pub state: MarkState,
-}
-
-/// The part of a mark that changes during a VM's life. It is a stored format. Going back to a
-/// snapshot, and migrating, must leave it as it is.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct MarkState {
-    /// The cluster that holds the VM. A mark of format 1 names none.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub installation: Option<String>,
-    /// A hash of the name of each restore that has run, the oldest first.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub restores: Vec<String>,
-    /// Unset if the VM was given no Secret, or was made before such data was removed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub user_data: Option<UserDataState>,
-}
-
-/// Whether user data from a Secret is still on the backend.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum UserDataState {
-    Present,
-    Removed,
-}
-
-impl Mark {
-    pub fn is_on(&self, hardware_uuid: &str) -> bool {
-        self.hardware_uuid.eq_ignore_ascii_case(hardware_uuid)
-    }
-
-    /// The MAC address that `nic` should have on this VM.
-    pub fn mac_of(&self, nic: &Nic) -> String {
-        let wanted = nic.mac_address.clone().unwrap_or_default();
-        let adopted = self
-            .mac_addresses
-            .get(&nic.name)
-            .filter(|_| wanted == self.identity.mac_address(&nic.name));
-        adopted.cloned().unwrap_or(wanted)
-    }
-}
+use crate::{BackendError, Hardware, Mark, failure};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ObservedVm {

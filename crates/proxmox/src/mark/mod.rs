@@ -6,9 +6,8 @@ mod helpers;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use banlieue_api::common::Labels;
-use banlieue_api::identity::{Identity, shorten};
-use banlieue_provider::{Mark, MarkState, SEED_FILE};
+use banlieue_api::identity::shorten;
+use banlieue_provider::{Mark, MarkFields, SEED_FILE};
 use serde::{Deserialize, Serialize};
 
 pub use self::helpers::{CopyMark, ImageMark, ParkingMark};
@@ -25,11 +24,8 @@ const SERIAL_LIMIT: usize = 20;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MachineMark {
-    pub namespace: String,
-    pub name: String,
-    pub id: String,
-    pub uuid: String,
-    pub origin: String,
+    #[serde(flatten)]
+    pub common: MarkFields,
     /// Until the VM is finished. A clone gets a random UUID, so till then this tells it from a copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub building: Option<u32>,
@@ -52,10 +48,6 @@ pub struct MachineMark {
     /// By tag. A detached drive loses its serial number, so this is how it is known.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub volumes: BTreeMap<String, VolumePlace>,
-    #[serde(default, skip_serializing_if = "Labels::is_empty")]
-    pub mac_addresses: Labels,
-    #[serde(flatten)]
-    pub state: MarkState,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -146,31 +138,21 @@ impl MachineMark {
     pub fn building(subject: &Subject<'_>, vmid: u32, seed: Option<SeedPlace>) -> Self {
         let addresses =
             subject.blueprint.static_addresses().filter_map(|fixed| fixed.address.parse().ok());
+        let common = subject.mark(false).into();
         Self {
+            common,
             building: Some(vmid),
             addresses: addresses.collect(),
             seed,
-            ..Self::of(subject.mark(false))
+            ..Self::default()
         }
-    }
-
-    pub fn of(common: Mark) -> Self {
-        let Mark {
-            identity: Identity { namespace, name, id },
-            hardware_uuid: uuid,
-            origin,
-            mac_addresses,
-            state,
-            ..
-        } = common;
-        Self { namespace, name, id, uuid, origin, mac_addresses, state, ..Self::default() }
     }
 
     /// The mark, unless it only came along with a clone.
     pub fn on(vmid: u32, config: &Config) -> Option<Self> {
         Self::within(config).filter(|mark| match mark.building {
             Some(building) => building == vmid,
-            None => mark.uuid.eq_ignore_ascii_case(&config.uuid()),
+            None => mark.common.uuid.eq_ignore_ascii_case(&config.uuid()),
         })
     }
 
@@ -200,24 +182,12 @@ impl MachineMark {
         self
     }
 
-    pub fn identity(&self) -> Identity {
-        Identity { namespace: self.namespace.clone(), name: self.name.clone(), id: self.id.clone() }
-    }
-
     pub fn neutral(&self) -> Mark {
-        let (hardware_uuid, origin) = (self.uuid.clone(), self.origin.clone());
-        Mark {
-            identity: self.identity(),
-            hardware_uuid,
-            finished: self.building.is_none(),
-            origin,
-            mac_addresses: self.mac_addresses.clone(),
-            state: self.state.clone(),
-        }
+        self.common.to_mark(self.building.is_none())
     }
 
     pub fn description(&self) -> String {
-        let (namespace, name) = (&self.namespace, &self.name);
+        let MarkFields { namespace, name, .. } = &self.common;
         self.paragraph(&format!("{MANAGED}{namespace}/{name}."))
     }
 
@@ -308,6 +278,7 @@ pub fn without_mark(config: &Config) -> Params {
 
 #[cfg(test)]
 mod tests {
+    use banlieue_api::identity::Identity;
     use serde_json::{from_value, json};
 
     use super::*;
@@ -325,8 +296,10 @@ mod tests {
 
     #[test]
     fn the_mark_survives_other_notes_and_does_not_hold_on_a_clone() {
-        assert_eq!(MachineMark::on(7, &config("ABC")).unwrap().name, "db");
+        assert_eq!(MachineMark::on(7, &config("ABC")).unwrap().common.name, "db");
         assert_eq!(MachineMark::on(8, &config("other")), None);
+        let stored: serde_json::Value = STORED.split_once(": ").unwrap().1.parse().unwrap();
+        assert_eq!(serde_json::json!(MachineMark::on(7, &config("abc"))), stored);
     }
 
     #[test]

@@ -19,7 +19,7 @@ use crate::artifact::OSArtifact;
 use crate::import;
 use crate::manifests::metadata;
 use crate::recipe::{
-    CLOUD_CONFIG_KEY, Kitchen, Recipe, artifact_name, merged_secret_name, secrets_of,
+    BuildInputs, BuildSpec, CLOUD_CONFIG_KEY, artifact_name, merged_secret_name, secrets_of,
 };
 use crate::wiring::{Context, is_made_for};
 
@@ -28,7 +28,7 @@ const RECHECK: Duration = Duration::from_secs(60);
 pub async fn reconcile(image: Arc<VMImage>, context: Arc<Context>) -> Result<Next, Error> {
     let old = image.status.as_ref().and_then(|status| status.build_artifact.as_ref());
     if is_deleting(&*image) {
-        return import::converge(&context, &image, None).await.map(|_| Next::OnChange);
+        return import::reconcile_jobs(&context, &image, None).await.map(|_| Next::OnChange);
     }
     let (mut new, built) = match image.spec.built_source() {
         Some(source) => {
@@ -45,7 +45,7 @@ pub async fn reconcile(image: Arc<VMImage>, context: Arc<Context>) -> Result<Nex
         let problem = error.problem();
         set_phase(report, BuildPhase::Failed, problem.reason, Some(problem.message));
     }
-    let jobs = import::converge(&context, &image, new.as_ref()).await;
+    let jobs = import::reconcile_jobs(&context, &image, new.as_ref()).await;
     if let Some(report) = &mut new {
         report.imports =
             jobs.as_ref().ok().or(old.map(|old| &old.imports)).cloned().unwrap_or_default();
@@ -61,7 +61,7 @@ pub async fn reconcile(image: Arc<VMImage>, context: Arc<Context>) -> Result<Nex
     // Providers are not watched, and one that is paused gets no Job.
     let is_awaited = image.rows().iter().any(|row| row.built && !row.ready);
     match built {
-        // Only a change to something that is watched can mend it.
+        // Only a change to something that is watched can fix it.
         Ok(()) | Err(Error::Problem(_)) => {
             jobs.map(|_| if is_awaited { Next::After(RECHECK) } else { Next::OnChange })
         }
@@ -113,7 +113,8 @@ async fn build(
     source: &ImageSource,
     report: &mut BuildArtifact,
 ) -> Result<(), Error> {
-    let (namespace, name) = (&context.settings.build_namespace, artifact_name(image));
+    let namespace = &context.settings.build_namespace;
+    let name = artifact_name(image);
     if !context.artifacts.is_installed() {
         let message = "an OCI image is built by the Kairos operator, which is not installed; install it, or give an http(s) URL";
         return Err(Problem::new(Reason::KairosNotInstalled, message).into());
@@ -121,8 +122,8 @@ async fn build(
     let secrets = secrets_of(image).filter_map(|name| {
         Some((name, data_of_secret(&*context.secrets.get(&key(namespace, name))?)))
     });
-    let kitchen = Kitchen { image, settings: &context.settings, secrets: secrets.collect() };
-    let recipe = kitchen.recipe(source.oci_image().unwrap_or_default(), report.kind)?;
+    let inputs = BuildInputs { image, settings: &context.settings, secrets: secrets.collect() };
+    let recipe = inputs.recipe(source.oci_image().unwrap_or_default(), report.kind)?;
     let claim = format!("{name}-artifacts");
     match context.artifacts.get(&key(namespace, &name)) {
         Some(artifact) if !artifact.annotations().contains_key(BUILD_INPUTS) => {
@@ -169,7 +170,7 @@ async fn build(
     Ok(())
 }
 
-async fn begin(context: &Context, image: &VMImage, recipe: Recipe) -> Result<(), Error> {
+async fn begin(context: &Context, image: &VMImage, recipe: BuildSpec) -> Result<(), Error> {
     keep_cloud_config(context, image, recipe.cloud_config.as_deref()).await?;
     let mut metadata = metadata(image, &artifact_name(image));
     metadata["annotations"] = json!({BUILD_INPUTS: recipe.inputs});
@@ -189,7 +190,8 @@ async fn keep_cloud_config(
     image: &VMImage,
     text: Option<&str>,
 ) -> Result<(), Error> {
-    let (namespace, name) = (&context.settings.build_namespace, merged_secret_name(image));
+    let namespace = &context.settings.build_namespace;
+    let name = merged_secret_name(image);
     let held = context.secrets.get(&key(namespace, &name));
     match (text, held.as_deref()) {
         (Some(_), Some(held)) if !is_made_for(held, image) => Err(Problem::new(Reason::BuildFailed, format!("Secret {namespace}/{name} is not banlieue's; rename it")).into()),

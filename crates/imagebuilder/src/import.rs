@@ -1,4 +1,4 @@
-//! Runs a Job for each Provider that asks for the result, and takes its rights away afterwards.
+//! Runs a Job for each Provider that asks for the result, and takes its permissions away afterwards.
 
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::{shorten, tag};
@@ -16,14 +16,14 @@ use kube::runtime::reflector::ObjectRef;
 use crate::manifests::Import;
 use crate::wiring::{Context, is_made_for};
 
-/// Gives the Jobs that there are. With no `build`, that is none.
-pub async fn converge(
+/// Returns the Jobs that there are. With no `build`, that is none.
+pub async fn reconcile_jobs(
     context: &Context,
     image: &VMImage,
     build: Option<&BuildArtifact>,
 ) -> Result<Vec<ImportJob>, Error> {
-    let (namespace, build) =
-        (&context.settings.build_namespace, build.filter(|build| build.phase == BuildPhase::Ready));
+    let namespace = &context.settings.build_namespace;
+    let build = build.filter(|build| build.phase == BuildPhase::Ready);
     let asks = |row: &&ProviderRow| {
         [Reason::Importing, Reason::ImportFailed]
             .iter()
@@ -42,7 +42,7 @@ pub async fn converge(
         })
         .collect();
     // An outage hides for a while what a Provider lacks, and must not end its Job.
-    let is_undecided = |account: &ServiceAccount| {
+    let is_still_needed = |account: &ServiceAccount| {
         let mut rows = build.iter().flat_map(|build| {
             image.rows().iter().map(move |row| (row, job_name(image, build, row)))
         });
@@ -56,9 +56,9 @@ pub async fn converge(
         .accounts
         .state()
         .iter()
-        .filter(|account| is_made_for(&***account, image) && !is_undecided(account))
+        .filter(|account| is_made_for(&***account, image) && !is_still_needed(account))
     {
-        is_clear &= dismiss(context, account).await?;
+        is_clear &= delete_import(context, account).await?;
     }
     let mut jobs = Vec::new();
     for (name, row, build) in wanted {
@@ -94,7 +94,7 @@ fn job_name(image: &VMImage, build: &BuildArtifact, row: &ProviderRow) -> String
     format!("banlieue-import-{}-{}", shorten(&name.replace('.', "-"), 28), tag(&work))
 }
 
-/// The account is made first and removed last, so that it leads to all the rest.
+/// The account is created first and removed last, so that it leads to all the rest.
 async fn start(
     context: &Context,
     image: &VMImage,
@@ -102,7 +102,8 @@ async fn start(
     row: &ProviderRow,
     name: &str,
 ) -> Result<(), Error> {
-    let (settings, home) = (&context.settings, &row.provider_namespace);
+    let settings = &context.settings;
+    let home = &row.provider_namespace;
     let Some(provider) = context.role.api::<Provider>(home).get_opt(&row.provider_name).await?
     else {
         return Ok(());
@@ -110,14 +111,14 @@ async fn start(
     if provider.is_paused() {
         let account = context.accounts.get(&key(&settings.build_namespace, name));
         return match account {
-            Some(account) => dismiss(context, &account).await.map(drop),
+            Some(account) => delete_import(context, &account).await.map(drop),
             None => Ok(()),
         };
     }
     let class = context.classes.get(&ObjectRef::new(&provider.spec.provider_class_ref.name));
-    let pulling = class.as_ref().map(|class| &class.spec.image);
-    let program = pulling.map(|image| image.reference()).or(settings.provider_image.clone());
-    let (Some(backend), Some(program)) = (provider.backend(class.as_deref()), program) else {
+    let class_image = class.as_ref().map(|class| &class.spec.image);
+    let job_image = class_image.map(|image| image.reference()).or(settings.provider_image.clone());
+    let (Some(backend), Some(job_image)) = (provider.backend(class.as_deref()), job_image) else {
         let message = format!(
             "Provider {home}/{} has no ProviderClass to name the Job's image; create one, or pass --provider-image",
             row.provider_name
@@ -130,8 +131,8 @@ async fn start(
         build,
         provider: &provider,
         backend,
-        program: &program,
-        pulling,
+        job_image: &job_image,
+        class_image,
         settings,
     };
     context.apply::<ServiceAccount>(&settings.build_namespace, import.account()).await?;
@@ -141,8 +142,9 @@ async fn start(
 }
 
 /// False while its pod may still be running.
-async fn dismiss(context: &Context, account: &ServiceAccount) -> Result<bool, Error> {
-    let (namespace, name) = (&context.settings.build_namespace, account.name_any());
+async fn delete_import(context: &Context, account: &ServiceAccount) -> Result<bool, Error> {
+    let namespace = &context.settings.build_namespace;
+    let name = account.name_any();
     if let Some(job) = context.role.api::<Job>(namespace).get_metadata_opt(&name).await? {
         if !is_deleting(&job) {
             context.delete::<Job>(namespace, &name, true).await?;

@@ -1,4 +1,4 @@
-//! An import Job, and the rights that it has while it runs. Pure.
+//! An import Job, and the permissions that it has while it runs. Pure.
 
 use std::collections::BTreeMap;
 
@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 use crate::Settings;
 
 const NOBODY: u32 = 65532;
-/// A Job that has failed is made again when it has gone.
+/// A Job that has failed is created again when it has gone.
 const KEPT_SECONDS: u32 = 900;
 
-/// For anything that is made for an image.
+/// For anything that is created for an image.
 pub fn metadata(image: &VMImage, name: &str) -> Value {
     json!({"name": name, "labels": {label::VM_IMAGE: shorten(&image.name_any(), 63)}, "ownerReferences": [image.controller_owner_ref(&()).map(|mut owner| {
         owner.block_owner_deletion = None;
@@ -30,9 +30,9 @@ pub struct Import<'a> {
     pub build: &'a BuildArtifact,
     pub provider: &'a Provider,
     pub backend: &'a str,
-    pub program: &'a str,
+    pub job_image: &'a str,
     /// The ProviderClass's, if there is one.
-    pub pulling: Option<&'a ContainerImage>,
+    pub class_image: Option<&'a ContainerImage>,
     pub settings: &'a Settings,
 }
 
@@ -77,7 +77,10 @@ impl Import<'_> {
         ];
         let own_secrets = self.settings.build_importer_image_pull_secret.iter();
         let pull_secrets = own_secrets.chain(
-            self.pulling.iter().flat_map(|image| &image.pull_secrets).map(|secret| &secret.name),
+            self.class_image
+                .iter()
+                .flat_map(|image| &image.pull_secrets)
+                .map(|secret| &secret.name),
         );
         let pod = json!({
             "serviceAccountName": self.name,
@@ -90,8 +93,8 @@ impl Import<'_> {
             "volumes": [{"name": "artifacts", "persistentVolumeClaim": {"claimName": self.build.pvc_ref.as_ref().map(|claim| &claim.name), "readOnly": true}}],
             "containers": [{
                 "name": "import",
-                "image": self.program,
-                "imagePullPolicy": self.pulling.and_then(|image| image.pull_policy),
+                "image": self.job_image,
+                "imagePullPolicy": self.class_image.and_then(|image| image.pull_policy),
                 "args": arguments,
                 "resources": {"requests": {"cpu": "100m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}},
                 "volumeMounts": [{"name": "artifacts", "mountPath": "/artifacts", "readOnly": true}],

@@ -17,7 +17,7 @@ const TRUSTED_BOOT_KEYS: [&str; 6] =
 
 type Data = BTreeMap<String, Vec<u8>>;
 
-pub struct Recipe {
+pub struct BuildSpec {
     pub spec: Value,
     pub cloud_config: Option<String>,
     /// A hash of all that decides the result. Where the build runs does not.
@@ -46,16 +46,17 @@ pub fn secrets_of(image: &VMImage) -> impl Iterator<Item = &String> {
         .chain(spec.trusted_boot.iter().map(|boot| &boot.secret_ref.name))
 }
 
-pub struct Kitchen<'a> {
+pub struct BuildInputs<'a> {
     pub image: &'a VMImage,
     pub settings: &'a Settings,
     /// Those of [`secrets_of`] that exist.
     pub secrets: BTreeMap<&'a String, Data>,
 }
 
-impl Kitchen<'_> {
-    pub fn recipe(&self, oci_image: &str, kind: ArtifactKind) -> Result<Recipe, Problem> {
-        let (image, spec) = (self.image, &self.image.spec);
+impl BuildInputs<'_> {
+    pub fn recipe(&self, oci_image: &str, kind: ArtifactKind) -> Result<BuildSpec, Problem> {
+        let image = self.image;
+        let spec = &self.image.spec;
         if kind != ArtifactKind::Iso && (spec.iso_overlay.is_some() || spec.trusted_boot.is_some())
         {
             return Err(Problem::new(
@@ -63,9 +64,12 @@ impl Kitchen<'_> {
                 "isoOverlay and trustedBoot need an ISO, and this builds a disk; set template.installMode to deferred",
             ));
         }
-        let (cloud_config, merged) = (self.cloud_config()?, merged_secret_name(image));
-        let (mut artifacts, mut volumes, mut overlay, mut used) =
-            (json!({"arch": spec.architecture}), Vec::new(), Vec::new(), Vec::new());
+        let cloud_config = self.cloud_config()?;
+        let merged = merged_secret_name(image);
+        let mut artifacts = json!({"arch": spec.architecture});
+        let mut volumes = Vec::new();
+        let mut overlay = Vec::new();
+        let mut used = Vec::new();
         let secret_volume =
             |name: &str, secret: &str| json!({"name": name, "secret": {"secretName": secret}});
         if let Some(given) = spec.iso_overlay.as_ref().filter(|given| !given.files.is_empty()) {
@@ -132,7 +136,7 @@ impl Kitchen<'_> {
         if let Some(fields) = spec.as_object_mut() {
             fields.retain(|_, value| *value != json!([]) && *value != json!({}));
         }
-        Ok(Recipe { spec, cloud_config, inputs })
+        Ok(BuildSpec { spec, cloud_config, inputs })
     }
 
     fn value(&self, secret: &String, key: &str, reason: Reason) -> Result<&[u8], Problem> {
@@ -153,8 +157,8 @@ impl Kitchen<'_> {
     }
 
     fn cloud_config(&self) -> Result<Option<String>, Problem> {
-        let (invalid, mut layers) =
-            (|message| Problem::new(Reason::CloudConfigInvalid, message), Vec::new());
+        let invalid = |message| Problem::new(Reason::CloudConfigInvalid, message);
+        let mut layers = Vec::new();
         for config in &self.image.spec.cloud_configs {
             let source = config.secret_ref.as_ref().ok_or_else(|| {
                 invalid("an entry of cloudConfigs has no secretRef; give one".into())

@@ -43,10 +43,8 @@ impl Context {
         mut object: Value,
     ) -> Result<(), Error> {
         (object["apiVersion"], object["kind"]) = (K::api_version(&()).into(), K::kind(&()).into());
-        let (name, params) = (
-            object["metadata"]["name"].as_str().unwrap_or_default(),
-            PatchParams::apply(&self.role.field_manager).force(),
-        );
+        let name = object["metadata"]["name"].as_str().unwrap_or_default();
+        let params = PatchParams::apply(&self.role.field_manager).force();
         self.role.api::<K>(namespace).patch_metadata(name, &params, &Patch::Apply(&object)).await?;
         Ok(())
     }
@@ -76,12 +74,12 @@ fn follow<K: Object>(
 }
 
 pub async fn run(role: Role, settings: Settings) {
-    let (mut images, queue) = (
-        Watch::<VMImage>::new(role.cluster_api()),
-        Queue::new(&role, "vmimage-build", CONCURRENCY),
-    );
+    let mut images = Watch::<VMImage>::new(role.cluster_api());
+    let queue = Queue::new(&role, "vmimage-build", CONCURRENCY);
     images.on_change(queue.waker().listener());
-    let (waker, store, namespace) = (queue.waker(), images.store(), &settings.build_namespace);
+    let waker = queue.waker();
+    let store = images.store();
+    let namespace = &settings.build_namespace;
     let wake = move || waker.wake_where(&store, |_| true);
     let mut artifacts = Watch::new(role.api(namespace)).optional();
     artifacts.on_install(wake.clone());

@@ -96,7 +96,8 @@ impl Reader<'_> {
             }
             Some(Event::SequenceStart(_, anchor, _)) => (Node::List(self.children(depth)?), anchor),
             Some(Event::MappingStart(_, anchor, _)) => {
-                let (mut children, mut entries) = (self.children(depth)?.into_iter(), Vec::new());
+                let mut children = self.children(depth)?.into_iter();
+                let mut entries = Vec::new();
                 while let (Some(key), Some(value)) = (children.next(), children.next()) {
                     let Node::Scalar(written) = key else {
                         return Err("has a key that is not text");

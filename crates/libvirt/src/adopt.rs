@@ -42,7 +42,8 @@ impl Adoption<Self> for Libvirt {
             .collect();
         for (drive, name) in disks.iter().zip(subject.adopted_disk_names(&shown)) {
             if drive.is_private_disk() {
-                let (path, serial) = (drive.path.clone(), drive.serial.clone());
+                let path = drive.path.clone();
+                let serial = drive.serial.clone();
                 mark.adopted.push(AdoptedFile { path, disk: Some(name), serial });
             } else {
                 mark.unmanaged.push((drive.source.to_string(), name));
@@ -76,7 +77,8 @@ async fn find(session: &Session, id: &str) -> Result<Option<(Domain, Definition)
 /// if the VM boots from it, so that no data disk passes for the first, or if there is one to spare.
 fn named_disks(mut disks: Vec<&Drive>, wanted: usize) -> Vec<&Drive> {
     let managed = disks.iter().filter(|drive| drive.is_private_disk()).count();
-    let (mut spare, mut is_first) = (wanted.saturating_sub(managed), true);
+    let mut spare = wanted.saturating_sub(managed);
+    let mut is_first = true;
     disks.retain(|drive| {
         let takes_name = std::mem::take(&mut is_first) || drive.is_private_disk() || spare > 0;
         spare = spare.saturating_sub(usize::from(!drive.is_private_disk()));

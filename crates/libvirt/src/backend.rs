@@ -27,7 +27,7 @@ use crate::{
 pub struct Libvirt {
     pub(crate) sessions: Sessions,
     pub(crate) attempts: Attempts,
-    /// libvirt cannot refresh a pool while a volume is being made in it, and free space is checked
+    /// libvirt cannot refresh a pool while a volume is being created in it, and free space is checked
     /// before it is taken. So storage work goes one at a time.
     pub(crate) storage: Mutex<()>,
     pub(crate) reserve: Reserve,
@@ -108,7 +108,8 @@ impl Backend for Libvirt {
     }
 
     async fn power(&self, _: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
-        let (session, domain) = (self.sessions.current().await?, &vm.handle.domain);
+        let session = self.sessions.current().await?;
+        let domain = &vm.handle.domain;
         let rpc = &session.rpc;
         let (step, result) = match (action, vm.handle.state) {
             (PowerAction::Run, state::PAUSED) => ("resume", rpc.resume(domain).await),

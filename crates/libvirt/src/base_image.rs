@@ -29,7 +29,7 @@ const PUBLISHED_NAMES: [&str; 10] = [
 ];
 
 #[derive(Debug, PartialEq)]
-pub enum Fitness {
+pub enum Suitability {
     Image,
     /// Nothing uses it, so only a person can tell an image from someone's detached disk.
     Unknown,
@@ -37,10 +37,11 @@ pub enum Fitness {
     Refused(String),
 }
 
-pub fn fitness(file: &VolumeInfo, host: &HostDisks) -> Fitness {
-    let (path, name) = (&file.path, file_name(&file.path).to_lowercase());
+pub fn suitability(file: &VolumeInfo, host: &HostDisks) -> Suitability {
+    let path = &file.path;
+    let name = file_name(&file.path).to_lowercase();
     let refuse = |cause: &str| {
-        Fitness::Refused(format!(
+        Suitability::Refused(format!(
             "{path} {cause}, so it is no image; to publish its content, copy it with qemu-img convert and name the copy"
         ))
     };
@@ -57,21 +58,21 @@ pub fn fitness(file: &VolumeInfo, host: &HostDisks) -> Fitness {
         && PUBLISHED_NAMES.iter().any(|part| name.contains(part));
     match host.use_of(path) {
         Use::Disk(domain) => refuse(&format!("is a disk of the domain {domain}")),
-        Use::Image => Fitness::Image,
-        _ if is_declared || name.starts_with("banlieue-") => Fitness::Image,
-        Use::SoleBase(domain) => Fitness::Refused(format!(
+        Use::Image => Suitability::Image,
+        _ if is_declared || name.starts_with("banlieue-") => Suitability::Image,
+        Use::SoleBase(domain) => Suitability::Refused(format!(
             "{path} lies under a disk of the domain {domain} alone, so it may hold that VM's data; if it is an image, say so with chmod a-w"
         )),
-        Use::Unused if is_downloaded => Fitness::Image,
-        Use::Unused => Fitness::Unknown,
+        Use::Unused if is_downloaded => Suitability::Image,
+        Use::Unused => Suitability::Unknown,
     }
 }
 
 /// Why a file that an administrator has named cannot be an image.
-pub async fn objection(session: &Session, file: &VolumeInfo) -> Result<Option<String>> {
-    Ok(match fitness(file, &session.host_disks().await?) {
-        Fitness::Refused(cause) => Some(cause),
-        Fitness::Image | Fitness::Unknown => None,
+pub async fn refusal(session: &Session, file: &VolumeInfo) -> Result<Option<String>> {
+    Ok(match suitability(file, &session.host_disks().await?) {
+        Suitability::Refused(cause) => Some(cause),
+        Suitability::Image | Suitability::Unknown => None,
     })
 }
 
@@ -85,7 +86,8 @@ pub async fn find(
     if source.kind != SourceKind::BackingFile {
         return unsupported("libvirt has no templates; use a source of kind BackingFile".into());
     }
-    let (rpc, names) = (&session.rpc, pools_of(provider));
+    let rpc = &session.rpc;
+    let names = pools_of(provider);
     let mut troubles = String::new();
     // A file that was only copied into a pool's directory shows after a refresh.
     for refresh in [false, true] {
@@ -104,7 +106,7 @@ pub async fn find(
         }
         let found = VolumeInfo::find(rpc, &source.reference, &Vec::from_iter(&pools)).await?;
         if let Some(found) = found {
-            return objection(session, &found)
+            return refusal(session, &found)
                 .await?
                 .map_or(Ok(ImageLookup::Found(found.path)), unsupported);
         }

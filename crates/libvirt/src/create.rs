@@ -1,4 +1,4 @@
-//! Makes a domain and its volumes.
+//! Creates a domain and its volumes.
 //!
 //! The domain comes first, marked unfinished, then the volumes, then the finished mark. So no file
 //! of ours ever exists without a mark that leads to it, and whatever a crash leaves can be found.
@@ -22,7 +22,8 @@ use crate::{Result, Subject, base_image, destroy};
 type Pools<'a> = BTreeMap<&'a str, FilePool>;
 
 pub async fn machine(session: &Session, subject: &Subject<'_>, guest: &GuestData) -> Result<()> {
-    let (rpc, spec) = (&session.rpc, &subject.machine.spec);
+    let rpc = &session.rpc;
+    let spec = &subject.machine.spec;
     let platform = Platform::probe(rpc, subject.provider).await?;
     check_host(session, subject, &platform).await?;
     let mut pools = Pools::new();
@@ -41,7 +42,7 @@ pub async fn machine(session: &Session, subject: &Subject<'_>, guest: &GuestData
             )
         })?;
     // A machine that was written by hand has passed no VMImage's check.
-    if let Some(cause) = base_image::objection(session, &image).await? {
+    if let Some(cause) = base_image::refusal(session, &image).await? {
         return Err(BackendError::new(ErrorKind::Invalid, cause));
     }
     let cd = guest.cd_image()?;
@@ -58,7 +59,7 @@ pub async fn machine(session: &Session, subject: &Subject<'_>, guest: &GuestData
     let domain = rpc.define(&xml).await.during("define the domain")?;
     for volume in &volumes {
         if let Err(error) = volume.create(rpc).await {
-            // If this fails too, the unfinished mark makes the next pass try again.
+            // If this fails too, the unfinished mark makes the next reconcile try again.
             if !error.is_outage() {
                 destroy::machine(session, subject, Some(&domain)).await?;
             }
@@ -78,11 +79,11 @@ async fn check_host(session: &Session, subject: &Subject<'_>, platform: &Platfor
     // Defining over a UUID would replace that domain.
     let uuid = subject.identity.uuid();
     let domains = session.rpc.domains().await?;
-    if let Some(stranger) = domains
+    if let Some(other) = domains
         .iter()
         .find(|domain| domain.name == subject.blueprint.backend_name || domain.uuid == uuid)
     {
-        return Err(BackendError::name_taken(format_args!("the domain {}", stranger.name)));
+        return Err(BackendError::name_taken(format_args!("the domain {}", other.name)));
     }
     for nic in &spec.network {
         check_network(&session.rpc, &nic.source).await?;
@@ -97,7 +98,8 @@ fn lay_out<'a>(
     guest: &'a GuestData,
     cd: Option<&'a [u8]>,
 ) -> (Vec<NewVolume<'a>>, Layout) {
-    let (spec, identity) = (&subject.machine.spec, subject.identity);
+    let spec = &subject.machine.spec;
+    let identity = subject.identity;
     let installs = spec.boot_source.kind == BootKind::InstallMedia;
     let disks = spec.disks.iter().enumerate().map(|(index, disk)| {
         let bytes = u64::from(disk.size_gib) << 30;
@@ -149,7 +151,7 @@ async fn check_volumes(
         if unless_gone(rpc.volume_named(&volume.pool.pool, &volume.name).await)?.is_some() {
             bail!(
                 NameTaken,
-                "the volume {} exists and no domain of this machine made it, so it is left alone; move it away",
+                "the volume {} exists and no domain of this machine created it, so it is left alone; move it away",
                 volume.path()
             );
         }

@@ -1,4 +1,4 @@
-//! Finds the domains and overlays that need a file. They are read afresh, since a deletion follows.
+//! Finds the domains and overlays that need a file. They are read again each time, since a deletion follows.
 
 use banlieue_provider::{BackendError, During, ErrorKind, unless_gone};
 

@@ -49,12 +49,12 @@ pub async fn volumes_named(session: &Session, subject: &Subject<'_>, prefix: &st
 }
 
 /// Removes a domain that another host has taken over, with only those files that were copied.
-pub async fn departed(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<()> {
+pub async fn migrated(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<()> {
     Removal::of_copied(own).run(session, subject).await
 }
 
-/// Fails if [`departed`] would.
-pub async fn check_departure(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<()> {
+/// Fails if [`migrated`] would.
+pub async fn check_migrated(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<()> {
     Removal::of_copied(own).check(&session.rpc, subject).await.map(drop)
 }
 
@@ -91,7 +91,8 @@ impl<'a> Removal<'a> {
     }
 
     fn of_copied(own: &'a OwnVm) -> Self {
-        let (mut paths, drives) = (files_of(own), &own.stored.drives);
+        let mut paths = files_of(own);
+        let drives = &own.stored.drives;
         for drive in drives.iter().filter(|drive| drive.is_private_disk()) {
             if drive.volume_tag().is_some() {
                 paths.extend(drive.files().map(String::from));
@@ -158,7 +159,7 @@ impl<'a> Removal<'a> {
             // libvirtd forgets that it migrated a domain away when it restarts, or fails to start it.
             let may_have_left =
                 matches!(present, Some((state::SHUT_OFF, state::FORGOTTEN | state::FAILED)));
-            if may_have_left && mark.common.finished && mark.departure.is_none() {
+            if may_have_left && mark.common.finished && mark.migration.is_none() {
                 check_unlocked(rpc, &files).await?;
             }
             // If we are interrupted, the next try must not take a pool that we emptied for one
@@ -197,7 +198,7 @@ pub fn is_in_own_pool(subject: &Subject<'_>, files: &[String], volume: &Volume) 
         || files.iter().any(|file| directory(file) == directory(&volume.key))
 }
 
-/// Every pool of files is listed, since the spec may have named others when the volumes were made.
+/// Every pool of files is listed, since the spec may have named others when the volumes were created.
 pub async fn list_storage(
     rpc: &Connection,
     subject: &Subject<'_>,

@@ -23,7 +23,8 @@ pub fn failure_domain_name(provider: &Provider) -> String {
 }
 
 pub async fn host(session: &Session, provider: &Provider, uses_tls: bool) -> Result<Discovery> {
-    let (rpc, declared) = (&session.rpc, &provider.spec.capabilities);
+    let rpc = &session.rpc;
+    let declared = &provider.spec.capabilities;
     let platform = Platform::probe(rpc, provider).await?;
     let mut attributes = Attributes {
         architectures: vec![platform.architecture],

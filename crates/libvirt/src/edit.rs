@@ -20,9 +20,11 @@ pub async fn apply(
     known: &Domain,
     edit: &Edit,
 ) -> Result<()> {
-    let (rpc, spec) = (&session.rpc, &subject.machine.spec);
+    let rpc = &session.rpc;
+    let spec = &subject.machine.spec;
     let own = OwnVm::read(rpc, subject, known).await?;
-    let (domain, xml) = (&own.domain, &own.stored_xml);
+    let domain = &own.domain;
+    let xml = &own.stored_xml;
     let redefine = async |xml: Result<String>| rpc.define(&xml?).await.map(drop);
     let result = match edit {
         Edit::Processor if domain.is_active() => rpc.set_vcpus(domain, spec.vcpus).await,
@@ -147,7 +149,8 @@ async fn add_disk(
     own: &OwnVm,
     index: usize,
 ) -> Result<()> {
-    let (spec, disk) = (&subject.machine.spec, &subject.machine.spec.disks[index]);
+    let spec = &subject.machine.spec;
+    let disk = &subject.machine.spec.disks[index];
     let is_it = |drive: &&Drive| drive.disk.as_ref() == Some(&disk.name);
     if own.present.drives.iter().any(|drive| is_it(&drive)) {
         return Ok(());

@@ -110,7 +110,7 @@ mod tests {
     use crate::domain::{AdoptedFile, disk_file};
 
     #[test]
-    fn a_disk_is_followed_by_chain_or_serial_and_no_stranger_takes_its_name() {
+    fn a_disk_is_followed_by_chain_or_serial_and_no_other_disk_takes_its_name() {
         let mut mark = DomainMark::example();
         let adopted = AdoptedFile {
             path: "/old/logs.img".into(),
@@ -120,7 +120,7 @@ mod tests {
         mark.adopted.push(adopted);
         let os = format!("/pool/{}", disk_file(&mark.common.identity, "os"));
         let mut drives = [
-            Drive::with_files(&["/stranger"], "<serial>os</serial>"),
+            Drive::with_files(&["/other"], "<serial>os</serial>"),
             Drive::with_files(&["/overlay", &os, "/image"], ""),
             Drive::with_files(&["/copy"], "<serial>data</serial>"),
             Drive::with_files(&["/new/logs.img"], "<serial>WD-1</serial>"),

@@ -106,7 +106,7 @@ pub async fn read(
             volumes: volume::bus(present) != Bus::Sata,
             disks: true,
         },
-        bound_to_host: crate::network::bond(rpc, subject, mark, present).await?,
+        bound_to_host: crate::network::host_bound_network(rpc, subject, mark, present).await?,
         ..Hardware::default()
     })
 }

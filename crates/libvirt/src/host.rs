@@ -174,8 +174,8 @@ mod tests {
 
     #[test]
     fn kvm_is_used_where_it_is_offered_and_not_turned_down() {
-        let (both, emulation) =
-            ("<domain type='qemu'/><domain type='kvm'/>", "<domain type='qemu'/>");
+        let both = "<domain type='qemu'/><domain type='kvm'/>";
+        let emulation = "<domain type='qemu'/>";
         assert_eq!(accelerated(both, None), Ok(true));
         assert_eq!(accelerated(both, Some(DomainType::Qemu)), Ok(false));
         assert_eq!(accelerated(emulation, None), Ok(false));

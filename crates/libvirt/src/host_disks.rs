@@ -29,7 +29,7 @@ pub enum Use<'a> {
     /// Only one disk of this domain lies on it. That is so for an image with one VM, and also
     /// for a disk after an external snapshot that libvirt keeps no record of.
     SoleBase(&'a str),
-    /// Several overlays lie on it, or one that we made from it as an image.
+    /// Several overlays lie on it, or one that we created from it as an image.
     Image,
     Unused,
 }

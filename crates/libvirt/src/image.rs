@@ -48,7 +48,7 @@ impl ImageStore<Self> for Libvirt {
         true
     }
 
-    fn objection(&self, image: &VMImage, format: Format) -> Option<&'static str> {
+    fn refusal(&self, image: &VMImage, format: Format) -> Option<&'static str> {
         match format {
             Format::Ova => Some("libvirt cannot read it; give a qcow2 or a raw disk"),
             Format::Iso if !image.spec.installs() => Some(
@@ -71,7 +71,8 @@ impl ImageStore<Self> for Libvirt {
             let is_image = [Format::Qcow2, Format::Raw, Format::Iso]
                 .iter()
                 .any(|format| extension.strip_prefix('.') == Some(format.extension()));
-            let (is_done, is_mark) = (extension == DONE, extension.starts_with(HELD_BY));
+            let is_done = extension == DONE;
+            let is_mark = extension.starts_with(HELD_BY);
             if !(is_image || is_done || is_mark) {
                 continue;
             }
@@ -104,7 +105,8 @@ impl ImageStore<Self> for Libvirt {
     }
 
     async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()> {
-        let (rpc, pool) = (self.sessions.spare().await?, pool_of(order.storage_in(zone, None)?)?);
+        let rpc = self.sessions.spare().await?;
+        let pool = pool_of(order.storage_in(zone, None)?)?;
         let alone = self.storage.lock().await;
         let others = self.pool_files(&rpc, order, false).await?;
         let pool = FilePool::refreshed(&rpc, pool).await?;
@@ -161,7 +163,7 @@ impl ImageStore<Self> for Libvirt {
 }
 
 impl Libvirt {
-    /// Of every pool of files. The Provider's own must be active. Only a refresh shows what was made behind libvirt's back.
+    /// Of every pool of files. The Provider's own must be active. Only a refresh shows what was created behind libvirt's back.
     async fn pool_files(
         &self,
         rpc: &Connection,

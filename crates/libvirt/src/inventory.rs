@@ -102,7 +102,7 @@ impl Session {
         Ok(found)
     }
 
-    /// Replaces or removes the mark. Its event may come after the next look.
+    /// Replaces or removes the mark. Its event may come after the next observation.
     pub async fn write_mark(&self, domain: &Domain, mark: Option<&DomainMark>) -> Result<()> {
         let xml = mark.map(|mark| mark.bare().to_string());
         let written =

@@ -29,7 +29,8 @@ pub async fn without_domain(session: &Session, subject: &Subject<'_>) -> Result<
             pool.pool.name
         );
     }
-    let (prefix, host) = (subject.identity.file_prefix(), session.host_identity().await?);
+    let prefix = subject.identity.file_prefix();
+    let host = session.host_identity().await?;
     let own = listing.volumes().filter(|volume| volume.name.starts_with(&prefix));
     Ok(own.map(|volume| leftover(subject, host, &volume.key, true)).collect())
 }
@@ -58,10 +59,10 @@ pub async fn of_domain(
     });
     let listing = Listing::read(rpc, |pool| paths.iter().any(|path| pool.holds(path))).await?;
     paths.retain(|path| may_exist(&listing, path));
-    let namesakes = listing.volumes().filter(|volume| {
+    let same_name = listing.volumes().filter(|volume| {
         own.mark.has_made(&volume.key) && !is_in_own_pool(subject, &removed, volume)
     });
-    paths.extend(namesakes.map(|volume| volume.key.clone()));
+    paths.extend(same_name.map(|volume| volume.key.clone()));
     paths.extend(own.drives().filter(|it| is_own_device(it)).map(|it| it.source.to_string()));
     paths.sort();
     paths.dedup();
@@ -78,7 +79,7 @@ fn is_own_device(drive: &Drive) -> bool {
 
 /// The layers of the machine's disks, without the images below them.
 async fn of_disks(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<Vec<String>> {
-    // An adopted disk with no serial number cannot be followed to a copy, so any stranger may be it.
+    // An adopted disk with no serial number cannot be followed to a copy, so any unknown disk may be it.
     let is_lost = |name: &String| own.drives().all(|drive| drive.disk.as_ref() != Some(name));
     let has_lost_disk = own.mark.adopted.iter().filter_map(|file| file.disk.as_ref()).any(is_lost);
     let is_concerned = |drive: &&Drive| {

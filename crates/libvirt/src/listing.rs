@@ -52,7 +52,7 @@ impl Listing {
         self.0.iter().filter(move |(pool, _)| pool.holds(path)).flat_map(|(_, volumes)| volumes)
     }
 
-    /// Whether the directory of `path` has a file that we did not make, other than `removed`. The
+    /// Whether the directory of `path` has a file that we did not create, other than `removed`. The
     /// mount point of a file system that is not mounted has none, though we may have written to it.
     pub fn is_populated(&self, path: &str, removed: &[Volume]) -> bool {
         self.beside(path)

@@ -51,7 +51,7 @@ pub async fn is_host_only(rpc: &Connection, source: &NetworkSource) -> Result<bo
         NetworkKind::Network => {
             Network::named(rpc, &source.name).await?.is_some_and(|network| network.is_host_only)
         }
-        // The bridge may be one that libvirt made for such a network, as virbr0 is.
+        // The bridge may be one that libvirt created for such a network, as virbr0 is.
         NetworkKind::Bridge => Network::all(rpc)
             .await?
             .iter()
@@ -61,7 +61,7 @@ pub async fn is_host_only(rpc: &Connection, source: &NetworkSource) -> Result<bo
 
 /// The network that keeps a VM from migrating while it runs. The host is asked only when a
 /// migration is waiting to begin.
-pub async fn bond(
+pub async fn host_bound_network(
     rpc: &Connection,
     subject: &Subject<'_>,
     mark: &DomainMark,
@@ -69,7 +69,7 @@ pub async fn bond(
 ) -> Result<Option<String>> {
     // A stopped domain is paused once its migration has begun. If it passed for one that awaits a
     // restart, it would be resumed.
-    if subject.blueprint.settings.move_to.is_none() || mark.departure.is_some() {
+    if subject.blueprint.settings.move_to.is_none() || mark.migration.is_some() {
         return Ok(None);
     }
     for nic in &present.nics {

@@ -11,7 +11,7 @@ use banlieue_provider::{
 use crate::backend::{Handle, Libvirt};
 use crate::discover::failure_domain_name;
 use crate::domain::Definition;
-use crate::rpc::{Connection, Domain, Informant};
+use crate::rpc::{AddressQuery, Connection, Domain};
 use crate::session::Session;
 use crate::{Result, Subject, hardware};
 
@@ -19,9 +19,9 @@ pub async fn machine(session: &Session, subject: &Subject<'_>) -> Result<Observa
     let identity = subject.identity;
     let mut vms = Vec::new();
     for (domain, mark) in session.survey().await? {
-        let is_namesake = mark.is_some_and(|mark| mark.identity.is_namesake_of(identity));
+        let has_same_name = mark.is_some_and(|mark| mark.identity.is_namesake_of(identity));
         // The event for a change that we have just made may come after its reply.
-        if is_namesake || may_be_of(subject, &domain) {
+        if has_same_name || may_be_of(subject, &domain) {
             vms.extend(unless_gone(read(session, subject, domain).await)?.flatten());
         }
     }
@@ -59,10 +59,10 @@ async fn read(
     let (code, reason) = rpc.domain_state(&domain).await?;
     let is_saved = code == state::SHUT_OFF && rpc.has_managed_save(&domain).await?;
     let named = subject.blueprint.settings.move_to.as_ref().map(|target| &target.id);
-    let state = match &mark.departure {
+    let state = match &mark.migration {
         // The other host may have it, and may have run it.
-        Some(departure) if Some(&departure.id) != named && code != state::RUNNING => {
-            RunState::Busy("the end of a move that the machine does not name; if no other host has the domain, remove the attribute move from its mark".into())
+        Some(record) if Some(&record.id) != named && code != state::RUNNING => {
+            RunState::Busy("the end of a migration that the machine does not name; if no other host has the domain, remove the attribute move from its mark".into())
         }
         _ if is_saved => RunState::Suspended,
         _ => run_state(code, reason),
@@ -76,7 +76,7 @@ async fn read(
     let present = live.as_ref().unwrap_or(&definition);
     let (mut guest, address_source) = match state {
         RunState::Running => {
-            guest(rpc, &domain, present.agent_connected && mark.departure.is_none()).await?
+            guest(rpc, &domain, present.agent_connected && mark.migration.is_none()).await?
         }
         _ => Default::default(),
     };
@@ -170,13 +170,13 @@ async fn guest(
         Ok(Some(pairs.collect()))
     };
     // Asking an agent that is not there fills the host's log.
-    if has_agent && let Some(addresses) = ask(Informant::Agent).await? {
+    if has_agent && let Some(addresses) = ask(AddressQuery::Agent).await? {
         return Ok((
             Guest { agent_answers: true, addresses, ..Guest::default() },
             Some(AddressSource::GuestAgent),
         ));
     }
-    let addresses = ask(Informant::Dhcp).await?.unwrap_or_default();
+    let addresses = ask(AddressQuery::Dhcp).await?.unwrap_or_default();
     let source = (!addresses.is_empty()).then_some(AddressSource::DhcpLease);
     Ok((Guest { addresses, ..Guest::default() }, source))
 }

@@ -1,4 +1,4 @@
-//! A domain that still carries the subject's mark, read afresh.
+//! A domain that still carries the subject's mark, freshly read.
 
 use banlieue_provider::BackendError;
 

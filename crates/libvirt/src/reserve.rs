@@ -20,7 +20,8 @@ pub struct Claim<'a> {
 impl Reserve {
     /// Fails with `OutOfCapacity` if `bytes` more would take `pool` below its reserve.
     pub fn claim(&self, provider: &Provider, pool: &FilePool, bytes: u64) -> Result<Claim<'_>> {
-        let (mut claims, name) = (self.0.lock(), &pool.pool.name);
+        let mut claims = self.0.lock();
+        let name = &pool.pool.name;
         let claimed = claims.iter().filter(|(pool, _)| pool == name).map(|(_, bytes)| bytes).sum();
         let space = [pool.capacity, pool.available.saturating_sub(claimed)];
         check_reserve(provider, format!("storage pool {name}"), space, bytes)?;

@@ -74,10 +74,11 @@ impl Sessions {
     async fn open(&self) -> Result<Arc<Session>> {
         let stream = self.transport.connect().await?;
         let inventory = Arc::<Inventory>::default();
-        let (known, notify) = (inventory.clone(), self.notify.clone());
+        let known = inventory.clone();
+        let notify = self.notify.clone();
         let rpc = Connection::start(stream, move |event| {
             let uuid = match event {
-                Event::PoolOrNetwork | Event::Closed => return notify(News::Estate),
+                Event::PoolOrNetwork | Event::Closed => return notify(News::Infrastructure),
                 Event::DomainState(uuid) => uuid,
                 Event::DomainShutdown { uuid, is_by_host } => {
                     known.note_shutdown(uuid, is_by_host);

@@ -23,7 +23,7 @@ fn is_ours(drive: &Drive) -> bool {
 }
 
 /// An internal snapshot stays in the file that it was taken in, so going back to it would fail
-/// half-way, with the power already cut, once a disk has another file.
+/// half-dialer, with the power already cut, once a disk has another file.
 async fn changed_file(rpc: &Connection, own: &OwnVm) -> Result<Option<String>> {
     for snapshot in SnapshotFiles::of(rpc, &own.domain).await? {
         let has_changed = |now: &&Drive| {
@@ -66,7 +66,8 @@ impl Libvirt {
 #[async_trait]
 impl Snapshots<Self> for Libvirt {
     async fn list_snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>> {
-        let (session, domain) = (self.sessions.current().await?, &vm.handle.domain);
+        let session = self.sessions.current().await?;
+        let domain = &vm.handle.domain;
         // A snapshot is listed from its start, so only a list with no job after it is to be believed.
         let names = session.rpc.snapshot_names(domain).await?;
         if !names.is_empty() && domain.is_active() && session.rpc.job(domain).await?.is_some() {
@@ -141,8 +142,10 @@ impl Snapshots<Self> for Libvirt {
     }
 
     async fn thaw(&self, vm: &Vm<Self>) -> Result<()> {
-        let (session, domain) = (self.sessions.current().await?, &vm.handle.domain);
-        let (rpc, code) = (&session.rpc, session.rpc.domain_state(domain).await?.0);
+        let session = self.sessions.current().await?;
+        let domain = &vm.handle.domain;
+        let rpc = &session.rpc;
+        let code = session.rpc.domain_state(domain).await?.0;
         // An agent that is connected and silent may be in a guest that is frozen.
         if code != state::RUNNING
             || !Definition::parse(&rpc.live_domain_xml(domain).await?)?.agent_connected

@@ -30,7 +30,8 @@ impl<'a> Splice<'a> {
     pub fn set_child(&mut self, parent: Node<'_, '_>, name: &str, child: Option<impl Display>) {
         self.remove(parent.children().filter(|old| old.has_tag_name(name)).collect());
         let Some(child) = child else { return };
-        let (range, whole) = (parent.range(), &self.text[parent.range()]);
+        let range = parent.range();
+        let whole = &self.text[parent.range()];
         self.parts.push(match whole.rfind("</").filter(|_| !whole.ends_with("/>")) {
             Some(end) => (range.start + end..range.start + end, child.to_string()),
             None => (range.end - 2..range.end, format!(">{child}</{}>", parent.tag_name().name())),
@@ -62,7 +63,8 @@ impl<'a> Splice<'a> {
 
     pub fn finish(mut self) -> String {
         self.parts.sort_by_key(|(range, _)| (range.start, range.end));
-        let (mut result, mut done) = (String::new(), 0);
+        let mut result = String::new();
+        let mut done = 0;
         for (range, part) in &self.parts {
             result.extend([self.text.get(done..range.start).unwrap_or_default(), part]);
             done = done.max(range.end);
@@ -80,7 +82,8 @@ mod tests {
     fn what_is_not_named_stays_as_it_was() {
         let text = "<a><b x='1' y='é'>old</b><c/><q:d xmlns:q='u'/><e><f/></e></a>";
         let document = parse(text).unwrap();
-        let (node, mut splice) = (|path| document.root_element().all(path)[0], Splice::new(text));
+        let node = |path| document.root_element().all(path)[0];
+        let mut splice = Splice::new(text);
         splice.set_attribute(node("b"), "x", "<");
         splice.set_text(node("b"), "new");
         splice.set_attribute(node("c"), "z", 2);

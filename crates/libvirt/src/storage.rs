@@ -105,14 +105,14 @@ impl FilePool {
     pub async fn refreshed(rpc: &Connection, name: &str) -> Result<Self> {
         let pool = Self::named(rpc, name).await?;
         match pool.refresh(rpc).await {
-            // Someone else is making a volume. What libvirt last saw will do.
+            // Someone else is creating a volume. What libvirt last saw will do.
             Err(error) if error.kind == ErrorKind::Busy => Ok(pool),
             Err(error) => Err(error),
             Ok(()) => Ok(Self::read(rpc, pool.pool.clone()).await?.unwrap_or(pool)),
         }
     }
 
-    /// Has libvirt look at the directory again. Fails with `Busy` while a volume is being made.
+    /// Has libvirt look at the directory again. Fails with `Busy` while a volume is being created.
     pub async fn refresh(&self, rpc: &Connection) -> Result<()> {
         let Err(error) = rpc.refresh_pool(&self.pool).await else { return Ok(()) };
         // libvirt stops a pool whose refresh fails, and it was our refresh.
@@ -232,7 +232,7 @@ impl VolumeInfo {
     }
 }
 
-/// A volume to be made.
+/// A volume to be created.
 pub struct NewVolume<'a> {
     pub pool: &'a FilePool,
     pub name: String,
@@ -295,7 +295,7 @@ impl NewVolume<'_> {
                 _ => Ok(()),
             }
         };
-        make.await.during(format!("make volume {} in pool {}", self.name, self.pool.pool.name))
+        make.await.during(format!("create volume {} in pool {}", self.name, self.pool.pool.name))
     }
 
     fn xml(&self) -> String {

@@ -11,7 +11,7 @@ use banlieue_provider::{
 
 use crate::Result;
 use crate::backend::Libvirt;
-use crate::base_image::{Fitness, fitness};
+use crate::base_image::{Suitability, suitability};
 use crate::discover::failure_domain_name;
 use crate::domain::{Definition, Drive};
 use crate::listing::unless_stopped;
@@ -27,7 +27,8 @@ impl Survey for Libvirt {
         let session = self.sessions.current().await?;
         let rpc = &session.rpc;
         let features = vec![feature::SECURE_BOOT, feature::TPM, feature::NESTED_VIRTUALIZATION];
-        let (mut offer, mut files) = (Offer { features, ..Offer::default() }, Vec::new());
+        let mut offer = Offer { features, ..Offer::default() };
+        let mut files = Vec::new();
         for pool in rpc.pools(true).await? {
             // libvirt does not list an image that was just copied into the directory.
             let Some(pool) = unless_stopped(FilePool::refreshed(rpc, &pool.name).await)? else {
@@ -46,12 +47,13 @@ impl Survey for Libvirt {
             let Some(file) = unless_stopped(VolumeInfo::read(rpc, volume).await)?.flatten() else {
                 continue;
             };
-            let (kind, reference) = (SourceKind::BackingFile, file.path.clone());
+            let kind = SourceKind::BackingFile;
+            let reference = file.path.clone();
             let template = Template { name, kind, reference, os_family: None, firmware: None };
-            match fitness(&file, &host) {
-                Fitness::Image => offer.templates.push(template),
-                Fitness::Unknown => offer.doubtful_templates.push((template, DOUBT.into())),
-                Fitness::Refused(_) => {}
+            match suitability(&file, &host) {
+                Suitability::Image => offer.templates.push(template),
+                Suitability::Unknown => offer.doubtful_templates.push((template, DOUBT.into())),
+                Suitability::Refused(_) => {}
             }
         }
         let mut networks = rpc.active_networks().await?;
@@ -68,7 +70,8 @@ impl Survey for Libvirt {
         provider: &Provider,
         is_wanted: NameFilter<'_>,
     ) -> Result<Vec<FoundVm>> {
-        let (session, mut found) = (self.sessions.current().await?, Vec::new());
+        let session = self.sessions.current().await?;
+        let mut found = Vec::new();
         for (domain, mark) in session.survey().await? {
             if is_wanted(&domain.name)
                 && !mark.is_some_and(|mark| mark.is_on(&domain.uuid.to_string()))

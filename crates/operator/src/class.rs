@@ -1,4 +1,4 @@
-//! Judges ProviderClasses, and reports on them.
+//! Checks ProviderClasses, and reports on them.
 
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use serde_json::json;
 use crate::context::Context;
 
 pub async fn reconcile(class: Arc<ProviderClass>, context: Arc<Context>) -> Result<Next, Error> {
-    let (name, old) = (class.name_any(), class.status.clone().unwrap_or_default());
+    let name = class.name_any();
+    let old = class.status.clone().unwrap_or_default();
     let users = context
         .providers
         .state()
@@ -43,7 +44,8 @@ pub fn check(class: &ProviderClassSpec) -> Result<BackendKinds, Problem> {
             format!("this release has no backend {}; it has: {known}", class.backend),
         ));
     };
-    let (repository, tag) = (&class.image.repository, &class.image.tag);
+    let repository = &class.image.repository;
+    let tag = &class.image.tag;
     let is_made_of = |text: &str, marks: &str| {
         text.chars().all(|character| character.is_ascii_alphanumeric() || marks.contains(character))
     };

@@ -5,7 +5,7 @@ use banlieue_api::provider_class::ProviderClass;
 use banlieue_runtime::{Cache, Role};
 use k8s_openapi::api::apps::v1::Deployment;
 
-use crate::holds::Holds;
+use crate::credentials::CredentialFinalizers;
 use crate::managed::Managed;
 
 pub struct Settings {
@@ -22,5 +22,5 @@ pub struct Context {
     pub classes: Cache<ProviderClass>,
     pub deployments: Cache<Deployment>,
     pub managed: Managed,
-    pub holds: Holds,
+    pub credentials: CredentialFinalizers,
 }

@@ -1,8 +1,8 @@
-//! The `operator` role: runs each Provider's pods, with rights to that Provider alone.
+//! The `operator` role: runs each Provider's pods, with permissions to that Provider alone.
 
 mod class;
 mod context;
-mod holds;
+mod credentials;
 mod managed;
 mod manifests;
 mod provider;

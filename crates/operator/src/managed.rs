@@ -25,12 +25,12 @@ const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
 
 /// Whether an object has our finalizer.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Hold {
-    No,
-    /// It is let go when it is deleted, to be made again.
-    Ready,
-    /// It outlives its deletion.
-    Fast,
+pub enum Protection {
+    None,
+    /// The finalizer is removed when the object is deleted, and the object is then created again.
+    Finalizer,
+    /// The finalizer stays, so the object outlives its deletion.
+    Blocked,
 }
 
 pub struct Managed(Vec<Box<dyn AnyKind>>);
@@ -54,10 +54,10 @@ impl Managed {
         futures::future::join_all(self.0.iter().map(|kind| kind.synced())).await;
     }
 
-    /// Makes or mends one object.
-    pub async fn apply(&self, wanted: &Value, hold: Hold) -> Result<(), Error> {
+    /// Creates or fixes one object.
+    pub async fn apply(&self, wanted: &Value, protection: Protection) -> Result<(), Error> {
         for kind in &self.0 {
-            kind.apply(wanted, hold).await?;
+            kind.apply(wanted, protection).await?;
         }
         Ok(())
     }
@@ -79,7 +79,7 @@ impl Managed {
 trait AnyKind: Send + Sync {
     async fn synced(&self);
     /// Passes over an object of another kind.
-    async fn apply(&self, wanted: &Value, hold: Hold) -> Result<(), Error>;
+    async fn apply(&self, wanted: &Value, protection: Protection) -> Result<(), Error>;
     async fn prune(
         &self,
         is_owner: &(dyn for<'a> Fn(&'a str) -> bool + Sync),
@@ -102,7 +102,8 @@ impl<K: Object> Kind<K> {
             label::MANAGED_BY,
             label::OPERATOR
         ));
-        let (mut watch, waker) = (Watch::<K>::filtered(role.cluster_api(), ours), waker.clone());
+        let mut watch = Watch::<K>::filtered(role.cluster_api(), ours);
+        let waker = waker.clone();
         watch.on_change(move |change| {
             let is_renewal = K::kind(&()) == "Lease" && change.is_status_only();
             let owners = change
@@ -133,17 +134,15 @@ impl<K: Object> AnyKind for Kind<K> {
         self.cache.synced().await;
     }
 
-    async fn apply(&self, wanted: &Value, hold: Hold) -> Result<(), Error> {
+    async fn apply(&self, wanted: &Value, protection: Protection) -> Result<(), Error> {
         let Some(key) = Self::key_of(wanted) else { return Ok(()) };
-        let (api, params) = (
-            (self.api)(&self.role, key.namespace.as_deref().unwrap_or_default()),
-            self.role.post_params(),
-        );
-        let request = json!([wanted, hold as u8]);
+        let api = (self.api)(&self.role, key.namespace.as_deref().unwrap_or_default());
+        let params = self.role.post_params();
+        let request = json!([wanted, protection as u8]);
         let existing = match self.cache.get(&key) {
             Some(cached)
                 if self.applied.lock().get(&key)
-                    == Some(&(request.clone(), essence(&*cached, wanted))) =>
+                    == Some(&(request.clone(), owned_parts(&*cached, wanted))) =>
             {
                 return Ok(());
             }
@@ -161,8 +160,8 @@ impl<K: Object> AnyKind for Kind<K> {
                 format!("the class makes no valid {}: {error}", K::kind(&())),
             )
         })?;
-        if !(hold == Hold::Fast && is_deleting(&object)) {
-            let held = hold != Hold::No && !is_deleting(&object);
+        if !(protection == Protection::Blocked && is_deleting(&object)) {
+            let held = protection != Protection::None && !is_deleting(&object);
             object.meta_mut().finalizers =
                 Some(finalizers(&object, finalizer::PROVIDER_WORKLOAD, held));
         }
@@ -170,7 +169,7 @@ impl<K: Object> AnyKind for Kind<K> {
             Some(_) => api.replace(&key.name, &params, &object).await?,
             None => api.create(&params, &object).await?,
         };
-        self.applied.lock().insert(key, (request, essence(&written, wanted)));
+        self.applied.lock().insert(key, (request, owned_parts(&written, wanted)));
         Ok(())
     }
 
@@ -200,8 +199,9 @@ fn owner_of(object: &impl ResourceExt) -> Option<&str> {
 }
 
 /// The parts of `object` that `wanted` has a say in.
-fn essence(object: &impl Object, wanted: &Value) -> Value {
-    let (meta, whole) = (object.meta(), json!(object));
+fn owned_parts(object: &impl Object, wanted: &Value) -> Value {
+    let meta = object.meta();
+    let whole = json!(object);
     let fields = wanted.as_object().into_iter().flatten().filter(|(field, _)| *field != "metadata");
     let body: Vec<_> = fields.map(|(field, _)| &whole[field]).collect();
     json!([meta.uid, meta.labels, owner_of(object), meta.finalizers, meta.deletion_timestamp, body])

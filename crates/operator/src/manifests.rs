@@ -44,13 +44,13 @@ pub fn owner(provider: &Provider) -> String {
 }
 
 impl Workload<'_> {
-    /// The rights come before the pods that need them.
+    /// The permissions come before the pods that need them.
     pub fn objects(&self) -> Vec<Value> {
-        let (name, home) =
-            (workload_name(self.provider), self.provider.namespace().unwrap_or_default());
+        let name = workload_name(self.provider);
+        let provider_namespace = self.provider.namespace().unwrap_or_default();
         let lease = names::lease(
             &format!("provider-{}", self.backend.name),
-            Some(&home),
+            Some(&provider_namespace),
             Some(&self.provider.name_any()),
         );
         let lease_role = format!("{name}-lease");
@@ -65,15 +65,16 @@ impl Workload<'_> {
                 json!({"kind": "ServiceAccount", "name": name, "namespace": self.namespace});
             json!({"roleRef": {"apiGroup": RBAC, "kind": kind, "name": role}, "subjects": [subject]})
         };
-        let (here, home) = (Some(self.namespace), Some(home.as_str()));
+        let here = Some(self.namespace);
+        let provider_namespace = Some(provider_namespace.as_str());
         vec![
             self.object("ServiceAccount", here, &name, json!({})),
-            // Made here, so that the provider needs no right to create Leases.
+            // Made here, so that the provider needs no permission to create Leases.
             self.object("Lease", here, &lease, json!({})),
             self.object("Role", here, &lease_role, json!({"rules": [lease_rule]})),
             self.object("RoleBinding", here, &lease_role, binding("Role", &lease_role)),
-            self.object("Role", home, &name, json!({"rules": self.rules()})),
-            self.object("RoleBinding", home, &name, binding("Role", &name)),
+            self.object("Role", provider_namespace, &name, json!({"rules": self.rules()})),
+            self.object("RoleBinding", provider_namespace, &name, binding("Role", &name)),
             self.object("ClusterRoleBinding", None, &name, binding("ClusterRole", CLUSTER_ROLE)),
             self.object("Deployment", here, &name, json!({"spec": self.deployment(&name)})),
         ]
@@ -100,9 +101,9 @@ impl Workload<'_> {
     }
 
     fn rules(&self) -> Vec<Value> {
-        let (own, machines) =
-            ([self.provider.name_any()], &format!("{}machines", self.backend.name));
-        let home = [self.provider.namespace().unwrap_or_default()];
+        let own = [self.provider.name_any()];
+        let machines = &format!("{}machines", self.backend.name);
+        let provider_namespace = [self.provider.namespace().unwrap_or_default()];
         let (secrets, config_maps) = self.provider.access_objects();
         let read = ["get", "list", "watch"];
         let mut rules = vec![
@@ -111,7 +112,7 @@ impl Workload<'_> {
             // No Provider's credentials may be given to a guest, and a VM may be on another Provider.
             rule("banlieue.io", "providers", &["get", "list"], None),
             // To tell the deletion of the namespace from that of one object.
-            rule("", "namespaces", &["get"], Some(&home)),
+            rule("", "namespaces", &["get"], Some(&provider_namespace)),
             rule("infrastructure.banlieue.io", machines, &["get", "list", "watch", "patch"], None),
             rule("infrastructure.banlieue.io", &format!("{machines}/status"), &["update"], None),
             rule("events.k8s.io", "events", &["create", "patch"], None),

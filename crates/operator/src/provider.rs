@@ -17,18 +17,19 @@ use kube::runtime::reflector::ObjectRef;
 use serde_json::json;
 
 use crate::context::Context;
-use crate::managed::Hold;
+use crate::managed::Protection;
 use crate::manifests::{Workload, owner, workload_name};
 use crate::{class, holds};
 
 pub async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result<Next, Error> {
-    let (role, provider) = (&context.role, &*provider);
+    let role = &context.role;
+    let provider = &*provider;
     let api = role.api::<Provider>(&provider.namespace().unwrap_or_default());
     let class = context.classes.get(&ObjectRef::new(&provider.spec.provider_class_ref.name));
     let is_paused = class.as_ref().is_some_and(|class| class.spec.paused);
     // The controller holds a Provider for exactly as long as it has machines or volumes.
     let in_use = has_finalizer(provider, finalizer::IN_USE);
-    context.holds.update(provider, in_use).await?;
+    context.credentials.update(provider, in_use).await?;
 
     if is_deleting(provider) && !in_use {
         context.managed.prune(&|of| of == owner(provider), &[]).await?;
@@ -71,11 +72,14 @@ async fn deploy(
         None => default_class(context, provider)?,
     };
     let backend = class::check(&class)?;
-    let (own_namespace, home) =
-        (context.role.client.default_namespace(), provider.namespace().unwrap_or_default());
+    let own_namespace = context.role.client.default_namespace();
+    let provider_namespace = provider.namespace().unwrap_or_default();
     let mut namespace = class.workload_namespace.as_deref().unwrap_or(own_namespace);
     // No pod can start in a namespace that is being deleted, and its VMs still have to be destroyed.
-    if namespace == home && is_deleting(provider) && is_terminating(context, &home).await? {
+    if namespace == provider_namespace
+        && is_deleting(provider)
+        && is_terminating(context, &provider_namespace).await?
+    {
         namespace = own_namespace;
     }
 
@@ -85,19 +89,19 @@ async fn deploy(
             .objects();
     let name = workload_name(provider);
     for object in &objects {
-        let (meta, is_rbac) =
-            (&object["metadata"], object["kind"] == "Role" || object["kind"] == "RoleBinding");
-        // Deleting the Provider's namespace would take its rights before its machines.
-        let hold = match is_rbac && meta["name"] == *name {
-            true if in_use => Hold::Fast,
-            true => Hold::Ready,
-            false => Hold::No,
+        let meta = &object["metadata"];
+        let is_rbac = object["kind"] == "Role" || object["kind"] == "RoleBinding";
+        // Deleting the Provider's namespace would take its permissions before its machines.
+        let protection = match is_rbac && meta["name"] == *name {
+            true if in_use => Protection::Blocked,
+            true => Protection::Finalizer,
+            false => Protection::None,
         };
         // Pods in an earlier namespace have a Lease of their own, so they go before new ones come.
         if object["kind"] == "Deployment" {
             context.managed.prune(&|of| of == owner(provider), &objects).await?;
         }
-        context.managed.apply(object, hold).await?;
+        context.managed.apply(object, protection).await?;
     }
     Ok(namespace.into())
 }
@@ -178,7 +182,8 @@ async fn report(
     conditions.judge(kind, problem.as_ref());
     conditions.stamp(provider.metadata.generation);
     if (&conditions, &workload) != (&old, &status.workload) {
-        let (role, mut status) = (&context.role, json!({"conditions": conditions}));
+        let role = &context.role;
+        let mut status = json!({"conditions": conditions});
         if let Some(workload) = workload {
             status["workload"] = json!(workload);
         }
@@ -203,7 +208,11 @@ pub async fn sweep(context: &Context) -> Result<(), Error> {
         })
     };
     context.managed.prune(&is_gone, &[]).await?;
-    let living: HashSet<_> =
-        context.providers.state().iter().map(|provider| holds::finalizer_of(provider)).collect();
-    context.holds.release(|finalizer| !living.contains(finalizer)).await
+    let living: HashSet<_> = context
+        .providers
+        .state()
+        .iter()
+        .map(|provider| credentials::finalizer_of(provider))
+        .collect();
+    context.credentials.release(|finalizer| !living.contains(finalizer)).await
 }

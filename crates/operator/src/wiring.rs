@@ -11,7 +11,7 @@ use kube::runtime::reflector::ObjectRef;
 use tokio::sync::Notify;
 
 use crate::context::{Context, Settings};
-use crate::holds::Holds;
+use crate::credentials::CredentialFinalizers;
 use crate::managed::Managed;
 use crate::{class, provider};
 
@@ -27,7 +27,8 @@ pub async fn run(role: Role, settings: Settings) {
 
     providers.on_change(provider_queue.waker().listener());
     providers.on_change({
-        let (waker, gone) = (class_queue.waker(), provider_gone.clone());
+        let waker = class_queue.waker();
+        let gone = provider_gone.clone();
         move |change| {
             waker.nudge(ObjectRef::new(&change.object.spec.provider_class_ref.name));
             if change.new.is_none() {
@@ -37,7 +38,8 @@ pub async fn run(role: Role, settings: Settings) {
     });
     classes.on_change(class_queue.waker().listener());
     classes.on_change({
-        let (waker, store) = (provider_queue.waker(), providers.store());
+        let waker = provider_queue.waker();
+        let store = providers.store();
         move |change| {
             let name = change.object.name_any();
             waker.wake_where(&store, |provider| {
@@ -48,7 +50,7 @@ pub async fn run(role: Role, settings: Settings) {
 
     let (managed, deployments) = Managed::start(&role, provider_queue.waker());
     let context = Arc::new(Context {
-        holds: Holds::start(&role, provider_queue.waker(), providers.store()),
+        credentials: CredentialFinalizers::start(&role, provider_queue.waker(), providers.store()),
         providers: providers.start(&role),
         classes: classes.start(&role),
         deployments,
@@ -60,7 +62,7 @@ pub async fn run(role: Role, settings: Settings) {
         context.providers.synced(),
         context.classes.synced(),
         context.managed.synced(),
-        context.holds.synced()
+        context.credentials.synced()
     );
     tracing::info!("watching");
     tokio::join!(

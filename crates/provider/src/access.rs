@@ -158,7 +158,8 @@ impl<K: Object<Scope = NamespaceResourceScope>> NamedWatch<K> {
         self.0.take_if(|(watched, _)| watched != name);
         let (_, cache) = self.0.get_or_insert_with(|| {
             let mut watch = Watch::named(follower.role.api(&namespace), name);
-            let (waker, provider) = (waker.clone(), ObjectRef::from_obj(follower.provider));
+            let waker = waker.clone();
+            let provider = ObjectRef::from_obj(follower.provider);
             watch.on_change(move |_| waker.wake(provider.clone()));
             (name.into(), watch.start(follower.role))
         });

@@ -161,7 +161,7 @@ impl<M: Machine> Wakers<M> {
     pub fn hear(&self, news: News<'_>) {
         match news {
             News::Vm(owner) => self.machines.0.nudge(key(&owner.namespace, &owner.name)),
-            News::Estate => self.provider.nudge(self.provider_key()),
+            News::Infrastructure => self.provider.nudge(self.provider_key()),
             // A backend that accepts connections and drops them must not defeat the back-off. What
             // is backing off is woken when the Provider's status changes.
             News::Connected => {

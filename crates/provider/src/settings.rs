@@ -4,7 +4,8 @@ use banlieue_api::provider::{FailureDomain, LibvirtSettings, Provider, ProxmoxSe
 
 /// One sentence for each setting that is unused or unsafe.
 pub fn warnings(provider: &Provider, backend: &str) -> Vec<String> {
-    let (spec, declared) = (&provider.spec, &provider.spec.capabilities);
+    let spec = &provider.spec;
+    let declared = &provider.spec.capabilities;
     let has_zones = declared.storage_classes.iter().any(|class| !class.per_zone.is_empty())
         || declared
             .network_classes

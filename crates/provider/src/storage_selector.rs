@@ -95,7 +95,8 @@ mod tests {
     use super::*;
 
     fn judge(text: &str) -> Result<bool, BackendError> {
-        let (name, kind) = ("local-lvm".into(), "lvmthin".into());
+        let name = "local-lvm".into();
+        let kind = "lvmthin".into();
         let storage = StorageFacts { name, kind, free_bytes: 50 << 30, ..Default::default() };
         StorageSelector::parse(text)?.matches(&storage)
     }

@@ -82,7 +82,7 @@ pub fn distrust(host: &str, error: &(dyn Error + 'static)) -> Option<BackendErro
     Some(BackendError::new(ErrorKind::Denied, message))
 }
 
-/// Types a request that got no answer. Only a change that was sent has an unknown outcome.
+/// Classifies a request that got no answer. Only a change that was sent has an unknown outcome.
 pub fn no_answer(error: &reqwest::Error, is_change: bool) -> BackendError {
     let host = error.url().and_then(|url| url.host_str()).unwrap_or("the backend");
     distrust(host, error).unwrap_or_else(|| {

@@ -12,7 +12,7 @@ use crate::cluster::Cluster;
 use crate::inventory::Guest;
 use crate::mark::MachineMark;
 
-/// The static addresses of VMs that are being made and may have no mark yet, each with its machine's name.
+/// The static addresses of VMs that are being created and may have no mark yet, each with its machine's name.
 #[derive(Default)]
 pub struct AddressClaims(Mutex<HashMap<IpAddr, String>>);
 
@@ -60,7 +60,7 @@ impl AddressClaims {
                 .copied()
                 .find(|address| is_other && mark.addresses.contains(address))
         };
-        cluster.list_strangers(Duration::from_secs(30)).await?;
+        cluster.list_unmanaged(Duration::from_secs(30)).await?;
         cluster.read_guests(|guest| clash(guest).is_some()).await?;
         match cluster
             .inventory

@@ -34,7 +34,7 @@ pub struct Cluster {
     /// As it was last read.
     pub identity: Mutex<Option<ClusterIdentity>>,
     /// By machine id: the id of its last migration, and that one's task. The machine's status has
-    /// the task too, unless an edit of the machine made that write fail.
+    /// the task too, unless an edit of the machine created that write fail.
     pub migrations: Mutex<HashMap<String, (String, String)>>,
     /// By node.
     pub bridges: Mutex<HashMap<String, (Vec<String>, Instant)>>,
@@ -42,7 +42,7 @@ pub struct Cluster {
     pub shutting_down: Mutex<HashSet<u32>>,
     listing: tokio::sync::Mutex<()>,
     reserved: Mutex<HashMap<u32, Instant>>,
-    turns: Mutex<HashMap<String, (usize, Arc<Semaphore>)>>,
+    task_slots: Mutex<HashMap<String, (usize, Arc<Semaphore>)>>,
 }
 
 impl Cluster {
@@ -59,7 +59,7 @@ impl Cluster {
             shutting_down: Mutex::default(),
             listing: Default::default(),
             reserved: Mutex::default(),
-            turns: Mutex::default(),
+            task_slots: Mutex::default(),
         }
     }
 
@@ -70,12 +70,12 @@ impl Cluster {
             tokio::time::sleep(POLL).await;
             let is_reachable = self.list().await.is_ok();
             if std::mem::replace(&mut was_reachable, is_reachable) != is_reachable {
-                (self.notify)(News::Estate);
+                (self.notify)(News::Infrastructure);
             }
             let oldest = {
                 let inventory = self.inventory.lock();
-                let strangers = inventory.guests.values().filter(|guest| guest.is_stranger());
-                let readable = strangers.filter(|guest| self.is_readable(&inventory, guest));
+                let unmanaged = inventory.guests.values().filter(|guest| guest.is_unmanaged());
+                let readable = unmanaged.filter(|guest| self.is_readable(&inventory, guest));
                 readable.min_by_key(|guest| guest.read_at).map(|guest| guest.place().vmid)
             };
             let _ =
@@ -97,19 +97,20 @@ impl Cluster {
         let wanted_at = Instant::now();
         let _alone = self.listing.lock().await;
         if self.inventory.lock().listed_at < Some(wanted_at) {
-            let (asked_at, rows) = (Instant::now(), self.api.resources().await?);
+            let asked_at = Instant::now();
+            let rows = self.api.resources().await?;
             let changes = self.inventory.lock().merge(rows, asked_at);
             changes.owners.iter().for_each(|owner| (self.notify)(News::Vm(owner)));
-            if changes.estate {
-                (self.notify)(News::Estate);
+            if changes.infrastructure {
+                (self.notify)(News::Infrastructure);
             }
         }
         self.read_guests(|guest| guest.read_at.is_none()).await
     }
 
     /// As [`Cluster::list`], and with configs of other people's guests that are at most `age` old.
-    pub async fn list_strangers(&self, age: Duration) -> Result<()> {
-        self.refresh(|guest| guest.is_stranger().then_some(age)).await
+    pub async fn list_unmanaged(&self, age: Duration) -> Result<()> {
+        self.refresh(|guest| guest.is_unmanaged().then_some(age)).await
     }
 
     /// As [`Cluster::list`], and reads each config again that is older than `age_limit` allows for
@@ -176,7 +177,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Reads a VM's config afresh, with its pending changes.
+    /// Reads a VM's config from the node, with its pending changes.
     pub async fn config(&self, place: &Place) -> Result<Config> {
         self.check_online(&place.node)?;
         let config = self.api.config(place).await?;
@@ -194,14 +195,14 @@ impl Cluster {
     /// Fails while a task of one of these kinds, which this process does not follow, works on the VM.
     pub async fn check_idle(&self, place: &Place, kinds: &[&str]) -> Result<()> {
         let vmid = place.vmid.to_string();
-        for stray in self.api.strays(&place.node).await? {
-            // A disk that changes hands is named as `SOURCE-SLOT>TARGET-SLOT`.
+        for task in self.api.untracked_tasks(&place.node).await? {
+            // A disk that changes owner is named as `SOURCE-SLOT>TARGET-SLOT`.
             let is_on_it =
-                stray.upid.subject.split('>').any(|side| side.split('-').next() == Some(&vmid));
-            if kinds.contains(&stray.upid.kind.as_str())
-                && (is_on_it || (stray.is_ours && stray.upid.kind == "qmcreate"))
+                task.upid.subject.split('>').any(|side| side.split('-').next() == Some(&vmid));
+            if kinds.contains(&task.upid.kind.as_str())
+                && (is_on_it || (task.is_ours && task.upid.kind == "qmcreate"))
             {
-                bail!(Busy, "waiting for a {} task on node {}", stray.upid.kind, place.node);
+                bail!(Busy, "waiting for a {} task on node {}", task.upid.kind, place.node);
             }
         }
         Ok(())
@@ -221,11 +222,11 @@ impl Cluster {
             .is_some_and(|(known, _)| known.iter().any(|name| name == bridge))
     }
 
-    /// Leave to run one task after another on a node. A clone runs where its template is.
-    pub async fn turn(&self, node: &str, limit: usize) -> Option<OwnedSemaphorePermit> {
+    /// Permission to run one task after another on a node. A clone runs where its template is.
+    pub async fn acquire_slot(&self, node: &str, limit: usize) -> Option<OwnedSemaphorePermit> {
         let semaphore = {
-            let mut turns = self.turns.lock();
-            turns.retain(|_, (size, _)| *size == limit);
+            let mut task_slots = self.task_slots.lock();
+            task_slots.retain(|_, (size, _)| *size == limit);
             turns
                 .entry(node.into())
                 .or_insert_with(|| (limit, Arc::new(Semaphore::new(limit))))
@@ -238,12 +239,14 @@ impl Cluster {
     /// A free VMID. Other tools take the lowest, and backups are filed by VMID, so a random one
     /// both avoids the race and seldom inherits another VM's history.
     pub async fn pick_vmid(&self, range: std::ops::RangeInclusive<u32>) -> Result<u32> {
-        let (first, last) = (*range.start(), *range.end());
+        let first = *range.start();
+        let last = *range.end();
         let start = fastrand::u32(first..=last.max(first));
         let mut candidates = (start..=last).chain(first..start);
         for _ in 0..VMID_TRIES {
             let vmid = {
-                let (inventory, mut reserved) = (self.inventory.lock(), self.reserved.lock());
+                let inventory = self.inventory.lock();
+                let mut reserved = self.reserved.lock();
                 reserved.retain(|vmid, at| {
                     at.elapsed() < RESERVATION && !inventory.guests.contains_key(vmid)
                 });

@@ -109,7 +109,8 @@ pub fn processor(changes: &mut Changes, subject: &Subject<'_>, config: &Config) 
 /// Writes only what differs. CPU hot-plug that someone switched on stays, unless it came with a
 /// `vcpus` that now goes.
 pub fn hot_plugging(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
-    let (spec, mut parts) = (&subject.machine.spec, config.hot_plugged());
+    let spec = &subject.machine.spec;
+    let mut parts = config.hot_plugged();
     let loses_vcpus = changes.delete.iter().any(|key| key == "vcpus");
     let plugs_cpus = spec.vcpus.is_some() || (config.hot_plugs("cpu") && !loses_vcpus);
     for (part, is_wanted) in [("cpu", plugs_cpus), ("memory", spec.memory_hot_plug)] {
@@ -135,7 +136,8 @@ pub fn tags(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
 }
 
 fn system(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
-    let (spec, provider) = (&subject.machine.spec, &subject.provider.spec.proxmox);
+    let spec = &subject.machine.spec;
+    let provider = &subject.provider.spec.proxmox;
     let settings = &spec.settings;
     processor(changes, subject, config);
     if spec.cpu_type.is_none()
@@ -221,7 +223,8 @@ fn drives(
     storages: &Storages,
     seed: Option<&str>,
 ) -> Result<()> {
-    let (settings, existing) = (&subject.blueprint.settings, config.drives());
+    let settings = &subject.blueprint.settings;
+    let existing = config.drives();
     let (Some(boot_disk), Some((os_disk, data_disks))) =
         (config.boot_disk(), subject.blueprint.disks.split_first())
     else {
@@ -259,7 +262,7 @@ fn drives(
         changes.set("tpmstate0", format!("{home}:1,version=v2.0"));
     }
 
-    // Proxmox's own CD has the label of ours. A template that was made from a machine's VM has that
+    // Proxmox's own CD has the label of ours. A template that was created from a machine's VM has that
     // machine's CD, with its user data, and disks with the serial numbers of its volumes.
     let is_other_seed = |drive: &&Drive| {
         let file = drive.volume().split_once(":iso/").map(|(_, file)| file);

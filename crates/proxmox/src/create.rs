@@ -1,4 +1,4 @@
-//! Makes a VM: a clone that is marked unfinished, its CD, its hardware, and then the finished mark.
+//! Creates a VM: a clone that is marked unfinished, its CD, its hardware, and then the finished mark.
 //! So nothing of ours ever exists without a mark that leads to it.
 
 use std::collections::HashMap;
@@ -37,7 +37,8 @@ pub async fn machine(
     unfinished: Option<&Vm<Proxmox>>,
     guest: &GuestData,
 ) -> Result<()> {
-    let (cluster, spec) = (&*backend.cluster, &subject.machine.spec);
+    let cluster = &*backend.cluster;
+    let spec = &subject.machine.spec;
     if let Some(vm) = unfinished
         && !is_worth_finishing(subject, vm)?
     {
@@ -71,20 +72,21 @@ pub async fn machine(
         check_name(cluster, subject).await?;
         check_no_unknown_guests(cluster, subject.provider)?;
         match clone(backend, subject, &storages, &mark, vmid).await {
-            // It may be our own, from a request whose reply was lost. The next look tells.
+            // It may be our own, from a request whose reply was lost. The next observation tells.
             Err(error) if error.kind == ErrorKind::NameTaken => return Ok(()),
             cloned => cloned?,
         }
     }
     let own = OwnVm { cluster, subject, place: &place };
     match finish(own, &storages, &mark, cd.as_deref()).await {
-        Err(error) if error.is_definite() => give_up(own, &mark, error).await,
+        Err(error) if error.is_definite() => fail_creation(own, &mark, error).await,
         finished => finished,
     }
 }
 
 fn is_worth_finishing(subject: &Subject<'_>, vm: &Vm<Proxmox>) -> Result<bool> {
-    let (place, mark) = (&vm.handle.place, &vm.handle.mark);
+    let place = &vm.handle.place;
+    let mark = &vm.handle.mark;
     match &mark.failure {
         Some(failure) if subject.provider.spec.proxmox.keep_failed_vms => {
             Err(BackendError::new(ErrorKind::Invalid, kept(failure, place)))
@@ -100,20 +102,20 @@ fn kept(failure: &str, place: &Place) -> String {
     )
 }
 
-async fn give_up(own: OwnVm<'_>, mark: &MachineMark, error: BackendError) -> Result<()> {
+async fn fail_creation(own: OwnVm<'_>, mark: &MachineMark, error: BackendError) -> Result<()> {
     let OwnVm { cluster, subject, place } = own;
     if !subject.provider.spec.proxmox.keep_failed_vms {
         destroy::machine(cluster, subject, Some(place)).await?;
         return Err(error);
     }
     let failure = clip(&error.message, FAILURE_LIMIT);
-    let (config, mark) =
-        (own.config().await?, MachineMark { failure: Some(failure.into()), ..mark.clone() });
+    let config = own.config().await?;
+    let mark = MachineMark { failure: Some(failure.into()), ..mark.clone() };
     own.annotate(&config, params([("description", mark.description())])).await?;
     Err(BackendError::new(ErrorKind::Invalid, kept(failure, place)))
 }
 
-/// What can be known to fail before anything is made.
+/// What can be known to fail before anything is created.
 async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages> {
     let spec = &subject.machine.spec;
     if !cluster.inventory.lock().nodes.iter().any(|row| row.node == spec.node) {
@@ -138,10 +140,8 @@ async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages
     for disk in &subject.blueprint.disks {
         let storage =
             storages.choose(&StorageChoice::from_target(&disk.storage)?, Content::Disks, None)?;
-        let (name, bytes) = (
-            &storage.facts.name,
-            if storage.is_thin() { 0 } else { u64::from(disk.size_gib) << 30 },
-        );
+        let name = &storage.facts.name;
+        let bytes = if storage.is_thin() { 0 } else { u64::from(disk.size_gib) << 30 };
         let needed = needed.entry(name).or_insert(0);
         *needed += bytes;
         let free = storage.facts.free_bytes;
@@ -150,7 +150,7 @@ async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages
     Ok(storages)
 }
 
-/// Fails if a stranger is proven to have the VMID. False if that cannot be told yet.
+/// Fails if a other VM is proven to have the VMID. False if that cannot be told yet.
 async fn is_vmid_open(cluster: &Cluster, subject: &Subject<'_>, vmid: u32) -> Result<bool> {
     let Some(holder) = cluster
         .inventory
@@ -178,9 +178,7 @@ async fn check_name(cluster: &Cluster, subject: &Subject<'_>) -> Result<()> {
     let has_name = |guest: &Guest| !guest.is_container() && guest.name() == name;
     cluster.read_guests(has_name).await?;
     match cluster.inventory.lock().guests.values().find(|guest| has_name(guest)) {
-        Some(stranger) => {
-            Err(BackendError::name_taken(format_args!("{name} ({})", stranger.place())))
-        }
+        Some(other) => Err(BackendError::name_taken(format_args!("{name} ({})", other.place()))),
         None => Ok(()),
     }
 }
@@ -192,7 +190,8 @@ async fn clone(
     mark: &MachineMark,
     vmid: u32,
 ) -> Result<()> {
-    let (cluster, spec) = (&*backend.cluster, &subject.machine.spec);
+    let cluster = &*backend.cluster;
+    let spec = &subject.machine.spec;
     let template = template::read(cluster, subject).await?;
     let boot_disk = template.config.boot_disk();
     let storage = storages.choose(
@@ -201,7 +200,8 @@ async fn clone(
         boot_disk.as_ref().and_then(|disk| disk.storage()),
     )?;
     let template = template.within_reach(cluster, &backend.copying, subject, storage).await?;
-    let (source, storage_name) = (&template.place, &storage.facts.name);
+    let source = &template.place;
+    let storage_name = &storage.facts.name;
     let is_linked = match (subject.provider.spec.proxmox.clone_mode, template.can_link_on(storage))
     {
         (CloneMode::Linked, false) => {
@@ -222,7 +222,7 @@ async fn clone(
     request.extend((!is_linked).then(|| ("storage".into(), storage_name.clone())));
     request.extend((source.node != spec.node).then(|| ("target".into(), spec.node.clone())));
     request.extend(pool(subject));
-    let _turn = cluster.turn(&source.node, subject.in_flight_limit()).await;
+    let _slot = cluster.acquire_slot(&source.node, subject.in_flight_limit()).await;
     cluster
         .api
         .act(source, "clone", request)
@@ -237,7 +237,7 @@ async fn finish(
     cd: Option<&[u8]>,
 ) -> Result<()> {
     let OwnVm { cluster, subject, place } = own;
-    let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
+    let _slot = cluster.acquire_slot(&place.node, subject.in_flight_limit()).await;
 
     let (mut config, found) = own.read().await?;
     // Another process has finished it, and the guest may have run.

@@ -12,7 +12,7 @@ use crate::config::{Config, Drive};
 use crate::intent::Intent;
 use crate::mark::MachineMark;
 use crate::own_vm::OwnVm;
-use crate::seed::{self, remove_seeds, remove_stray_seeds};
+use crate::seed::{self, remove_leftover_seeds, remove_seeds};
 use crate::sharing::check_unshared;
 use crate::storage::Storages;
 use crate::volume_marks::VolumeNotes;
@@ -29,7 +29,7 @@ async fn read_other_guests(cluster: &Cluster, subject: &Subject<'_>) -> Result<(
         let waited = now().0.as_second() - asked.0.as_second() - 1;
         Duration::from_secs(waited.clamp(0, LONGEST_AGE_SECONDS).unsigned_abs())
     });
-    cluster.refresh(|guest| if guest.is_stranger() { Some(Duration::ZERO) } else { own_age }).await
+    cluster.refresh(|guest| if guest.is_unmanaged() { Some(Duration::ZERO) } else { own_age }).await
 }
 
 /// Everything is checked before anything is removed.
@@ -46,14 +46,14 @@ pub async fn machine(
             .node
             .clone()]);
         for node in nodes.collect::<BTreeSet<_>>() {
-            remove_stray_seeds(cluster, subject, node).await?;
+            remove_leftover_seeds(cluster, subject, node).await?;
         }
         if subject.manages_failover() {
             ha::remove(cluster, subject, None).await?;
         }
         return Ok(());
     };
-    let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
+    let _slot = cluster.acquire_slot(&place.node, subject.in_flight_limit()).await;
     let own = OwnVm { cluster, subject, place };
     let mut checked = check(own).await?;
     if checked.mark.building.is_none() {
@@ -71,7 +71,7 @@ pub async fn machine(
     let status = own.status().await?;
     // HA would start a VM that has merely stopped.
     if !status.is_stopped() || status.ha.state == "started" {
-        power::cut(cluster, place, &status).await?;
+        power::force_off(cluster, place, &status).await?;
         checked = check(own).await?;
     }
     if status.ha.managed || subject.manages_failover() {
@@ -98,7 +98,8 @@ pub async fn machine(
 /// Fails unless each drive's storage is there. Proxmox destroys a VM even if it cannot reach a disk,
 /// and it takes a directory that is not mounted for an empty one.
 pub async fn check_storages(cluster: &Cluster, place: &Place, drives: &[Drive]) -> Result<()> {
-    let (api, storages) = (&cluster.api, Storages::on(cluster, &place.node));
+    let api = &cluster.api;
+    let storages = Storages::on(cluster, &place.node);
     for storage in drives.iter().filter_map(Drive::storage).collect::<BTreeSet<_>>() {
         let own = api.volumes_of(place, storage).await;
         let own = own.during(format!("reach storage {storage}"))?;
@@ -147,7 +148,7 @@ async fn check(own: OwnVm<'_>) -> Result<Checked> {
 }
 
 pub async fn check_without_volumes(own: OwnVm<'_>) -> Result<()> {
-    check_apart_from(own, volume::is_one).await.map(drop)
+    check_apart_from(own, volume::is_volume).await.map(drop)
 }
 
 async fn check_apart_from(
@@ -158,7 +159,8 @@ async fn check_apart_from(
     // A drive whose removal is pending, or has failed, shows only in the live config.
     let live = own.live_config().await?;
     let (config, mark) = own.read().await?;
-    let (vmid, is_finished) = (place.vmid, mark.building.is_none());
+    let vmid = place.vmid;
+    let is_finished = mark.building.is_none();
     let held = |cause: String, remedy: &str| Err(BackendError::deletion_blocked(cause, remedy));
     match config.get("lock") {
         None => {}
@@ -198,8 +200,9 @@ async fn check_apart_from(
         );
         return held(cause, "remove that disk or reassign it to another VM");
     }
-    if let Some(drive) = owned.iter().find(|drive| drive.is_disk() && mark.is_in_doubt(drive)) {
-        let (slot, volume) = (&drive.slot, drive.volume());
+    if let Some(drive) = owned.iter().find(|drive| drive.is_disk() && mark.is_unverified(drive)) {
+        let slot = &drive.slot;
+        let volume = drive.volume();
         return held(
             format!(
                 "{slot} ({volume}) of {place} has no serial number, and is not the disk that was in that slot"

@@ -18,7 +18,7 @@ use crate::Result;
 use crate::api::Resource;
 use crate::cluster::Cluster;
 use crate::inventory::Guest;
-use crate::privileges::{Privileges, complaint};
+use crate::privileges::{Privileges, missing_privileges};
 use crate::storage::{Content, SEED_CLASS, Storages};
 
 /// So that the traffic at rest does not grow with the cluster.
@@ -50,7 +50,9 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
     if !unseeing.is_empty() {
         return Err(BackendError::new(
             ErrorKind::Denied,
-            complaint(&[unseeing, privileges.lacking_to_run(release.0, pool, true)].concat()),
+            missing_privileges(
+                &[unseeing, privileges.lacking_to_run(release.0, pool, true)].concat(),
+            ),
         ));
     }
     let cluster_id = cluster.identify().await?.id;
@@ -75,7 +77,7 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
     security_groups.sort();
     security_groups.dedup();
     security_groups.truncate(SECURITY_GROUP_LIMIT);
-    let mut survey = Survey {
+    let mut reader = NodeReader {
         cluster,
         provider,
         version,
@@ -85,7 +87,7 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
     };
     for node in &nodes {
         let is_away = node.status != "online" || cluster.api.is_silent(&node.node);
-        let mut domain = survey.domain(node, is_away)?;
+        let mut domain = reader.domain(node, is_away)?;
         domain.unavailable = match () {
             () if is_away => Some(Unavailable::Offline),
             () if in_maintenance.contains(&node.node) => Some(Unavailable::Maintenance),
@@ -94,10 +96,10 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
         discovery.warnings.extend(is_away.then(|| format!("node {} is offline", node.node)));
         discovery.failure_domains.push(domain);
     }
-    discovery.shortfalls.extend((!lacking.is_empty()).then(|| complaint(&lacking)));
-    discovery.shortfalls.extend(survey.findings.shortfalls());
+    discovery.shortfalls.extend((!lacking.is_empty()).then(|| missing_privileges(&lacking)));
+    discovery.shortfalls.extend(reader.findings.shortfalls());
     let too_old =
-        format!("this is Proxmox VE {}, and banlieue is written for 8.4 and later", survey.version);
+        format!("this is Proxmox VE {}, and banlieue is written for 8.4 and later", reader.version);
     discovery.warnings.extend((release < OLDEST).then_some(too_old));
     discovery.residents = residents(cluster, provider);
     Ok(discovery)
@@ -142,7 +144,7 @@ async fn read_networks(cluster: &Cluster, nodes: &[Resource]) -> Result<()> {
         .try_for_each(|(_, read)| read)
 }
 
-struct Survey<'a> {
+struct NodeReader<'a> {
     cluster: &'a Cluster,
     provider: &'a Provider,
     version: String,
@@ -151,7 +153,7 @@ struct Survey<'a> {
     findings: Findings,
 }
 
-impl Survey<'_> {
+impl NodeReader<'_> {
     fn domain(&mut self, node: &Resource, is_away: bool) -> Result<FailureDomain> {
         let name = failure_domain_name(self.provider, &node.node);
         let mut labels = self.provider.metadata.labels.clone().unwrap_or_default();
@@ -182,8 +184,10 @@ impl Survey<'_> {
     }
 
     fn attributes(&mut self, node: &Resource) -> Result<Attributes> {
-        let (cluster, provider) = (self.cluster, self.provider);
-        let (declared, storages) = (&provider.spec.capabilities, Storages::on(cluster, &node.node));
+        let cluster = self.cluster;
+        let provider = self.provider;
+        let declared = &provider.spec.capabilities;
+        let storages = Storages::on(cluster, &node.node);
         let capacity = Some(Capacity::of(node.maxcpu, node.maxmem));
         let mut attributes = Attributes { capacity, ..self.basics(node) };
         for class in &declared.storage_classes {
@@ -228,7 +232,7 @@ pub fn check_bridge(cluster: &Cluster, node: &str, bridge: &str) -> Result<()> {
     ))
 }
 
-/// Fails while a guest may be what is about to be made a second time. That is so after a Kubernetes
+/// Fails while a guest may be what is about to be created a second time. That is so after a Kubernetes
 /// cluster is rebuilt: a node that this Provider has never seen online shows only its guests' VMIDs.
 pub fn check_no_unknown_guests(cluster: &Cluster, provider: &Provider) -> Result<()> {
     let was_seen_online = |node: &str| {

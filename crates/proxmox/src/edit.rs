@@ -17,7 +17,7 @@ const MOST_INTERFACES: usize = 32;
 pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> {
     let OwnVm { cluster, subject, place } = own;
     let spec = &subject.machine.spec;
-    let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
+    let _slot = cluster.acquire_slot(&place.node, subject.in_flight_limit()).await;
     let (config, mark) = own.read().await?;
     let mut changes = Changes::default();
     let slot_of = |mac: &str| {

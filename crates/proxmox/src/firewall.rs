@@ -1,5 +1,5 @@
 //! A VM's security groups. They filter only with three switches on: each interface's, the VM's, and
-//! the datacenter's, which is the administrator's to throw.
+//! the datacenter's, which is the up to the administrator.
 
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_provider::{Hardware, SECURITY_GROUPS, bail};
@@ -38,17 +38,16 @@ fn in_force(rules: &[Config]) -> Vec<&str> {
 
 /// The change that sets the interfaces' switches.
 fn switching(subject: &Subject<'_>, config: &Config) -> Params {
-    let (mark, filters) = (
-        MachineMark::within(config).unwrap_or_default().neutral(),
-        !subject.blueprint.security_groups.is_empty(),
-    );
+    let mark = MachineMark::within(config).unwrap_or_default().neutral();
+    let filters = !subject.blueprint.security_groups.is_empty();
     let wrong = config.numbered("net").filter_map(|(key, mut properties)| {
         let mac = hardware::interface(&properties).mac_address;
         let mut nics = subject.machine.spec.nics.iter().zip(&subject.blueprint.nics);
         let own = nics
             .find(|(_, resolved)| mark.mac_of(resolved) == mac)
             .map(|(nic, _)| nic.attachment.firewall);
-        let (is_on, should_be) = (properties.get("firewall") == Some("1"), filters || own?);
+        let is_on = properties.get("firewall") == Some("1");
+        let should_be = filters || own?;
         properties.set("firewall", should_be.then_some(1));
         (is_on != should_be).then(|| (key.into(), properties.to_string()))
     });
@@ -60,7 +59,8 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
     if !is_concerned(subject) {
         return Ok(());
     }
-    let (api, wanted) = (&cluster.api, &subject.blueprint.security_groups);
+    let api = &cluster.api;
+    let wanted = &subject.blueprint.security_groups;
     let mut current = in_force(&api.firewall_rules(place).await?).join(",");
     if !wanted.is_empty() {
         let options = api.firewall_options(place).await?;
@@ -83,10 +83,11 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
 /// New rules are in place before the old ones go, and the last to go shows that work is left.
 pub async fn apply(own: OwnVm<'_>) -> Result<()> {
     let OwnVm { cluster, subject, place } = own;
-    let (api, wanted) = (&cluster.api, &subject.blueprint.security_groups);
+    let api = &cluster.api;
+    let wanted = &subject.blueprint.security_groups;
     let known = api.security_groups().await?;
     if let Some(missing) = wanted.iter().find(|name| !known.contains(name)) {
-        bail!(MissingReference, "the cluster has no security group {missing}; make it");
+        bail!(MissingReference, "the cluster has no security group {missing}; create it");
     }
     let rules = api.firewall_rules(place).await?;
     let current = in_force(&rules);

@@ -1,4 +1,4 @@
-//! Puts a VM in the care of Proxmox's HA manager.
+//! Registers a VM with Proxmox's HA manager.
 //!
 //! A VM has a node rule of its own, and a rule for each VM that it must stay apart from. So each
 //! rule has one writer, and no list is ever read, changed and written back.
@@ -23,7 +23,7 @@ use crate::{Result, Subject};
 const MARK: &str = "Managed by banlieue";
 
 #[derive(Default, PartialEq)]
-struct Care {
+struct HaSettings {
     is_managed: bool,
     /// None listed means any.
     nodes: BTreeSet<String>,
@@ -31,7 +31,7 @@ struct Care {
     apart: BTreeMap<String, BTreeSet<String>>,
 }
 
-impl Display for Care {
+impl Display for HaSettings {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pairs = self.apart.values().map(|members| format!("{} apart", joined(members)));
         let nodes = (!self.nodes.is_empty()).then(|| format!("on {}", joined(&self.nodes)));
@@ -55,7 +55,7 @@ fn members(list: &str) -> BTreeSet<String> {
 }
 
 /// The HA manager's configuration, as far as it concerns one VM.
-struct Manager {
+struct HaConfig {
     has_rules: bool,
     resources: Vec<Config>,
     /// The rules, or the groups.
@@ -64,7 +64,7 @@ struct Manager {
     sid: String,
 }
 
-impl Manager {
+impl HaConfig {
     async fn read(cluster: &Cluster, subject: &Subject<'_>, vmid: Option<u32>) -> Result<Self> {
         let known = *cluster.major_version.lock();
         let has_rules = match known {
@@ -95,15 +95,15 @@ impl Manager {
     }
 
     /// Why HA would not act, though all is entered.
-    fn lapse(&self) -> Option<Problem> {
+    fn inactive_problem(&self) -> Option<Problem> {
         let state = self.resource(&self.sid)?.text("state");
         let message =
             format!("the HA resource is {state}; run ha-manager set {} --state started", self.sid);
         (state == "ignored").then(|| Problem::new(Reason::HighAvailabilityOff, message))
     }
 
-    /// A resource that someone else made serves where one is wanted, and is never removed.
-    fn current(&self, wanted: &Care) -> Care {
+    /// A resource that someone else created serves where one is wanted, and is never removed.
+    fn current(&self, wanted: &HaSettings) -> HaSettings {
         let is_managed = self
             .resource(&self.sid)
             .is_some_and(|resource| wanted.is_managed || resource.text("comment") == MARK);
@@ -116,7 +116,7 @@ impl Manager {
         };
         let prefix = format!("{}-", self.name);
         let pairs = self.rules.iter().filter(|rule| rule.text("rule").starts_with(&prefix));
-        Care {
+        HaSettings {
             is_managed,
             nodes: self
                 .node_rule()
@@ -131,10 +131,11 @@ impl Manager {
     }
 
     /// With why it is less than was asked for.
-    fn wanted(&self, own: OwnVm<'_>, config: &Config) -> (Care, Option<Problem>) {
+    fn wanted(&self, own: OwnVm<'_>, config: &Config) -> (HaSettings, Option<Problem>) {
         let OwnVm { cluster, subject, place } = own;
         let Some(failover) = subject.failover() else { return Default::default() };
-        let (drives, rows) = (config.drives(), cluster.inventory.lock().storages.clone());
+        let drives = config.drives();
+        let rows = cluster.inventory.lock().storages.clone();
         // A storage that is away for a moment has not become a local one.
         let is_local = |name: &str| {
             rows.iter().any(|row| row.storage == name)
@@ -149,7 +150,7 @@ impl Manager {
                 drive.slot,
                 drive.volume()
             );
-            return (Care::default(), Some(Problem::new(Reason::LocalStorage, message)));
+            return (HaSettings::default(), Some(Problem::new(Reason::LocalStorage, message)));
         }
         let inventory = cluster.inventory.lock();
         let is_allowed = |node: &String| {
@@ -157,7 +158,7 @@ impl Manager {
         };
         let mut nodes: BTreeSet<_> =
             inventory.nodes.iter().map(|row| row.node.clone()).filter(is_allowed).collect();
-        // HA would move a VM off a node that the rule lacks.
+        // HA would migrate a VM off a node that the rule lacks.
         nodes.extend((!failover.failure_domains.is_empty()).then(|| place.node.clone()));
 
         let required =
@@ -168,9 +169,9 @@ impl Manager {
                 .values()
                 .find(|guest| guest.summary.owner.as_ref() == Some(other))?
                 .place();
-            let (name, sid) =
-                (subject.identity.rule_name_against(other), format!("vm:{}", there.vmid));
-            // Parting two VMs is up to their migration policies.
+            let name = subject.identity.rule_name_against(other);
+            let sid = format!("vm:{}", there.vmid);
+            // Separating two VMs is up to their migration policies.
             let is_kept =
                 there.node != place.node || self.rules.iter().any(|rule| rule.text("rule") == name);
             (is_kept && self.resource(&sid).is_some())
@@ -183,13 +184,20 @@ impl Manager {
             unkept.join(", ")
         );
         (
-            Care { is_managed: true, nodes, apart: pairs.collect() },
+            HaSettings { is_managed: true, nodes, apart: pairs.collect() },
             (!unkept.is_empty()).then(|| Problem::new(Reason::AntiAffinityNotEnforced, message)),
         )
     }
 
-    async fn settle(&self, cluster: &Cluster, wanted: &Care, is_stopped: bool) -> Result<()> {
-        let (api, current, sid) = (&cluster.api, self.current(wanted), &*self.sid);
+    async fn converge(
+        &self,
+        cluster: &Cluster,
+        wanted: &HaSettings,
+        is_stopped: bool,
+    ) -> Result<()> {
+        let api = &cluster.api;
+        let current = self.current(wanted);
+        let sid = &*self.sid;
         for (rule, _) in
             current.apart.iter().filter(|(rule, members)| wanted.apart.get(*rule) != Some(members))
         {
@@ -233,7 +241,9 @@ impl Manager {
     }
 
     async fn restrict(&self, cluster: &Cluster, nodes: &str) -> Result<()> {
-        let (api, name, sid) = (&cluster.api, &*self.name, &*self.sid);
+        let api = &cluster.api;
+        let name = &*self.name;
+        let sid = &*self.sid;
         let (list, key, settings) = match self.has_rules {
             true => (
                 Rules,
@@ -281,9 +291,9 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
         return Ok(());
     }
     let failover = subject.failover();
-    let manager = Manager::read(cluster, subject, Some(place.vmid)).await?;
+    let manager = HaConfig::read(cluster, subject, Some(place.vmid)).await?;
     let (wanted, shortfall) = manager.wanted(own, config);
-    let shortfall = manager.lapse().or(shortfall);
+    let shortfall = manager.inactive_problem().or(shortfall);
     hardware.settings.push(Setting::new(
         HIGH_AVAILABILITY,
         manager.current(&wanted),
@@ -305,17 +315,17 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
 pub async fn apply(own: OwnVm<'_>) -> Result<()> {
     let OwnVm { cluster, subject, place } = own;
     let config = own.config().await?;
-    let manager = Manager::read(cluster, subject, Some(place.vmid)).await?;
+    let manager = HaConfig::read(cluster, subject, Some(place.vmid)).await?;
     let wanted = manager.wanted(own, &config).0;
-    manager.settle(cluster, &wanted, own.status().await?.is_stopped()).await
+    manager.converge(cluster, &wanted, own.status().await?.is_stopped()).await
 }
 
 /// Also the rules that other VMs keep with this one, which Proxmox would leave with one member.
 pub async fn remove(cluster: &Cluster, subject: &Subject<'_>, vmid: Option<u32>) -> Result<()> {
-    let manager = Manager::read(cluster, subject, vmid).await?;
+    let manager = HaConfig::read(cluster, subject, vmid).await?;
     let names = manager.rules.iter().map(|rule| rule.text("rule"));
     for name in names.filter(|name| subject.identity.is_avoided_by(name)) {
         cluster.api.ha_remove(Rules, name).await?;
     }
-    manager.settle(cluster, &Care::default(), true).await
+    manager.converge(cluster, &HaSettings::default(), true).await
 }

@@ -25,7 +25,7 @@ use crate::notes::{self, Line};
 use crate::storage::{Content, SEED_CLASS, Storage, Storages};
 
 /// How old our knowledge of other people's guests may be when we ask who uses an image.
-const STRANGERS_AGE: Duration = Duration::from_secs(600);
+const UNMANAGED_AGE: Duration = Duration::from_secs(600);
 
 fn node_of(zone: &FailureDomain) -> String {
     zone.location().remove(location::NODE).unwrap_or_default()
@@ -37,7 +37,7 @@ impl ImageStore<Self> for Proxmox {
         field != "disk.size"
     }
 
-    fn objection(&self, image: &VMImage, format: Format) -> Option<&'static str> {
+    fn refusal(&self, image: &VMImage, format: Format) -> Option<&'static str> {
         match format {
             Format::Ova => Some("it is imported only on vSphere; give a qcow2 or a raw disk"),
             Format::Iso if !image.spec.installs() => Some(
@@ -48,7 +48,8 @@ impl ImageStore<Self> for Proxmox {
     }
 
     async fn editions(&self, order: &Order) -> Result<Vec<Edition<(Place, ImageMark)>>> {
-        let (cluster, stem) = (&*self.cluster, order.stem());
+        let cluster = &*self.cluster;
+        let stem = order.stem();
         let is_ours = |guest: &Guest| {
             guest.summary.image.as_ref().is_some_and(|mark| mark.name.starts_with(&stem))
         };
@@ -75,10 +76,9 @@ impl ImageStore<Self> for Proxmox {
         let editions = found.into_iter().filter_map(|(place, summary)| {
             let mark = *summary.image?;
             let reaches = |node: &str| {
-                let (there, mut storages) = (
-                    Storages::on(cluster, node),
-                    summary.volumes.iter().filter_map(|volume| volume.split_once(':')),
-                );
+                let there = Storages::on(cluster, node);
+                let mut storages =
+                    summary.volumes.iter().filter_map(|volume| volume.split_once(':'));
                 let can_clone = summary.is_template && cluster.check_online(&place.node).is_ok();
                 can_clone
                     && (node == place.node || storages.all(|(storage, _)| there.is_shared(storage)))
@@ -102,9 +102,11 @@ impl ImageStore<Self> for Proxmox {
     }
 
     async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()> {
-        let (cluster, node, settings) =
-            (&*self.cluster, node_of(zone), &order.provider.spec.proxmox);
-        let (api, storages) = (&cluster.api, Storages::on(cluster, &node));
+        let cluster = &*self.cluster;
+        let node = node_of(zone);
+        let settings = &order.provider.spec.proxmox;
+        let api = &cluster.api;
+        let storages = Storages::on(cluster, &node);
         let choice = StorageChoice::from_target(order.storage_in(zone, Some(SEED_CLASS))?)?;
         let home = storages.choose(&choice, Content::Disks, None)?;
         let (content, landing) = match file.format {
@@ -145,12 +147,12 @@ impl ImageStore<Self> for Proxmox {
             .upload(&place.node, &landing.name, content.name(), &name, Payload::File(file.clone()))
             .await;
         uploaded.during(format!("upload to storage {}", landing.name))?;
-        file.announce("making the template");
-        let (read, size) =
-            (|| read_own(cluster, &place, &mark), order.template().disk.and_then(|disk| disk.size));
+        file.announce("creating the template");
+        let read = || read_own(cluster, &place, &mark);
+        let size = order.template().disk.and_then(|disk| disk.size);
         api.configure(&place, &read().await?, drives(file.format, home, &mark.upload, size))
             .await
-            .during("make the template's disk")?;
+            .during("create the template's disk")?;
         if file.format != Format::Iso {
             api.delete_volume(&place.node, &landing.name, &mark.upload).await?;
         }
@@ -177,13 +179,14 @@ impl ImageStore<Self> for Proxmox {
     }
 
     async fn discard(&self, _: &Order, (place, mark): &(Place, ImageMark)) -> Result<bool> {
-        let (cluster, api) = (&*self.cluster, &self.cluster.api);
+        let cluster = &*self.cluster;
+        let api = &self.cluster.api;
         let Some(config) = unless_gone(read_own(cluster, place, mark).await)? else {
             return Ok(true);
         };
-        let is_at_work = api.strays(&place.node).await?.iter().any(|stray| {
-            stray.upid.subject == place.vmid.to_string()
-                || (stray.is_ours && stray.upid.kind == "imgcopy")
+        let is_at_work = api.untracked_tasks(&place.node).await?.iter().any(|task| {
+            task.upid.subject == place.vmid.to_string()
+                || (task.is_ours && task.upid.kind == "imgcopy")
         });
         if is_at_work || config.get("lock").is_some() {
             bail!(Busy, "{place} is busy with a task");
@@ -193,7 +196,7 @@ impl ImageStore<Self> for Proxmox {
             return Ok(false);
         }
         if mark.finished {
-            cluster.list_strangers(STRANGERS_AGE).await?;
+            cluster.list_unmanaged(UNMANAGED_AGE).await?;
             // An image in use is asked about often, so only one that seems free is worth a full read.
             if copies_if_unused(cluster, mark).is_some() {
                 cluster.refresh(|_| Some(Duration::ZERO)).await?;
@@ -287,7 +290,8 @@ fn check_all_read(cluster: &Cluster) -> Result<()> {
 }
 
 fn drives(format: Format, home: &Storage, upload: &str, size: Option<u32>) -> Params {
-    let (storage, option) = (&home.facts.name, home.format_option());
+    let storage = &home.facts.name;
+    let option = home.format_option();
     match format {
         Format::Iso => params([
             ("scsi0", format!("{storage}:{}{option}", size.unwrap_or(1))),

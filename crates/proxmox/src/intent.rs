@@ -43,7 +43,9 @@ impl Intent {
 
     pub fn parse(text: &str) -> Option<Self> {
         let mut parts = text.splitn(4, '/').map(String::from);
-        let (vmid, node, name) = (parts.next()?.parse().ok()?, parts.next()?, parts.next()?);
+        let vmid = parts.next()?.parse().ok()?;
+        let node = parts.next()?;
+        let name = parts.next()?;
         Some(Self { vmid, node, cluster: ClusterIdentity { name, id: parts.next() } })
     }
 

@@ -61,7 +61,7 @@ pub struct Summary {
 #[derive(Default)]
 pub struct Changes {
     pub owners: Vec<Identity>,
-    pub estate: bool,
+    pub infrastructure: bool,
 }
 
 impl Summary {
@@ -115,7 +115,7 @@ impl Guest {
     }
 
     /// Whether no machine of this Provider reads it.
-    pub fn is_stranger(&self) -> bool {
+    pub fn is_unmanaged(&self) -> bool {
         self.summary.owner.is_none() || self.seen.is_none()
     }
 
@@ -126,7 +126,8 @@ impl Guest {
     /// Takes a newer row. Returns whether the guest's machine should look at it.
     fn update(&mut self, row: Resource) -> bool {
         let old = std::mem::replace(&mut self.row, row);
-        let (row, summary) = (&self.row, &self.summary);
+        let row = &self.row;
+        let summary = &self.summary;
         let is_renamed = row.name != old.name && !row.name.is_empty() && row.name != summary.name;
         let is_other =
             row.node != old.node || row.kind != old.kind || row.lock != summary.lock || is_renamed;
@@ -155,7 +156,8 @@ impl Inventory {
             let rows = inventory.nodes.iter().chain(&inventory.storages);
             rows.map(|row| (row.node.clone(), row.storage.clone(), row.status.clone())).collect()
         };
-        let (before, mut changes) = (shape(self), Changes::default());
+        let before = shape(self);
+        let mut changes = Changes::default();
         let mut old = std::mem::take(&mut self.guests);
         (self.nodes, self.storages) = Default::default();
         for row in rows {
@@ -182,11 +184,12 @@ impl Inventory {
         }
         self.nodes.sort_by(|a, b| a.node.cmp(&b.node));
         self.storages.sort_by(|a, b| (&a.node, &a.storage).cmp(&(&b.node, &b.storage)));
-        changes.estate = self.listed_at.replace(asked_at).is_some() && shape(self) != before;
+        changes.infrastructure =
+            self.listed_at.replace(asked_at).is_some() && shape(self) != before;
         changes
     }
 
-    /// Takes note of a config. Gives its owner, if that is news.
+    /// Takes note of a config. Returns its owner, if that has changed.
     pub fn learn(&mut self, place: &Place, config: &Config) -> Option<Identity> {
         let row = Resource { kind: "qemu".into(), vmid: place.vmid.into(), ..Resource::default() };
         let guest =
@@ -241,8 +244,8 @@ mod tests {
 
     #[test]
     fn a_listing_does_not_erase_a_guest_that_is_newer_than_it() {
-        let (mut inventory, asked_at) =
-            (Inventory::default(), Instant::now() - Duration::from_secs(1));
+        let mut inventory = Inventory::default();
+        let asked_at = Instant::now() - Duration::from_secs(1);
         inventory.learn(&Place { node: "a".into(), vmid: 7 }, &Config::default());
         inventory.merge(Vec::new(), asked_at);
         assert!(inventory.place_of(7).is_some());

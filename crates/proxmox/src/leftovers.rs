@@ -34,7 +34,7 @@ pub async fn of_vm(cluster: &Cluster, subject: &Subject<'_>, vm: &Handle) -> Res
     let is_kept = |drive: &&Drive| {
         drive.owner().is_some_and(|owner| owner != place.vmid)
             && mark.entry_for(drive).is_some()
-            && !mark.is_in_doubt(drive)
+            && !mark.is_unverified(drive)
     };
     let disks = drives.iter().filter(is_kept);
     let mut kept: Vec<_> =
@@ -57,8 +57,8 @@ pub async fn of_vm(cluster: &Cluster, subject: &Subject<'_>, vm: &Handle) -> Res
 /// prefix, and a disk's has the VMID.
 pub async fn without_vm(cluster: &Cluster, subject: &Subject<'_>) -> Result<Vec<Leftover>> {
     cluster.list().await?;
-    let (intent, prefix) =
-        (Intent::of(subject), format!(":iso/{}", subject.identity.file_prefix()));
+    let intent = Intent::of(subject);
+    let prefix = format!(":iso/{}", subject.identity.file_prefix());
     let has_run = subject.blueprint.settings.provider_id.is_some();
     let vmid = intent.as_ref().map(|intent| intent.vmid);
     let (vmid, rows) = {
@@ -74,7 +74,8 @@ pub async fn without_vm(cluster: &Cluster, subject: &Subject<'_>) -> Result<Vec<
         is_disk || volume.contains(&prefix)
     };
 
-    let (mut found, mut read) = (Vec::new(), BTreeSet::new());
+    let mut found = Vec::new();
+    let mut read = BTreeSet::new();
     for row in rows.iter().filter(|row| homes.contains(&row.node)) {
         let may_hold = row.content.split(',').any(|content| ["images", "iso"].contains(&content));
         let is_down = row.status != "available";

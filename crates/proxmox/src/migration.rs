@@ -1,5 +1,5 @@
-//! Moves a VM to another node. Proxmox moves it whole or not at all, but not with a CD from a
-//! node's own storage in its drive. So the guest's CD is made anew there, and is out meanwhile.
+//! Migrates a VM to another node. Proxmox migrates it whole or not at all, but not with a CD from a
+//! node's own storage in its drive. So the guest's CD is created again there, and is out meanwhile.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow::{Break, Continue};
@@ -41,11 +41,12 @@ impl Migrations<Self> for Proxmox {
             return Ok(MigrationProgress::Failed("the VM is not on the cluster".into()));
         };
         let own = OwnVm { cluster, subject, place };
-        let (machine_id, migration_id) = (&subject.identity.id, &migration.target.id);
+        let machine_id = &subject.identity.id;
+        let migration_id = &migration.target.id;
         let remembered = cluster.migrations.lock().get(machine_id).cloned();
         let remembered = remembered.filter(|(id, _)| id == migration_id).map(|(_, task)| task);
-        let (api, task) =
-            (&cluster.api, remembered.as_deref().or(migration.task).and_then(read_task));
+        let api = &cluster.api;
+        let task = remembered.as_deref().or(migration.task).and_then(read_task);
         let under_way = |task: Option<(i64, Upid)>| {
             let task = task.map(|(started, upid)| format!("{started} {upid}"));
             if let Some(task) = &task {
@@ -54,7 +55,10 @@ impl Migrations<Self> for Proxmox {
                     .lock()
                     .insert(machine_id.clone(), (migration_id.clone(), task.clone()));
             }
-            Ok(MigrationProgress::Running { message: format!("Proxmox is moving {place}"), task })
+            Ok(MigrationProgress::Running {
+                message: format!("Proxmox is migrating {place}"),
+                task,
+            })
         };
 
         // The tasks come first. One that has ended by now has left its result for the config to show.
@@ -62,11 +66,12 @@ impl Migrations<Self> for Proxmox {
             Some((_, upid)) => api.outcome(upid).await?,
             None => None,
         };
-        let strays = api.strays(&place.node).await?;
-        let running = strays.into_iter().find(|stray| {
-            stray.upid.kind.ends_with("migrate") && stray.upid.subject == place.vmid.to_string()
+        let untracked_tasks = api.untracked_tasks(&place.node).await?;
+        let running = untracked_tasks.into_iter().find(|task| {
+            task.upid.kind.ends_with("migrate") && task.upid.subject == place.vmid.to_string()
         });
-        let (status, (config, _)) = (own.status().await?, own.read().await?);
+        let status = own.status().await?;
+        let (config, _) = own.read().await?;
         let is_with_ha = ["migrate", "relocate"].contains(&status.ha.state.as_str());
         if let Some(running) = running {
             // This finds a task whose id was lost, and the one that HA starts for us. Only that one's
@@ -133,7 +138,8 @@ async fn begin(
     let node = &there.machine.spec.node;
     cluster.check_online(node)?;
     let (config, mark) = own.read().await?;
-    let (from, to) = (Storages::on(cluster, &place.node), Storages::on(cluster, node));
+    let from = Storages::on(cluster, &place.node);
+    let to = Storages::on(cluster, node);
     // A snapshot keeps the CD that was in the drive.
     if config.drives().iter().any(|drive| {
         (drive.is_disk() || drive.is_iso())
@@ -167,7 +173,7 @@ async fn begin(
         .as_ref()
         .filter(|seed| !from.is_shared(&seed.storage) && seed.adopted_file.is_none());
     let drive = local_seed.and_then(|seed| seed.drive_in(subject, &config));
-    let mut noted = mark.keeping_doubts(&config);
+    let mut noted = mark.keeping_unverified(&config);
     if let Some(drive) = drive {
         let guest =
             migration.guest.as_ref().map_err(|problem| BackendError::from(problem.clone()))?;
@@ -177,7 +183,7 @@ async fn begin(
         else {
             bail!(
                 Invalid,
-                "the guest's CD cannot be made again; give the VM its imageRef and userData"
+                "the guest's CD cannot be created again; give the VM its imageRef and userData"
             );
         };
         let storage = to

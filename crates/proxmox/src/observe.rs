@@ -17,7 +17,7 @@ use crate::discover::failure_domain_name;
 use crate::intent::Intent;
 use crate::mark::MachineMark;
 use crate::own_vm::OwnVm;
-use crate::privileges::{Privileges, complaint};
+use crate::privileges::{Privileges, missing_privileges};
 use crate::{Result, Subject, firewall, ha, hardware, notes};
 
 /// The locks under which a config may have no description yet, or none any more.
@@ -39,7 +39,7 @@ pub async fn machine(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observa
     // The tasks come first. One that has ended by now has left its result for the listing to show.
     let members = cluster.api.members().await?;
     let asked = members.iter().find(|member| member.local).map(|member| member.name.clone());
-    let task = stray_task(cluster, subject, asked).await?;
+    let task = untracked_task(cluster, subject, asked).await?;
     for _ in 0..LISTING_TRIES {
         cluster.list().await?;
         let mut found = match read_candidates(cluster, subject).await {
@@ -70,7 +70,7 @@ async fn is_listing_whole(cluster: &Cluster, subject: &Subject<'_>) -> Result<bo
         None => Privileges(cluster.api.permissions().await?).lacking_to_see(),
     };
     if !lacking.is_empty() {
-        return Err(BackendError::new(ErrorKind::Denied, complaint(&lacking)));
+        return Err(BackendError::new(ErrorKind::Denied, missing_privileges(&lacking)));
     }
     match Intent::of(subject)
         .filter(|intent| !cluster.inventory.lock().guests.contains_key(&intent.vmid))
@@ -81,7 +81,7 @@ async fn is_listing_whole(cluster: &Cluster, subject: &Subject<'_>) -> Result<bo
 }
 
 /// A task whose reply was lost, or that an earlier process started, and that may be building the VM.
-async fn stray_task(
+async fn untracked_task(
     cluster: &Cluster,
     subject: &Subject<'_>,
     asked: Option<String>,
@@ -109,27 +109,28 @@ async fn stray_task(
     nodes.sort();
     nodes.dedup();
     for node in nodes {
-        let stray = cluster.api.strays(&node).await?.into_iter().find(|stray| {
+        let task = cluster.api.untracked_tasks(&node).await?.into_iter().find(|task| {
             let may_be_for_it =
-                stray.is_ours && ["qmclone", "imgcopy"].contains(&stray.upid.kind.as_str());
-            let builds = ["qmconfig", "resize", "qmdestroy"].contains(&stray.upid.kind.as_str());
-            (may_be_for_it && stray.age < CLAIMING)
-                || (builds && stray.upid.subject == intent.vmid.to_string())
+                task.is_ours && ["qmclone", "imgcopy"].contains(&task.upid.kind.as_str());
+            let builds = ["qmconfig", "resize", "qmdestroy"].contains(&task.upid.kind.as_str());
+            (may_be_for_it && task.age < CLAIMING)
+                || (builds && task.upid.subject == intent.vmid.to_string())
         });
-        if let Some(stray) = stray {
-            return Ok(Some(format!("a {} task on node {node}", stray.upid.kind)));
+        if let Some(task) = task {
+            return Ok(Some(format!("a {} task on node {node}", task.upid.kind)));
         }
     }
     Ok(None)
 }
 
 async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observation<Proxmox>> {
-    let (identity, intended) = (subject.identity, Intent::of(subject).map(|intent| intent.vmid));
+    let identity = subject.identity;
+    let intended = Intent::of(subject).map(|intent| intent.vmid);
     let places: Vec<_> = {
         let inventory = cluster.inventory.lock();
         let candidates = inventory.guests.iter().filter(|(vmid, guest)| {
             let owner = guest.summary.owner.as_ref();
-            let is_namesake = owner.is_some_and(|owner| owner.is_namesake_of(identity));
+            let has_same_name = owner.is_some_and(|owner| owner.is_namesake_of(identity));
             // On a node that is away, the name is all that can be known.
             let may_be = (guest.read_at.is_none()
                 && guest.row.name == subject.blueprint.backend_name)
@@ -137,16 +138,19 @@ async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Obs
                 || guest
                     .summary
                     .has_damaged_mark_of(&format!(" {}/{}. ", identity.namespace, identity.name));
-            !guest.is_container() && (is_namesake || may_be || Some(**vmid) == intended)
+            !guest.is_container() && (has_same_name || may_be || Some(**vmid) == intended)
         });
         candidates.map(|(_, guest)| guest.place()).collect()
     };
-    let (mut vms, mut stub, mut damaged) = (Vec::new(), None, None);
+    let mut vms = Vec::new();
+    let mut stub = None;
+    let mut damaged = None;
     for place in places {
         cluster.check_online(&place.node)?;
         let config = cluster.api.live_config(&place).await?;
         cluster.inventory.lock().learn(&place, &config);
-        let (mark, lock) = (MachineMark::on(place.vmid, &config), config.text("lock"));
+        let mark = MachineMark::on(place.vmid, &config);
+        let lock = config.text("lock");
         match mark {
             Some(mark) if mark.building.is_none() || lock.is_empty() => {
                 vms.push(describe(own, &config, mark).await?);
@@ -262,7 +266,7 @@ pub fn run_state(status: &VmStatus, lock: &str, desired: PowerState) -> RunState
         | (PowerState::Suspended, RunState::Suspended) => state,
         _ if !lock.is_empty() => RunState::Busy(format!("the {lock} lock on the VM")),
         _ if ["fence", "recovery", "migrate", "relocate"].contains(&status.ha.state.as_str()) => {
-            RunState::Busy("HA to move the VM".into())
+            RunState::Busy("HA to migrate the VM".into())
         }
         _ => state,
     }

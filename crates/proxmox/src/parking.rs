@@ -144,7 +144,7 @@ pub async fn bring(cluster: &Cluster, tag: &str, node: &str) -> Result<Option<Pa
         .api
         .act(&parked.place, "migrate", params([("target", node)]))
         .await
-        .during(format!("move the parked volume to node {node}"))?;
+        .during(format!("migrate the parked volume to node {node}"))?;
     Parking::expect(cluster, Place { node: node.into(), ..parked.place }, tag).await.map(Some)
 }
 
@@ -153,7 +153,7 @@ pub async fn with_disk(cluster: &Cluster, tag: &str) -> Result<Option<Parking>> 
 }
 
 /// An empty parking VM on `node` that has the volume's mark already.
-pub async fn vacant(
+pub async fn empty_parking(
     cluster: &Cluster,
     subject: &Subject<'_>,
     tag: &str,
@@ -186,7 +186,7 @@ pub async fn vacant(
     ]);
     let created = cluster.api.create_vm(&place, [settings, create::pool(subject)].concat()).await;
     cluster.unreserve(place.vmid);
-    created.during("make a VM to park the volume in")?;
+    created.during("create a VM to park the volume in")?;
     Parking::expect(cluster, place, tag).await
 }
 

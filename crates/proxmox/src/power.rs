@@ -23,8 +23,9 @@ pub async fn switch(
     vm: &Handle,
     action: PowerAction,
 ) -> Result<()> {
-    let (api, Handle { place, status, .. }) = (&cluster.api, vm);
-    let _turn = cluster.turn(&place.node, subject.in_flight_limit()).await;
+    let api = &cluster.api;
+    let Handle { place, status, .. } = vm;
+    let _slot = cluster.acquire_slot(&place.node, subject.in_flight_limit()).await;
     OwnVm { cluster, subject, place }.read().await?;
     let (step, result) = match action {
         PowerAction::Run if status.is_stopped() => ("start", start(cluster, place, status).await),
@@ -33,7 +34,7 @@ pub async fn switch(
         PowerAction::Shutdown | PowerAction::RepeatShutdown => {
             ("shut down", shut_down(cluster, subject, vm).await)
         }
-        PowerAction::ForceOff => return cut(cluster, place, status).await,
+        PowerAction::ForceOff => return force_off(cluster, place, status).await,
     };
     result.during(format!("{step} {place}"))
 }
@@ -41,7 +42,7 @@ pub async fn switch(
 async fn start(cluster: &Cluster, place: &Place, status: &VmStatus) -> Result<()> {
     if status.ha.state == "error" {
         let remedy = format!(
-            "HA has given it up; mend the cause, and run ha-manager set vm:{} --state disabled",
+            "HA has given it up; fix the cause, and run ha-manager set vm:{} --state disabled",
             place.vmid
         );
         return Err(BackendError::new(ErrorKind::Busy, remedy));
@@ -50,7 +51,7 @@ async fn start(cluster: &Cluster, place: &Place, status: &VmStatus) -> Result<()
     if status.ha.managed { await_ha(cluster, place, false).await } else { Ok(()) }
 }
 
-pub async fn cut(cluster: &Cluster, place: &Place, status: &VmStatus) -> Result<()> {
+pub async fn force_off(cluster: &Cluster, place: &Place, status: &VmStatus) -> Result<()> {
     let stop = async {
         if !status.ha.managed {
             return cluster.api.switch(place, "stop", params([("overrule-shutdown", 1)])).await;

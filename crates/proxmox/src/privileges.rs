@@ -88,7 +88,7 @@ impl Privileges {
     }
 }
 
-pub fn complaint(lacking: &[String]) -> String {
+pub fn missing_privileges(lacking: &[String]) -> String {
     format!(
         "the credentials lack {}; grant that to the user, and to its token too",
         lacking.join("; ")

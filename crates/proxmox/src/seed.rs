@@ -41,10 +41,12 @@ pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
     if mark.seed_transit.is_some() {
         bail!(Busy, "waiting for a migration to put the guest's CD back");
     }
-    let (api, image) = (&cluster.api, bare_cd(subject, rest)?);
+    let api = &cluster.api;
+    let image = bare_cd(subject, rest)?;
     let drive = seed.drive_in(subject, &config);
     if let Some(drive) = drive.filter(|drive| drive.volume() == seed.volume(subject)) {
-        let (file, mut volume) = (SeedPlace::bare_file(subject), String::from("none"));
+        let file = SeedPlace::bare_file(subject);
+        let mut volume = String::from("none");
         if let Some(image) = &image {
             api.upload_iso(&place.node, &seed.storage, &file, image).await?;
             volume = seed.volume_of(&file);
@@ -56,12 +58,13 @@ pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
     cluster.list().await?;
     for copy in copies(cluster, &mark, place) {
         cluster.check_online(&copy.node).during("delete the guest's CD")?;
-        let (SeedPlace { node, storage, .. }, volume) = (&copy, copy.volume(subject));
+        let SeedPlace { node, storage, .. } = &copy;
+        let volume = copy.volume(subject);
         if !api.iso_images(node, storage).await?.contains(&volume) {
             continue;
         }
         match (other_user(cluster, &volume, Some(place.vmid)), &image) {
-            // A clone that was made by hand needs a CD of this name to start.
+            // A clone that was created by hand needs a CD of this name to start.
             (Some(_), Some(image)) => {
                 api.upload_iso(node, storage, &copy.file(subject), image).await?
             }
@@ -93,7 +96,7 @@ pub fn copies(cluster: &Cluster, mark: &MachineMark, vm: &Place) -> Vec<SeedPlac
     copies
 }
 
-/// A guest other than `own` that has the CD in a drive, as a clone that was made by hand does.
+/// A guest other than `own` that has the CD in a drive, as a clone that was created by hand does.
 pub fn other_user(cluster: &Cluster, volume: &str, own: Option<u32>) -> Option<u32> {
     cluster.inventory.lock().guests.iter().find_map(|(vmid, guest)| {
         let has_it = guest.summary.volumes.iter().any(|other| other == volume);
@@ -102,7 +105,7 @@ pub fn other_user(cluster: &Cluster, volume: &str, own: Option<u32>) -> Option<u
 }
 
 /// With the VM went its mark, so the CD is looked for wherever it may have been put.
-pub async fn remove_stray_seeds(
+pub async fn remove_leftover_seeds(
     cluster: &Cluster,
     subject: &Subject<'_>,
     node: String,

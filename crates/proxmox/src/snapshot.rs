@@ -70,7 +70,8 @@ fn snapshotted(config: &Config) -> Vec<Drive> {
 /// A snapshot grows with the guest's writes, except on thick LVM, where it takes the disks' sizes at once.
 async fn lack_of_room(own: OwnVm<'_>, config: &Config) -> Result<Option<SnapshotObstacle>> {
     let OwnVm { cluster, subject, place } = own;
-    let (storages, mut needed) = (Storages::on(cluster, &place.node), BTreeMap::new());
+    let storages = Storages::on(cluster, &place.node);
+    let mut needed = BTreeMap::new();
     for drive in snapshotted(config) {
         let Some(name) = drive.storage() else { continue };
         let is_thick = storages.named(name).is_some_and(|storage| storage.facts.kind == "lvm");
@@ -90,7 +91,8 @@ async fn lack_of_room(own: OwnVm<'_>, config: &Config) -> Result<Option<Snapshot
 #[async_trait]
 impl Snapshots<Self> for Proxmox {
     async fn list_snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>> {
-        let (cluster, place) = (&self.cluster, &vm.handle.place);
+        let cluster = &self.cluster;
+        let place = &vm.handle.place;
         cluster.check_idle(place, &TASKS).await?;
         list(cluster, place).await
     }
@@ -145,7 +147,7 @@ impl Snapshots<Self> for Proxmox {
         // HA would start the VM again as soon as the rollback has stopped it.
         let status = own.status().await?;
         if !status.is_stopped() || status.ha.state == "started" {
-            power::cut(cluster, place, &status).await?;
+            power::force_off(cluster, place, &status).await?;
         }
         // The notes, and so the mark, stay as they are. The protection goes back with the hardware.
         cluster.api.roll_back(place, name).await?;

@@ -7,7 +7,7 @@ use banlieue_provider::{BackendError, ErrorKind, StorageFacts, StorageSelector, 
 use crate::Result;
 use crate::api::Resource;
 use crate::cluster::Cluster;
-use crate::privileges::{ON_DISK_STORAGE, ON_SEED_STORAGE, Privileges, complaint};
+use crate::privileges::{ON_DISK_STORAGE, ON_SEED_STORAGE, Privileges, missing_privileges};
 
 /// The storage class that, if the Provider has it, says where guests' CDs go.
 pub const SEED_CLASS: &str = "seed-iso";
@@ -138,7 +138,7 @@ impl Storages {
         });
         let Some(best) = best else { return self.none_matches(choice, content) };
         lacking(best).map_or(Ok(best), |lacking| {
-            Err(BackendError::new(ErrorKind::MissingReference, complaint(&[lacking])))
+            Err(BackendError::new(ErrorKind::MissingReference, missing_privileges(&[lacking])))
         })
     }
 

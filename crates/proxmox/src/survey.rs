@@ -19,9 +19,9 @@ use crate::storage::{Content, Storages};
 use crate::{Result, adopt};
 
 impl Proxmox {
-    /// The VMs that could be read, and that banlieue has not made.
-    fn strangers(&self, is_wanted: impl Fn(&Guest) -> bool) -> Vec<Place> {
-        let is_strangers = |Guest { summary, .. }: &Guest| {
+    /// The VMs that could be read, and that banlieue has not created.
+    fn unmarked(&self, is_wanted: impl Fn(&Guest) -> bool) -> Vec<Place> {
+        let has_no_mark = |Guest { summary, .. }: &Guest| {
             summary.owner.is_none()
                 && summary.copy.is_none()
                 && summary.image.is_none()
@@ -33,7 +33,7 @@ impl Proxmox {
             .guests
             .values()
             .filter(|guest| guest.read_at.is_some() && !guest.is_container());
-        read.filter(|guest| is_strangers(guest) && is_wanted(guest)).map(Guest::place).collect()
+        read.filter(|guest| has_no_mark(guest) && is_wanted(guest)).map(Guest::place).collect()
     }
 }
 
@@ -42,7 +42,8 @@ impl Survey for Proxmox {
     async fn offer(&self) -> Result<Offer> {
         let features =
             vec![feature::SECURE_BOOT, feature::TPM, feature::HOT_ADD_CPU, feature::HOT_ADD_MEMORY];
-        let (cluster, mut offer) = (&self.cluster, Offer { features, ..Offer::default() });
+        let cluster = &self.cluster;
+        let mut offer = Offer { features, ..Offer::default() };
         let nodes = cluster.inventory.lock().nodes.clone();
         for node in &nodes {
             for storage in Storages::on(cluster, &node.node).taking(Content::Disks) {
@@ -60,7 +61,7 @@ impl Survey for Proxmox {
         offer.networks.extend(
             bridges.into_iter().map(|name| (name.clone(), [("bridge".into(), name)].into())),
         );
-        for place in self.strangers(|guest| guest.summary.is_template) {
+        for place in self.unmarked(|guest| guest.summary.is_template) {
             let Some(config) = unless_gone(cluster.config(&place).await)? else { continue };
             offer.templates.push(Template {
                 name: config
@@ -81,7 +82,7 @@ impl Survey for Proxmox {
         is_wanted: NameFilter<'_>,
     ) -> Result<Vec<FoundVm>> {
         let mut found = Vec::new();
-        for place in self.strangers(|guest| !guest.summary.is_template && is_wanted(guest.name())) {
+        for place in self.unmarked(|guest| !guest.summary.is_template && is_wanted(guest.name())) {
             found.extend(unless_gone(self.describe(provider, &place).await)?);
         }
         Ok(found)
@@ -91,7 +92,8 @@ impl Survey for Proxmox {
 impl Proxmox {
     async fn describe(&self, provider: &Provider, place: &Place) -> Result<FoundVm> {
         let api = &self.cluster.api;
-        let (config, status) = (api.live_config(place).await?, api.status(place).await?);
+        let config = api.live_config(place).await?;
+        let status = api.status(place).await?;
         let Hardware { cpus, sockets, memory_mib, firmware, tpm, tags, nics, .. } =
             hardware::basics(&config);
         let disks = adopt::own_disks(&config, place.vmid).into_iter().map(|drive| FoundDisk {

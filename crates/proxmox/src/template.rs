@@ -57,7 +57,8 @@ pub async fn find(cluster: &Cluster, source: &ImageSource) -> Result<ImageLookup
 
 /// The machine's template or, while the node of that is offline, the copy on the machine's own.
 pub async fn read(cluster: &Cluster, subject: &Subject<'_>) -> Result<Template> {
-    let (vmid, node) = (subject.machine.spec.template_vmid, &subject.machine.spec.node);
+    let vmid = subject.machine.spec.template_vmid;
+    let node = &subject.machine.spec.node;
     let Some(mut place) = cluster.inventory.lock().place_of(vmid) else {
         bail!(MissingReference, "there is no template {vmid}");
     };

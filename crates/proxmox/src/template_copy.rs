@@ -36,7 +36,7 @@ pub fn copies(cluster: &Cluster, is_wanted: impl Fn(&CopyMark) -> bool) -> Vec<(
     found
 }
 
-/// Keeps machines from making the same copy side by side.
+/// Keeps machines from creating the same copy side by side.
 #[derive(Default)]
 pub struct Copying(Mutex<HashMap<(u32, String), Gate>>);
 
@@ -77,10 +77,10 @@ impl Template {
         let is_finished = || copy.known().is_some_and(|(_, mark)| mark.finished);
         let _alone = if is_finished() { None } else { Some(gate.lock().await) };
         // One turn serves all the steps, since a whole node is waiting for them.
-        let _turn = if is_finished() {
+        let _slot = if is_finished() {
             None
         } else {
-            cluster.turn(&self.place.node, subject.in_flight_limit()).await
+            cluster.acquire_slot(&self.place.node, subject.in_flight_limit()).await
         };
         for _ in 0..COPY_STEPS {
             let step = copy.advance().await;
@@ -125,10 +125,11 @@ impl Copy<'_> {
         })
     }
 
-    /// Takes the next step, which follows from what the copy is now. Gives it once it is finished.
+    /// Takes the next step, which follows from what the copy is now. Returns it once it is finished.
     async fn advance(&self) -> Result<Option<Template>> {
         let Some((place, _)) = self.known() else { return self.begin().await.map(|()| None) };
-        let (api, config) = (&self.cluster.api, self.cluster.config(&place).await?);
+        let api = &self.cluster.api;
+        let config = self.cluster.config(&place).await?;
         let Some(mark) = CopyMark::on(place.vmid, &config) else { return Ok(None) };
         if mark.finished && config.is_on("template") {
             return Ok(Some(Template { place, config }));
@@ -154,18 +155,20 @@ impl Copy<'_> {
     }
 
     async fn check_idle(&self, place: &Place, lock: Option<&str>) -> Result<()> {
-        let strays = self.cluster.api.strays(&place.node).await?;
-        let task = strays.iter().find(|stray| stray.upid.subject == place.vmid.to_string());
-        match task.map(|stray| stray.upid.kind.as_str()).or(lock) {
+        let untracked_tasks = self.cluster.api.untracked_tasks(&place.node).await?;
+        let task = untracked_tasks.iter().find(|task| task.upid.subject == place.vmid.to_string());
+        match task.map(|task| task.upid.kind.as_str()).or(lock) {
             Some(work) => Err(failure!(Busy, "{place} is busy with {work}")),
             None => Ok(()),
         }
     }
 
     async fn begin(&self) -> Result<()> {
-        let (cluster, source) = (self.cluster, &self.source.place);
+        let cluster = self.cluster;
+        let source = &self.source.place;
         for iso in self.local_isos() {
-            let (storage, volume) = (iso.storage().unwrap_or_default(), iso.volume());
+            let storage = iso.storage().unwrap_or_default();
+            let volume = iso.volume();
             if !cluster
                 .api
                 .iso_images(self.node(), storage)

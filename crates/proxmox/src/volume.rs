@@ -1,5 +1,5 @@
-//! Attaches and detaches volumes. An attached one belongs to the VM, so that it moves and is
-//! snapshotted with it. It changes hands only as an unused drive, which no failed hot-plug can lose.
+//! Attaches and detaches volumes. An attached one belongs to the VM, so that it migrates and is
+//! snapshotted with it. It changes owner only as an unused drive, which no failed hot-plug can lose.
 
 use std::collections::BTreeSet;
 
@@ -46,7 +46,7 @@ fn is_noted(mark: &MachineMark, tag: &str, drive: &Drive) -> bool {
 }
 
 /// Whether the drive is a volume, attached or on its way in or out.
-pub fn is_one(mark: &MachineMark, drive: &Drive) -> bool {
+pub fn is_volume(mark: &MachineMark, drive: &Drive) -> bool {
     let is_here = |place: &VolumePlace| match place {
         VolumePlace::Slot(slot) => drive.slot == *slot,
         VolumePlace::Volume(volume) => drive.volume() == volume,
@@ -117,7 +117,7 @@ fn check_is_no_old_copy(
     let is_unknown = |drive: &Drive| {
         drive.bus() == "unused"
             && drive.slot != unused.slot
-            && !is_one(mark, drive)
+            && !is_volume(mark, drive)
             && mark.entry_for(drive).is_none()
     };
     match config.drives().into_iter().find(is_unknown).filter(|_| !has_arrived) {
@@ -169,8 +169,8 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
         let mut slots = Slots(
             config.drives().into_iter().chain(live.drives()).map(|drive| drive.slot).collect(),
         );
-        let (storages, has_virtio_scsi) =
-            (Storages::on(cluster, &place.node), config.has_virtio_scsi());
+        let storages = Storages::on(cluster, &place.node);
+        let has_virtio_scsi = config.has_virtio_scsi();
         let drive = match locate(&config, &mark, tag) {
             Some(drive) if !is_noted(&mark, tag, &drive) => {
                 note(own, &config, mark, tag, Some(VolumePlace::Volume(drive.volume().into())))
@@ -260,7 +260,7 @@ pub async fn detach(own: OwnVm<'_>, tag: &str) -> Result<()> {
                 sharing::check_unshared(cluster, place, std::slice::from_ref(&unused)).await?;
                 let volume_mark = VolumeNotes::on(&config).mark(tag).cloned();
                 let parking =
-                    parking::vacant(cluster, subject, tag, volume_mark, &place.node).await?;
+                    parking::empty_parking(cluster, subject, tag, volume_mark, &place.node).await?;
                 parking::hand_over(
                     cluster,
                     (place, &unused.slot, &config),

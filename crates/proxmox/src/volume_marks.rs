@@ -1,5 +1,5 @@
 //! A volume's mark, which Proxmox cannot keep on the disk. It is in the notes of whichever VM has
-//! the disk, and is written into the next one's before the disk changes hands.
+//! the disk, and is written into the next one's before the disk changes owner.
 
 use std::collections::BTreeMap;
 
@@ -114,7 +114,7 @@ pub fn on(vmid: u32, config: &Config) -> Vec<(VolumeMark, String)> {
 pub async fn list(cluster: &Cluster, provider: &Provider) -> Result<Vec<MarkedVolume>> {
     cluster.list().await?;
     let inventory = cluster.inventory.lock();
-    // A disk that has just changed hands shows in both VMs, and the one that was read last has it.
+    // A disk that has just changed owner shows in both VMs, and the one that was read last has it.
     let mut guests: Vec<_> = inventory.guests.values().collect();
     guests.sort_by_key(|guest| guest.read_at);
     let mut by_tag = BTreeMap::new();
@@ -128,7 +128,8 @@ pub async fn list(cluster: &Cluster, provider: &Provider) -> Result<Vec<MarkedVo
 }
 
 pub async fn write(cluster: &Cluster, record: &VolumeRecord, mark: &VolumeMark) -> Result<()> {
-    let (tag, stored) = (&mark.tag, Some(StoredMark(mark.clone())));
+    let tag = &mark.tag;
+    let stored = Some(StoredMark(mark.clone()));
     if let Some(parked) = parking::with_disk(cluster, tag).await? {
         return parked.write_mark(cluster, stored).await;
     }

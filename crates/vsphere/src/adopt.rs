@@ -29,7 +29,8 @@ impl Adoption<Self> for VSphere {
             return Ok(());
         }
         let devices = Devices::of(&vm);
-        let (volumes, disks) = (listed_volumes(&vm), own_disks(&vm));
+        let volumes = listed_volumes(&vm);
+        let disks = own_disks(&vm);
         let names = subject.adopted_disk_names(&vec![None; disks.len()]);
         let listed = disks.iter().zip(names).map(|(disk, name)| MarkedDisk {
             name: Some(name),
@@ -63,7 +64,8 @@ pub fn own_disks(vm: &Object) -> Vec<Disk<'_>> {
 }
 
 pub fn disks_without_volumes(vm: &Object) -> Vec<Disk<'_>> {
-    let (volumes, mut disks) = (listed_volumes(vm), Devices::of(vm).disks());
+    let volumes = listed_volumes(vm);
+    let mut disks = Devices::of(vm).disks();
     disks.retain(|disk| {
         volume_tag_in(disk.base_file()).is_none()
             && volumes.iter().all(|volume| volume.slot != disk.slot)

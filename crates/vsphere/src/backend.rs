@@ -75,7 +75,8 @@ impl Backend for VSphere {
     }
 
     async fn current_intent(&self, vm: &Vm<Self>) -> Result<Option<String>> {
-        let (vcenter, inventory) = (self.vcenter.uuid().await?, self.vcenter.inventory());
+        let vcenter = self.vcenter.uuid().await?;
+        let inventory = self.vcenter.inventory();
         let files = inventory.vms.get(&vm.handle).and_then(|shown| {
             let mark = MachineMark::on(&shown.object).filter(|mark| mark.neutral().finished)?;
             Some(leftovers::files_of(&shown.object, &mark))
@@ -97,7 +98,8 @@ impl Backend for VSphere {
     }
 
     async fn power(&self, subject: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
-        let (soap, this) = (&self.vcenter.soap, &vm.handle);
+        let soap = &self.vcenter.soap;
+        let this = &vm.handle;
         if action == PowerAction::Run && vm.state == RunState::Off {
             user_data::prepare_start(self.own(subject, vm), &vm.mark).await?;
         }

@@ -11,9 +11,10 @@ const CD: &str = "VirtualMachineBootOptionsBootableCdromDevice";
 
 /// The VM's boot options with its present disks in the order, if a new disk at this SCSI bus and unit
 /// would otherwise come first.
-pub fn pinned(vm: &Object, new: (u32, u32)) -> Option<Xml> {
+pub fn with_present_disks(vm: &Object, new: (u32, u32)) -> Option<Xml> {
     let devices = Devices::of(vm);
-    let (disks, options) = (devices.disks(), vm.get("config.bootOptions"));
+    let disks = devices.disks();
+    let options = vm.get("config.bootOptions");
     let mut options = el("bootOptions").and(options.into_iter().flat_map(|it| it.children.clone()));
     let mut places = disks.iter().filter_map(|disk| {
         let controller = devices.controller_of(disk.device).filter(|it| is_scsi(it))?;

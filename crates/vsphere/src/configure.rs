@@ -7,7 +7,7 @@ use banlieue_provider::bail;
 use crate::device_changes::{DeviceChanges, change, disk_backing, removal};
 use crate::devices::{Devices, HOME, TPM};
 use crate::mark::{MachineMark, MarkedDisk, Stage};
-use crate::plan::Plan;
+use crate::plan::Placement;
 use crate::soap::{Object, Xml, el};
 use crate::{Result, Subject};
 
@@ -22,7 +22,7 @@ pub fn adding_tpm(vm: &Object) -> Xml {
 }
 
 /// A full clone, since a disk with a parent cannot grow.
-pub fn cloning(subject: &Subject<'_>, plan: &Plan, template: &Object) -> Result<Xml> {
+pub fn cloning(subject: &Subject<'_>, plan: &Placement, template: &Object) -> Result<Xml> {
     let devices = Devices::of(template);
     if devices.has(TPM) {
         bail!(Invalid, "the template has a TPM, whose secrets every clone would share; remove it");
@@ -51,18 +51,19 @@ pub fn cloning(subject: &Subject<'_>, plan: &Plan, template: &Object) -> Result<
 
 pub fn building(
     subject: &Subject<'_>,
-    plan: &Plan,
+    plan: &Placement,
     vm: &Object,
     mark: &MachineMark,
     guestinfo: Vec<Xml>,
 ) -> Result<Xml> {
-    let (spec, devices, mut changes) =
-        (&subject.machine.spec, Devices::of(vm), DeviceChanges::on(vm));
+    let spec = &subject.machine.spec;
+    let devices = Devices::of(vm);
+    let mut changes = DeviceChanges::on(vm);
     changes.all.extend(devices.nics().map(removal));
     (0..spec.network.len()).for_each(|index| changes.add_interface(subject, plan, index));
 
-    let (inherited, mut names) =
-        (devices.disks(), spec.disks.iter().take(1).map(|disk| disk.name.clone()));
+    let inherited = devices.disks();
+    let mut names = spec.disks.iter().take(1).map(|disk| disk.name.clone());
     let mut disks: Vec<_> = inherited
         .iter()
         .map(|disk| MarkedDisk { name: names.next(), slot: disk.slot.clone(), uuid: String::new() })

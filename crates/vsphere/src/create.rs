@@ -1,4 +1,4 @@
-//! Makes a VM: a clone that is marked unfinished, its hardware, its TPM, and then its name and the
+//! Creates a VM: a clone that is marked unfinished, its hardware, its TPM, and then its name and the
 //! finished mark. Each step follows from what the VM is read to be.
 
 use banlieue_provider::{BackendError, During, ErrorKind, GuestData, Vm, bail, failure, unless};
@@ -8,7 +8,7 @@ use crate::devices::{DEVICES, Devices, TPM};
 use crate::inventory::Inventory;
 use crate::mark::{Intent, MachineMark, Stage, working_name};
 use crate::own_vm::OwnVm;
-use crate::plan::{Plan, plan_on};
+use crate::plan::{Placement, plan_on};
 use crate::soap::{Ref, Xml, escape_name};
 use crate::watch::VCenter;
 use crate::{Result, Subject, configure, destroy, guest, hardware, template};
@@ -50,8 +50,9 @@ pub async fn machine(
     }
 }
 
-async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Plan) -> Result<Ref> {
-    let (soap, name) = (&vcenter.soap, &subject.blueprint.backend_name);
+async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Placement) -> Result<Ref> {
+    let soap = &vcenter.soap;
+    let name = &subject.blueprint.backend_name;
     let template = find_template(&vcenter.inventory(), subject)?;
     if Intent::of(subject).is_none_or(|intent| intent.template != template) {
         bail!(IntentLost, "the machine's template has changed");
@@ -72,9 +73,8 @@ async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Plan) -> Result<
         (vm.owner.is_none() && vm.object.text("config.instanceUuid") == uuid)
             .then(|| vm.object.name())
     });
-    if let Some(stranger) = has_uuid.or(soap.find_child(&folder, name).await?.map(|_| name.clone()))
-    {
-        return Err(BackendError::name_taken(format_args!("the VM {stranger}")));
+    if let Some(other) = has_uuid.or(soap.find_child(&folder, name).await?.map(|_| name.clone())) {
+        return Err(BackendError::name_taken(format_args!("the VM {other}")));
     }
     let cloned = soap.clone_vm(&template, &folder, &working_name(subject.identity), spec).await;
     // Only an earlier clone of ours has that name, and the next observation finds it.
@@ -82,9 +82,10 @@ async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Plan) -> Result<
     cloned.during(format!("clone the template {}", placed.template))
 }
 
-/// Makes what is missing of the path.
+/// Creates what is missing of the path.
 pub async fn folder(vcenter: &VCenter, path: &str, root: &Ref) -> Result<Ref> {
-    let (soap, mut folder) = (&vcenter.soap, root.clone());
+    let soap = &vcenter.soap;
+    let mut folder = root.clone();
     for name in path.split('/').filter(|name| !name.is_empty()) {
         let mut child = soap.find_child(&folder, name).await?;
         if child.is_none() {
@@ -104,7 +105,12 @@ pub async fn folder(vcenter: &VCenter, path: &str, root: &Ref) -> Result<Ref> {
     Ok(folder)
 }
 
-async fn finish(own: OwnVm<'_>, plan: &Plan, guest: &GuestData, guestinfo: Vec<Xml>) -> Result<()> {
+async fn finish(
+    own: OwnVm<'_>,
+    plan: &Placement,
+    guest: &GuestData,
+    guestinfo: Vec<Xml>,
+) -> Result<()> {
     let OwnVm { vcenter, subject, this } = own;
     let settings = &subject.blueprint.settings;
     let (mut vm, mut mark) = own.read().await?;

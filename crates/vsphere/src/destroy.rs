@@ -36,7 +36,7 @@ pub async fn machine(own: OwnVm<'_>) -> Result<()> {
                 foreign.iter().map(|disk| disk.device.text_at("backing.fileName")).collect();
             tracing::info!(
                 ?files,
-                "detaching disks that are shared, or that banlieue did not make"
+                "detaching disks that are shared, or that banlieue did not create"
             );
             let spec = guarded(&vm).and(foreign.iter().map(|disk| removal(disk.device)));
             ("detach other people's disks from", own.reconfigure(spec).await)

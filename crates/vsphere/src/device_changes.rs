@@ -8,7 +8,7 @@ use banlieue_provider::bail;
 
 use crate::devices::{Devices, Disk, adapter_kind, is_scsi, is_shared};
 use crate::mark::MarkedDisk;
-use crate::plan::Plan;
+use crate::plan::Placement;
 use crate::site::Datastore;
 use crate::soap::{Object, Xml, el};
 use crate::{Result, Subject, boot_order};
@@ -44,7 +44,7 @@ pub struct DeviceChanges<'a> {
     /// The SCSI bus and unit of the first disk that was added.
     first_added: Option<(u32, u32)>,
     is_running: bool,
-    /// A new device has a negative key until it is made.
+    /// A new device has a negative key until it is created.
     last_key: i32,
     taken: BTreeSet<String>,
     /// Each SCSI controller's bus number and key.
@@ -71,7 +71,7 @@ impl<'a> DeviceChanges<'a> {
 
     /// The boot options that keep a BIOS from booting a disk that was added, if it would.
     pub fn bios_boot_options(&self) -> Option<Xml> {
-        boot_order::pinned(self.vm, self.first_added?)
+        boot_order::with_present_disks(self.vm, self.first_added?)
     }
 
     /// For a VM that keeps its firmware.
@@ -85,7 +85,7 @@ impl<'a> DeviceChanges<'a> {
     }
 
     /// `index` is the interface's place in the spec.
-    pub fn add_interface(&mut self, subject: &Subject<'_>, plan: &Plan, index: usize) {
+    pub fn add_interface(&mut self, subject: &Subject<'_>, plan: &Placement, index: usize) {
         let connectable = el("connectable")
             .with("startConnected", true)
             .with("allowGuestControl", true)
@@ -135,7 +135,7 @@ impl<'a> DeviceChanges<'a> {
         }
     }
 
-    /// `home` is the path of the VM's definition. Gives the new disks' entries for the mark.
+    /// `home` is the path of the VM's definition. Returns the new disks' entries for the mark.
     pub fn add_disks<'w>(
         &mut self,
         wanted: impl Iterator<Item = (&'w VSphereDisk, &'w Datastore)>,
@@ -156,7 +156,7 @@ impl<'a> DeviceChanges<'a> {
         wanted.map(add).collect()
     }
 
-    /// Gives its slot.
+    /// Returns its slot.
     pub fn add_volume(&mut self, path: &str, gib: u32, exists: bool) -> Result<String> {
         self.add_disk(disk_backing("backing", path, Provisioning::Thin), gib, !exists)
     }

@@ -10,7 +10,7 @@ use banlieue_provider::{Discovery, Findings, Resident, StorageFacts, target_of};
 
 use crate::Result;
 use crate::inventory::{Inventory, Vm};
-use crate::site::{Datastore, Site, is_connected};
+use crate::site::{Datastore, HostCluster, is_connected};
 use crate::tags::Tagged;
 use crate::watch::VCenter;
 
@@ -61,18 +61,19 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
     let tagged = tagged_by_classes(vcenter, provider).await?;
 
     let inventory = vcenter.inventory();
-    let (mut discovery, mut findings) = (Discovery::default(), Findings::default());
+    let mut discovery = Discovery::default();
+    let mut findings = Findings::default();
     let domains =
-        Site::all(&inventory).map(|site| describe(&site, provider, &tagged, &mut findings));
+        HostCluster::all(&inventory).map(|site| describe(&site, provider, &tagged, &mut findings));
     let mut domains = domains.collect::<Result<Vec<_>>>()?;
     domains.sort_by(|a, b| a.name.cmp(&b.name));
-    for namesakes in domains.chunk_by(|a, b| a.name == b.name) {
-        match namesakes {
+    for same_name in domains.chunk_by(|a, b| a.name == b.name) {
+        match same_name {
             [domain] => discovery.failure_domains.push(domain.clone()),
             _ => discovery.shortfalls.push(format!(
                 "{} clusters would be the failure domain {}, so none is used; rename one, or use failureDomainNameOverrides",
-                namesakes.len(),
-                namesakes.first().map_or("", |domain| &domain.name)
+                same_name.len(),
+                same_name.first().map_or("", |domain| &domain.name)
             )),
         }
     }
@@ -81,7 +82,8 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
     }));
     discovery.shortfalls.extend(findings.shortfalls());
 
-    let (spec, declared) = (&provider.spec, &provider.spec.capabilities);
+    let spec = &provider.spec;
+    let declared = &provider.spec.capabilities;
     let mappings = (declared.storage_classes.iter().map(|class| ("storage", class)))
         .chain(declared.network_classes.iter().map(|class| ("network", &class.mapping)));
     for (sort, class) in mappings.clone().filter(|(_, class)| class.per_zone.is_empty()) {
@@ -101,7 +103,7 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
         .chain(spec.failure_domain_name_overrides.iter().map(|entry| &entry.zone))
     {
         discovery.warnings.extend(
-            Site::named(&inventory, &zone.datacenter, &zone.cluster)
+            HostCluster::named(&inventory, &zone.datacenter, &zone.cluster)
                 .err()
                 .map(|error| error.message),
         );
@@ -116,12 +118,13 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
 }
 
 fn describe(
-    site: &Site<'_>,
+    site: &HostCluster<'_>,
     provider: &Provider,
     tagged: &Tagged,
     findings: &mut Findings,
 ) -> Result<FailureDomain> {
-    let (datacenter, cluster) = (site.datacenter.name(), site.cluster.name());
+    let datacenter = site.datacenter.name();
+    let cluster = site.cluster.name();
     let name = failure_domain_name(provider, &datacenter, &cluster);
     let raw = Labels::from([
         (location::DATACENTER.into(), datacenter),
@@ -168,7 +171,7 @@ fn describe(
     Ok(domain)
 }
 
-fn totals(site: &Site<'_>) -> Capacity {
+fn totals(site: &HostCluster<'_>) -> Capacity {
     let sum =
         |path| site.hosts.iter().fold(0_u64, |sum, host| sum.saturating_add(host.number(path)));
     Capacity::of(sum("summary.hardware.numCpuThreads"), sum("summary.hardware.memorySize"))
@@ -177,7 +180,7 @@ fn totals(site: &Site<'_>) -> Capacity {
 /// A VM on a host that takes none is in no failure domain, as that host's memory is in none.
 fn residents(inventory: &Inventory, provider: &Provider) -> Vec<Resident> {
     let mut domains = HashMap::new();
-    for site in Site::all(inventory) {
+    for site in HostCluster::all(inventory) {
         let name = site.failure_domain(provider);
         domains.extend(site.hosts.iter().map(|host| (&host.this, name.clone())));
     }

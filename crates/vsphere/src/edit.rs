@@ -18,7 +18,8 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
     let OwnVm { vcenter, subject, this } = own;
     let spec = &subject.machine.spec;
     let (vm, mark) = own.read().await?;
-    let (devices, mut changes) = (Devices::of(&vm), DeviceChanges::on(&vm));
+    let devices = Devices::of(&vm);
+    let mut changes = DeviceChanges::on(&vm);
     let is_off = vm.text("runtime.powerState") == "poweredOff";
     // What the template has switched on stays, unless the spec has had a say.
     let switch = |field, is_wanted: bool| {
@@ -38,7 +39,8 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
             .with("memoryMB", spec.settings.memory_mib)
             .with_each("memoryHotAddEnabled", switch(feature::HOT_ADD_MEMORY, spec.memory_hot_add)),
         Edit::GrowDisk(name) => {
-            let (disks, gib) = (devices.disks(), subject.disk(name)?.1.size_gib);
+            let disks = devices.disks();
+            let gib = subject.disk(name)?.1.size_gib;
             disks
                 .iter()
                 .filter(|disk| mark.name_of(disk, &disks) == Some(name))
@@ -46,7 +48,8 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
             request.and(changes.all)
         }
         Edit::GrowVolume(tag) => {
-            let (disks, gib) = (devices.disks(), subject.volume(tag)?.size_gib);
+            let disks = devices.disks();
+            let gib = subject.volume(tag)?.size_gib;
             disks
                 .iter()
                 .filter(|disk| volume::tag_of(&mark, disk, &disks) == Some(tag))
@@ -62,12 +65,13 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
         Edit::AddDisk(name) => return add_disk(own, &vm, mark, name).await,
         Edit::RemoveNic { mac } => request.and(devices.nic_with(mac).map(removal)),
         Edit::SetNic { name, mac } => {
-            let ((index, resolved), plan) =
-                (subject.nic(name)?, plan_on(vcenter, subject, Some(this)).await?);
+            let (index, resolved) = subject.nic(name)?;
+            let plan = plan_on(vcenter, subject, Some(this)).await?;
             let Some(old) = devices.nic_with(mac) else {
                 bail!(Gone, "the interface {name} has gone");
             };
-            let (kind, backing) = (adapter_kind(spec.network[index].model), &plan.backings[index]);
+            let kind = adapter_kind(spec.network[index].model);
+            let backing = &plan.backings[index];
             if old.kind == kind && resolved.mac_address.as_ref() == Some(mac) {
                 request.and(rewiring(&vcenter.inventory(), old, backing))
             } else {
@@ -139,11 +143,9 @@ async fn add_disk(own: OwnVm<'_>, vm: &Object, mut mark: MachineMark, name: &Str
     if disks.iter().any(|disk| mark.name_of(disk, &disks) == Some(name)) {
         return Ok(());
     }
-    let (index, plan, mut changes) = (
-        subject.disk(name)?.0,
-        plan_on(vcenter, subject, Some(this)).await?,
-        DeviceChanges::on(vm),
-    );
+    let index = subject.disk(name)?.0;
+    let plan = plan_on(vcenter, subject, Some(this)).await?;
+    let mut changes = DeviceChanges::on(vm);
     let wanted = (&subject.machine.spec.disks[index], &plan.datastores[index]);
     mark.disks.retain(|entry| entry.name.as_ref() != Some(name));
     mark.disks.extend(changes.add_disks([wanted].into_iter(), vm.text(HOME))?);

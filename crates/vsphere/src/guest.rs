@@ -23,7 +23,8 @@ const PLAIN_LIMIT: usize = 16 << 10;
 
 /// The entries for the VM's extraConfig.
 pub fn guestinfo(subject: &Subject<'_>, guest: &GuestData) -> Result<Vec<Xml>> {
-    let (blueprint, host_name) = (subject.blueprint, shorten(&subject.identity.name, 63));
+    let blueprint = subject.blueprint;
+    let host_name = shorten(&subject.identity.name, 63);
     let mut options = match guest {
         GuestData::CloudInit { meta_data, user_data, network_config } => {
             let mut meta_data: Value = serde_json::from_str(meta_data).unwrap_or_default();
@@ -125,10 +126,8 @@ fn kernel_arguments(blueprint: &Blueprint, host_name: &str) -> Option<String> {
 /// A whole answer file, and each interface's address.
 pub fn customization(blueprint: &Blueprint, answers: &str) -> Xml {
     let mappings = blueprint.nics.iter().map(|nic| {
-        let (fixed, dhcp) = (
-            nic.ipam.fixed.as_ref(),
-            el("adapter").child(el("ip").typed("CustomizationDhcpIpGenerator")),
-        );
+        let fixed = nic.ipam.fixed.as_ref();
+        let dhcp = el("adapter").child(el("ip").typed("CustomizationDhcpIpGenerator"));
         let adapter = match fixed {
             None => dhcp,
             Some(fixed) if fixed.is_ipv6() => {

@@ -20,13 +20,13 @@ pub const CONFIGURATION: &str = "configurationEx";
 const INHERITED: &str = "clusterRestartPriority";
 
 #[derive(Default, PartialEq)]
-struct Care {
+struct HaSettings {
     priority: Option<String>,
     /// By the rule's name: the other VM, if the rule is in force and has just the two.
     apart: BTreeMap<String, Option<Ref>>,
 }
 
-impl Display for Care {
+impl Display for HaSettings {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let pairs = self.apart.values().map(|other| {
             format!("apart from {}", other.as_ref().map_or("nothing", |other| &other.id))
@@ -64,7 +64,7 @@ impl<'a> Cluster<'a> {
         self.configuration.all("dasVmConfig").find(|entry| entry.text_at("key") == self.vm.id)
     }
 
-    fn current(&self) -> Care {
+    fn current(&self) -> HaSettings {
         let rules = self
             .configuration
             .all("rule")
@@ -79,7 +79,7 @@ impl<'a> Cluster<'a> {
                 members.into_iter().find(|member| holds && member != self.vm),
             )
         });
-        Care {
+        HaSettings {
             priority: self
                 .own_settings()
                 .map(|entry| entry.text_at("dasSettings.restartPriority"))
@@ -89,8 +89,8 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn wanted(&self, vcenter: &VCenter, subject: &Subject<'_>) -> Care {
-        let Some(failover) = subject.failover() else { return Care::default() };
+    fn wanted(&self, vcenter: &VCenter, subject: &Subject<'_>) -> HaSettings {
+        let Some(failover) = subject.failover() else { return HaSettings::default() };
         let inventory = vcenter.inventory();
         let apart = subject.neighbours.iter().filter_map(|(other, _)| {
             let vm = &inventory.vms.values().find(|vm| vm.owner.as_ref() == Some(other))?.object;
@@ -99,21 +99,22 @@ impl<'a> Cluster<'a> {
         });
         let priority =
             format!("{:?}", failover.restart_priority.unwrap_or(RestartPriority::Medium));
-        Care { priority: Some(priority.to_lowercase()), apart: apart.collect() }
+        HaSettings { priority: Some(priority.to_lowercase()), apart: apart.collect() }
     }
 
     async fn remove_rules(
         &self,
         vcenter: &VCenter,
-        is_doomed: impl Fn(&str) -> bool,
+        is_obsolete: impl Fn(&str) -> bool,
     ) -> Result<()> {
-        let doomed = self.configuration.all("rule").filter(|rule| is_doomed(rule.text_at("name")));
+        let obsolete =
+            self.configuration.all("rule").filter(|rule| is_obsolete(rule.text_at("name")));
         let removal = |rule: &Xml| {
             el("rulesSpec")
                 .with("operation", "remove")
                 .child(el("removeKey").typed("xsd:int").valued(rule.text_at("key")))
         };
-        self.change(vcenter, doomed.map(removal).collect()).await
+        self.change(vcenter, obsolete.map(removal).collect()).await
     }
 
     async fn change(&self, vcenter: &VCenter, changes: Vec<Xml>) -> Result<()> {
@@ -153,8 +154,8 @@ pub async fn compare(own: OwnVm<'_>, vm: &Object, hardware: &mut Hardware) -> Re
             failover.map(|_| off("the VM's host is in no cluster; move it into one"));
         return Ok(());
     };
-    let (wanted, is_on) =
-        (cluster.wanted(vcenter, subject), |path| cluster.configuration.text_at(path) == "true");
+    let wanted = cluster.wanted(vcenter, subject);
+    let is_on = |path| cluster.configuration.text_at(path) == "true";
     let behaviour = cluster.configuration.text_at("drsConfig.defaultVmBehavior");
     let moves_vms =
         is_on("drsConfig.enabled") && !["manual", "partiallyAutomated"].contains(&behaviour);
@@ -163,7 +164,7 @@ pub async fn compare(own: OwnVm<'_>, vm: &Object, hardware: &mut Hardware) -> Re
             off("vSphere HA is off in the VM's cluster; switch it on")
         }
         () if cluster.configuration.text_at("dasConfig.hostMonitoring") == "disabled" => off("host monitoring is off in the VM's cluster; switch it on"),
-        () if !moves_vms && !wanted.apart.is_empty() => Err(Problem::new(Reason::AntiAffinityNotEnforced, "DRS is off or not fully automated in the VM's cluster, so its rules part no VMs; switch that on")),
+        () if !moves_vms && !wanted.apart.is_empty() => Err(Problem::new(Reason::AntiAffinityNotEnforced, "DRS is off or not fully automated in the VM's cluster, so its rules separate no VMs; switch that on")),
         () => Ok(String::new()),
     });
     hardware.settings.push(Setting::new(
@@ -178,7 +179,8 @@ pub async fn compare(own: OwnVm<'_>, vm: &Object, hardware: &mut Hardware) -> Re
 pub async fn apply(own: OwnVm<'_>, vm: &Object) -> Result<()> {
     let OwnVm { vcenter, subject, .. } = own;
     let Some(cluster) = Cluster::of(own, vm).await? else { return Ok(()) };
-    let (current, wanted) = (cluster.current(), cluster.wanted(vcenter, subject));
+    let current = cluster.current();
+    let wanted = cluster.wanted(vcenter, subject);
     let differs = |name: &str| current.apart.get(name) != wanted.apart.get(name);
     cluster.remove_rules(vcenter, |name| current.apart.contains_key(name) && differs(name)).await?;
 
@@ -221,7 +223,8 @@ pub async fn apply(own: OwnVm<'_>, vm: &Object) -> Result<()> {
 /// What an administrator has set for the VM in its cluster, and vCenter would drop if it left.
 pub async fn foreign_settings(own: OwnVm<'_>, vm: &Object) -> Result<Vec<String>> {
     let Some(cluster) = Cluster::of(own, vm).await? else { return Ok(Vec::new()) };
-    let (all, id) = (&cluster.configuration, &*vm.this.id);
+    let all = &cluster.configuration;
+    let id = &*vm.this.id;
     let has_vm = |entry: &&Xml| entry.all("vm").any(|member| member.text == id);
     let rules = all.all("rule").filter(has_vm).filter(|rule| {
         rule.text_at("enabled") == "true" && !rule.text_at("name").starts_with("banlieue-")

@@ -58,7 +58,7 @@ pub const WATCHED: &[(&str, &[&str])] = &[
 #[derive(Default)]
 pub struct Inventory {
     /// Everything but VMs.
-    estate: BTreeMap<Ref, Object>,
+    infrastructure: BTreeMap<Ref, Object>,
     pub vms: HashMap<Ref, Vm>,
 }
 
@@ -71,7 +71,7 @@ pub struct Vm {
 /// Whom a change concerns.
 pub enum Concern {
     Machines(Vec<Identity>),
-    Estate,
+    Infrastructure,
     Nobody,
 }
 
@@ -88,10 +88,10 @@ impl Inventory {
             let is_minor =
                 !is_gone && properties.iter().all(|(path, _)| path == "summary" || path == "view");
             if is_gone {
-                self.estate.remove(&this);
+                self.infrastructure.remove(&this);
             } else {
                 let object = self
-                    .estate
+                    .infrastructure
                     .entry(this.clone())
                     .or_insert_with(|| Object { this, ..Object::default() });
                 properties.into_iter().for_each(|(path, value)| assign(object, path, value));
@@ -99,7 +99,7 @@ impl Inventory {
             return match guarded {
                 Some(owners) => Concern::Machines(owners),
                 None if is_minor => Concern::Nobody,
-                None => Concern::Estate,
+                None => Concern::Infrastructure,
             };
         }
         let mut vm = self.vms.remove(&this).unwrap_or_default();
@@ -142,11 +142,11 @@ impl Inventory {
     }
 
     pub fn get(&self, this: &Ref) -> Option<&Object> {
-        self.estate.get(this)
+        self.infrastructure.get(this)
     }
 
     pub fn all<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Object> {
-        self.estate
+        self.infrastructure
             .range(Ref::new(kind, "")..)
             .map(|(_, object)| object)
             .take_while(move |object| object.this.kind == kind)
@@ -227,8 +227,8 @@ mod tests {
 
     #[test]
     fn a_changed_rule_wakes_its_vms_and_a_changed_switch_the_whole_cluster() {
-        let (mut inventory, cluster) =
-            (Inventory::default(), Ref::new("ClusterComputeResource", "c"));
+        let mut inventory = Inventory::default();
+        let cluster = Ref::new("ClusterComputeResource", "c");
         let host = Ref::new("HostSystem", "h");
         let change = |object: &Ref, path: &str, value| Change {
             object: object.clone(),

@@ -9,7 +9,7 @@ use crate::devices::{Devices, HOME, datastore_in, join_path, relative, split_pat
 use crate::location::{Location, check_accessible, domain_of};
 use crate::mark::{Intent, MachineMark, working_name};
 use crate::own_vm::OwnVm;
-use crate::site::Site;
+use crate::site::HostCluster;
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
 use crate::{Result, Subject, plan, sharing, volume};
@@ -44,7 +44,8 @@ pub async fn list(
         Some(vm) => detached_disks(OwnVm { vcenter, subject, this: vm }).await?,
         None => all_files(vcenter, subject).await?,
     };
-    let (uuid, domain) = (vcenter.uuid().await?, domain_of(subject));
+    let uuid = vcenter.uuid().await?;
+    let domain = domain_of(subject);
     let describe = |path: String| {
         let location = Location::of(&vcenter.inventory(), subject.provider, &domain, &path);
         let datacenter = match location {
@@ -79,7 +80,8 @@ pub async fn is_still_there(
 /// The disks that destroying the VM detaches, and that nothing else would then account for.
 async fn detached_disks(own: OwnVm<'_>) -> Result<Vec<String>> {
     let (vm, mark) = own.read().await?;
-    let (disks, mut paths) = (Devices::of(&vm).disks(), Vec::new());
+    let disks = Devices::of(&vm).disks();
+    let mut paths = Vec::new();
     for disk in &disks {
         let is_accounted_for = mark.owns(disk, &disks)
             || disk.is_managed_elsewhere()
@@ -113,7 +115,7 @@ async fn all_files(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<Strin
     }
     paths.retain(|path| !is_volume(subject, path) && !EXTENTS.iter().any(|it| path.ends_with(it)));
     let mut paths = Vec::from_iter(paths);
-    // The list may be cut short, and the disks matter most.
+    // The list may be truncated, and the disks matter most.
     paths.sort_by_key(|path| !path.ends_with(".vmdk"));
     Ok(paths)
 }
@@ -168,7 +170,8 @@ pub async fn remove(vcenter: &VCenter, subject: &Subject<'_>) -> Result<()> {
 /// definition there are none, and it comes last, to be removed last.
 async fn named_directories(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<Directory>> {
     let name = working_name(subject.identity);
-    let (definition, mut directories) = (format!("{name}.vmx"), Vec::new());
+    let definition = format!("{name}.vmx");
+    let mut directories = Vec::new();
     for location in possible_datastores(vcenter, subject).await? {
         let path = location.path(&name);
         let Some(all) = vcenter.soap.list_directory(&location.datastore, &path).await? else {
@@ -186,14 +189,16 @@ async fn named_directories(vcenter: &VCenter, subject: &Subject<'_>) -> Result<V
     Ok(if is_defined { directories } else { Vec::new() })
 }
 
-/// Those that the machine's disks can have been made on. If its cluster was renamed or removed, any
+/// Those that the machine's disks can have been created on. If its cluster was renamed or removed, any
 /// other may have them.
 async fn possible_datastores(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<Location>> {
-    let (spec, tagged) = (&subject.machine.spec, plan::tagged(vcenter, subject).await?);
-    let (inventory, mut found) = (vcenter.inventory(), Vec::<Location>::new());
-    let sites = match Site::named(&inventory, &spec.datacenter, &spec.cluster) {
+    let spec = &subject.machine.spec;
+    let tagged = plan::tagged(vcenter, subject).await?;
+    let inventory = vcenter.inventory();
+    let mut found = Vec::<Location>::new();
+    let sites = match HostCluster::named(&inventory, &spec.datacenter, &spec.cluster) {
         Ok(site) => vec![site],
-        Err(_) => Site::all(&inventory).collect(),
+        Err(_) => HostCluster::all(&inventory).collect(),
     };
     let choices: Vec<_> = spec.disks.iter().map(|disk| spec.storage_for(disk)).collect();
     for site in &sites {

@@ -6,7 +6,7 @@ use banlieue_provider::{check_reserve, failure};
 use crate::devices::{datastore_in, split_path};
 use crate::discover::failure_domain_name;
 use crate::inventory::Inventory;
-use crate::site::{Site, is_accessible};
+use crate::site::{HostCluster, is_accessible};
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
 use crate::{Result, Subject};
@@ -57,7 +57,7 @@ pub async fn check_room(
 }
 
 impl Location {
-    pub fn new(site: &Site<'_>, datastore: &Object) -> Self {
+    pub fn new(site: &HostCluster<'_>, datastore: &Object) -> Self {
         Self {
             datacenter: site.datacenter.this.clone(),
             datacenter_path: site.inventory.path_of(site.datacenter),
@@ -75,7 +75,7 @@ impl Location {
         path: &str,
     ) -> Result<Option<Self>> {
         let (home, others): (Vec<_>, Vec<_>) =
-            Site::all(inventory).partition(|site| site.failure_domain(provider) == domain);
+            HostCluster::all(inventory).partition(|site| site.failure_domain(provider) == domain);
         let sites = if home.is_empty() { others } else { home };
         let mut found: Vec<_> = sites
             .iter()

@@ -15,21 +15,21 @@ use crate::snapshot::{named, tree};
 use crate::soap::Object;
 use crate::watch::VCenter;
 
-const CARRIER: &str = "banlieue-restoring";
+const STATE_SNAPSHOT: &str = "banlieue-restoring";
 
 /// The VM's mark, with its present state even in the middle of a restore.
 pub fn read(vm: &Object) -> Result<Option<MachineMark>> {
-    let carrier = tree(vm).into_iter().find(|node| node.text_at("name") == CARRIER);
-    match (MachineMark::read(vm)?, carrier) {
-        (Some(mut mark), Some(carrier)) => {
-            match serde_json::from_str(carrier.text_at("description")) {
+    let state_snapshot = tree(vm).into_iter().find(|node| node.text_at("name") == STATE_SNAPSHOT);
+    match (MachineMark::read(vm)?, state_snapshot) {
+        (Some(mut mark), Some(state_snapshot)) => {
+            match serde_json::from_str(state_snapshot.text_at("description")) {
                 Ok(state) => {
                     mark.common.state = state;
                     Ok(Some(mark))
                 }
                 Err(_) => Err(failure!(
                     Invalid,
-                    "the snapshot {CARRIER} of the VM {} was edited; delete it",
+                    "the snapshot {STATE_SNAPSHOT} of the VM {} was edited; delete it",
                     vm.name()
                 )),
             }
@@ -40,10 +40,14 @@ pub fn read(vm: &Object) -> Result<Option<MachineMark>> {
 
 /// Puts the state where a revert does not reach it, until the next [`write`].
 pub async fn set_aside(vcenter: &VCenter, vm: &Object, state: &MarkState) -> Result<()> {
-    if !named(vm, CARRIER).is_empty() {
+    if !named(vm, STATE_SNAPSHOT).is_empty() {
         return Ok(());
     }
-    match vcenter.soap.create_snapshot(&vm.this, CARRIER, &json!(state).to_string(), false).await {
+    match vcenter
+        .soap
+        .create_snapshot(&vm.this, STATE_SNAPSHOT, &json!(state).to_string(), false)
+        .await
+    {
         // A VM that can take no further snapshot, as on a full datastore, can still be restored.
         Err(error) if !error.is_outage() => {
             tracing::warn!(%error, "restoring without a copy of the mark");
@@ -56,14 +60,14 @@ pub async fn set_aside(vcenter: &VCenter, vm: &Object, state: &MarkState) -> Res
 pub async fn write(own: OwnVm<'_>, state: &MarkState) -> Result<()> {
     let (vm, mut mark) = own.read().await?;
     mark.common.state = state.clone();
-    let carriers = named(&vm, CARRIER);
-    if !carriers.is_empty() {
+    let state_snapshots = named(&vm, STATE_SNAPSHOT);
+    if !state_snapshots.is_empty() {
         // A revert that is still running would undo the write.
         check_idle(own.vcenter, &vm).await?;
     }
     own.write_mark(&vm, &mark).await?;
-    for carrier in &carriers {
-        own.vcenter.soap.remove_snapshot(carrier).await?;
+    for state_snapshot in &state_snapshots {
+        own.vcenter.soap.remove_snapshot(state_snapshot).await?;
     }
     Ok(())
 }

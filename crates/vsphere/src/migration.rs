@@ -13,7 +13,7 @@ use crate::edit::rewiring;
 use crate::mark::MachineMark;
 use crate::own_vm::OwnVm;
 use crate::plan::{plan_on, tagged_with};
-use crate::site::Site;
+use crate::site::HostCluster;
 use crate::soap::{Object, Ref, TaskState, Xml, el};
 use crate::watch::VCenter;
 use crate::{Result, Subject, ha, volume};
@@ -45,7 +45,7 @@ impl Migrations<Self> for VSphere {
         };
         let own = OwnVm { vcenter, subject, this };
         let (vm, mark) = own.read().await?;
-        if let Some(other) = vcenter.soap.strays(&vm).await?.pop() {
+        if let Some(other) = vcenter.soap.untracked_tasks(&vm).await?.pop() {
             return under_way(format!("waiting for the task {}", other.what), task);
         }
         let there = match migration.next_step(ended, |there| is_there(vcenter, there, &vm)) {
@@ -62,7 +62,7 @@ impl Migrations<Self> for VSphere {
                 );
             }
             let request = relocation(vcenter, there, &vm, &mark).await?;
-            // Rules belong to a cluster. They are made again wherever the VM ends up.
+            // Rules belong to a cluster. They are created again wherever the VM ends up.
             if subject.manages_failover() {
                 ha::remove(own, &vm).await?;
             }
@@ -77,8 +77,9 @@ impl Migrations<Self> for VSphere {
 }
 
 fn is_there(vcenter: &VCenter, there: &Subject<'_>, vm: &Object) -> bool {
-    let (inventory, spec) = (vcenter.inventory(), &there.machine.spec);
-    let site = Site::named(&inventory, &spec.datacenter, &spec.cluster);
+    let inventory = vcenter.inventory();
+    let spec = &there.machine.spec;
+    let site = HostCluster::named(&inventory, &spec.datacenter, &spec.cluster);
     site.is_ok_and(|site| {
         inventory.compute_of(vm).is_some_and(|compute| compute.this == site.cluster.this)
     })
@@ -94,11 +95,9 @@ async fn relocation(
     let of_volumes =
         there.volumes.iter().map(|volume| Ok(DatastoreChoice::from_target(&volume.storage)?));
     let of_volumes = of_volumes.collect::<Result<Vec<_>>>()?;
-    let (spec, plan, tagged) = (
-        &there.machine.spec,
-        plan_on(vcenter, there, None).await?,
-        tagged_with(vcenter, there, &of_volumes).await?,
-    );
+    let spec = &there.machine.spec;
+    let plan = plan_on(vcenter, there, None).await?;
+    let tagged = tagged_with(vcenter, there, &of_volumes).await?;
     // Folders belong to a datacenter.
     let top = {
         let inventory = vcenter.inventory();
@@ -111,10 +110,12 @@ async fn relocation(
         request = request.to("folder", &folder(vcenter, path, &plan.vm_folder).await?);
     }
     let inventory = vcenter.inventory();
-    let mut site = Site::named(&inventory, &spec.datacenter, &spec.cluster)?;
+    let mut site = HostCluster::named(&inventory, &spec.datacenter, &spec.cluster)?;
     site.hosts.retain(|host| host.this == plan.host);
 
-    let (devices, mut home, mut locators) = (Devices::of(vm), plan.home.this.clone(), Vec::new());
+    let devices = Devices::of(vm);
+    let mut home = plan.home.this.clone();
+    let mut locators = Vec::new();
     let disks = devices.disks();
     for disk in &disks {
         let tag = volume::tag_of(mark, disk, &disks);

@@ -63,7 +63,7 @@ pub async fn read(vcenter: &VCenter, this: &Ref) -> Result<Object> {
 }
 
 pub async fn check_idle(vcenter: &VCenter, vm: &Object) -> Result<()> {
-    match vcenter.soap.strays(vm).await?.pop() {
+    match vcenter.soap.untracked_tasks(vm).await?.pop() {
         Some(task) => Err(failure!(Busy, "waiting for the task {} on {}", task.what, vm.name())),
         None => Ok(()),
     }
@@ -71,7 +71,8 @@ pub async fn check_idle(vcenter: &VCenter, vm: &Object) -> Result<()> {
 
 pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Observation<VSphere>> {
     vcenter.synced().await?;
-    let (identity, stub_name) = (subject.identity, working_name(subject.identity));
+    let identity = subject.identity;
+    let stub_name = working_name(subject.identity);
     let last_seen = subject.machine.report().1.vm_ref.map(|id| Ref::new("VirtualMachine", &id));
     let known: BTreeSet<_> = {
         let inventory = vcenter.inventory();
@@ -89,7 +90,7 @@ pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Observa
     };
     let mut found = Observation { vms: Vec::new(), in_flight: None };
     for this in &known {
-        look(vcenter, subject, this, &mut found).await?;
+        observe_vm(vcenter, subject, this, &mut found).await?;
     }
     let own = found.vms.iter().find(|vm| vm.mark.identity == *identity).map(|vm| vm.mark.finished);
     if own == Some(true) {
@@ -99,13 +100,13 @@ pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Observa
     if let Some(intent) = Intent::of(subject) {
         check_same_vcenter(vcenter, &intent).await?;
         if subject.blueprint.settings.provider_id.is_none() {
-            found.in_flight = found.in_flight.or(stray_clone(vcenter, &intent.template).await?);
+            found.in_flight = found.in_flight.or(untracked_clone(vcenter, &intent.template).await?);
         }
     }
     if own.is_none()
         && let Some(this) = vcenter.soap.find_vm(&identity.uuid().to_string()).await?
     {
-        look(vcenter, subject, &this, &mut found).await?;
+        observe_vm(vcenter, subject, &this, &mut found).await?;
     }
     Ok(found)
 }
@@ -118,21 +119,21 @@ async fn check_same_vcenter(vcenter: &VCenter, intent: &Intent) -> Result<()> {
 }
 
 /// A task does not say what it clones to, and its VM cannot be found before it ends.
-async fn stray_clone(vcenter: &VCenter, template: &Ref) -> Result<Option<String>> {
+async fn untracked_clone(vcenter: &VCenter, template: &Ref) -> Result<Option<String>> {
     let Some(template) = unless_gone(vcenter.soap.read(template, &["name", "recentTask"]).await)?
     else {
         return Ok(None);
     };
     let is_cloning = vcenter
         .soap
-        .strays(&template)
+        .untracked_tasks(&template)
         .await?
         .iter()
         .any(|task| task.is_ours && task.what.ends_with(".clone"));
     Ok(is_cloning.then(|| format!("a clone of {} that may be this machine's", template.name())))
 }
 
-async fn look(
+async fn observe_vm(
     vcenter: &VCenter,
     subject: &Subject<'_>,
     this: &Ref,
@@ -148,7 +149,7 @@ async fn look(
     let Some(vm) = vm else { return Ok(()) };
     let Some(mark) = mark_state::read(&vm)? else { return Ok(()) };
     if mark.stage != Stage::Finished
-        && let Some(task) = vcenter.soap.strays(&vm).await?.pop()
+        && let Some(task) = vcenter.soap.untracked_tasks(&vm).await?.pop()
     {
         found.in_flight = Some(format!("the task {} on the unfinished VM", task.what));
     }
@@ -160,10 +161,8 @@ async fn look(
     let compute = inventory.compute_of(&vm);
     let datacenter = compute.and_then(|compute| inventory.datacenter_of(compute));
     let spec = &subject.machine.spec;
-    let (datacenter, cluster) = (
-        datacenter.map_or(spec.datacenter.clone(), Object::name),
-        compute.map_or(spec.cluster.clone(), Object::name),
-    );
+    let datacenter = datacenter.map_or(spec.datacenter.clone(), Object::name);
+    let cluster = compute.map_or(spec.cluster.clone(), Object::name);
     let observed = ObservedVm {
         // vCenter's `cleanPowerOff` says only that the VM's process did not die, so it cannot tell
         // a guest's shutdown from someone's Power Off.

@@ -6,14 +6,14 @@ use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_provider::failure;
 
 use crate::inventory::Inventory;
-use crate::site::{Datastore, Site, backing};
+use crate::site::{Datastore, HostCluster, backing};
 use crate::soap::{Ref, Xml};
 use crate::tags::Tagged;
 use crate::watch::VCenter;
 use crate::{Result, Subject};
 
 /// Where everything goes.
-pub struct Plan {
+pub struct Placement {
     pub host: Ref,
     pub pool: Ref,
     pub vm_folder: Ref,
@@ -46,22 +46,22 @@ pub async fn plan_on(
     vcenter: &VCenter,
     subject: &Subject<'_>,
     existing: Option<&Ref>,
-) -> Result<Plan> {
+) -> Result<Placement> {
     let tagged = tagged(vcenter, subject).await?;
     plan(&vcenter.inventory(), subject, &tagged, existing)
 }
 
 /// Picks the least loaded host that reaches everything. Without DRS vCenter picks none, and with it
-/// the VM is moved when it starts. An `existing` VM keeps its host.
+/// the VM is migrated when it starts. An `existing` VM keeps its host.
 fn plan(
     inventory: &Inventory,
     subject: &Subject<'_>,
     tagged: &Tagged,
     existing: Option<&Ref>,
-) -> Result<Plan> {
+) -> Result<Placement> {
     let spec = &subject.machine.spec;
-    let site = Site::named(inventory, &spec.datacenter, &spec.cluster)?;
-    let on = |site: &Site<'_>| -> Result<Plan> {
+    let site = HostCluster::named(inventory, &spec.datacenter, &spec.cluster)?;
+    let on = |site: &HostCluster<'_>| -> Result<Placement> {
         let datastores = spec
             .disks
             .iter()
@@ -69,7 +69,7 @@ fn plan(
             .collect::<Result<Vec<_>>>()?;
         let backings =
             spec.network.iter().map(|nic| Ok(backing(inventory, site.network(&nic.network)?)));
-        Ok(Plan {
+        Ok(Placement {
             host: site.hosts.first().map(|host| host.this.clone()).unwrap_or_default(),
             pool: site.resource_pool(spec.resource_pool.as_deref())?,
             vm_folder: site.datacenter.reference("vmFolder").unwrap_or_default(),
@@ -95,8 +95,9 @@ fn plan(
     });
     let current = existing.and_then(|vm| inventory.vms.get(vm)?.object.reference("runtime.host"));
     hosts.sort_by_key(|host| Some(&host.this) != current.as_ref());
-    let found =
-        hosts.into_iter().find_map(|host| on(&Site { hosts: vec![host], ..site.clone() }).ok());
+    let found = hosts
+        .into_iter()
+        .find_map(|host| on(&HostCluster { hosts: vec![host], ..site.clone() }).ok());
     found.ok_or_else(|| {
         failure!(
             MissingReference,

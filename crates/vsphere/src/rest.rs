@@ -23,7 +23,8 @@ pub struct Login {
 
 async fn send(request: RequestBuilder) -> Result<Value> {
     let response = request.send().await.map_err(|error| tls::no_answer(&error, false))?;
-    let (status, body) = (response.status(), tls::read_body(response, REPLY_LIMIT, false).await?);
+    let status = response.status();
+    let body = tls::read_body(response, REPLY_LIMIT, false).await?;
     let mut reply = serde_json::from_slice::<Value>(&body).unwrap_or_default();
     let kind = match status.as_u16() {
         200 if reply.is_object() || body.is_empty() => return Ok(reply["value"].take()),

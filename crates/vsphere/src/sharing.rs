@@ -41,7 +41,7 @@ pub fn file_in(
     is_meant: impl Fn(&str) -> bool,
 ) -> Option<String> {
     let disks = Devices::of(vm).disks();
-    // A disk that we made for a VM is never another VM's own.
+    // A disk that we created for a VM is never another VM's own.
     let is_made_for_it = |disk: &Disk<'_>| {
         MachineMark::on(vm).is_some_and(|mark| !mark.is_adopted() && mark.owns(disk, &disks))
     };

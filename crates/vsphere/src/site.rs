@@ -14,7 +14,7 @@ pub const CLUSTER: &str = "ClusterComputeResource";
 pub const DISTRIBUTED: &str = "DistributedVirtualPortgroup";
 
 #[derive(Clone)]
-pub struct Site<'a> {
+pub struct HostCluster<'a> {
     pub inventory: &'a Inventory,
     pub datacenter: &'a Object,
     pub cluster: &'a Object,
@@ -38,7 +38,7 @@ pub fn is_accessible(datastore: &Object) -> bool {
     datastore.get("summary").is_some_and(|summary| summary.text_at("accessible") == "true")
 }
 
-impl<'a> Site<'a> {
+impl<'a> HostCluster<'a> {
     pub fn all(inventory: &'a Inventory) -> impl Iterator<Item = Self> {
         inventory.all(CLUSTER).filter_map(move |cluster| {
             let hosts = inventory.children("HostSystem", &cluster.this);

@@ -96,10 +96,10 @@ impl Snapshots<Self> for VSphere {
             }
             checked => checked?,
         }
-        let bond = vm.hardware.bound_to_host.as_ref();
-        Ok(bond.map(|bond| {
+        let device = vm.hardware.bound_to_host.as_ref();
+        Ok(device.map(|device| {
             SnapshotObstacle::UntilOff(format!(
-                "vSphere takes no snapshot of a running VM with {bond}"
+                "vSphere takes no snapshot of a running VM with {device}"
             ))
         }))
     }
@@ -122,7 +122,8 @@ impl Snapshots<Self> for VSphere {
     }
 
     async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
-        let (soap, (read, mark)) = (&self.vcenter.soap, self.own(subject, vm).read().await?);
+        let soap = &self.vcenter.soap;
+        let (read, mark) = self.own(subject, vm).read().await?;
         check_idle(&self.vcenter, &read).await?;
         let Some(snapshot) = named(&read, name).into_iter().next() else {
             bail!(MissingReference, "the snapshot is no longer on the backend");

@@ -17,12 +17,12 @@ use crate::backend::VSphere;
 use crate::devices::{Devices, Disk, TPM};
 use crate::discover::failure_domain_name;
 use crate::inventory::Inventory;
-use crate::site::{DISTRIBUTED, Site, network_of};
+use crate::site::{DISTRIBUTED, HostCluster, network_of};
 use crate::soap::{Object, Ref};
 use crate::tags::Tags;
 use crate::{Result, adopt, hardware, observe};
 
-/// What making, starting and deleting a VM takes, whatever else is used.
+/// What creating, starting and deleting a VM takes, whatever else is used.
 const BASIC_PRIVILEGES: [&str; 9] = [
     "Datastore.AllocateSpace",
     "Network.Assign",
@@ -36,8 +36,8 @@ const BASIC_PRIVILEGES: [&str; 9] = [
 ];
 
 impl VSphere {
-    /// The VMs or the templates that banlieue has not made, each with its path.
-    fn strangers(&self, are_templates: bool) -> BTreeMap<String, (Ref, String)> {
+    /// The VMs or the templates that banlieue has not created, each with its path.
+    fn unmarked(&self, are_templates: bool) -> BTreeMap<String, (Ref, String)> {
         let inventory = self.vcenter.inventory();
         let unmarked = inventory.vms.iter().filter(|(_, vm)| {
             vm.owner.is_none()
@@ -63,7 +63,7 @@ impl VSphere {
         let datacenters: Vec<_> =
             self.vcenter.inventory().all("Datacenter").map(|it| it.this.clone()).collect();
         let roles = soap.read(&manager, &["roleList"]).await?;
-        let complaint = |datacenter: &Object| {
+        let describe_missing = |datacenter: &Object| {
             let own = datacenter.list("effectiveRole");
             let held = roles
                 .list("roleList")
@@ -75,14 +75,15 @@ impl VSphere {
                 .collect();
             let lacking: Vec<_> =
                 BASIC_PRIVILEGES.into_iter().filter(|name| !held.contains(name)).collect();
-            let (name, list) = (datacenter.name(), lacking.join(", "));
+            let name = datacenter.name();
+            let list = lacking.join(", ");
             (!lacking.is_empty()).then(|| format!("on datacenter {name} the user lacks {list}; grant that there, or on all that it uses inside"))
         };
         Ok(soap
             .read_all(&datacenters, &["name", "effectiveRole"])
             .await?
             .iter()
-            .filter_map(complaint)
+            .filter_map(describe_missing)
             .collect())
     }
 }
@@ -103,7 +104,7 @@ impl Survey for VSphere {
         let features = vec![feature::SECURE_BOOT, feature::HOT_ADD_CPU, feature::HOT_ADD_MEMORY];
         let warnings = best_effort(self.lacking_privileges().await)?.unwrap_or_default();
         let mut offer = Offer { features, warnings, ..Offer::default() };
-        for site in Site::all(&self.vcenter.inventory()) {
+        for site in HostCluster::all(&self.vcenter.inventory()) {
             for datastore in site.datastores(&DatastoreChoice::default(), &Default::default())? {
                 let name = datastore.facts.name;
                 offer.storage.push((
@@ -123,7 +124,7 @@ impl Survey for VSphere {
             }
         }
         offer.networks.sort_by_key(|(name, _)| (name != "VM Network", name.clone()));
-        for (path, (this, name)) in self.strangers(true) {
+        for (path, (this, name)) in self.unmarked(true) {
             let paths = ["config.bootOptions", "config.firmware", "config.guestId"];
             let Some(template) = best_effort(self.vcenter.soap.read(&this, &paths).await)? else {
                 continue;
@@ -147,8 +148,9 @@ impl Survey for VSphere {
         provider: &Provider,
         is_wanted: NameFilter<'_>,
     ) -> Result<Vec<FoundVm>> {
-        let (vcenter, mut found) = (&self.vcenter, Vec::new());
-        for (this, _) in self.strangers(false).values().filter(|(_, name)| is_wanted(name)) {
+        let vcenter = &self.vcenter;
+        let mut found = Vec::new();
+        for (this, _) in self.unmarked(false).values().filter(|(_, name)| is_wanted(name)) {
             let read = observe::read(vcenter, this).await;
             let Some(vm) = unless_gone(read).during("read a VM, which --name could leave out")?
             else {

@@ -30,7 +30,8 @@ impl Tags {
 
     /// The names of its tags in every category, for choosing VMs to import.
     pub async fn all_on(client: &Client, vm: &Ref) -> Result<Vec<String>> {
-        let (ids, mut names) = (client.rest_post(LIST_ATTACHED, object(vm)).await?, Vec::new());
+        let ids = client.rest_post(LIST_ATTACHED, object(vm)).await?;
+        let mut names = Vec::new();
         for id in ids.as_array().into_iter().flatten().filter_map(Value::as_str) {
             let tag = client.rest(Method::GET, &format!("cis/tagging/tag/id:{id}")).await?;
             names.extend(tag["name"].as_str().map(String::from));
@@ -38,7 +39,7 @@ impl Tags {
         Ok(names)
     }
 
-    /// Makes the category and the tags, if they are missing. They are never deleted.
+    /// Creates the category and the tags, if they are missing. They are never deleted.
     pub async fn set_on(&self, client: &Client, vm: &Ref, wanted: &[String]) -> Result<()> {
         let mut state = self.0.lock().await;
         let attached = state.attached(client, vm).await?;
@@ -54,7 +55,7 @@ impl Tags {
             .iter()
             .filter(|name| !attached.iter().any(|(_, own)| own.eq_ignore_ascii_case(name)))
         {
-            let id = state.made_tag(client, &name.to_lowercase()).await?;
+            let id = state.ensure_tag(client, &name.to_lowercase()).await?;
             client.rest_post(&action(&id, "attach"), object(vm)).await?;
         }
         Ok(())
@@ -82,20 +83,20 @@ impl State {
         Ok(ours)
     }
 
-    async fn made_tag(&mut self, client: &Client, name: &str) -> Result<String> {
+    async fn ensure_tag(&mut self, client: &Client, name: &str) -> Result<String> {
         let categories = client.rest(Method::GET, "cis/tagging/category").await?;
         let kinds = json!({"cardinality": "MULTIPLE", "associable_types": ["VirtualMachine"]});
-        let category = self.found_or_made(client, "category", categories, CATEGORY, kinds).await?;
+        let category = self.find_or_create(client, "category", categories, CATEGORY, kinds).await?;
         let tags = client
             .rest(
                 Method::POST,
                 &format!("cis/tagging/tag/id:{category}?~action=list-tags-for-category"),
             )
             .await?;
-        self.found_or_made(client, "tag", tags, name, json!({"category_id": category})).await
+        self.find_or_create(client, "tag", tags, name, json!({"category_id": category})).await
     }
 
-    async fn found_or_made(
+    async fn find_or_create(
         &mut self,
         client: &Client,
         kind: &str,

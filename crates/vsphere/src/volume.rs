@@ -16,7 +16,7 @@ use crate::location::{Location, domain_of};
 use crate::mark::{MachineMark, MarkedDisk, entry_among};
 use crate::observe::check_idle;
 use crate::own_vm::OwnVm;
-use crate::site::Site;
+use crate::site::HostCluster;
 use crate::soap::Object;
 use crate::volume_disk::{self, VolumeDisk};
 use crate::{Result, Subject, plan, volume_marks};
@@ -106,7 +106,8 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
 /// The file stays.
 pub async fn detach(own: OwnVm<'_>, vm: &Object, mark: &MachineMark, tag: &str) -> Result<()> {
     let OwnVm { vcenter, subject, .. } = own;
-    let (disks, mut left) = (Devices::of(vm).disks(), mark.clone());
+    let disks = Devices::of(vm).disks();
+    let mut left = mark.clone();
     left.volumes.retain(|entry| entry.name.as_deref() != Some(tag));
     let own: Vec<_> = disks.iter().filter(|disk| tag_of(mark, disk, &disks) == Some(tag)).collect();
     // A snapshot can go and leave its delta, whose writes the volume's own file lacks.
@@ -135,12 +136,12 @@ impl Volumes<Self> for VSphere {
         volume: &Volume,
     ) -> Result<String> {
         volume_marks::check_none_skipped(&self.vcenter)?;
-        let (spec, choice) =
-            (&subject.machine.spec, DatastoreChoice::from_target(&volume.storage)?);
+        let spec = &subject.machine.spec;
+        let choice = DatastoreChoice::from_target(&volume.storage)?;
         let tagged =
             plan::tagged_with(&self.vcenter, subject, std::slice::from_ref(&choice)).await?;
         let inventory = self.vcenter.inventory();
-        let mut site = Site::named(&inventory, &spec.datacenter, &spec.cluster)?;
+        let mut site = HostCluster::named(&inventory, &spec.datacenter, &spec.cluster)?;
         let host = inventory.vms.get(&vm.handle).and_then(|vm| vm.object.reference("runtime.host"));
         site.hosts.retain(|other| host.as_ref().is_none_or(|host| *host == other.this));
         let datastore = site.datastore(&choice, &tagged)?.path_name;

@@ -57,10 +57,12 @@ impl VolumeDisk {
 
     /// A VM that has the file, or that had the volume when a Storage vMotion renamed the file.
     pub async fn user(&self, vcenter: &VCenter, tag: &str) -> Result<Option<String>> {
-        let (datastore, path) = (&self.location.datastore, relative(&self.path));
+        let datastore = &self.location.datastore;
+        let path = relative(&self.path);
         let user = sharing::search(vcenter, |inventory, vm| {
             sharing::file_in(inventory, vm, datastore, |file| file == path).or_else(|| {
-                let (listed, disks) = (listed_volumes(vm), Devices::of(vm).disks());
+                let listed = listed_volumes(vm);
+                let disks = Devices::of(vm).disks();
                 let disk = disks.iter().find(|disk| tag_among(&listed, disk, &disks) == Some(tag));
                 disk.map(|disk| disk.base_file().into())
             })
@@ -86,7 +88,8 @@ impl VolumeDisk {
 
     /// Makes the disk outlive a VM that someone destroys by hand, as a Kubernetes volume does.
     pub async fn protect(&self, vcenter: &VCenter) -> Result<()> {
-        let (soap, Self { location, path, .. }) = (&vcenter.soap, self);
+        let soap = &vcenter.soap;
+        let Self { location, path, .. } = self;
         let protected = async {
             let id = soap.register_disk(&location.datacenter_path, path).await?;
             soap.keep_disk(&location.datastore, &id).await
@@ -125,7 +128,8 @@ pub async fn remove(
     tag: &str,
     record: &VolumeRecord,
 ) -> Result<()> {
-    let (soap, disk) = (&vcenter.soap, VolumeDisk::of(vcenter, provider, record, tag).await?);
+    let soap = &vcenter.soap;
+    let disk = VolumeDisk::of(vcenter, provider, record, tag).await?;
     let VolumeDisk { location, path, exists } = &disk;
     volume_marks::confirm(vcenter, location, tag).await?;
     if !exists {

@@ -1,6 +1,6 @@
 //! The marks of volumes, which must last while no VM has the disk.
 //!
-//! A mark is the name of a directory in `banlieue-volumes`, since a directory can be made, renamed and
+//! A mark is the name of a directory in `banlieue-volumes`, since a directory can be created, renamed and
 //! listed with the privileges that deleting needs anyway. For a disk that a Storage vMotion has taken
 //! elsewhere, further directories inside the mark spell its path.
 
@@ -17,7 +17,7 @@ use crate::discover::tagged_by_classes;
 use crate::inventory::Inventory;
 use crate::location::{Location, check_accessible};
 use crate::mark::listed_volumes;
-use crate::site::Site;
+use crate::site::HostCluster;
 use crate::soap::Ref;
 use crate::tags::Tagged;
 use crate::watch::VCenter;
@@ -28,7 +28,7 @@ const MARK_PREFIX: &str = "banlieue-mark-";
 /// Takes the place of `.vmdk` in a path inside a mark, so that no tool takes that for a disk.
 const POINTER: &str = ".disk";
 /// Each search is a task in vCenter, so those that seldom find anything new are spaced out.
-const SELDOM: Duration = Duration::from_secs(600);
+const SEARCH_INTERVAL: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Listings {
@@ -48,7 +48,7 @@ struct Listing {
     at: Instant,
 }
 
-/// Where a volume's disk is made, without the datastore.
+/// Where a volume's disk is created, without the datastore.
 pub fn usual_path(tag: &str) -> String {
     format!("{DIRECTORY}/banlieue-{tag}.vmdk")
 }
@@ -56,8 +56,8 @@ pub fn usual_path(tag: &str) -> String {
 impl Listing {
     async fn read(vcenter: &VCenter, location: &Location, directory: &str) -> Result<Self> {
         let paths = vcenter.soap.list_tree(&location.datastore, &location.path(directory)).await?;
-        let (paths, key) =
-            (paths.unwrap_or_default(), (location.datastore.clone(), directory.into()));
+        let paths = paths.unwrap_or_default();
+        let key = (location.datastore.clone(), directory.into());
         let listing = Self { location: location.clone(), paths, at: Instant::now() };
         vcenter.listings.latest.lock().insert(key, listing.clone());
         Ok(listing)
@@ -84,12 +84,12 @@ impl Listing {
         self.paths.iter().any(|path| path.contains(text))
     }
 
-    /// The mark's disk, if that exists. A look into another directory serves for `patience`.
+    /// The mark's disk, if that exists. A look into another directory serves for `max_age`.
     async fn disk(
         &self,
         vcenter: &VCenter,
         mark: &VolumeMark,
-        patience: Duration,
+        max_age: Duration,
     ) -> Result<Option<String>> {
         if self.paths.contains(&format!("banlieue-{}.vmdk", mark.tag)) {
             return Ok(Some(self.location.path(&usual_path(&mark.tag))));
@@ -102,7 +102,7 @@ impl Listing {
             };
             let Some((directory, name)) = stem.rsplit_once('/') else { continue };
             let latest = Self::latest(vcenter, &self.location.datastore, directory);
-            let listing = match latest.filter(|latest| latest.at.elapsed() < patience) {
+            let listing = match latest.filter(|latest| latest.at.elapsed() < max_age) {
                 Some(latest) => latest,
                 None => Self::read(vcenter, &self.location, directory).await?,
             };
@@ -118,13 +118,17 @@ pub async fn list(vcenter: &VCenter, provider: &Provider) -> Result<Vec<MarkedVo
     vcenter.synced().await?;
     let tagged = tagged_by_classes(vcenter, provider).await?;
     let attached = attached(&vcenter.inventory(), provider);
-    let (mut found, mut seen, mut skipped) = (BTreeMap::new(), HashSet::new(), None);
+    let mut found = BTreeMap::new();
+    let mut seen = HashSet::new();
+    let mut skipped = None;
     for (domain, location) in datastores(vcenter, provider, &tagged, &attached) {
         let access = vcenter.inventory().get(&location.datastore).map_or(Ok(()), check_accessible);
-        let patience = if access.is_ok() { SELDOM } else { Duration::MAX };
+        let max_age = if access.is_ok() { SEARCH_INTERVAL } else { Duration::MAX };
         let listing = match Listing::latest(vcenter, &location.datastore, DIRECTORY) {
             Some(latest) if access.is_err() => latest,
-            Some(latest) if latest.paths.is_empty() && latest.at.elapsed() < SELDOM => latest,
+            Some(latest) if latest.paths.is_empty() && latest.at.elapsed() < SEARCH_INTERVAL => {
+                latest
+            }
             None if access.is_err() && can_skip(provider, &location) => {
                 skipped = access.err();
                 continue;
@@ -138,9 +142,7 @@ pub async fn list(vcenter: &VCenter, provider: &Provider) -> Result<Vec<MarkedVo
             seen.insert(mark.to_string());
             let place = match attached.get(&mark.tag) {
                 Some(place) => Some(place.clone()),
-                None => {
-                    listing.disk(vcenter, &mark, patience).await?.map(|it| (domain.clone(), it))
-                }
+                None => listing.disk(vcenter, &mark, max_age).await?.map(|it| (domain.clone(), it)),
             };
             if let Some((failure_domain, backend_ref)) = place {
                 found.insert(mark.tag.clone(), MarkedVolume { mark, failure_domain, backend_ref });
@@ -169,12 +171,13 @@ pub fn check_none_skipped(vcenter: &VCenter) -> Result<()> {
 
 /// The failure domain and the file of each volume that a VM has, by its tag.
 fn attached(inventory: &Inventory, provider: &Provider) -> HashMap<String, (String, String)> {
-    let domains: HashMap<_, _> = Site::all(inventory)
+    let domains: HashMap<_, _> = HostCluster::all(inventory)
         .map(|site| (&site.cluster.this, site.failure_domain(provider)))
         .collect();
     let mut found = HashMap::new();
     for vm in inventory.vms.values().map(|vm| &vm.object) {
-        let (listed, disks) = (listed_volumes(vm), Devices::of(vm).disks());
+        let listed = listed_volumes(vm);
+        let disks = Devices::of(vm).disks();
         let domain = inventory.compute_of(vm).and_then(|compute| domains.get(&compute.this));
         // A backup tool's VM may have the file for a while, and does not list it.
         found.extend(disks.iter().filter(|_| !listed.is_empty()).filter_map(|disk| {
@@ -193,9 +196,11 @@ fn datastores(
     tagged: &Tagged,
     attached: &HashMap<String, (String, String)>,
 ) -> Vec<(String, Location)> {
-    let (inventory, mut found) = (vcenter.inventory(), BTreeMap::new());
-    for site in Site::all(&inventory) {
-        let (datacenter, cluster) = (site.datacenter.name(), site.cluster.name());
+    let inventory = vcenter.inventory();
+    let mut found = BTreeMap::new();
+    for site in HostCluster::all(&inventory) {
+        let datacenter = site.datacenter.name();
+        let cluster = site.cluster.name();
         let classes = provider.spec.capabilities.storage_classes.iter();
         let targets = classes.filter_map(|class| {
             let mut zones = class.per_zone.iter();
@@ -220,7 +225,7 @@ fn datastores(
     found.into_values().collect()
 }
 
-/// Reads a volume's marks afresh, on `home` and wherever one was last seen.
+/// Reads a volume's marks again, on `home` and wherever one was last seen.
 async fn marks_of(
     vcenter: &VCenter,
     home: Option<&Location>,
@@ -276,7 +281,8 @@ pub async fn write(
     path: &str,
     mark: &VolumeMark,
 ) -> Result<()> {
-    let (soap, old) = (&vcenter.soap, marks_of(vcenter, Some(home), &mark.tag).await?);
+    let soap = &vcenter.soap;
+    let old = marks_of(vcenter, Some(home), &mark.tag).await?;
     vcenter.listings.reported.lock().insert(mark.to_string());
     for (Listing { location, .. }, old) in old.iter().filter(|(_, old)| old != mark) {
         let [old, new] = [old, mark].map(|mark| directory_of(location, mark));

@@ -21,7 +21,7 @@ pub struct VCenter {
     pub soap: Client,
     pub tags: Tags,
     pub listings: Listings,
-    /// The templates that this process has made, by name.
+    /// The templates that this process has created, by name.
     pub imported: Mutex<Vec<(String, Ref)>>,
     notify: Notify,
     inventory: Mutex<Inventory>,
@@ -67,7 +67,8 @@ impl VCenter {
     }
 
     pub async fn watch(self: Arc<Self>) {
-        let (mut last, mut delay) = (None, FIRST_RETRY);
+        let mut last = None;
+        let mut delay = FIRST_RETRY;
         loop {
             let Err(failure) = self.follow(&mut last).await;
             let was_healthy = *self.health.borrow() == Some(Ok(()));
@@ -84,7 +85,7 @@ impl VCenter {
             }
             self.health.send_replace(Some(Err(BackendError::from(failure).into_outage())));
             if was_healthy {
-                (self.notify)(News::Estate);
+                (self.notify)(News::Infrastructure);
             }
             tokio::time::sleep(delay).await;
             delay = (delay * 2).min(LONGEST_RETRY);
@@ -116,7 +117,7 @@ impl VCenter {
                     Concern::Machines(owners) => {
                         owners.iter().for_each(|owner| (self.notify)(News::Vm(owner)))
                     }
-                    Concern::Estate => (self.notify)(News::Estate),
+                    Concern::Infrastructure => (self.notify)(News::Infrastructure),
                     Concern::Nobody => {}
                 }
             }

@@ -24,8 +24,9 @@ pub async fn apply(
     manifest: &Manifest,
     namespace: Option<&str>,
 ) -> Result<Applied> {
-    let (client, name, mut object) =
-        (cluster.role.client.clone(), manifest.name(), manifest.object.clone());
+    let client = cluster.role.client.clone();
+    let name = manifest.name();
+    let mut object = manifest.object.clone();
     object["metadata"]["namespace"] = json!(namespace);
     let api: Api<DynamicObject> = match namespace {
         Some(namespace) => Api::namespaced_with(client, namespace, &kind.resource),

@@ -17,12 +17,13 @@ pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
             Ok(foresight) => foresight,
             Err(problem) => return entry.obstacles.push(problem.message),
         };
-    let (spec, here) = (&vm.spec, &pin.placement.failure_domain);
+    let spec = &vm.spec;
+    let here = &pin.placement.failure_domain;
     let machine = preview
         .machine(&pin.identity.namespace, &pin.identity.name)
         .filter(|machine| machine.status.hardware.is_some());
-    let (obstacles, notes) =
-        (not_applied.into_iter().chain(stranded).map(|problem| problem.message), &mut entry.notes);
+    let obstacles = not_applied.into_iter().chain(stranded).map(|problem| problem.message);
+    let notes = &mut entry.notes;
     let Some(machine) = machine else {
         match &spec.adopt {
             Some(adopt) => {
@@ -66,6 +67,6 @@ pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
     entry.changes.extend(power::on_edit(vm, &power));
     entry.changes.extend(dry_run(&pin.identity, [&machine.blueprint, &blueprint], &machine.status));
     if entry.fields.iter().any(|field| field.starts_with("spec.userData")) {
-        entry.obstacles.push("user data is delivered only when a VM is made".into());
+        entry.obstacles.push("user data is delivered only when a VM is created".into());
     }
 }

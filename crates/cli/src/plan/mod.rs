@@ -44,7 +44,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self, backends: &Backends) -> Result<ExitCode> {
-        let ((manifests, mut findings), kinds) = (self.sources.read()?, Kinds::new());
+        let (manifests, mut findings) = self.sources.read()?;
+        let kinds = Kinds::new();
         findings.extend(manifests.iter().flat_map(|manifest| kinds.check(manifest)));
         if !findings.is_empty() {
             self.output.print(&json!({"findings": findings}), |page| {
@@ -70,7 +71,7 @@ impl Arguments {
         Ok(ExitCode::from(if is_refused { 1 } else { 2 * u8::from(!edited.is_empty()) }))
     }
 
-    /// Also gives the object as it would be, if that is news.
+    /// Also returns the object as it would be, if that has changed.
     async fn try_out(
         &self,
         cluster: &Cluster,
@@ -166,7 +167,8 @@ async fn follow_up(
 
     let preview = cluster.preview(backends, &scope, objects).await?;
     for vm in &vms {
-        let (namespace, name) = (vm.namespace(), vm.name_any());
+        let namespace = vm.namespace();
+        let name = vm.name_any();
         let is_in_reach =
             edited.iter().any(|object| match object["kind"].as_str().unwrap_or_default() {
                 "VirtualMachine" => {
@@ -220,7 +222,7 @@ fn overlay(objects: &mut Objects, edited: &[Value]) -> Result<()> {
     put(&mut objects.providers, edited)?;
     put(&mut objects.provider_classes, edited)?;
     put(&mut objects.volumes, edited)?;
-    // A move that must wait its turn is a move all the same.
+    // A migration that must wait its turn is a migration all the same.
     objects.providers.iter_mut().for_each(|provider| provider.spec.max_moves = Some(u32::MAX));
     let new_images = objects.images.iter_mut().filter(|image| {
         edited

@@ -40,8 +40,8 @@ pub fn on_adoption(desired: PowerState) -> PendingChange {
 }
 
 pub fn on_edit(vm: &VirtualMachine, present: &Present) -> Option<PendingChange> {
-    let (desired, restart) =
-        (vm.spec.desired_power_state, vm.annotations().get(annotation::RESTART));
+    let desired = vm.spec.desired_power_state;
+    let restart = vm.annotations().get(annotation::RESTART);
     let restarts = restart.is_some() && restart != present.restart.as_ref();
     let stays_off = present.stays_off && vm.spec.on_guest_shutdown == OnGuestShutdown::Stay;
     let message = match (present.state, desired) {
@@ -83,8 +83,8 @@ mod tests {
             let present = Present { state, stays_off, is_paused: false, restart: Some("1".into()) };
             on_edit(&vm, &present).map(|it| format!("{} {} {:?}", it.current, it.desired, it.class))
         };
-        let (stay, off) =
-            (json!({"onGuestShutdown": "Stay"}), json!({"desiredPowerState": "PoweredOff"}));
+        let stay = json!({"onGuestShutdown": "Stay"});
+        let off = json!({"desiredPowerState": "PoweredOff"});
         let start = Some("PoweredOff PoweredOn InPlace".to_owned());
         assert_eq!(foreseen(PoweredOff, true, stay.clone(), "1"), None);
         assert_eq!(foreseen(PoweredOff, true, off.clone(), "2"), None);

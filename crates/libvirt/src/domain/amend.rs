@@ -25,7 +25,8 @@ fn amend(
     text: &str,
     change: impl FnOnce(Node<'_, '_>, &mut Splice<'_>) -> Result<()>,
 ) -> Result<String> {
-    let (document, mut splice) = (xml::parse(text)?, Splice::new(text));
+    let document = xml::parse(text)?;
+    let mut splice = Splice::new(text);
     change(document.root_element(), &mut splice)?;
     Ok(splice.finish())
 }
@@ -56,7 +57,7 @@ pub fn processor(text: &str, spec: &LibvirtMachineSpec) -> Result<String> {
             splice.set_text(vcpu, most);
         }
         if (spec.vcpus, most) != (old_count, old_most) {
-            // This lists which CPUs are plugged in, and libvirt makes it anew from the count.
+            // This lists which CPUs are plugged in, and libvirt rebuilds it from the count.
             splice.remove(domain.all("vcpus"));
         }
         if most != old_most

@@ -99,7 +99,8 @@ impl Drive {
                 .skip(1)
                 .map(Source::of)
                 .collect();
-        let (source, is_cd) = (Source::of(drive), drive.get("@device") == Some("cdrom"));
+        let source = Source::of(drive);
+        let is_cd = drive.get("@device") == Some("cdrom");
         Self {
             path: source.file().unwrap_or_default().into(),
             source,

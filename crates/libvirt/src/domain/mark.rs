@@ -21,8 +21,8 @@ pub struct DomainMark {
     pub unmanaged: Vec<(String, String)>,
     /// Set before the files are deleted, once they have been seen.
     pub is_being_deleted: bool,
-    /// Set before anything of a move is made on another host, until all of that is gone.
-    pub departure: Option<Departure>,
+    /// Set before anything of a migration is created on another host, until all of that is gone.
+    pub migration: Option<MigrationRecord>,
 }
 
 /// A file that was adopted with the domain.
@@ -35,23 +35,23 @@ pub struct AdoptedFile {
 }
 
 #[derive(Clone, Debug)]
-pub struct Departure {
+pub struct MigrationRecord {
     pub id: String,
     pub was_off: bool,
-    /// Autostart is off during a move, or a reboot of this host could start a second copy.
+    /// Autostart is off during a migration, or a reboot of this host could start a second copy.
     pub autostarts: bool,
     /// Which copy counts, once both hosts have been seen to have the domain.
-    pub verdict: Option<Verdict>,
+    pub outcome: Option<Outcome>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Outcome {
     Arrived,
     /// Both may have run, so only a person can choose.
     Diverged,
 }
 
-impl Verdict {
+impl Outcome {
     fn as_str(self) -> &'static str {
         match self {
             Self::Arrived => "arrived",
@@ -67,7 +67,7 @@ impl DomainMark {
             adopted: Vec::new(),
             unmanaged: Vec::new(),
             is_being_deleted: false,
-            departure: None,
+            migration: None,
         }
     }
 
@@ -100,7 +100,7 @@ impl DomainMark {
     }
 
     fn fill(&self, machine: Element, [interface, file, other]: [&'static str; 3]) -> Element {
-        let Self { common: mark, adopted, unmanaged, is_being_deleted, departure } = self;
+        let Self { common: mark, adopted, unmanaged, is_being_deleted, migration } = self;
         let interfaces = mark
             .mac_addresses
             .iter()
@@ -123,12 +123,12 @@ impl DomainMark {
             .with("origin", &mark.origin)
             .with("state", serde_json::json!(mark.state))
             .with_any("deleting", is_being_deleted.then_some(true))
-            .with_any("move", departure.as_ref().map(|departure| &departure.id))
-            .with_any("wasOff", departure.as_ref().map(|departure| departure.was_off))
-            .with_any("autostarts", departure.as_ref().map(|departure| departure.autostarts))
+            .with_any("move", migration.as_ref().map(|migration| &migration.id))
+            .with_any("wasOff", migration.as_ref().map(|migration| migration.was_off))
+            .with_any("autostarts", migration.as_ref().map(|migration| migration.autostarts))
             .with_any(
                 "verdict",
-                departure.as_ref().and_then(|departure| departure.verdict).map(Verdict::as_str),
+                migration.as_ref().and_then(|migration| migration.outcome).map(Outcome::as_str),
             )
             .children(interfaces.chain(files).chain(others))
     }
@@ -161,18 +161,18 @@ impl DomainMark {
                 id: text(node, "id")?,
             },
             hardware_uuid: text(node, "uuid")?,
-            // Only a plain "false" lets a VM be made anew.
+            // Only a plain "false" lets a VM be created again.
             finished: node.attribute("finished") != Some("false"),
             origin: text(node, "origin").unwrap_or_default(),
             mac_addresses: pairs("interface", ["name", "mac"]).collect::<Option<_>>()?,
             state: serde_json::from_str(node.attribute("state").unwrap_or("{}")).ok()?,
         };
-        let departure = text(node, "move").map(|id| Departure {
+        let migration = text(node, "move").map(|id| MigrationRecord {
             id,
             was_off: node.attribute("wasOff") == Some("true"),
             autostarts: node.attribute("autostarts") == Some("true"),
-            verdict: node.attribute("verdict").map(|text| {
-                if text == Verdict::Arrived.as_str() { Verdict::Arrived } else { Verdict::Diverged }
+            outcome: node.attribute("verdict").map(|text| {
+                if text == Outcome::Arrived.as_str() { Outcome::Arrived } else { Outcome::Diverged }
             }),
         });
         Some(Self {
@@ -180,7 +180,7 @@ impl DomainMark {
             adopted: files.collect::<Option<_>>()?,
             unmanaged: pairs("unmanaged", ["source", "disk"]).collect::<Option<_>>()?,
             is_being_deleted: node.attribute("deleting") == Some("true"),
-            departure,
+            migration,
         })
     }
 }

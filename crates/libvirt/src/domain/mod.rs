@@ -10,7 +10,7 @@ use banlieue_api::device::Bus;
 use banlieue_api::identity::Identity;
 
 pub use self::disk::{Drive, Source};
-pub use self::mark::{AdoptedFile, Departure, DomainMark, Verdict};
+pub use self::mark::{AdoptedFile, DomainMark, MigrationRecord, Outcome};
 pub use self::read::Definition;
 pub use self::write::{
     Layout, added_disk, added_disk_as, domain_xml, interface, memory_module, serial_of,
@@ -63,12 +63,12 @@ pub fn disk_file(identity: &Identity, disk: &str) -> String {
     format!("{}disk-{disk}.qcow2", identity.file_prefix())
 }
 
-/// How the names of the files begin that one move makes. It is a stored format.
-pub fn moved_prefix(identity: &Identity, move_id: &str) -> String {
-    format!("{}{move_id}-", identity.file_prefix())
+/// How the names of the files begin that one migration makes. It is a stored format.
+pub fn migration_prefix(identity: &Identity, migration_id: &str) -> String {
+    format!("{}{migration_id}-", identity.file_prefix())
 }
 
-/// The disk's name, in the name of a volume that we made for any machine.
+/// The disk's name, in the name of a volume that we created for any machine.
 pub fn disk_named_in(file: &str) -> Option<&str> {
     let (_, rest) = file.strip_prefix("banlieue-")?.split_once("-disk-")?;
     rest.strip_suffix(".qcow2").or(rest.strip_suffix(".raw"))

@@ -14,7 +14,7 @@ use crate::xml::{Element, element};
 const SERIAL_LIMIT: usize = 20;
 const MEMORY_SLOTS: u32 = 16;
 /// For the SCSI controller, the agent's channel and the random numbers.
-const FITTED_PORTS: usize = 3;
+const STANDARD_PORTS: usize = 3;
 /// How many disks and interfaces can be added between two starts.
 const SPARE_PORTS: usize = 4;
 /// Where Fedora CoreOS and Flatcar look for their configuration.
@@ -84,7 +84,7 @@ pub fn domain_xml(
                         .map(|(nic, resolved)| interface(nic, resolved)),
                 )
                 .children(ports(spec))
-                .children(fittings(spec, platform)),
+                .children(standard_devices(spec, platform)),
         )
         .to_string()
 }
@@ -167,7 +167,8 @@ pub fn added_disk_as(format: &str, name: &str, bus: Bus, path: &str, taken: &[&s
 }
 
 fn drives(spec: &LibvirtMachineSpec, layout: &Layout) -> Vec<Element> {
-    let (mut virtio_count, mut other_count) = (0, 0);
+    let mut virtio_count = 0;
+    let mut other_count = 0;
     let mut next = |bus| {
         let count = if bus == Bus::Virtio { &mut virtio_count } else { &mut other_count };
         std::mem::replace(count, *count + 1)
@@ -245,7 +246,7 @@ fn ports(spec: &LibvirtMachineSpec) -> impl Iterator<Item = Element> {
         spec.machine_type.as_ref().is_none_or(|name| name.contains("q35") || name.contains("virt"));
     let used = spec.disks.iter().filter(|disk| disk.bus == Bus::Virtio).count()
         + spec.network.len()
-        + FITTED_PORTS;
+        + STANDARD_PORTS;
     let models = std::iter::once("pcie-root")
         .chain(std::iter::repeat_n("pcie-root-port", used + SPARE_PORTS));
     models
@@ -253,7 +254,7 @@ fn ports(spec: &LibvirtMachineSpec) -> impl Iterator<Item = Element> {
         .map(|model| element("controller").with("type", "pci").with("model", model))
 }
 
-fn fittings(spec: &LibvirtMachineSpec, platform: &Platform) -> Vec<Element> {
+fn standard_devices(spec: &LibvirtMachineSpec, platform: &Platform) -> Vec<Element> {
     let is_windows = spec.settings.os_family == OsFamily::Windows;
     let is_x86 = platform.architecture == Architecture::Amd64;
     let controller = |kind, model| element("controller").with("type", kind).with("model", model);

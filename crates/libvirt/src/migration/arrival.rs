@@ -2,16 +2,16 @@
 
 use banlieue_provider::{MigrationProgress, bail, unless_gone};
 
-use super::{Move, Target, nvram};
-use crate::domain::{Departure, Verdict};
+use super::{Target, Transfer, nvram};
+use crate::domain::{MigrationRecord, Outcome};
 use crate::observe::state;
 use crate::rpc::Domain;
 use crate::{Result, destroy};
 
-impl Move<'_> {
-    pub(super) async fn settle(
+impl Transfer<'_> {
+    pub(super) async fn finish(
         &mut self,
-        departure: &Departure,
+        record: &MigrationRecord,
         at_source: (i32, i32),
         target: &Target<'_>,
         copy: &Domain,
@@ -29,12 +29,12 @@ impl Move<'_> {
             return Ok(MigrationProgress::running("clearing away a copy that did not arrive"));
         }
 
-        let verdict = judge(departure, at_source, self.is_to_be_suspended());
-        if departure.verdict != Some(verdict) {
-            self.set_departure(Some(Departure { verdict: Some(verdict), ..departure.clone() }))
+        let outcome = outcome_of(record, at_source, self.is_to_be_suspended());
+        if record.outcome != Some(outcome) {
+            self.write_record(Some(MigrationRecord { outcome: Some(outcome), ..record.clone() }))
                 .await?;
         }
-        if verdict == Verdict::Diverged {
+        if outcome == Outcome::Diverged {
             // The one that has been running all along goes on.
             match (at_source, at_target) {
                 ((state::RUNNING, state::BOOTED), state::RUNNING) => {
@@ -52,32 +52,32 @@ impl Move<'_> {
         if at_target == state::PAUSED {
             nvram::copy_to_paused(&self.source.rpc, there, copy).await?;
         }
-        if departure.was_off && matches!(at_target, state::PAUSED | state::SHUT_OFF) {
+        if record.was_off && matches!(at_target, state::PAUSED | state::SHUT_OFF) {
             if at_target == state::PAUSED {
                 there.force_off(copy).await?;
             }
             nvram::copy_to_stopped(&self.source.rpc, there, &self.own.stored_xml).await?;
         }
-        if departure.autostarts {
+        if record.autostarts {
             there.set_autostart(copy, true).await?;
         }
-        destroy::departed(&self.source, self.subject, &self.own).await?;
+        destroy::migrated(&self.source, self.subject, &self.own).await?;
         Ok(MigrationProgress::Arrived)
     }
 }
 
 /// The source may go only if nothing shows that it has run since it was copied.
-fn judge(departure: &Departure, at_source: (i32, i32), is_suspended: bool) -> Verdict {
-    match (departure.verdict, at_source) {
-        (Some(Verdict::Diverged), _) => Verdict::Diverged,
-        (Some(Verdict::Arrived), (state::SHUT_OFF, _))
+fn outcome_of(record: &MigrationRecord, at_source: (i32, i32), is_suspended: bool) -> Outcome {
+    match (record.outcome, at_source) {
+        (Some(Outcome::Diverged), _) => Outcome::Diverged,
+        (Some(Outcome::Arrived), (state::SHUT_OFF, _))
         | (
             _,
             (state::SHUT_OFF, state::MIGRATED | state::FORGOTTEN)
             | (state::PAUSED, state::MIGRATING),
-        ) => Verdict::Arrived,
-        (_, (state::PAUSED, _)) if departure.was_off || is_suspended => Verdict::Arrived,
-        _ => Verdict::Diverged,
+        ) => Outcome::Arrived,
+        (_, (state::PAUSED, _)) if record.was_off || is_suspended => Outcome::Arrived,
+        _ => Outcome::Diverged,
     }
 }
 
@@ -87,23 +87,24 @@ mod tests {
 
     #[test]
     fn a_source_that_has_run_again_is_never_given_up() {
-        let after = |verdict, at_source| {
-            judge(
-                &Departure { id: "m".into(), was_off: false, autostarts: false, verdict },
+        let after = |outcome, at_source| {
+            outcome_of(
+                &MigrationRecord { id: "m".into(), was_off: false, autostarts: false, outcome },
                 at_source,
                 false,
             )
         };
-        let (shut_down, migrated) = ((state::SHUT_OFF, 1), (state::SHUT_OFF, state::MIGRATED));
-        assert_eq!(after(None, migrated), Verdict::Arrived);
-        assert_eq!(after(None, shut_down), Verdict::Diverged);
+        let shut_down = (state::SHUT_OFF, 1);
+        let migrated = (state::SHUT_OFF, state::MIGRATED);
+        assert_eq!(after(None, migrated), Outcome::Arrived);
+        assert_eq!(after(None, shut_down), Outcome::Diverged);
         assert_eq!(
-            after(Some(Verdict::Arrived), (state::RUNNING, state::BOOTED)),
-            Verdict::Diverged
+            after(Some(Outcome::Arrived), (state::RUNNING, state::BOOTED)),
+            Outcome::Diverged
         );
         assert_eq!(
-            after(Some(Verdict::Diverged), (state::SHUT_OFF, state::FORGOTTEN)),
-            Verdict::Diverged
+            after(Some(Outcome::Diverged), (state::SHUT_OFF, state::FORGOTTEN)),
+            Outcome::Diverged
         );
     }
 }

@@ -1,4 +1,4 @@
-//! What only this process knows of a move: whether its call runs, and how it failed.
+//! What only this process knows of a migration: whether its call runs, and how it failed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use banlieue_provider::BackendError;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// A move holds up all else that is done to its VM, so it does not wait for a host that stays away.
+/// A migration holds up all else that is done to its VM, so it does not wait for a host that stays away.
 /// This is a time and not a count, since `Sessions` repeats one failure to all who ask soon after.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -28,7 +28,7 @@ struct Record {
     first_failure: Option<Instant>,
 }
 
-/// By the move's id.
+/// By the migration's id.
 #[derive(Clone, Default)]
 pub struct Attempts(Arc<Mutex<HashMap<String, Record>>>);
 
@@ -47,7 +47,7 @@ impl Attempts {
         let is_lost = error.is_unanswered();
         let since = record.first_failure.get_or_insert_with(Instant::now);
         record.attempt = if is_lost && since.elapsed() < PATIENCE {
-            tracing::warn!(%error, "will try the move again");
+            tracing::warn!(%error, "will try the migration again");
             Attempt::Lost(error.message)
         } else {
             Attempt::Failed(error.message)
@@ -72,7 +72,8 @@ mod tests {
             attempts.end(id, BackendError::new(kind, "cause"));
             attempts.of(id)
         };
-        let (lost, failed) = (Attempt::Lost("cause".into()), Attempt::Failed("cause".into()));
+        let lost = Attempt::Lost("cause".into());
+        let failed = Attempt::Failed("cause".into());
         assert_eq!(after("lost", ErrorKind::OutcomeUnknown), lost);
         assert_eq!(after("refused", ErrorKind::Invalid), failed);
         for _ in 0..10 {

@@ -9,10 +9,10 @@ use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_provider::{bail, failure};
 
-use super::{Move, Target};
+use super::{Target, Transfer};
 use crate::create::check_room;
 use crate::domain::amend::{DiskCopy, Relocation};
-use crate::domain::{DomainMark, Drive, moved_prefix};
+use crate::domain::{DomainMark, Drive, migration_prefix};
 use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
 use crate::xml::{self, Query};
 use crate::{Result, volume};
@@ -60,7 +60,8 @@ impl<'a> Shape<'a> {
 }
 
 pub(super) async fn pools<'a>(target: &Target<'a>) -> Result<Pools<'a>> {
-    let (spec, mut pools) = (&target.subject.machine.spec, BTreeMap::new());
+    let spec = &target.subject.machine.spec;
+    let mut pools = BTreeMap::new();
     let of_volumes = target.subject.volumes.iter().map(|volume| pool_of(&volume.storage));
     let of_volumes = of_volumes.collect::<Result<Vec<_>, _>>()?;
     for name in
@@ -75,13 +76,19 @@ pub(super) async fn pools<'a>(target: &Target<'a>) -> Result<Pools<'a>> {
 
 /// Creates an empty file for each disk, and copies the seed. The domain must be active, since only
 /// QEMU knows the exact size of an encrypted disk.
-pub(super) async fn create(this: &Move<'_>, target: &Target<'_>) -> Result<Relocation> {
-    let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
-    let (spec, id) = (&target.subject.machine.spec, &this.migration.target.id);
-    let (pools, prefix) = (pools(target).await?, moved_prefix(this.subject.identity, id));
+pub(super) async fn create(this: &Transfer<'_>, target: &Target<'_>) -> Result<Relocation> {
+    let own = &this.own;
+    let here = &this.source.rpc;
+    let there = &target.session.rpc;
+    let spec = &target.subject.machine.spec;
+    let id = &this.migration.target.id;
+    let pools = pools(target).await?;
+    let prefix = migration_prefix(this.subject.identity, id);
     let (mut read_only_files, seeds) = find_read_only_files(this, target, &pools).await?;
 
-    let (mut volumes, mut disks, mut tags) = (Vec::new(), BTreeMap::new(), Vec::new());
+    let mut volumes = Vec::new();
+    let mut disks = BTreeMap::new();
+    let mut tags = Vec::new();
     for (path, bytes) in &seeds {
         let seed = NewVolume {
             pool: &pools[&*spec.pool],
@@ -97,7 +104,7 @@ pub(super) async fn create(this: &Move<'_>, target: &Target<'_>) -> Result<Reloc
             (Some(tag), _) => {
                 let pool = pool_of(&target.subject.volume(tag)?.storage)?;
                 tags.push((tag, &pools[pool]));
-                (pool, volume::moved_prefix(tag, id), false)
+                (pool, volume::migration_prefix(tag, id), false)
             }
             (None, Some(name)) => {
                 let disk = spec.disks.iter().find(|disk| disk.name == *name);
@@ -136,16 +143,19 @@ pub(super) async fn create(this: &Move<'_>, target: &Target<'_>) -> Result<Reloc
     Ok(Relocation { mark: DomainMark::new(own.mark.common.clone()), disks, read_only_files })
 }
 
-/// Gives the target's path for each file that both hosts have, such as an installer's CD, and the
+/// Returns the target's path for each file that both hosts have, such as an installer's CD, and the
 /// content of each that is the VM's own.
 async fn find_read_only_files(
-    this: &Move<'_>,
+    this: &Transfer<'_>,
     target: &Target<'_>,
     pools: &Pools<'_>,
 ) -> Result<(BTreeMap<String, String>, Vec<(String, Vec<u8>)>)> {
-    let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
-    let (mut paths, mut seeds, pools) =
-        (BTreeMap::new(), Vec::new(), Vec::from_iter(pools.values()));
+    let own = &this.own;
+    let here = &this.source.rpc;
+    let there = &target.session.rpc;
+    let mut paths = BTreeMap::new();
+    let mut seeds = Vec::new();
+    let pools = Vec::from_iter(pools.values());
     let mut files: Vec<_> =
         own.present.read_only_files().chain(own.stored.read_only_files()).collect();
     files.sort_unstable();
@@ -187,7 +197,8 @@ mod tests {
             shape.map(|shape| (shape.format, shape.encryption.map(String::from)))
         };
         let luks = "<encryption format='luks'><secret uuid='1'/></encryption>";
-        let (plain, locked) = ("<source file='/a'/>", format!("<source file='/a'>{luks}</source>"));
+        let plain = "<source file='/a'/>";
+        let locked = format!("<source file='/a'>{luks}</source>");
         assert_eq!(shape("raw", plain), Ok(("raw", None)));
         assert_eq!(shape("qcow2", &locked), Ok(("qcow2", Some(luks.into()))));
         assert_eq!(shape("raw", &format!("{plain}{luks}")), Ok(("raw", Some(luks.into()))));

@@ -1,13 +1,13 @@
-//! Moves a domain to another host, peer to peer and with a copy of its disks.
+//! Migrates a domain to another host, peer to peer and with a copy of its disks.
 //!
-//! The source's mark names the move before anything is made on the target, and the target's domain
-//! becomes persistent only once the copy is whole. So the two hosts alone tell how far a move is.
+//! The source's mark names the migration before anything is created on the target, and the target's domain
+//! becomes persistent only once the copy is whole. So the two hosts alone tell how far a migration is.
 
 mod arrival;
 mod attempts;
 mod copies;
 mod nvram;
-mod outset;
+mod preflight;
 pub mod tls;
 
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use uuid::Uuid;
 use self::attempts::Attempt;
 pub use self::attempts::Attempts;
 use crate::backend::Libvirt;
-use crate::domain::{Departure, DomainMark, Drive, Verdict, moved_prefix};
+use crate::domain::{DomainMark, Drive, MigrationRecord, Outcome, migration_prefix};
 use crate::observe::state;
 use crate::own_vm::OwnVm;
 use crate::rpc::{Domain, Job};
@@ -53,16 +53,14 @@ impl Migrations<Self> for Libvirt {
         };
         let source = self.sessions.current().await?;
         let own = OwnVm::read(&source.rpc, subject, &vm.handle.domain).await?;
-        let mut under_way = Move { migration, subject, backend: self, source, own };
-        let progress = match under_way.own.mark.departure.clone() {
-            Some(departure) if departure.id == migration.target.id => {
-                under_way.resume(&departure).await?
-            }
+        let mut transfer = Transfer { migration, subject, backend: self, source, own };
+        let progress = match transfer.own.mark.migration.clone() {
+            Some(record) if record.id == migration.target.id => transfer.resume(&record).await?,
             Some(other) => {
-                MigrationProgress::Failed(format!("the domain is still in the move {}", other.id))
+                MigrationProgress::Failed(format!("the domain is still in migration {}", other.id))
             }
             None if migration.target.cancelled => MigrationProgress::cancelled(),
-            None => under_way.begin().await?,
+            None => transfer.begin().await?,
         };
         if !matches!(progress, MigrationProgress::Running { .. }) {
             self.attempts.forget(&migration.target.id);
@@ -76,7 +74,7 @@ struct Target<'a> {
     subject: &'a Subject<'a>,
 }
 
-struct Move<'a> {
+struct Transfer<'a> {
     migration: &'a Migration<'a, Libvirt>,
     subject: &'a Subject<'a>,
     backend: &'a Libvirt,
@@ -124,32 +122,34 @@ impl<'a> Target<'a> {
     }
 }
 
-impl Move<'_> {
+impl Transfer<'_> {
     async fn begin(&mut self) -> Result<MigrationProgress> {
         let is_off = self.is_off().await?;
         let checked =
-            async { outset::check(self, &Target::reach(self.migration).await?, is_off).await };
+            async { preflight::check(self, &Target::reach(self.migration).await?, is_off).await };
         if let Err(error) = checked.await {
-            let (attempts, id) = (&self.backend.attempts, &self.migration.target.id);
+            let attempts = &self.backend.attempts;
+            let id = &self.migration.target.id;
             attempts.end(id, error);
             return Ok(match attempts.of(id) {
                 Attempt::Failed(cause) => MigrationProgress::Failed(cause),
                 attempt => MigrationProgress::running(describe(&attempt, None)),
             });
         }
-        let departure = Departure {
+        let record = MigrationRecord {
             id: self.migration.target.id.clone(),
             was_off: is_off,
             autostarts: self.source.rpc.autostart(&self.own.domain).await?,
-            verdict: None,
+            outcome: None,
         };
-        self.set_departure(Some(departure.clone())).await?;
-        self.resume(&departure).await
+        self.write_record(Some(record.clone())).await?;
+        self.resume(&record).await
     }
 
-    async fn resume(&mut self, departure: &Departure) -> Result<MigrationProgress> {
-        let (source, is_cancelled) = (self.source.clone(), self.migration.target.cancelled);
-        let attempt = self.backend.attempts.of(&departure.id);
+    async fn resume(&mut self, record: &MigrationRecord) -> Result<MigrationProgress> {
+        let source = self.source.clone();
+        let is_cancelled = self.migration.target.cancelled;
+        let attempt = self.backend.attempts.of(&record.id);
         let job = self.job().await?;
         if job.is_some() || attempt == Attempt::Running {
             if is_cancelled {
@@ -163,10 +163,10 @@ impl Move<'_> {
         self.own = OwnVm::read(&source.rpc, self.subject, &self.own.domain).await?;
         let at_source = source.rpc.domain_state(&self.own.domain).await?;
         let has_left = at_source == (state::SHUT_OFF, state::MIGRATED)
-            || departure.verdict == Some(Verdict::Arrived);
+            || record.outcome == Some(Outcome::Arrived);
         let target = match Target::reach(self.migration).await {
             Err(error) if error.kind == ErrorKind::Gone && !has_left => {
-                self.stay(departure, at_source.0).await?;
+                self.roll_back(record, at_source.0).await?;
                 return Ok(MigrationProgress::Failed(format!(
                     "{error}, so part of a copy may be left on its host"
                 )));
@@ -174,7 +174,7 @@ impl Move<'_> {
             target => target?,
         };
         if let Some(copy) = target.domain(Some(self.own.domain.uuid)).await? {
-            return self.settle(departure, at_source, &target, &copy).await;
+            return self.finish(record, at_source, &target, &copy).await;
         }
         if has_left {
             bail!(
@@ -184,8 +184,8 @@ impl Move<'_> {
         }
 
         let tags = self.own.present.drives.iter().filter_map(Drive::volume_tag);
-        let copies: Vec<_> = tags.map(|tag| volume::moved_prefix(tag, &departure.id)).collect();
-        for prefix in copies.iter().chain([&moved_prefix(self.subject.identity, &departure.id)]) {
+        let copies: Vec<_> = tags.map(|tag| volume::migration_prefix(tag, &record.id)).collect();
+        for prefix in copies.iter().chain([&migration_prefix(self.subject.identity, &record.id)]) {
             destroy::volumes_named(&target.session, target.subject, prefix).await?;
         }
         let cause = match attempt {
@@ -195,15 +195,15 @@ impl Move<'_> {
                 // The guest may have stopped, or been started, since the last attempt. One that has
                 // stopped is about to be started paused, and must not pass for one to resume.
                 let was_off =
-                    self.is_off().await? || (departure.was_off && at_source.0 == state::PAUSED);
-                let current = Departure { was_off, ..departure.clone() };
-                if was_off != departure.was_off {
-                    self.set_departure(Some(current.clone())).await?;
+                    self.is_off().await? || (record.was_off && at_source.0 == state::PAUSED);
+                let current = MigrationRecord { was_off, ..record.clone() };
+                if was_off != record.was_off {
+                    self.write_record(Some(current.clone())).await?;
                 }
                 return Ok(self.launch(&target, &current).await);
             }
         };
-        self.stay(departure, at_source.0).await?;
+        self.roll_back(record, at_source.0).await?;
         Ok(MigrationProgress::Failed(cause))
     }
 
@@ -213,42 +213,45 @@ impl Move<'_> {
     }
 
     async fn job(&self) -> Result<Option<Job>> {
-        let (rpc, domain) = (&self.source.rpc, &self.own.domain);
+        let rpc = &self.source.rpc;
+        let domain = &self.own.domain;
         if !domain.is_active() {
             return Ok(None);
         }
         match rpc.job(domain).await {
-            // The move may end while the question waits its turn.
+            // The migration may end while the question waits its turn.
             Err(_) if rpc.domain_state(domain).await?.0 == state::SHUT_OFF => Ok(None),
             job => job,
         }
     }
 
-    /// Leaves the domain as it was before the move.
-    async fn stay(&mut self, departure: &Departure, at_source: i32) -> Result<()> {
-        let (rpc, domain) = (&self.source.rpc, &self.own.domain);
+    /// Leaves the domain as it was before the migration.
+    async fn roll_back(&mut self, record: &MigrationRecord, at_source: i32) -> Result<()> {
+        let rpc = &self.source.rpc;
+        let domain = &self.own.domain;
         match at_source {
-            state::PAUSED if departure.was_off => rpc.force_off(domain).await?,
+            state::PAUSED if record.was_off => rpc.force_off(domain).await?,
             state::PAUSED if !self.is_to_be_suspended() => rpc.resume(domain).await?,
             _ => {}
         }
-        if departure.autostarts {
+        if record.autostarts {
             rpc.set_autostart(domain, true).await?;
         }
-        self.set_departure(None).await
+        self.write_record(None).await
     }
 
     fn is_to_be_suspended(&self) -> bool {
         self.subject.blueprint.settings.desired_power_state == PowerState::Suspended
     }
 
-    /// The call outlives the pass, and libvirt's job outlives the call.
-    async fn launch(&self, target: &Target<'_>, departure: &Departure) -> MigrationProgress {
-        let (attempts, id) = (self.backend.attempts.clone(), departure.id.clone());
+    /// The call outlives the reconcile, and libvirt's job outlives the call.
+    async fn launch(&self, target: &Target<'_>, record: &MigrationRecord) -> MigrationProgress {
+        let attempts = self.backend.attempts.clone();
+        let id = record.id.clone();
         let prepared = async {
             self.source.rpc.set_autostart(&self.own.domain, false).await?;
             Ok::<_>((
-                outset::prepare(self, target, departure.was_off).await?,
+                preflight::prepare(self, target, record.was_off).await?,
                 self.backend.sessions.spare().await?,
             ))
         };
@@ -265,11 +268,11 @@ impl Move<'_> {
             }
             Err(error) => attempts.end(&id, error),
         }
-        MigrationProgress::running(describe(&self.backend.attempts.of(&departure.id), None))
+        MigrationProgress::running(describe(&self.backend.attempts.of(&record.id), None))
     }
 
-    async fn set_departure(&mut self, departure: Option<Departure>) -> Result<()> {
-        self.own.mark = DomainMark { departure, ..self.own.mark.clone() };
+    async fn write_record(&mut self, record: Option<MigrationRecord>) -> Result<()> {
+        self.own.mark = DomainMark { migration: record, ..self.own.mark.clone() };
         let domain = self.source.rpc.domain_with(self.own.domain.uuid).await?;
         self.source.write_mark(&domain, Some(&self.own.mark)).await
     }

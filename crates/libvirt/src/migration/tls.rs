@@ -36,7 +36,8 @@ pub(super) fn with_remedy(request: &MigrationRequest, mut error: BackendError) -
 /// Says which files the host lacks. libvirt does not show `qemu.conf`, and only a migration proves
 /// that the certificates are valid.
 pub async fn warning(rpc: &Connection) -> Result<Option<String>> {
-    let (mut directory, mut lacking) = (DIRECTORIES[1], Vec::from(FILES));
+    let mut directory = DIRECTORIES[1];
+    let mut lacking = Vec::from(FILES);
     for candidate in DIRECTORIES {
         match file_names(rpc, candidate).await {
             Ok(names) => {

@@ -60,7 +60,7 @@ impl Event {
 
 /// Who is asked for a guest's addresses.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Informant {
+pub enum AddressQuery {
     Dhcp = 0,
     Agent = 1,
 }
@@ -198,7 +198,7 @@ impl Connection {
     pub async fn addresses(
         &self,
         domain: &Domain,
-        source: Informant,
+        source: AddressQuery,
     ) -> Result<Vec<(Option<String>, Vec<String>)>> {
         type Interface = (String, Option<String>, Vec<(i32, String, u32)>);
         let interfaces: Vec<Interface> = self.call(353, (domain, source as u32, NO_FLAGS)).await?;

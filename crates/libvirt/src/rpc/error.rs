@@ -1,4 +1,4 @@
-//! Sorts libvirt's errors by the reaction that they need. Only this file looks at their text.
+//! Classifies libvirt's errors by the reaction that they need. Only this file looks at their text.
 
 use banlieue_provider::{BackendError, ErrorKind, failure};
 
@@ -26,7 +26,7 @@ pub fn from_payload(mut payload: &[u8]) -> BackendError {
     let Ok((code, _domain, message)) = <(i32, i32, Option<String>)>::decode(&mut payload) else {
         return failure!(OutcomeUnknown, "libvirt sent an error that cannot be read");
     };
-    let message = steady(&message.unwrap_or_else(|| format!("libvirt error {code}")));
+    let message = without_timestamps(&message.unwrap_or_else(|| format!("libvirt error {code}")));
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
     let kind = match code {
         NO_DOMAIN | NO_STORAGE_VOLUME => ErrorKind::Gone,
@@ -61,7 +61,7 @@ pub fn from_payload(mut payload: &[u8]) -> BackendError {
 }
 
 /// Drops QEMU's timestamps, so that the same fault gives the same condition each time.
-fn steady(message: &str) -> String {
+fn without_timestamps(message: &str) -> String {
     let is_timestamp = |word: &str| {
         word.len() > 19
             && word.ends_with('Z')

@@ -10,7 +10,7 @@ mod snapshots;
 mod types;
 mod xdr;
 
-pub use calls::{Event, Informant};
+pub use calls::{AddressQuery, Event};
 pub use changes::{Job, MigrationRequest};
 pub use connection::Connection;
 pub use types::{Domain, Pool, Volume};

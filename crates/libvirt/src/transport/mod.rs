@@ -28,10 +28,10 @@ pub struct Transport {
     /// What to open once connected, such as `qemu:///system`.
     pub driver_uri: String,
     sockets: Vec<String>,
-    way: Way,
+    dialer: Dialer,
 }
 
-enum Way {
+enum Dialer {
     Unix,
     Tcp(Peer),
     Tls(Peer, tls::Client),
@@ -54,32 +54,34 @@ impl Transport {
             .map_err(|fault| {
             Problem::new(Reason::ConnectFailed, format!("spec.connection.endpoint {fault}"))
         })?;
-        let way = match route {
-            Route::Unix => Way::Unix,
-            Route::Tcp(peer) => Way::Tcp(peer),
-            Route::Tls(peer) => Way::Tls(peer, tls::Client::new(access)?),
-            Route::Ssh { peer, user } => Way::Ssh(peer, Box::new(ssh::Client::new(access, user)?)),
+        let dialer = match route {
+            Route::Unix => Dialer::Unix,
+            Route::Tcp(peer) => Dialer::Tcp(peer),
+            Route::Tls(peer) => Dialer::Tls(peer, tls::Client::new(access)?),
+            Route::Ssh { peer, user } => {
+                Dialer::Ssh(peer, Box::new(ssh::Client::new(access, user)?))
+            }
         };
         let sockets =
             socket.map_or_else(|| SYSTEM_SOCKETS.map(Into::into).to_vec(), |socket| vec![socket]);
-        Ok(Self { driver_uri, sockets, way })
+        Ok(Self { driver_uri, sockets, dialer })
     }
 
     pub fn uses_plain_tcp(&self) -> bool {
-        matches!(self.way, Way::Tcp(_))
+        matches!(self.dialer, Dialer::Tcp(_))
     }
 
     pub fn uses_tls(&self) -> bool {
-        matches!(self.way, Way::Tls(..))
+        matches!(self.dialer, Dialer::Tls(..))
     }
 
     pub async fn connect(&self) -> Result<Box<dyn Stream>> {
         let connect = async {
-            match &self.way {
-                Way::Unix => self.connect_locally().await,
-                Way::Tcp(peer) => Ok(Box::new(dial(peer).await?) as Box<dyn Stream>),
-                Way::Tls(peer, client) => client.connect(peer, dial(peer).await?).await,
-                Way::Ssh(peer, client) => {
+            match &self.dialer {
+                Dialer::Unix => self.connect_locally().await,
+                Dialer::Tcp(peer) => Ok(Box::new(dial(peer).await?) as Box<dyn Stream>),
+                Dialer::Tls(peer, client) => client.connect(peer, dial(peer).await?).await,
+                Dialer::Ssh(peer, client) => {
                     client.connect(peer, dial(peer).await?, &self.sockets).await
                 }
             }

@@ -85,7 +85,8 @@ impl Client {
             .await
             .map_err(failed)?;
         if !self.log_in(&mut session).await.map_err(failed)? {
-            let (user, fingerprint) = (&self.user, self.key.fingerprint(HashAlg::Sha256));
+            let user = &self.user;
+            let fingerprint = self.key.fingerprint(HashAlg::Sha256);
             bail!(
                 Denied,
                 "{peer} does not let {user} in with the key {fingerprint}; add it to that user's authorized_keys"
@@ -130,7 +131,8 @@ async fn open(
 }
 
 fn untrusted(peer: &Peer, key: &PublicKey, is_known: bool) -> BackendError {
-    let (algorithm, fingerprint) = (key.algorithm(), key.fingerprint(HashAlg::Sha256));
+    let algorithm = key.algorithm();
+    let fingerprint = key.fingerprint(HashAlg::Sha256);
     let verdict = if is_known { "is not the one in" } else { "is not in" };
     failure!(
         Denied,

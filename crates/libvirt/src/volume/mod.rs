@@ -21,9 +21,9 @@ use crate::rpc::{Connection, Domain};
 use crate::storage::{Content, FilePool, NewVolume, delete_files};
 use crate::xml::element;
 
-/// How the name of the copy begins that one move makes. It is a stored format.
-pub fn moved_prefix(tag: &str, move_id: &str) -> String {
-    format!("banlieue-{tag}-{move_id}")
+/// How the name of the copy begins that one migration makes. It is a stored format.
+pub fn migration_prefix(tag: &str, migration_id: &str) -> String {
+    format!("banlieue-{tag}-{migration_id}")
 }
 
 fn drive<'a>(definition: &'a Definition, tag: &str) -> Option<&'a Drive> {
@@ -96,10 +96,12 @@ async fn locate(
 
 /// Finds the disk of a volume that the domain lacks, or creates it if it has never existed.
 async fn provide(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<DiskFile> {
-    let (tag, recorded) = (&*volume.tag, &volume.backend_ref);
+    let tag = &*volume.tag;
+    let recorded = &volume.backend_ref;
     let listing = Listing::read(rpc, |pool| pool.holds(recorded)).await?;
     let disk = locate(rpc, &listing, tag, recorded).await?;
-    let (pool, path) = (listing.pool_holding(&disk.path)?, &*disk.path);
+    let pool = listing.pool_holding(&disk.path)?;
+    let path = &*disk.path;
     if listing.file(path).is_none() {
         if volume.has_existed {
             return Err(volume.lost());
@@ -120,9 +122,9 @@ async fn provide(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<DiskF
     }
     // Without a pointer, nothing says that an overlay on the disk holds no newer data.
     let is_sure = Marks::of(&listing, tag).pointed_at().any(|file| file == disk);
-    let namesakes = listing.volumes().filter(|it| !is_sure && volume_tag_in(&it.key) == Some(tag));
-    let namesakes = namesakes.cloned().collect();
-    match overlay_on(rpc, &[path], namesakes).await? {
+    let same_name = listing.volumes().filter(|it| !is_sure && volume_tag_in(&it.key) == Some(tag));
+    let same_name = same_name.cloned().collect();
+    match overlay_on(rpc, &[path], same_name).await? {
         Some(cause) => Err(failure!(Busy, "{cause}; merge it with qemu-img commit, and delete it")),
         None => Ok(disk),
     }
@@ -130,7 +132,8 @@ async fn provide(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<DiskF
 
 pub async fn attach(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<()> {
     let tag = &*volume.tag;
-    let (stored, present) = (drive(&own.stored, tag), drive(&own.present, tag));
+    let stored = drive(&own.stored, tag);
+    let present = drive(&own.present, tag);
     let disk = match (stored, present) {
         (Some(_), Some(_)) => return Ok(()),
         (Some(half), None) | (None, Some(half)) => {
@@ -188,7 +191,8 @@ pub async fn detach(rpc: &Connection, own: &OwnVm, tag: &str) -> Result<()> {
             second.describe()
         );
     }
-    let (stored, present) = (drive(&own.stored, tag), drive(&own.present, tag));
+    let stored = drive(&own.stored, tag);
+    let present = drive(&own.present, tag);
     if let Some(latest) = present.or(stored) {
         point_at(rpc, tag, latest).await?;
     }
@@ -204,7 +208,7 @@ pub async fn detach(rpc: &Connection, own: &OwnVm, tag: &str) -> Result<()> {
     if let Some(live) = present.filter(|_| own.domain.is_active()) {
         rpc.detach(&own.domain, &device(live), true).await?;
         if drive(&Definition::parse(&rpc.live_domain_xml(&own.domain).await?)?, tag).is_some() {
-            bail!(Busy, "the guest has yet to let go of the disk");
+            bail!(Busy, "the guest has not released the disk");
         }
     }
     match stored {

@@ -50,7 +50,8 @@ impl Volumes<Self> for Libvirt {
                 marks.insert(mark.tag.clone(), (mark, &volume.key));
             }
         }
-        let (mut found, mut host) = (Vec::new(), None);
+        let mut found = Vec::new();
+        let mut host = None;
         for (tag, (mark, mark_path)) in marks {
             let all = Marks::of(&listing, &tag);
             let made = listing.beside(mark_path).filter_map(|it| DiskFile::made_for(&tag, &it.key));
@@ -80,7 +81,8 @@ impl Volumes<Self> for Libvirt {
         mark: &VolumeMark,
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
-        let (rpc, path) = (&self.sessions.current().await?.rpc, &record.backend_ref);
+        let rpc = &self.sessions.current().await?.rpc;
+        let path = &record.backend_ref;
         let listing = Listing::read(rpc, |pool| pool.holds(path)).await?;
         let pool = listing.pool_holding(path)?;
         // A mark in a directory that is not mounted would later prove that the disk is gone.
@@ -110,7 +112,8 @@ impl Volumes<Self> for Libvirt {
         record: &VolumeRecord,
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
-        let (rpc, recorded) = (&self.sessions.current().await?.rpc, &record.backend_ref);
+        let rpc = &self.sessions.current().await?.rpc;
+        let recorded = &record.backend_ref;
         let own_pools = pools_of(provider);
         let matters =
             |pool: &FilePool| pool.holds(recorded) || own_pools.contains(&&*pool.pool.name);

@@ -69,7 +69,7 @@ pub trait During {
 
 impl<T> During for Result<T, BackendError> {
     fn during(self, step: impl Display) -> Self {
-        self.during(step)
+        self.map_err(|error| error.during(step))
     }
 }
 

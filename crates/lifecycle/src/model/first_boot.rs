@@ -47,7 +47,7 @@ pub fn undeliverable(blueprint: &Blueprint, is_seen: impl Fn(&str) -> bool) -> V
         format!("the guest is not seen to have {}; with guestAgent {agent}, its user data may have to set that", fixed.address)
     });
     let unclaimed = blueprint.nics.iter().filter(|nic| nic.ipam.pool.is_some()).map(|nic| {
-        format!("interface {} has no address from its pool, since one is claimed only for a VM that is being made", nic.name)
+        format!("interface {} has no address from its pool, since one is claimed only for a VM that is being created", nic.name)
     });
     user_data.into_iter().chain(addresses).chain(unclaimed).collect()
 }

@@ -11,7 +11,7 @@ pub struct Mark {
     pub identity: Identity,
     /// The VM that the mark was written on. A clone has the mark but another UUID.
     pub hardware_uuid: String,
-    /// False while creation is under way. Such a VM has never run, and may be made anew.
+    /// False while creation is under way. Such a VM has never run, and may be created again.
     pub finished: bool,
     /// A fingerprint of what only a first boot takes in.
     pub origin: String,
@@ -31,7 +31,7 @@ pub struct MarkState {
     /// A hash of the name of each restore that has run, the oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub restores: Vec<String>,
-    /// Unset if the VM was given no Secret, or was made before such data was removed.
+    /// Unset if the VM was given no Secret, or was created before such data was removed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user_data: Option<UserDataState>,
 }

@@ -54,7 +54,7 @@ pub enum RunState {
     Running,
     Off,
     Suspended,
-    /// Stopped by the hypervisor for this cause, and can go on once that is mended.
+    /// Stopped by the hypervisor for this cause, and can go on once that is fixed.
     Stalled(String),
     /// Only cutting the power helps.
     Crashed,

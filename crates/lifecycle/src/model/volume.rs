@@ -23,7 +23,7 @@ impl Volume {
     pub fn lost(&self) -> BackendError {
         failure!(
             MissingReference,
-            "the disk of volume {} ({}) is no longer on its backend, and is not made again empty; restore it there, or delete the VMVolume and apply it again",
+            "the disk of volume {} ({}) is no longer on its backend, and is not created again empty; restore it there, or delete the VMVolume and apply it again",
             self.name,
             self.backend_ref
         )

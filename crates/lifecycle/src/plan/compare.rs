@@ -10,7 +10,7 @@ use banlieue_api::device::Bus;
 use banlieue_api::names::feature;
 
 use super::Remedy::{Live, Manual, Recreate, Stopped};
-use super::{ABSENT, Circumstances, Edit, Remedy, SECURITY_GROUPS, Setting};
+use super::{ABSENT, Edit, PlanInput, Remedy, SECURITY_GROUPS, Setting};
 use crate::{DISK_LIMITS, Hardware, ObservedDisk, ObservedNic, Volume, disk_options, trunk_list};
 
 const PRESENT: &str = "present";
@@ -24,7 +24,7 @@ struct Comparison<'a> {
 }
 
 /// Every field that is compared, whether or not it differs.
-pub fn all(wanted: &Blueprint, actual: &Hardware, input: &Circumstances<'_>) -> Vec<Setting> {
+pub fn all(wanted: &Blueprint, actual: &Hardware, input: &PlanInput<'_>) -> Vec<Setting> {
     let mut comparison =
         Comparison { wanted, actual, baseline: input.baseline, settings: Vec::new() };
     comparison.basics();
@@ -208,7 +208,7 @@ impl Comparison<'_> {
         self.add_both(&format!("{field}.trunks"), trunks, Live(edit()));
     }
 
-    fn volumes(&mut self, input: &Circumstances<'_>) {
+    fn volumes(&mut self, input: &PlanInput<'_>) {
         let actual = self.actual;
         let seen = |tag: &str| actual.volumes.iter().find(|seen| seen.tag == tag);
         let state = |tag| {

@@ -8,7 +8,7 @@ use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::machine::MachineStatus;
 use banlieue_api::names::feature::{HOT_ADD_CPU, HOT_ADD_MEMORY, NESTED_VIRTUALIZATION};
 
-use super::{Circumstances, Edit, HIGH_AVAILABILITY, Plan, Remedy, Setting, compare};
+use super::{Edit, HIGH_AVAILABILITY, Plan, PlanInput, Remedy, Setting, compare};
 use crate::{
     Hardware, ObservedDisk, ObservedNic, ObservedVolume, Volume, disk_options, trunk_list,
 };
@@ -36,7 +36,7 @@ pub fn dry_run(
     let old_names = present.settings.volumes.iter().map(|old| &old.name);
     let dropped = old_names.filter(|name| volumes.iter().all(|new| new.name != **name));
     let power = [status.observed_power_state, Some(wanted.settings.desired_power_state)];
-    let after = Circumstances {
+    let after = PlanInput {
         baseline: Some(&status.baseline),
         corrects_drift: corrects_drift(wanted),
         is_off: power.contains(&Some(PowerState::PoweredOff)),
@@ -44,7 +44,7 @@ pub fn dry_run(
         unwanted_volumes: &Vec::from_iter(dropped.map(|name| (name.clone(), name.clone()))),
         refused_live: &[],
     };
-    let before = Circumstances { corrects_drift: corrects_drift(present), ..after };
+    let before = PlanInput { corrects_drift: corrects_drift(present), ..after };
 
     let mut settings = compare::all(wanted, &hardware(present, wanted, status), &after);
     let mut pending = status.pending_changes.clone();
@@ -62,8 +62,7 @@ pub fn dry_run(
 
     // Any edit allows one more automatic restart.
     let restarts = restarts_itself(wanted) && present != wanted;
-    let is_held =
-        |input: &Circumstances<'_>, it: &PendingChange| input.holds(&it.field, &it.desired);
+    let is_held = |input: &PlanInput<'_>, it: &PendingChange| input.holds(&it.field, &it.desired);
     pending.retain(|it| match is_held(&before, it) {
         true => it.class <= ChangeClass::Restart && !is_held(&after, it),
         false => it.class == ChangeClass::Restart && restarts,

@@ -98,7 +98,7 @@ pub struct Change {
     pub is_held: bool,
 }
 
-pub struct Circumstances<'a> {
+pub struct PlanInput<'a> {
     /// What the spec asked for when each field last agreed. Without it, every difference is drift.
     pub baseline: Option<&'a Labels>,
     pub corrects_drift: bool,
@@ -138,7 +138,7 @@ impl Setting {
         }
     }
 
-    /// For what is applied only when the VM is made, and may be changed on the hypervisor afterwards.
+    /// For what is applied only when the VM is created, and may be changed on the hypervisor afterwards.
     /// So only an edit of the spec is a difference.
     pub fn first_only(field: &str, wanted: Option<&str>, baseline: Option<&Labels>) -> Self {
         let desired = clip(wanted.unwrap_or("the default"), VALUE_LIMIT);
@@ -149,7 +149,7 @@ impl Setting {
             first,
             desired,
             Remedy::Manual(
-                "it is applied only when a VM is made; undo the edit, and change it on the hypervisor",
+                "it is applied only when a VM is created; undo the edit, and change it on the hypervisor",
             ),
         )
     }
@@ -162,7 +162,7 @@ impl Setting {
     }
 }
 
-impl Circumstances<'_> {
+impl PlanInput<'_> {
     /// What the spec asked for when this field last agreed with the VM.
     fn agreed(&self, field: &str) -> &str {
         match self.baseline.and_then(|baseline| baseline.get(field)).map_or(ABSENT, String::as_str)
@@ -189,11 +189,11 @@ impl Circumstances<'_> {
 }
 
 impl Plan {
-    pub fn new(wanted: &Blueprint, actual: &Hardware, circumstances: &Circumstances<'_>) -> Self {
-        Self::of(compare::all(wanted, actual, circumstances), circumstances)
+    pub fn new(wanted: &Blueprint, actual: &Hardware, input: &PlanInput<'_>) -> Self {
+        Self::of(compare::all(wanted, actual, input), input)
     }
 
-    fn of(settings: Vec<Setting>, input: &Circumstances<'_>) -> Self {
+    fn of(settings: Vec<Setting>, input: &PlanInput<'_>) -> Self {
         let mut plan = Self::default();
         for mut setting in settings {
             let Setting { field, current, desired, .. } = &setting;
@@ -209,7 +209,7 @@ impl Plan {
             let is_held = input.holds(field, desired);
             if is_drift && matches!(setting.edit(), Some(Edit::AddDisk(_))) {
                 setting.remedy = Remedy::Manual(
-                    "a disk is not made again empty; attach it, or drop it from the class and add it anew",
+                    "a disk is not created again empty; attach it, or drop it from the class and add it again",
                 );
             }
             let class = match &setting.remedy {

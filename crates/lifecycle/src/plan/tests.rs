@@ -57,7 +57,7 @@ impl Bench {
     }
 
     fn plan(&mut self, is_off: bool) -> Plan {
-        let circumstances = Circumstances {
+        let input = PlanInput {
             baseline: self.baseline.as_ref(),
             corrects_drift: self.corrects_drift,
             is_off,
@@ -65,7 +65,7 @@ impl Bench {
             volumes: &[],
             unwanted_volumes: &[],
         };
-        let plan = Plan::new(&self.wanted, &self.vm, &circumstances);
+        let plan = Plan::new(&self.wanted, &self.vm, &input);
         self.baseline = Some(plan.baseline.clone());
         plan
     }
@@ -76,7 +76,8 @@ impl Bench {
 
     fn apply(&mut self, is_off: bool) {
         for edit in self.plan(is_off).edits() {
-            let (wanted, vm) = (&self.wanted, &mut self.vm);
+            let wanted = &self.wanted;
+            let vm = &mut self.vm;
             let disk =
                 |name: &str| made_disk(wanted.disks.iter().find(|disk| disk.name == name).unwrap());
             let nic =
@@ -105,8 +106,11 @@ impl Bench {
     }
 
     fn disturb(&mut self, rng: &mut Rng) {
-        let (wanted, vm, name) = (&mut self.wanted, &mut self.vm, rng.u8(0..3).to_string());
-        let (disk, nic) = (rng.usize(..wanted.disks.len()), rng.usize(..wanted.nics.len()));
+        let wanted = &mut self.wanted;
+        let vm = &mut self.vm;
+        let name = rng.u8(0..3).to_string();
+        let disk = rng.usize(..wanted.disks.len());
+        let nic = rng.usize(..wanted.nics.len());
         let target = |key: &str| Target::from([(key.into(), name.clone())]);
         let mac = rng.u64(..).to_string();
         match rng.u8(0..16) {
@@ -137,10 +141,12 @@ impl Bench {
 #[test]
 fn any_edits_converge_or_are_reported_and_no_disk_is_lost_or_shrunk() {
     for seed in 0..200 {
-        let (mut rng, mut bench) = (Rng::with_seed(seed), Bench::new());
+        let mut rng = Rng::with_seed(seed);
+        let mut bench = Bench::new();
         for _ in 0..40 {
             (0..rng.u8(1..4)).for_each(|_| bench.disturb(&mut rng));
-            let (before, is_off) = (bench.vm.disks.clone(), rng.u8(0..4) == 0);
+            let before = bench.vm.disks.clone();
+            let is_off = rng.u8(0..4) == 0;
             bench.apply(is_off);
             let second = bench.plan(is_off);
             assert_eq!(second.edits(), [], "seed {seed}");
@@ -156,7 +162,8 @@ fn any_edits_converge_or_are_reported_and_no_disk_is_lost_or_shrunk() {
             let is_told = |field: &str| {
                 second.changes.iter().any(|change| change.setting.field.starts_with(field))
             };
-            let (wanted, vm) = (&bench.wanted, &bench.vm);
+            let wanted = &bench.wanted;
+            let vm = &bench.vm;
             let has_nics = vm.nics.len() == wanted.nics.len()
                 && wanted.nics.iter().all(|nic| vm.nics.contains(&made_nic(nic)));
             assert!(vm.cpus >= wanted.cpus, "seed {seed}");

@@ -200,7 +200,7 @@ pub enum News<'a> {
     /// Something happened to a VM with this mark.
     Vm(&'a Identity),
     /// Storage or networks have changed, or the connection was lost.
-    Estate,
+    Infrastructure,
     /// There is a new connection, so other events may have been missed.
     Connected,
 }

@@ -40,7 +40,8 @@ impl GuestData {
         user_data: Option<String>,
     ) -> Result<Self, Problem> {
         let invalid = |format: &str, line: &dyn ToString| {
-            let (agent, line) = (blueprint.settings.guest_agent, line.to_string());
+            let agent = blueprint.settings.guest_agent;
+            let line = line.to_string();
             let message = format!(
                 "the image's guestAgent is {agent}, but the user data is not {format} at line {line}"
             );

@@ -72,7 +72,7 @@ pub fn delay(order: &Order) -> Problem {
     }
 }
 
-/// What the Job runs. `build` is the UID of the OSArtifact that made the file at `path`.
+/// What the Job runs. `build` is the UID of the OSArtifact that created the file at `path`.
 pub async fn import_built<B: Backend>(
     provider_name: &str,
     image: &str,
@@ -149,7 +149,8 @@ pub async fn import_built<B: Backend>(
 }
 
 async fn verify(file: &ImageFile, expected: &str) -> Result<(), Box<dyn Error>> {
-    let (mut checksum, mut chunks) = (Checksum::new(Some(expected)), file.chunks(1 << 20));
+    let mut checksum = Checksum::new(Some(expected));
+    let mut chunks = file.chunks(1 << 20);
     while let Some(chunk) = chunks.next().await {
         checksum.update(&chunk?);
     }

@@ -1,4 +1,4 @@
-//! Holds a file against the checksum of its source.
+//! Compares a file with the checksum of its source.
 
 use ring::digest::{Context, SHA256, SHA512};
 

@@ -29,30 +29,30 @@ pub fn check_format<B: Backend>(
     format: Format,
 ) -> Result<(), Problem> {
     let no_installer = (image.spec.installs() && format != Format::Iso).then_some(NO_INSTALLER);
-    match store.objection(image, format).or(no_installer) {
-        Some(objection) => Err(Problem::new(
+    match store.refusal(image, format).or(no_installer) {
+        Some(refusal) => Err(Problem::new(
             Reason::Unsupported,
-            format!("the image is of the format {}: {objection}", format.extension()),
+            format!("the image is of the format {}: {refusal}", format.extension()),
         )),
         None => Ok(()),
     }
 }
 
-/// One zone's failure does not hold up the others. `reach` hears of each zone as its turn comes.
+/// One zone's failure does not hold up the others. `on_zone` hears of each zone as its turn comes.
 pub async fn deliver<B: Backend>(
     store: &dyn ImageStore<B>,
     order: &Order,
     file: &ImageFile,
     progress: &Progress,
-    reach: impl Fn(&str),
+    on_zone: impl Fn(&str),
 ) -> Failures {
     let mut failures = Failures::new();
     for zone in order.zones() {
         progress.begin(UPLOADING, Some(file.length));
-        reach(&zone.name);
+        on_zone(&zone.name);
         if let Err(error) = deliver_to(store, order, zone, file).await {
             // What this cannot remove, the next try does.
-            let _ = clear_half_made(store, order).await;
+            let _ = remove_unfinished(store, order).await;
             // Storage that fills up half-way is a failure, since each try costs a whole upload.
             let is_waiting = error.kind == ErrorKind::OutOfCapacity && progress.is_before_upload();
             let problem = if is_waiting { error.into() } else { failure(error) };
@@ -68,7 +68,7 @@ async fn deliver_to<B: Backend>(
     zone: &FailureDomain,
     file: &ImageFile,
 ) -> Result<()> {
-    let editions = clear_half_made(store, order).await?;
+    let editions = remove_unfinished(store, order).await?;
     if order.serving(zone, &editions).is_some() {
         return Ok(());
     }
@@ -80,23 +80,23 @@ async fn deliver_to<B: Backend>(
     result
 }
 
-/// Removes what this cluster has left of the wanted edition, and gives the other editions.
-async fn clear_half_made<B: Backend>(
+/// Removes what this cluster has left of the wanted edition, and returns the other editions.
+async fn remove_unfinished<B: Backend>(
     store: &dyn ImageStore<B>,
     order: &Order,
 ) -> Result<Vec<Edition<B::ImageHandle>>> {
-    let (half_made, others): (Vec<_>, Vec<_>) =
+    let (unfinished, others): (Vec<_>, Vec<_>) =
         store.editions(order).await?.into_iter().partition(|edition| {
             !edition.finished && edition.id == order.edition && !order.is_foreign(edition)
         });
-    for edition in &half_made {
+    for edition in &unfinished {
         discard(store, order, edition).await?;
     }
     Ok(others)
 }
 
 /// Marks the finished editions that no cluster holds yet, or that are handed over to this one.
-/// A failure leaves the image usable, and the next pass tries again.
+/// A failure leaves the image usable, and the next reconcile tries again.
 pub async fn take_over<B: Backend>(
     store: &dyn ImageStore<B>,
     order: &Order,
@@ -110,7 +110,7 @@ pub async fn take_over<B: Backend>(
     }
 }
 
-/// The caller has made sure that no other cluster holds the edition.
+/// The caller has created sure that no other cluster holds the edition.
 pub async fn discard<B: Backend>(
     store: &dyn ImageStore<B>,
     order: &Order,
@@ -124,6 +124,7 @@ pub async fn discard<B: Backend>(
 }
 
 fn audit(action: &str, order: &Order, edition: &str, outcome: Result<&str, &BackendError>) {
-    let (provider, image) = (order.provider.name_any(), order.image.name_any());
+    let provider = order.provider.name_any();
+    let image = order.image.name_any();
     tracing::info!(target: AUDIT, action, provider, image, edition, outcome = outcome.unwrap_or_else(|error| &error.message), "backend change");
 }

@@ -51,7 +51,8 @@ pub async fn download(
     progress.begin("downloading", response.content_length());
 
     let file = tempfile::tempfile().map_err(unwritable)?;
-    let ((sender, chunks), wanted) = (mpsc::channel(QUEUED_CHUNKS), Arc::new(()));
+    let (sender, chunks) = mpsc::channel(QUEUED_CHUNKS);
+    let wanted = Arc::new(());
     let owner = Arc::downgrade(&wanted);
     let writer = tokio::task::spawn_blocking(move || {
         let input = Pipe { chunks, current: Cursor::default() };

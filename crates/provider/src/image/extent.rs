@@ -1,4 +1,4 @@
-//! Finds images that were cut short, by holding their length against what their own tables say.
+//! Finds images that were cut short, by comparing their length with what their own tables say.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -106,11 +106,9 @@ impl Source<'_> {
 
     fn check_iso(&self) -> Result<(), Fault> {
         let descriptor = self.read(32_768, 132)?;
-        let (is_primary, blocks, block) = (
-            descriptor[0] == 1,
-            little_endian(&descriptor[80..84]),
-            little_endian(&descriptor[128..130]),
-        );
+        let is_primary = descriptor[0] == 1;
+        let blocks = little_endian(&descriptor[80..84]);
+        let block = little_endian(&descriptor[128..130]);
         if is_primary { self.require(0, blocks * block) } else { Ok(()) }
     }
 
@@ -119,8 +117,8 @@ impl Source<'_> {
     fn check_qcow2(&self) -> Result<(), Fault> {
         let header = self.read(0, 80)?;
         let field = |offset: usize, width: usize| big_endian(&header[offset..offset + width]);
-        let (cluster_bits, features) =
-            (field(20, 4), if field(4, 4) > 2 { field(72, 8) } else { 0 });
+        let cluster_bits = field(20, 4);
+        let features = if field(4, 4) > 2 { field(72, 8) } else { 0 };
         if !(9..=21).contains(&cluster_bits) || features & IS_CORRUPT != 0 {
             return Err(Fault::Damaged);
         }
@@ -172,7 +170,8 @@ impl Layout {
 
     /// How long the file must be to hold the data of the disk's cluster `number`.
     fn end_of_data(&self, number: u64, entry: &[u8]) -> u64 {
-        let (descriptor, cluster) = (big_endian(&entry[..8]), self.cluster());
+        let descriptor = big_endian(&entry[..8]);
+        let cluster = self.cluster();
         if descriptor & IS_COMPRESSED != 0 {
             let offset_bits = 62 - (self.cluster_bits - 8);
             let start = descriptor & ((1 << offset_bits) - 1);

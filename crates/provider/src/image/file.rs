@@ -62,8 +62,8 @@ impl ImageFile {
         &self,
         size: usize,
     ) -> impl Stream<Item = io::Result<Vec<u8>>> + Send + Unpin + use<> {
-        let (Self { start, length, file, progress, .. }, (sender, mut receiver)) =
-            (self.clone(), mpsc::channel(READ_AHEAD));
+        let Self { start, length, file, progress, .. } = self.clone();
+        let (sender, mut receiver) = mpsc::channel(READ_AHEAD);
         tokio::task::spawn_blocking(move || {
             (0..length).step_by(size).try_for_each(|offset| {
                 let mut chunk = vec![0; (length - offset).min(size as u64) as usize];

@@ -68,7 +68,8 @@ impl State {
     /// The state of a try that goes on with this one's file, if that was kept.
     fn resume(&self) -> Option<Self> {
         let download = self.kept.lock().take()?;
-        let (progress, end) = (self.progress.clone(), self.end.lock());
+        let progress = self.progress.clone();
+        let end = self.end.lock();
         let mut waited_for = end.as_ref().map(|(_, failures)| failures.clone())?;
         waited_for.retain(|_, problem| lacks_room(problem));
         progress.begin(UPLOADING, Some(download.file.length));
@@ -97,15 +98,16 @@ impl State {
 
 impl Imports {
     /// The present import. One is begun if there is none, or if the last has ended and the pause is over.
-    pub fn pursue<B: Backend>(
+    pub fn ensure_running<B: Backend>(
         &self,
         context: &Arc<Context<B>>,
         backend: &Arc<B>,
         order: &Order,
         source: &ImageSource,
     ) -> Arc<State> {
-        let (mut latest, name, generation) =
-            (self.latest.lock(), order.image.name_any(), order.image.metadata.generation);
+        let mut latest = self.latest.lock();
+        let name = order.image.name_any();
+        let generation = order.image.metadata.generation;
         let same = latest.get(&name).filter(|last| last.edition == order.edition);
         let last = same.filter(|last| last.generation == generation || last.state.is_running());
         if let Some(last) = last.filter(|last| !last.is_due()) {
@@ -169,10 +171,10 @@ impl Import {
     fn is_due(&self) -> bool {
         let longest = if self.only_lacks_room() { ROOM_PAUSE } else { LONGEST_PAUSE };
         self.state.end.lock().as_ref().is_some_and(|(at, failures)| {
-            let is_hopeless =
+            let is_permanent =
                 failures.values().any(|problem| problem.reason == Reason::Unsupported);
             let pause =
-                FIRST_PAUSE * if is_hopeless { u32::MAX } else { 3u32.saturating_pow(self.tries) };
+                FIRST_PAUSE * if is_permanent { u32::MAX } else { 3u32.saturating_pow(self.tries) };
             at.elapsed() >= pause.min(longest)
         })
     }
@@ -201,8 +203,8 @@ async fn run<B: Backend>(
     });
     let failures = match checked {
         Ok((store, found)) => {
-            let reach = |zone: &str| *state.zone.lock() = Some(zone.into());
-            let failures = deliver(store, &order, &found.file, &state.progress, reach).await;
+            let on_zone = |zone: &str| *state.zone.lock() = Some(zone.into());
+            let failures = deliver(store, &order, &found.file, &state.progress, on_zone).await;
             *state.kept.lock() = failures.values().any(lacks_room).then_some(found);
             failures
         }

@@ -39,7 +39,7 @@ const RECHECK_MISSING: Duration = Duration::from_secs(10);
 const RECHECK_PRESENT: Duration = Duration::from_secs(120);
 const RECHECK_IMPORT: Duration = Duration::from_secs(3);
 
-struct Pass<'a, B: Backend> {
+struct ImageReconciler<'a, B: Backend> {
     context: &'a Arc<Context<B>>,
     order: Order,
     /// As it was last written.
@@ -61,7 +61,7 @@ pub async fn reconcile<B: Backend>(
         .spec
         .source_for(&provider.spec.provider_class_ref.name, B::Machine::BACKEND)
         .filter(|_| !is_ending);
-    let mut pass = Pass {
+    let mut reconciler = ImageReconciler {
         context: &context,
         order: Order {
             provider,
@@ -71,47 +71,51 @@ pub async fn reconcile<B: Backend>(
         },
         row,
     };
-    if source.is_none() && !pass.has_imports() {
-        return pass.write(None).await.map(|()| Next::OnChange);
+    if source.is_none() && !reconciler.has_imports() {
+        return reconciler.write(None).await.map(|()| Next::OnChange);
     }
     let outcome = match (backend, source) {
-        (Ok(backend), Some(source)) => pass.provide(&backend, source).await,
-        (Ok(backend), None) => pass.withdraw(&backend).await,
+        (Ok(backend), Some(source)) => reconciler.provide(&backend, source).await,
+        (Ok(backend), None) => reconciler.withdraw(&backend).await,
         (Err(problem), _) => Err(problem.into()),
     };
     match outcome {
         // An outage says nothing about the image.
         Err(Error::Problem(problem))
             if source.is_some()
-                && pass.row.as_ref().is_some_and(|row| row.ready && image.is_current(row)) =>
+                && reconciler
+                    .row
+                    .as_ref()
+                    .is_some_and(|row| row.ready && image.is_current(row)) =>
         {
             tracing::debug!(%problem, "cannot check an image");
         }
         Err(Error::Problem(problem)) => {
-            pass.write(Some(ProviderRow {
-                imported: pass.has_imports(),
-                ..row::whole(&pass.order, Err(problem))
-            }))
-            .await?
+            reconciler
+                .write(Some(ProviderRow {
+                    imported: reconciler.has_imports(),
+                    ..row::whole(&reconciler.order, Err(problem))
+                }))
+                .await?
         }
         other => other?,
     }
-    Ok(match &pass.row {
+    Ok(match &reconciler.row {
         None => Next::OnChange,
         _ if context.imports.is_running(&image) => Next::After(RECHECK_IMPORT),
         Some(row) => Next::After(if row.ready { RECHECK_PRESENT } else { RECHECK_MISSING }),
     })
 }
 
-impl<B: Backend> Pass<'_, B> {
+impl<B: Backend> ImageReconciler<'_, B> {
     fn has_imports(&self) -> bool {
         self.row.as_ref().is_some_and(|row| row.imported)
     }
 
     async fn write(&mut self, row: Option<ProviderRow>) -> Result<(), Error> {
         if row != self.row {
-            let (role, Wakers { namespace, provider_name, .. }) =
-                (&self.context.role, &*self.context.wakers);
+            let role = &self.context.role;
+            let Wakers { namespace, provider_name, .. } = &*self.context.wakers;
             let status = row.as_ref().map_or(json!({}), |row| json!({"perProvider": [row]}));
             role.apply_status(
                 &role.cluster_api(),
@@ -135,7 +139,8 @@ impl<B: Backend> Pass<'_, B> {
 
     /// Looks for what the source's `ref` names.
     async fn find(&self, backend: &B, source: &ImageSource) -> Result<ImageLookup, Error> {
-        let (context, order) = (self.context, &self.order);
+        let context = self.context;
+        let order = &self.order;
         let found = context.read("find_image", backend.find_image(&order.provider, source)).await?;
         if let ImageLookup::Found(reference) = &found
             && order.image.spec.installs()
@@ -174,14 +179,15 @@ impl<B: Backend> Pass<'_, B> {
             let mut editions = self.editions(backend).await?;
             // `ref` may name what was imported earlier.
             editions.retain(|edition| Some(&edition.reference) != row.resolved_ref.as_ref());
-            row.imported = !self.tidy(backend, editions).await;
+            row.imported = !self.remove_unused(backend, editions).await;
         }
         self.write(Some(row)).await
     }
 
     async fn import(&mut self, backend: &Arc<B>, source: &ImageSource) -> Result<(), Error> {
-        let (image, imports, is_built) =
-            (self.order.image.clone(), &self.context.imports, source.url().is_none());
+        let image = self.order.image.clone();
+        let imports = &self.context.imports;
+        let is_built = source.url().is_none();
         let store = backend.images()?;
         // The row and the finalizer come first, so that deletion knows to wait.
         let is_held = self.has_imports() && has_finalizer(&*image, finalizer::IMPORTED);
@@ -207,17 +213,17 @@ impl<B: Backend> Pass<'_, B> {
         let was_running = imports.is_running(&image);
         let mut editions = self.editions(backend).await?;
         let order = &self.order;
-        let is_wanting = order.zones().any(|zone| order.serving(zone, &editions).is_none());
+        let is_incomplete = order.zones().any(|zone| order.serving(zone, &editions).is_none());
         let foreign_import = order.foreign_import(&editions);
-        let state = (is_wanting && !is_built && foreign_import.is_none())
-            .then(|| imports.pursue(self.context, backend, order, source));
+        let state = (is_incomplete && !is_built && foreign_import.is_none())
+            .then(|| imports.ensure_running(self.context, backend, order, source));
         let row = row::by_zone(order, &editions, |zone| match &state {
             Some(state) => state.of(zone),
             None => foreign_import.clone().unwrap_or_else(|| built::delay(order)),
         });
         let row = row::with_remark(row, &order.template(), |field| store.ignores(field));
         let is_ready = row.ready;
-        if is_built || !(is_wanting || was_running) {
+        if is_built || !(is_incomplete || was_running) {
             imports.stop(&image);
         }
         self.write(Some(ProviderRow { built: is_built, ..row })).await?;
@@ -226,7 +232,7 @@ impl<B: Backend> Pass<'_, B> {
         }
         // Until the new edition is everywhere, the user can go back to an old one.
         let is_being_made =
-            |edition: &Edition<_>| edition.id == self.order.edition && is_built && is_wanting;
+            |edition: &Edition<_>| edition.id == self.order.edition && is_built && is_incomplete;
         editions.retain(|edition| {
             if edition.finished {
                 is_ready && edition.id != self.order.edition
@@ -234,13 +240,13 @@ impl<B: Backend> Pass<'_, B> {
                 !is_being_made(edition)
             }
         });
-        self.tidy(backend, editions).await;
+        self.remove_unused(backend, editions).await;
         Ok(())
     }
 
-    /// A failure says nothing about the image, and waits for the next pass. Gives whether all
+    /// A failure says nothing about the image, and waits for the next reconciler. Returns whether all
     /// that this cluster holds have gone.
-    async fn tidy(&self, backend: &B, mut editions: Vec<Edition<B::ImageHandle>>) -> bool {
+    async fn remove_unused(&self, backend: &B, mut editions: Vec<Edition<B::ImageHandle>>) -> bool {
         editions.retain(|edition| !self.order.is_foreign(edition));
         let left = self.remove(backend, editions).await;
         left.inspect_err(|error| tracing::warn!(%error, "an old edition stays for now"))
@@ -249,7 +255,8 @@ impl<B: Backend> Pass<'_, B> {
 
     /// The image is being deleted, or is no longer for this Provider.
     async fn withdraw(&mut self, backend: &B) -> Result<(), Error> {
-        let (role, image) = (&self.context.role, self.order.image.clone());
+        let role = &self.context.role;
+        let image = self.order.image.clone();
         self.context.imports.stop(&image);
         if is_deleting(&*image) && role.is_uninstalling::<VMImage>().await? {
             return self.write(None).await;
@@ -284,13 +291,14 @@ impl<B: Backend> Pass<'_, B> {
         self.write(None).await
     }
 
-    /// Gives those that must stay.
+    /// Returns those that must stay.
     async fn remove(
         &self,
         backend: &B,
         editions: Vec<Edition<B::ImageHandle>>,
     ) -> Result<Vec<(String, User)>, Error> {
-        let (imports, mut left) = (&self.context.imports, Vec::new());
+        let imports = &self.context.imports;
+        let mut left = Vec::new();
         imports.note_leftovers(&self.order.image, !editions.is_empty());
         let machines = if editions.is_empty() { Vec::new() } else { self.context.machines.state() };
         let used: HashSet<_> = machines.iter().map(|machine| machine.blueprint().image).collect();
@@ -298,7 +306,7 @@ impl<B: Backend> Pass<'_, B> {
             if edition.finished && used.contains(&edition.reference) {
                 left.push((edition.reference, User::Machine));
             } else if !deliver::discard(backend.images()?, &self.order, &edition).await? {
-                left.push((edition.reference, User::Stranger));
+                left.push((edition.reference, User::Other));
             }
         }
         imports.note_leftovers(&self.order.image, !left.is_empty());
@@ -309,5 +317,5 @@ impl<B: Backend> Pass<'_, B> {
 #[derive(PartialEq)]
 enum User {
     Machine,
-    Stranger,
+    Other,
 }

@@ -66,10 +66,11 @@ pub fn by_zone<S>(
     editions: &[Edition<S>],
     delay: impl Fn(&str) -> Problem,
 ) -> ProviderRow {
-    let (mut zones, mut problems) = (Vec::new(), Vec::new());
+    let mut zones = Vec::new();
+    let mut problems = Vec::new();
     for zone in order.domains() {
-        let (edition, is_wanted) =
-            (order.serving(zone, editions), order.zones().any(|wanted| wanted.name == zone.name));
+        let edition = order.serving(zone, editions);
+        let is_wanted = order.zones().any(|wanted| wanted.name == zone.name);
         let problem = edition.is_none().then(|| {
             if is_wanted {
                 delay(&zone.name)

@@ -14,14 +14,14 @@ use super::{Format, ImageFile};
 use crate::installation::{Custody, custody};
 use crate::{Backend, Result, failure};
 
-/// As for VMs, any call may be cut short, and only [`ImageStore::editions`] is believed.
+/// As for VMs, any call may be interrupted, and only [`ImageStore::editions`] is believed.
 #[async_trait]
 pub trait ImageStore<B: Backend>: Sync {
     /// Whether a field of the template's hardware or place, such as `disk.size`, has no effect here.
     fn ignores(&self, field: &str) -> bool;
 
     /// Why the backend cannot take this, with the remedy.
-    fn objection(&self, image: &VMImage, format: Format) -> Option<&'static str>;
+    fn refusal(&self, image: &VMImage, format: Format) -> Option<&'static str>;
 
     /// Whether `reference`, which `find_image` gave, is a file that no CD drive can read. A backend
     /// whose references are templates has none.
@@ -29,16 +29,16 @@ pub trait ImageStore<B: Backend>: Sync {
         Ok(false)
     }
 
-    /// Everything whose name begins with the order's stem, half-made or not.
+    /// Everything whose name begins with the order's stem, unfinished or not.
     async fn editions(&self, order: &Order) -> Result<Vec<Edition<B::ImageHandle>>>;
 
-    /// Makes the order's edition for one zone. From its first step it is listed, and only with its last is it finished.
+    /// Creates the order's edition for one zone. From its first step it is listed, and only with its last is it finished.
     async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()>;
 
     /// Makes the order's installation the one that holds this edition, and changes nothing else.
     async fn mark_edition(&self, order: &Order, stored: &B::ImageHandle) -> Result<()>;
 
-    /// Gives false, and removes nothing, if a disk or a VM depends on it.
+    /// Returns false, and removes nothing, if a disk or a VM depends on it.
     async fn discard(&self, order: &Order, stored: &B::ImageHandle) -> Result<bool>;
 }
 
@@ -61,7 +61,7 @@ pub struct Edition<Stored> {
     pub installation: Option<String>,
     /// What machines call it.
     pub reference: String,
-    /// The failure domains in which VMs can be made from it.
+    /// The failure domains in which VMs can be created from it.
     pub zones: Vec<String>,
     pub folder: Option<String>,
     pub stored: Stored,
@@ -70,7 +70,8 @@ pub struct Edition<Stored> {
 impl Order {
     /// How the name of each edition begins. That name is its mark, so this is a stored format.
     pub fn stem(&self) -> String {
-        let (provider, image) = (&self.provider, self.image.name_any());
+        let provider = &self.provider;
+        let image = self.image.name_any();
         let owner = tag(&format!(
             "{}/{}/{image}",
             provider.namespace().unwrap_or_default(),
@@ -115,7 +116,7 @@ impl Order {
         usable.find_map(|class| class.target_in(zone)).ok_or_else(|| {
             failure!(
                 MissingReference,
-                "no storage class works in {}; mend the Provider's",
+                "no storage class works in {}; fix the Provider's",
                 zone.name
             )
         })

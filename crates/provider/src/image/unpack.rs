@@ -93,7 +93,7 @@ impl Output<'_> {
         let mut block = Vec::with_capacity(BLOCK);
         while input.by_ref().take(BLOCK as u64).read_to_end(&mut block).map_err(damaged)? > 0 {
             if !(self.is_wanted)() {
-                return Err("the import was called off".into());
+                return Err("the import was cancelled".into());
             }
             if !ImageFile::is_hole(&block) {
                 self.space.grow(block.len() as u64)?;
@@ -144,7 +144,8 @@ mod tests {
     use super::*;
 
     fn unpacked(packed: &[u8]) -> Result<Vec<u8>, String> {
-        let (mut file, mut content) = (tempfile::tempfile().unwrap(), Vec::new());
+        let mut file = tempfile::tempfile().unwrap();
+        let mut content = Vec::new();
         unpack(packed, &file, &mut Scratch::default().space(), &|| true)?;
         file.read_to_end(&mut content).unwrap();
         Ok(content)
@@ -157,7 +158,8 @@ mod tests {
             let mut packed = b"\x28\xb5\x2f\xfd\0\x38".to_vec();
             packed.extend([2, 0, 0x10, byte].repeat(2047));
             packed.extend([3, 0, 0x10, byte]);
-            let (file, mut space) = (tempfile::tempfile().unwrap(), Scratch::default().space());
+            let file = tempfile::tempfile().unwrap();
+            let mut space = Scratch::default().space();
             let result = unpack(&packed[..], &file, &mut space, &|| true);
             (result, file.metadata().unwrap().len() >> 20)
         };

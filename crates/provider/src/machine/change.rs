@@ -11,7 +11,7 @@ use super::slots::Urgency;
 use super::{Pass, Reach, Step};
 use crate::{Backend, BackendError, Edit, ErrorKind, RunState, refuse_with_snapshots};
 use banlieue_api::condition::Problem;
-use banlieue_lifecycle::plan::{Change, Circumstances, Plan};
+use banlieue_lifecycle::plan::{Change, Plan, PlanInput};
 
 const SOON: Duration = Duration::from_secs(10);
 /// After a refusal that time alone is unlikely to mend.
@@ -147,7 +147,7 @@ impl<B: Backend> Pass<'_, B> {
             return Plan::default();
         };
         let cold = self.setbacks().failed.into_iter().filter(|setback| setback.retry_at.is_none());
-        let circumstances = Circumstances {
+        let circumstances = PlanInput {
             baseline: self.baseline.as_ref(),
             corrects_drift: settings.update_policy.corrects_drift(settings.adopt_id.is_some()),
             is_off: self.is_off(),

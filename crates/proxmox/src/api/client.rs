@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 use url::form_urlencoded::Serializer;
 
 use super::calls::Params;
-use super::endpoints::{Endpoints, Standing};
+use super::endpoints::{Endpoints, Trust};
 use super::login::Login;
 use super::task::Tasks;
 use super::{error, identity};
@@ -71,8 +71,8 @@ pub enum Payload {
 impl Upload {
     /// The server's parser is strict about order and case, and wants a length in advance.
     fn attach(&self, builder: RequestBuilder) -> RequestBuilder {
-        let (Self { content, name, payload }, boundary) =
-            (self, format!("{:032x}", fastrand::u128(..)));
+        let Self { content, name, payload } = self;
+        let boundary = format!("{:032x}", fastrand::u128(..));
         let head = format!(
             "--{boundary}\r\nContent-Disposition: form-data; name=\"content\"\r\n\r\n{content}\r\n\
              --{boundary}\r\nContent-Disposition: form-data; name=\"filename\"; filename=\"{name}\"\r\n\
@@ -149,7 +149,7 @@ impl Client {
 
     pub(super) async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         let requests = self.with_node(request.node(), |node| node.requests.clone());
-        let _turn = requests.acquire().await;
+        let _slot = requests.acquire().await;
         let mut may_retry = true;
         let reply = loop {
             let buy = async |params| {
@@ -197,12 +197,12 @@ BackendError::unanswered(request.is_change(), message)
         self.pause.check()?;
         let mut reported = failure!(Unreachable, "there is no endpoint");
         for root in self.endpoints.in_order() {
-            let is_trusted = match self.endpoints.standing(&root) {
-                Standing::Trusted => true,
+            let is_trusted = match self.endpoints.trust(&root) {
+                Trust::Trusted => true,
                 // The check itself needs a ticket, and a ticket says nothing about any VM.
-                Standing::Unproven(_) if request.is_login() => false,
-                Standing::Unproven(id) if self.is_of_cluster(&root, &id, headers).await => true,
-                Standing::Unproven(_) | Standing::Skipped => continue,
+                Trust::Unproven(_) if request.is_login() => false,
+                Trust::Unproven(id) if self.is_of_cluster(&root, &id, headers).await => true,
+                Trust::Unproven(_) | Trust::Skipped => continue,
             };
             match self.exchange(root.clone(), request, headers).await {
                 Ok(reply) if is_trusted => {

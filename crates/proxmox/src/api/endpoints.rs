@@ -13,7 +13,7 @@ use url::Url;
 const REST: Duration = Duration::from_secs(20);
 
 /// Whether an address may answer for the cluster.
-pub enum Standing {
+pub enum Trust {
     Trusted,
     /// It must first show that it belongs to the cluster with this id.
     Unproven(String),
@@ -63,16 +63,16 @@ impl Endpoints {
 
     /// Another cluster can have the same name, node names and login. An address that the cluster
     /// reports may also lead to such a one from our network, so each fallback is checked.
-    pub fn standing(&self, url: &Url) -> Standing {
+    pub fn trust(&self, url: &Url) -> Trust {
         let cluster_id = self.cluster_id.lock().clone();
         match (self.checks.lock().get(url), cluster_id) {
-            _ if self.is_primary(url) => Standing::Trusted,
-            (Some(Check::Passed), _) => Standing::Trusted,
-            (Some(Check::Failed(at)), _) if at.elapsed() < REST => Standing::Skipped,
-            (_, Some(id)) => Standing::Unproven(id),
+            _ if self.is_primary(url) => Trust::Trusted,
+            (Some(Check::Passed), _) => Trust::Trusted,
+            (Some(Check::Failed(at)), _) if at.elapsed() < REST => Trust::Skipped,
+            (_, Some(id)) => Trust::Unproven(id),
             // With nothing to compare, the administrator's word is all there is.
-            (_, None) if self.given.contains(url) => Standing::Trusted,
-            (_, None) => Standing::Skipped,
+            (_, None) if self.given.contains(url) => Trust::Trusted,
+            (_, None) => Trust::Skipped,
         }
     }
 

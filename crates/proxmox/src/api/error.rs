@@ -1,4 +1,4 @@
-//! Types Proxmox's errors, nearly all of which are a 500 and a sentence.
+//! Classifies Proxmox's errors, nearly all of which are a 500 and a sentence.
 
 use banlieue_api::condition::clip;
 use banlieue_provider::{BackendError, ErrorKind};

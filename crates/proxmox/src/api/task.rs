@@ -48,7 +48,7 @@ impl TryFrom<String> for Upid {
 }
 
 /// A running task that this process is not following.
-pub struct Stray {
+pub struct UntrackedTask {
     pub upid: Upid,
     /// Whether it was started with our credentials.
     pub is_ours: bool,
@@ -100,7 +100,8 @@ impl Client {
 
     pub async fn follow(&self, upid: &Upid) -> Result<()> {
         self.tasks.followed.lock().insert(upid.text.clone());
-        let (_following, started) = (Following(&self.tasks, &upid.text), Instant::now());
+        let _following = Following(&self.tasks, &upid.text);
+        let started = Instant::now();
         loop {
             tokio::time::sleep(task_poll(started.elapsed())).await;
             if let Some(outcome) = self.outcome(upid).await? {
@@ -120,11 +121,11 @@ impl Client {
         Ok(if status.status == "running" {
             None
         } else {
-            Some(self.judge(upid, status.exit).await)
+            Some(self.task_result(upid, status.exit).await)
         })
     }
 
-    async fn judge(&self, upid: &Upid, exit: String) -> Result<()> {
+    async fn task_result(&self, upid: &Upid, exit: String) -> Result<()> {
         match exit.as_str() {
             "OK" => Ok(()),
             _ if exit.starts_with("WARNINGS") => {
@@ -135,7 +136,7 @@ impl Client {
                 );
                 Ok(())
             }
-            "" | "unexpected status" => Err(failure!(OutcomeUnknown, "the task was cut short")),
+            "" | "unexpected status" => Err(failure!(OutcomeUnknown, "the task was interrupted")),
             "migration aborted" | "migration problems" => {
                 Err(error::from_text(&self.first_error(upid).await.unwrap_or(exit)))
             }
@@ -157,7 +158,7 @@ impl Client {
         Some(text.split_once("): ").map_or(text, |(_, cause)| cause).into())
     }
 
-    pub async fn strays(&self, node: &str) -> Result<Vec<Stray>> {
+    pub async fn untracked_tasks(&self, node: &str) -> Result<Vec<UntrackedTask>> {
         #[derive(Deserialize)]
         struct Row {
             upid: String,
@@ -169,16 +170,20 @@ impl Client {
         let rows: Vec<Row> =
             self.call(&Request::new(Method::GET, &["nodes", node, "tasks"], filter)).await?;
         let running = rows.into_iter().filter(|row| row.endtime.is_none()).map(|row| row.upid);
-        let strays = running
+        let untracked_tasks = running
             .filter(|text| !followed.contains(text) && !self.tasks.followed.lock().contains(text));
 
         let mut first_seen = self.tasks.first_seen.lock();
         let known = first_seen.entry(node.into()).or_default();
         let since = |text: String| (known.get(&text).copied().unwrap_or_else(Instant::now), text);
-        *known = strays.map(since).map(|(since, text)| (text, since)).collect();
+        *known = untracked_tasks.map(since).map(|(since, text)| (text, since)).collect();
         let found = known.iter().filter_map(|(text, since)| {
             let upid = Upid::try_from(text.clone()).ok()?;
-            Some(Stray { is_ours: upid.user == self.login.user, age: since.elapsed(), upid })
+            Some(UntrackedTask {
+                is_ours: upid.user == self.login.user,
+                age: since.elapsed(),
+                upid,
+            })
         });
         Ok(found.collect())
     }

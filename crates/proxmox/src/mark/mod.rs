@@ -37,7 +37,7 @@ pub struct MachineMark {
     pub addresses: Vec<IpAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seed: Option<SeedPlace>,
-    /// While a move has the CD out of its drive.
+    /// While a migration has the CD out of its drive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seed_transit: Option<SeedTransit>,
     /// Copies of the CD that a migration could not delete, because their nodes were offline.
@@ -55,7 +55,7 @@ pub struct MachineMark {
 pub struct SeedPlace {
     pub node: String,
     pub storage: String,
-    /// Its name, if it was made for an earlier machine.
+    /// Its name, if it was created for an earlier machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adopted_file: Option<String>,
 }
@@ -165,7 +165,7 @@ impl MachineMark {
         let disks: Vec<_> = config.drives().into_iter().filter(Drive::is_disk).collect();
         let listed = self.disks.clone();
         for entry in self.disks.iter_mut().filter(|entry| entry.is_known_by_slot()) {
-            // A live migration may deal the same names out anew, so one listed disk in the slot of
+            // A live migration may reassign the same names, so one listed disk in the slot of
             // another proves nothing.
             let has_left = !disks.iter().any(|drive| {
                 drive.slot == entry.slot && listed.iter().any(|own| own.volume == drive.volume())
@@ -203,16 +203,16 @@ impl MachineMark {
 
     /// Whether the drive is taken for one of our disks only because of its slot. Someone may have
     /// moved that disk to another storage, or put a disk of their own there.
-    pub fn is_in_doubt(&self, drive: &Drive) -> bool {
+    pub fn is_unverified(&self, drive: &Drive) -> bool {
         self.entry_for(drive).is_some_and(MarkedDisk::is_known_by_slot)
             && self.disks.iter().all(|disk| disk.volume != drive.volume())
     }
 
     /// For before a migration, which renames every disk: one that is in doubt stays so.
-    pub fn keeping_doubts(&self, config: &Config) -> Self {
+    pub fn keeping_unverified(&self, config: &Config) -> Self {
         let mut mark = self.clone();
         for drive in
-            config.drives().iter().filter(|drive| drive.is_disk() && self.is_in_doubt(drive))
+            config.drives().iter().filter(|drive| drive.is_disk() && self.is_unverified(drive))
         {
             let entries = mark.disks.iter_mut().filter(|own| own.slot == drive.slot);
             entries.for_each(|own| own.volume.clear());
@@ -304,7 +304,8 @@ mod tests {
 
     #[test]
     fn a_moved_disk_is_still_ours_and_an_added_one_is_not() {
-        let (config, mark) = (config("abc"), MachineMark::on(7, &config("abc")).unwrap());
+        let mark = MachineMark::on(7, &config("abc")).unwrap();
+        let config = config("abc");
         let ours = config.drives().into_iter().filter(|drive| mark.entry_for(drive).is_some());
         assert_eq!(ours.map(|drive| drive.slot).collect::<Vec<_>>(), ["scsi0", "unused0"]);
     }
@@ -336,8 +337,10 @@ mod tests {
 
         let (mark, config) = read(json!({"scsi0": "a:vm-7-disk-1"}));
         let drive = &config.drives()[0];
-        assert!(mark.with_volumes_of(&config, false).is_in_doubt(drive));
-        assert!(mark.keeping_doubts(&config).with_volumes_of(&config, true).is_in_doubt(drive));
-        assert!(!mark.with_volumes_of(&config, true).is_in_doubt(drive));
+        assert!(mark.with_volumes_of(&config, false).is_unverified(drive));
+        assert!(
+            mark.keeping_unverified(&config).with_volumes_of(&config, true).is_unverified(drive)
+        );
+        assert!(!mark.with_volumes_of(&config, true).is_unverified(drive));
     }
 }

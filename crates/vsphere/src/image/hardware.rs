@@ -51,25 +51,29 @@ pub fn blank(order: &Order, place: &Place) -> Xml {
         .with("guestId", template.guest_id.as_deref().unwrap_or(guest_id(&order.image.spec)))
         .with("annotation", &place.note)
         .child(el("files").with("vmPathName", format!("[{}]", place.datastore.path_name)));
-    let (cpus, memory_mib, firmware) = (
-        template.cpus.or(Some(2)),
-        template.memory_mib.or(Some(4096)),
-        template.firmware.or(Some(Firmware::Efi)),
-    );
-    fitted(start, &ImageTemplate { cpus, memory_mib, firmware, ..template }, devices, place)
+    let cpus = template.cpus.or(Some(2));
+    let memory_mib = template.memory_mib.or(Some(4096));
+    let firmware = template.firmware.or(Some(Firmware::Efi));
+    with_hardware(start, &ImageTemplate { cpus, memory_mib, firmware, ..template }, devices, place)
 }
 
 /// An OVA keeps whatever `template` does not give, but for its interfaces.
-pub fn refitting(order: &Order, place: &Place, vm: &Object) -> Xml {
-    let (template, devices, mut changes) =
-        (order.template(), Devices::of(vm), DeviceChanges::on(vm));
+pub fn ova_changes(order: &Order, place: &Place, vm: &Object) -> Xml {
+    let template = order.template();
+    let devices = Devices::of(vm);
+    let mut changes = DeviceChanges::on(vm);
     changes.all.extend(devices.nics().map(removal));
     if let Some((disk, size)) =
         devices.disks().first().zip(template.disk.as_ref().and_then(|disk| disk.size))
     {
         changes.grow(disk, size);
     }
-    fitted(guarded(vm).with_each("guestId", &template.guest_id), &template, changes.all, place)
+    with_hardware(
+        guarded(vm).with_each("guestId", &template.guest_id),
+        &template,
+        changes.all,
+        place,
+    )
 }
 
 /// Puts an OVA's first disk on the controller that the image asks for. The default cannot be told
@@ -103,7 +107,7 @@ pub fn changing_controller(order: &Order, vm: &Object) -> Option<Xml> {
     Some(guarded(vm).and(old.map(removal)).child(change("add", new)).and(carried))
 }
 
-fn fitted(start: Xml, template: &ImageTemplate, devices: Vec<Xml>, place: &Place) -> Xml {
+fn with_hardware(start: Xml, template: &ImageTemplate, devices: Vec<Xml>, place: &Place) -> Xml {
     let interfaces = (0..).zip(&place.interfaces).map(|(index, interface)| {
         let kind = match interface.wanted.adapter {
             NicAdapter::Vmxnet3 => "VirtualVmxnet3",

@@ -27,7 +27,8 @@ pub async fn make(
     place: &Place,
     file: &ImageFile,
 ) -> Result<Ref> {
-    let (soap, disk) = (&vcenter.soap, order.template().disk.unwrap_or_default());
+    let soap = &vcenter.soap;
+    let disk = order.template().disk.unwrap_or_default();
     // A thin disk stays empty unless the installer runs here.
     let is_written = disk.provisioning != Provisioning::Thin || !order.image.spec.installs();
     let bytes =
@@ -63,7 +64,8 @@ pub async fn make(
 }
 
 async fn install(vcenter: &VCenter, this: &Ref, seconds: u32) -> Result<()> {
-    let (soap, started) = (&vcenter.soap, Instant::now());
+    let soap = &vcenter.soap;
+    let started = Instant::now();
     soap.power_on(this).await.during("start the installer")?;
     loop {
         match soap.read(this, &["runtime.powerState"]).await {

@@ -34,8 +34,8 @@ async fn find(client: &Client) -> Result<Option<String>> {
 /// An item is needed only until it is deployed.
 pub async fn leftovers(client: &Client, order: &Order) -> Result<Vec<Edition<Stored>>> {
     let Some(library) = find(client).await? else { return Ok(Vec::new()) };
-    let (items, mut found) =
-        (client.rest(Method::GET, &format!("{ITEM}?library_id={library}")).await?, Vec::new());
+    let items = client.rest(Method::GET, &format!("{ITEM}?library_id={library}")).await?;
+    let mut found = Vec::new();
     for item in items.as_array().into_iter().flatten().map(text) {
         let Some(read) = unless_gone(client.rest(Method::GET, &format!("{ITEM}/id:{item}")).await)?
         else {
@@ -127,7 +127,8 @@ async fn upload(client: &Client, place: &Place, ova: &Ova) -> Result<String> {
         );
         client.logged_in(|| file.attach(client.http.put(&url), "", "")).await?;
     }
-    let (path, started) = (format!("{ITEM}/update-session/id:{session}"), Instant::now());
+    let path = format!("{ITEM}/update-session/id:{session}");
+    let started = Instant::now();
     client.rest(Method::POST, &format!("{path}?~action=complete")).await?;
     loop {
         let report = client.rest(Method::GET, &path).await?;

@@ -61,13 +61,14 @@ impl ImageStore<Self> for VSphere {
         false
     }
 
-    fn objection(&self, _: &VMImage, format: Format) -> Option<&'static str> {
+    fn refusal(&self, _: &VMImage, format: Format) -> Option<&'static str> {
         matches!(format, Format::Qcow2 | Format::Raw)
             .then_some("vSphere cannot read it; give the distribution's OVA or ISO")
     }
 
     async fn editions(&self, order: &Order) -> Result<Vec<Edition<Stored>>> {
-        let (vcenter, stem) = (&*self.vcenter, order.stem());
+        let vcenter = &*self.vcenter;
+        let stem = order.stem();
         vcenter.synced().await?;
         let mut known: Vec<_> = vcenter
             .inventory()
@@ -76,7 +77,7 @@ impl ImageStore<Self> for VSphere {
             .filter(|(_, vm)| vm.object.text("name").starts_with(&stem))
             .map(|(this, _)| this.clone())
             .collect();
-        // The watch may not yet show what has just been made.
+        // The watch may not yet show what has just been created.
         known.extend(
             vcenter
                 .imported
@@ -128,7 +129,8 @@ impl ImageStore<Self> for VSphere {
     }
 
     async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()> {
-        let (vcenter, soap) = (&*self.vcenter, &self.vcenter.soap);
+        let vcenter = &*self.vcenter;
+        let soap = &self.vcenter.soap;
         let name = format!("{}-{}", order.name(), tag(&zone.name));
         let place = Place::find(vcenter, order, zone, format!("{name}{UNFINISHED}")).await?;
         if soap.find_child(&place.folder, &name).await?.is_some() {
@@ -144,7 +146,7 @@ impl ImageStore<Self> for VSphere {
         let found = soap.find_child(&place.folder, &place.name).await?;
         vcenter.imported.lock().extend(found.map(|this| (name.clone(), this)));
         let this = made?;
-        file.announce("making the template");
+        file.announce("creating the template");
         soap.reconfigure(
             &this,
             guarded(&read(vcenter, &this).await?)
@@ -166,13 +168,14 @@ impl ImageStore<Self> for VSphere {
 
     /// Clones are full, so no disk of ours depends on a template.
     async fn discard(&self, order: &Order, stored: &Stored) -> Result<bool> {
-        let (vcenter, soap) = (&*self.vcenter, &self.vcenter.soap);
+        let vcenter = &*self.vcenter;
+        let soap = &self.vcenter.soap;
         let this = match stored {
             Stored::Item(id) => return library::delete(soap, id).await.map(|()| true),
             Stored::Vm(this) => this,
         };
         let Some(vm) = unless_gone(read(vcenter, this).await)? else { return Ok(true) };
-        // A linked clone, which someone else may have made, needs a snapshot.
+        // A linked clone, which someone else may have created, needs a snapshot.
         let has_snapshot = soap
             .read(this, &["snapshot"])
             .await?
@@ -183,7 +186,7 @@ impl ImageStore<Self> for VSphere {
         else {
             return Ok(false);
         };
-        if let Some(task) = soap.strays(&vm).await?.pop() {
+        if let Some(task) = soap.untracked_tasks(&vm).await?.pop() {
             bail!(Busy, "waiting for the task {}", task.what);
         }
         if finished {

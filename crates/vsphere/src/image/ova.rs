@@ -58,11 +58,13 @@ fn disk_sizes(descriptor: &str) -> Option<[u64; 2]> {
 
 impl Ova {
     fn open(file: &ImageFile) -> io::Result<Self> {
-        let (mut ova, mut whole) = (Self::default(), file.as_file());
+        let mut ova = Self::default();
+        let mut whole = file.as_file();
         whole.rewind()?;
         for entry in tar::Archive::new(whole).entries_with_seek()?.raw(true).take(MOST_FILES) {
             let entry = entry?;
-            let (start, length) = (entry.raw_file_position(), entry.size());
+            let start = entry.raw_file_position();
+            let length = entry.size();
             let name =
                 String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
             if start.saturating_add(length) > file.length {
@@ -101,7 +103,8 @@ pub async fn deploy(
 ) -> Result<Ref> {
     let ova = Ova::open(file)
         .map_err(|error| failure!(Invalid, "the archive is no usable OVA: {error}"))?;
-    let (disk, [thin, thick]) = (order.template().disk.unwrap_or_default(), ova.sizes);
+    let disk = order.template().disk.unwrap_or_default();
+    let [thin, thick] = ova.sizes;
     let thick = thick.max(u64::from(disk.size.unwrap_or(0)) << 30);
     let (provisioning, bytes) = match disk.provisioning {
         Provisioning::Thin => ("thin", thin),
@@ -117,7 +120,7 @@ pub async fn deploy(
     };
     let refitted = async {
         let vm = read(vcenter, &this).await?;
-        vcenter.soap.reconfigure(&this, hardware::refitting(order, place, &vm)).await?;
+        vcenter.soap.reconfigure(&this, hardware::ova_changes(order, place, &vm)).await?;
         match hardware::changing_controller(order, &read(vcenter, &this).await?) {
             Some(change) => vcenter.soap.reconfigure(&this, change).await,
             None => Ok(()),

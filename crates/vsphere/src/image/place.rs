@@ -1,4 +1,4 @@
-//! Where a zone's template is made.
+//! Where a zone's template is created.
 
 use banlieue_api::image::TemplateNic;
 use banlieue_api::infrastructure::vsphere::{DatastoreChoice, PortGroup};
@@ -9,7 +9,7 @@ use banlieue_provider::{Order, bail};
 use crate::Result;
 use crate::create::folder;
 use crate::location::check_room;
-use crate::site::{Datastore, Site, backing};
+use crate::site::{Datastore, HostCluster, backing};
 use crate::soap::{Ref, Xml};
 use crate::watch::VCenter;
 
@@ -46,11 +46,12 @@ impl Place {
             .holders(&vcenter.soap, choice.datastore_tag.iter().cloned().collect())
             .await?;
         let mut place = {
-            let (inventory, location) = (vcenter.inventory(), zone.location());
+            let inventory = vcenter.inventory();
+            let location = zone.location();
             let [datacenter, cluster] = [location::DATACENTER, location::CLUSTER]
                 .map(|key| location.get(key).map_or("", String::as_str));
-            let site = Site::named(&inventory, datacenter, cluster)?;
-            let on = |site: &Site<'_>| -> Result<Self> {
+            let site = HostCluster::named(&inventory, datacenter, cluster)?;
+            let on = |site: &HostCluster<'_>| -> Result<Self> {
                 Ok(Self {
                     name: name.clone(),
                     note: super::note::new(order),
@@ -66,7 +67,7 @@ impl Place {
             let Some(place) = site
                 .hosts
                 .iter()
-                .find_map(|host| on(&Site { hosts: vec![host], ..site.clone() }).ok())
+                .find_map(|host| on(&HostCluster { hosts: vec![host], ..site.clone() }).ok())
             else {
                 bail!(
                     MissingReference,
@@ -87,7 +88,11 @@ impl Place {
     }
 }
 
-fn interfaces(site: &Site<'_>, order: &Order, zone: &FailureDomain) -> Result<Vec<Interface>> {
+fn interfaces(
+    site: &HostCluster<'_>,
+    order: &Order,
+    zone: &FailureDomain,
+) -> Result<Vec<Interface>> {
     let classes =
         order.provider.spec.capabilities.network_classes.iter().map(|class| &class.mapping);
     let usual = classes

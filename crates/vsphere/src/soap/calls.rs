@@ -68,7 +68,7 @@ impl Client {
         self.run(request("ReconfigVM_Task", vm).child(spec.named("spec"))).await.map(drop)
     }
 
-    /// Gives the task, and does not wait for it.
+    /// Returns the task, and does not wait for it.
     pub async fn begin_relocation(&self, vm: &Ref, spec: Xml) -> Result<Ref> {
         Ok(self.call(request("RelocateVM_Task", vm).child(spec)).await?.reference())
     }

@@ -170,7 +170,7 @@ impl Client {
         Ok(work(self.session().await?).await?)
     }
 
-    /// Gives what the method returns, which is empty if it returns nothing.
+    /// Returns what the method returns, which is empty if it returns nothing.
     pub(super) async fn call(&self, request: Xml) -> Result<Xml> {
         let request = &request;
         self.in_session(|session| async move { self.send(&session, request.clone()).await }).await
@@ -180,7 +180,7 @@ impl Client {
         self.exchange(Some(session), request, TIMEOUT).await.map(|(value, _)| value)
     }
 
-    /// Also gives the cookies that were set.
+    /// Also returns the cookies that were set.
     pub(super) async fn exchange(
         &self,
         session: Option<&Session>,
@@ -203,7 +203,8 @@ impl Client {
             .get_all(SET_COOKIE)
             .iter()
             .filter_map(|value| value.to_str().ok()?.split(';').next());
-        let (cookies, status) = (cookies.collect::<Vec<_>>().join("; "), response.status());
+        let cookies = cookies.collect::<Vec<_>>().join("; ");
+        let status = response.status();
         let body = tls::read_body(response, REPLY_LIMIT, is_change).await?;
 
         let mut envelope = Xml::parse(&String::from_utf8_lossy(&body)).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Types vCenter's faults.
+//! Classifies vCenter's faults.
 
 use banlieue_api::condition::clip;
 use banlieue_provider::{BackendError, ErrorKind};

@@ -31,7 +31,7 @@ impl Client {
         Ok(unless_missing(found)?.map(|uuid| uuid.text))
     }
 
-    /// Makes a disk a First Class Disk, unless it is one already, and gives its id. `datacenter` is
+    /// Makes a disk a First Class Disk, unless it is one already, and returns its id. `datacenter` is
     /// a path in the inventory.
     pub async fn register_disk(&self, datacenter: &str, path: &str) -> Result<String> {
         let register =

@@ -58,7 +58,7 @@ fn property_specs<'a>(wanted: &'a [(&str, &[&str])]) -> impl Iterator<Item = Xml
     wanted.iter().map(|(kind, paths)| el("propSet").with("type", kind).with_each("pathSet", *paths))
 }
 
-/// An expired login or a missing right can come as a good reply that lacks the properties.
+/// An expired login or a missing permission can come as a good reply that lacks the properties.
 fn check_complete(content: &Xml) -> Result<(), Failure> {
     let faults = content.all("missingSet").filter_map(|missing| missing.at("fault"));
     faults.map(fault::from_localized).next().map_or(Ok(()), Err)
@@ -73,7 +73,8 @@ impl Client {
             .and(property_specs(&wanted))
             .and(objects.iter().map(|object| el("objectSet").to("obj", object)));
         self.in_session(|session| async move {
-            let (collector, mut found) = (session.manager("propertyCollector"), Vec::new());
+            let collector = session.manager("propertyCollector");
+            let mut found = Vec::new();
             let mut next = request("RetrievePropertiesEx", &collector)
                 .child(spec.clone())
                 .child(el("options"));

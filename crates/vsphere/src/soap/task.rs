@@ -11,7 +11,7 @@ use super::xml::{Ref, Xml};
 use crate::Result;
 
 /// A running task that this process is not following.
-pub struct Stray {
+pub struct UntrackedTask {
     /// Such as `VirtualMachine.clone`.
     pub what: String,
     /// Whether it was started with our credentials.
@@ -35,11 +35,12 @@ impl Drop for Following<'_> {
 }
 
 impl Client {
-    /// Starts a task, and gives its result.
+    /// Starts a task, and returns its result.
     pub(super) async fn run(&self, request: Xml) -> Result<Xml> {
         let task = self.call(request).await?.reference();
         self.followed.lock().insert(task.clone());
-        let (_following, started) = (Following(self, &task), Instant::now());
+        let _following = Following(self, &task);
+        let started = Instant::now();
         loop {
             let mut read = self.read(&task, &["info"]).await.map_err(|error| {
                 BackendError::new(ErrorKind::OutcomeUnknown, error.message)
@@ -72,10 +73,10 @@ impl Client {
     }
 
     /// `object` must have been read with `recentTask`.
-    pub async fn strays(&self, object: &Object) -> Result<Vec<Stray>> {
-        let is_stray = |task: &Ref| !self.followed.lock().contains(task);
+    pub async fn untracked_tasks(&self, object: &Object) -> Result<Vec<UntrackedTask>> {
+        let is_untracked = |task: &Ref| !self.followed.lock().contains(task);
         let tasks: Vec<_> =
-            object.list("recentTask").iter().map(Xml::reference).filter(is_stray).collect();
+            object.list("recentTask").iter().map(Xml::reference).filter(is_untracked).collect();
         let mut found = unless_gone(self.read_all(&tasks, &["info"]).await)?.unwrap_or_default();
         if found.is_empty() {
             // One has been forgotten since it was listed, and that fails the whole read.
@@ -84,10 +85,12 @@ impl Client {
             }
         }
         let user = &self.session().await?.user;
-        let infos =
-            found.iter().filter(|task| is_stray(&task.this)).filter_map(|task| task.get("info"));
+        let infos = found
+            .iter()
+            .filter(|task| is_untracked(&task.this))
+            .filter_map(|task| task.get("info"));
         let running = infos.filter(|info| ["queued", "running"].contains(&info.text_at("state")));
-        let describe = |info: &Xml| Stray {
+        let describe = |info: &Xml| UntrackedTask {
             what: info.text_at("descriptionId").into(),
             is_ours: info.text_at("reason.userName").eq_ignore_ascii_case(user),
         };

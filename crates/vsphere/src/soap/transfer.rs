@@ -75,7 +75,7 @@ impl Client {
         }
     }
 
-    /// Gives the lease. The VM exists from now on.
+    /// Returns the lease. The VM exists from now on.
     pub async fn begin_import(
         &self,
         pool: &Ref,
@@ -94,7 +94,7 @@ impl Client {
             .reference())
     }
 
-    /// `files` has each `fileItem` with its content. Gives the VM.
+    /// `files` has each `fileItem` with its content. Returns the VM.
     pub async fn finish_import(&self, lease: &Ref, files: &[(&Xml, ImageFile)]) -> Result<Ref> {
         let outcome = self.fill(lease, files).await;
         let end = if outcome.is_ok() {

@@ -56,7 +56,8 @@ impl Connection {
     ) -> Self {
         let (outgoing, queue) = mpsc::channel(8);
         let waiting = Waiting::new(Mutex::new(Ok(HashMap::new())));
-        let (shared, replies) = (waiting.clone(), outgoing.clone());
+        let shared = waiting.clone();
+        let replies = outgoing.clone();
         let pump = tokio::spawn(async move {
             let (reader, writer) = tokio::io::split(stream);
             let cause = tokio::select! {
@@ -289,8 +290,8 @@ mod tests {
     async fn replies_find_their_calls_in_any_order() {
         let (connection, mut peer) = connected();
         let serve = async {
-            let (first, second) =
-                (Frame::read(&mut peer).await.unwrap(), Frame::read(&mut peer).await.unwrap());
+            let first = Frame::read(&mut peer).await.unwrap();
+            let second = Frame::read(&mut peer).await.unwrap();
             echo(&mut peer, second).await;
             echo(&mut peer, first).await;
         };

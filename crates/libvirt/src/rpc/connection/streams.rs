@@ -23,7 +23,8 @@ impl Connection {
         file: &ImageFile,
     ) -> Result<()> {
         let _slot = self.slots.acquire().await;
-        let (mut exchange, mut chunks) = (Exchange::begin(self, procedure)?, file.chunks(CHUNK));
+        let mut exchange = Exchange::begin(self, procedure)?;
+        let mut chunks = file.chunks(CHUNK);
         let stalled = |_| failure!(OutcomeUnknown, "libvirt has stopped taking the upload");
         exchange.send(kind::CALL, status::OK, arguments).await;
         timeout(deadline, exchange.reply()).await.map_err(stalled)??;
@@ -65,11 +66,13 @@ impl Connection {
             );
         }
         let _slot = self.slots.acquire().await;
-        let (mut exchange, mut content) = (Exchange::begin(self, procedure)?, Vec::new());
+        let mut exchange = Exchange::begin(self, procedure)?;
+        let mut content = Vec::new();
         let talk = async {
             exchange.send(kind::CALL, status::OK, arguments).await;
             // libvirtd starts the stream before it replies, so any of it may overtake the reply.
-            let (mut is_answered, mut has_ended) = (false, false);
+            let mut is_answered = false;
+            let mut has_ended = false;
             while !(is_answered && has_ended) && content.len() as u64 <= length {
                 let frame = exchange.frame().await?;
                 match frame.kind {
@@ -110,7 +113,8 @@ mod tests {
             let Frame { procedure, serial, .. } = Frame::read(&mut peer).await.unwrap();
             for &(kind, text) in frames {
                 let status = if kind == kind::STREAM { status::CONTINUE } else { status::OK };
-                let (program, payload) = (REMOTE_PROGRAM, text.into());
+                let program = REMOTE_PROGRAM;
+                let payload = text.into();
                 let frame = Frame { program, procedure, kind, serial, status, payload };
                 peer.write_all(&frame.to_bytes()).await.unwrap();
             }

@@ -16,9 +16,9 @@ use serde_json::json;
 
 use crate::manifests::owner;
 
-pub struct Holds {
-    secrets: Held<Secret>,
-    config_maps: Held<ConfigMap>,
+pub struct CredentialFinalizers {
+    secrets: Finalizers<Secret>,
+    config_maps: Finalizers<ConfigMap>,
 }
 
 /// Each Provider has its own, since several may share a Secret.
@@ -26,11 +26,11 @@ pub fn finalizer_of(provider: &Provider) -> String {
     format!("{}{}", finalizer::CREDENTIALS_PREFIX, tag(&owner(provider)))
 }
 
-impl Holds {
+impl CredentialFinalizers {
     pub fn start(role: &Role, waker: Waker<Provider>, providers: Store<Provider>) -> Self {
         Self {
-            secrets: Held::start(role, waker.clone(), providers.clone()),
-            config_maps: Held::start(role, waker, providers),
+            secrets: Finalizers::start(role, waker.clone(), providers.clone()),
+            config_maps: Finalizers::start(role, waker, providers),
         }
     }
 
@@ -38,7 +38,7 @@ impl Holds {
         tokio::join!(self.secrets.cache.synced(), self.config_maps.cache.synced());
     }
 
-    /// Holds what the Provider names now if it is `in_use`, and nothing else.
+    /// CredentialFinalizers what the Provider names now if it is `in_use`, and nothing else.
     pub async fn update(&self, provider: &Provider, in_use: bool) -> Result<(), Error> {
         let (secrets, config_maps) =
             if in_use { provider.access_objects() } else { Default::default() };
@@ -53,12 +53,12 @@ impl Holds {
     }
 }
 
-struct Held<K: Object<Scope = NamespaceResourceScope>> {
+struct Finalizers<K: Object<Scope = NamespaceResourceScope>> {
     role: Role,
     cache: Cache<PartialObjectMeta<K>>,
 }
 
-impl<K: Object<Scope = NamespaceResourceScope>> Held<K> {
+impl<K: Object<Scope = NamespaceResourceScope>> Finalizers<K> {
     fn start(role: &Role, waker: Waker<Provider>, providers: Store<Provider>) -> Self {
         let mut watch = Watch::<PartialObjectMeta<K>>::filtered(
             role.served(),
@@ -73,7 +73,8 @@ impl<K: Object<Scope = NamespaceResourceScope>> Held<K> {
     }
 
     async fn update(&self, provider: &Provider, names: &[String]) -> Result<(), Error> {
-        let (namespace, ours) = (provider.namespace().unwrap_or_default(), finalizer_of(provider));
+        let namespace = provider.namespace().unwrap_or_default();
+        let ours = finalizer_of(provider);
         for name in names {
             if self
                 .cache

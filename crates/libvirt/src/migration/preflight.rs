@@ -5,7 +5,7 @@ use banlieue_provider::{During, ObservedSnapshot, bail, failure, refuse_with_sna
 use url::Url;
 
 use super::copies::{self, Shape};
-use super::{Move, Target, nvram, tls};
+use super::{Target, Transfer, nvram, tls};
 use crate::domain::amend::{self, Rewiring};
 use crate::domain::{Definition, Drive};
 use crate::host::check_network;
@@ -15,8 +15,10 @@ use crate::{Result, destroy, network};
 
 /// What can be known to fail before anything is changed. `is_off` says that the guest has no memory
 /// to keep, though its domain may have been started paused.
-pub(super) async fn check(this: &Move<'_>, target: &Target<'_>, is_off: bool) -> Result<()> {
-    let (own, here, there) = (&this.own, &this.source.rpc, &target.session.rpc);
+pub(super) async fn check(this: &Transfer<'_>, target: &Target<'_>, is_off: bool) -> Result<()> {
+    let own = &this.own;
+    let here = &this.source.rpc;
+    let there = &target.session.rpc;
     addresses(target.subject.provider)?;
     let clashes = |other: &&crate::rpc::Domain| {
         other.uuid == own.domain.uuid || other.name == own.domain.name
@@ -45,15 +47,16 @@ pub(super) async fn check(this: &Move<'_>, target: &Target<'_>, is_off: bool) ->
     copies::pools(target).await?;
     nvram::check_unshared(there, &own.stored_xml).await?;
     // Or the migration could never end.
-    destroy::check_departure(&this.source, this.subject, own).await
+    destroy::check_migrated(&this.source, this.subject, own).await
 }
 
-fn check_disks(this: &Move<'_>, target: &Target<'_>) -> Result<()> {
+fn check_disks(this: &Transfer<'_>, target: &Target<'_>) -> Result<()> {
     let own = &this.own;
     let disks = |definition: &Definition| -> Vec<Drive> {
         definition.drives.iter().filter(|drive| !drive.is_cd).cloned().collect()
     };
-    let (present, stored) = (disks(&own.present), disks(&own.stored));
+    let present = disks(&own.present);
+    let stored = disks(&own.stored);
     let is_attached = |tag: &str| present.iter().any(|drive| drive.volume_tag() == Some(tag));
     if let Some(volume) = target.subject.volumes.iter().find(|volume| !is_attached(&volume.tag)) {
         bail!(Invalid, "volume {} is not attached, so it would not come along", volume.name);
@@ -86,12 +89,13 @@ fn check_disks(this: &Move<'_>, target: &Target<'_>) -> Result<()> {
 
 /// Every interface counts, including one that the spec does not name.
 async fn check_interfaces(
-    this: &Move<'_>,
+    this: &Transfer<'_>,
     target: &Target<'_>,
     domain_xml: &str,
     is_off: bool,
 ) -> Result<()> {
-    let (there, text) = (&target.session.rpc, rewired(this, target, domain_xml)?);
+    let there = &target.session.rpc;
+    let text = rewired(this, target, domain_xml)?;
     let document = xml::parse(&text)?;
     for interface in document.root_element().all("devices/interface") {
         let Some(source) = amend::source_of(interface) else { continue };
@@ -111,8 +115,9 @@ async fn check_interfaces(
     Ok(())
 }
 
-fn rewired(this: &Move<'_>, target: &Target<'_>, xml: &str) -> Result<String> {
-    let (here, there) = (&this.subject.machine.spec.network, &target.subject.machine.spec.network);
+fn rewired(this: &Transfer<'_>, target: &Target<'_>, xml: &str) -> Result<String> {
+    let here = &this.subject.machine.spec.network;
+    let there = &target.subject.machine.spec.network;
     let rewirings =
         target.subject.blueprint.nics.iter().zip(there).filter_map(|(resolved, nic)| {
             Some(Rewiring {
@@ -146,11 +151,12 @@ fn addresses(provider: &Provider) -> Result<(String, String)> {
 
 /// Creates the target's files, and describes the domain that will use them.
 pub(super) async fn prepare(
-    this: &Move<'_>,
+    this: &Transfer<'_>,
     target: &Target<'_>,
     is_off: bool,
 ) -> Result<MigrationRequest> {
-    let (own, here) = (&this.own, &this.source.rpc);
+    let own = &this.own;
+    let here = &this.source.rpc;
     check(this, target, is_off).await?;
     // Only QEMU copies disks. It is started paused, so the guest of a stopped VM never runs.
     if !own.domain.is_active() {

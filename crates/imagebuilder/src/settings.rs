@@ -30,7 +30,7 @@ pub struct Settings {
     )]
     pub build_importer_image: String,
 
-    /// A Secret in the build namespace for class_image images; may be repeated
+    /// A Secret in the build namespace for pulling images; may be repeated
     #[arg(long, value_name = "NAME")]
     pub build_importer_image_pull_secret: Vec<String>,
 

@@ -5,7 +5,6 @@ use banlieue_provider::{Adoption, VmOwner, bail, is_guest_data};
 
 use crate::backend::Libvirt;
 use crate::domain::{AdoptedFile, Definition, DomainMark, Drive, disk_named_in, file_name};
-use crate::own_vm::OwnVm;
 use crate::rpc::Domain;
 use crate::session::Session;
 use crate::{Result, Subject};
@@ -13,7 +12,7 @@ use crate::{Result, Subject};
 #[async_trait]
 impl Adoption<Self> for Libvirt {
     async fn owner_of(&self, id: &str) -> Result<VmOwner> {
-        let session = &*self.sessions.current().await?;
+        let session = &*self.session().await?;
         let found = find(session, id).await?;
         Ok(found.map_or(VmOwner::NoSuchVm, |(_, definition)| {
             VmOwner::of(definition.mark.map(|mark| mark.common.identity))
@@ -23,7 +22,7 @@ impl Adoption<Self> for Libvirt {
     async fn adopt(&self, subject: &Subject<'_>, id: &str) -> Result<()> {
         // libvirt has no guarded write, so two machines must not both find a domain unmarked.
         let _alone = self.storage.lock().await;
-        let session = &*self.sessions.current().await?;
+        let session = &*self.session().await?;
         let Some((domain, definition)) =
             find(session, id).await?.filter(|(_, definition)| definition.mark.is_none())
         else {
@@ -85,10 +84,6 @@ fn named_disks(mut disks: Vec<&Drive>, wanted: usize) -> Vec<&Drive> {
         takes_name
     });
     disks
-}
-
-pub async fn release(session: &Session, subject: &Subject<'_>, known: &Domain) -> Result<()> {
-    session.write_mark(&OwnVm::read(&session.rpc, subject, known).await?.domain, None).await
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! libvirt as a [`Backend`].
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 use banlieue_api::condition::Problem;
 use banlieue_api::image::ImageSource;
@@ -16,11 +18,10 @@ use crate::observe::state;
 use crate::own_vm::OwnVm;
 use crate::reserve::Reserve;
 use crate::rpc::Domain;
-use crate::session::Sessions;
+use crate::session::{Session, Sessions};
 use crate::transport::Transport;
 use crate::{
-    Result, Subject, adopt, base_image, create, destroy, discover, edit, leftovers, observe,
-    user_data,
+    Result, Subject, base_image, create, destroy, discover, edit, leftovers, observe, user_data,
 };
 
 /// One libvirt host.
@@ -38,6 +39,12 @@ pub struct Handle {
     pub(crate) state: i32,
     /// The identity of the host that showed the domain.
     pub(crate) host: String,
+}
+
+impl Libvirt {
+    pub(crate) async fn session(&self) -> Result<Arc<Session>> {
+        self.sessions.current().await
+    }
 }
 
 #[async_trait]
@@ -63,26 +70,21 @@ impl Backend for Libvirt {
     }
 
     async fn discover(&self, provider: &Provider) -> Result<Discovery> {
-        discover::host(
-            &*self.sessions.current().await?,
-            provider,
-            self.sessions.transport.uses_tls(),
-        )
-        .await
+        discover::host(&*self.session().await?, provider, self.sessions.transport.uses_tls()).await
     }
 
     async fn find_image(&self, provider: &Provider, source: &ImageSource) -> Result<ImageLookup> {
         let _storage = self.storage.lock().await;
-        base_image::find(&*self.sessions.current().await?, provider, source).await
+        base_image::find(&*self.session().await?, provider, source).await
     }
 
     async fn observe(&self, subject: &Subject<'_>) -> Result<Observation<Self>> {
-        observe::machine(&*self.sessions.current().await?, subject).await
+        observe::machine(&*self.session().await?, subject).await
     }
 
     /// The UUID follows from the id, so there is nothing to race for. Only the host is recorded.
     async fn choose_intent(&self, _: &Subject<'_>) -> Result<String> {
-        Ok(self.sessions.current().await?.host_identity().await?.into())
+        Ok(self.session().await?.host_identity().await?.into())
     }
 
     async fn current_intent(&self, vm: &Vm<Self>) -> Result<Option<String>> {
@@ -100,7 +102,7 @@ impl Backend for Libvirt {
         guest: &GuestData,
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         if let Some(vm) = unfinished {
             destroy::machine(&session, subject, Some(&vm.handle.domain)).await?;
         }
@@ -108,7 +110,7 @@ impl Backend for Libvirt {
     }
 
     async fn power(&self, _: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         let domain = &vm.handle.domain;
         let rpc = &session.rpc;
         let (step, result) = match (action, vm.handle.state) {
@@ -125,11 +127,13 @@ impl Backend for Libvirt {
 
     async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
         let _storage = self.storage.lock().await;
-        edit::apply(&*self.sessions.current().await?, subject, &vm.handle.domain, edit).await
+        edit::apply(&*self.session().await?, subject, &vm.handle.domain, edit).await
     }
 
     async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        adopt::release(&*self.sessions.current().await?, subject, &vm.handle.domain).await
+        let session = self.session().await?;
+        let own = OwnVm::read(&session.rpc, subject, &vm.handle.domain).await?;
+        session.write_mark(&own.domain, None).await
     }
 
     async fn write_mark_state(
@@ -138,7 +142,7 @@ impl Backend for Libvirt {
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         let OwnVm { domain, mut mark, .. } =
             OwnVm::read(&session.rpc, subject, &vm.handle.domain).await?;
         mark.common.state = state.clone();
@@ -152,7 +156,7 @@ impl Backend for Libvirt {
         rest: &GuestData,
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         user_data::remove(rpc, subject, &OwnVm::read(rpc, subject, &vm.handle.domain).await?, rest)
             .await
     }
@@ -163,7 +167,7 @@ impl Backend for Libvirt {
         vm: Option<&Vm<Self>>,
     ) -> Result<Vec<Leftover>> {
         let _storage = self.storage.lock().await;
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         match vm {
             Some(vm) => leftovers::of_domain(&session, subject, &vm.handle.domain).await,
             None => leftovers::without_domain(&session, subject).await,
@@ -172,13 +176,12 @@ impl Backend for Libvirt {
 
     async fn leftover_exists(&self, _: &Provider, file: &Leftover) -> Result<bool> {
         let _storage = self.storage.lock().await;
-        leftovers::is_still_there(&*self.sessions.current().await?, file).await
+        leftovers::is_still_there(&*self.session().await?, file).await
     }
 
     async fn destroy(&self, subject: &Subject<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
         let _storage = self.storage.lock().await;
-        destroy::machine(&*self.sessions.current().await?, subject, vm.map(|vm| &vm.handle.domain))
-            .await
+        destroy::machine(&*self.session().await?, subject, vm.map(|vm| &vm.handle.domain)).await
     }
 
     fn migrations(&self) -> Result<&dyn Migrations<Self>> {

@@ -3,8 +3,6 @@
 //! The domain comes first, marked unfinished, then the volumes, then the finished mark. So no file
 //! of ours ever exists without a mark that leads to it, and whatever a crash leaves can be found.
 
-use std::collections::BTreeMap;
-
 use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::libvirt::BootKind;
 use banlieue_provider::{
@@ -16,22 +14,15 @@ use crate::domain::{DomainMark, Layout, disk_file, domain_xml};
 use crate::host::{Platform, check_network};
 use crate::rpc::Connection;
 use crate::session::Session;
-use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
+use crate::storage::{Content, FilePool, NewVolume, Pools, VolumeInfo, pools_in};
 use crate::{Result, Subject, base_image, destroy};
-
-type Pools<'a> = BTreeMap<&'a str, FilePool>;
 
 pub async fn machine(session: &Session, subject: &Subject<'_>, guest: &GuestData) -> Result<()> {
     let rpc = &session.rpc;
     let spec = &subject.machine.spec;
     let platform = Platform::probe(rpc, subject.provider).await?;
     check_host(session, subject, &platform).await?;
-    let mut pools = Pools::new();
-    for name in spec.disks.iter().map(|disk| spec.pool_for(disk)).chain([&*spec.pool]) {
-        if !pools.contains_key(name) {
-            pools.insert(name, FilePool::refreshed(rpc, name).await?);
-        }
-    }
+    let pools = FilePool::all_refreshed(rpc, pools_in(spec)).await?;
     let reference = &spec.boot_source.volume;
     let image =
         VolumeInfo::find(rpc, reference, &[&pools[&*spec.pool]]).await?.ok_or_else(|| {

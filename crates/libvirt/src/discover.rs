@@ -113,7 +113,7 @@ fn warnings(provider: &Provider, platform: &Platform, uses_tls: bool) -> Vec<Str
 impl Libvirt {
     /// What `banlieue discover` says about migrating VMs from and to this host.
     pub(crate) async fn migration_warnings(&self) -> Result<Vec<String>> {
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let host_only = Network::all(rpc).await?.into_iter().filter(|network| network.is_host_only);
         let mut warnings = Vec::from_iter(host_only.map(|Network { name, .. }| {
             format!(

@@ -4,9 +4,7 @@ use banlieue_api::change::{Headroom, HotPlug};
 use banlieue_api::common::{PowerState, Target};
 use banlieue_api::device::Bus;
 use banlieue_api::provider::figure;
-use banlieue_provider::{
-    Edit, HIGH_AVAILABILITY, Hardware, ObservedDisk, Remedy, Setting, best_effort,
-};
+use banlieue_provider::{Edit, Hardware, ObservedDisk, Remedy, Setting, best_effort};
 
 use crate::domain::{Definition, DomainMark, Drive, file_name};
 use crate::rpc::{Connection, Domain};
@@ -74,12 +72,7 @@ pub async fn read(
     if subject.manages_failover() {
         let [current, desired] = [rpc.autostart(domain).await?, should_autostart(subject)]
             .map(|is_on| if is_on { "autostart" } else { "" });
-        settings.push(Setting::new(
-            HIGH_AVAILABILITY,
-            current,
-            desired,
-            Remedy::Live(Edit::HighAvailability),
-        ));
+        settings.push(Setting::high_availability(current, desired));
     }
     Ok(Hardware {
         volumes: volume::observe(rpc, domain, [stored, present]).await?,

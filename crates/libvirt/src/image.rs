@@ -59,12 +59,12 @@ impl ImageStore<Self> for Libvirt {
     }
 
     async fn is_disk_image(&self, reference: &str) -> Result<bool> {
-        let file = VolumeInfo::at(&self.sessions.current().await?.rpc, reference).await?;
+        let file = VolumeInfo::at(&self.session().await?.rpc, reference).await?;
         Ok(file.is_some_and(|file| !file.is_iso))
     }
 
     async fn editions(&self, order: &Order) -> Result<Vec<Edition<Stored>>> {
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let mut found = BTreeMap::<_, Stored>::new();
         for volume in self.pool_files(rpc, order, false).await? {
             let Some((id, extension)) = order.split(&volume.name) else { continue };
@@ -142,14 +142,14 @@ impl ImageStore<Self> for Libvirt {
 
     async fn mark_edition(&self, order: &Order, stored: &Stored) -> Result<()> {
         let _alone = self.storage.lock().await;
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let name = format!("{}{HELD_BY}{}", stored.name, order.installation);
         FilePool::named(rpc, &stored.pool).await?.replace_mark(rpc, &name, &stored.marks).await
     }
 
     async fn discard(&self, order: &Order, stored: &Stored) -> Result<bool> {
         let _alone = self.storage.lock().await;
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let others = self.pool_files(rpc, order, stored.done.is_some()).await?;
         if let Some(image) = &stored.image
             && dependant(rpc, &[&image.key], others, None).await?.is_some()

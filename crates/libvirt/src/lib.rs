@@ -37,4 +37,6 @@ mod xml;
 
 pub use backend::Libvirt;
 
+use banlieue_provider::Result;
+
 type Subject<'a> = banlieue_provider::Subject<'a, Libvirt>;

@@ -1,7 +1,7 @@
 //! How far a host's networks reach, and which port groups they have.
 
 use banlieue_api::infrastructure::libvirt::{NetworkKind, NetworkSource};
-use banlieue_provider::{best_effort, failure};
+use banlieue_provider::{bail, best_effort};
 
 use crate::domain::{Definition, DomainMark};
 use crate::rpc::Connection;
@@ -92,13 +92,13 @@ pub async fn check_port_group(rpc: &Connection, source: &NetworkSource, group: &
     if network.is_some_and(|network| network.port_groups.iter().any(|name| name == group)) {
         return Ok(());
     }
-    Err(failure!(
+    bail!(
         MissingReference,
         "the {} {} has no portgroup {group}, so the interface would lose its VLAN; use a network that has \
          it, or remove the interface's portgroup with virsh edit",
         source.kind.as_str(),
         source.name
-    ))
+    )
 }
 
 #[cfg(test)]

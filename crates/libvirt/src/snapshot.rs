@@ -66,7 +66,7 @@ impl Libvirt {
 #[async_trait]
 impl Snapshots<Self> for Libvirt {
     async fn list_snapshots(&self, vm: &Vm<Self>) -> Result<Vec<ObservedSnapshot>> {
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         let domain = &vm.handle.domain;
         // A snapshot is listed from its start, so only a list with no job after it is to be believed.
         let names = session.rpc.snapshot_names(domain).await?;
@@ -81,7 +81,7 @@ impl Snapshots<Self> for Libvirt {
         subject: &Subject<'_>,
         vm: &Vm<Self>,
     ) -> Result<Option<SnapshotObstacle>> {
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let own = OwnVm::read(rpc, subject, &vm.handle.domain).await?;
         for drive in own.drives().filter(|drive| !drive.is_read_only) {
             let cause = match () {
@@ -119,7 +119,7 @@ impl Snapshots<Self> for Libvirt {
         name: &str,
         description: &str,
     ) -> Result<Consistency> {
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let own = OwnVm::read(rpc, subject, &vm.handle.domain).await?;
         let domain = &own.domain;
         // Another VM's snapshot may have taken the room since the check. Any other kind of error
@@ -142,7 +142,7 @@ impl Snapshots<Self> for Libvirt {
     }
 
     async fn thaw(&self, vm: &Vm<Self>) -> Result<()> {
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         let domain = &vm.handle.domain;
         let rpc = &session.rpc;
         let code = session.rpc.domain_state(domain).await?.0;
@@ -160,7 +160,7 @@ impl Snapshots<Self> for Libvirt {
     /// after a CPU was added, and the old definition. So it is told that the snapshot is one of the
     /// present definition, and of a domain that was off.
     async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         let rpc = &session.rpc;
         let own = OwnVm::read(rpc, subject, &vm.handle.domain).await?;
         let domain = &own.domain;
@@ -196,7 +196,7 @@ impl Snapshots<Self> for Libvirt {
         vm: &Vm<Self>,
         name: &str,
     ) -> Result<()> {
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let domain = &OwnVm::read(rpc, subject, &vm.handle.domain).await?.domain;
         // We take no external snapshots, so this is someone else's, and the VM is being deleted.
         // libvirt 8 cannot delete one. It goes with the domain, and a volume keeps its overlay.

@@ -1,6 +1,8 @@
 //! Pools and volumes.
 
-use banlieue_api::infrastructure::libvirt::pool_of;
+use std::collections::BTreeMap;
+
+use banlieue_api::infrastructure::libvirt::{LibvirtMachineSpec, pool_of};
 use banlieue_api::provider::Provider;
 use banlieue_provider::{During, ErrorKind, bail, failure, unless_gone};
 use roxmltree::Node;
@@ -39,6 +41,13 @@ fn bytes(root: Node<'_, '_>, name: &str) -> Result<u64> {
         let owner = root.get("name").unwrap_or_default();
         failure!(Invalid, "libvirt does not give the {name} bytes of {owner}")
     })
+}
+
+pub type Pools<'a> = BTreeMap<&'a str, FilePool>;
+
+/// The pools of a machine's disks and of its other files.
+pub fn pools_in(spec: &LibvirtMachineSpec) -> Vec<&str> {
+    spec.disks.iter().map(|disk| spec.pool_for(disk)).chain([&*spec.pool]).collect()
 }
 
 /// A pool of files.
@@ -110,6 +119,17 @@ impl FilePool {
             Err(error) => Err(error),
             Ok(()) => Ok(Self::read(rpc, pool.pool.clone()).await?.unwrap_or(pool)),
         }
+    }
+
+    /// [`FilePool::refreshed`] for each of these pools, once.
+    pub async fn all_refreshed<'a>(rpc: &Connection, names: Vec<&'a str>) -> Result<Pools<'a>> {
+        let mut pools = Pools::new();
+        for name in names {
+            if !pools.contains_key(name) {
+                pools.insert(name, Self::refreshed(rpc, name).await?);
+            }
+        }
+        Ok(pools)
     }
 
     /// Has libvirt look at the directory again. Fails with `Busy` while a volume is being created.

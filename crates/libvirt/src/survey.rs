@@ -24,7 +24,7 @@ const DOUBT: &str = "no VM uses this file, so it may be someone's detached disk;
 #[async_trait]
 impl Survey for Libvirt {
     async fn offer(&self) -> Result<Offer> {
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         let rpc = &session.rpc;
         let features = vec![feature::SECURE_BOOT, feature::TPM, feature::NESTED_VIRTUALIZATION];
         let mut offer = Offer { features, ..Offer::default() };
@@ -34,8 +34,7 @@ impl Survey for Libvirt {
             let Some(pool) = unless_stopped(FilePool::refreshed(rpc, &pool.name).await)? else {
                 continue;
             };
-            let name = pool.pool.name.clone();
-            offer.storage.push((name.clone(), [("pool".into(), name)].into(), pool.available));
+            offer.add_storage("pool", &pool.pool.name, pool.available);
             files.extend(rpc.volumes(&pool.pool).await?);
         }
         // The chains are read after the refreshes, or new overlays would hide what lies under them.
@@ -56,11 +55,7 @@ impl Survey for Libvirt {
                 Suitability::Refused(_) => {}
             }
         }
-        let mut networks = rpc.active_networks().await?;
-        networks.sort_by_key(|name| (name != "default", name.clone()));
-        offer.networks.extend(
-            networks.into_iter().map(|name| (name.clone(), [("network".into(), name)].into())),
-        );
+        offer.add_networks("network", rpc.active_networks().await?, "default");
         offer.warnings = self.migration_warnings().await?;
         Ok(offer)
     }
@@ -70,7 +65,7 @@ impl Survey for Libvirt {
         provider: &Provider,
         is_wanted: NameFilter<'_>,
     ) -> Result<Vec<FoundVm>> {
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         let mut found = Vec::new();
         for (domain, mark) in session.survey().await? {
             if is_wanted(&domain.name)

@@ -38,7 +38,7 @@ impl CredentialFinalizers {
         tokio::join!(self.secrets.cache.synced(), self.config_maps.cache.synced());
     }
 
-    /// CredentialFinalizers what the Provider names now if it is `in_use`, and nothing else.
+    /// Puts the Provider's finalizer on what it names now if it is `in_use`, and on nothing else.
     pub async fn update(&self, provider: &Provider, in_use: bool) -> Result<(), Error> {
         let (secrets, config_maps) =
             if in_use { provider.access_objects() } else { Default::default() };

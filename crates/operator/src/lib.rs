@@ -1,4 +1,4 @@
-//! The `operator` role: runs each Provider's pods, with permissions to that Provider alone.
+//! The `operator` role: runs each Provider's pods, with access to that Provider alone.
 
 mod class;
 mod context;

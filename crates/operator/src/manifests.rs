@@ -47,10 +47,10 @@ impl Workload<'_> {
     /// The permissions come before the pods that need them.
     pub fn objects(&self) -> Vec<Value> {
         let name = workload_name(self.provider);
-        let provider_namespace = self.provider.namespace().unwrap_or_default();
+        let served = self.provider.namespace().unwrap_or_default();
         let lease = names::lease(
             &format!("provider-{}", self.backend.name),
-            Some(&provider_namespace),
+            Some(&served),
             Some(&self.provider.name_any()),
         );
         let lease_role = format!("{name}-lease");
@@ -66,15 +66,15 @@ impl Workload<'_> {
             json!({"roleRef": {"apiGroup": RBAC, "kind": kind, "name": role}, "subjects": [subject]})
         };
         let here = Some(self.namespace);
-        let provider_namespace = Some(provider_namespace.as_str());
+        let served = Some(served.as_str());
         vec![
             self.object("ServiceAccount", here, &name, json!({})),
             // Made here, so that the provider needs no permission to create Leases.
             self.object("Lease", here, &lease, json!({})),
             self.object("Role", here, &lease_role, json!({"rules": [lease_rule]})),
             self.object("RoleBinding", here, &lease_role, binding("Role", &lease_role)),
-            self.object("Role", provider_namespace, &name, json!({"rules": self.rules()})),
-            self.object("RoleBinding", provider_namespace, &name, binding("Role", &name)),
+            self.object("Role", served, &name, json!({"rules": self.rules()})),
+            self.object("RoleBinding", served, &name, binding("Role", &name)),
             self.object("ClusterRoleBinding", None, &name, binding("ClusterRole", CLUSTER_ROLE)),
             self.object("Deployment", here, &name, json!({"spec": self.deployment(&name)})),
         ]
@@ -103,7 +103,7 @@ impl Workload<'_> {
     fn rules(&self) -> Vec<Value> {
         let own = [self.provider.name_any()];
         let machines = &format!("{}machines", self.backend.name);
-        let provider_namespace = [self.provider.namespace().unwrap_or_default()];
+        let served = [self.provider.namespace().unwrap_or_default()];
         let (secrets, config_maps) = self.provider.access_objects();
         let read = ["get", "list", "watch"];
         let mut rules = vec![
@@ -112,7 +112,7 @@ impl Workload<'_> {
             // No Provider's credentials may be given to a guest, and a VM may be on another Provider.
             rule("banlieue.io", "providers", &["get", "list"], None),
             // To tell the deletion of the namespace from that of one object.
-            rule("", "namespaces", &["get"], Some(&provider_namespace)),
+            rule("", "namespaces", &["get"], Some(&served)),
             rule("infrastructure.banlieue.io", machines, &["get", "list", "watch", "patch"], None),
             rule("infrastructure.banlieue.io", &format!("{machines}/status"), &["update"], None),
             rule("events.k8s.io", "events", &["create", "patch"], None),
@@ -232,7 +232,7 @@ mod tests {
                 scalar => assert_eq!(scalar, typed, "{path}"),
             }
         }
-        fn typed<K: banlieue_runtime::Object>(object: &Value) -> Value {
+        fn typed<K: banlieue_runtime::objects::Object>(object: &Value) -> Value {
             json!(serde_json::from_value::<K>(object.clone()).unwrap())
         }
         let workload = Workload {

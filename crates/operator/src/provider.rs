@@ -19,7 +19,7 @@ use serde_json::json;
 use crate::context::Context;
 use crate::managed::Protection;
 use crate::manifests::{Workload, owner, workload_name};
-use crate::{class, holds};
+use crate::{class, credentials};
 
 pub async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result<Next, Error> {
     let role = &context.role;
@@ -73,13 +73,10 @@ async fn deploy(
     };
     let backend = class::check(&class)?;
     let own_namespace = context.role.client.default_namespace();
-    let provider_namespace = provider.namespace().unwrap_or_default();
+    let served = provider.namespace().unwrap_or_default();
     let mut namespace = class.workload_namespace.as_deref().unwrap_or(own_namespace);
     // No pod can start in a namespace that is being deleted, and its VMs still have to be destroyed.
-    if namespace == provider_namespace
-        && is_deleting(provider)
-        && is_terminating(context, &provider_namespace).await?
-    {
+    if namespace == served && is_deleting(provider) && is_terminating(context, &served).await? {
         namespace = own_namespace;
     }
 
@@ -203,8 +200,8 @@ async fn report(
 pub async fn sweep(context: &Context) -> Result<(), Error> {
     let is_gone = |of: &str| {
         of.split_once('/').is_some_and(|(namespace, name)| {
-            let served = context.role.namespace.as_ref().is_none_or(|served| served == namespace);
-            served && context.providers.get(&key(namespace, name)).is_none()
+            let is_served = context.role.namespace.as_ref().is_none_or(|it| it == namespace);
+            is_served && context.providers.get(&key(namespace, name)).is_none()
         })
     };
     context.managed.prune(&is_gone, &[]).await?;

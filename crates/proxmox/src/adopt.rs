@@ -52,10 +52,7 @@ impl Adoption<Self> for Proxmox {
 
 async fn find(cluster: &Cluster, id: &str) -> Result<Option<(Place, Config)>> {
     cluster.list().await?;
-    let found = id.parse().ok().and_then(|vmid| {
-        let inventory = cluster.inventory.lock();
-        inventory.guests.get(&vmid).filter(|guest| !guest.is_container()).map(|guest| guest.place())
-    });
+    let found = id.parse().ok().and_then(|vmid| cluster.inventory.lock().place_of(vmid));
     let Some(place) = found else { return Ok(None) };
     let config = cluster.config(&place).await?;
     notes::check_undamaged(&place, &config)?;

@@ -9,7 +9,7 @@ use banlieue_api::infrastructure::proxmox::ProxmoxMachine;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
     Access, Adoption, Backend, Discovery, Edit, GuestData, ImageLookup, ImageStore, MarkState,
-    Migrations, Notify, Observation, PowerAction, Snapshots, Subject, Survey, Vm, Volumes,
+    Migrations, Notify, Observation, PowerAction, Snapshots, Survey, Vm, Volumes,
 };
 use banlieue_runtime::Task;
 
@@ -20,7 +20,9 @@ use crate::config::Drive;
 use crate::intent::Intent;
 use crate::mark::{ImageMark, MachineMark, without_mark};
 use crate::template_copy::Copying;
-use crate::{Result, create, destroy, discover, edit, leftovers, observe, power, seed, template};
+use crate::{
+    Result, Subject, create, destroy, discover, edit, leftovers, observe, power, seed, template,
+};
 
 /// One cluster, or a node that stands alone.
 pub struct Proxmox {

@@ -43,7 +43,7 @@ pub async fn change_cd(
     drive.set("media", Some("cdrom"));
     own.configure(config, params([(slot, drive)])).await?;
 
-    let (changed, _) = own.read().await?;
+    let changed = own.config().await?;
     match config.get("boot").filter(|boot| changed.get("boot") != Some(boot)) {
         Some(boot) => own.annotate(&changed, params([("boot", boot)])).await,
         None => Ok(()),

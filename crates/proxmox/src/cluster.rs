@@ -34,7 +34,7 @@ pub struct Cluster {
     /// As it was last read.
     pub identity: Mutex<Option<ClusterIdentity>>,
     /// By machine id: the id of its last migration, and that one's task. The machine's status has
-    /// the task too, unless an edit of the machine created that write fail.
+    /// the task too, unless an edit of the machine made that write fail.
     pub migrations: Mutex<HashMap<String, (String, String)>>,
     /// By node.
     pub bridges: Mutex<HashMap<String, (Vec<String>, Instant)>>,
@@ -185,6 +185,20 @@ impl Cluster {
         Ok(config)
     }
 
+    /// Where the guests are that match, by the last listing.
+    pub fn places(&self, matches: impl Fn(&Guest) -> bool) -> Vec<Place> {
+        let inventory = self.inventory.lock();
+        inventory.guests.values().filter(|guest| matches(guest)).map(Guest::place).collect()
+    }
+
+    pub fn first_place(&self, matches: impl Fn(&Guest) -> bool) -> Option<Place> {
+        self.inventory.lock().guests.values().find(|guest| matches(guest)).map(Guest::place)
+    }
+
+    pub fn has_node(&self, node: &str) -> bool {
+        self.inventory.lock().nodes.iter().any(|row| row.node == node)
+    }
+
     pub fn check_online(&self, node: &str) -> Result<()> {
         if self.inventory.lock().is_offline(node) {
             bail!(Unreachable, "node {node} is offline");
@@ -227,7 +241,7 @@ impl Cluster {
         let semaphore = {
             let mut task_slots = self.task_slots.lock();
             task_slots.retain(|_, (size, _)| *size == limit);
-            turns
+            task_slots
                 .entry(node.into())
                 .or_insert_with(|| (limit, Arc::new(Semaphore::new(limit))))
                 .1

@@ -243,7 +243,7 @@ mod tests {
             assert!(drive.owner().is_none() || drive.storage().is_some());
             assert!(drive.bytes().is_none() || text.contains("size="));
             assert!(
-                crate::hardware::interface(&drive.properties).1.mac_address.len() <= 3 * text.len()
+                crate::hardware::interface(&drive.properties).mac_address.len() <= 3 * text.len()
             );
             let written = drive.properties.to_string();
             assert!(written.len() <= text.len());

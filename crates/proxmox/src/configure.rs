@@ -11,7 +11,7 @@ use banlieue_provider::{bail, is_guest_data, trunk_list};
 
 use crate::api::Params;
 use crate::config::{Config, Drive, Properties};
-use crate::drives::{Slots, new_disk, tune};
+use crate::drives::DriveLayout;
 use crate::mark::serial;
 use crate::storage::Storages;
 use crate::{Result, Subject, hardware};
@@ -135,6 +135,12 @@ pub fn tags(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
     );
 }
 
+/// The least memory in MiB that ballooning leaves, if the Provider allows ballooning.
+pub fn balloon_floor(subject: &Subject<'_>) -> Option<u32> {
+    let percent = subject.provider.spec.proxmox.balloon_floor_percent?;
+    Some(subject.blueprint.settings.memory_mib * percent / 100)
+}
+
 fn system(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
     let spec = &subject.machine.spec;
     let provider = &subject.provider.spec.proxmox;
@@ -147,10 +153,7 @@ fn system(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
         changes.set("cpu", PORTABLE_CPU);
     }
     changes.set("memory", settings.memory_mib);
-    changes.set(
-        "balloon",
-        provider.balloon_floor_percent.map_or(0, |share| settings.memory_mib * share / 100),
-    );
+    changes.set("balloon", balloon_floor(subject).unwrap_or(0));
     let plugs = [spec.vcpus.map(|_| ",cpu"), spec.memory_hot_plug.then_some(",memory")];
     changes.set(
         "hotplug",
@@ -236,10 +239,11 @@ fn drives(
     if has_virtio_scsi {
         changes.set("scsihw", SCSI_CONTROLLER);
     }
-    let mut slots = Slots(existing.iter().map(|drive| drive.slot.clone()).collect());
+    let mut layout = DriveLayout::new(config, config, storages);
+    layout.has_virtio_scsi = has_virtio_scsi;
 
     let mut tuned = boot_disk.clone();
-    tune(&mut tuned, os_disk, storages, has_virtio_scsi);
+    layout.tune(&mut tuned, os_disk);
     changes.set(&tuned.slot, &tuned.properties);
     for disk in data_disks {
         if existing.iter().any(|drive| {
@@ -248,7 +252,7 @@ fn drives(
         }) {
             continue;
         }
-        let drive = new_disk(config, storages, &mut slots, disk, has_virtio_scsi)?;
+        let drive = layout.new_disk(disk)?;
         changes.set(&drive.slot, &drive.properties);
     }
 
@@ -280,10 +284,8 @@ fn drives(
         // Cloud kernels have no SATA driver, and Windows has no virtio one.
         let bus =
             if has_virtio_scsi && settings.os_family != OsFamily::Windows { "scsi" } else { "ide" };
-        changes.set(
-            &slots.take(bus, true).or_else(|_| slots.take("sata", true))?,
-            format!("{seed},media=cdrom"),
-        );
+        let slot = layout.take_slot(bus, true).or_else(|_| layout.take_slot("sata", true))?;
+        changes.set(&slot, format!("{seed},media=cdrom"));
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use banlieue_api::condition::clip;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::provider::CloneMode;
 use banlieue_provider::{
-    BackendError, During, ErrorKind, GuestData, Vm, bail, check_room, failure, unless_gone,
+    BackendError, During, ErrorKind, GuestData, Vm, bail, check_room, unless_gone,
 };
 
 use crate::api::{Params, Place, params};
@@ -57,11 +57,7 @@ pub async fn machine(
         .as_ref()
         .map(|_| storages.for_seed(subject.provider, spec.iso_storage.as_deref()))
         .transpose()?;
-    let seed = seed.map(|storage| SeedPlace {
-        node: spec.node.clone(),
-        storage: storage.facts.name.clone(),
-        adopted_file: None,
-    });
+    let seed = seed.map(|storage| SeedPlace::new(&spec.node, &storage.facts.name));
     let mark = unfinished
         .map_or_else(|| MachineMark::building(subject, vmid, seed), |vm| vm.handle.mark.clone());
     let _claim = backend.addresses.claim(cluster, &mark).await?;
@@ -118,7 +114,7 @@ async fn fail_creation(own: OwnVm<'_>, mark: &MachineMark, error: BackendError) 
 /// What can be known to fail before anything is created.
 async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages> {
     let spec = &subject.machine.spec;
-    if !cluster.inventory.lock().nodes.iter().any(|row| row.node == spec.node) {
+    if !cluster.has_node(&spec.node) {
         bail!(MissingReference, "the cluster has no node {}", spec.node);
     }
     cluster.check_online(&spec.node)?;
@@ -150,7 +146,7 @@ async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages
     Ok(storages)
 }
 
-/// Fails if a other VM is proven to have the VMID. False if that cannot be told yet.
+/// Fails if another VM is proven to have the VMID. False if that cannot be told yet.
 async fn is_vmid_open(cluster: &Cluster, subject: &Subject<'_>, vmid: u32) -> Result<bool> {
     let Some(holder) = cluster
         .inventory
@@ -169,7 +165,7 @@ async fn is_vmid_open(cluster: &Cluster, subject: &Subject<'_>, vmid: u32) -> Re
             return Ok(false);
         }
     }
-    Err(failure!(IntentLost, "another guest has taken VMID {vmid}"))
+    bail!(IntentLost, "another guest has taken VMID {vmid}")
 }
 
 /// Proxmox allows two VMs of one name, but people and the cloud controller manager go by it.
@@ -177,10 +173,8 @@ async fn check_name(cluster: &Cluster, subject: &Subject<'_>) -> Result<()> {
     let name = &subject.blueprint.backend_name;
     let has_name = |guest: &Guest| !guest.is_container() && guest.name() == name;
     cluster.read_guests(has_name).await?;
-    match cluster.inventory.lock().guests.values().find(|guest| has_name(guest)) {
-        Some(other) => Err(BackendError::name_taken(format_args!("{name} ({})", other.place()))),
-        None => Ok(()),
-    }
+    let other = cluster.first_place(has_name);
+    other.map_or(Ok(()), |other| Err(BackendError::name_taken(format_args!("{name} ({other})"))))
 }
 
 async fn clone(

@@ -212,11 +212,10 @@ async fn check_apart_from(
             ),
         );
     }
-    let twin = cluster.inventory.lock().guests.iter().find_map(|(other, guest)| {
-        (*other != vmid && guest.summary.owner == Some(mark.common.identity()))
-            .then(|| guest.place())
-    });
-    if let Some(twin) = twin {
+    let owner = Some(mark.common.identity());
+    if let Some(twin) =
+        cluster.first_place(|it| it.place().vmid != vmid && it.summary.owner == owner)
+    {
         return held(format!("{twin} has the same mark"), "remove the mark from one");
     }
     // A VM that was never finished has no data, and must be able to go while a node is down.

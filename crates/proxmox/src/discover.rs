@@ -9,9 +9,7 @@ use banlieue_api::names::{label, location};
 use banlieue_api::provider::{
     Attributes, Capacity, FailureDomain, Provider, SECURITY_GROUP_LIMIT, Unavailable,
 };
-use banlieue_provider::{
-    BackendError, Discovery, ErrorKind, Findings, Resident, failure, target_of,
-};
+use banlieue_provider::{BackendError, Discovery, ErrorKind, Findings, Resident, bail, target_of};
 use futures::future::join_all;
 
 use crate::Result;
@@ -110,11 +108,8 @@ fn residents(cluster: &Cluster, provider: &Provider) -> Vec<Resident> {
     let is_guest = |guest: &&Guest| {
         // A clone has no mark until it is done, and may well be ours and counted already.
         let is_stub = ["clone", "create"].contains(&guest.row.lock.as_str());
-        guest.summary.owner.is_some()
-            || !(guest.summary.is_template
-                || guest.summary.copy.is_some()
-                || guest.summary.parks.is_some()
-                || is_stub)
+        let summary = &guest.summary;
+        summary.owner.is_some() || !(summary.is_template || summary.is_helper() || is_stub)
     };
     let resident = |guest: &Guest| Resident {
         failure_domain: failure_domain_name(provider, &guest.row.node),
@@ -226,10 +221,10 @@ pub fn check_bridge(cluster: &Cluster, node: &str, bridge: &str) -> Result<()> {
     if cluster.has_bridge(node, bridge) {
         return Ok(());
     }
-    Err(failure!(
+    bail!(
         MissingReference,
         "node {node} has no bridge or vnet {bridge}; add it, or grant SDN.Use on it"
-    ))
+    )
 }
 
 /// Fails while a guest may be what is about to be created a second time. That is so after a Kubernetes
@@ -248,9 +243,9 @@ pub fn check_no_unknown_guests(cluster: &Cluster, provider: &Provider) -> Result
             && !was_seen_online(&guest.row.node)
     });
     let Some((_, guest)) = unknown else { return Ok(()) };
-    Err(failure!(
+    bail!(
         Busy,
         "{} has never been read, and may hold this object's data from an earlier cluster; bring that node online, or leave the VMID out of spec.proxmox.vmidRange",
         guest.place()
-    ))
+    )
 }

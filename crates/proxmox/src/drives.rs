@@ -11,48 +11,8 @@ use crate::config::{Config, Drive, Properties};
 use crate::mark::serial;
 use crate::storage::{Content, Storages};
 
-/// By default, a new disk goes on the boot disk's bus.
-fn bus_for(config: &Config, disk: &Disk) -> String {
-    disk.bus.map_or_else(|| usual_bus(config), |bus| bus.to_string())
-}
-
 pub fn usual_bus(config: &Config) -> String {
     config.boot_disk().map_or("scsi".into(), |boot| boot.bus().replace("ide", "sata"))
-}
-
-/// The drive whose writing allocates the disk.
-pub fn new_disk(
-    config: &Config,
-    storages: &Storages,
-    slots: &mut Slots,
-    disk: &Disk,
-    has_virtio_scsi: bool,
-) -> Result<Drive> {
-    let storage =
-        storages.choose(&StorageChoice::from_target(&disk.storage)?, Content::Disks, None)?;
-    let properties = Properties::parse(&format!(
-        "{}:{}{}",
-        storage.facts.name,
-        disk.size_gib,
-        storage.format_option()
-    ));
-    let mut drive = Drive { slot: slots.take(&bus_for(config, disk), false)?, properties };
-    tune(&mut drive, disk, storages, has_virtio_scsi);
-    Ok(drive)
-}
-
-/// The drive whose writing puts an unused disk back to use.
-pub fn used_disk(
-    config: &Config,
-    storages: &Storages,
-    slots: &mut Slots,
-    disk: &Disk,
-    unused: Drive,
-    has_virtio_scsi: bool,
-) -> Result<Drive> {
-    let mut drive = Drive { slot: slots.take(&bus_for(config, disk), false)?, ..unused };
-    tune(&mut drive, disk, storages, has_virtio_scsi);
-    Ok(drive)
 }
 
 /// The options that the drive's bus cannot have.
@@ -81,23 +41,51 @@ pub fn set_options(
     }
 }
 
-/// Gives a disk its options and its serial number.
-pub fn tune(drive: &mut Drive, disk: &Disk, storages: &Storages, has_virtio_scsi: bool) {
-    let storage = drive.storage().and_then(|name| storages.named(name));
-    let defaults: &[_] = match storage.is_some_and(|storage| storage.is_thin()) {
-        true => &[("discard", "on"), ("ssd", "1"), ("iothread", "1")],
-        false => &[("iothread", "1")],
-    };
-    set_options(drive, defaults, disk, has_virtio_scsi);
-    drive.properties.set("serial", Some(serial(&disk.name)));
+/// Lays out the drives that are added to one VM.
+pub struct DriveLayout<'a> {
+    config: &'a Config,
+    storages: &'a Storages,
+    pub has_virtio_scsi: bool,
+    /// The slots that are in use.
+    taken: BTreeSet<String>,
 }
 
-/// The drive slots that are in use.
-pub struct Slots(pub BTreeSet<String>);
+impl<'a> DriveLayout<'a> {
+    /// The `live` config also has the drives whose removal is pending.
+    pub fn new(config: &'a Config, live: &Config, storages: &'a Storages) -> Self {
+        let taken = [config, live].into_iter().flat_map(Config::drives).map(|drive| drive.slot);
+        Self { config, storages, has_virtio_scsi: config.has_virtio_scsi(), taken: taken.collect() }
+    }
 
-impl Slots {
+    /// Writing this drive to the config allocates the disk.
+    pub fn new_disk(&mut self, disk: &Disk) -> Result<Drive> {
+        let choice = StorageChoice::from_target(&disk.storage)?;
+        let storage = self.storages.choose(&choice, Content::Disks, None)?;
+        let volume = format!("{}:{}{}", storage.facts.name, disk.size_gib, storage.format_option());
+        self.attach(disk, Properties::parse(&volume))
+    }
+
+    /// Gives a volume a slot, by default on the boot disk's bus.
+    pub fn attach(&mut self, disk: &Disk, properties: Properties) -> Result<Drive> {
+        let bus = disk.bus.map_or_else(|| usual_bus(self.config), |bus| bus.to_string());
+        let mut drive = Drive { slot: self.take_slot(&bus, false)?, properties };
+        self.tune(&mut drive, disk);
+        Ok(drive)
+    }
+
+    /// Gives a disk its options and its serial number.
+    pub fn tune(&self, drive: &mut Drive, disk: &Disk) {
+        let storage = drive.storage().and_then(|name| self.storages.named(name));
+        let defaults: &[_] = match storage.is_some_and(|storage| storage.is_thin()) {
+            true => &[("discard", "on"), ("ssd", "1"), ("iothread", "1")],
+            false => &[("iothread", "1")],
+        };
+        set_options(drive, defaults, disk, self.has_virtio_scsi);
+        drive.properties.set("serial", Some(serial(&disk.name)));
+    }
+
     /// A CD takes the last, which leaves disks their usual numbers.
-    pub fn take(&mut self, bus: &str, is_cd: bool) -> Result<String> {
+    pub fn take_slot(&mut self, bus: &str, is_cd: bool) -> Result<String> {
         let mut numbers: Vec<u32> = match bus {
             "scsi" => (0..31).collect(),
             "virtio" => (0..16).collect(),
@@ -110,7 +98,7 @@ impl Slots {
         let free = numbers
             .iter()
             .map(|number| format!("{bus}{number}"))
-            .find(|slot| self.0.insert(slot.clone()));
+            .find(|slot| self.taken.insert(slot.clone()));
         free.ok_or_else(|| {
             failure!(
                 Invalid,

@@ -6,7 +6,7 @@ use banlieue_provider::{BackendError, DISK_LIMITS, Edit, ErrorKind, bail, failur
 use crate::config::{Config, Drive, Properties};
 use crate::configure::{self, Changes};
 use crate::discover::check_bridge;
-use crate::drives::{self, Slots, set_options};
+use crate::drives::{DriveLayout, set_options};
 use crate::mark::{MachineMark, MarkedDisk, serial};
 use crate::own_vm::OwnVm;
 use crate::storage::Storages;
@@ -28,13 +28,7 @@ pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> 
         Edit::Processor => changes.set("vcpus", subject.blueprint.cpus),
         Edit::Memory => {
             changes.set("memory", spec.settings.memory_mib);
-            let floor = subject
-                .provider
-                .spec
-                .proxmox
-                .balloon_floor_percent
-                .map(|share| spec.settings.memory_mib * share / 100);
-            let balloon = floor
+            let balloon = configure::balloon_floor(subject)
                 .or(config.text("balloon").parse().ok())
                 .map(|floor: u32| floor.min(spec.settings.memory_mib));
             if let Some(balloon) = balloon.filter(|_| is_stopped) {
@@ -130,16 +124,9 @@ async fn add_disk(own: OwnVm<'_>, disk: &Disk) -> Result<()> {
             .entry_for(drive)
             .map_or_else(|| Err(BackendError::new(ErrorKind::NameTaken, taken)), |_| Ok(()));
     }
-    let live = own.live_config().await?.drives();
-    let mut slots = Slots(existing.iter().chain(&live).map(|drive| drive.slot.clone()).collect());
-    let has_virtio_scsi = config.has_virtio_scsi();
-    let drive = drives::new_disk(
-        &config,
-        &Storages::on(own.cluster, &own.place.node),
-        &mut slots,
-        disk,
-        has_virtio_scsi,
-    )?;
+    let live = own.live_config().await?;
+    let storages = Storages::on(own.cluster, &own.place.node);
+    let drive = DriveLayout::new(&config, &live, &storages).new_disk(disk)?;
 
     mark.disks.retain(|entry| entry.name.as_ref() != Some(&disk.name));
     mark.disks.push(MarkedDisk {

@@ -9,7 +9,7 @@ use std::fmt::{self, Display};
 use banlieue_api::common::OnGuestShutdown;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::vm::AffinityMode;
-use banlieue_provider::{Edit, HIGH_AVAILABILITY, Hardware, Remedy, Setting};
+use banlieue_provider::{Hardware, Setting};
 
 use crate::api::HaList::{Groups, Resources, Rules};
 use crate::api::params;
@@ -294,12 +294,7 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
     let manager = HaConfig::read(cluster, subject, Some(place.vmid)).await?;
     let (wanted, shortfall) = manager.wanted(own, config);
     let shortfall = manager.inactive_problem().or(shortfall);
-    hardware.settings.push(Setting::new(
-        HIGH_AVAILABILITY,
-        manager.current(&wanted),
-        wanted,
-        Remedy::Live(Edit::HighAvailability),
-    ));
+    hardware.settings.push(Setting::high_availability(manager.current(&wanted), wanted));
     let mut remarks = vec![subject.unranked_remark()];
     if subject.blueprint.settings.on_guest_shutdown == OnGuestShutdown::Stay {
         remarks.push(

@@ -273,20 +273,10 @@ pub fn installer(config: &Config) -> Option<Drive> {
 
 /// A guest that has not been read may be an image's, or use one.
 fn check_all_read(cluster: &Cluster) -> Result<()> {
-    match cluster
-        .inventory
-        .lock()
-        .guests
-        .values()
-        .find(|guest| guest.read_at.is_none() && !guest.is_container())
-    {
-        Some(unread) => Err(failure!(
-            Unreachable,
-            "{} cannot be read, and may have to do with this image",
-            unread.place()
-        )),
-        None => Ok(()),
+    if let Some(unread) = cluster.first_place(|it| it.read_at.is_none() && !it.is_container()) {
+        bail!(Unreachable, "{unread} cannot be read, and may have to do with this image");
     }
+    Ok(())
 }
 
 fn drives(format: Format, home: &Storage, upload: &str, size: Option<u32>) -> Params {

@@ -70,19 +70,17 @@ impl Summary {
         let configured = settings.flat_map(|(_, properties)| {
             ["ip", "ip6"].map(|key| properties.get(key)?.split('/').next()?.parse::<IpAddr>().ok())
         });
+        let machine = MachineMark::on(vmid, config);
         Self {
             name: config.text("name").into(),
             lock: config.text("lock").into(),
             is_template: config.is_on("template"),
-            owner: MachineMark::on(vmid, config).map(|mark| mark.common.identity()),
+            owner: machine.as_ref().map(|mark| mark.common.identity()),
             parks: ParkingMark::on(vmid, config).map(|mark| mark.volume),
-            holds: crate::volume::observe(
-                config,
-                &MachineMark::on(vmid, config).unwrap_or_default(),
-            )
-            .into_iter()
-            .map(|seen| seen.tag)
-            .collect(),
+            holds: crate::volume::observe(config, &machine.unwrap_or_default())
+                .into_iter()
+                .map(|seen| seen.tag)
+                .collect(),
             marked_volumes: crate::volume_marks::on(vmid, config),
             damaged: notes::is_damaged(config)
                 .then(|| format!("{}\n{}", config.text("name"), config.text("description"))),
@@ -93,6 +91,11 @@ impl Summary {
                 .map_or_else(|| configured.flatten().collect(), |mark| mark.addresses),
             volumes: config.drives().iter().map(|drive| drive.volume().into()).collect(),
         }
+    }
+
+    /// Whether it is a copy of a template, or parks a volume.
+    pub fn is_helper(&self) -> bool {
+        self.copy.is_some() || self.parks.is_some()
     }
 
     pub fn has_damaged_mark(&self) -> bool {

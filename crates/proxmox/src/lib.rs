@@ -40,4 +40,6 @@ mod volume_marks;
 
 pub use backend::Proxmox;
 
+use banlieue_provider::Result;
+
 type Subject<'a> = banlieue_provider::Subject<'a, Proxmox>;

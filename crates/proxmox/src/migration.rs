@@ -66,12 +66,12 @@ impl Migrations<Self> for Proxmox {
             Some((_, upid)) => api.outcome(upid).await?,
             None => None,
         };
-        let untracked_tasks = api.untracked_tasks(&place.node).await?;
-        let running = untracked_tasks.into_iter().find(|task| {
+        let others = api.untracked_tasks(&place.node).await?;
+        let running = others.into_iter().find(|task| {
             task.upid.kind.ends_with("migrate") && task.upid.subject == place.vmid.to_string()
         });
         let status = own.status().await?;
-        let (config, _) = own.read().await?;
+        let config = own.config().await?;
         let is_with_ha = ["migrate", "relocate"].contains(&status.ha.state.as_str());
         if let Some(running) = running {
             // This finds a task whose id was lost, and the one that HA starts for us. Only that one's
@@ -141,19 +141,18 @@ async fn begin(
     let from = Storages::on(cluster, &place.node);
     let to = Storages::on(cluster, node);
     // A snapshot keeps the CD that was in the drive.
-    if config.drives().iter().any(|drive| {
-        (drive.is_disk() || drive.is_iso())
-            && drive.storage().is_some_and(|name| !from.is_shared(name))
-    }) {
+    if config
+        .drives()
+        .iter()
+        .any(|drive| (drive.is_disk() || drive.is_iso()) && from.is_local(drive))
+    {
         let names =
             cluster.api.snapshots(place).await?.into_iter().map(|row| row.text("name").into());
         refuse_with_snapshots(&Vec::from_iter(names.map(ObservedSnapshot::whole)))?;
     }
     // Proxmox deletes the local disks once it has copied them.
     let mut local_disks = config.drives();
-    local_disks.retain(|drive| {
-        drive.owner().is_some() && drive.storage().is_some_and(|name| !from.is_shared(name))
-    });
+    local_disks.retain(|drive| drive.owner().is_some() && from.is_local(drive));
     if !local_disks.is_empty() {
         cluster.refresh(|guest| (guest.row.node == place.node).then_some(sharing::RECENT)).await?;
         sharing::check_unshared(cluster, place, &local_disks).await?;
@@ -186,12 +185,8 @@ async fn begin(
                 "the guest's CD cannot be created again; give the VM its imageRef and userData"
             );
         };
-        let storage = to
-            .for_seed(there.provider, there.machine.spec.iso_storage.as_deref())?
-            .facts
-            .name
-            .clone();
-        let copy = SeedPlace { node: node.clone(), storage, adopted_file: None };
+        let storage = to.for_seed(there.provider, there.machine.spec.iso_storage.as_deref())?;
+        let copy = SeedPlace::new(node, &storage.facts.name);
         noted.seed_transit = Some(SeedTransit {
             slot: drive.slot.clone(),
             to: copy.clone(),

@@ -1,12 +1,13 @@
 //! Finds a machine's VM, or proves that there is none.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use banlieue_api::common::PowerState;
 use banlieue_api::infrastructure::proxmox::{ProxmoxAddressSource, ProxmoxDetails};
 use banlieue_api::names::marker;
 use banlieue_provider::{
-    BackendError, ErrorKind, Guest, Observation, ObservedVm, RunState, Vm, failure,
+    BackendError, ErrorKind, Guest, Observation, ObservedVm, RunState, Vm, bail,
 };
 
 use crate::api::{Place, VmStatus};
@@ -57,10 +58,10 @@ pub async fn machine(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observa
         found.in_flight = found.in_flight.or(task);
         return Ok(found);
     }
-    Err(failure!(
+    bail!(
         Denied,
         "the machine's VMID is in use, but its guest cannot be read; grant VM.Audit on it"
-    ))
+    )
 }
 
 async fn is_listing_whole(cluster: &Cluster, subject: &Subject<'_>) -> Result<bool> {
@@ -94,20 +95,11 @@ async fn untracked_task(
     if cluster.inventory.lock().listed_at.is_none() {
         cluster.list().await?;
     }
-    let mut nodes: Vec<_> = {
-        let inventory = cluster.inventory.lock();
-        let template =
-            inventory.place_of(subject.machine.spec.template_vmid).map(|place| place.node);
-        // An upload is a task of the node that was asked.
-        let nodes = [Some(intent.node), template, asked].into_iter().flatten();
-        nodes
-            .filter(|node| {
-                inventory.nodes.iter().any(|row| row.node == *node) && !inventory.is_offline(node)
-            })
-            .collect()
-    };
-    nodes.sort();
-    nodes.dedup();
+    let template = cluster.inventory.lock().place_of(subject.machine.spec.template_vmid);
+    // An upload is a task of the node that was asked.
+    let nodes = [Some(intent.node), template.map(|place| place.node), asked].into_iter().flatten();
+    let nodes: BTreeSet<_> =
+        nodes.filter(|node| cluster.has_node(node) && cluster.check_online(node).is_ok()).collect();
     for node in nodes {
         let task = cluster.api.untracked_tasks(&node).await?.into_iter().find(|task| {
             let may_be_for_it =
@@ -126,22 +118,17 @@ async fn untracked_task(
 async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observation<Proxmox>> {
     let identity = subject.identity;
     let intended = Intent::of(subject).map(|intent| intent.vmid);
-    let places: Vec<_> = {
-        let inventory = cluster.inventory.lock();
-        let candidates = inventory.guests.iter().filter(|(vmid, guest)| {
-            let owner = guest.summary.owner.as_ref();
-            let has_same_name = owner.is_some_and(|owner| owner.is_namesake_of(identity));
-            // On a node that is away, the name is all that can be known.
-            let may_be = (guest.read_at.is_none()
-                && guest.row.name == subject.blueprint.backend_name)
-                || guest.summary.has_damaged_mark_of(&identity.id)
-                || guest
-                    .summary
-                    .has_damaged_mark_of(&format!(" {}/{}. ", identity.namespace, identity.name));
-            !guest.is_container() && (has_same_name || may_be || Some(**vmid) == intended)
-        });
-        candidates.map(|(_, guest)| guest.place()).collect()
-    };
+    let places = cluster.places(|guest| {
+        let owner = guest.summary.owner.as_ref();
+        let has_same_name = owner.is_some_and(|owner| owner.is_namesake_of(identity));
+        // On a node that is away, the name is all that can be known.
+        let may_be = (guest.read_at.is_none() && guest.row.name == subject.blueprint.backend_name)
+            || guest.summary.has_damaged_mark_of(&identity.id)
+            || guest
+                .summary
+                .has_damaged_mark_of(&format!(" {}/{}. ", identity.namespace, identity.name));
+        !guest.is_container() && (has_same_name || may_be || Some(guest.place().vmid) == intended)
+    });
     let mut vms = Vec::new();
     let mut stub = None;
     let mut damaged = None;
@@ -153,7 +140,7 @@ async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Obs
         let lock = config.text("lock");
         match mark {
             Some(mark) if mark.building.is_none() || lock.is_empty() => {
-                vms.push(describe(own, &config, mark).await?);
+                vms.push(describe(cluster, subject, place, &config, mark).await?);
             }
             _ if mark.is_some() || STUB_LOCKS.contains(&lock) => {
                 let vmid = place.vmid;

@@ -60,18 +60,10 @@ fn name(tag: &str) -> String {
 /// A crash can leave an empty one beside the one that has the disk.
 async fn all(cluster: &Cluster, tag: &str) -> Result<Vec<Parking>> {
     cluster.list().await?;
-    let places: Vec<_> = {
-        let inventory = cluster.inventory.lock();
-        inventory
-            .guests
-            .values()
-            .filter(|guest| {
-                guest.summary.parks.as_deref() == Some(tag)
-                    || (guest.summary.has_damaged_mark_of(tag) && guest.name() == name(tag))
-            })
-            .map(|guest| guest.place())
-            .collect()
-    };
+    let places = cluster.places(|guest| {
+        guest.summary.parks.as_deref() == Some(tag)
+            || (guest.summary.has_damaged_mark_of(tag) && guest.name() == name(tag))
+    });
     let mut found = Vec::new();
     for place in places {
         // A node that is away must not keep the VM that asks from being looked after.
@@ -90,12 +82,10 @@ fn check_all_seen(cluster: &Cluster, tag: &str) -> Result<()> {
     if lacking.is_none_or(|lacking| !lacking.is_empty()) {
         bail!(Busy, "waiting until the Provider can see every VM");
     }
-    match cluster.inventory.lock().guests.values().find(|guest| guest.read_at.is_none()) {
-        Some(unread) => {
-            Err(failure!(Busy, "{} cannot be read, and may have the volume", unread.place()))
-        }
-        None => Ok(()),
+    if let Some(unread) = cluster.first_place(|guest| guest.read_at.is_none()) {
+        bail!(Busy, "{unread} cannot be read, and may have the volume");
     }
+    Ok(())
 }
 
 /// Fails unless finding no disk proves that the volume has none.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, During, ErrorKind, News, PowerAction, failure};
+use banlieue_provider::{BackendError, During, ErrorKind, News, PowerAction, bail};
 
 use crate::api::{Place, VmStatus, params};
 use crate::backend::Handle;
@@ -70,7 +70,7 @@ async fn await_ha(cluster: &Cluster, place: &Place, stopped: bool) -> Result<()>
         }
         tokio::time::sleep(HA_POLL).await;
     }
-    Err(failure!(Busy, "HA has yet to act; see ha-manager status"))
+    bail!(Busy, "HA has yet to act; see ha-manager status")
 }
 
 async fn shut_down(cluster: &Arc<Cluster>, subject: &Subject<'_>, vm: &Handle) -> Result<()> {

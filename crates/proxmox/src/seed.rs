@@ -78,14 +78,14 @@ pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
 /// cluster took its copy along.
 pub fn copies(cluster: &Cluster, mark: &MachineMark, vm: &Place) -> Vec<SeedPlace> {
     let here = Storages::on(cluster, &vm.node);
-    let is_member = |node: &str| cluster.inventory.lock().nodes.iter().any(|row| row.node == node);
+
     let sent = mark.seed_transit.iter().map(|transit| &transit.to);
     let mut copies = Vec::new();
     for seed in mark.seed.iter().chain(sent).chain(&mark.spare_seeds) {
         let is_shared = here.is_shared(&seed.storage);
         // Whoever migrated the VM by hand may have copied the CD to its node.
         let own_node = (is_shared || here.named(&seed.storage).is_some()).then_some(&vm.node);
-        let first_node = (!is_shared && is_member(&seed.node)).then_some(&seed.node);
+        let first_node = (!is_shared && cluster.has_node(&seed.node)).then_some(&seed.node);
         for node in own_node.into_iter().chain(first_node) {
             let copy = SeedPlace { node: node.clone(), ..seed.clone() };
             if !copies.contains(&copy) {
@@ -98,10 +98,8 @@ pub fn copies(cluster: &Cluster, mark: &MachineMark, vm: &Place) -> Vec<SeedPlac
 
 /// A guest other than `own` that has the CD in a drive, as a clone that was created by hand does.
 pub fn other_user(cluster: &Cluster, volume: &str, own: Option<u32>) -> Option<u32> {
-    cluster.inventory.lock().guests.iter().find_map(|(vmid, guest)| {
-        let has_it = guest.summary.volumes.iter().any(|other| other == volume);
-        (has_it && Some(*vmid) != own).then_some(*vmid)
-    })
+    let users = cluster.places(|guest| guest.summary.volumes.iter().any(|other| other == volume));
+    users.iter().map(|user| user.vmid).find(|vmid| Some(*vmid) != own)
 }
 
 /// With the VM went its mark, so the CD is looked for wherever it may have been put.
@@ -112,11 +110,7 @@ pub async fn remove_leftover_seeds(
 ) -> Result<()> {
     // A VM that never ran can be given up whatever is down, since that may be why.
     for storage in Storages::on(cluster, &node).taking(Content::Isos) {
-        let seed = SeedPlace {
-            node: node.clone(),
-            storage: storage.facts.name.clone(),
-            adopted_file: None,
-        };
+        let seed = SeedPlace::new(&node, &storage.facts.name);
         remove_seeds(cluster, subject, &seed, None).await?;
     }
     Ok(())

@@ -28,7 +28,7 @@ pub fn is_same_volume(volume: &str, other: &str) -> bool {
 pub async fn check_unshared(cluster: &Cluster, place: &Place, drives: &[Drive]) -> Result<()> {
     let storages = Storages::on(cluster, &place.node);
     let reaches = |guest: &Guest, drive: &Drive| {
-        let is_shared = drive.storage().is_some_and(|name| storages.is_shared(name));
+        let is_shared = storages.shares(drive);
         guest.place().vmid != place.vmid
             && !guest.is_container()
             && (is_shared || guest.row.node == place.node)

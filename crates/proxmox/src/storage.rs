@@ -7,6 +7,7 @@ use banlieue_provider::{BackendError, ErrorKind, StorageFacts, StorageSelector, 
 use crate::Result;
 use crate::api::Resource;
 use crate::cluster::Cluster;
+use crate::config::Drive;
 use crate::privileges::{ON_DISK_STORAGE, ON_SEED_STORAGE, Privileges, missing_privileges};
 
 /// The storage class that, if the Provider has it, says where guests' CDs go.
@@ -90,6 +91,16 @@ impl Storages {
 
     pub fn is_shared(&self, name: &str) -> bool {
         self.shared.iter().any(|shared| shared == name)
+    }
+
+    /// Whether the drive is on a storage that all nodes reach.
+    pub fn shares(&self, drive: &Drive) -> bool {
+        drive.storage().is_some_and(|name| self.is_shared(name))
+    }
+
+    /// Whether the drive is on a storage that only one node reaches.
+    pub fn is_local(&self, drive: &Drive) -> bool {
+        drive.storage().is_some() && !self.shares(drive)
     }
 
     pub fn taking(&self, content: Content) -> impl Iterator<Item = &Storage> {

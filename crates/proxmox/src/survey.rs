@@ -21,19 +21,11 @@ use crate::{Result, adopt};
 impl Proxmox {
     /// The VMs that could be read, and that banlieue has not created.
     fn unmarked(&self, is_wanted: impl Fn(&Guest) -> bool) -> Vec<Place> {
-        let has_no_mark = |Guest { summary, .. }: &Guest| {
-            summary.owner.is_none()
-                && summary.copy.is_none()
-                && summary.image.is_none()
-                && summary.parks.is_none()
-                && !summary.has_damaged_mark()
-        };
-        let inventory = self.cluster.inventory.lock();
-        let read = inventory
-            .guests
-            .values()
-            .filter(|guest| guest.read_at.is_some() && !guest.is_container());
-        read.filter(|guest| has_no_mark(guest) && is_wanted(guest)).map(Guest::place).collect()
+        self.cluster.places(|guest @ Guest { summary, .. }| {
+            let is_ours = summary.owner.is_some() || summary.image.is_some() || summary.is_helper();
+            let is_readable_vm = guest.read_at.is_some() && !guest.is_container();
+            is_readable_vm && !is_ours && !summary.has_damaged_mark() && is_wanted(guest)
+        })
     }
 }
 
@@ -47,20 +39,12 @@ impl Survey for Proxmox {
         let nodes = cluster.inventory.lock().nodes.clone();
         for node in &nodes {
             for storage in Storages::on(cluster, &node.node).taking(Content::Disks) {
-                let facts = &storage.facts;
-                offer.storage.push((
-                    facts.name.clone(),
-                    StorageChoice::named(&facts.name).target(),
-                    facts.free_bytes,
-                ));
+                offer.add_storage("storage", &storage.facts.name, storage.facts.free_bytes);
             }
         }
-        let mut bridges: Vec<_> =
-            cluster.bridges.lock().values().flat_map(|(names, _)| names.clone()).collect();
-        bridges.sort_by_key(|name| (name != "vmbr0", name.clone()));
-        offer.networks.extend(
-            bridges.into_iter().map(|name| (name.clone(), [("bridge".into(), name)].into())),
-        );
+        let bridges = cluster.bridges.lock().values().flat_map(|it| it.0.clone()).collect();
+        offer.add_networks("bridge", bridges, "vmbr0");
+
         for place in self.unmarked(|guest| guest.summary.is_template) {
             let Some(config) = unless_gone(cluster.config(&place).await)? else { continue };
             offer.templates.push(Template {

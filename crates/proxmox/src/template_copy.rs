@@ -60,8 +60,7 @@ impl Template {
     ) -> Result<Self> {
         let node = &subject.machine.spec.node;
         let there = Storages::on(cluster, node);
-        let is_shared =
-            self.volumes().all(|drive| drive.storage().is_some_and(|name| there.is_shared(name)));
+        let is_shared = self.volumes().all(|drive| there.shares(&drive));
         if self.place.node == *node || (is_shared && storage.facts.shared) {
             return Ok(self);
         }
@@ -120,9 +119,7 @@ impl Copy<'_> {
     }
 
     fn local_isos(&self) -> impl Iterator<Item = Drive> {
-        self.source.volumes().filter(|drive| {
-            drive.is_iso() && !drive.storage().is_some_and(|name| self.there.is_shared(name))
-        })
+        self.source.volumes().filter(|drive| drive.is_iso() && !self.there.shares(drive))
     }
 
     /// Takes the next step, which follows from what the copy is now. Returns it once it is finished.

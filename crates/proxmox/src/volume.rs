@@ -9,7 +9,7 @@ use banlieue_provider::{ObservedVolume, Volume, bail, failure};
 use crate::api::params;
 use crate::config::{Config, Drive};
 use crate::discover::check_no_unknown_guests;
-use crate::drives::{self, Slots};
+use crate::drives::DriveLayout;
 use crate::mark::{MachineMark, VolumePlace};
 use crate::own_vm::OwnVm;
 use crate::storage::Storages;
@@ -87,16 +87,17 @@ pub fn as_disk(volume: &Volume) -> Disk {
     }
 }
 
+/// Records in the mark which drive the volume is now, or that the VM no longer has it.
 async fn note(
     own: OwnVm<'_>,
     config: &Config,
     mut mark: MachineMark,
     tag: &str,
-    now: Option<VolumePlace>,
+    drive: Option<&Drive>,
 ) -> Result<()> {
     let mut notes = VolumeNotes::on(config);
-    match now {
-        Some(now) => mark.note(tag, now),
+    match drive {
+        Some(drive) => mark.note(tag, VolumePlace::Volume(drive.volume().into())),
         None => {
             mark.volumes.remove(tag);
             notes.set_mark(tag, None);
@@ -166,15 +167,11 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
     for _ in 0..STEPS {
         let (config, mut mark) = own.read().await?;
         let live = own.live_config().await?;
-        let mut slots = Slots(
-            config.drives().into_iter().chain(live.drives()).map(|drive| drive.slot).collect(),
-        );
         let storages = Storages::on(cluster, &place.node);
-        let has_virtio_scsi = config.has_virtio_scsi();
+        let mut layout = DriveLayout::new(&config, &live, &storages);
         let drive = match locate(&config, &mark, tag) {
             Some(drive) if !is_noted(&mark, tag, &drive) => {
-                note(own, &config, mark, tag, Some(VolumePlace::Volume(drive.volume().into())))
-                    .await?;
+                note(own, &config, mark, tag, Some(&drive)).await?;
                 continue;
             }
             Some(drive) if drive.is_disk() && live.get(&drive.slot).is_some() => return Ok(()),
@@ -185,14 +182,7 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
             Some(unused) => {
                 check_is_no_old_copy(&config, &mark, &unused, tag)?;
                 parking::remove_empty(cluster, tag).await?;
-                drives::used_disk(
-                    &config,
-                    &storages,
-                    &mut slots,
-                    &as_disk(volume),
-                    unused,
-                    has_virtio_scsi,
-                )?
+                layout.attach(&as_disk(volume), unused.properties)?
             }
             None if volume.has_existed => {
                 let Some(parked) = parking::bring(cluster, tag, &place.node).await? else {
@@ -218,12 +208,12 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
             }
             None => {
                 check_no_unknown_guests(cluster, subject.provider)?;
-                drives::new_disk(&config, &storages, &mut slots, &as_disk(volume), has_virtio_scsi)?
+                layout.new_disk(&as_disk(volume))?
             }
         };
         own.configure(&config, boot::adding_disk(&config, &drive)?).await?;
     }
-    Err(failure!(Busy, "the VM keeps being changed while the volume is attached"))
+    bail!(Busy, "the VM keeps being changed while the volume is attached")
 }
 
 pub async fn detach(own: OwnVm<'_>, tag: &str) -> Result<()> {
@@ -246,8 +236,7 @@ pub async fn detach(own: OwnVm<'_>, tag: &str) -> Result<()> {
                 return note(own, &config, mark, tag, None).await;
             }
             Some(drive) if !is_noted(&mark, tag, &drive) => {
-                note(own, &config, mark, tag, Some(VolumePlace::Volume(drive.volume().into())))
-                    .await?
+                note(own, &config, mark, tag, Some(&drive)).await?
             }
             // Proxmox would forget a volume of another VMID, in place of keeping it as unused.
             Some(drive) if drive.owner() != Some(place.vmid) => {
@@ -270,5 +259,5 @@ pub async fn detach(own: OwnVm<'_>, tag: &str) -> Result<()> {
             }
         }
     }
-    Err(failure!(Busy, "the VM keeps being changed while the volume is detached"))
+    bail!(Busy, "the VM keeps being changed while the volume is detached")
 }

@@ -149,13 +149,13 @@ pub async fn write(cluster: &Cluster, record: &VolumeRecord, mark: &VolumeMark) 
 /// The VM that has the disk. A clone has one with the same serial number, so that is not enough.
 fn holder(cluster: &Cluster, record: &VolumeRecord, tag: &str) -> Option<Place> {
     let machine_id = record.holder.as_ref().map(|holder| &holder.machine_id);
-    let is_it = |Guest { summary, .. }: &&Guest| {
+    let is_it = |Guest { summary, .. }: &Guest| {
         let is_named = summary.owner.as_ref().is_some_and(|owner| Some(&owner.id) == machine_id)
             || summary.marked_volumes.iter().any(|(mark, _)| mark.tag == tag)
             || summary.volumes.contains(&record.backend_ref);
         is_named && summary.holds.iter().any(|held| held == tag)
     };
-    cluster.inventory.lock().guests.values().find(is_it).map(Guest::place)
+    cluster.first_place(is_it)
 }
 
 #[cfg(test)]

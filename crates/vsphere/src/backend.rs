@@ -9,8 +9,8 @@ use banlieue_api::infrastructure::vsphere::VSphereMachine;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
     Access, Adoption, Backend, Discovery, During, Edit, GuestData, ImageLookup, ImageStore,
-    MarkState, Migrations, Notify, Observation, PowerAction, RunState, Snapshots, Subject, Survey,
-    Vm, Volumes,
+    MarkState, Migrations, Notify, Observation, PowerAction, RunState, Snapshots, Survey, Vm,
+    Volumes,
 };
 use banlieue_runtime::Task;
 
@@ -18,8 +18,8 @@ use crate::mark::{Intent, MachineMark};
 use crate::soap::{Client, Ref};
 use crate::watch::VCenter;
 use crate::{
-    Result, adopt, create, destroy, discover, edit, leftovers, mark_state, observe, template,
-    user_data,
+    Result, Subject, adopt, create, destroy, discover, edit, leftovers, mark_state, observe,
+    template, user_data,
 };
 
 /// One vCenter.

@@ -1,6 +1,6 @@
 //! Removes a VM with its own disks, and no others.
 
-use banlieue_provider::{BackendError, During, failure};
+use banlieue_provider::{BackendError, During, bail};
 
 use crate::configure::guarded;
 use crate::device_changes::removal;
@@ -12,7 +12,7 @@ use crate::own_vm::OwnVm;
 use crate::sharing::other_user;
 use crate::soap::{Object, Xml};
 use crate::watch::VCenter;
-use crate::{Result, ha};
+use crate::{Result, ha, snapshot};
 
 /// Stop, snapshots, other people's disks and the VM, with room for a disk that comes meanwhile.
 const STEPS: usize = 6;
@@ -26,10 +26,10 @@ pub async fn machine(own: OwnVm<'_>) -> Result<()> {
         let (vm, mark) = own.read().await?;
         check(vcenter, &vm, &mark).await?;
         let disks = Devices::of(&vm).disks();
-        let foreign: Vec<_> = disks.iter().filter(|disk| !mark.owns(disk, &disks)).collect();
+        let foreign: Vec<_> = disks.iter().filter(|disk| !mark.owns(disk)).collect();
         let (step, result) = if vm.text("runtime.powerState") != "poweredOff" {
             ("stop", soap.power_off(this).await)
-        } else if vm.get("snapshot").is_some_and(|all| all.at("rootSnapshotList").is_some()) {
+        } else if !snapshot::tree(&vm).is_empty() {
             ("remove the snapshots of", soap.remove_snapshots(this).await)
         } else if !foreign.is_empty() {
             let files: Vec<_> =
@@ -48,7 +48,7 @@ pub async fn machine(own: OwnVm<'_>) -> Result<()> {
         };
         result.during(format!("{step} {}", vm.name()))?;
     }
-    Err(failure!(Busy, "the VM keeps being changed while it is destroyed"))
+    bail!(Busy, "the VM keeps being changed while it is destroyed")
 }
 
 pub async fn check(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result<()> {
@@ -63,7 +63,7 @@ pub async fn check(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result
 async fn check_disks(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result<()> {
     let disks = Devices::of(vm).disks();
     for disk in &disks {
-        if !disk.is_private() || mark.entry_for(disk, &disks).is_none() {
+        if !disk.is_private() || mark.entry_for(disk).is_none() {
             continue;
         }
         // Destroying would leave a disk that it cannot reach, and say nothing.

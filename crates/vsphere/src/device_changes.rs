@@ -6,8 +6,9 @@ use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::vsphere::VSphereDisk;
 use banlieue_provider::bail;
 
+use crate::configure::guarded;
 use crate::devices::{Devices, Disk, adapter_kind, is_scsi, is_shared};
-use crate::mark::MarkedDisk;
+use crate::mark::{MachineMark, MarkedDisk};
 use crate::plan::Placement;
 use crate::site::Datastore;
 use crate::soap::{Object, Xml, el};
@@ -74,9 +75,12 @@ impl<'a> DeviceChanges<'a> {
         boot_order::with_present_disks(self.vm, self.first_added?)
     }
 
-    /// For a VM that keeps its firmware.
-    pub fn boot_options(&self) -> Option<Xml> {
-        self.bios_boot_options().filter(|_| self.vm.text("config.firmware") != "efi")
+    /// The request that adds disks together with the `mark` that lists them, so that none is ever
+    /// added twice. The VM keeps its firmware.
+    pub fn with_mark(self, mark: &MachineMark) -> Xml {
+        let boot_options =
+            self.bios_boot_options().filter(|_| self.vm.text("config.firmware") != "efi");
+        guarded(self.vm).and(self.all).child(mark.option()).and(boot_options)
     }
 
     fn new_device(&mut self, kind: &str) -> Xml {
@@ -86,10 +90,7 @@ impl<'a> DeviceChanges<'a> {
 
     /// `index` is the interface's place in the spec.
     pub fn add_interface(&mut self, subject: &Subject<'_>, plan: &Placement, index: usize) {
-        let connectable = el("connectable")
-            .with("startConnected", true)
-            .with("allowGuestControl", true)
-            .with("connected", self.is_running);
+        let connection = connectable(true, self.is_running);
         let kind = adapter_kind(subject.machine.spec.network[index].model);
         // The slot decides what the guest calls the interface.
         let replaced = self
@@ -99,7 +100,7 @@ impl<'a> DeviceChanges<'a> {
             .filter(|nic| nic.kind == kind && self.all.contains(&removal(nic)));
         let slot = replaced.and_then(|nic| nic.at("slotInfo")).cloned();
         let device =
-            self.new_device(kind).child(plan.backings[index].clone()).child(connectable).and(slot);
+            self.new_device(kind).child(plan.backings[index].clone()).child(connection).and(slot);
         let mac = &subject.blueprint.nics[index].mac_address;
         self.all
             .push(change("add", device.with("addressType", "manual").with_each("macAddress", mac)));
@@ -122,6 +123,12 @@ impl<'a> DeviceChanges<'a> {
             .and(inherited(&["wakeOnLanEnabled", "resourceAllocation", "externalId"]))
             .and(inherited(&["uptCompatibilityEnabled"]).filter(|_| is_same_model));
         self.all.extend([removal(old), change("add", device)]);
+    }
+
+    /// The changes that grow the disks that match.
+    pub fn growing(mut self, gib: u32, matches: impl Fn(&Disk<'_>) -> bool) -> Vec<Xml> {
+        self.devices.disks().iter().filter(|it| matches(it)).for_each(|it| self.grow(it, gib));
+        self.all
     }
 
     /// Never shrinks.
@@ -196,4 +203,10 @@ impl<'a> DeviceChanges<'a> {
         );
         Ok(slot((bus, unit)))
     }
+}
+
+/// Whether a device is connected when the VM starts, and now.
+pub fn connectable(at_start: bool, now: bool) -> Xml {
+    let field = el("connectable").with("startConnected", at_start);
+    field.with("allowGuestControl", true).with("connected", now)
 }

@@ -17,6 +17,8 @@ pub struct Disk<'a> {
     pub device: &'a Xml,
     pub slot: String,
     pub is_on_shared_bus: bool,
+    /// Whether no other disk of the VM has its UUID.
+    pub has_unique_uuid: bool,
 }
 
 impl Disk<'_> {
@@ -136,12 +138,14 @@ impl<'a> Devices<'a> {
         let mut disks: Vec<_> =
             self.0.iter().filter(|device| device.kind == "VirtualDisk").collect();
         disks.sort_by_key(|disk| disk.parsed::<i64>("key"));
+        let uuid = |device: &'a Xml| device.text_at("backing.uuid");
         let describe = |device| Disk {
+            has_unique_uuid: disks.iter().filter(|it| uuid(it) == uuid(device)).count() == 1,
             device,
             slot: self.slot_of(device),
             is_on_shared_bus: self.controller_of(device).is_some_and(is_shared),
         };
-        disks.into_iter().map(describe).collect()
+        disks.iter().copied().map(describe).collect()
     }
 
     pub fn controller_of(&self, device: &Xml) -> Option<&'a Xml> {

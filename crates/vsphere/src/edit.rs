@@ -4,7 +4,7 @@ use banlieue_api::names::feature;
 use banlieue_provider::{Edit, bail};
 
 use crate::configure::{cores_per_socket, guarded};
-use crate::device_changes::{DeviceChanges, change, removal};
+use crate::device_changes::{DeviceChanges, change, connectable, removal};
 use crate::devices::{Devices, HOME, adapter_kind};
 use crate::inventory::Inventory;
 use crate::mark::MachineMark;
@@ -39,22 +39,12 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
             .with("memoryMB", spec.settings.memory_mib)
             .with_each("memoryHotAddEnabled", switch(feature::HOT_ADD_MEMORY, spec.memory_hot_add)),
         Edit::GrowDisk(name) => {
-            let disks = devices.disks();
             let gib = subject.disk(name)?.1.size_gib;
-            disks
-                .iter()
-                .filter(|disk| mark.name_of(disk, &disks) == Some(name))
-                .for_each(|disk| changes.grow(disk, gib));
-            request.and(changes.all)
+            request.and(changes.growing(gib, |disk| mark.name_of(disk) == Some(name)))
         }
         Edit::GrowVolume(tag) => {
-            let disks = devices.disks();
             let gib = subject.volume(tag)?.size_gib;
-            disks
-                .iter()
-                .filter(|disk| volume::tag_of(&mark, disk, &disks) == Some(tag))
-                .for_each(|disk| changes.grow(disk, gib));
-            request.and(changes.all)
+            request.and(changes.growing(gib, |disk| volume::tag_of(&mark, disk) == Some(tag)))
         }
         Edit::AttachVolume(tag) => {
             return volume::attach(own, subject.volume(tag)?).await;
@@ -105,11 +95,8 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
 
 fn emptying(drive: &Xml) -> Xml {
     let backing = el("backing").typed("VirtualCdromRemoteAtapiBackingInfo").with("deviceName", "");
-    let connectable = el("connectable")
-        .with("startConnected", false)
-        .with("allowGuestControl", true)
-        .with("connected", false);
-    change("edit", drive.clone().replacing(backing).replacing(connectable))
+
+    change("edit", drive.clone().replacing(backing).replacing(connectable(false, false)))
 }
 
 /// `None` for an interface that is on that network already. It keeps its port, and that port's settings.
@@ -136,11 +123,10 @@ fn kept_cores(subject: &Subject<'_>, vm: &Object) -> u32 {
     }
 }
 
-/// The mark lists the disk in the very change that adds it, so it is never added twice.
 async fn add_disk(own: OwnVm<'_>, vm: &Object, mut mark: MachineMark, name: &String) -> Result<()> {
     let OwnVm { vcenter, subject, this } = own;
     let disks = Devices::of(vm).disks();
-    if disks.iter().any(|disk| mark.name_of(disk, &disks) == Some(name)) {
+    if disks.iter().any(|disk| mark.name_of(disk) == Some(name)) {
         return Ok(());
     }
     let index = subject.disk(name)?.0;
@@ -149,9 +135,7 @@ async fn add_disk(own: OwnVm<'_>, vm: &Object, mut mark: MachineMark, name: &Str
     let wanted = (&subject.machine.spec.disks[index], &plan.datastores[index]);
     mark.disks.retain(|entry| entry.name.as_ref() != Some(name));
     mark.disks.extend(changes.add_disks([wanted].into_iter(), vm.text(HOME))?);
-    let boot_options = changes.boot_options();
-    let request = guarded(vm).and(changes.all).child(mark.option()).and(boot_options);
-    own.reconfigure(request).await?;
+    own.reconfigure(changes.with_mark(&mark)).await?;
 
     let (vm, mut mark) = own.read().await?;
     mark.learn_uuids(&Devices::of(&vm).disks());

@@ -7,7 +7,7 @@ use std::fmt::{self, Display};
 
 use banlieue_api::availability::RestartPriority;
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_provider::{Edit, HIGH_AVAILABILITY, Hardware, Remedy, Setting};
+use banlieue_provider::{Hardware, Setting};
 
 use crate::own_vm::OwnVm;
 use crate::site::CLUSTER;
@@ -47,7 +47,7 @@ struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     async fn of(own: OwnVm<'_>, vm: &'a Object) -> Result<Option<Self>> {
-        let OwnVm { vcenter, subject, this } = own;
+        let OwnVm { vcenter, subject, .. } = own;
         let compute = vcenter.inventory().compute_of(vm).map(|compute| compute.this.clone());
         let Some(this) = compute.filter(|compute| compute.kind == CLUSTER) else { return Ok(None) };
         let configuration = vcenter
@@ -167,12 +167,7 @@ pub async fn compare(own: OwnVm<'_>, vm: &Object, hardware: &mut Hardware) -> Re
         () if !moves_vms && !wanted.apart.is_empty() => Err(Problem::new(Reason::AntiAffinityNotEnforced, "DRS is off or not fully automated in the VM's cluster, so its rules separate no VMs; switch that on")),
         () => Ok(String::new()),
     });
-    hardware.settings.push(Setting::new(
-        HIGH_AVAILABILITY,
-        cluster.current(),
-        wanted,
-        Remedy::Live(Edit::HighAvailability),
-    ));
+    hardware.settings.push(Setting::high_availability(cluster.current(), wanted));
     Ok(())
 }
 

@@ -112,7 +112,7 @@ fn disks(subject: &Subject<'_>, vm: &Object, mark: &MachineMark) -> Vec<Observed
     let all = Devices::of(vm).disks();
     let baseline = subject.machine.report().0.baseline;
     let disks = all.iter().filter_map(|disk| {
-        let name = mark.name_of(disk, &all)?.clone();
+        let name = mark.name_of(disk)?.clone();
         let storage = subject.disk(&name).ok().map(|(index, wanted)| {
             let agreed = baseline.get(&format!("disks[{name}].storage"));
             let named = spec.storage_for(&spec.disks[index]).datastore.as_deref();

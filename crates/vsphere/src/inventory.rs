@@ -186,6 +186,13 @@ impl Inventory {
         self.ancestors(start).find(|ancestor| ancestor.this.kind.ends_with("ComputeResource"))
     }
 
+    /// The datacenter of a VM, and its path as `DATACENTER/FOLDER/NAME`.
+    pub fn vm_path(&self, vm: &Object) -> (String, String) {
+        let datacenter = self.datacenter_of(vm).map(Object::name).unwrap_or_default();
+        let path = [vec![datacenter.clone()], self.folders_of(vm), vec![vm.name()]];
+        (datacenter, path.concat().join("/"))
+    }
+
     /// The folders from the datacenter's VM folder down to a VM.
     pub fn folders_of(&self, vm: &Object) -> Vec<String> {
         let mut names: Vec<_> = self

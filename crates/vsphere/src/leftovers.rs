@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use banlieue_api::provider::{Leftover, Provider};
-use banlieue_provider::{BackendError, During};
+use banlieue_provider::{BackendError, During, quoted};
 
 use crate::devices::{Devices, HOME, datastore_in, join_path, relative, split_path};
 use crate::location::{Location, check_accessible, domain_of};
@@ -30,7 +30,7 @@ struct Directory {
 /// What [`Intent::files`] should be for this VM.
 pub fn files_of(vm: &Object, mark: &MachineMark) -> Vec<String> {
     let disks = Devices::of(vm).disks();
-    let own = disks.iter().filter(|disk| mark.owns(disk, &disks));
+    let own = disks.iter().filter(|disk| mark.owns(disk));
     let paths = own.filter_map(|disk| disk.own_files().last()).chain([vm.text(HOME)]);
     paths.filter(|path| !path.is_empty()).map(String::from).collect()
 }
@@ -83,9 +83,9 @@ async fn detached_disks(own: OwnVm<'_>) -> Result<Vec<String>> {
     let disks = Devices::of(&vm).disks();
     let mut paths = Vec::new();
     for disk in &disks {
-        let is_accounted_for = mark.owns(disk, &disks)
+        let is_accounted_for = mark.owns(disk)
             || disk.is_managed_elsewhere()
-            || volume::tag_of(&mark, disk, &disks).is_some()
+            || volume::tag_of(&mark, disk).is_some()
             || sharing::other_user(own.vcenter, own.this, disk).await?.is_some();
         paths.extend(disk.own_files().last().filter(|_| !is_accounted_for).map(String::from));
     }

@@ -40,4 +40,6 @@ mod watch;
 
 pub use backend::VSphere;
 
+use banlieue_provider::Result;
+
 type Subject<'a> = banlieue_provider::Subject<'a, VSphere>;

@@ -1,7 +1,7 @@
 //! The datastore that a path is on, and whether it can be looked into and written to.
 
 use banlieue_api::provider::Provider;
-use banlieue_provider::{check_reserve, failure};
+use banlieue_provider::{bail, check_reserve};
 
 use crate::devices::{datastore_in, split_path};
 use crate::discover::failure_domain_name;
@@ -32,11 +32,7 @@ pub fn check_accessible(datastore: &Object) -> Result<()> {
     if is_accessible(datastore) {
         return Ok(());
     }
-    Err(failure!(
-        Unreachable,
-        "the datastore {} is inaccessible; fix it, or unmount it",
-        datastore.name()
-    ))
+    bail!(Unreachable, "the datastore {} is inaccessible; fix it, or unmount it", datastore.name())
 }
 
 /// Fails with `OutOfCapacity` if writing `bytes` would take one of the datastores below its reserve.

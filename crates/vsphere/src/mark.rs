@@ -88,8 +88,8 @@ impl MachineMark {
         }
     }
 
-    pub fn name_of(&self, disk: &Disk<'_>, all: &[Disk<'_>]) -> Option<&String> {
-        self.entry_for(disk, all)?.name.as_ref()
+    pub fn name_of(&self, disk: &Disk<'_>) -> Option<&String> {
+        self.entry_for(disk)?.name.as_ref()
     }
 
     /// The mark, unless it only came along with a clone. Fails if it is damaged, since the VM may
@@ -124,8 +124,8 @@ impl MachineMark {
     }
 
     /// Whether destroying the VM may take the disk along.
-    pub fn owns(&self, disk: &Disk<'_>, all: &[Disk<'_>]) -> bool {
-        self.stage == Stage::Cloned || (disk.is_private() && self.entry_for(disk, all).is_some())
+    pub fn owns(&self, disk: &Disk<'_>) -> bool {
+        self.stage == Stage::Cloned || (disk.is_private() && self.entry_for(disk).is_some())
     }
 
     pub fn option(&self) -> Xml {
@@ -136,24 +136,19 @@ impl MachineMark {
         self.common.to_mark(self.stage == Stage::Finished)
     }
 
-    pub fn entry_for(&self, disk: &Disk<'_>, all: &[Disk<'_>]) -> Option<&MarkedDisk> {
-        entry_among(&self.disks, disk, all).filter(|_| volume_tag_in(disk.base_file()).is_none())
+    pub fn entry_for(&self, disk: &Disk<'_>) -> Option<&MarkedDisk> {
+        entry_among(&self.disks, disk).filter(|_| volume_tag_in(disk.base_file()).is_none())
     }
 }
 
 /// A disk of a clone or a restore can have the UUID of ours. The slot then tells them apart.
-pub fn entry_among<'a>(
-    entries: &'a [MarkedDisk],
-    disk: &Disk<'_>,
-    all: &[Disk<'_>],
-) -> Option<&'a MarkedDisk> {
-    let is_unique = all.iter().filter(|other| other.uuid() == disk.uuid()).count() == 1;
+pub fn entry_among<'a>(entries: &'a [MarkedDisk], disk: &Disk<'_>) -> Option<&'a MarkedDisk> {
     entries.iter().find(|entry| {
         let is_in_slot = entry.slot == disk.slot;
         if entry.uuid.is_empty() {
             is_in_slot
         } else {
-            entry.uuid == disk.uuid() && (is_unique || is_in_slot)
+            entry.uuid == disk.uuid() && (disk.has_unique_uuid || is_in_slot)
         }
     })
 }
@@ -210,13 +205,21 @@ mod tests {
                 "disks": [{"slot": "scsi0:0", "uuid": "6000"}]}"#,
         )
         .unwrap();
-        let device = el("device").child(el("backing").with("uuid", "6000"));
         let ours = |slots: &[&str]| {
-            let all: Vec<_> = slots
-                .iter()
-                .map(|slot| Disk { device: &device, slot: (*slot).into(), is_on_shared_bus: false })
-                .collect();
-            all.iter().map(|disk| mark.entry_for(disk, &all).is_some()).collect::<Vec<_>>()
+            let controller = |bus| {
+                el("device").with("key", bus).with("busNumber", bus).with("sharedBus", "noSharing")
+            };
+            let disks = slots.iter().map(|slot| {
+                let (bus, unit) = slot["scsi".len()..].split_once(':').unwrap();
+                let disk = el("device")
+                    .typed("VirtualDisk")
+                    .with("controllerKey", bus)
+                    .with("unitNumber", unit);
+                disk.child(el("backing").with("uuid", "6000"))
+            });
+            let devices: Vec<_> = disks.chain([controller(0), controller(1)]).collect();
+            let all = crate::devices::Devices(&devices).disks();
+            all.iter().map(|disk| mark.entry_for(disk).is_some()).collect::<Vec<_>>()
         };
         assert_eq!(ours(&["scsi1:0"]), [true]);
         assert_eq!(ours(&["scsi0:0", "scsi0:1"]), [true, false]);

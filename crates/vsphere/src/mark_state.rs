@@ -19,23 +19,17 @@ const STATE_SNAPSHOT: &str = "banlieue-restoring";
 
 /// The VM's mark, with its present state even in the middle of a restore.
 pub fn read(vm: &Object) -> Result<Option<MachineMark>> {
-    let state_snapshot = tree(vm).into_iter().find(|node| node.text_at("name") == STATE_SNAPSHOT);
-    match (MachineMark::read(vm)?, state_snapshot) {
-        (Some(mut mark), Some(state_snapshot)) => {
-            match serde_json::from_str(state_snapshot.text_at("description")) {
-                Ok(state) => {
-                    mark.common.state = state;
-                    Ok(Some(mark))
-                }
-                Err(_) => Err(failure!(
-                    Invalid,
-                    "the snapshot {STATE_SNAPSHOT} of the VM {} was edited; delete it",
-                    vm.name()
-                )),
-            }
-        }
-        (mark, _) => Ok(mark),
+    let Some(mut mark) = MachineMark::read(vm)? else { return Ok(None) };
+    if let Some(saved) = tree(vm).into_iter().find(|node| node.text_at("name") == STATE_SNAPSHOT) {
+        mark.common.state = serde_json::from_str(saved.text_at("description")).map_err(|_| {
+            let name = vm.name();
+            failure!(
+                Invalid,
+                "the snapshot {STATE_SNAPSHOT} of the VM {name} was edited; delete it"
+            )
+        })?;
     }
+    Ok(Some(mark))
 }
 
 /// Puts the state where a revert does not reach it, until the next [`write`].
@@ -43,11 +37,8 @@ pub async fn set_aside(vcenter: &VCenter, vm: &Object, state: &MarkState) -> Res
     if !named(vm, STATE_SNAPSHOT).is_empty() {
         return Ok(());
     }
-    match vcenter
-        .soap
-        .create_snapshot(&vm.this, STATE_SNAPSHOT, &json!(state).to_string(), false)
-        .await
-    {
+    let description = json!(state).to_string();
+    match vcenter.soap.create_snapshot(&vm.this, STATE_SNAPSHOT, &description, false).await {
         // A VM that can take no further snapshot, as on a full datastore, can still be restored.
         Err(error) if !error.is_outage() => {
             tracing::warn!(%error, "restoring without a copy of the mark");

@@ -118,13 +118,11 @@ async fn relocation(
     let mut locators = Vec::new();
     let disks = devices.disks();
     for disk in &disks {
-        let tag = volume::tag_of(mark, disk, &disks);
+        let tag = volume::tag_of(mark, disk);
         let of_volume =
             there.volumes.iter().zip(&of_volumes).find(|(volume, _)| Some(&*volume.tag) == tag);
         let datastore = match (
-            mark.name_of(disk, &disks)
-                .filter(|_| disk.is_private())
-                .and_then(|name| there.disk(name).ok()),
+            mark.name_of(disk).filter(|_| disk.is_private()).and_then(|name| there.disk(name).ok()),
             of_volume,
         ) {
             (_, Some((_, choice))) => {

@@ -95,9 +95,7 @@ fn plan(
     });
     let current = existing.and_then(|vm| inventory.vms.get(vm)?.object.reference("runtime.host"));
     hosts.sort_by_key(|host| Some(&host.this) != current.as_ref());
-    let found = hosts
-        .into_iter()
-        .find_map(|host| on(&HostCluster { hosts: vec![host], ..site.clone() }).ok());
+    let found = hosts.into_iter().find_map(|host| on(&site.only(host)).ok());
     found.ok_or_else(|| {
         failure!(
             MissingReference,

@@ -58,6 +58,15 @@ impl Client {
         self.logged_in(|| self.route(method.clone(), path)).await
     }
 
+    pub async fn rest_get(&self, path: &str) -> Result<Value> {
+        self.rest(Method::GET, path).await
+    }
+
+    /// A POST with no arguments, such as `?~action=list-attached-objects`.
+    pub async fn rest_action(&self, path: &str, action: &str) -> Result<Value> {
+        self.rest(Method::POST, &format!("{path}?~action={action}")).await
+    }
+
     pub async fn rest_post(&self, path: &str, body: Value) -> Result<Value> {
         self.logged_in(|| self.route(Method::POST, path).body(body.to_string())).await
     }
@@ -97,4 +106,9 @@ impl Client {
             let _ = self.route(Method::DELETE, "cis/session").header(SESSION, session).send().await;
         }
     }
+}
+
+/// The ids in a reply that lists them.
+pub fn ids(list: &Value) -> impl Iterator<Item = &str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str)
 }

@@ -43,7 +43,7 @@ pub fn file_in(
     let disks = Devices::of(vm).disks();
     // A disk that we created for a VM is never another VM's own.
     let is_made_for_it = |disk: &Disk<'_>| {
-        MachineMark::on(vm).is_some_and(|mark| !mark.is_adopted() && mark.owns(disk, &disks))
+        MachineMark::on(vm).is_some_and(|mark| !mark.is_adopted() && mark.owns(disk))
     };
     disks.iter().find_map(|disk| {
         let backing = disk.backings().find(|backing| {

@@ -69,6 +69,11 @@ impl<'a> HostCluster<'a> {
         failure_domain_name(provider, &self.datacenter.name(), &self.cluster.name())
     }
 
+    /// The cluster as if it had only this host.
+    pub fn only(&self, host: &'a Object) -> Self {
+        Self { hosts: vec![host], ..*self }
+    }
+
     /// What some host has in one of its lists.
     pub fn reached(&self, list: &str) -> Vec<&'a Object> {
         let mut references: Vec<_> =

@@ -74,7 +74,7 @@ impl Snapshots<Self> for VSphere {
         let (read, mark) = self.own(subject, vm).read().await?;
         let disks = Devices::of(&read).disks();
         let is_ours = |disk: &Disk<'_>| {
-            mark.entry_for(disk, &disks).is_some() || volume::tag_of(&mark, disk, &disks).is_some()
+            mark.entry_for(disk).is_some() || volume::tag_of(&mark, disk).is_some()
         };
         let is_left_out =
             |disk: &Disk<'_>| disk.device.text_at("backing.diskMode").starts_with("independent");

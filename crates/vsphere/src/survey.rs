@@ -44,13 +44,8 @@ impl VSphere {
                 && vm.object.is("config.template") == are_templates
                 && !(are_templates && vm.object.name().starts_with("banlieue-"))
         });
-        let paths = unmarked.map(|(this, vm)| {
-            let datacenter =
-                inventory.datacenter_of(&vm.object).map(Object::name).unwrap_or_default();
-            let path = [vec![datacenter], inventory.folders_of(&vm.object), vec![vm.object.name()]];
-            (path.concat().join("/"), (this.clone(), vm.object.name()))
-        });
-        paths.collect()
+        let path = |vm: &Object| inventory.vm_path(vm).1;
+        unmarked.map(|(this, vm)| (path(&vm.object), (this.clone(), vm.object.name()))).collect()
     }
 
     async fn lacking_privileges(&self) -> Result<Vec<String>> {
@@ -106,12 +101,7 @@ impl Survey for VSphere {
         let mut offer = Offer { features, warnings, ..Offer::default() };
         for site in HostCluster::all(&self.vcenter.inventory()) {
             for datastore in site.datastores(&DatastoreChoice::default(), &Default::default())? {
-                let name = datastore.facts.name;
-                offer.storage.push((
-                    name.clone(),
-                    [("datastore".into(), name)].into(),
-                    datastore.facts.free_bytes,
-                ));
+                offer.add_storage("datastore", &datastore.facts.name, datastore.facts.free_bytes);
             }
             for network in site
                 .reached("network")

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 
 use banlieue_api::infrastructure::vsphere::Tag;
 use banlieue_provider::failure;
-use reqwest::Method;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use crate::Result;
 use crate::soap::{Client, Ref};
+use crate::{Result, rest};
 
 /// Asking again also keeps the login alive.
 const FRESH: Duration = Duration::from_secs(120);
@@ -56,12 +55,8 @@ impl State {
             Some(id) => id,
             None => self.find(client, tag).await?,
         };
-        let attached = client
-            .rest(
-                Method::POST,
-                &format!("cis/tagging/tag-association/id:{id}?~action=list-attached-objects"),
-            )
-            .await?;
+        let path = format!("cis/tagging/tag-association/id:{id}");
+        let attached = client.rest_action(&path, "list-attached-objects").await?;
         let references = attached
             .as_array()
             .into_iter()
@@ -74,15 +69,9 @@ impl State {
     }
 
     async fn find(&mut self, client: &Client, tag: &Tag) -> Result<String> {
-        let categories = client.rest(Method::GET, "cis/tagging/category").await?;
+        let categories = client.rest_get("cis/tagging/category").await?;
         let category = self.pick(client, "category", categories, &tag.category).await?;
-        let tags = client
-            .rest(
-                Method::POST,
-                &format!("cis/tagging/tag/id:{category}?~action=list-tags-for-category"),
-            )
-            .await?;
-        self.pick(client, "tag", tags, &tag.name).await
+        self.pick(client, "tag", tags_in(client, &category).await?, &tag.name).await
     }
 
     pub async fn pick(
@@ -92,13 +81,15 @@ impl State {
         ids: Value,
         name: &str,
     ) -> Result<String> {
-        for id in ids.as_array().into_iter().flatten().filter_map(Value::as_str) {
-            if client.rest(Method::GET, &format!("cis/tagging/{kind}/id:{id}")).await?["name"]
-                == name
-            {
+        for id in rest::ids(&ids) {
+            if client.rest_get(&format!("cis/tagging/{kind}/id:{id}")).await?["name"] == name {
                 return Ok(id.into());
             }
         }
         Err(failure!(MissingReference, "there is no {kind} {name}; create it in vCenter's tags"))
     }
+}
+
+pub async fn tags_in(client: &Client, category: &str) -> Result<Value> {
+    client.rest_action(&format!("cis/tagging/tag/id:{category}"), "list-tags-for-category").await
 }

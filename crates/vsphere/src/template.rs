@@ -18,10 +18,7 @@ fn matching<'a>(inventory: &'a Inventory, reference: &str) -> Vec<Found<'a>> {
     let vms =
         inventory.vms.values().map(|vm| &vm.object).filter(|vm| reference.ends_with(&vm.name()));
     let found = vms.map(|vm| {
-        let datacenter = inventory.datacenter_of(vm).map(Object::name).unwrap_or_default();
-        let path = [vec![datacenter.clone()], inventory.folders_of(vm), vec![vm.name()]]
-            .concat()
-            .join("/");
+        let (datacenter, path) = inventory.vm_path(vm);
         Found { vm, datacenter, path }
     });
     let mut found: Vec<_> =

@@ -1,12 +1,11 @@
 //! A VM's tags in our category. Those in any other are not ours to read or change.
 
 use banlieue_provider::ErrorKind;
-use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::Result;
 use crate::soap::{Client, Ref};
-use crate::tags::{State, Tags};
+use crate::tags::{State, Tags, tags_in};
+use crate::{Result, rest};
 
 const CATEGORY: &str = "banlieue";
 const LIST_ATTACHED: &str = "cis/tagging/tag-association?~action=list-attached-tags";
@@ -32,8 +31,8 @@ impl Tags {
     pub async fn all_on(client: &Client, vm: &Ref) -> Result<Vec<String>> {
         let ids = client.rest_post(LIST_ATTACHED, object(vm)).await?;
         let mut names = Vec::new();
-        for id in ids.as_array().into_iter().flatten().filter_map(Value::as_str) {
-            let tag = client.rest(Method::GET, &format!("cis/tagging/tag/id:{id}")).await?;
+        for id in rest::ids(&ids) {
+            let tag = client.rest_get(&format!("cis/tagging/tag/id:{id}")).await?;
             names.extend(tag["name"].as_str().map(String::from));
         }
         Ok(names)
@@ -67,14 +66,14 @@ impl State {
     async fn attached(&mut self, client: &Client, vm: &Ref) -> Result<Vec<(String, String)>> {
         let ids = client.rest_post(LIST_ATTACHED, object(vm)).await?;
         let mut ours = Vec::new();
-        for id in ids.as_array().into_iter().flatten().filter_map(Value::as_str) {
+        for id in rest::ids(&ids) {
             if !self.own_names.contains_key(id) {
-                let tag = client.rest(Method::GET, &format!("cis/tagging/tag/id:{id}")).await?;
+                let tag = client.rest_get(&format!("cis/tagging/tag/id:{id}")).await?;
                 let path = format!(
                     "cis/tagging/category/id:{}",
                     tag["category_id"].as_str().unwrap_or_default()
                 );
-                let is_ours = client.rest(Method::GET, &path).await?["name"] == CATEGORY;
+                let is_ours = client.rest_get(&path).await?["name"] == CATEGORY;
                 self.own_names
                     .insert(id.into(), tag["name"].as_str().filter(|_| is_ours).map(Into::into));
             }
@@ -84,15 +83,10 @@ impl State {
     }
 
     async fn ensure_tag(&mut self, client: &Client, name: &str) -> Result<String> {
-        let categories = client.rest(Method::GET, "cis/tagging/category").await?;
+        let categories = client.rest_get("cis/tagging/category").await?;
         let kinds = json!({"cardinality": "MULTIPLE", "associable_types": ["VirtualMachine"]});
         let category = self.find_or_create(client, "category", categories, CATEGORY, kinds).await?;
-        let tags = client
-            .rest(
-                Method::POST,
-                &format!("cis/tagging/tag/id:{category}?~action=list-tags-for-category"),
-            )
-            .await?;
+        let tags = tags_in(client, &category).await?;
         self.find_or_create(client, "tag", tags, name, json!({"category_id": category})).await
     }
 

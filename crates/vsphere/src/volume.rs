@@ -21,22 +21,18 @@ use crate::soap::Object;
 use crate::volume_disk::{self, VolumeDisk};
 use crate::{Result, Subject, plan, volume_marks};
 
-pub fn tag_of<'a>(mark: &'a MachineMark, disk: &'a Disk<'_>, all: &[Disk<'_>]) -> Option<&'a str> {
-    tag_among(&mark.volumes, disk, all)
+pub fn tag_of<'a>(mark: &'a MachineMark, disk: &'a Disk<'_>) -> Option<&'a str> {
+    tag_among(&mark.volumes, disk)
 }
 
-pub fn tag_among<'a>(
-    listed: &'a [MarkedDisk],
-    disk: &'a Disk<'_>,
-    all: &[Disk<'_>],
-) -> Option<&'a str> {
-    volume_tag_in(disk.base_file()).or_else(|| entry_among(listed, disk, all)?.name.as_deref())
+pub fn tag_among<'a>(listed: &'a [MarkedDisk], disk: &'a Disk<'_>) -> Option<&'a str> {
+    volume_tag_in(disk.base_file()).or_else(|| entry_among(listed, disk)?.name.as_deref())
 }
 
 pub fn observe(vm: &Object, mark: &MachineMark) -> Vec<ObservedVolume> {
     let disks = Devices::of(vm).disks();
     let describe = |disk: &Disk<'_>| {
-        let tag = tag_of(mark, disk, &disks)?;
+        let tag = tag_of(mark, disk)?;
         Some(ObservedVolume {
             tag: tag.into(),
             is_attached: mark.volumes.contains(&entry(tag, disk)),
@@ -86,17 +82,13 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
         let slot = changes.add_volume(&disk.path, volume.size_gib, disk.exists)?;
         mark.volumes.retain(|entry| entry.name.as_deref() != Some(tag));
         mark.volumes.push(MarkedDisk { name: Some(tag.into()), slot, uuid: String::new() });
-        let boot_options = changes.boot_options();
-        let request = guarded(&vm).and(changes.all).child(mark.option()).and(boot_options);
-        own.reconfigure(request).await?;
+        own.reconfigure(changes.with_mark(&mark)).await?;
         disk.protect(vcenter).await?;
         (vm, mark) = own.read().await?;
     }
     let disks = Devices::of(&vm).disks();
-    let found = disks
-        .iter()
-        .find(|disk| tag_of(&mark, disk, &disks) == Some(tag))
-        .map(|disk| entry(tag, disk));
+    let found =
+        disks.iter().find(|disk| tag_of(&mark, disk) == Some(tag)).map(|disk| entry(tag, disk));
     let Some(found) = found.filter(|found| !mark.volumes.contains(found)) else { return Ok(()) };
     mark.volumes.retain(|entry| entry.name != found.name);
     mark.volumes.push(found);
@@ -109,21 +101,21 @@ pub async fn detach(own: OwnVm<'_>, vm: &Object, mark: &MachineMark, tag: &str) 
     let disks = Devices::of(vm).disks();
     let mut left = mark.clone();
     left.volumes.retain(|entry| entry.name.as_deref() != Some(tag));
-    let own: Vec<_> = disks.iter().filter(|disk| tag_of(mark, disk, &disks) == Some(tag)).collect();
+    let attached: Vec<_> = disks.iter().filter(|disk| tag_of(mark, disk) == Some(tag)).collect();
     // A snapshot can go and leave its delta, whose writes the volume's own file lacks.
-    if own.iter().any(|disk| disk.device.at("backing.parent").is_some()) {
+    if attached.iter().any(|disk| disk.device.at("backing.parent").is_some()) {
         bail!(
             Busy,
             "the volume's latest writes are still in a snapshot's file; consolidate the VM's disks in vCenter"
         );
     }
-    if let Some(path) = own.first().map(|disk| disk.base_file()) {
+    if let Some(path) = attached.first().map(|disk| disk.base_file()) {
         let home = Location::of(&vcenter.inventory(), subject.provider, &domain_of(subject), path)?;
         if let Some(home) = home {
             volume_marks::follow(vcenter, &home, path, tag).await?;
         }
     }
-    let request = guarded(vm).and(own.iter().map(|disk| removal(disk.device)));
+    let request = guarded(vm).and(attached.iter().map(|disk| removal(disk.device)));
     own.reconfigure(request.child(left.option())).await
 }
 

@@ -3,7 +3,7 @@
 use banlieue_api::identity::volume_tag_in;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{ErrorKind, VolumeMark, failure};
+use banlieue_provider::{ErrorKind, VolumeMark, bail, failure};
 
 use crate::devices::{Devices, datastore_in, relative};
 use crate::location::Location;
@@ -63,7 +63,7 @@ impl VolumeDisk {
             sharing::file_in(inventory, vm, datastore, |file| file == path).or_else(|| {
                 let listed = listed_volumes(vm);
                 let disks = Devices::of(vm).disks();
-                let disk = disks.iter().find(|disk| tag_among(&listed, disk, &disks) == Some(tag));
+                let disk = disks.iter().find(|disk| tag_among(&listed, disk) == Some(tag));
                 disk.map(|disk| disk.base_file().into())
             })
         });
@@ -163,9 +163,9 @@ async fn check_gone(
     {
         return Ok(());
     }
-    Err(failure!(
+    bail!(
         MissingReference,
         "{} is not there, and nothing shows that this is the vCenter that had it; check the Provider's endpoint, or set deletionPolicy to Retain if the disk is gone for good",
         disk.path
-    ))
+    )
 }

@@ -181,7 +181,7 @@ fn attached(inventory: &Inventory, provider: &Provider) -> HashMap<String, (Stri
         let domain = inventory.compute_of(vm).and_then(|compute| domains.get(&compute.this));
         // A backup tool's VM may have the file for a while, and does not list it.
         found.extend(disks.iter().filter(|_| !listed.is_empty()).filter_map(|disk| {
-            let tag = volume::tag_among(&listed, disk, &disks)?;
+            let tag = volume::tag_among(&listed, disk)?;
             Some((tag.into(), (domain?.clone(), disk.base_file().into())))
         }));
     }

@@ -72,7 +72,7 @@ pub fn show(page: &mut Page, entries: &[Entry], skipped: usize) {
             let (tone, label) = match class {
                 ChangeClass::InPlace => (Tone::Good, "live"),
                 ChangeClass::Restart => (Tone::Notable, "restart"),
-                ChangeClass::Migrate => (Tone::Notable, "migrate"),
+                ChangeClass::Migrate => (Tone::Notable, "move"),
                 ChangeClass::Manual => (Tone::Bad, "manual"),
                 ChangeClass::Recreate => (Tone::Bad, "recreate"),
             };

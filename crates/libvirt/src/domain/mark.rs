@@ -114,7 +114,7 @@ impl DomainMark {
         let others = unmanaged
             .iter()
             .map(|(source, disk)| element(other).with("source", source).with("disk", disk));
-        machine
+        let machine = machine
             .with("namespace", &mark.identity.namespace)
             .with("name", &mark.identity.name)
             .with("id", &mark.identity.id)
@@ -123,14 +123,15 @@ impl DomainMark {
             .with("origin", &mark.origin)
             .with("state", serde_json::json!(mark.state))
             .with_any("deleting", is_being_deleted.then_some(true))
-            .with_any("move", migration.as_ref().map(|migration| &migration.id))
-            .with_any("wasOff", migration.as_ref().map(|migration| migration.was_off))
-            .with_any("autostarts", migration.as_ref().map(|migration| migration.autostarts))
-            .with_any(
-                "verdict",
-                migration.as_ref().and_then(|migration| migration.outcome).map(Outcome::as_str),
-            )
-            .children(interfaces.chain(files).chain(others))
+            .children(interfaces.chain(files).chain(others));
+        let Some(MigrationRecord { id, was_off, autostarts, outcome }) = migration else {
+            return machine;
+        };
+        machine
+            .with("move", id)
+            .with("wasOff", was_off)
+            .with("autostarts", autostarts)
+            .with_any("verdict", outcome.map(Outcome::as_str))
     }
 
     pub fn node<'a, 'x>(domain: Node<'a, 'x>) -> Option<Node<'a, 'x>> {

@@ -13,11 +13,9 @@ use super::{Target, Transfer};
 use crate::create::check_room;
 use crate::domain::amend::{DiskCopy, Relocation};
 use crate::domain::{DomainMark, Drive, migration_prefix};
-use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
+use crate::storage::{Content, FilePool, NewVolume, Pools, VolumeInfo, pools_in};
 use crate::xml::{self, Query};
 use crate::{Result, volume};
-
-type Pools<'a> = BTreeMap<&'a str, FilePool>;
 
 /// What the copy of a disk has in common with the original.
 #[derive(Debug, PartialEq)]
@@ -60,18 +58,11 @@ impl<'a> Shape<'a> {
 }
 
 pub(super) async fn pools<'a>(target: &Target<'a>) -> Result<Pools<'a>> {
-    let spec = &target.subject.machine.spec;
-    let mut pools = BTreeMap::new();
-    let of_volumes = target.subject.volumes.iter().map(|volume| pool_of(&volume.storage));
-    let of_volumes = of_volumes.collect::<Result<Vec<_>, _>>()?;
-    for name in
-        spec.disks.iter().map(|disk| spec.pool_for(disk)).chain([&*spec.pool]).chain(of_volumes)
-    {
-        if !pools.contains_key(name) {
-            pools.insert(name, FilePool::refreshed(&target.session.rpc, name).await?);
-        }
+    let mut names = pools_in(&target.subject.machine.spec);
+    for volume in target.subject.volumes {
+        names.push(pool_of(&volume.storage)?);
     }
-    Ok(pools)
+    FilePool::all_refreshed(&target.session.rpc, names).await
 }
 
 /// Creates an empty file for each disk, and copies the seed. The domain must be active, since only

@@ -44,14 +44,12 @@ impl Migrations<Self> for Libvirt {
                 }
                 target => target?,
             };
-            return Ok(target
-                .domain(None)
-                .await?
-                .map_or(MigrationProgress::Failed("the VM is on neither host".into()), |_| {
-                    MigrationProgress::Arrived
-                }));
+            return Ok(match target.domain(None).await? {
+                Some(_) => MigrationProgress::Arrived,
+                None => MigrationProgress::Failed("the VM is on neither host".into()),
+            });
         };
-        let source = self.sessions.current().await?;
+        let source = self.session().await?;
         let own = OwnVm::read(&source.rpc, subject, &vm.handle.domain).await?;
         let mut transfer = Transfer { migration, subject, backend: self, source, own };
         let progress = match transfer.own.mark.migration.clone() {
@@ -86,7 +84,7 @@ impl<'a> Target<'a> {
     async fn reach(migration: &'a Migration<'a, Libvirt>) -> Result<Self> {
         let Destination { backend, subject } =
             migration.destination.as_ref().map_err(Clone::clone)?;
-        let session = backend.sessions.current().await.map_err(|mut error| {
+        let session = backend.session().await.map_err(|mut error| {
             // Deleting its Provider is how a person says that the host will not be back.
             if subject.provider.metadata.deletion_timestamp.is_some() {
                 error.kind = ErrorKind::Gone;
@@ -250,7 +248,7 @@ impl Transfer<'_> {
         let id = record.id.clone();
         let prepared = async {
             self.source.rpc.set_autostart(&self.own.domain, false).await?;
-            Ok::<_>((
+            Result::<_>::Ok((
                 preflight::prepare(self, target, record.was_off).await?,
                 self.backend.sessions.spare().await?,
             ))

@@ -1,7 +1,7 @@
 //! Copies a domain's EFI variables as a file. QEMU sends them with the memory, but the target saves
 //! them only when the guest runs, which a stopped or suspended one must not.
 
-use banlieue_provider::{BackendError, ErrorKind, failure};
+use banlieue_provider::{BackendError, ErrorKind, bail, failure};
 
 use crate::Result;
 use crate::domain::file_name;
@@ -69,11 +69,11 @@ pub(super) async fn check_unshared(there: &Connection, xml: &str) -> Result<()> 
     if VolumeInfo::at(there, &path).await?.is_none() {
         return Ok(());
     }
-    Err(failure!(
+    bail!(
         Invalid,
         "the target host already has the nvram file {path}; if the hosts share it, give the domain one \
          on local storage with virsh edit, and otherwise delete the target's"
-    ))
+    )
 }
 
 /// For the time when the migration can still be abandoned. The domain must be active.

@@ -10,12 +10,12 @@ use super::xdr::{Decode, Encode};
 use super::{Connection, Domain, Pool, Volume};
 use crate::Result;
 
-const QUICK: Duration = Duration::from_secs(45);
+pub(super) const QUICK: Duration = Duration::from_secs(45);
 /// For calls that start QEMU, wait for a guest or allocate storage.
 pub(super) const SLOW: Duration = Duration::from_secs(180);
 pub(super) const NO_FLAGS: u32 = 0;
 const SPARSE_STREAM: u32 = 1;
-const WITH_RESULTS: i32 = 1;
+pub(super) const WITH_RESULTS: i32 = 1;
 const NOTHING: Option<()> = None;
 
 pub enum Event {
@@ -63,6 +63,53 @@ impl Event {
 pub enum AddressQuery {
     Dhcp = 0,
     Agent = 1,
+}
+
+const INACTIVE: u32 = 2;
+const SECURE_AND_INACTIVE: u32 = 1 | 2;
+const SECURE_AND_MIGRATABLE: u32 = 1 | 8;
+const ACPI: u32 = 1;
+
+procedures! {
+    fn host_name() -> String = QUICK(59, ());
+    fn capabilities() -> String = SLOW(7, ());
+    fn domain_capabilities(architecture: &str, machine: &str, domain_type: &str) -> String
+        = SLOW(342, (NOTHING, Some(architecture), Some(machine), Some(domain_type), NO_FLAGS));
+    fn look_up_interface(name: &str) -> () = QUICK(128, name);
+    fn domains() -> Vec<Domain> = QUICK(273, (WITH_RESULTS, NO_FLAGS));
+    /// The definition that the next boot will use.
+    fn domain_xml(domain: &Domain) -> String = QUICK(14, (domain, INACTIVE));
+    fn domain_with(uuid: Uuid) -> Domain = QUICK(24, uuid);
+    /// As [`Connection::domain_xml`], with its passwords.
+    fn whole_domain_xml(domain: &Domain) -> String = QUICK(14, (domain, SECURE_AND_INACTIVE));
+    /// The running domain, as another host must start it.
+    fn migratable_xml(domain: &Domain) -> String = QUICK(14, (domain, SECURE_AND_MIGRATABLE));
+    fn live_domain_xml(domain: &Domain) -> String = QUICK(14, (domain, NO_FLAGS));
+    /// The state, and the reason for it.
+    fn domain_state(domain: &Domain) -> (i32, i32) = QUICK(212, (domain, NO_FLAGS));
+    fn define(xml: &str) -> Domain = SLOW(350, (xml, NO_FLAGS));
+    /// Also removes saved memory, snapshot and checkpoint records and nvram. TPM state goes unasked.
+    fn undefine(domain: &Domain) -> () = QUICK(231, (domain, 1u32 | 2 | 4 | 16));
+    fn start_domain(domain: &Domain) -> () = SLOW(9, domain);
+    fn force_off(domain: &Domain) -> () = SLOW(12, domain);
+    fn press_power_button(domain: &Domain) -> () = QUICK(258, (domain, ACPI));
+    /// Through the guest agent if there is one, else by the power button.
+    fn shut_down(domain: &Domain) -> () = SLOW(33, domain);
+    fn suspend(domain: &Domain) -> () = QUICK(34, domain);
+    fn resume(domain: &Domain) -> () = QUICK(28, domain);
+    fn wake(domain: &Domain) -> () = QUICK(267, (domain, NO_FLAGS));
+    fn pools(active: bool) -> Vec<Pool> = QUICK(281, (WITH_RESULTS, if active { 2u32 } else { 1 }));
+    fn pool_named(name: &str) -> Pool = QUICK(84, name);
+    fn pool_xml(pool: &Pool) -> String = QUICK(88, (pool, NO_FLAGS));
+    fn start_pool(pool: &Pool) -> () = SLOW(78, (pool, NO_FLAGS));
+    fn refresh_pool(pool: &Pool) -> () = SLOW(83, (pool, NO_FLAGS));
+    fn volumes(pool: &Pool) -> Vec<Volume> = QUICK(282, (pool, WITH_RESULTS, NO_FLAGS));
+    fn volume_named(pool: &Pool, name: &str) -> Volume = QUICK(95, (pool, name));
+    fn volume_at(path: &str) -> Volume = QUICK(97, path);
+    fn volume_xml(volume: &Volume) -> String = QUICK(99, (volume, NO_FLAGS));
+    fn create_volume(pool: &Pool, xml: &str, preallocate: bool) -> Volume
+        = SLOW(93, (pool, xml, u32::from(preallocate)));
+    fn delete_volume(volume: &Volume) -> () = SLOW(94, (volume, NO_FLAGS));
 }
 
 impl Connection {
@@ -123,71 +170,10 @@ impl Connection {
         Ok(())
     }
 
-    pub async fn host_name(&self) -> Result<String> {
-        self.call(59, ()).await
-    }
-
-    pub async fn capabilities(&self) -> Result<String> {
-        self.call_within(SLOW, 7, ()).await
-    }
-
-    pub async fn domain_capabilities(
-        &self,
-        architecture: &str,
-        machine: &str,
-        domain_type: &str,
-    ) -> Result<String> {
-        self.call_within(
-            SLOW,
-            342,
-            (NOTHING, Some(architecture), Some(machine), Some(domain_type), NO_FLAGS),
-        )
-        .await
-    }
-
     pub async fn active_networks(&self) -> Result<Vec<String>> {
         const ACTIVE: u32 = 2;
         let networks: Vec<(String, Uuid)> = self.call(283, (WITH_RESULTS, ACTIVE)).await?;
         Ok(networks.into_iter().map(|(name, _)| name).collect())
-    }
-
-    pub async fn look_up_interface(&self, name: &str) -> Result<()> {
-        self.call(128, name).await
-    }
-
-    pub async fn domains(&self) -> Result<Vec<Domain>> {
-        self.call(273, (WITH_RESULTS, NO_FLAGS)).await
-    }
-
-    /// The definition that the next boot will use.
-    pub async fn domain_xml(&self, domain: &Domain) -> Result<String> {
-        const INACTIVE: u32 = 2;
-        self.call(14, (domain, INACTIVE)).await
-    }
-
-    pub async fn domain_with(&self, uuid: Uuid) -> Result<Domain> {
-        self.call(24, uuid).await
-    }
-
-    /// As [`Connection::domain_xml`], with its passwords.
-    pub async fn whole_domain_xml(&self, domain: &Domain) -> Result<String> {
-        const SECURE_AND_INACTIVE: u32 = 1 | 2;
-        self.call(14, (domain, SECURE_AND_INACTIVE)).await
-    }
-
-    /// The running domain, as another host must start it.
-    pub async fn migratable_xml(&self, domain: &Domain) -> Result<String> {
-        const SECURE_AND_MIGRATABLE: u32 = 1 | 8;
-        self.call(14, (domain, SECURE_AND_MIGRATABLE)).await
-    }
-
-    pub async fn live_domain_xml(&self, domain: &Domain) -> Result<String> {
-        self.call(14, (domain, NO_FLAGS)).await
-    }
-
-    /// The state, and the reason for it.
-    pub async fn domain_state(&self, domain: &Domain) -> Result<(i32, i32)> {
-        self.call(212, (domain, NO_FLAGS)).await
     }
 
     pub async fn has_managed_save(&self, domain: &Domain) -> Result<bool> {
@@ -208,85 +194,6 @@ impl Connection {
             .collect())
     }
 
-    pub async fn define(&self, xml: &str) -> Result<Domain> {
-        self.call_within(SLOW, 350, (xml, NO_FLAGS)).await
-    }
-
-    /// Also removes saved memory, snapshot and checkpoint records and nvram. TPM state goes unasked.
-    pub async fn undefine(&self, domain: &Domain) -> Result<()> {
-        self.call(231, (domain, 1u32 | 2 | 4 | 16)).await
-    }
-
-    pub async fn start_domain(&self, domain: &Domain) -> Result<()> {
-        self.call_within(SLOW, 9, domain).await
-    }
-
-    pub async fn force_off(&self, domain: &Domain) -> Result<()> {
-        self.call_within(SLOW, 12, domain).await
-    }
-
-    pub async fn press_power_button(&self, domain: &Domain) -> Result<()> {
-        const ACPI: u32 = 1;
-        self.call(258, (domain, ACPI)).await
-    }
-
-    /// Through the guest agent if there is one, else by the power button.
-    pub async fn shut_down(&self, domain: &Domain) -> Result<()> {
-        self.call_within(SLOW, 33, domain).await
-    }
-
-    pub async fn suspend(&self, domain: &Domain) -> Result<()> {
-        self.call(34, domain).await
-    }
-
-    pub async fn resume(&self, domain: &Domain) -> Result<()> {
-        self.call(28, domain).await
-    }
-
-    pub async fn wake(&self, domain: &Domain) -> Result<()> {
-        self.call(267, (domain, NO_FLAGS)).await
-    }
-
-    pub async fn pools(&self, active: bool) -> Result<Vec<Pool>> {
-        self.call(281, (WITH_RESULTS, if active { 2u32 } else { 1 })).await
-    }
-
-    pub async fn pool_named(&self, name: &str) -> Result<Pool> {
-        self.call(84, name).await
-    }
-
-    pub async fn pool_xml(&self, pool: &Pool) -> Result<String> {
-        self.call(88, (pool, NO_FLAGS)).await
-    }
-
-    pub async fn start_pool(&self, pool: &Pool) -> Result<()> {
-        self.call_within(SLOW, 78, (pool, NO_FLAGS)).await
-    }
-
-    pub async fn refresh_pool(&self, pool: &Pool) -> Result<()> {
-        self.call_within(SLOW, 83, (pool, NO_FLAGS)).await
-    }
-
-    pub async fn volumes(&self, pool: &Pool) -> Result<Vec<Volume>> {
-        self.call(282, (pool, WITH_RESULTS, NO_FLAGS)).await
-    }
-
-    pub async fn volume_named(&self, pool: &Pool, name: &str) -> Result<Volume> {
-        self.call(95, (pool, name)).await
-    }
-
-    pub async fn volume_at(&self, path: &str) -> Result<Volume> {
-        self.call(97, path).await
-    }
-
-    pub async fn volume_xml(&self, volume: &Volume) -> Result<String> {
-        self.call(99, (volume, NO_FLAGS)).await
-    }
-
-    pub async fn create_volume(&self, pool: &Pool, xml: &str, preallocate: bool) -> Result<Volume> {
-        self.call_within(SLOW, 93, (pool, xml, u32::from(preallocate))).await
-    }
-
     pub async fn upload(&self, volume: &Volume, content: &[u8]) -> Result<()> {
         let arguments = (volume, 0u64, content.len() as u64, NO_FLAGS).to_xdr();
         self.exchange(SLOW, 208, arguments, Some(content)).await.map(drop)
@@ -299,9 +206,5 @@ impl Connection {
     /// For a small file of a known length.
     pub async fn download(&self, volume: &Volume, length: u64) -> Result<Vec<u8>> {
         self.receive_stream(SLOW, 209, (volume, 0u64, length, NO_FLAGS).to_xdr(), length).await
-    }
-
-    pub async fn delete_volume(&self, volume: &Volume) -> Result<()> {
-        self.call_within(SLOW, 94, (volume, NO_FLAGS)).await
     }
 }

@@ -5,14 +5,13 @@ use std::time::Duration;
 use banlieue_provider::{BackendError, ErrorKind, unless};
 use uuid::Uuid;
 
-use super::calls::{NO_FLAGS, SLOW};
+use super::calls::{NO_FLAGS, QUICK, SLOW, WITH_RESULTS};
 use super::xdr::Encode;
 use super::{Connection, Domain, Pool, Volume};
 use crate::Result;
 
 const LIVE: u32 = 1;
 const CONFIG: u32 = 2;
-const WITH_RESULTS: i32 = 1;
 /// The connection's keepalive notices a dead host long before.
 const MIGRATION: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -37,6 +36,28 @@ fn everywhere(domain: &Domain) -> u32 {
     if domain.is_active() { LIVE | CONFIG } else { CONFIG }
 }
 
+const BYTES: u32 = 1;
+const PAUSED: u32 = 1;
+
+procedures! {
+    fn set_vcpus(domain: &Domain, count: u32) -> ()
+        = QUICK(199, (domain, count, everywhere(domain)));
+    /// For a device that only the next start lacks.
+    fn attach_for_next_start(domain: &Domain, device: &str) -> ()
+        = QUICK(160, (domain, device, CONFIG));
+    fn resize_disk(domain: &Domain, device: &str, bytes: u64) -> ()
+        = SLOW(251, (domain, device, bytes, BYTES));
+    /// It refuses to shrink.
+    fn resize_volume(volume: &Volume, bytes: u64) -> () = SLOW(260, (volume, bytes, NO_FLAGS));
+    fn set_autostart(domain: &Domain, is_on: bool) -> () = QUICK(29, (domain, i32::from(is_on)));
+    fn start_paused(domain: &Domain) -> () = SLOW(196, (domain, PAUSED));
+    fn abort_job(domain: &Domain) -> () = QUICK(164, domain);
+    /// Starts a pool that has no stored definition.
+    fn create_transient_pool(xml: &str) -> Pool = SLOW(76, (xml, NO_FLAGS));
+    /// Its files stay.
+    fn stop_pool(pool: &Pool) -> () = QUICK(80, pool);
+}
+
 impl Connection {
     /// Replaces or removes the element of one namespace in the metadata.
     pub async fn set_metadata(
@@ -52,10 +73,6 @@ impl Connection {
             (domain, ELEMENT, xml, xml.map(|_| prefix), Some(namespace), everywhere(domain)),
         )
         .await
-    }
-
-    pub async fn set_vcpus(&self, domain: &Domain, count: u32) -> Result<()> {
-        self.call(199, (domain, count, everywhere(domain))).await
     }
 
     /// In the running domain, even if its guest has locked the tray, or else for the next start.
@@ -86,26 +103,11 @@ impl Connection {
         self.call_within(SLOW, 161, (domain, device, if is_live { LIVE } else { CONFIG })).await
     }
 
-    /// For a device that only the next start lacks.
-    pub async fn attach_for_next_start(&self, domain: &Domain, device: &str) -> Result<()> {
-        self.call(160, (domain, device, CONFIG)).await
-    }
-
     /// The size that the guest sees.
     pub async fn disk_capacity(&self, domain: &Domain, device: &str) -> Result<u64> {
         let (_allocation, capacity): (u64, u64) =
             self.call(194, (domain, device, NO_FLAGS)).await?;
         Ok(capacity)
-    }
-
-    pub async fn resize_disk(&self, domain: &Domain, device: &str, bytes: u64) -> Result<()> {
-        const BYTES: u32 = 1;
-        self.call_within(SLOW, 251, (domain, device, bytes, BYTES)).await
-    }
-
-    /// It refuses to shrink.
-    pub async fn resize_volume(&self, volume: &Volume, bytes: u64) -> Result<()> {
-        self.call_within(SLOW, 260, (volume, bytes, NO_FLAGS)).await
     }
 
     pub async fn is_persistent(&self, domain: &Domain) -> Result<bool> {
@@ -116,24 +118,11 @@ impl Connection {
         Ok(self.call::<i32>(15, domain).await? == 1)
     }
 
-    pub async fn set_autostart(&self, domain: &Domain, is_on: bool) -> Result<()> {
-        self.call(29, (domain, i32::from(is_on))).await
-    }
-
-    pub async fn start_paused(&self, domain: &Domain) -> Result<()> {
-        const PAUSED: u32 = 1;
-        self.call_within(SLOW, 196, (domain, PAUSED)).await
-    }
-
     /// The migration, or other long job, that the domain is in.
     pub async fn job(&self, domain: &Domain) -> Result<Option<Job>> {
         let (kind, _elapsed, _left, total_bytes, done_bytes): (i32, u64, u64, u64, u64) =
             self.call(163, domain).await?;
         Ok((kind != 0).then_some(Job { total_bytes, done_bytes }))
-    }
-
-    pub async fn abort_job(&self, domain: &Domain) -> Result<()> {
-        self.call(164, domain).await
     }
 
     pub async fn checkpoint_names(&self, domain: &Domain) -> Result<Vec<String>> {
@@ -148,16 +137,6 @@ impl Connection {
             self.call(43, (name, uuid, NO_FLAGS)).await
         };
         unless(ErrorKind::MissingReference, read.await)
-    }
-
-    /// Starts a pool that has no stored definition.
-    pub async fn create_transient_pool(&self, xml: &str) -> Result<Pool> {
-        self.call_within(SLOW, 76, (xml, NO_FLAGS)).await
-    }
-
-    /// Its files stay.
-    pub async fn stop_pool(&self, pool: &Pool) -> Result<()> {
-        self.call(80, pool).await
     }
 
     /// Has this host's libvirtd do the whole of it. The domain stays defined here.

@@ -22,6 +22,11 @@ const AGENT_UNSYNCED: i32 = 97;
 /// From libvirt 11.2.
 const AGENT_TIMEOUT: i32 = 112;
 
+const FULL: [&str; 3] =
+    ["No space left on device", "Disk quota exceeded", "Cannot allocate memory"];
+const MISSING: [&str; 3] =
+    ["is not active", "Cannot access storage file", "Cannot access backing file"];
+
 pub fn from_payload(mut payload: &[u8]) -> BackendError {
     let Ok((code, _domain, message)) = <(i32, i32, Option<String>)>::decode(&mut payload) else {
         return failure!(OutcomeUnknown, "libvirt sent an error that cannot be read");
@@ -33,23 +38,9 @@ pub fn from_payload(mut payload: &[u8]) -> BackendError {
         NO_NETWORK | NO_STORAGE_POOL | NO_INTERFACE => ErrorKind::MissingReference,
         OPERATION_DENIED | AUTH_FAILED | ACCESS_DENIED | AUTH_UNAVAILABLE => ErrorKind::Denied,
         STORAGE_VOLUME_EXISTS => ErrorKind::NameTaken,
-        _ if says(&[
-            "No space left on device",
-            "Disk quota exceeded",
-            "Cannot allocate memory",
-        ]) =>
-        {
-            ErrorKind::OutOfCapacity
-        }
+        _ if says(&FULL) => ErrorKind::OutOfCapacity,
         _ if says(&["already exists with uuid"]) => ErrorKind::NameTaken,
-        _ if says(&[
-            "is not active",
-            "Cannot access storage file",
-            "Cannot access backing file",
-        ]) =>
-        {
-            ErrorKind::MissingReference
-        }
+        _ if says(&MISSING) => ErrorKind::MissingReference,
         OPERATION_INVALID | OPERATION_TIMEOUT | RESOURCE_BUSY | AGENT_UNRESPONSIVE
         | AGENT_UNSYNCED | AGENT_TIMEOUT => ErrorKind::Busy,
         _ if says(&["asynchronous jobs running", "Is another process using the image"]) => {

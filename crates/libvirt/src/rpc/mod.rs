@@ -1,5 +1,19 @@
 //! libvirt's remote protocol: XDR messages over any byte stream.
 
+/// Gives [`Connection`] a method for each row, which reads
+/// `fn NAME(PARAMETERS) -> REPLY = DEADLINE(PROCEDURE NUMBER, WHAT IS SENT);`.
+macro_rules! procedures {
+    ($($(#[$doc:meta])* fn $name:ident($($parameter:ident: $type:ty),*) -> $reply:ty
+        = $deadline:ident($number:literal, $sent:expr);)+) => {
+        impl Connection {$(
+            $(#[$doc])*
+            pub async fn $name(&self, $($parameter: $type),*) -> Result<$reply> {
+                self.call_within($deadline, $number, $sent).await
+            }
+        )+}
+    };
+}
+
 mod agent;
 mod calls;
 mod changes;

@@ -87,11 +87,11 @@ async fn locate(
     {
         return Ok(overlay);
     }
-    Err(failure!(
+    bail!(
         Invalid,
         "the record names {recorded}, which is not this volume's file as far as its pool shows; if it is, create the empty file {} beside it (with raw in place of qcow2 for a raw disk)",
         overlay.pointer_name(tag)
-    ))
+    )
 }
 
 /// Finds the disk of a volume that the domain lacks, or creates it if it has never existed.

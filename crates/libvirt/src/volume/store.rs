@@ -28,18 +28,17 @@ impl Volumes<Self> for Libvirt {
         _: &Vm<Self>,
         volume: &Volume,
     ) -> Result<String> {
-        let pool =
-            FilePool::named(&self.sessions.current().await?.rpc, pool_of(&volume.storage)?).await?;
+        let pool = FilePool::named(&self.session().await?.rpc, pool_of(&volume.storage)?).await?;
         Ok(pool.path_of(&format!("banlieue-{}.qcow2", volume.tag)))
     }
 
     async fn check_destroy(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
         let _storage = self.storage.lock().await;
-        crate::destroy::check(&*self.sessions.current().await?, subject, &vm.handle.domain).await
+        crate::destroy::check(&*self.session().await?, subject, &vm.handle.domain).await
     }
 
     async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>> {
-        let session = self.sessions.current().await?;
+        let session = self.session().await?;
         let listing = Listing::read(&session.rpc, |_| false).await?;
         let own = provider.status.as_ref().and_then(|status| status.installation.as_ref());
         let mut marks = BTreeMap::new();
@@ -81,7 +80,7 @@ impl Volumes<Self> for Libvirt {
         mark: &VolumeMark,
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let path = &record.backend_ref;
         let listing = Listing::read(rpc, |pool| pool.holds(path)).await?;
         let pool = listing.pool_holding(path)?;
@@ -98,7 +97,7 @@ impl Volumes<Self> for Libvirt {
         tag: &str,
         record: &VolumeRecord,
     ) -> Result<Option<String>> {
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let user = domain_using(rpc, &[&record.backend_ref], Some(tag), None).await?;
         Ok(user.map(|(domain, _)| domain))
     }
@@ -112,7 +111,7 @@ impl Volumes<Self> for Libvirt {
         record: &VolumeRecord,
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let recorded = &record.backend_ref;
         let own_pools = pools_of(provider);
         let matters =
@@ -155,7 +154,7 @@ impl Volumes<Self> for Libvirt {
 
     async fn unmark_volume(&self, _: &Provider, tag: &str) -> Result<()> {
         let _storage = self.storage.lock().await;
-        let rpc = &self.sessions.current().await?.rpc;
+        let rpc = &self.session().await?.rpc;
         let Marks { marks, pointers, .. } = Marks::of(&Listing::read(rpc, |_| false).await?, tag);
         delete_files(rpc, &[pointers, marks].concat()).await
     }

@@ -8,7 +8,7 @@ use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::machine::MachineStatus;
 use banlieue_api::names::feature::{HOT_ADD_CPU, HOT_ADD_MEMORY, NESTED_VIRTUALIZATION};
 
-use super::{Edit, HIGH_AVAILABILITY, Plan, PlanInput, Remedy, Setting, compare};
+use super::{Plan, PlanInput, Setting, compare};
 use crate::{
     Hardware, ObservedDisk, ObservedNic, ObservedVolume, Volume, disk_options, trunk_list,
 };
@@ -131,8 +131,7 @@ fn hardware(present: &Blueprint, wanted: &Blueprint, status: &MachineStatus) -> 
             Some(on) => on.restart_priority.map_or("true".into(), |rank| format!("{rank:?}")),
             None => String::new(),
         });
-    let ha =
-        Setting::new(HIGH_AVAILABILITY, ha_now, ha_wanted, Remedy::Live(Edit::HighAvailability));
+
     Hardware {
         cpus: sizes.cpus,
         sockets: present.processor.sockets.or(Some(1)),
@@ -148,7 +147,7 @@ fn hardware(present: &Blueprint, wanted: &Blueprint, status: &MachineStatus) -> 
         disks: disks.collect(),
         volumes: volumes.collect(),
         nics: nics.collect(),
-        settings: vec![ha],
+        settings: vec![Setting::high_availability(ha_now, ha_wanted)],
         hot_plug: status.hot_plug.clone(),
         ..Hardware::default()
     }

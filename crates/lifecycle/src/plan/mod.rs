@@ -154,6 +154,11 @@ impl Setting {
         )
     }
 
+    /// Each backend has its own words for what is set, and for what should be.
+    pub fn high_availability(current: impl ToString, desired: impl ToString) -> Self {
+        Self::new(HIGH_AVAILABILITY, current, desired, Remedy::Live(Edit::HighAvailability))
+    }
+
     pub fn edit(&self) -> Option<&Edit> {
         match &self.remedy {
             Remedy::Live(edit) | Remedy::Stopped(edit) => Some(edit),

@@ -37,6 +37,19 @@ pub struct Offer {
     pub warnings: Vec<String>,
 }
 
+impl Offer {
+    /// For a storage whose target is `{key: name}`.
+    pub fn add_storage(&mut self, key: &str, name: &str, free_bytes: u64) {
+        self.storage.push((name.into(), Target::from([(key.into(), name.into())]), free_bytes));
+    }
+
+    /// For networks whose targets are `{key: name}`. The `usual` one comes first.
+    pub fn add_networks(&mut self, key: &str, mut names: Vec<String>, usual: &str) {
+        names.sort_by_key(|name| (name != usual, name.clone()));
+        self.networks.extend(names.into_iter().map(|it| (it.clone(), [(key.into(), it)].into())));
+    }
+}
+
 pub struct Template {
     pub name: String,
     pub kind: SourceKind,

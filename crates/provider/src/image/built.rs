@@ -1,5 +1,6 @@
 //! Images that the imagebuilder builds. A Job imports those, since only a Job can mount the result.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::fs::File;
 use std::path::Path;
@@ -14,7 +15,7 @@ use futures::StreamExt;
 use kube::ResourceExt;
 
 use super::checksum::Checksum;
-use super::deliver::{check_format, deliver, failure};
+use super::deliver::{check_format, deliver, import_failed};
 use super::progress::Progress;
 use super::{Format, ImageFile, ImageStore, Order};
 use crate::{Access, Backend};
@@ -61,7 +62,7 @@ pub fn delay(order: &Order) -> Problem {
         format!("{}/{}", order.provider.namespace().unwrap_or_default(), order.provider.name_any());
     let mut imports = order.image.build().into_iter().flat_map(|build| &build.imports);
     match imports.find(|import| import.provider == provider) {
-        Some(import) if import.phase == JobPhase::Failed => failure(format!(
+        Some(import) if import.phase == JobPhase::Failed => import_failed(format!(
             "the Job {} has failed; see its log, and delete it to try again",
             import.job
         )),
@@ -111,15 +112,8 @@ pub async fn import_built<B: Backend>(
             File::open(path).map_err(|error| format!("cannot open {}: {error}", path.display()))?;
         let file = ImageFile::inspect(file, progress.clone())?;
 
-        for expected in [
-            current.checksum.as_ref(),
-            source
-                .and_then(|source| source.checksum.as_ref())
-                .filter(|own| Some(*own) != current.checksum.as_ref()),
-        ]
-        .into_iter()
-        .flatten()
-        {
+        let own = source.and_then(|source| source.checksum.as_ref());
+        for expected in BTreeSet::from_iter(current.checksum.iter().chain(own)) {
             verify(&file, expected).await?;
         }
 

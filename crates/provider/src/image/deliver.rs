@@ -19,7 +19,7 @@ pub const NO_INSTALLER: &str =
 /// By zone.
 pub type Failures = BTreeMap<String, Problem>;
 
-pub fn failure(cause: impl ToString) -> Problem {
+pub fn import_failed(cause: impl ToString) -> Problem {
     Problem::new(Reason::ImportFailed, cause.to_string())
 }
 
@@ -55,7 +55,7 @@ pub async fn deliver<B: Backend>(
             let _ = remove_unfinished(store, order).await;
             // Storage that fills up half-way is a failure, since each try costs a whole upload.
             let is_waiting = error.kind == ErrorKind::OutOfCapacity && progress.is_before_upload();
-            let problem = if is_waiting { error.into() } else { failure(error) };
+            let problem = if is_waiting { error.into() } else { import_failed(error) };
             failures.insert(zone.name.clone(), problem);
         }
     }
@@ -110,7 +110,7 @@ pub async fn take_over<B: Backend>(
     }
 }
 
-/// The caller has created sure that no other cluster holds the edition.
+/// The caller has made sure that no other cluster holds the edition.
 pub async fn discard<B: Backend>(
     store: &dyn ImageStore<B>,
     order: &Order,

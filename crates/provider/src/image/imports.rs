@@ -12,7 +12,7 @@ use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 
 use super::Order;
-use super::deliver::{Failures, check_format, deliver};
+use super::deliver::{Failures, check_format, deliver, import_failed};
 use super::download::{Download, download};
 use super::progress::{Progress, UPLOADING};
 use super::scratch::Scratch;
@@ -194,7 +194,9 @@ async fn run<B: Backend>(
         None => {
             let _alone = context.imports.downloading.lock().await;
             let space = context.imports.scratch.space();
-            download(&context.role, &source, space, state.progress.clone()).await.map_err(failure)
+            download(&context.role, &source, space, state.progress.clone())
+                .await
+                .map_err(import_failed)
         }
     };
     let checked = downloaded.and_then(|found| {

@@ -61,7 +61,7 @@ pub async fn reconcile<B: Backend>(
         .spec
         .source_for(&provider.spec.provider_class_ref.name, B::Machine::BACKEND)
         .filter(|_| !is_ending);
-    let mut reconciler = ImageReconciler {
+    let mut this = ImageReconciler {
         context: &context,
         order: Order {
             provider,
@@ -71,36 +71,26 @@ pub async fn reconcile<B: Backend>(
         },
         row,
     };
-    if source.is_none() && !reconciler.has_imports() {
-        return reconciler.write(None).await.map(|()| Next::OnChange);
+    if source.is_none() && !this.has_imports() {
+        return this.write(None).await.map(|()| Next::OnChange);
     }
     let outcome = match (backend, source) {
-        (Ok(backend), Some(source)) => reconciler.provide(&backend, source).await,
-        (Ok(backend), None) => reconciler.withdraw(&backend).await,
+        (Ok(backend), Some(source)) => this.provide(&backend, source).await,
+        (Ok(backend), None) => this.withdraw(&backend).await,
         (Err(problem), _) => Err(problem.into()),
     };
     match outcome {
         // An outage says nothing about the image.
         Err(Error::Problem(problem))
             if source.is_some()
-                && reconciler
-                    .row
-                    .as_ref()
-                    .is_some_and(|row| row.ready && image.is_current(row)) =>
+                && this.row.as_ref().is_some_and(|row| row.ready && image.is_current(row)) =>
         {
             tracing::debug!(%problem, "cannot check an image");
         }
-        Err(Error::Problem(problem)) => {
-            reconciler
-                .write(Some(ProviderRow {
-                    imported: reconciler.has_imports(),
-                    ..row::whole(&reconciler.order, Err(problem))
-                }))
-                .await?
-        }
+        Err(Error::Problem(problem)) => this.write_problem(problem, this.has_imports()).await?,
         other => other?,
     }
-    Ok(match &reconciler.row {
+    Ok(match &this.row {
         None => Next::OnChange,
         _ if context.imports.is_running(&image) => Next::After(RECHECK_IMPORT),
         Some(row) => Next::After(if row.ready { RECHECK_PRESENT } else { RECHECK_MISSING }),
@@ -127,6 +117,10 @@ impl<B: Backend> ImageReconciler<'_, B> {
             self.row = row;
         }
         Ok(())
+    }
+
+    async fn write_problem(&mut self, problem: Problem, imported: bool) -> Result<(), Error> {
+        self.write(Some(ProviderRow { imported, ..row::whole(&self.order, Err(problem)) })).await
     }
 
     async fn editions(&self, backend: &B) -> Result<Vec<Edition<B::ImageHandle>>, Error> {
@@ -202,12 +196,7 @@ impl<B: Backend> ImageReconciler<'_, B> {
             imports.stop(&image);
             let problem = obstacle
                 .unwrap_or_else(|| Problem::new(Reason::BuildPending, "the build has no result"));
-            return self
-                .write(Some(ProviderRow {
-                    imported: true,
-                    ..row::whole(&self.order, Err(problem))
-                }))
-                .await;
+            return self.write_problem(problem, true).await;
         };
         self.order.edition = edition;
         let was_running = imports.is_running(&image);
@@ -244,7 +233,7 @@ impl<B: Backend> ImageReconciler<'_, B> {
         Ok(())
     }
 
-    /// A failure says nothing about the image, and waits for the next reconciler. Returns whether all
+    /// A failure says nothing about the image, and waits for the next reconcile. Returns whether all
     /// that this cluster holds have gone.
     async fn remove_unused(&self, backend: &B, mut editions: Vec<Edition<B::ImageHandle>>) -> bool {
         editions.retain(|edition| !self.order.is_foreign(edition));

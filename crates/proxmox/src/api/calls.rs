@@ -49,6 +49,16 @@ impl Client {
         self.call(&Request::new(Method::GET, path, params)).await
     }
 
+    /// Reads an object of scalars from one of a VM's routes.
+    pub(super) async fn object(
+        &self,
+        vm: &Place,
+        route: &[&str],
+        params: Params,
+    ) -> Result<Config> {
+        self.call(&vm.request(Method::GET, route, params)).await.map(Config::new)
+    }
+
     pub(super) async fn column(
         &self,
         path: &[&str],
@@ -184,13 +194,11 @@ impl Client {
 
     /// With pending changes shown as if they were applied.
     pub async fn config(&self, vm: &Place) -> Result<Config> {
-        self.call(&vm.request(Method::GET, &["config"], Vec::new())).await.map(Config::new)
+        self.object(vm, &["config"], Vec::new()).await
     }
 
     pub async fn live_config(&self, vm: &Place) -> Result<Config> {
-        self.call(&vm.request(Method::GET, &["config"], params([("current", 1)])))
-            .await
-            .map(Config::new)
+        self.object(vm, &["config"], params([("current", 1)])).await
     }
 
     pub async fn container_config(&self, place: &Place) -> Result<Config> {
@@ -258,12 +266,8 @@ impl Client {
     }
 
     pub async fn begin_shutdown(&self, vm: &Place, seconds: u64) -> Result<Upid> {
-        self.call(&vm.request(
-            Method::POST,
-            &["status", "shutdown"],
-            params([("timeout", seconds)]),
-        ))
-        .await
+        let timeout = params([("timeout", seconds)]);
+        self.call(&vm.request(Method::POST, &["status", "shutdown"], timeout)).await
     }
 
     pub async fn begin_migration(&self, vm: &Place, params: Params) -> Result<Upid> {

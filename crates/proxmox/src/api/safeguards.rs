@@ -34,11 +34,8 @@ impl HaList {
             Self::Rules => "rules",
             Self::Groups => "groups",
         };
-        Request::new(
-            method,
-            &Vec::from_iter(["cluster", "ha", list].into_iter().chain(entry)),
-            params,
-        )
+        let path = Vec::from_iter(["cluster", "ha", list].into_iter().chain(entry));
+        Request::new(method, &path, params)
     }
 }
 
@@ -54,8 +51,8 @@ impl Client {
     }
 
     pub async fn can_snapshot(&self, vm: &Place) -> Result<bool> {
-        let request = vm.request(Method::GET, &["feature"], params([("feature", "snapshot")]));
-        Ok(Config::new(self.call(&request).await?).is_on("hasFeature"))
+        let answer = self.object(vm, &["feature"], params([("feature", "snapshot")])).await?;
+        Ok(answer.is_on("hasFeature"))
     }
 
     /// False if the task's log cannot be read or says that the guest was not frozen. The task
@@ -74,12 +71,8 @@ impl Client {
 
     /// `is_forced` passes over disks that do not have the snapshot.
     pub async fn delete_snapshot(&self, vm: &Place, name: &str, is_forced: bool) -> Result<()> {
-        self.run(vm.request(
-            Method::DELETE,
-            &["snapshot", name],
-            params([("force", u8::from(is_forced))]),
-        ))
-        .await
+        let force = params([("force", u8::from(is_forced))]);
+        self.run(vm.request(Method::DELETE, &["snapshot", name], force)).await
     }
 
     pub async fn ha_list(&self, list: HaList) -> Result<Vec<Config>> {
@@ -109,9 +102,7 @@ impl Client {
     }
 
     pub async fn firewall_options(&self, vm: &Place) -> Result<Config> {
-        self.call(&vm.request(Method::GET, &["firewall", "options"], Vec::new()))
-            .await
-            .map(Config::new)
+        self.object(vm, &["firewall", "options"], Vec::new()).await
     }
 
     pub async fn set_firewall_options(&self, vm: &Place, options: Params) -> Result<()> {
@@ -133,11 +124,7 @@ impl Client {
 
     /// Fails if the list has changed since `rule` was read, as its position may have.
     pub async fn delete_firewall_rule(&self, vm: &Place, rule: &Config) -> Result<()> {
-        self.run(vm.request(
-            Method::DELETE,
-            &["firewall", "rules", rule.text("pos")],
-            guarded(rule, Vec::new()),
-        ))
-        .await
+        let route = ["firewall", "rules", rule.text("pos")];
+        self.run(vm.request(Method::DELETE, &route, guarded(rule, Vec::new()))).await
     }
 }

@@ -70,6 +70,10 @@ pub struct SeedTransit {
 }
 
 impl SeedPlace {
+    pub fn new(node: &str, storage: &str) -> Self {
+        Self { node: node.into(), storage: storage.into(), adopted_file: None }
+    }
+
     pub fn file(&self, subject: &Subject<'_>) -> String {
         self.adopted_file
             .clone()

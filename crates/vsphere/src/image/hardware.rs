@@ -6,7 +6,7 @@ use banlieue_provider::Order;
 
 use super::place::Place;
 use crate::configure::guarded;
-use crate::device_changes::{DeviceChanges, change, disk_backing, removal};
+use crate::device_changes::{DeviceChanges, change, connectable, disk_backing, removal};
 use crate::devices::{Devices, is_scsi};
 use crate::soap::{Object, Xml, el};
 
@@ -120,12 +120,7 @@ fn with_hardware(start: Xml, template: &ImageTemplate, devices: Vec<Xml>, place:
             .typed(kind)
             .with("key", -10 - i64::from(index))
             .child(interface.backing.clone())
-            .child(
-                el("connectable")
-                    .with("startConnected", true)
-                    .with("allowGuestControl", true)
-                    .with("connected", false),
-            )
+            .child(connectable(true, false))
             .child(el("slotInfo").typed("VirtualDevicePciBusSlotInfo").with("pciSlotNumber", slot));
         change("add", device.with("addressType", "generated"))
     });

@@ -9,7 +9,7 @@ use super::place::Place;
 use super::{hardware, read};
 use crate::Result;
 use crate::configure::guarded;
-use crate::device_changes::{change, removal};
+use crate::device_changes::{change, connectable, removal};
 use crate::devices::{DEVICES, Devices, HOME, INSTALLER};
 use crate::soap::{Object, Ref, el};
 use crate::watch::VCenter;
@@ -46,12 +46,7 @@ pub async fn make(
         .typed("VirtualCdrom")
         .with("key", -1)
         .child(el("backing").typed("VirtualCdromIsoBackingInfo").with("fileName", path))
-        .child(
-            el("connectable")
-                .with("startConnected", true)
-                .with("allowGuestControl", true)
-                .with("connected", false),
-        )
+        .child(connectable(true, false))
         .with("controllerKey", FIRST_IDE_KEY)
         .with("unitNumber", 0);
     soap.reconfigure(&this, guarded(&read(vcenter, &this).await?).child(change("add", drive)))

@@ -34,11 +34,10 @@ async fn find(client: &Client) -> Result<Option<String>> {
 /// An item is needed only until it is deployed.
 pub async fn leftovers(client: &Client, order: &Order) -> Result<Vec<Edition<Stored>>> {
     let Some(library) = find(client).await? else { return Ok(Vec::new()) };
-    let items = client.rest(Method::GET, &format!("{ITEM}?library_id={library}")).await?;
+    let items = client.rest_get(&format!("{ITEM}?library_id={library}")).await?;
     let mut found = Vec::new();
     for item in items.as_array().into_iter().flatten().map(text) {
-        let Some(read) = unless_gone(client.rest(Method::GET, &format!("{ITEM}/id:{item}")).await)?
-        else {
+        let Some(read) = unless_gone(client.rest_get(&format!("{ITEM}/id:{item}")).await)? else {
             continue;
         };
         let name = text(&read["name"]);
@@ -129,9 +128,9 @@ async fn upload(client: &Client, place: &Place, ova: &Ova) -> Result<String> {
     }
     let path = format!("{ITEM}/update-session/id:{session}");
     let started = Instant::now();
-    client.rest(Method::POST, &format!("{path}?~action=complete")).await?;
+    client.rest_action(&path, "complete").await?;
     loop {
-        let report = client.rest(Method::GET, &path).await?;
+        let report = client.rest_get(&path).await?;
         match report["state"].as_str() {
             Some("DONE") => return Ok(item),
             Some("ACTIVE") => tokio::time::sleep(task_poll(started.elapsed())).await,

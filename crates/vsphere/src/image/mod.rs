@@ -11,18 +11,16 @@ use async_trait::async_trait;
 use banlieue_api::identity::{Identity, tag};
 use banlieue_api::image::VMImage;
 use banlieue_api::provider::FailureDomain;
-use banlieue_provider::{
-    During, Edition, Format, ImageFile, ImageStore, Order, Vm, bail, unless_gone,
-};
+use banlieue_provider::{During, Edition, Format, ImageFile, ImageStore, Order, bail, unless_gone};
 
 use self::note::ANNOTATION;
 use self::place::Place;
-use crate::Result;
 use crate::backend::VSphere;
 use crate::configure::guarded;
 use crate::devices::{DEVICES, HOME};
 use crate::soap::{Object, Ref, el};
 use crate::watch::VCenter;
+use crate::{Result, snapshot};
 
 const UNFINISHED: &str = "-unfinished";
 const READ: [&str; 8] = [
@@ -176,11 +174,7 @@ impl ImageStore<Self> for VSphere {
         };
         let Some(vm) = unless_gone(read(vcenter, this).await)? else { return Ok(true) };
         // A linked clone, which someone else may have created, needs a snapshot.
-        let has_snapshot = soap
-            .read(this, &["snapshot"])
-            .await?
-            .get("snapshot")
-            .is_some_and(|all| all.at("rootSnapshotList").is_some());
+        let has_snapshot = !snapshot::tree(&soap.read(this, &["snapshot"]).await?).is_empty();
         let (Some(finished), Some(_), false) =
             (is_finished(&vm), order.split(&vm.name()), has_snapshot)
         else {

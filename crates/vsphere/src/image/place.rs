@@ -64,11 +64,7 @@ impl Place {
                 })
             };
             on(&site)?;
-            let Some(place) = site
-                .hosts
-                .iter()
-                .find_map(|host| on(&HostCluster { hosts: vec![host], ..site.clone() }).ok())
-            else {
+            let Some(place) = site.hosts.iter().find_map(|host| on(&site.only(host)).ok()) else {
                 bail!(
                     MissingReference,
                     "no one host of cluster {cluster} has the template's datastore and networks"

@@ -11,13 +11,13 @@ fn if_any(returned: Xml) -> Option<Ref> {
 impl Client {
     /// Unlike the watch, this does not lag.
     pub async fn find_vm(&self, instance_uuid: &str) -> Result<Option<Ref>> {
-        let search = request("FindByUuid", &self.session().await?.manager("searchIndex"))
-            .with("uuid", instance_uuid);
+        let search =
+            self.request_to("searchIndex", "FindByUuid").await?.with("uuid", instance_uuid);
         self.call(search.with("vmSearch", true).with("instanceUuid", true)).await.map(if_any)
     }
 
     pub async fn find_child(&self, parent: &Ref, name: &str) -> Result<Option<Ref>> {
-        let search = request("FindChild", &self.session().await?.manager("searchIndex"));
+        let search = self.request_to("searchIndex", "FindChild").await?;
         self.call(search.to("entity", parent).with("name", escape_name(name))).await.map(if_any)
     }
 

@@ -170,6 +170,11 @@ impl Client {
         Ok(work(self.session().await?).await?)
     }
 
+    /// A call of `method` on one of the service's managers, such as `fileManager`.
+    pub(super) async fn request_to(&self, manager: &str, method: &str) -> Result<Xml> {
+        Ok(request(method, &self.session().await?.manager(manager)))
+    }
+
     /// Returns what the method returns, which is empty if it returns nothing.
     pub(super) async fn call(&self, request: Xml) -> Result<Xml> {
         let request = &request;

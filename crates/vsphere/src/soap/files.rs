@@ -9,24 +9,21 @@ use crate::Result;
 
 impl Client {
     pub async fn make_directory(&self, datacenter: &Ref, path: &str) -> Result<()> {
-        let make = request("MakeDirectory", &self.session().await?.manager("fileManager"))
-            .with("name", path);
+        let make = self.request_to("fileManager", "MakeDirectory").await?.with("name", path);
         let make = make.to("datacenter", datacenter).with("createParentDirectories", true);
         unless(ErrorKind::NameTaken, self.call(make).await).map(drop)
     }
 
     /// Removes a disk with all its files, if it is there.
     pub async fn delete_disk(&self, datacenter: &Ref, path: &str) -> Result<()> {
-        let delete =
-            request("DeleteVirtualDisk_Task", &self.session().await?.manager("virtualDiskManager"));
+        let delete = self.request_to("virtualDiskManager", "DeleteVirtualDisk_Task").await?;
         unless_missing(self.run(delete.with("name", path).to("datacenter", datacenter)).await)
             .map(drop)
     }
 
     /// None, if there is no such disk.
     pub async fn disk_uuid(&self, datacenter: &Ref, path: &str) -> Result<Option<String>> {
-        let query =
-            request("QueryVirtualDiskUuid", &self.session().await?.manager("virtualDiskManager"));
+        let query = self.request_to("virtualDiskManager", "QueryVirtualDiskUuid").await?;
         let found = self.call(query.with("name", path).to("datacenter", datacenter)).await;
         Ok(unless_missing(found)?.map(|uuid| uuid.text))
     }
@@ -34,8 +31,7 @@ impl Client {
     /// Makes a disk a First Class Disk, unless it is one already, and returns its id. `datacenter` is
     /// a path in the inventory.
     pub async fn register_disk(&self, datacenter: &str, path: &str) -> Result<String> {
-        let register =
-            request("RegisterDisk", &self.session().await?.manager("vStorageObjectManager"));
+        let register = self.request_to("vStorageObjectManager", "RegisterDisk").await?;
         match self.call(register.with("path", self.file_url(datacenter, path))).await {
             Ok(disk) => Ok(disk.text_at("config.id.id").into()),
             Err(error) => existing_name(&error).map(String::from).ok_or(error),
@@ -92,10 +88,11 @@ impl Client {
     }
 
     pub async fn rename_path(&self, datacenter: &Ref, old: &str, new: &str) -> Result<()> {
-        let rename =
-            request("MoveDatastoreFile_Task", &self.session().await?.manager("fileManager"))
-                .with("sourceName", old)
-                .to("sourceDatacenter", datacenter);
+        let rename = self
+            .request_to("fileManager", "MoveDatastoreFile_Task")
+            .await?
+            .with("sourceName", old)
+            .to("sourceDatacenter", datacenter);
         self.run(rename.with("destinationName", new).to("destinationDatacenter", datacenter))
             .await
             .map(drop)
@@ -103,8 +100,7 @@ impl Client {
 
     /// Removes a file, or a directory with all that is in it, if it is there.
     pub async fn delete_path(&self, datacenter: &Ref, path: &str) -> Result<()> {
-        let delete =
-            request("DeleteDatastoreFile_Task", &self.session().await?.manager("fileManager"));
+        let delete = self.request_to("fileManager", "DeleteDatastoreFile_Task").await?;
         unless_missing(self.run(delete.with("name", path).to("datacenter", datacenter)).await)
             .map(drop)
     }

@@ -26,6 +26,17 @@ pub enum TaskState {
     Ended(Result<()>),
 }
 
+impl TaskState {
+    fn of(info: &Xml) -> Self {
+        let failure = || fault::from_localized(info.at("error").unwrap_or(info)).into();
+        match info.text_at("state") {
+            "success" => Self::Ended(Ok(())),
+            "error" => Self::Ended(Err(failure())),
+            _ => Self::Running { percent: info.parsed("progress").unwrap_or(0) },
+        }
+    }
+}
+
 struct Following<'a>(&'a Client, &'a Ref);
 
 impl Drop for Following<'_> {
@@ -47,29 +58,17 @@ impl Client {
                     .during("follow the task")
             })?;
             let info = read.properties.remove("info").unwrap_or_default();
-            match info.text_at("state") {
-                "success" => return Ok(info.at("result").cloned().unwrap_or_default()),
-                "error" => {
-                    return Err(fault::from_localized(info.at("error").unwrap_or(&info)).into());
-                }
-                _ => tokio::time::sleep(task_poll(started.elapsed())).await,
+            if let TaskState::Ended(result) = TaskState::of(&info) {
+                return result.map(|()| info.at("result").cloned().unwrap_or_default());
             }
+            tokio::time::sleep(task_poll(started.elapsed())).await;
         }
     }
 
     pub async fn task_state(&self, task: &Ref) -> Result<TaskState> {
         let read = unless_gone(self.read(task, &["info"]).await)?;
-        let Some(info) = read.as_ref().and_then(|read| read.get("info")) else {
-            return Ok(TaskState::Ended(Ok(())));
-        };
-        Ok(match info.text_at("state") {
-            "success" => TaskState::Ended(Ok(())),
-            "error" => TaskState::Ended(Err(fault::from_localized(
-                info.at("error").unwrap_or(info),
-            )
-            .into())),
-            _ => TaskState::Running { percent: info.parsed("progress").unwrap_or(0) },
-        })
+        let info = read.as_ref().and_then(|read| read.get("info"));
+        Ok(info.map_or(TaskState::Ended(Ok(())), TaskState::of))
     }
 
     /// `object` must have been read with `recentTask`.

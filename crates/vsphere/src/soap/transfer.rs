@@ -58,7 +58,9 @@ impl Client {
         datastore: &Ref,
         settings: Xml,
     ) -> Result<Xml> {
-        let create = request("CreateImportSpec", &self.session().await?.manager("ovfManager"))
+        let create = self
+            .request_to("ovfManager", "CreateImportSpec")
+            .await?
             .with("ovfDescriptor", descriptor);
         let read = self
             .call(

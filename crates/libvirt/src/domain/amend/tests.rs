@@ -20,7 +20,7 @@ fn outline(text: &str) -> Vec<(String, Labels, String)> {
 }
 
 #[track_caller]
-fn assert_only_changes(before: &str, after: Amended, changes: &[(&str, &str)]) {
+fn assert_only_changes(before: &str, after: Result<String>, changes: &[(&str, &str)]) {
     let expected =
         changes.iter().fold(before.to_owned(), |text, (old, new)| text.replace(old, new));
     assert_eq!(outline(&after.unwrap()), outline(&expected));

@@ -309,10 +309,7 @@ mod tests {
         let error = connection.call_within::<()>(Duration::from_secs(3), 1, ()).await.unwrap_err();
         assert_eq!(
             error,
-            BackendError::new(
-                ErrorKind::OutcomeUnknown,
-                "libvirt did not answer within 3 s".into()
-            )
+            BackendError::new(ErrorKind::OutcomeUnknown, "libvirt did not answer within 3 s")
         );
         assert!(connection.is_open());
     }

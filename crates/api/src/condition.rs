@@ -231,7 +231,7 @@ impl Conditions {
 
 /// The time in whole seconds, which is all that the API server keeps.
 pub fn now() -> Time {
-    let now = Timestamp::now();
+    let now = crate::env::now();
     Time(Timestamp::from_second(now.as_second()).unwrap_or(now))
 }
 

@@ -22,7 +22,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn issue(namespace: &str, name: &str) -> Self {
-        let random = hex(&digest(&[&Uuid::new_v4().to_string()])[..8]);
+        let random = hex(&digest(&[&crate::env::random().to_string()])[..8]);
         let id = format!("{random}-{}", check(namespace, name, &random));
         Self { namespace: namespace.into(), name: name.into(), id }
     }
@@ -144,7 +144,7 @@ pub fn volume_tag_in(path: &str) -> Option<&str> {
 
 /// Ten random hex digits.
 pub fn random_tag() -> String {
-    tag(&Uuid::new_v4().to_string())
+    tag(&crate::env::random().to_string())
 }
 
 /// Ten hex digits that stand for `text` in a name.

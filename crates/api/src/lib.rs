@@ -15,6 +15,7 @@ pub mod common;
 pub mod condition;
 pub mod crd;
 pub mod device;
+pub mod env;
 pub mod identity;
 pub mod image;
 pub mod infrastructure;

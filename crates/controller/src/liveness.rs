@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_api::condition::ConditionType::{ProviderReachable, Ready};
 use banlieue_api::condition::{Conditions, Problem, Reason, Status};
@@ -19,6 +19,7 @@ use kube::ResourceExt;
 use kube::runtime::watcher;
 use parking_lot::Mutex;
 use serde_json::json;
+use tokio::time::Instant;
 
 use crate::context::Context;
 use crate::wiring::{Loop, OTHER_CONCURRENCY};

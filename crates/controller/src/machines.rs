@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use banlieue_api::blueprint::{Blueprint, Machine};
@@ -24,6 +24,7 @@ use kube::api::ObjectMeta;
 use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 /// How long a machine that was just created may be missing from the cache.
 const CACHE_LAG: Duration = Duration::from_secs(10);

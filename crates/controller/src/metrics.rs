@@ -4,7 +4,6 @@ use banlieue_api::condition::{ConditionType, Status};
 use banlieue_api::vm::VirtualMachine;
 use banlieue_runtime::objects::is_deleting;
 use banlieue_runtime::{Change, Role};
-use k8s_openapi::jiff::Timestamp;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -33,7 +32,7 @@ pub fn listener(role: &Role) -> impl Fn(&Change<'_, VirtualMachine>) + use<> {
         if let (Some("unplaced" | "provisioning"), Some("ready"), Some(created)) =
             (old, new, &change.object.metadata.creation_timestamp)
         {
-            time_to_ready.observe(Timestamp::now().duration_since(created.0).as_secs_f64());
+            time_to_ready.observe(banlieue_api::env::now().duration_since(created.0).as_secs_f64());
         }
     }
 }

@@ -4,7 +4,7 @@
 //! again after it changes, so objects that no VM names cost nothing. Large content is read at each
 //! use, so that memory does not grow with user data.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use banlieue_api::vm::VirtualMachine;
@@ -14,23 +14,20 @@ use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
 use kube::core::PartialObjectMeta;
-use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher::Event;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-type VmKey = ObjectRef<VirtualMachine>;
-
 /// The most bytes of one object that are kept.
 const KEPT_LIMIT: usize = 8 * 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum SourceKind {
     Secret,
     ConfigMap,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct SourceKey {
     kind: SourceKind,
     namespace: String,
@@ -44,12 +41,12 @@ pub struct Content {
 
 #[derive(Default)]
 struct Entry {
-    readers: HashSet<VmKey>,
+    readers: BTreeSet<String>,
     /// A change drops the whole entry, so a read that it overtook is never kept.
     content: Arc<OnceCell<Option<Arc<Content>>>>,
 }
 
-type Entries = Arc<Mutex<HashMap<SourceKey, Entry>>>;
+type Entries = Arc<Mutex<BTreeMap<SourceKey, Entry>>>;
 
 pub struct Sources {
     role: Role,
@@ -85,7 +82,7 @@ impl Sources {
             let entry = entries
                 .entry(SourceKey { kind, namespace: namespace.clone(), name: name.into() })
                 .or_default();
-            entry.readers.insert(ObjectRef::from_obj(vm));
+            entry.readers.insert(vm.name_any());
             entry.content.clone()
         };
         let fetch = async {
@@ -113,9 +110,11 @@ impl Sources {
         move |change| {
             let Some(before) = change.old.and_then(|vm| vm.spec.user_data.as_ref()) else { return };
             if change.new.and_then(|vm| vm.spec.user_data.as_ref()) != Some(before) {
-                let vm = ObjectRef::from_obj(change.object);
-                entries.lock().retain(|_, entry| {
-                    entry.readers.remove(&vm);
+                let vm = change.object;
+                entries.lock().retain(|source, entry| {
+                    if vm.metadata.namespace.as_ref() == Some(&source.namespace) {
+                        entry.readers.remove(&vm.name_any());
+                    }
                     !entry.readers.is_empty()
                 });
             }
@@ -151,16 +150,17 @@ fn watch<K: Object<Scope = NamespaceResourceScope>>(
                     namespace: object.namespace().unwrap_or_default(),
                     name: object.name_any(),
                 };
-                entries.lock().remove(&key).into_iter().collect()
+                entries.lock().remove_entry(&key).into_iter().collect()
             }
             // Anything may have changed while the watch was down.
-            Event::InitDone => entries
-                .lock()
-                .extract_if(|key, _| key.kind == kind)
-                .map(|(_, entry)| entry)
-                .collect(),
+            Event::InitDone => entries.lock().extract_if(.., |key, _| key.kind == kind).collect(),
             Event::Init | Event::InitApply(_) => Vec::new(),
         };
-        outdated.into_iter().flat_map(|entry| entry.readers).for_each(|vm| waker.wake(vm));
+        for (source, entry) in outdated {
+            entry
+                .readers
+                .iter()
+                .for_each(|vm| waker.wake(banlieue_runtime::key(&source.namespace, vm)));
+        }
     })
 }

@@ -4,13 +4,13 @@
 use banlieue_api::identity::tag;
 use banlieue_api::names::{finalizer, label};
 use banlieue_api::provider::Provider;
+use banlieue_runtime::Store;
 use banlieue_runtime::objects::{Object, finalizers, has_finalizer, if_found, is_deleting};
 use banlieue_runtime::{Cache, Error, Role, Waker, Watch, key};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
 use kube::core::PartialObjectMeta;
-use kube::runtime::reflector::Store;
 use kube::runtime::watcher;
 use serde_json::json;
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::Problem;
@@ -13,13 +13,15 @@ use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::snapshot::{VirtualMachineRestore, VirtualMachineSnapshot};
 use banlieue_api::volume::VMVolume;
+use banlieue_runtime::Store;
 use banlieue_runtime::logging::AUDIT;
 use banlieue_runtime::{Cache, Role, Waker, key};
-use kube::runtime::reflector::{ObjectRef, Store};
+use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use crate::access::{Access, AccessWatches};

@@ -38,4 +38,4 @@ pub use storage_selector::{StorageFacts, StorageSelector};
 pub use subject::{Subject, quoted};
 pub use usage::Resident;
 pub use vm::{Observation, Vm};
-pub use wiring::serve;
+pub use wiring::{run, serve};

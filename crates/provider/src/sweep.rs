@@ -2,11 +2,12 @@
 //! the number of VMs.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_runtime::key;
 use kube::ResourceExt;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 use tokio::time::MissedTickBehavior;
 
 use crate::Backend;

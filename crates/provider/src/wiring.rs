@@ -2,8 +2,8 @@
 
 use crate::machine::custody::release_moved;
 use banlieue_api::names::annotation;
+use banlieue_runtime::Store;
 use futures::StreamExt;
-use kube::runtime::reflector::Store;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,7 +47,8 @@ pub async fn serve<B: Backend>(
     result
 }
 
-async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
+/// Runs the reconcilers for ever. `link` is where they keep the open backend.
+pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
     let namespace = role.namespace.clone().unwrap_or_default();
     let ours = watcher::Config::default().fields(&format!("spec.providerRef.name={provider_name}"));
     let mut machines = Watch::<B::Machine>::filtered(role.served(), ours);

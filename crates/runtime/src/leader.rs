@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
@@ -20,7 +19,7 @@ const RENEW_INTERVAL: Duration = Duration::from_secs(5);
 const RENEW_DEADLINE: Duration = Duration::from_secs(12);
 const RETRY: Duration = Duration::from_secs(1);
 
-pub(crate) struct Election {
+pub struct Election {
     role: Role,
     api: Api<Lease>,
     name: String,
@@ -34,6 +33,11 @@ impl Election {
         let mut watch = Watch::named(api.clone(), name);
         watch.on_change(move |change| drop(sender.send_replace(change.new.cloned())));
         Self { role: role.clone(), api, name: name.into(), seen, cache: watch.start(role) }
+    }
+
+    /// As `NAMESPACE/NAME`.
+    pub(crate) fn lease(&self) -> String {
+        format!("{}/{}", self.api.namespace().unwrap_or_default(), self.name)
     }
 
     /// Returns once this replica leads, with the Lease and when it was asked for.
@@ -85,6 +89,7 @@ impl Election {
             }
         };
         tokio::select! {
+            biased;
             () = taken_away => {}
             () = unrenewed => {}
         }
@@ -114,7 +119,7 @@ impl Election {
                 self.api.create(&self.role.post_params(), &Lease { metadata, spec: None }).await?
             }
         };
-        let now = MicroTime(Timestamp::now());
+        let now = MicroTime(banlieue_api::env::now());
         let term = json!({"holderIdentity": self.role.identity, "leaseDurationSeconds": LEASE_SECONDS, "acquireTime": now, "renewTime": now});
         self.write(&lease, term).await
     }
@@ -125,7 +130,10 @@ impl Election {
         sleep(RENEW_INTERVAL).await;
         while self.is_ours(&lease) {
             let asked_at = Instant::now();
-            match self.write(&lease, json!({"renewTime": MicroTime(Timestamp::now())})).await {
+            match self
+                .write(&lease, json!({"renewTime": MicroTime(banlieue_api::env::now())}))
+                .await
+            {
                 Ok(renewed) => return Some((renewed, asked_at)),
                 Err(error) if error.is_stale() => {}
                 Err(error) => {

@@ -13,13 +13,16 @@ mod queue;
 mod records;
 mod role;
 mod server;
+mod store;
 mod task;
 mod watch;
 
 pub use error::{Error, StartError};
 pub use events::Events;
+pub use leader::Election;
 pub use options::{LogFormat, RoleOptions};
 pub use queue::{Next, Queue, Waker};
 pub use role::{Role, Scope, choose_cryptography};
+pub use store::Store;
 pub use task::Task;
 pub use watch::{Cache, Change, Watch, key};

@@ -1,26 +1,25 @@
 //! Reconcile loops with bounded concurrency, a deadline and back-off.
 
-use std::collections::HashMap;
-use std::convert::Infallible;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures::StreamExt;
-use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use kube::ResourceExt;
-use kube::runtime::controller::{self, Action, Controller};
-use kube::runtime::reflector::{ObjectRef, Store};
+use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout};
 use tracing::Instrument;
 
 use crate::health::Check;
 use crate::objects::Object;
-use crate::{Change, Error, Role};
+use crate::{Change, Error, Role, Store};
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
@@ -39,30 +38,35 @@ pub(crate) fn back_off(failures: u32, longest: Duration) -> Duration {
     delay.min(longest).mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
+/// A time, and a number that keeps the order among objects that are due at the same time.
+type Turn = (Instant, u64);
+
 #[derive(Default)]
 struct Entry {
-    waiting: bool,
-    /// Something changed that may have mended the last failure.
-    urgent: bool,
+    /// Whether the object has been woken since its last reconcile began.
+    is_woken: bool,
+    /// Whether something changed that may have fixed the last failure.
+    is_urgent: bool,
     failures: u32,
     retry_at: Option<Instant>,
-    /// When the running reconcile should long have been stopped.
+    turn: Option<Turn>,
+    /// Set while a reconcile runs: when that should long have been stopped.
     overdue_at: Option<Instant>,
     /// Versions that our own writes have replaced, which the cache may still show.
     superseded: Vec<String>,
 }
 
-enum Turn<K> {
-    Now(Arc<K>),
-    AfterBackOff(Duration),
-    /// The cache is behind our own writes, so a newer version will wake the object.
-    OnChange,
+struct State<K: Object> {
+    entries: HashMap<ObjectRef<K>, Entry>,
+    /// An object is never in here while it is being reconciled.
+    schedule: BTreeMap<Turn, ObjectRef<K>>,
+    turns: u64,
 }
 
 struct Shared<K: Object> {
     name: &'static str,
-    entries: Mutex<HashMap<ObjectRef<K>, Entry>>,
-    sender: UnboundedSender<ObjectRef<K>>,
+    state: Mutex<State<K>>,
+    rescheduled: Notify,
     depth: Gauge,
 }
 
@@ -73,12 +77,12 @@ pub struct Waker<K: Object>(Arc<Shared<K>>);
 impl<K: Object> Waker<K> {
     /// Reconciles soon, cutting any back-off short.
     pub fn wake(&self, key: ObjectRef<K>) {
-        self.enqueue(key, true);
+        self.push(key, true);
     }
 
     /// Reconciles soon, or when the back-off ends. For news that a failed attempt itself may cause.
     pub fn nudge(&self, key: ObjectRef<K>) {
-        self.enqueue(key, false);
+        self.push(key, false);
     }
 
     pub fn wake_where(&self, store: &Store<K>, concerned: impl Fn(&K) -> bool) {
@@ -94,7 +98,7 @@ impl<K: Object> Waker<K> {
     pub fn wrote(&self, old: &K, new: &K) {
         let version =
             old.resource_version().filter(|old| Some(old) != new.meta().resource_version.as_ref());
-        if let Some(entry) = self.0.entries.lock().get_mut(&ObjectRef::from_obj(old)) {
+        if let Some(entry) = self.0.state.lock().entries.get_mut(&ObjectRef::from_obj(old)) {
             entry.superseded.extend(version);
         }
     }
@@ -102,24 +106,25 @@ impl<K: Object> Waker<K> {
     /// A listener for the queue's own kind.
     pub fn listener(&self) -> impl Fn(&Change<'_, K>) + Send + Sync + use<K> {
         let waker = self.clone();
-        move |change| waker.enqueue(ObjectRef::from_obj(change.object), !change.is_status_only())
+        move |change| waker.push(ObjectRef::from_obj(change.object), !change.is_status_only())
     }
 
-    fn enqueue(&self, key: ObjectRef<K>, urgent: bool) {
-        let mut entries = self.0.entries.lock();
-        let entry = entries.entry(key.clone()).or_default();
-        let newly_waiting = !std::mem::replace(&mut entry.waiting, true);
-        entry.urgent |= urgent;
-        if newly_waiting {
+    fn push(&self, key: ObjectRef<K>, is_urgent: bool) {
+        let mut state = self.0.state.lock();
+        let entry = state.entries.entry(key.clone()).or_default();
+        if !std::mem::replace(&mut entry.is_woken, true) {
             self.0.depth.inc();
-            let _ = self.0.sender.unbounded_send(key);
+        }
+        entry.is_urgent |= is_urgent;
+        if entry.overdue_at.is_none() {
+            state.schedule(key, None);
+            self.0.rescheduled.notify_one();
         }
     }
 }
 
 pub struct Queue<K: Object> {
     waker: Waker<K>,
-    receiver: UnboundedReceiver<ObjectRef<K>>,
     metrics: QueueMetrics,
     concurrency: u16,
     deadline: Duration,
@@ -127,12 +132,11 @@ pub struct Queue<K: Object> {
 
 impl<K: Object> Queue<K> {
     pub fn new(role: &Role, name: &'static str, concurrency: u16) -> Self {
-        let (sender, receiver) = unbounded();
         let metrics = role.queue_metrics.clone();
         let depth = metrics.depth.get_or_create(&[("controller", name)]).clone();
-        let shared = Arc::new(Shared { name, entries: Mutex::default(), sender, depth });
+        let shared = Shared::new(name, depth);
         role.health.live.add(&shared);
-        Self { waker: Waker(shared), receiver, metrics, concurrency, deadline: DEFAULT_DEADLINE }
+        Self { waker: Waker(shared), metrics, concurrency, deadline: DEFAULT_DEADLINE }
     }
 
     pub fn with_deadline(self, deadline: Duration) -> Self {
@@ -153,51 +157,42 @@ impl<K: Object> Queue<K> {
         C: Send + Sync + 'static,
         Work: Future<Output = Result<Next, Error>> + Send + 'static,
     {
-        let Self { waker: Waker(shared), receiver, metrics, concurrency, deadline } = self;
-        let attempt = |object: Arc<K>, context| {
-            let (shared, metrics, store) = (shared.clone(), metrics.clone(), store.clone());
-            let key = ObjectRef::from_obj(&*object);
-            let span = tracing::info_span!(
-                "reconcile",
-                controller = shared.name,
-                namespace = key.namespace,
-                name = key.name
-            );
-            let attempt = async move {
-                let object = match shared
-                    .begin(&key, deadline, || store.get(&key).unwrap_or(object))
-                {
-                    Turn::Now(object) => object,
-                    Turn::AfterBackOff(rest) => return Ok::<_, Infallible>(Action::requeue(rest)),
-                    Turn::OnChange => return Ok(Action::await_change()),
-                };
+        let Self { waker: Waker(shared), metrics, concurrency, deadline } = self;
+        let mut running = JoinSet::new();
+        loop {
+            let has_room = |running: &JoinSet<_>| running.len() < usize::from(concurrency);
+            while has_room(&running)
+                && let Some((key, object)) = shared.begin(store, deadline)
+            {
+                let span = tracing::info_span!(
+                    "reconcile",
+                    controller = shared.name,
+                    namespace = key.namespace,
+                    name = key.name
+                );
+                let work = timeout(deadline, reconcile(object, context.clone()));
                 let started = Instant::now();
-                let outcome = tokio::time::timeout(deadline, reconcile(object, context)).await.ok();
-                let result = classify(outcome.as_ref());
-                metrics
-                    .reconciles
-                    .get_or_create(&[("controller", shared.name), ("result", result)])
-                    .inc();
-                metrics
-                    .seconds
-                    .get_or_create(&[("controller", shared.name)])
-                    .observe(started.elapsed().as_secs_f64());
-                Ok(shared.end(&key, outcome.and_then(Result::ok)))
-            };
-            attempt.instrument(span)
-        };
-        Controller::for_stream(futures::stream::pending(), store.clone())
-            .reconcile_on(receiver)
-            .with_config(controller::Config::default().concurrency(concurrency))
-            .run(attempt, |_, never, _| match *never {}, context)
-            .for_each(async |result| {
-                if let Err(controller::Error::ObjectNotFound(gone)) = result {
-                    let mut key = ObjectRef::new(&gone.name);
-                    key.namespace = gone.namespace;
-                    shared.forget(key, store);
+                let attempt = async move {
+                    let outcome = work.await.ok();
+                    (key, classify(outcome.as_ref()), outcome.and_then(Result::ok), started)
+                };
+                running.spawn(attempt.instrument(span));
+            }
+            let first = shared.state.lock().schedule.first_key_value().map(|((at, _), _)| *at);
+            let due = first.filter(|_| has_room(&running));
+            tokio::select! {
+                biased;
+                Some(ended) = running.join_next() => {
+                    // Nothing cancels these tasks, so an error is a panic.
+                    let (key, result, next, started) =
+                        ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+                    metrics.record(shared.name, result, started.elapsed());
+                    shared.end(key, next);
                 }
-            })
-            .await;
+                () = shared.rescheduled.notified() => {}
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
+            }
+        }
     }
 }
 
@@ -211,68 +206,84 @@ fn classify(outcome: Option<&Result<Next, Error>>) -> &'static str {
     "failed"
 }
 
+impl<K: Object> State<K> {
+    /// Gives the object its next turn: as soon as it may run if it has been woken, else at `otherwise`.
+    /// It keeps an earlier turn that it has already.
+    fn schedule(&mut self, key: ObjectRef<K>, otherwise: Option<Instant>) {
+        let Some(entry) = self.entries.get_mut(&key) else { return };
+        let soonest = || entry.retry_at.filter(|_| !entry.is_urgent).unwrap_or_else(Instant::now);
+        match entry.is_woken.then(soonest).or(otherwise) {
+            Some(at) if entry.turn.is_none_or(|(earlier, _)| at < earlier) => {
+                self.turns += 1;
+                if let Some(later) = entry.turn.replace((at, self.turns)) {
+                    self.schedule.remove(&later);
+                }
+                self.schedule.insert((at, self.turns), key);
+            }
+            None if entry.superseded.is_empty() => drop(self.entries.remove(&key)),
+            _ => {}
+        }
+    }
+}
+
 impl<K: Object> Shared<K> {
-    /// Notes that a reconcile begins, if it may.
-    fn begin(
-        &self,
-        key: &ObjectRef<K>,
-        deadline: Duration,
-        read: impl FnOnce() -> Arc<K>,
-    ) -> Turn<K> {
-        let mut entries = self.entries.lock();
-        let entry = entries.entry(key.clone()).or_default();
-        if std::mem::take(&mut entry.waiting) {
-            self.depth.dec();
-        }
-        // A change up to here woke nothing, as this run was still waiting.
-        let object = read();
-        if object.resource_version().is_some_and(|version| entry.superseded.contains(&version)) {
-            return Turn::OnChange;
-        }
-        entry.superseded = Vec::new();
+    fn new(name: &'static str, depth: Gauge) -> Arc<Self> {
+        let state = State { entries: HashMap::new(), schedule: BTreeMap::new(), turns: 0 };
+        Arc::new(Self { name, state: Mutex::new(state), rescheduled: Notify::new(), depth })
+    }
+
+    /// Takes the first object whose turn has come, and notes that its reconcile begins.
+    fn begin(&self, store: &Store<K>, deadline: Duration) -> Option<(ObjectRef<K>, Arc<K>)> {
+        let state = &mut *self.state.lock();
         let now = Instant::now();
-        let urgent = std::mem::take(&mut entry.urgent);
-        let rest = entry.retry_at.filter(|at| !urgent && *at > now).map(|at| at - now);
-        entry.overdue_at = rest.is_none().then(|| now + deadline + DEFAULT_DEADLINE);
-        rest.map_or(Turn::Now(object), Turn::AfterBackOff)
+        loop {
+            let key = state.schedule.first_entry().filter(|first| first.key().0 <= now)?.remove();
+            let entry = state.entries.get_mut(&key)?;
+            entry.turn = None;
+            if std::mem::take(&mut entry.is_woken) {
+                self.depth.dec();
+            }
+            match store.get(&key) {
+                None => drop(state.entries.remove(&key)),
+                // The cache is behind our own writes, so a newer version will wake the object.
+                Some(old)
+                    if old.resource_version().is_some_and(|it| entry.superseded.contains(&it)) => {}
+                Some(object) => {
+                    entry.superseded = Vec::new();
+                    entry.is_urgent = false;
+                    entry.overdue_at = Some(now + deadline + DEFAULT_DEADLINE);
+                    return Some((key, object));
+                }
+            }
+        }
     }
 
-    fn end(&self, key: &ObjectRef<K>, next: Option<Next>) -> Action {
-        let mut entries = self.entries.lock();
-        let entry = entries.entry(key.clone()).or_default();
+    /// `next` is `None` after a failure.
+    fn end(&self, key: ObjectRef<K>, next: Option<Next>) {
+        let mut state = self.state.lock();
+        let entry = state.entries.entry(key.clone()).or_default();
+        let now = Instant::now();
         entry.overdue_at = None;
-        let Some(next) = next else {
-            entry.failures = entry.failures.saturating_add(1);
-            let delay = back_off(entry.failures, LONGEST_RETRY);
-            entry.retry_at = Some(Instant::now() + delay);
-            return Action::requeue(delay);
+        entry.failures = if next.is_some() { 0 } else { entry.failures.saturating_add(1) };
+        entry.retry_at = next.is_none().then(|| now + back_off(entry.failures, LONGEST_RETRY));
+        let again = match next {
+            // A reconcile that waits for a moment which has just come must let the clock pass it.
+            Some(Next::After(delay)) => now.checked_add(delay.max(Duration::from_millis(1))),
+            _ => entry.retry_at,
         };
-        (entry.failures, entry.retry_at) = (0, None);
-        if !entry.waiting && entry.superseded.is_empty() {
-            entries.remove(key);
-        }
-        match next {
-            Next::OnChange => Action::await_change(),
-            Next::After(delay) => Action::requeue(delay),
-        }
-    }
-
-    fn forget(&self, key: ObjectRef<K>, store: &Store<K>) {
-        if self.entries.lock().remove(&key).is_some_and(|entry| entry.waiting) {
-            self.depth.dec();
-        }
-        // If the object came back meanwhile, its wake-up was taken for a duplicate.
-        if store.get(&key).is_some() {
-            let _ = self.sender.unbounded_send(key);
-        }
+        state.schedule(key, again);
     }
 }
 
 impl<K: Object> Check for Shared<K> {
     fn fault(&self) -> Option<String> {
         let now = Instant::now();
-        let stuck =
-            self.entries.lock().values().any(|entry| entry.overdue_at.is_some_and(|at| at < now));
+        let stuck = self
+            .state
+            .lock()
+            .entries
+            .values()
+            .any(|entry| entry.overdue_at.is_some_and(|at| at < now));
         stuck.then(|| format!("a {} reconcile is stuck past its deadline", self.name))
     }
 }
@@ -300,6 +311,11 @@ impl QueueMetrics {
         registry.register("queue_depth", "Objects waiting to be reconciled", metrics.depth.clone());
         metrics
     }
+
+    fn record(&self, controller: &'static str, result: &'static str, took: Duration) {
+        self.reconciles.get_or_create(&[("controller", controller), ("result", result)]).inc();
+        self.seconds.get_or_create(&[("controller", controller)]).observe(took.as_secs_f64());
+    }
 }
 
 #[cfg(test)]
@@ -308,18 +324,13 @@ mod tests {
 
     use super::*;
 
+    /// A queue in which the object's last reconcile has failed, and the next is far off.
     fn failing() -> (Waker<ConfigMap>, ObjectRef<ConfigMap>) {
-        let shared = Shared {
-            name: "test",
-            entries: Mutex::default(),
-            sender: unbounded().0,
-            depth: Gauge::default(),
-        };
+        let waker = Waker(Shared::new("test", Gauge::default()));
         let key = crate::key("a", "b");
-        for _ in 0..20 {
-            shared.end(&key, None);
-        }
-        (Waker(Arc::new(shared)), key)
+        waker.0.state.lock().entries.entry(key.clone()).or_default().failures = 20;
+        waker.0.end(key.clone(), None);
+        (waker, key)
     }
 
     fn version(number: &str) -> ConfigMap {
@@ -328,8 +339,10 @@ mod tests {
         serde_json::from_value(serde_json::json!({"metadata": metadata})).unwrap_or_default()
     }
 
-    fn begin(waker: &Waker<ConfigMap>, cached: &str) -> Turn<ConfigMap> {
-        waker.0.begin(&crate::key("a", "b"), DEFAULT_DEADLINE, || Arc::new(version(cached)))
+    fn begins(waker: &Waker<ConfigMap>, cached: &str) -> bool {
+        let store = Store::default();
+        store.insert(Arc::new(version(cached)));
+        waker.0.begin(&store, DEFAULT_DEADLINE).is_some()
     }
 
     #[test]
@@ -338,31 +351,42 @@ mod tests {
         waker.wrote(&version("1"), &version("2"));
         waker.wrote(&version("2"), &version("2"));
         waker.wake(key.clone());
-        assert!(matches!(begin(&waker, "1"), Turn::OnChange));
+        assert!(!begins(&waker, "1"));
         waker.nudge(key.clone());
-        assert!(matches!(begin(&waker, "2"), Turn::Now(_)));
-        waker.0.end(&key, Some(Next::OnChange));
-        assert!(waker.0.entries.lock().is_empty());
+        assert!(begins(&waker, "2"));
+        waker.0.end(key, Some(Next::OnChange));
+        assert!(waker.0.state.lock().entries.is_empty());
     }
 
     #[test]
-    fn a_nudge_waits_out_the_back_off_and_a_wake_does_not() {
+    fn only_a_wake_cuts_the_back_off_short() {
         let (waker, key) = failing();
         waker.nudge(key.clone());
-        assert!(matches!(begin(&waker, "1"), Turn::AfterBackOff(_)));
+        assert!(!begins(&waker, "1"));
         waker.wake(key.clone());
         assert_eq!(waker.0.depth.get(), 1);
-        assert!(matches!(begin(&waker, "1"), Turn::Now(_)));
+        assert!(begins(&waker, "1"));
         assert_eq!(waker.0.depth.get(), 0);
+    }
+
+    #[test]
+    fn an_object_that_is_woken_during_its_reconcile_runs_again_afterwards() {
+        let (waker, key) = failing();
+        waker.wake(key.clone());
+        assert!(begins(&waker, "1"));
+        waker.wake(key.clone());
+        assert!(!begins(&waker, "2"));
+        waker.0.end(key, Some(Next::After(LONGEST_RETRY)));
+        assert!(begins(&waker, "2"));
     }
 
     #[test]
     fn an_overdue_reconcile_fails_the_liveness_check() {
         let (waker, key) = failing();
         waker.wake(key.clone());
-        begin(&waker, "1");
+        assert!(begins(&waker, "1"));
         assert_eq!(waker.0.fault(), None);
-        waker.0.entries.lock().get_mut(&key).unwrap().overdue_at =
+        waker.0.state.lock().entries.get_mut(&key).unwrap().overdue_at =
             Some(Instant::now() - FIRST_RETRY);
         assert!(waker.0.fault().is_some());
     }

@@ -70,46 +70,23 @@ impl Role {
             server::serve(&role, "--health-port", options.health_port, server::probes).await?;
         let _metrics =
             server::serve(&role, "--metrics-port", options.metrics_port, server::metrics).await?;
-        let leading = role.metric(
-            "leader",
-            "Whether this replica is the one that works",
-            Gauge::<i64>::default(),
-        );
-
-        let mut election = None;
-        let mut leader = role.clone();
-        let lead = async {
-            if !options.no_leader_elect {
-                // Not the served namespace: deleting that must not stop the role that empties it.
-                let namespace = options
-                    .leader_election_namespace
-                    .as_deref()
-                    .unwrap_or(role.client.default_namespace());
-                let usual =
-                    banlieue_api::names::lease(name, role.namespace.as_deref(), scope.provider());
-                let lease = options.leader_election_id.as_deref().unwrap_or(&usual);
-                election = Some(Election::join(&role, namespace, lease));
-                leader.lease = Some(format!("{namespace}/{lease}"));
-            }
-            drop(starting);
-            let term = match &election {
-                Some(election) => Some((election, election.win().await)),
-                None => None,
-            };
-            leading.set(1);
-            let work = work(leader);
-            match term {
-                Some((election, term)) => tokio::select! {
-                    biased;
-                    lost = election.hold(term) => return Err(lost),
-                    () = work => {}
-                },
-                None => work.await,
-            }
-            Ok(())
-        };
+        let election = (!options.no_leader_elect).then(|| {
+            // Not the served namespace: deleting that must not stop the role that empties it.
+            let namespace = options
+                .leader_election_namespace
+                .as_deref()
+                .unwrap_or(role.client.default_namespace());
+            let usual =
+                banlieue_api::names::lease(name, role.namespace.as_deref(), scope.provider());
+            Election::join(
+                &role,
+                namespace,
+                options.leader_election_id.as_deref().unwrap_or(&usual),
+            )
+        });
+        drop(starting);
         tokio::select! {
-            result = lead => result?,
+            result = role.lead(election.as_ref(), work) => result?,
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
@@ -118,6 +95,28 @@ impl Role {
             election.resign().await;
         }
         Ok(())
+    }
+
+    /// Runs `work` once this replica has won the election, if there is one, and until it loses the Lease.
+    pub async fn lead<Work: Future<Output = ()>>(
+        &self,
+        election: Option<&Election>,
+        work: impl FnOnce(Role) -> Work,
+    ) -> Result<(), StartError> {
+        let help = "Whether this replica is the one that works";
+        let leading = self.metric("leader", help, Gauge::<i64>::default());
+        let Some(election) = election else {
+            leading.set(1);
+            work(self.clone()).await;
+            return Ok(());
+        };
+        let term = election.win().await;
+        leading.set(1);
+        tokio::select! {
+            biased;
+            lost = election.hold(term) => Err(lost),
+            () = work(Role { lease: Some(election.lease()), ..self.clone() }) => Ok(()),
+        }
     }
 
     /// Runs a command that ends by itself, with no Lease and no ports.
@@ -156,7 +155,7 @@ impl Role {
         Ok(Self::with_client("cli", connect_in(kubeconfig, context).await?, None, "cli".into()))
     }
 
-    fn with_client(
+    pub fn with_client(
         name: &str,
         client: Client,
         namespace: Option<String>,

@@ -1,23 +1,22 @@
 //! Watch caches that tell their listeners what changed.
 
-use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::StreamExt;
-use kube::runtime::reflector::store::Writer;
-use kube::runtime::reflector::{ObjectRef, Store};
+use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::SetOnce;
+use tokio::time::Instant;
 
 use crate::error::describe;
 use crate::health::Check;
 use crate::objects::Object;
-use crate::{Role, Task, guarded};
+use crate::{Role, Store, Task, guarded};
 
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 /// A watch that has resumed may have nothing to deliver, so silence this long counts as health.
@@ -58,7 +57,9 @@ type Listener<K> = Box<dyn Fn(&Change<'_, K>) + Send + Sync>;
 pub struct Watch<K: Object> {
     api: Api<K>,
     config: watcher::Config,
-    writer: Writer<K>,
+    store: Store<K>,
+    /// The objects of a list that is still being read.
+    listed: Store<K>,
     listeners: Vec<Listener<K>>,
     on_install: OnInstall,
 }
@@ -85,7 +86,14 @@ impl<K: Object> Watch<K> {
     }
 
     pub fn filtered(api: Api<K>, config: watcher::Config) -> Self {
-        Self { api, config, writer: Writer::default(), listeners: Vec::new(), on_install: None }
+        Self {
+            api,
+            config,
+            store: Store::default(),
+            listed: Store::default(),
+            listeners: Vec::new(),
+            on_install: None,
+        }
     }
 
     /// For a kind that need not be installed. While it is not, the cache is empty and healthy.
@@ -100,7 +108,7 @@ impl<K: Object> Watch<K> {
 
     /// The store that the watch will fill.
     pub fn store(&self) -> Store<K> {
-        self.writer.as_reader()
+        self.store.clone()
     }
 
     /// `listener` hears of every change, also those that a broken connection hid. It must not block.
@@ -120,7 +128,7 @@ impl<K: Object> Watch<K> {
         objects.into_iter().for_each(|object| self.absorb(Event::Apply(object)));
         let state = State {
             plural: K::plural(&()).into(),
-            synced: watch::Sender::new(true),
+            synced: SetOnce::from(()),
             is_absent: false.into(),
             last_failure: Mutex::default(),
         };
@@ -144,33 +152,39 @@ impl<K: Object> Watch<K> {
         if let Event::Apply(object) | Event::InitApply(object) = &mut event {
             object.meta_mut().managed_fields = None;
         }
-        let store = self.store();
-        let known = match &event {
-            Event::Apply(object) => store.get(&ObjectRef::from_obj(object)).into_iter().collect(),
-            Event::InitDone => store.state(),
-            _ => Vec::new(),
-        };
-        self.writer.apply_watcher_event(&event);
         let is_from_list = matches!(event, Event::InitDone);
         let tell = |object: &K, old: Option<&K>, new: Option<&K>| {
             let change = Change { object, old, new, is_from_list };
             self.listeners.iter().for_each(|listener| listener(&change));
         };
-        match &event {
-            Event::Apply(object) => tell(object, known.first().map(Arc::as_ref), Some(object)),
-            Event::Delete(object) => tell(object, Some(object), None),
+        match event {
+            Event::Apply(object) => {
+                let object = Arc::new(object);
+                let old = self.store.insert(object.clone());
+                tell(&object, old.as_deref(), Some(&object));
+            }
+            Event::Delete(object) => {
+                self.store.remove(&ObjectRef::from_obj(&object));
+                tell(&object, Some(&object), None);
+            }
+            Event::Init => self.listed = Store::default(),
+            Event::InitApply(object) => drop(self.listed.insert(Arc::new(object))),
             Event::InitDone => {
-                let mut known: HashMap<_, _> =
-                    known.iter().map(|old| (ObjectRef::from_obj(&**old), &**old)).collect();
-                for new in store.state() {
-                    let old = known.remove(&ObjectRef::from_obj(&*new));
-                    if old.is_none_or(|old| old.resource_version() != new.resource_version()) {
-                        tell(&new, old, Some(&new));
+                let before = std::mem::take(&mut self.listed);
+                self.store.swap(&before);
+                for new in self.store.state() {
+                    let key = ObjectRef::from_obj(&*new);
+                    let old = before.get(&key);
+                    before.remove(&key);
+                    if old
+                        .as_ref()
+                        .is_none_or(|old| old.resource_version() != new.resource_version())
+                    {
+                        tell(&new, old.as_deref(), Some(&new));
                     }
                 }
-                known.into_values().for_each(|old| tell(old, Some(old), None));
+                before.state().iter().for_each(|old| tell(old, Some(old), None));
             }
-            Event::Init | Event::InitApply(_) => {}
         }
     }
 }
@@ -178,7 +192,7 @@ impl<K: Object> Watch<K> {
 impl<K: Object> Cache<K> {
     /// Returns once the first list is in and the listeners have heard it.
     pub async fn synced(&self) {
-        let _ = self.state.synced.subscribe().wait_for(|synced| *synced).await;
+        self.state.synced.wait().await;
     }
 
     /// False only for an optional kind that the API server does not have.
@@ -202,7 +216,7 @@ impl<K: Object> Deref for Cache<K> {
 
 struct State {
     plural: String,
-    synced: watch::Sender<bool>,
+    synced: SetOnce<()>,
     is_absent: AtomicBool,
     last_failure: Mutex<Option<(Instant, String)>>,
 }
@@ -213,7 +227,7 @@ impl Check for State {
             Some((at, cause)) if at.elapsed() < FAULT_MEMORY => {
                 Some(format!("cannot watch {}: {cause}", self.plural))
             }
-            _ => (!*self.synced.borrow()).then(|| format!("still listing {}", self.plural)),
+            _ => (!self.synced.initialized()).then(|| format!("still listing {}", self.plural)),
         }
     }
 }
@@ -228,7 +242,7 @@ fn follow<K: Object>(
     let plural = K::plural(&()).into_owned();
     let state = Arc::new(State {
         plural,
-        synced: watch::Sender::new(false),
+        synced: SetOnce::new(),
         is_absent: AtomicBool::new(false),
         last_failure: Mutex::default(),
     });
@@ -252,9 +266,9 @@ fn follow<K: Object>(
                     absorb(event);
                     set_absent(false);
                     (failures, *state.last_failure.lock()) = (0, None);
-                    state
-                        .synced
-                        .send_if_modified(|synced| listed && !std::mem::replace(synced, true));
+                    if listed {
+                        let _ = state.synced.set(());
+                    }
                 }
                 Err(
                     watcher::Error::InitialListFailed(kube::Error::Api(status))
@@ -262,7 +276,7 @@ fn follow<K: Object>(
                 ) if status.code == 404 && on_install.is_some() => {
                     [Event::Init, Event::InitDone].into_iter().for_each(&mut absorb);
                     set_absent(true);
-                    state.synced.send_replace(true);
+                    let _ = state.synced.set(());
                     failures += 1;
                     tokio::time::sleep(crate::queue::back_off(failures, LONGEST_RETRY)).await;
                     crate::crds::await_served::<K>(&client).await;

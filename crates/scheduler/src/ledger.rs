@@ -1,6 +1,6 @@
 //! Which VM is where, and what that adds up to.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use crate::groups::{Groups, Tally, count_down, count_up};
@@ -22,7 +22,7 @@ pub struct Load {
 /// Keyed by machine id, so a VM that is both reserved and seen in a cache counts once.
 #[derive(Default)]
 pub struct Ledger {
-    pub occupants: HashMap<String, Occupant>,
+    pub occupants: BTreeMap<String, Occupant>,
     pub place_ids: HashMap<Place, PlaceId>,
     /// By [`PlaceId`].
     pub loads: Vec<Load>,

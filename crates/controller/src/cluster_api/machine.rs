@@ -23,7 +23,6 @@ use banlieue_api::selector::Selector;
 use banlieue_api::stored;
 use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
 use banlieue_runtime::{Error, Next, key};
-use k8s_openapi::jiff::Timestamp;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
@@ -100,7 +99,7 @@ impl<M: Machine> Pass<'_, M> {
     /// Keeps the note that [`deletion::judge`] will need, from before there is a VM.
     async fn note_owner(&mut self) -> Result<(), Error> {
         let Some(owner) = self.owners.machine.clone() else { return Ok(()) };
-        let now = Timestamp::now();
+        let now = banlieue_api::env::now();
         if deletion::is_on_probation(&self.machine, &owner, now) {
             self.next = Next::After(deletion::PROBATION.unsigned_abs());
         }
@@ -130,7 +129,7 @@ impl<M: Machine> Pass<'_, M> {
             Some(name) => role.api::<CoreMachine>(&identity.namespace).get_opt(&name).await?,
             None => None,
         };
-        match deletion::judge(machine, found.as_ref(), Timestamp::now()) {
+        match deletion::judge(machine, found.as_ref(), banlieue_api::env::now()) {
             Verdict::Wait => Ok(()),
             Verdict::Destroy if !role.is_uninstalling::<CoreMachine>().await? => {
                 self.annotate(json!({annotation::DESTROY: identity.id})).await

@@ -9,9 +9,9 @@ use banlieue_api::infrastructure::template::MachineTemplate;
 use banlieue_api::ownership::is_made_by_controller;
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
+use banlieue_runtime::Store;
 use banlieue_runtime::{Queue, Role, Waker, Watch, key};
 use futures::FutureExt;
-use kube::runtime::reflector::Store;
 use kube::{Resource, ResourceExt};
 
 use super::{Family, cluster, deletion, machine, template};

@@ -16,10 +16,11 @@ use banlieue_api::pin::Pin;
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::vm::VirtualMachine;
+use banlieue_runtime::Store;
 use banlieue_runtime::{Change, Waker, key};
 use banlieue_scheduler::{Estate, Shift, Site, Tenant, Unfit, Wait};
 use kube::ResourceExt;
-use kube::runtime::reflector::{ObjectRef, Store};
+use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 
 use self::occupants::Witnesses;

@@ -10,10 +10,10 @@ use banlieue_api::names::annotation;
 use banlieue_api::ownership::is_made_by_controller;
 use banlieue_api::pin::Pin;
 use banlieue_api::vm::VirtualMachine;
+use banlieue_runtime::Store;
 use banlieue_runtime::{Waker, key};
 use banlieue_scheduler::{Occupant, Place, Tenant};
 use kube::ResourceExt;
-use kube::runtime::reflector::Store;
 
 use super::Reservation;
 

@@ -12,7 +12,7 @@ use banlieue_api::vm::VirtualMachine;
 use banlieue_api::vm_claim::{ClaimPhase, VirtualMachineClaim};
 use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
 use banlieue_runtime::{Error, Next, key};
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::SignedDuration;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
@@ -145,7 +145,8 @@ impl Pass<'_> {
         if !vm.annotations().contains_key(annotation::CLAIM_ID) {
             vm = self.mark(&vm).await?;
         }
-        let left = expires_at(&self.claim, &vm).map(|end| end.duration_since(Timestamp::now()));
+        let left =
+            expires_at(&self.claim, &vm).map(|end| end.duration_since(banlieue_api::env::now()));
         let ending = match left {
             Some(left) if !left.is_positive() => {
                 Some(Problem::new(Reason::Expired, "its time to live is over"))

@@ -10,7 +10,7 @@ use banlieue_api::pin::{Pin, Refusal, Traces};
 use banlieue_api::stored;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_scheduler::{Origin, Place, Request};
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::SignedDuration;
 use serde_json::{Value, json};
 
 use super::{Pass, Stop, resolve};
@@ -115,8 +115,8 @@ impl Pass<'_> {
 /// Why its place cannot take a VM that holds no data yet.
 fn refusal_of<'a>(vm: &VirtualMachine, machine: &'a MachineView) -> Option<&'a str> {
     let offered_at = machine.annotation(annotation::NEVER_RAN).and_then(|time| time.parse().ok());
-    let is_offered =
-        offered_at.is_some_and(|time| Timestamp::now().duration_since(time).abs() < FRESH_OFFER);
+    let is_offered = offered_at
+        .is_some_and(|time| banlieue_api::env::now().duration_since(time).abs() < FRESH_OFFER);
     // An edit may have taken the providerID off the machine.
     let is_unmade = machine.traces.provider_id.is_none()
         && Traces::of_vm(vm).provider_id.is_none()

@@ -13,7 +13,6 @@ use banlieue_api::vm::{MigrationPolicy, VirtualMachine};
 use banlieue_runtime::objects::is_deleting;
 use banlieue_scheduler::{Candidate, Place, Request, Wait};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::place::best_place;
@@ -59,7 +58,7 @@ pub fn settle(own: Pin, machine: &MachineView, of_machine: Pin, traces: &mut Tra
 }
 
 fn rest_of(span: Duration, since: &Time) -> Option<Duration> {
-    span.checked_sub(Timestamp::now().duration_since(since.0).unsigned_abs())
+    span.checked_sub(banlieue_api::env::now().duration_since(since.0).unsigned_abs())
 }
 
 impl Pass<'_> {

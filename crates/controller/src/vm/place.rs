@@ -12,7 +12,6 @@ use banlieue_api::selector::Selector;
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::Adopt;
 use banlieue_scheduler::{Candidate, Estate, Origin, Request, Site, Tenant, Unfit, Wait};
-use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::revise::Shape;
@@ -38,7 +37,7 @@ fn unreported<'a>(sites: &'a [Site], selector: &Selector) -> Option<(&'a str, Du
         let created = created(site)?;
         let age = match created.duration_since(first).unsigned_abs() < TOGETHER {
             true => Duration::ZERO,
-            false => Timestamp::now().duration_since(created).unsigned_abs(),
+            false => banlieue_api::env::now().duration_since(created).unsigned_abs(),
         };
         Some((site.name(), FIRST_REPORT.checked_sub(age)?))
     })
@@ -189,7 +188,7 @@ mod tests {
     fn site(name: &str, age: u64, has_reported: bool) -> Site {
         let mut provider = Provider::new(name, Default::default());
         provider.metadata.creation_timestamp =
-            Some(Time(Timestamp::now() - Duration::from_secs(age)));
+            Some(Time(banlieue_api::env::now() - Duration::from_secs(age)));
         let failure_domains = Vec::from_iter(has_reported.then(Default::default));
         provider.status = Some(ProviderStatus { failure_domains, ..Default::default() });
         Site { provider: Arc::new(provider), backend: "libvirt".into() }

@@ -7,8 +7,9 @@ use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::{VMImage, VMImageSpec};
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::{VirtualMachine, VirtualMachineSpec};
+use banlieue_runtime::Store;
 use banlieue_runtime::objects::{Object, is_deleting};
-use kube::runtime::reflector::{ObjectRef, Store};
+use kube::runtime::reflector::ObjectRef;
 
 use crate::context::Context;
 

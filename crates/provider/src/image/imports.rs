@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::{ImageSource, VMImage};
@@ -10,6 +10,7 @@ use banlieue_runtime::Task;
 use kube::ResourceExt;
 use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::Order;
 use super::deliver::{Failures, check_format, deliver, import_failed};

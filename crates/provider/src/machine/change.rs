@@ -1,6 +1,6 @@
 //! Carries out the plan, and says what is left of it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_api::change::{PENDING_LIMIT, PendingChange};
 use banlieue_api::common::{Labels, PowerState};
@@ -12,6 +12,7 @@ use super::{Pass, Reach, Step};
 use crate::{Backend, BackendError, Edit, ErrorKind, RunState, refuse_with_snapshots};
 use banlieue_api::condition::Problem;
 use banlieue_lifecycle::plan::{Change, Plan, PlanInput};
+use tokio::time::Instant;
 
 const SOON: Duration = Duration::from_secs(10);
 /// After a refusal that time alone is unlikely to mend.

@@ -9,7 +9,7 @@ use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::annotation;
 use banlieue_api::ownership::is_made_by_controller;
 use banlieue_runtime::{Error, Next};
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::jiff::SignedDuration;
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -27,8 +27,10 @@ impl<B: Backend> Pass<'_, B> {
         if !is_made_by_controller(&self.machine) {
             return Ok(());
         }
-        self.patch(json!({"metadata": {"annotations": {annotation::NEVER_RAN: Timestamp::now()}}}))
-            .await
+        self.patch(
+            json!({"metadata": {"annotations": {annotation::NEVER_RAN: banlieue_api::env::now()}}}),
+        )
+        .await
     }
 
     /// How to end the pass while the offer stands. Otherwise withdraws it.
@@ -55,10 +57,8 @@ impl<B: Backend> Pass<'_, B> {
 
     fn age_of_offer(&self) -> Option<SignedDuration> {
         let since = self.machine.annotations().get(annotation::NEVER_RAN)?;
-        Some(
-            since
-                .parse()
-                .map_or(SignedDuration::MAX, |since| Timestamp::now().duration_since(since).abs()),
-        )
+        Some(since.parse().map_or(SignedDuration::MAX, |since| {
+            banlieue_api::env::now().duration_since(since).abs()
+        }))
     }
 }

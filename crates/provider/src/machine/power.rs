@@ -1,8 +1,9 @@
 //! The next step towards a power state. Pure.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_api::common::PowerState;
+use tokio::time::Instant;
 
 use crate::{PowerAction, RunState};
 

@@ -3,7 +3,7 @@
 //! A machine that was restored from a backup names the host that its VM had then, and the VM may
 //! have migrated since. So one host's answer does not prove that the VM is gone.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::{Problem, Reason};
@@ -13,6 +13,7 @@ use banlieue_api::provider::Provider;
 use banlieue_runtime::Error;
 use kube::ResourceExt;
 use kube::runtime::reflector::ObjectRef;
+use tokio::time::Instant;
 
 use super::{Pass, Reach};
 use crate::installation::Custody;

@@ -1,13 +1,13 @@
 //! Caps the machines that are being changed at once in each failure domain. One that must wait
 //! gives its worker back, so a slow domain holds up no other.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use parking_lot::Mutex;
 
 /// By failure domain.
 #[derive(Default)]
-pub struct Slots(Mutex<HashMap<String, Domain>>);
+pub struct Slots(Mutex<BTreeMap<String, Domain>>);
 
 #[derive(Default)]
 struct Domain {

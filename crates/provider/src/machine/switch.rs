@@ -1,11 +1,12 @@
 //! Takes one step towards the power state that is due.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_api::common::PowerState;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::annotation;
 use banlieue_runtime::{Error, Next};
+use tokio::time::Instant;
 
 use super::power::PowerStep;
 use super::slots::Urgency;

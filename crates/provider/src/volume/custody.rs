@@ -2,11 +2,12 @@
 //! that a settled volume costs no call.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use banlieue_api::identity::Identity;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
+use tokio::time::Instant;
 
 use crate::context::Context;
 use crate::installation::{Custody, custody};

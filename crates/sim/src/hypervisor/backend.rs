@@ -1,0 +1,428 @@
+//! The core of the backend: discovery, and a VM's life.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use banlieue_api::change::{Headroom, HotPlug};
+use banlieue_api::common::{Labels, PowerState};
+use banlieue_api::condition::Problem;
+use banlieue_api::image::ImageSource;
+use banlieue_api::names::{label, location};
+use banlieue_api::provider::{
+    Attributes, Capacity, FailureDomain, Leftover, Provider, StorageCapacity,
+};
+use banlieue_provider::{
+    Access, Adoption, Backend, BackendError, Discovery, Edit, ErrorKind, Guest, GuestData,
+    Hardware, ImageLookup, MarkState, Migrations, Notify, Observation, ObservedDisk, ObservedNic,
+    ObservedVm, ObservedVolume, PowerAction, Resident, RunState, Snapshots, Subject, Vm, VmOwner,
+    Volumes,
+};
+use kube::ResourceExt;
+
+use super::link::Connection;
+use super::state::{Result, fail};
+use super::{Domain, SimMachine, SiteState, edit};
+
+/// The one image that every site has.
+const IMAGE: &str = "tiny";
+
+pub struct Sim(pub(super) Connection);
+
+pub(super) fn failure_domain(provider: &Provider, node: &str) -> String {
+    format!("{}-{node}", provider.name_any())
+}
+
+#[async_trait]
+impl Backend for Sim {
+    type Machine = SimMachine;
+    type Handle = ();
+    type ImageHandle = ();
+    const IN_FLIGHT: u32 = 2;
+    const WORKERS: u16 = 4;
+    const SWEEPS_UNFINISHED: bool = true;
+
+    fn needs_credentials(_: &str) -> bool {
+        false
+    }
+
+    fn open(access: &Access, notify: Notify) -> Result<Self, Problem> {
+        Ok(Self(Connection::open(&access.connection.endpoint, notify)))
+    }
+
+    async fn discover(&self, provider: &Provider) -> Result<Discovery> {
+        let site = self.0.read(|site| Ok(site.clone())).await?;
+        let residents = site.vms.iter().map(|(uuid, vm)| Resident {
+            failure_domain: failure_domain(provider, &vm.node),
+            owner: vm.owner(uuid).cloned(),
+            cpus: vm.hardware.cpus.into(),
+            memory_mib: vm.hardware.memory_mib,
+        });
+        Ok(Discovery {
+            failure_domains: site
+                .nodes
+                .iter()
+                .map(|node| describe_node(provider, &site, node))
+                .collect(),
+            residents: residents.collect(),
+            ..Discovery::default()
+        })
+    }
+
+    async fn find_image(&self, _: &Provider, source: &ImageSource) -> Result<ImageLookup> {
+        let lookup = match source.reference.as_str() {
+            IMAGE => ImageLookup::Found(IMAGE.into()),
+            _ => ImageLookup::Missing(format!("the only image is {IMAGE}")),
+        };
+        self.0.read(|_| Ok(lookup)).await
+    }
+
+    async fn observe(&self, subject: &Subject<'_, Self>) -> Result<Observation<Self>> {
+        let vms: Vec<_> = self
+            .0
+            .read(|site| {
+                Ok(site
+                    .vms
+                    .iter()
+                    .filter_map(|(uuid, vm)| describe_vm(subject, site, uuid, vm))
+                    .collect())
+            })
+            .await?;
+        match subject.intent {
+            Some(home) if vms.is_empty() && home != self.0.site => {
+                Err(BackendError::wrong_endpoint(home, &self.0.site))
+            }
+            _ => Ok(Observation { vms, in_flight: None }),
+        }
+    }
+
+    async fn choose_intent(&self, _: &Subject<'_, Self>) -> Result<String> {
+        Ok(self.0.site.clone())
+    }
+
+    async fn current_intent(&self, _: &Vm<Self>) -> Result<Option<String>> {
+        Ok(Some(self.0.site.clone()))
+    }
+
+    fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String> {
+        Some(subject.provider_id(subject.identity.uuid()))
+    }
+
+    async fn create(
+        &self,
+        subject: &Subject<'_, Self>,
+        unfinished: Option<&Vm<Self>>,
+        _: &GuestData,
+    ) -> Result<()> {
+        let uuid = subject.identity.uuid().to_string();
+        if unfinished.is_none() {
+            let define = |site: &mut SiteState| {
+                let vm = new_domain(subject);
+                if site.vms.contains_key(&uuid)
+                    || site.vms.values().any(|other| other.name == vm.name)
+                {
+                    return Err(BackendError::name_taken(&vm.name));
+                }
+                site.vms.insert(uuid.clone(), vm);
+                Ok(())
+            };
+            self.0.change("define", define).await?;
+        }
+        for disk in &subject.blueprint.disks {
+            self.0
+                .change("make disk", |site| edit::add_disk(site, &uuid, subject, &disk.name))
+                .await?;
+        }
+        self.0
+            .change("finish", |site| {
+                site.idle_vm(&uuid).map(|vm| vm.mark = Some(subject.mark(true)))
+            })
+            .await
+    }
+
+    async fn power(&self, _: &Subject<'_, Self>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
+        let switch = |site: &mut SiteState| {
+            let is_full = site.is_full;
+            let domain = site.idle_vm(&vm.hardware_uuid)?;
+            match action {
+                PowerAction::Run if is_full && domain.power == PowerState::PoweredOff => {
+                    return fail(ErrorKind::OutOfCapacity, "the node is out of memory");
+                }
+                PowerAction::Run => domain.power = PowerState::PoweredOn,
+                PowerAction::Suspend if domain.power == PowerState::PoweredOff => {
+                    return fail(ErrorKind::Gone, "the VM is off");
+                }
+                PowerAction::Suspend => domain.power = PowerState::Suspended,
+                PowerAction::ForceOff => domain.stop(false),
+                PowerAction::Shutdown | PowerAction::RepeatShutdown => {
+                    self.shut_down_soon(&vm.hardware_uuid)
+                }
+            }
+            Ok(())
+        };
+        self.0.change(&format!("{action:?}"), switch).await
+    }
+
+    async fn edit(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
+        self.0
+            .change(&format!("{edit:?}"), |site| {
+                edit::apply(site, &vm.hardware_uuid, subject, edit)
+            })
+            .await
+    }
+
+    async fn remove_mark(&self, _: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
+        self.0
+            .change("release", |site| site.idle_vm(&vm.hardware_uuid).map(|vm| vm.mark = None))
+            .await
+    }
+
+    async fn write_mark_state(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: &Vm<Self>,
+        state: &MarkState,
+    ) -> Result<()> {
+        let write = |site: &mut SiteState| {
+            let mark = site.idle_vm(&vm.hardware_uuid)?.mark.as_mut();
+            let mark = mark.filter(|mark| mark.identity == *subject.identity);
+            mark.map(|mark| mark.state = state.clone())
+                .ok_or_else(|| BackendError::mark_lost(&vm.name))
+        };
+        self.0.change("write mark", write).await
+    }
+
+    /// The guest is given its data in memory, so the site has no copy.
+    async fn remove_user_data(
+        &self,
+        _: &Subject<'_, Self>,
+        _: &Vm<Self>,
+        _: &GuestData,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    async fn leftovers(
+        &self,
+        subject: &Subject<'_, Self>,
+        vm: Option<&Vm<Self>>,
+    ) -> Result<Vec<Leftover>> {
+        let leftover = |path: String| Leftover {
+            machine: subject.identity.name.clone(),
+            failure_domain: subject.blueprint.settings.failure_domain.clone().unwrap_or_default(),
+            command: format!("rm {path}"),
+            path,
+        };
+        match vm {
+            Some(_) => Ok(Vec::new()),
+            None => {
+                self.0
+                    .read(|site| Ok(files_of(site, subject).into_iter().map(leftover).collect()))
+                    .await
+            }
+        }
+    }
+
+    async fn leftover_exists(&self, _: &Provider, leftover: &Leftover) -> Result<bool> {
+        self.0.read(|site| Ok(site.disks.contains_key(&leftover.path))).await
+    }
+
+    async fn destroy(&self, subject: &Subject<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()> {
+        let files = match vm {
+            None => self.0.read(|site| Ok(files_of(site, subject))).await?,
+            Some(vm) => {
+                let stop = |site: &mut SiteState| {
+                    let domain = site.idle_vm(&vm.hardware_uuid)?;
+                    domain.stop(false);
+                    Ok(domain
+                        .drives
+                        .iter()
+                        .filter(|it| !it.is_volume)
+                        .map(|it| it.file.clone())
+                        .collect())
+                };
+                self.0.change("stop", stop).await?
+            }
+        };
+        for file in files {
+            self.0.change("remove disk", |site| Ok(site.disks.remove(&file))).await?;
+        }
+        let Some(vm) = vm else { return Ok(()) };
+        self.0.change("undefine", |site| Ok(site.vms.remove(&vm.hardware_uuid))).await.map(drop)
+    }
+
+    fn migrations(&self) -> Result<&dyn Migrations<Self>> {
+        Ok(self)
+    }
+
+    fn snapshots(&self) -> Result<&dyn Snapshots<Self>> {
+        Ok(self)
+    }
+
+    fn volumes(&self) -> Result<&dyn Volumes<Self>> {
+        Ok(self)
+    }
+
+    fn adoption(&self) -> Result<&dyn Adoption<Self>> {
+        Ok(self)
+    }
+}
+
+#[async_trait]
+impl Adoption<Self> for Sim {
+    async fn owner_of(&self, id: &str) -> Result<VmOwner> {
+        self.0
+            .read(|site| {
+                Ok(site
+                    .vms
+                    .get(id)
+                    .map_or(VmOwner::NoSuchVm, |vm| VmOwner::of(vm.owner(id).cloned())))
+            })
+            .await
+    }
+
+    async fn adopt(&self, subject: &Subject<'_, Self>, id: &str) -> Result<()> {
+        let adopt = |site: &mut SiteState| {
+            let vm = site.idle_vm(id)?;
+            if vm.owner(id).is_some() {
+                return fail(ErrorKind::Busy, "the VM has a mark by now");
+            }
+            let macs = vm.hardware.nics.iter().map(|nic| nic.mac_address.clone());
+            vm.mark = Some(subject.adoption_mark(id, macs.collect()));
+            Ok(())
+        };
+        self.0.change("adopt", adopt).await
+    }
+}
+
+impl Sim {
+    fn shut_down_soon(&self, uuid: &str) {
+        let Connection { world, site, .. } = self.0.clone();
+        let uuid = uuid.to_owned();
+        tokio::spawn(async move {
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..3000))).await;
+            world.lock().change(None, "guest shut down", |sites| {
+                sites.get_mut(&site)?.vms.get_mut(&uuid).map(|vm| vm.stop(true))
+            });
+        });
+    }
+}
+
+fn files_of(site: &SiteState, subject: &Subject<'_, Sim>) -> Vec<String> {
+    let prefix = subject.identity.file_prefix();
+    site.disks.keys().filter(|file| file.starts_with(&prefix)).cloned().collect()
+}
+
+fn new_domain(subject: &Subject<'_, Sim>) -> Domain {
+    let wanted = subject.blueprint;
+    let hot_plug = HotPlug {
+        cpus: wanted.processor.max_cpus.map(Headroom::up_to),
+        memory_mib: wanted.max_memory_mib.map(Headroom::up_to),
+        interfaces: true,
+        disks: true,
+        volumes: true,
+    };
+    let hardware = Hardware {
+        cpus: wanted.cpus,
+        memory_mib: wanted.settings.memory_mib.into(),
+        firmware: wanted.settings.firmware,
+        tpm: wanted.settings.tpm_enabled,
+        tags: wanted.tags.clone(),
+        nics: wanted.nics.iter().map(edit::interface).collect::<Vec<ObservedNic>>(),
+        hot_plug,
+        ..Hardware::default()
+    };
+    Domain {
+        name: wanted.backend_name.clone(),
+        node: wanted.location.get(location::NODE).cloned().unwrap_or_default(),
+        mark: Some(subject.mark(false)),
+        power: PowerState::PoweredOff,
+        hardware,
+        ..Domain::default()
+    }
+}
+
+fn describe_node(provider: &Provider, site: &SiteState, node: &str) -> FailureDomain {
+    let name = failure_domain(provider, node);
+    let offered = &provider.spec.capabilities;
+    let storage = offered.storage_classes.iter().map(|class| StorageCapacity {
+        storage_class: class.name.clone(),
+        name: Some("pool".into()),
+        total_gib: 1000,
+        free_gib: 1000_u32.saturating_sub(site.disks.values().map(|disk| disk.gib).sum()),
+        shared: site.nodes.len() > 1,
+        made_gib: 0,
+    });
+    let attributes = Attributes {
+        available_storage_classes: offered
+            .storage_classes
+            .iter()
+            .map(|it| it.name.clone())
+            .collect(),
+        available_network_classes: offered
+            .network_classes
+            .iter()
+            .map(|it| it.mapping.name.clone())
+            .collect(),
+        features: offered.features.clone(),
+        capacity: Some(Capacity { storage: storage.collect(), ..Capacity::of(64, 64 << 30) }),
+        raw: Labels::from([(location::NODE.into(), node.into())]),
+        ..Attributes::default()
+    };
+    let mut labels = provider.labels().clone();
+    labels.extend([label::NAME, label::HOST].map(|key| (key.into(), name.clone())));
+    FailureDomain { name, labels, attributes, unavailable: None }
+}
+
+fn describe_vm(
+    subject: &Subject<'_, Sim>,
+    site: &SiteState,
+    uuid: &str,
+    vm: &Domain,
+) -> Option<Vm<Sim>> {
+    let mark = vm.mark.clone().filter(|mark| mark.identity.is_namesake_of(subject.identity))?;
+    let mut hardware = vm.hardware.clone();
+    for drive in &vm.drives {
+        let name = drive.name.clone();
+        let bytes = site.disks.get(&drive.file).map(|disk| u64::from(disk.gib) << 30);
+        match drive.is_volume {
+            false => hardware.disks.push(ObservedDisk { name, bytes, ..ObservedDisk::default() }),
+            true => hardware.volumes.push(ObservedVolume {
+                serial: Some(name.clone()),
+                tag: name,
+                is_attached: true,
+                bytes,
+                backend_ref: Some(drive.file.clone()),
+            }),
+        }
+    }
+    let state = match vm.power {
+        _ if vm.migration.is_some() => RunState::Busy("a migration".into()),
+        PowerState::PoweredOn => RunState::Running,
+        PowerState::PoweredOff => RunState::Off,
+        PowerState::Suspended => RunState::Suspended,
+    };
+    let runs = state == RunState::Running;
+    let lease = |nic: &ObservedNic| {
+        let last = u8::from_str_radix(nic.mac_address.rsplit(':').next()?, 16).ok()?;
+        Some((nic.mac_address.clone(), [192, 0, 2, last].into())).filter(|_| runs)
+    };
+    let observed = ObservedVm {
+        name: vm.name.clone(),
+        hardware_uuid: uuid.into(),
+        provider_id: subject.provider_id(uuid),
+        failure_domain: failure_domain(subject.provider, &vm.node),
+        mark,
+        was_shut_down_by_guest: state == RunState::Off && vm.was_shut_down_by_guest,
+        may_have_left: false,
+        guest: Guest {
+            agent_answers: runs,
+            has_marker: runs,
+            has_read_user_data: runs,
+            addresses: hardware.nics.iter().filter_map(lease).collect(),
+        },
+        state,
+        hardware,
+        is_unannounced: false,
+    };
+    Some(Vm { observed, handle: (), details: () })
+}

@@ -1,0 +1,57 @@
+//! Random histories of what users, administrators and bad luck do, and the promises that must hold in them.
+
+mod auditor;
+mod manifests;
+mod run;
+mod settled;
+mod step;
+mod users;
+
+pub(crate) use self::auditor::Auditor;
+pub use self::run::{Outcome, run};
+pub use self::step::{Action, Step, history};
+
+/// The one namespace.
+const NAMESPACE: &str = "team";
+/// Each site, which has a Provider of its name, and its nodes.
+const SITES: [(&str, &[&str]); 2] = [("a", &["1", "2"]), ("b", &["1"])];
+
+/// Leaves out steps, and then their faults, for as long as the same promise is still broken.
+pub fn shrink(seed: u64, mut steps: Vec<Step>, violation: &str) -> Vec<Step> {
+    let promise = |violation: &str| violation.split(':').next().map(String::from);
+    let still_fails = |steps: &[Step]| {
+        run(seed, steps, false).violation.is_some_and(|other| promise(&other) == promise(violation))
+    };
+    let mut length = steps.len().div_ceil(2);
+    while length > 0 {
+        let mut end = steps.len();
+        while end > 0 {
+            let start = end.saturating_sub(length);
+            let shorter = [&steps[..start], &steps[end..]].concat();
+            if still_fails(&shorter) {
+                steps = shorter;
+            }
+            end = start;
+        }
+        length /= 2;
+    }
+    for index in 0..steps.len() {
+        let percent = std::mem::take(&mut steps[index].fault_percent);
+        if percent > 0 && !still_fails(&steps) {
+            steps[index].fault_percent = percent;
+        }
+    }
+    steps
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seed_replays_exactly() {
+        let fingerprint = |seed| run(seed, &history(seed), false).fingerprint;
+        assert_eq!(fingerprint(1), fingerprint(1));
+        assert_ne!(fingerprint(1), fingerprint(2));
+    }
+}

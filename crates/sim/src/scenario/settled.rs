@@ -1,0 +1,166 @@
+//! What must hold once the faults have stopped.
+
+use banlieue_api::common::PowerState;
+use serde_json::{Value, json};
+
+use super::NAMESPACE;
+use super::auditor::{id_of, vms};
+use super::users::{CLAIM, MACHINE, POOL, RESTORE, SNAPSHOT, VM, VOLUME, WORKLOADS};
+use crate::hypervisor::{Domain, Sites};
+use crate::kubernetes::{ApiServer, is_deleting, items, text};
+use crate::world::World;
+
+pub type Check = fn(&World) -> Result<(), String>;
+
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    items(&object["status"]["conditions"])
+        .iter()
+        .find(|it| it["type"] == kind)
+        .unwrap_or(&Value::Null)
+}
+
+fn is_true(object: &Value, kind: &str) -> bool {
+    condition(object, kind)["status"] == "True"
+}
+
+fn reason(object: &Value) -> &str {
+    text(&condition(object, "Ready")["reason"])
+}
+
+fn describe(object: &Value) -> String {
+    let message = text(&condition(object, "Ready")["message"]);
+    format!(
+        "{} {} says {}: {message}",
+        text(&object["kind"]),
+        text(&object["metadata"]["name"]),
+        reason(object)
+    )
+}
+
+fn workloads(api: &ApiServer) -> impl Iterator<Item = &Value> {
+    WORKLOADS
+        .into_iter()
+        .chain([MACHINE])
+        .flat_map(|kind| api.of_kind(kind))
+        .map(|(_, object)| &**object)
+}
+
+/// Nothing is written anywhere. An object that waits may be read again, but a system at rest makes no request.
+pub fn check_quiet(world: &World, earlier: &Sites) -> Result<(), String> {
+    if world.sites != *earlier {
+        return Err("quiet at rest: the hypervisors go on changing".into());
+    }
+    for api in &world.clusters {
+        let is_at_rest = |it: &Value| {
+            is_true(it, "Ready") && !is_deleting(it) && condition(it, "Synced")["status"] != "False"
+        };
+        let may_read = !workloads(api).all(is_at_rest);
+        if let Some(request) = api.requests.iter().find(|it| !(may_read && it.starts_with("GET"))) {
+            return Err(format!("quiet at rest: {request}"));
+        }
+    }
+    Ok(())
+}
+
+/// Each object is as it should be, or says what it waits for, and what it says is true.
+pub fn check_status(world: &World) -> Result<(), String> {
+    for api in &world.clusters {
+        for object in workloads(api) {
+            let spec = &object["spec"];
+            let is_foreign = reason(object) == "HeldByAnotherCluster" && world.clusters.len() > 1;
+            let is_sound = match text(&object["kind"]) {
+                // A volume stays until it is detached, and holds nothing else up.
+                VOLUME if is_deleting(object) => {
+                    matches!(reason(object), "Deleting" | "VolumeInUse")
+                }
+                MACHINE if object["metadata"]["name"] == super::manifests::NODE => true,
+                _ if is_deleting(object) => false,
+                _ if is_foreign => true,
+                VM => is_vm_status_true(world, object),
+                SNAPSHOT if is_true(object, "Ready") => vms(&world.sites).any(|(.., vm)| {
+                    vm.snapshots.contains_key(text(&object["status"]["backendName"]))
+                }),
+                SNAPSHOT | RESTORE => {
+                    let vm = api.get(VM, NAMESPACE, text(&spec["virtualMachineRef"]["name"]));
+                    vm.is_none_or(|vm| !is_true(vm, "Ready"))
+                        || !matches!(reason(object), "" | "Pending" | "BackendBusy" | "Restoring")
+                }
+                POOL => {
+                    is_true(object, "Warm")
+                        || !is_true(object, "Capacity")
+                        || world.clusters.len() > 1
+                }
+                CLAIM => object["status"]["phase"] != "Releasing",
+                _ => true,
+            };
+            if !is_sound {
+                return Err(format!("settles: {}", describe(object)));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn is_vm_status_true(world: &World, object: &Value) -> bool {
+    let (spec, name) = (&object["spec"], text(&object["metadata"]["name"]));
+    let mut named =
+        vms(&world.sites).filter(|(_, uuid, vm)| vm.owner(uuid).is_some_and(|it| it.name == name));
+    let own =
+        named.clone().find(|(_, uuid, vm)| vm.owner(uuid).is_some_and(|it| it.id == id_of(object)));
+    let has_volumes = !items(&spec["volumes"]).is_empty();
+    match (reason(object), own) {
+        ("Reconciled", Some((site, _, vm))) => {
+            json!(vm.power) == spec["desiredPowerState"]
+                && object["status"]["scheduled"]["failureDomain"] == format!("{site}-{}", vm.node)
+                && (!is_true(object, "Synced") || has_its_spec(vm, spec))
+        }
+        ("Stopped" | "GuestShutDown", Some((.., vm))) => {
+            vm.power == PowerState::PoweredOff && spec["onGuestShutdown"] == "Stay"
+        }
+        ("BackendMissing", own) => own.is_none(),
+        ("IdentityConflict", _) => has_volumes || named.next().is_some(),
+        ("WaitingForVolume" | "VolumeInUse" | "VolumeOutOfReach" | "BackendRefMissing", _) => {
+            has_volumes
+        }
+        ("AdoptionRefused", _) => spec["adopt"].is_object(),
+        ("VMNameConflict", None) => {
+            vms(&world.sites).any(|(.., vm)| vm.name == format!("{NAMESPACE}_{name}"))
+        }
+        _ => false,
+    }
+}
+
+fn has_its_spec(vm: &Domain, spec: &Value) -> bool {
+    let memory_mib = if spec["classRef"]["name"] == "large" { 512 } else { 256 };
+    u64::from(vm.hardware.cpus) == spec["hardwareOverride"]["cpus"].as_u64().unwrap_or(1)
+        && vm.hardware.memory_mib == memory_mib
+        && vm.drives.iter().filter(|drive| drive.is_volume).count() >= items(&spec["volumes"]).len()
+}
+
+/// After everything has been deleted, nothing is left, or what is left is named on its Provider.
+pub fn check_nothing_is_left(world: &World) -> Result<(), String> {
+    let is_in_a_kept_vm =
+        |object: &Value| object["kind"] == VOLUME && reason(object) == "VolumeInUse";
+    if let Some(object) = world.clusters.iter().flat_map(workloads).find(|it| !is_in_a_kept_vm(it))
+    {
+        return Err(format!("deletion ends: {}", describe(object)));
+    }
+    let has_lost_objects = world.auditor.as_ref().is_some_and(|auditor| auditor.has_lost_objects);
+    for (name, site) in &world.sites {
+        let provider = world.clusters.first().and_then(|api| api.get("Provider", NAMESPACE, name));
+        let unclaimed =
+            provider.map_or(&[][..], |provider| items(&provider["status"]["unclaimedVMs"]));
+        for (uuid, vm) in &site.vms {
+            let Some(owner) = vm.owner(uuid) else { continue };
+            if !unclaimed.contains(&json!(owner.name)) {
+                return Err(format!("what is left is named: the VM {} on {name}", vm.name));
+            }
+            let was_deleted =
+                world.auditor.iter().any(|it| it.deletions.contains(&(0, owner.id.clone())));
+            if was_deleted && !has_lost_objects {
+                return Err(format!("deletion destroys: the VM {} is still on {name}", vm.name));
+            }
+        }
+    }
+    Ok(())
+}

@@ -22,7 +22,12 @@ pub struct Identity {
 
 impl Identity {
     pub fn issue(namespace: &str, name: &str) -> Self {
-        let random = hex(&digest(&[&crate::env::random().to_string()])[..8]);
+        Self::from_seed(namespace, name, &crate::env::random().to_string())
+    }
+
+    /// The id that this random text gives.
+    pub fn from_seed(namespace: &str, name: &str, seed: &str) -> Self {
+        let random = hex(&digest(&[seed])[..8]);
         let id = format!("{random}-{}", check(namespace, name, &random));
         Self { namespace: namespace.into(), name: name.into(), id }
     }

@@ -21,6 +21,7 @@ pub mod image;
 pub mod infrastructure;
 pub mod moving;
 pub mod names;
+pub mod objects;
 pub mod ownership;
 pub mod pin;
 pub mod placeholders;

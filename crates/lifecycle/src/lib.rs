@@ -1,10 +1,13 @@
 //! Decides what to do next for a VirtualMachine or a machine. Nothing here does I/O or reads a
 //! clock: each decision is a function of a spec, a record, an observation and the time.
 
+pub mod custody;
 #[cfg(test)]
 mod fixtures;
+pub mod machine;
 pub mod model;
 pub mod plan;
+pub mod volume;
 
 pub use model::*;
 pub use plan::{Edit, HIGH_AVAILABILITY, Remedy, SECURITY_GROUPS, Setting};

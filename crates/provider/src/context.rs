@@ -1,6 +1,6 @@
 //! What the reconcilers share.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::snapshot::{VirtualMachineRestore, VirtualMachineSnapshot};
 use banlieue_api::volume::VMVolume;
+use banlieue_lifecycle::machine::Memory;
 use banlieue_runtime::Store;
 use banlieue_runtime::logging::AUDIT;
 use banlieue_runtime::{Cache, Role, Waker, key};
@@ -26,11 +27,9 @@ use tracing::Instrument;
 
 use crate::access::{Access, AccessWatches};
 use crate::image::Imports;
-use crate::machine::change::Setbacks;
-use crate::machine::power::Attempts;
 use crate::machine::slots::Slots;
 use crate::sweep::Sweep;
-use crate::volume::custody::KnownMarks;
+use crate::volume::marks::KnownMarks;
 use crate::{Backend, BackendError, News};
 
 pub struct Context<B: Backend> {
@@ -51,13 +50,11 @@ pub struct Context<B: Backend> {
     pub imports: Arc<Imports>,
     pub sweep: Sweep,
     pub slots: Slots,
+    pub started: Instant,
     /// By machine id.
-    pub power_attempts: Mutex<HashMap<String, Attempts>>,
-    pub setbacks: Mutex<HashMap<String, Setbacks>>,
-    /// The other Provider's backend, while a machine is on its way there.
-    pub peers: Mutex<HashMap<String, (Access, Arc<B>)>>,
-    /// When the other Providers were last searched in vain for a missing VM, by machine id.
-    pub searched: Mutex<HashMap<String, Instant>>,
+    pub memories: Mutex<BTreeMap<String, Memory>>,
+    /// By machine id: the other Provider's backend, while the machine migrates there.
+    pub peers: Mutex<BTreeMap<String, (Access, Arc<B>)>>,
     pub volume_marks: KnownMarks,
     /// Where in the Provider's list of leftovers the next check begins.
     pub next_leftover: AtomicUsize,
@@ -71,7 +68,7 @@ pub struct Link<B: Backend> {
     pub backend: Arc<B>,
 }
 
-/// Closes a backend that has been replaced, once the passes that use it have ended.
+/// Closes a backend that has been replaced, once the reconciles that use it have ended.
 impl<B: Backend> Drop for Link<B> {
     fn drop(&mut self) {
         let backend = self.backend.clone();
@@ -126,11 +123,8 @@ impl<B: Backend> Context<B> {
         work: impl Future<Output = Result<T, BackendError>>,
     ) -> Result<T, BackendError> {
         let result = self.read(call, work).await;
-        self.audit(
-            call,
-            identity,
-            result.as_ref().map_or_else(|error| &*error.message, |_| "accepted"),
-        );
+        let outcome = result.as_ref().map_or_else(|error| &*error.message, |_| "accepted");
+        self.audit(call, identity, outcome);
         result
     }
 
@@ -141,7 +135,7 @@ impl<B: Backend> Context<B> {
     }
 }
 
-/// Routes news to the reconcilers that it concerns.
+/// Wakes the reconcilers that a change concerns.
 pub struct Wakers<M: Machine> {
     pub namespace: String,
     pub provider_name: String,
@@ -160,7 +154,7 @@ impl<M: Machine> Wakers<M> {
         self.images.0.wake_where(&self.images.1, |_| true);
     }
 
-    pub fn hear(&self, news: News<'_>) {
+    pub fn handle(&self, news: News<'_>) {
         match news {
             News::Vm(owner) => self.machines.0.nudge(key(&owner.namespace, &owner.name)),
             News::Infrastructure => self.provider.nudge(self.provider_key()),
@@ -168,11 +162,9 @@ impl<M: Machine> Wakers<M> {
             // is backing off is woken when the Provider's status changes.
             News::Connected => {
                 self.provider.nudge(self.provider_key());
-                self.machines
-                    .1
-                    .state()
-                    .iter()
-                    .for_each(|machine| self.machines.0.nudge(ObjectRef::from_obj(machine)));
+                for machine in self.machines.1.state() {
+                    self.machines.0.nudge(ObjectRef::from_obj(&machine));
+                }
             }
         }
     }

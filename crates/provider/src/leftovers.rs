@@ -54,7 +54,8 @@ async fn edit<B: Backend>(
     context: &Context<B>,
     change: impl FnOnce(&mut Vec<Leftover>),
 ) -> Result<(), Error> {
-    let (api, name) = (context.role.served::<Provider>(), &context.wakers.provider_name);
+    let api = context.role.served::<Provider>();
+    let name = &context.wakers.provider_name;
     let provider = api.get(name).await?;
     let mut list = listed(&provider).to_vec();
     change(&mut list);

@@ -1,14 +1,14 @@
 //! The Provider reconciler: opens the backend, and publishes what is found there.
 
-use banlieue_api::identity::Identity;
-use banlieue_api::pin::Traces;
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::ConditionType::{ProviderReachable, Ready, WorkloadReady};
 use banlieue_api::condition::{Problem, Reason, Status};
+use banlieue_api::identity::Identity;
+use banlieue_api::pin::Traces;
 use banlieue_api::provider::{Provider, ProviderStatus, UNCLAIMED_LIMIT, Unavailable};
 use banlieue_runtime::{Error, Next, key};
 use kube::runtime::reflector::ObjectRef;
@@ -16,7 +16,7 @@ use serde_json::json;
 
 use crate::context::{Context, Link};
 use crate::usage::Placed;
-use crate::volume::custody::Marks;
+use crate::volume::marks::Marks;
 use crate::{Access, Backend, Discovery, leftovers, settings};
 
 /// For what no event announces, such as a new bridge.
@@ -51,10 +51,8 @@ pub async fn reconcile<B: Backend>(
         }
         // A class that is deleted does not take a working backend from its VMs.
         None if !matches!(context.backend(), Some(Ok(_))) => {
-            let problem = Problem::new(
-                Reason::ProviderClassNotFound,
-                format!("waiting for ProviderClass {class_name}"),
-            );
+            let message = format!("waiting for ProviderClass {class_name}");
+            let problem = Problem::new(Reason::ProviderClassNotFound, message);
             new.conditions.deny(Ready, &problem);
             *context.link.lock() = Some(Err(problem));
         }
@@ -68,13 +66,8 @@ pub async fn reconcile<B: Backend>(
         }
         _ => match (placed(&context), discover(&context, &provider).await) {
             (before, Ok((backend, discovery))) => {
-                publish(
-                    &context,
-                    &provider,
-                    &mut new,
-                    discovery,
-                    &before.and_later(placed(&context)),
-                );
+                let placed = before.and_later(placed(&context));
+                publish(&context, &provider, &mut new, discovery, &placed);
                 list_unclaimed_volumes(&context, &backend, &provider, &mut new).await;
                 leftovers::prune(&context, &backend, &provider).await?;
             }
@@ -112,13 +105,10 @@ async fn discover<B: Backend>(
     provider: &Provider,
 ) -> Result<(Arc<B>, Discovery), Problem> {
     let needs_credentials = B::needs_credentials(&provider.spec.connection.endpoint);
-    let access = context
-        .access
-        .lock()
-        .await
-        .read(&context.role, &context.wakers.provider, provider, needs_credentials)
-        .await;
-    let backend = relink(context, provider, access)?;
+    let Context { role, wakers, .. } = context;
+    let access =
+        context.access.lock().await.read(role, &wakers.provider, provider, needs_credentials).await;
+    let backend = reconnect(context, provider, access)?;
     let discovery = context.read("discover", backend.discover(provider)).await?;
     // New VMs wait for a Provider's first report, which must not pass over volumes that could not be listed.
     if provider.failure_domains().is_empty() {
@@ -138,15 +128,15 @@ async fn list_unclaimed_volumes<B: Backend>(
         Ok(found) => found,
         Err(error) => return tracing::warn!(%error, "cannot list the volumes on the backend"),
     };
-    let recorded: HashSet<_> =
+    let recorded: BTreeSet<_> =
         context.volumes.state().iter().filter_map(|volume| volume.tag()).collect();
     found.retain(|found| !recorded.contains(&found.mark.tag));
     found.sort_by(|one, other| one.mark.id.cmp(&other.mark.id));
     status.unclaimed_volumes = found.iter().take(UNCLAIMED_LIMIT).map(Into::into).collect();
 }
 
-/// Opens the backend anew if the way to it has changed.
-fn relink<B: Backend>(
+/// Opens the backend again if its endpoint or credentials have changed.
+fn reconnect<B: Backend>(
     context: &Context<B>,
     provider: &Provider,
     access: Result<Access, Problem>,
@@ -165,7 +155,7 @@ fn relink<B: Backend>(
     }
     let opened = access.and_then(|access| {
         let wakers = context.wakers.clone();
-        let backend = Arc::new(B::open(&access, Arc::new(move |news| wakers.hear(news)))?);
+        let backend = Arc::new(B::open(&access, Arc::new(move |news| wakers.handle(news)))?);
         Ok(Link { access, backend })
     });
     let result = opened.as_ref().map(|link| link.backend.clone()).map_err(Clone::clone);
@@ -204,7 +194,7 @@ fn publish<B: Backend>(
     status.failure_domains = failure_domains;
 
     let namespace = &context.wakers.namespace;
-    // A machine that has made nothing, as one that waits to take the VM back, does not claim it yet.
+    // A machine that has created nothing, such as one that waits to take the VM back, does not claim it yet.
     let is_unclaimed = |owner: &Identity| match context.machines.get(&key(namespace, &owner.name)) {
         Some(machine) => Traces::of_machine(&*machine).is_empty(),
         None => !placed.has(owner),

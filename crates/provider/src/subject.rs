@@ -1,7 +1,6 @@
 //! The machine that a call to a backend is about.
 
 use std::fmt::Display;
-use std::time::Duration;
 
 use banlieue_api::availability::Failover;
 use banlieue_api::blueprint::{Blueprint, Disk, Machine, Nic};
@@ -108,10 +107,6 @@ impl<B: Backend> Subject<'_, B> {
 
     pub fn is_installed(&self) -> bool {
         self.machine.report().0.guest_installed
-    }
-
-    pub fn shutdown_timeout(&self) -> Duration {
-        Duration::from_secs(self.provider.spec.shutdown_timeout_seconds.unwrap_or(120).into())
     }
 
     /// The mark for a new VM whose hardware UUID is the identity's.

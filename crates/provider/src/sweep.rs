@@ -18,7 +18,7 @@ const TICK: Duration = Duration::from_millis(500);
 /// One other is read at every so many.
 const TICKS_PER_SETTLED_READ: u64 = 10;
 /// A guest that has no address after this long is taken to be settled without one.
-const PATIENCE: Duration = Duration::from_secs(600);
+const POLL_LIMIT: Duration = Duration::from_secs(600);
 
 /// The machines that wait for an address, the marker or the backend's watch, and since when.
 #[derive(Default)]
@@ -38,14 +38,15 @@ impl Sweep {
         self.0
             .lock()
             .iter()
-            .filter(|(_, since)| since.elapsed() < PATIENCE)
+            .filter(|(_, since)| since.elapsed() < POLL_LIMIT)
             .map(|(name, _)| name.clone())
             .collect()
     }
 }
 
 pub async fn run<B: Backend>(context: &Context<B>) {
-    let (mut last_changing, mut last_settled) = (String::new(), String::new());
+    let mut last_changing = String::new();
+    let mut last_settled = String::new();
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let visit = |names: Vec<String>, last: &mut String| {

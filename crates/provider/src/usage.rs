@@ -1,6 +1,7 @@
-//! Tells what the controller counts by itself from what it must be told. Pure.
+//! Works out how much of a failure domain is used by VMs that the controller did not place. The
+//! controller counts its own by itself.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::identity::Identity;
@@ -16,18 +17,19 @@ pub struct Resident {
 }
 
 /// The machines that the controller has placed, by id.
-pub struct Placed(HashMap<String, Share>);
+pub struct Placed(BTreeMap<String, Share>);
 
 struct Share {
     failure_domain: String,
     /// The storage class and GiB of each disk, once they all exist.
-    made_disks: Vec<(String, u32)>,
+    created_disks: Vec<(String, u32)>,
 }
 
 impl Placed {
     pub fn among<'a, M: Machine>(machines: impl Iterator<Item = &'a M>) -> Self {
         let share = |machine: &M| {
-            let (pin, blueprint) = (Pin::of(machine)?, machine.blueprint());
+            let pin = Pin::of(machine)?;
+            let blueprint = machine.blueprint();
             let disks = pin.class.spec.hardware.disks.into_iter().filter_map(|of_class| {
                 let disk = blueprint.disks.iter().find(|disk| disk.name == of_class.name)?;
                 Some((of_class.storage_class, disk.size_gib))
@@ -38,8 +40,10 @@ impl Placed {
                 Some((volume.storage_class, size.parse().ok()?))
             });
             let made = disks.chain(volumes).filter(|_| blueprint.settings.provider_id.is_some());
-            let share =
-                Share { failure_domain: pin.placement.failure_domain, made_disks: made.collect() };
+            let share = Share {
+                failure_domain: pin.placement.failure_domain,
+                created_disks: made.collect(),
+            };
             Some((pin.identity.id, share))
         };
         Self(machines.filter_map(share).collect())
@@ -48,7 +52,7 @@ impl Placed {
     /// Adds machines that came while the backend was being read. The figures may predate their disks.
     pub fn and_later(mut self, later: Self) -> Self {
         for (id, share) in later.0 {
-            self.0.entry(id).or_insert(Share { made_disks: Vec::new(), ..share });
+            self.0.entry(id).or_insert(Share { created_disks: Vec::new(), ..share });
         }
         self
     }
@@ -60,18 +64,19 @@ impl Placed {
     /// Fills in the use of a failure domain whose totals were just read.
     pub fn account(&self, domain: &mut FailureDomain, residents: &[Resident]) {
         let Some(capacity) = &mut domain.attributes.capacity else { return };
-        let (mut others, mut cpus, mut memory) = (0, 0_u64, 0_u64);
+        let mut others = 0;
+        let mut cpus = 0_u64;
+        let mut memory = 0_u64;
         for resident in residents.iter().filter(|resident| resident.failure_domain == domain.name) {
             if !resident.owner.as_ref().is_some_and(|owner| self.has(owner)) {
                 others += 1;
-                (cpus, memory) = (
-                    cpus.saturating_add(resident.cpus),
-                    memory.saturating_add(resident.memory_mib),
-                );
+                cpus = cpus.saturating_add(resident.cpus);
+                memory = memory.saturating_add(resident.memory_mib);
             }
         }
         let memory = figure(memory);
-        (capacity.other_vms, capacity.other_cpus) = (Some(figure(others)), Some(figure(cpus)));
+        capacity.other_vms = Some(figure(others));
+        capacity.other_cpus = Some(figure(cpus));
         capacity.memory_available_mib =
             capacity.memory_mib.map(|total| total.saturating_sub(memory));
         capacity.memory_overcommitted_mib = capacity
@@ -81,7 +86,7 @@ impl Placed {
 
         let here = self.0.values().filter(|share| share.failure_domain == domain.name);
         for storage in &mut capacity.storage {
-            let disks = here.clone().flat_map(|share| &share.made_disks);
+            let disks = here.clone().flat_map(|share| &share.created_disks);
             let of_class = disks.filter(|(class, _)| *class == storage.storage_class);
             storage.made_gib = figure(of_class.map(|(_, gib)| u64::from(*gib)).sum());
         }

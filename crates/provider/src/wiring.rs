@@ -1,23 +1,20 @@
 //! Which change wakes which reconciler.
 
-use crate::machine::custody::release_moved;
-use banlieue_api::names::annotation;
-use banlieue_runtime::Store;
-use futures::StreamExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::image::VMImage;
-
+use banlieue_api::names::annotation;
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::record::Recorded;
 use banlieue_api::snapshot::VmTask;
 use banlieue_api::volume::VMVolume;
 use banlieue_runtime::{
-    Cache, Change, Queue, Role, RoleOptions, Scope, StartError, Waker, Watch, key,
+    Cache, Change, Queue, Role, RoleOptions, Scope, StartError, Store, Waker, Watch, key,
 };
+use futures::StreamExt;
 use kube::ResourceExt;
 use kube::runtime::watcher;
 use parking_lot::Mutex;
@@ -66,13 +63,12 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
         images: (image_queue.waker(), images.store()),
     });
 
-    let (mut volumes, volume_queue) = (
-        Watch::<VMVolume>::new(role.served()),
-        Queue::new(&role, "vmvolume", VOLUME_CONCURRENCY).with_deadline(DEADLINE),
-    );
+    let mut volumes = Watch::<VMVolume>::new(role.served());
+    let volume_queue = Queue::new(&role, "vmvolume", VOLUME_CONCURRENCY).with_deadline(DEADLINE);
     wire_volumes(&mut volumes, &mut machines, providers.store(), volume_queue.waker(), &wakers);
     machines.on_change(wake_neighbours(wakers.clone()));
 
+    // `clusterctl move` strips a machine's annotations before it deletes it, so the version before that is kept.
     let (moved_out, moved) = futures::channel::mpsc::unbounded();
     machines.on_change(move |change| {
         let is_leaving =
@@ -93,7 +89,9 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
     });
     machines.on_change(machine_queue.waker().listener());
     machines.on_change({
-        let (wakers, providers, imports) = (wakers.clone(), providers.store(), imports.clone());
+        let wakers = wakers.clone();
+        let providers = providers.store();
+        let imports = imports.clone();
         move |change| {
             let status =
                 providers.get(&wakers.provider_key()).and_then(|provider| provider.status.clone());
@@ -115,21 +113,23 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
     providers.on_change(provider_queue.waker().listener());
     providers.on_change({
         let wakers = wakers.clone();
-        let (volume_waker, volumes) = (volume_queue.waker(), volumes.store());
+        let volume_waker = volume_queue.waker();
+        let volumes = volumes.store();
         move |change| {
-            let findings = |provider: &Provider| {
+            // Capacities change often, and no machine, image or volume depends on them.
+            let relevant = |provider: &Provider| {
                 let mut status = provider.status.clone().unwrap_or_default();
                 status
                     .failure_domains
                     .iter_mut()
                     .for_each(|domain| domain.attributes.capacity = None);
-                let orders = (
+                let requests = (
                     provider.is_paused(),
                     provider.annotations().get(annotation::TAKE_OVER).cloned(),
                 );
-                (provider.uid(), orders, status.conditions, status.failure_domains)
+                (provider.uid(), requests, status.conditions, status.failure_domains)
             };
-            if change.old.map(findings) != change.new.map(findings) {
+            if change.old.map(relevant) != change.new.map(relevant) {
                 wakers.wake_machines_and_images();
                 volume_waker.wake_where(&volumes, |_| true);
             }
@@ -158,10 +158,9 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
         imports,
         sweep: Default::default(),
         slots: Default::default(),
-        power_attempts: Mutex::default(),
-        setbacks: Mutex::default(),
+        started: tokio::time::Instant::now(),
+        memories: Mutex::default(),
         peers: Mutex::default(),
-        searched: Mutex::default(),
         volume_marks: Mutex::default(),
         next_leftover: Default::default(),
         calls: CallMetrics::register(&role),
@@ -186,13 +185,14 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
         machine_queue.run(&context.machines, context.clone(), machine::reconcile),
         image_queue.run(&context.images, context.clone(), image::reconcile),
         volume_queue.run(&context.volumes, context.clone(), volume::detached::reconcile),
-        moved.for_each_concurrent(usize::from(B::WORKERS), |it| release_moved(&context, it)),
+        moved.for_each_concurrent(usize::from(B::WORKERS), |it| machine::hand_over(&context, it)),
         sweep::run(&context),
     );
 }
 
 fn watch_tasks<K: VmTask, M: Machine>(role: &Role, wakers: &Arc<Wakers<M>>) -> Cache<K> {
-    let (mut tasks, wakers) = (Watch::<K>::new(role.served()), wakers.clone());
+    let mut tasks = Watch::<K>::new(role.served());
+    let wakers = wakers.clone();
     tasks.on_change(move |change| {
         if !change.is_status_only() {
             wakers.machines.0.wake(key(&wakers.namespace, change.object.vm_name()));
@@ -209,7 +209,8 @@ fn wire_volumes<M: Machine>(
     wakers: &Arc<Wakers<M>>,
 ) {
     let holder = |volume: &VMVolume| Some(volume.record()?.holder?.name);
-    let (wakers, store) = (wakers.clone(), volumes.store());
+    let wakers = wakers.clone();
+    let store = volumes.store();
     volumes.on_change(detached.listener());
     volumes.on_change(move |change| {
         // The Provider's list of disks that have no VMVolume may be out of date.
@@ -222,7 +223,8 @@ fn wire_volumes<M: Machine>(
         {
             wakers.provider.nudge(wakers.provider_key());
         }
-        let (name, holder) = (change.object.name_any(), holder(change.object));
+        let name = change.object.name_any();
+        let holder = holder(change.object);
         if !change.is_status_only() {
             wakers.machines.0.wake_where(&wakers.machines.1, |machine| {
                 machine.meta().name == holder
@@ -240,12 +242,12 @@ fn wire_volumes<M: Machine>(
 /// A rule that keeps two VMs apart can be made only once both are highly available.
 fn wake_neighbours<M: Machine>(wakers: Arc<Wakers<M>>) -> impl Fn(&Change<'_, M>) {
     move |change| {
-        let standing = |machine: &M| {
+        let availability = |machine: &M| {
             machine.settings().high_availability.as_ref()?;
             let status = machine.report().0;
             Some((status.baseline.get(HIGH_AVAILABILITY).cloned(), status.failure_domain))
         };
-        if change.old.and_then(standing) != change.new.and_then(standing) {
+        if change.old.and_then(availability) != change.new.and_then(availability) {
             let name = change.object.name_any();
             wakers.machines.0.wake_where(&wakers.machines.1, |other| {
                 let mut named = other

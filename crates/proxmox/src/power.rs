@@ -80,7 +80,8 @@ async fn shut_down(cluster: &Arc<Cluster>, subject: &Subject<'_>, vm: &Handle) -
     }
     let waiting = ShuttingDown(cluster.clone(), place.vmid);
     // HA cuts the power itself when the time is up.
-    let timeout = if vm.status.ha.managed { subject.shutdown_timeout() } else { SHUTDOWN_TASK };
+    let timeout =
+        if vm.status.ha.managed { subject.provider.shutdown_timeout() } else { SHUTDOWN_TASK };
     let upid = cluster.api.begin_shutdown(place, timeout.as_secs().max(1)).await?;
     let identity = subject.identity.clone();
     tokio::spawn(async move {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
+pub use banlieue_api::objects::{has_finalizer, is_deleting};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions};
@@ -30,14 +31,6 @@ impl<
         + 'static,
 > Object for K
 {
-}
-
-pub fn is_deleting(object: &impl Resource) -> bool {
-    object.meta().deletion_timestamp.is_some()
-}
-
-pub fn has_finalizer(object: &impl Resource, finalizer: &str) -> bool {
-    object.meta().finalizers.iter().flatten().any(|held| held == finalizer)
 }
 
 /// The object's finalizers, with `finalizer` among them or not.

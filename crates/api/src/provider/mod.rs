@@ -6,6 +6,8 @@ mod proxmox;
 mod scheduling;
 mod status;
 
+use std::time::Duration;
+
 use kube::{CustomResource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -191,6 +193,10 @@ impl Provider {
 
     pub fn is_paused(&self) -> bool {
         self.spec.paused || self.annotations().contains_key(annotation::CLUSTER_API_PAUSED)
+    }
+
+    pub fn shutdown_timeout(&self) -> Duration {
+        Duration::from_secs(self.spec.shutdown_timeout_seconds.unwrap_or(120).into())
     }
 
     pub fn logs_in_with(&self, secret: &str) -> bool {

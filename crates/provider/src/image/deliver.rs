@@ -10,8 +10,8 @@ use kube::ResourceExt;
 
 use super::progress::{Progress, UPLOADING};
 use super::{Edition, Format, ImageFile, ImageStore, Order};
-use crate::installation::Custody;
 use crate::{Backend, BackendError, During, ErrorKind, Result};
+use banlieue_lifecycle::custody::Custody;
 
 pub const NO_INSTALLER: &str =
     "only an ISO can be installed by each VM; set template.installMode to immediate";

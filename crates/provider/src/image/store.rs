@@ -11,8 +11,8 @@ use banlieue_api::provider::{FailureDomain, Provider};
 use kube::ResourceExt;
 
 use super::{Format, ImageFile};
-use crate::installation::{Custody, custody};
 use crate::{Backend, Result, failure};
+use banlieue_lifecycle::custody::Custody;
 
 /// As for VMs, any call may be interrupted, and only [`ImageStore::editions`] is believed.
 #[async_trait]
@@ -124,7 +124,7 @@ impl Order {
 
     pub(super) fn custody<S>(&self, edition: &Edition<S>) -> Custody {
         let what = format!("the import {}", edition.reference);
-        custody(&self.provider, &self.installation, edition.installation.as_deref(), &what)
+        Custody::of(&self.provider, &self.installation, edition.installation.as_deref(), &what)
     }
 
     /// Whether another cluster holds the edition. This one may use it, but never remove it.

@@ -1,8 +1,9 @@
 //! Caps the machines that are being changed at once in each failure domain. One that must wait
 //! gives its worker back, so a slow domain holds up no other.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use banlieue_lifecycle::machine::Urgency;
 use parking_lot::Mutex;
 
 /// By failure domain.
@@ -11,16 +12,9 @@ pub struct Slots(Mutex<BTreeMap<String, Domain>>);
 
 #[derive(Default)]
 struct Domain {
-    holders: HashSet<String>,
+    holders: BTreeSet<String>,
     waiting: VecDeque<String>,
     limit: usize,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Urgency {
-    /// A change of power is short, and a VM in use waits for it.
-    First,
-    InTurn,
 }
 
 impl Slots {
@@ -44,7 +38,7 @@ impl Slots {
     }
 
     /// Passes the machine's slot on, and gives the machines that now hold one and must be woken.
-    /// `exists` keeps a slot from staying with a machine that will have no further pass.
+    /// `exists` keeps a slot from staying with a machine that will have no further reconcile.
     pub fn release(&self, machine: &str, exists: impl Fn(&str) -> bool) -> Vec<String> {
         let mut admitted = Vec::new();
         self.0.lock().retain(|_, domain| {

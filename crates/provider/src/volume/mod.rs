@@ -1,5 +1,4 @@
 //! Volumes. While a machine holds one, that machine's reconciler looks after it.
 
-pub mod custody;
 pub mod detached;
-pub mod status;
+pub mod marks;

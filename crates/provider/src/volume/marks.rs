@@ -1,23 +1,23 @@
 //! Which cluster holds each volume. The marks are remembered as the backend last listed them, so
 //! that a settled volume costs no call.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use banlieue_api::identity::Identity;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
+use banlieue_lifecycle::custody::Custody;
 use tokio::time::Instant;
 
 use crate::context::Context;
-use crate::installation::{Custody, custody};
 use crate::{Backend, BackendError, MarkedVolume, VolumeMark};
 
 /// A listing may have begun before a mark was written, and so lack it, for this long.
 const LISTING_LAG: Duration = Duration::from_secs(30);
 
 /// By tag. `None` until the marks have been listed.
-pub type KnownMarks = parking_lot::Mutex<Option<HashMap<String, KnownMark>>>;
+pub type KnownMarks = parking_lot::Mutex<Option<BTreeMap<String, KnownMark>>>;
 
 pub struct KnownMark {
     installation: String,
@@ -41,12 +41,10 @@ impl<B: Backend> Marks<'_, B> {
         let mut known = self.context.volume_marks.lock();
         let known = known.get_or_insert_default();
         known.retain(|_, mark| mark.written_at.is_some_and(|at| at.elapsed() < LISTING_LAG));
-        known.extend(all.iter().map(|MarkedVolume { mark, .. }| {
-            (
-                mark.tag.clone(),
-                KnownMark { installation: mark.installation.clone(), written_at: None },
-            )
-        }));
+        for MarkedVolume { mark, .. } in &all {
+            let listed = KnownMark { installation: mark.installation.clone(), written_at: None };
+            known.insert(mark.tag.clone(), listed);
+        }
         Ok(all)
     }
 
@@ -58,12 +56,8 @@ impl<B: Backend> Marks<'_, B> {
         let known = self.context.volume_marks.lock();
         let marked = known.as_ref().and_then(|known| known.get(&volume.volume_tag()));
         let what = format!("the disk of VMVolume {}", volume.name);
-        Ok(custody(
-            self.provider,
-            &self.context.installation,
-            marked.map(|mark| &*mark.installation),
-            &what,
-        ))
+        let marked = marked.map(|mark| &*mark.installation);
+        Ok(Custody::of(self.provider, &self.context.installation, marked, &what))
     }
 
     /// Makes this cluster the one that holds the volume.

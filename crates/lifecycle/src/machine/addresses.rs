@@ -1,4 +1,4 @@
-//! Which of a guest's addresses to report. Pure.
+//! Which of a guest's addresses to report.
 
 use std::net::IpAddr;
 
@@ -38,7 +38,7 @@ fn is_reachable(address: &IpAddr) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::machine::fixtures::blueprint;
+    use crate::fixtures::blueprint;
 
     fn reported(agent_answers: bool, seen: &[(&str, &str)]) -> Vec<String> {
         let addresses =

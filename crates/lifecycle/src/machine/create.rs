@@ -1,0 +1,76 @@
+//! Creates the VM, and records where it is.
+//!
+//! The intent is recorded before anything is created, so that whatever a crash leaves can be found.
+//! The `providerID` is recorded before the first start, so that a VM with data is never created again.
+
+use std::ops::ControlFlow::Continue;
+
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::infrastructure::machine::MachineState;
+
+use super::State;
+use super::decision::{Action, DONE, Flow, Outcome, Read, Write, fail, finish, need, or_fail};
+use crate::{ErrorKind, RunState};
+
+pub(super) fn prepare(state: &mut State) -> Flow {
+    if let Some(conflict) = state.identity_conflict() {
+        return finish(Outcome::Waiting(conflict));
+    }
+    state.require_slot()?;
+    if let Some((name, _)) = state.spec.blueprint.pools().next() {
+        return fail(Reason::WaitingForAddress, format!("waiting for interface {name}'s address"));
+    }
+    if let Some(vm) = state.vm().filter(|vm| vm.state != RunState::Off) {
+        let message = format!(
+            "VM {} was started before provisioning finished; power it off to continue",
+            vm.name
+        );
+        return fail(Reason::BackendBusy, message);
+    }
+    state.findings.may_have_unclaimed_snapshots = false;
+    need(state.facts.has_guest_data.as_ref(), Read::GuestData)?;
+    // The cause of an earlier failure stays in the status, or each retry would wake the next.
+    if state.status.state.is_some_and(|shown| shown != MachineState::Pending) {
+        return DONE;
+    }
+    Continue(vec![Write::Status(Problem::new(Reason::Provisioning, "the VM is being created"))])
+}
+
+pub(super) fn create(state: &mut State) -> Flow {
+    let intent = match &state.record.intent {
+        Some(intent) => intent.clone(),
+        None => or_fail(need(state.facts.new_intent.as_ref(), Read::NewIntent)?)?,
+    };
+    // It is written every time: that also proves that no providerID and no deletion have been missed.
+    let record = state.record_with(|record| record.intent = Some(intent));
+    match state.attempt(vec![record], Action::Create)? {
+        Err(error) if error.kind == ErrorKind::IntentLost => {
+            state.observe_again(vec![state.record_with(|record| record.intent = None)])
+        }
+        result => {
+            or_fail(result)?;
+            state.observe_again(Vec::new())
+        }
+    }
+}
+
+pub(super) fn record_provider_id(state: &mut State) -> Flow {
+    let Some(vm) = state.vm() else { return DONE };
+    let note = format!("the VM is {} on Provider {}", vm.name, state.environment.provider_name);
+    Continue(vec![
+        state.record_with(|record| record.provider_id = Some(vm.provider_id.clone())),
+        Write::Event("Provisioned", note),
+    ])
+}
+
+/// Keeps the intent in step with where the VM is, since it decides whose "no such VM" is believed.
+pub(super) fn refresh_intent(state: &mut State) -> Flow {
+    if !state.vm().is_some_and(|vm| vm.mark.finished) {
+        return DONE;
+    }
+    let current = or_fail(need(state.facts.current_intent.as_ref(), Read::CurrentIntent)?)?;
+    if current.is_none() || current == state.record.intent {
+        return DONE;
+    }
+    Continue(vec![state.record_with(|record| record.intent = current)])
+}

@@ -1,0 +1,74 @@
+//! A restart is a shutdown, the edits that waited for it, and a start. It is recorded while the VM
+//! is off, so that it happens once whichever process dies.
+
+use std::ops::ControlFlow::Continue;
+
+use banlieue_api::change::RestartPolicy;
+use banlieue_api::common::{OnGuestShutdown, PowerState};
+use banlieue_api::moving::MovePhase;
+
+use super::decision::{DONE, Flow, Write};
+use super::{State, power};
+use crate::RunState;
+use crate::plan::Plan;
+
+/// What waits for a restart, in the user's terms.
+pub(super) fn awaiting(state: &State, plan: &Plan) -> Vec<String> {
+    let fields = plan.awaiting_restart().map(|change| change.setting.field.clone());
+    let migration = (state.migration_phase() == Some(MovePhase::AwaitingRestart))
+        .then(|| "failureDomain".into());
+    let snapshot = state.findings.snapshot_needing_stop.iter();
+    fields.chain(migration).chain(snapshot.map(|name| format!("snapshot {name}"))).collect()
+}
+
+/// The spec's power state, or `PoweredOff` in the first half of a restart.
+pub(super) fn due_power_state(state: &State) -> PowerState {
+    let desired = state.spec.blueprint.settings.desired_power_state;
+    let is_automatic =
+        || may_restart_automatically(state) && !awaiting(state, &state.plan()).is_empty();
+    let restarts = desired == PowerState::PoweredOn
+        && !state.is_off()
+        && power::start_obstacle(state).is_none()
+        && (is_requested(state) || is_automatic());
+    if restarts { PowerState::PoweredOff } else { desired }
+}
+
+pub(super) fn record(state: &mut State) -> Flow {
+    let plan = state.plan();
+    let mut record = state.record.clone();
+    let is_running = state.run_state() == Some(&RunState::Running);
+    if state.is_off() && is_requested(state) {
+        record.restarted.clone_from(&state.spec.restart);
+    }
+    // If these edits fail, the VM must not be restarted for them again and again.
+    if state.is_off() && may_restart_automatically(state) && !plan.edits().is_empty() {
+        record.restarted_for = Some(state.spec.generation.unwrap_or_default());
+    }
+    if is_running && plan.changes.iter().all(|it| it.is_held || it.setting.edit().is_none()) {
+        record.restarted_for = None;
+    }
+    // This is cleared before any stop of our own, which would otherwise be taken for the guest's.
+    record.has_run = (record.has_run || is_running)
+        && state.spec.blueprint.settings.on_guest_shutdown == OnGuestShutdown::Stay
+        && due_power_state(state) != PowerState::PoweredOff
+        && !is_requested(state);
+    if record == state.record { DONE } else { Continue(vec![Write::Record(record)]) }
+}
+
+/// Whether this version of the spec has had its one automatic restart.
+pub(super) fn has_restarted_automatically(state: &State) -> bool {
+    has_automatic_policy(state) && !may_restart_automatically(state)
+}
+
+fn may_restart_automatically(state: &State) -> bool {
+    has_automatic_policy(state)
+        && state.record.restarted_for != Some(state.spec.generation.unwrap_or_default())
+}
+
+fn has_automatic_policy(state: &State) -> bool {
+    state.spec.blueprint.settings.update_policy.restart == RestartPolicy::Automatic
+}
+
+fn is_requested(state: &State) -> bool {
+    state.spec.restart.is_some() && state.spec.restart != state.record.restarted
+}

@@ -1,0 +1,68 @@
+//! Reads a machine's user data, which may be secret and so never enters a decision.
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::names::annotation;
+use banlieue_api::provider::Provider;
+use banlieue_api::user_data;
+use banlieue_runtime::Error;
+use banlieue_runtime::objects::data_of_secret;
+use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
+
+use super::{Executor, Host};
+use crate::{Backend, GuestData, UserDataState};
+
+impl<B: Backend> Executor<'_, B> {
+    /// What the guest is to find on the backend. User data that has been removed is left out.
+    pub(super) async fn read_guest_data(&self, host: &Host<B>) -> Result<GuestData, Error> {
+        let state = self.vm.as_ref().and_then(|vm| vm.mark.state.user_data);
+        let text = match state {
+            Some(UserDataState::Removed) => None,
+            _ => self.read_user_data(host).await?,
+        };
+        Ok(self.guest_data_with(text)?)
+    }
+
+    pub(super) fn guest_data_with(&self, user_data: Option<String>) -> Result<GuestData, Problem> {
+        let mut guest =
+            GuestData::new(&self.state.spec.identity, &self.state.spec.blueprint, user_data)?;
+        guest.announce(self.machine.settings().provider_id.as_deref());
+        Ok(guest)
+    }
+
+    async fn read_user_data(&self, host: &Host<B>) -> Result<Option<String>, Error> {
+        let role = &self.context.role;
+        let settings = &self.state.spec.blueprint.settings;
+        let Some(source) = &settings.user_data_secret_ref else {
+            let text = settings.user_data.as_ref().map(|text| user_data::decode(text.as_bytes()));
+            return Ok(text.transpose()?);
+        };
+        // The controller has checked where the data in a Secret that it rendered came from.
+        let is_rendered = source.name.starts_with(&self.state.spec.identity.file_prefix());
+        let others = match is_rendered {
+            true => Vec::new(),
+            false => role.served::<Provider>().list(&Default::default()).await?.items,
+        };
+        let mut providers = others.iter().chain([&*host.provider]);
+        if providers.any(|provider| provider.logs_in_with(&source.name)) {
+            return Err(user_data::credentials_refused(&source.name).into());
+        }
+        let data =
+            role.served::<Secret>().get_opt(&source.name).await?.as_ref().map(data_of_secret);
+        if data.is_none() && is_rendered {
+            let message = "waiting for the controller to render the user data";
+            return Err(Problem::new(Reason::Pending, message).into());
+        }
+        let bootstrap = data.as_ref().and_then(|data| data.get(source.key.as_ref()?));
+        let is_bootstrap = self.machine.annotations().contains_key(annotation::CLUSTER);
+        Ok(Some(match bootstrap.filter(|_| is_bootstrap) {
+            Some(stored) => user_data::bootstrap_data(stored)?,
+            None => user_data::from_object(
+                &format!("Secret {}", source.name),
+                data.as_ref(),
+                source.key.as_deref(),
+            )?,
+        }))
+    }
+}

@@ -1,0 +1,151 @@
+//! The calls that involve another Provider's backend: a migration, and the search for a missing VM.
+
+use std::sync::Arc;
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::condition::Problem;
+use banlieue_api::moving::{MovePhase, MoveTarget};
+use banlieue_api::provider::Provider;
+use banlieue_lifecycle::machine::VmAndIntent;
+use banlieue_runtime::Error;
+use kube::ResourceExt;
+use kube::runtime::reflector::ObjectRef;
+
+use super::{Executor, Host};
+use crate::{
+    Access, Backend, BackendError, Destination, ErrorKind, GuestData, Migration, MigrationProgress,
+    Subject,
+};
+
+impl<B: Backend> Executor<'_, B> {
+    /// Takes a migration one step further. With an arrival on another Provider comes the intent there.
+    pub(super) async fn migrate(
+        &self,
+        host: &Host<B>,
+        target: &MoveTarget,
+    ) -> Result<(MigrationProgress, Option<String>), BackendError> {
+        let migrations = match host.backend.migrations() {
+            Ok(migrations) => migrations,
+            Err(unsupported) => return Ok((MigrationProgress::Failed(unsupported.message), None)),
+        };
+        let subject = self.subject(host);
+        let blueprint = subject.blueprint.moved(target);
+        let target_name = &target.provider_ref.name;
+        let is_local = *target_name == self.context.wakers.provider_name;
+        let mut peer = None;
+        let there = match B::Machine::from_blueprint(&blueprint) {
+            Ok(machine) if is_local => Ok((machine, host)),
+            Ok(machine) => self.connect(target_name).await.map(|it| (machine, &*peer.insert(it))),
+            Err(problem) => Err(BackendError::new(ErrorKind::Gone, problem.message)),
+        };
+        let mut volumes = subject.volumes.to_vec();
+        for volume in &mut volumes {
+            let named = blueprint.settings.volumes.iter().find(|named| named.name == volume.name);
+            named.inspect(|named| volume.storage.clone_from(&named.storage));
+        }
+        let destination = there.as_ref().map_err(Clone::clone).map(|(machine, host)| Destination {
+            backend: &*host.backend,
+            subject: Subject {
+                machine,
+                blueprint: &blueprint,
+                intent: None,
+                volumes: &volumes,
+                neighbours: &[],
+                ..self.subject(host)
+            },
+        });
+        let task = self.state.migration().and_then(|report| report.task.as_deref());
+        let guest = match migrations.needs_guest_data() {
+            true => self.read_guest_data(host).await.map_err(|error| error.problem()),
+            false => Ok(GuestData::None),
+        };
+        let migration = Migration { target, destination, task, guest };
+        let step = migrations.migrate(&subject, self.vm.as_ref(), &migration);
+        let progress = self.context.read("move", step).await;
+        self.audit_migration(&progress);
+
+        let progress = progress?;
+        let intent = match (&progress, &migration.destination) {
+            (MigrationProgress::Running { .. }, _) => return Ok((progress, None)),
+            (MigrationProgress::Failed(_), _) | (_, Err(_)) => None,
+            (_, Ok(_)) if is_local => None,
+            (_, Ok(there)) => Some(there.backend.choose_intent(&there.subject).await?),
+        };
+        self.context.peers.lock().remove(&subject.identity.id);
+        Ok((progress, intent))
+    }
+
+    /// A migration has one audit line for its start, one for each error, and one for its end.
+    fn audit_migration(&self, progress: &Result<MigrationProgress, BackendError>) {
+        let has_begun = self.state.migration_phase() == Some(MovePhase::Moving);
+        let outcome = match progress {
+            Ok(MigrationProgress::Running { .. }) if has_begun => return,
+            Ok(MigrationProgress::Running { .. }) => "accepted",
+            Ok(MigrationProgress::Arrived) => "arrived",
+            Ok(
+                MigrationProgress::Failed(cause) | MigrationProgress::ArrivedWithProblems(cause),
+            )
+            | Err(BackendError { message: cause, .. }) => cause,
+        };
+        self.context.audit("move", &self.state.spec.identity, outcome);
+    }
+
+    pub(super) async fn other_providers(&self) -> Result<Vec<Provider>, Error> {
+        if !B::Machine::CHANGES_PROVIDER {
+            return Ok(Vec::new());
+        }
+        let could_have_vm = |provider: &Provider| {
+            let class = ObjectRef::new(&provider.spec.provider_class_ref.name);
+            let class = self.context.provider_classes.get(&class);
+            provider.name_any() != self.context.wakers.provider_name
+                && provider.backend(class.as_deref()).is_none_or(|it| it == B::Machine::BACKEND)
+        };
+        let all = self.context.role.served::<Provider>().list(&Default::default()).await?;
+        Ok(all.into_iter().filter(could_have_vm).collect())
+    }
+
+    pub(super) async fn observe_on(
+        &self,
+        provider: &str,
+    ) -> Result<Vec<VmAndIntent>, BackendError> {
+        let peer = self.connect(provider).await?;
+        if !self.state.wants_migration() {
+            self.context.peers.lock().remove(&self.state.spec.identity.id);
+        }
+        let subject = Subject { intent: None, ..self.subject(&peer) };
+        let observation = self.context.read("observe", peer.backend.observe(&subject)).await?;
+        let mut found = Vec::new();
+        for vm in observation.vms {
+            let intent = peer.backend.current_intent(&vm).await?;
+            found.push((vm.observed, intent));
+        }
+        Ok(found)
+    }
+
+    /// Opens another Provider's backend with that Provider's own credentials, or reuses this machine's connection to it.
+    async fn connect(&self, name: &str) -> Result<Host<B>, BackendError> {
+        let role = &self.context.role;
+        let unreachable = |problem: Problem| {
+            BackendError::new(ErrorKind::Unreachable, format!("Provider {name}: {problem}"))
+        };
+        let provider = role.served::<Provider>().get_opt(name).await;
+        let Some(provider) = provider.map_err(|error| unreachable(Error::from(error).problem()))?
+        else {
+            return Err(BackendError::new(ErrorKind::Gone, format!("there is no Provider {name}")));
+        };
+        if provider.is_paused() {
+            return Err(BackendError::new(ErrorKind::Busy, format!("Provider {name} is paused")));
+        }
+        let needs_credentials = B::needs_credentials(&provider.spec.connection.endpoint);
+        let access =
+            Access::fetch(role, &provider, needs_credentials).await.map_err(unreachable)?;
+        let id = &self.state.spec.identity.id;
+        let mut peers = self.context.peers.lock();
+        let backend = match peers.get(id).filter(|(known, _)| *known == access) {
+            Some((_, backend)) => backend.clone(),
+            None => Arc::new(B::open(&access, Arc::new(|_| ())).map_err(unreachable)?),
+        };
+        peers.insert(id.clone(), (access, backend.clone()));
+        Ok(Host { provider: Arc::new(provider), backend })
+    }
+}

@@ -1,5 +1,6 @@
 //! What the controller decides once and keeps in annotations, where backups carry it along.
 
+use crate::condition::Problem;
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -59,7 +60,27 @@ pub struct Network {
 }
 
 impl Pin {
-    /// The pin on a VirtualMachine or a machine, if it is whole and was issued to it.
+    /// The pin on a VirtualMachine or a machine, if it is whole and was issued to it. This fails if
+    /// any part is damaged, so use it for whatever leads to a write.
+    pub fn read(object: &impl ResourceExt) -> Result<Option<Self>, Problem> {
+        let annotations = object.annotations();
+        let namespace = object.meta().namespace.as_deref().unwrap_or_default();
+        let placement = stored::read(annotations, namespace)?;
+        let class = stored::read(annotations, namespace)?;
+        let moving = stored::read(annotations, namespace)?;
+        let addresses = stored::read(annotations, namespace)?.unwrap_or_default();
+        let parts = Identity::of(object).zip(class).zip(placement);
+        Ok(parts.map(|((identity, class), placement)| Self {
+            identity,
+            class,
+            placement,
+            moving,
+            addresses,
+        }))
+    }
+
+    /// As [`Pin::read`], but damaged parts count as absent. A VM whose addresses cannot be read
+    /// still takes up its room.
     pub fn of(object: &impl ResourceExt) -> Option<Self> {
         Some(Self {
             identity: Identity::of(object)?,
@@ -70,22 +91,20 @@ impl Pin {
         })
     }
 
-    /// Where the VM is and, if it is moving, where it will be.
+    /// Where the VM is and, if it is migrating, where it will be.
     pub fn placements(&self) -> impl Iterator<Item = &Placement> {
         std::iter::once(&self.placement).chain(self.moving.iter().map(|moving| &moving.to))
     }
 
-    /// `None` for one that must be absent.
-    pub fn annotations(&self) -> [(&'static str, Option<String>); 5] {
+    /// The annotations that store `pin`, with `None` for each that must be absent.
+    pub fn annotations(pin: Option<&Self>) -> [(&'static str, Option<String>); 5] {
+        let addresses = pin.map(|pin| &pin.addresses).filter(|addresses| !addresses.is_empty());
         [
-            (
-                annotation::ADDRESSES,
-                (!self.addresses.is_empty()).then(|| stored::write(&self.addresses)),
-            ),
-            (annotation::MACHINE_ID, Some(self.identity.id.clone())),
-            (annotation::PINNED_CLASS, Some(stored::write(&self.class))),
-            (annotation::PLACEMENT, Some(stored::write(&self.placement))),
-            (annotation::MOVE, self.moving.as_ref().map(stored::write)),
+            (annotation::ADDRESSES, addresses.map(stored::write)),
+            (annotation::MACHINE_ID, pin.map(|pin| pin.identity.id.clone())),
+            (annotation::PINNED_CLASS, pin.map(|pin| stored::write(&pin.class))),
+            (annotation::PLACEMENT, pin.map(|pin| stored::write(&pin.placement))),
+            (annotation::MOVE, pin.and_then(|pin| pin.moving.as_ref()).map(stored::write)),
         ]
     }
 }
@@ -132,15 +151,6 @@ pub struct Refusal {
     pub provider_namespace: String,
     pub provider: String,
     pub failure_domain: String,
-}
-
-impl Refusal {
-    /// Without those that came along with copied YAML.
-    pub fn all_of(vm: &VirtualMachine) -> Vec<Self> {
-        let mut all: Vec<Self> = read(vm).unwrap_or_default();
-        all.retain(|refusal| Identity::if_issued_to(vm, &refusal.id).is_some());
-        all
-    }
 }
 
 /// A record that cannot be read is left out here, and reported by [`stored::check`].

@@ -23,6 +23,9 @@ pub struct RecordStatus<R> {
     /// `Ready`, and for a volume also `Attached` and `Synced`.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
+    /// For a snapshot or a restore: whether it waits for a VirtualMachine that does not exist.
+    #[serde(default, rename = "awaitsVM", skip_serializing_if = "crate::common::is_default")]
+    pub awaits_vm: bool,
     /// The `metadata.generation` that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,

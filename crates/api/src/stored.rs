@@ -66,10 +66,12 @@ pub fn check(annotations: &Labels) -> Result<(), Problem> {
     read::<Vec<Refusal>>(annotations, "").map(drop)
 }
 
-/// Whether the placement is still as format 1 wrote it.
-pub fn has_first_format(annotations: &Labels) -> bool {
+/// Whether a guest's user data, if it has any, was rendered by the rules of format 1. The placement
+/// shows that until it is first rewritten, and a flag from then on.
+pub fn has_first_format_user_data(annotations: &Labels) -> bool {
     let placement = annotations.get(annotation::PLACEMENT).and_then(|text| text.parse().ok());
-    placement.is_some_and(|placement| version(&placement) == 1)
+    annotations.contains_key(annotation::USER_DATA_FORMAT)
+        || placement.is_some_and(|placement| version(&placement) == 1)
 }
 
 pub(crate) fn fill(provider_namespace: &mut String, own: &str) {

@@ -1,5 +1,6 @@
 //! VirtualMachine.
 
+use crate::infrastructure::machine::MachineState;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -292,6 +293,12 @@ pub struct VirtualMachineStatus {
     /// Whether the VM has been made.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub initialization: Option<Initialization>,
+    /// The machine's `status.state`, while `Ready` is the machine's. Pools and claims act on it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine_state: Option<MachineState>,
+    /// Whether a migration that the VM needs is held up by something that waiting does not end. `Migrating` says what.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub migration_stuck: bool,
     /// The `metadata.generation` that this status describes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub observed_generation: Option<i64>,

@@ -107,6 +107,9 @@ pub struct VirtualMachineClaimStatus {
     /// When its time to live ends.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Time>,
+    /// Whether the claim is ending because its time to live is over or its guest has shut down.
+    #[serde(default, skip_serializing_if = "crate::common::is_default")]
+    pub ended_automatically: bool,
     /// `Bound` and `Ready`, and `Synced` if `releaseOnShutdown` cannot take effect.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,

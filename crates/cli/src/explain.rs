@@ -223,7 +223,7 @@ fn parts(vm: &VirtualMachine, objects: &Objects, preview: &Preview) -> Vec<Node>
     if objects.providers.is_empty() {
         nodes.push(Node::new("Provider", Health::Fault, format!("namespace {namespace} has none")));
     }
-    let verdicts = preview.verdicts(vm).unwrap_or_default();
+    let verdicts = preview.rejections(vm).unwrap_or_default();
     let describe = |provider: &Provider| {
         let name = provider.name_any();
         let mut node = Node::from_conditions(

@@ -28,8 +28,9 @@ pub struct Claimant {
     namespace: String,
     name: String,
     /// As `KIND/NAME`.
-    signature: String,
-    /// Tells its claims from those of an earlier object of its name, whose VM may live on.
+    kind_and_name: String,
+    /// Distinguishes its claims from those of an earlier object of the same name, whose VM may
+    /// still exist.
     id: Option<String>,
     watch_filter: Option<String>,
     /// Only Cluster API's machines own their claims, which `clusterctl move` needs. The garbage
@@ -45,7 +46,7 @@ impl Claimant {
         Self {
             namespace: object.namespace().unwrap_or_default(),
             name: object.name_any(),
-            signature: format!("{}/{}", K::kind(&()), object.name_any()),
+            kind_and_name: format!("{}/{}", K::kind(&()), object.name_any()),
             id: Identity::of(object).map(|identity| identity.id),
             watch_filter: object.labels().get(cluster_api::label::WATCH_FILTER).cloned(),
             cluster: cluster.map(String::from).zip(owner),
@@ -54,7 +55,7 @@ impl Claimant {
 
     fn made(&self, claim: &IPAddressClaim) -> bool {
         claim.metadata.namespace.as_ref() == Some(&self.namespace)
-            && claim.annotations().get(annotation::CLAIMANT) == Some(&self.signature)
+            && claim.annotations().get(annotation::CLAIMANT) == Some(&self.kind_and_name)
             && claim.annotations().get(annotation::MACHINE_ID) == self.id.as_ref()
     }
 
@@ -70,8 +71,8 @@ impl Claimant {
         claim
             .labels_mut()
             .extend(labels.into_iter().filter_map(|(key, value)| Some((key.into(), value?))));
-        claim.annotations_mut().insert(annotation::CLAIMANT.into(), self.signature.clone());
-        claim.annotations_mut().insert(annotation::PROTECTED_BY.into(), self.signature.clone());
+        claim.annotations_mut().insert(annotation::CLAIMANT.into(), self.kind_and_name.clone());
+        claim.annotations_mut().insert(annotation::PROTECTED_BY.into(), self.kind_and_name.clone());
         claim
             .annotations_mut()
             .extend(self.id.clone().map(|id| (annotation::MACHINE_ID.into(), id)));
@@ -106,8 +107,8 @@ impl Claims {
         Self { role: role.clone(), cache }
     }
 
-    /// `known`, with an address for each pool that it lacks. Until all have answered, fails with
-    /// what is waited for, and a change to a claim wakes the claimant.
+    /// Returns `known` with an address added for each pool that it lacks. Until all pools have
+    /// answered, it fails with what it waits for, and a change to a claim wakes the claimant.
     pub async fn complete(
         &self,
         claimant: &Claimant,
@@ -141,7 +142,8 @@ impl Claims {
         pool: &AddressPool,
     ) -> Result<StaticAddress, Error> {
         let fail = |reason, message: String| Err(Problem::new(reason, message).into());
-        let (api, mut pool_ref) = (self.api(claimant), pool.pool_ref.clone());
+        let api = self.api(claimant);
+        let mut pool_ref = pool.pool_ref.clone();
         let source = format!("{} {}", pool_ref.kind, pool_ref.name);
         if pool_ref.namespace.take().is_some_and(|other| other != claimant.namespace) {
             return fail(
@@ -197,7 +199,7 @@ impl Claims {
         }
     }
 
-    /// An address that the guest has and that its pool no longer keeps for it.
+    /// Finds an address that the guest uses and that its pool no longer reserves for it.
     pub async fn find_loss(
         &self,
         claimant: &Claimant,
@@ -207,7 +209,7 @@ impl Claims {
         for (interface, StaticAddress { address, .. }) in known {
             self.cache.synced().await;
             let name = claim_name(identity, interface);
-            let fate = match self
+            let state = match self
                 .cache
                 .get(&key(&claimant.namespace, &name))
                 .filter(|claim| !is_deleting(&**claim))
@@ -233,7 +235,7 @@ impl Claims {
                 }
             };
             let message = format!(
-                "interface {interface} has {address}, but IPAddressClaim {name} {fate}, so the pool may give that to another; exclude it from the pool, or replace the VM"
+                "interface {interface} has {address}, but IPAddressClaim {name} {state}, so the pool may give that to another; exclude it from the pool, or replace the VM"
             );
             return Ok(Some(Problem::new(Reason::AddressLost, message)));
         }
@@ -244,7 +246,7 @@ impl Claims {
         self.cache.find(|claim| claimant.made(claim)).is_some()
     }
 
-    /// Gives back their owner to claims that a restore has taken it from.
+    /// Restores the owner reference of claims that have lost it in a restore.
     pub async fn own(&self, claimant: &Claimant) -> Result<(), Error> {
         let Some((_, owner)) = &claimant.cluster else { return Ok(()) };
         let is_stray =
@@ -261,10 +263,11 @@ impl Claims {
         Ok(())
     }
 
-    /// Deletes the claims, and fails until they are gone. If the VM `lives_on`, they stay, as nobody's.
+    /// Deletes the claims, and fails until they are gone. If the VM `lives_on`, they stay and only
+    /// lose their owner.
     pub async fn release(&self, claimant: &Claimant, lives_on: bool) -> Result<(), Error> {
-        let (api, selector) =
-            (self.api(claimant), format!("{}={}", label::OWNED_BY, shorten(&claimant.name, 63)));
+        let api = self.api(claimant);
+        let selector = format!("{}={}", label::OWNED_BY, shorten(&claimant.name, 63));
         let listed = if_found(api.list(&ListParams::default().labels(&selector)).await)?;
         let mut left = None;
         for claim in listed.into_iter().flatten().filter(|claim| claimant.made(claim)) {
@@ -288,7 +291,7 @@ impl Claims {
     /// the VM still has the address. Claims that version 0.1.0 made lack it.
     async fn protect(&self, claimant: &Claimant, claim: &IPAddressClaim) -> Result<(), Error> {
         if claimant.made(claim) && !claim.annotations().contains_key(annotation::PROTECTED_BY) {
-            let patch = json!({"metadata": {"annotations": {annotation::PROTECTED_BY: claimant.signature}}});
+            let patch = json!({"metadata": {"annotations": {annotation::PROTECTED_BY: claimant.kind_and_name}}});
             self.role.patch(&self.api(claimant), &claim.metadata, patch).await?;
         }
         Ok(())
@@ -327,7 +330,7 @@ fn read_address(found: &IPAddress, claim: &str) -> Result<StaticAddress, Problem
     };
     read().ok_or_else(|| {
         let message = format!(
-            "IPAddress {} has a bad address, prefix or gateway, or is another claim's; mend the pool, and delete IPAddressClaim {claim}",
+            "IPAddress {} has a bad address, prefix or gateway, or is another claim's; fix the pool, and delete IPAddressClaim {claim}",
             found.name_any()
         );
         Problem::new(Reason::AddressAllocationFailed, message)

@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 use crate::claims::Claims;
 use crate::cluster_api::Core;
+use crate::finalizer_race::FinalizerRaces;
 use crate::machines::Machines;
-use crate::overtaken::Newborns;
 use crate::placements::Placements;
 use crate::sources::Sources;
 
@@ -26,7 +26,7 @@ pub struct Context {
     pub providers: Cache<Provider>,
     pub volumes: Cache<VMVolume>,
     pub vm_waker: Waker<VirtualMachine>,
-    pub newborns: Newborns,
+    pub finalizer_races: FinalizerRaces,
     pub machines: Machines,
     pub placements: Arc<Placements>,
     pub sources: Sources,
@@ -42,5 +42,10 @@ impl Context {
         self.watch_filter
             .as_ref()
             .is_none_or(|value| object.labels().get(WATCH_FILTER) == Some(value))
+    }
+
+    /// Whether a Provider logs in with this Secret. If so, it must never be read, or given to a guest.
+    pub fn is_provider_login(&self, namespace: &str, secret: &str) -> bool {
+        self.providers.in_namespace(namespace).iter().any(|provider| provider.logs_in_with(secret))
     }
 }

@@ -1,22 +1,36 @@
-//! Says on a Provider how far its drains are.
+//! Reports on a Provider how far its drains are.
 
 use std::sync::Arc;
 
-use banlieue_api::condition::{ConditionType, Reason, Status, clip};
+use banlieue_api::condition::{ConditionType, Status, clip};
 use banlieue_api::moving::{DrainReport, StuckVM};
 use banlieue_api::pin::Pin;
 use banlieue_api::provider::{Provider, figure};
 use banlieue_api::vm::{MigrationPolicy, VirtualMachine};
-use banlieue_runtime::{Error, Next};
+use banlieue_runtime::{Error, Next, key};
 use kube::ResourceExt;
 use serde_json::json;
 
 use crate::context::Context;
+use crate::wiring::{Loops, Watches, versions};
 
 const MOST_NAMED: usize = 64;
 const MESSAGE_LIMIT: usize = 512;
 
-pub async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result<Next, Error> {
+pub fn wire(loops: &mut Loops, watches: &mut Watches) {
+    let drains = loops.add("provider-drain", &mut watches.providers, reconcile);
+    drains.on(&mut watches.vms, |drains, change| {
+        let namespace = change.object.namespace().unwrap_or_default();
+        for scheduled in versions(change).filter_map(|vm| vm.status.as_ref()?.scheduled.as_ref()) {
+            let provider = key(&namespace, &scheduled.provider_name);
+            if drains.store.get(&provider).is_some_and(|it| it.draining().next().is_some()) {
+                drains.waker.wake(provider);
+            }
+        }
+    });
+}
+
+async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result<Next, Error> {
     let (namespace, name) = (provider.namespace().unwrap_or_default(), provider.name_any());
     let report = |domain: &str| {
         let mut vms = context.placements.vms_in(&namespace, &name, domain);
@@ -51,14 +65,13 @@ pub async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result
 }
 
 fn obstacle(vm: &VirtualMachine) -> Option<&str> {
-    let conditions = &vm.status.as_ref()?.conditions;
+    let status = vm.status.as_ref()?;
     if vm.spec.migration_policy == MigrationPolicy::Never {
         return Some("its migrationPolicy is never");
     }
-    if conditions.is(ConditionType::Paused, Status::True) {
+    if status.conditions.is(ConditionType::Paused, Status::True) {
         return Some("it is paused");
     }
-    let migrating = conditions.get(ConditionType::Migrating)?;
-    (migrating.status == Status::False && migrating.reason != Reason::Pending.as_str())
-        .then_some(&migrating.message)
+    let migrating = status.conditions.get(ConditionType::Migrating)?;
+    status.migration_stuck.then_some(&migrating.message)
 }

@@ -1,4 +1,5 @@
-//! Sums up the rows that providers write on a VMImage, and holds it while they have imports.
+//! Summarises the rows that providers write on a VMImage, and keeps a finalizer on it while they
+//! have imports.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -80,11 +81,11 @@ fn summarise(conditions: &mut Conditions, image: &VMImage, rows: &[&ProviderRow]
             );
         }
         Some(row) => {
-            // What a row says of an earlier spec must not pass for a verdict on this one.
-            let verdict = Some(row).filter(|row| image.is_current(row));
-            let reason = verdict.and_then(|row| row.reason.as_deref());
+            // A row that describes an earlier spec says nothing about this one.
+            let current = Some(row).filter(|row| image.is_current(row));
+            let reason = current.and_then(|row| row.reason.as_deref());
             let reason = reason.unwrap_or(Reason::NotReady.as_str());
-            let detail = verdict.and_then(|row| row.message.as_deref());
+            let detail = current.and_then(|row| row.message.as_deref());
             let detail = detail.unwrap_or("has yet to check the image");
             let message =
                 format!("Provider {}/{}: {detail}", row.provider_namespace, row.provider_name);

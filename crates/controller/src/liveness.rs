@@ -3,7 +3,7 @@
 //! What a provider last wrote would otherwise stand for ever. So its Provider and its machines are
 //! set to `Unknown`, as Kubernetes does with a silent node. A provider that returns overwrites that.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +11,7 @@ use banlieue_api::condition::ConditionType::{ProviderReachable, Ready};
 use banlieue_api::condition::{Conditions, Problem, Reason, Status};
 use banlieue_api::names::label;
 use banlieue_api::provider::Provider;
-use banlieue_runtime::{Cache, Error, Next, Queue, Role, Watch, key};
-use futures::FutureExt;
+use banlieue_runtime::{Cache, Error, Next, Watch, key};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::ResourceExt;
@@ -22,7 +21,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use crate::context::Context;
-use crate::wiring::{Loop, OTHER_CONCURRENCY};
+use crate::wiring::{DEFAULT_CONCURRENCY, Loops, Watches, differs};
 
 /// A leader renews every 5 s, and a standby takes over after 15.
 const SILENCE: Duration = Duration::from_secs(20);
@@ -32,6 +31,8 @@ struct Liveness {
     context: Arc<Context>,
     leases: Cache<Lease>,
     renewals: Renewals,
+    /// The UIDs of the Providers that have been reported as silent since their last renewal.
+    reported: Mutex<HashSet<Option<String>>>,
 }
 
 /// When each Lease was last seen to be renewed, by `NAMESPACE/NAME`. No two clocks are compared.
@@ -41,9 +42,9 @@ fn renewed_at(lease: &Lease) -> Option<MicroTime> {
     lease.spec.as_ref()?.renew_time.clone()
 }
 
-pub fn wire(role: &Role, providers: &mut Watch<Provider>) -> Loop {
-    let queue = Queue::new(role, "provider-liveness", OTHER_CONCURRENCY);
-    providers.on_change(queue.waker().listener());
+pub fn wire(loops: &mut Loops, watches: &mut Watches) {
+    let (queue, _) = loops.queue("provider-liveness", DEFAULT_CONCURRENCY, &mut watches.providers);
+    let role = &loops.role;
     let ours = watcher::Config::default().labels(label::LEASE);
     let mut leases = Watch::<Lease>::filtered(role.cluster_api(), ours);
     let renewals = Renewals::default();
@@ -57,33 +58,39 @@ pub fn wire(role: &Role, providers: &mut Watch<Provider>) -> Loop {
             );
             if change.new.is_none() {
                 renewals.lock().remove(&name);
-            } else if change.old.map(renewed_at) != change.new.map(renewed_at) {
+            } else if differs(change, renewed_at) {
                 renewals.lock().insert(name, Instant::now());
             }
         }
     });
     let leases = leases.start(role);
-    Box::new(|context| {
-        let liveness = Arc::new(Liveness { context: context.clone(), leases, renewals });
-        async move { queue.run(&context.providers, liveness, reconcile).await }.boxed()
-    })
+    loops.push(|context| async move {
+        let liveness =
+            Liveness { context: context.clone(), leases, renewals, reported: Mutex::default() };
+        queue.run(&context.providers, Arc::new(liveness), reconcile).await;
+    });
 }
 
 async fn reconcile(provider: Arc<Provider>, liveness: Arc<Liveness>) -> Result<Next, Error> {
-    let Liveness { context, leases, renewals } = &*liveness;
+    let Liveness { context, leases, renewals, reported } = &*liveness;
     let Some(status) = &provider.status else { return Ok(Next::OnChange) };
     let Some(lease) = &status.lease else { return Ok(Next::OnChange) };
-    let silence = renewals.lock().entry(lease.clone()).or_insert_with(Instant::now).elapsed();
-    if let Some(rest) = SILENCE.checked_sub(silence) {
+    let renewed = *renewals.lock().entry(lease.clone()).or_insert_with(Instant::now);
+    if let Some(rest) = SILENCE.checked_sub(renewed.elapsed()) {
+        reported.lock().remove(&provider.uid());
         return Ok(Next::After(rest));
     }
-    let (role, namespace, name) =
-        (&context.role, provider.namespace().unwrap_or_default(), provider.name_any());
+    let role = &context.role;
+    let namespace = provider.namespace().unwrap_or_default();
+    let name = provider.name_any();
     let message = format!(
         "the provider of Provider {name} has stopped renewing the Lease {lease}; check its pod"
     );
     let problem = Problem::new(Reason::ProviderNotAlive, message);
-    if status.conditions.get(Ready).is_none_or(|ready| ready.reason != problem.reason.as_str()) {
+    // A paused provider that returns leaves `Unknown` in place, so then the status does not show who wrote it.
+    let is_reported = status.conditions.is(Ready, Status::Unknown)
+        && (!provider.is_paused() || reported.lock().contains(&provider.uid()));
+    if !is_reported {
         // The silence could be that of our own watch.
         let (home, lease) = lease.split_once('/').unwrap_or_default();
         let live = role.api::<Lease>(home).get_opt(lease).await?;
@@ -98,10 +105,11 @@ async fn reconcile(provider: Arc<Provider>, liveness: Arc<Liveness>) -> Result<N
         conditions.stamp(provider.metadata.generation);
         let status = json!({"conditions": conditions});
         role.apply_status(&role.api(&namespace), &*provider, FIELD_MANAGER, status).await?;
+        reported.lock().insert(provider.uid());
         role.events.warning(&*provider, &problem).await;
     }
-    for kind in context.machines.kinds() {
-        kind.report_unattended(&namespace, &name, &problem).await?;
+    for client in context.machines.clients() {
+        client.report_unattended(&namespace, &name, &problem).await?;
     }
     // A machine may still be made for it.
     Ok(Next::After(SILENCE / 4))

@@ -1,24 +1,21 @@
 //! The machine kinds behind one interface, so that the reconcilers know no backend.
 
+use banlieue_api::vm::VirtualMachine;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use banlieue_api::blueprint::{Blueprint, Machine};
-use banlieue_api::common::TypedRef;
 use banlieue_api::condition::ConditionType::{GuestReady, Ready};
 use banlieue_api::condition::{Problem, Reason, Status};
-use banlieue_api::identity::Identity;
-use banlieue_api::infrastructure::machine::{FoundOn, MachineStatus};
+use banlieue_api::infrastructure::machine::MachineState;
+use banlieue_api::ownership::awaits_controller;
+use banlieue_api::pin::Traces;
+use banlieue_lifecycle::vm::{Authorization, MachineKind, MachineView};
+use banlieue_runtime::objects::if_found;
+use banlieue_runtime::{Cache, Error, Role, Watch, key};
 use futures::future::try_join_all;
-
-use banlieue_api::names::annotation;
-use banlieue_api::ownership::{awaits_controller, is_made_by_controller};
-use banlieue_api::pin::{Pin, Traces};
-use banlieue_runtime::objects::{if_found, is_deleting};
-use banlieue_runtime::{Cache, Change, Error, Role, Watch, key};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use kube::runtime::reflector::ObjectRef;
@@ -26,93 +23,22 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use crate::wiring::Trigger;
+
 /// How long a machine that was just created may be missing from the cache.
 const CACHE_LAG: Duration = Duration::from_secs(10);
 
 /// How many statuses are written at once.
 const STATUS_WRITES: usize = 16;
-/// The value of a pause annotation that the controller passed on, and so may take off again.
-pub const PAUSED_BY_VM: &str = "VirtualMachine";
 
-/// A machine of any kind.
-#[derive(Clone)]
-pub struct MachineView {
-    pub backend: &'static str,
-    pub meta: ObjectMeta,
-    pub blueprint: Blueprint,
-    pub status: MachineStatus,
-    pub made_by_controller: bool,
-    pub pin: Option<Pin>,
-    pub traces: Traces,
-    /// Whether it may destroy its VM, or give it up.
-    pub doomed: bool,
-    pub deleting: bool,
-    pub as_owner: OwnerReference,
-}
-
-impl MachineView {
-    pub fn pause(&self) -> Option<&str> {
-        self.meta.annotations.as_ref()?.get(annotation::CLUSTER_API_PAUSED).map(String::as_str)
-    }
-
-    pub fn is_paused_by_vm(&self) -> bool {
-        self.pause() == Some(PAUSED_BY_VM)
-    }
-
-    /// Whether its status speaks of its present spec.
-    pub fn is_current(&self) -> bool {
-        self.status.observed_generation == self.meta.generation
-    }
-
-    /// Whether its status says where the VM is, and no move could be changing that.
-    pub fn is_at_rest(&self) -> bool {
-        self.is_current() && self.blueprint.settings.move_to.is_none()
-    }
-
-    /// Whether the VM is migrating, or is not on the Provider that the machine names.
-    pub fn is_between_places(&self) -> bool {
-        self.blueprint.settings.move_to.is_some() || self.found_elsewhere().is_some()
-    }
-
-    /// The other Provider that the VM has been found on.
-    pub fn found_elsewhere(&self) -> Option<&FoundOn> {
-        let named = &self.blueprint.settings.provider_ref.name;
-        self.status.found_on.as_ref().filter(|found| found.provider_name != *named)
-    }
-
-    pub fn annotation(&self, key: &str) -> Option<&String> {
-        self.meta.annotations.as_ref()?.get(key)
-    }
-
-    pub fn of<M: Machine>(machine: &M) -> Self {
-        Self {
-            backend: M::BACKEND,
-            meta: machine.meta().clone(),
-            blueprint: machine.blueprint(),
-            status: machine.report().0,
-            made_by_controller: is_made_by_controller(machine),
-            pin: Pin::of(machine),
-            traces: Traces::of_machine(machine),
-            doomed: Identity::of(machine).is_some_and(|identity| identity.is_doomed_by(machine)),
-            deleting: is_deleting(machine),
-            as_owner: machine.owner_ref(&()).unwrap_or_default(),
-        }
-    }
-}
-
+/// Reads and writes the machines of one kind.
 #[async_trait]
-pub trait MachineKind: Send + Sync {
-    fn backend(&self) -> &'static str;
-    fn finalizer(&self) -> &'static str;
-    fn changes_provider(&self) -> bool;
-    fn backend_name(&self, namespace: &str, name: &str) -> String;
-    fn reference(&self, namespace: &str, name: &str) -> TypedRef;
+pub trait MachineClient: Send + Sync {
+    fn kind(&self) -> MachineKind;
     fn cached(&self, namespace: &str, name: &str) -> Option<MachineView>;
     /// Whether a machine was just created, and the cache has yet to show it or has only just begun to.
-    fn is_arriving(&self, namespace: &str, name: &str) -> bool;
+    fn was_just_created(&self, namespace: &str, name: &str) -> bool;
     fn any_uses(&self, namespace: &str, provider: &str) -> bool;
-    /// The blueprint as it would read back from a machine of this kind.
-    fn normalise(&self, blueprint: &Blueprint) -> Result<Blueprint, Problem>;
 
     async fn synced(&self);
     async fn fetch(&self, namespace: &str, name: &str) -> Result<Option<MachineView>, Error>;
@@ -121,7 +47,7 @@ pub trait MachineKind: Send + Sync {
     /// Merges annotations into this version of the machine.
     async fn annotate(&self, meta: &ObjectMeta, annotations: Value) -> Result<(), Error>;
     async fn delete(&self, meta: &ObjectMeta) -> Result<(), Error>;
-    /// Says on each machine of a Provider that no provider looks after it.
+    /// Reports on each machine of a Provider that its provider has stopped.
     async fn report_unattended(
         &self,
         namespace: &str,
@@ -130,29 +56,26 @@ pub trait MachineKind: Send + Sync {
     ) -> Result<(), Error>;
 }
 
-pub struct Kind<M: Machine> {
+pub struct Client<M: Machine> {
     role: Role,
     cache: Cache<M>,
-    arriving: Arc<Mutex<HashMap<ObjectRef<M>, Instant>>>,
+    just_created: Arc<Mutex<HashMap<ObjectRef<M>, Instant>>>,
 }
 
-impl<M: Machine> Kind<M> {
-    pub fn watch(
-        role: &Role,
-        mut watch: Watch<M>,
-        listener: impl Fn(&Change<'_, M>) + Send + Sync + 'static,
-    ) -> Self {
-        let arriving = Arc::<Mutex<HashMap<_, _>>>::default();
-        let arrived = arriving.clone();
+impl<M: Machine> Client<M> {
+    /// Starts `watch`, and wakes each machine's VirtualMachine when the machine changes.
+    pub fn watch(role: &Role, mut watch: Watch<M>, vms: Trigger<VirtualMachine>) -> Self {
+        let just_created = Arc::<Mutex<HashMap<_, _>>>::default();
+        let shown = just_created.clone();
         watch.on_change(move |change| {
-            arrived.lock().remove(&ObjectRef::from_obj(change.object));
-            listener(change);
+            shown.lock().remove(&ObjectRef::from_obj(change.object));
+            vms.wake(change.object, &change.object.name_any());
         });
-        Self { role: role.clone(), cache: watch.start(role), arriving }
+        Self { role: role.clone(), cache: watch.start(role), just_created }
     }
 
     pub fn frozen(role: &Role, cache: Cache<M>) -> Self {
-        Self { role: role.clone(), cache, arriving: Arc::default() }
+        Self { role: role.clone(), cache, just_created: Arc::default() }
     }
 
     fn api(&self, meta: &ObjectMeta) -> kube::Api<M> {
@@ -161,34 +84,17 @@ impl<M: Machine> Kind<M> {
 }
 
 #[async_trait]
-impl<M: Machine> MachineKind for Kind<M> {
-    fn backend(&self) -> &'static str {
-        M::BACKEND
-    }
-
-    fn finalizer(&self) -> &'static str {
-        M::FINALIZER
-    }
-
-    fn changes_provider(&self) -> bool {
-        M::CHANGES_PROVIDER
-    }
-
-    fn backend_name(&self, namespace: &str, name: &str) -> String {
-        M::backend_name(namespace, name)
-    }
-
-    fn reference(&self, namespace: &str, name: &str) -> TypedRef {
-        let (api_group, kind) = (M::group(&()).into(), M::kind(&()).into());
-        TypedRef { api_group, kind, name: name.into(), namespace: Some(namespace.into()) }
+impl<M: Machine> MachineClient for Client<M> {
+    fn kind(&self) -> MachineKind {
+        MachineKind::of::<M>()
     }
 
     fn cached(&self, namespace: &str, name: &str) -> Option<MachineView> {
         self.cache.get(&key(namespace, name)).as_deref().map(MachineView::of)
     }
 
-    fn is_arriving(&self, namespace: &str, name: &str) -> bool {
-        self.arriving
+    fn was_just_created(&self, namespace: &str, name: &str) -> bool {
+        self.just_created
             .lock()
             .get(&key(namespace, name))
             .is_some_and(|since| since.elapsed() < CACHE_LAG)
@@ -196,15 +102,11 @@ impl<M: Machine> MachineKind for Kind<M> {
     }
 
     fn any_uses(&self, namespace: &str, provider: &str) -> bool {
-        let uses = |machine: &M| {
-            machine.meta().namespace.as_deref() == Some(namespace)
-                && machine.settings().provider_ref.name == provider
-        };
-        self.cache.find(uses).is_some()
-    }
-
-    fn normalise(&self, blueprint: &Blueprint) -> Result<Blueprint, Problem> {
-        Ok(M::from_blueprint(blueprint)?.blueprint())
+        self.cache
+            .find(|machine| {
+                machine.meta().namespace.as_deref() == Some(namespace) && is_on(machine, provider)
+            })
+            .is_some()
     }
 
     async fn synced(&self) {
@@ -216,7 +118,8 @@ impl<M: Machine> MachineKind for Kind<M> {
     }
 
     async fn write(&self, meta: ObjectMeta, blueprint: &Blueprint) -> Result<MachineView, Error> {
-        let (api, params) = (self.api(&meta), self.role.post_params());
+        let api = self.api(&meta);
+        let params = self.role.post_params();
         let mut machine = M::from_blueprint(blueprint)?;
         *machine.meta_mut() = meta;
         if machine.resource_version().is_some() {
@@ -225,10 +128,10 @@ impl<M: Machine> MachineKind for Kind<M> {
             ));
         }
         let key = ObjectRef::from_obj(&machine);
-        self.arriving.lock().insert(key.clone(), Instant::now());
+        self.just_created.lock().insert(key.clone(), Instant::now());
         let created = api.create(&params, &machine).await;
         if created.is_err() {
-            self.arriving.lock().remove(&key);
+            self.just_created.lock().remove(&key);
         }
         Ok(MachineView::of(&created?))
     }
@@ -249,11 +152,8 @@ impl<M: Machine> MachineKind for Kind<M> {
         provider: &str,
         problem: &Problem,
     ) -> Result<(), Error> {
-        let mut machines = self.cache.state();
-        machines.retain(|machine| {
-            machine.meta().namespace.as_deref() == Some(namespace)
-                && machine.settings().provider_ref.name == provider
-        });
+        let mut machines = self.cache.in_namespace(namespace);
+        machines.retain(|machine| is_on(&**machine, provider));
         let api = self.role.api::<M>(namespace);
         for batch in machines.chunks(STATUS_WRITES) {
             let changed = Vec::from_iter(
@@ -266,61 +166,82 @@ impl<M: Machine> MachineKind for Kind<M> {
     }
 }
 
-/// The machine with the status that it has without a provider, or `None` if it needs no other.
+fn is_on(machine: &impl Machine, provider: &str) -> bool {
+    machine.settings().provider_ref.name == provider
+}
+
+/// The machine with the status that it has without a provider, or `None` if its status can stay.
 fn as_unattended<M: Machine>(machine: &M, problem: &Problem) -> Option<M> {
     let (mut status, details) = machine.report();
-    let reason = status.conditions.get(Ready).map(|ready| ready.reason.as_str());
-    if reason == Some(problem.reason.as_str()) || awaits_controller(machine) {
+    if status.state == Some(MachineState::ProviderNotAlive) || awaits_controller(machine) {
         return None;
     }
     if Traces::of_machine(machine).is_empty() {
-        // Any other reason, such as an earlier VM of this name, holds whether or not a provider runs.
-        reason.is_none_or(|reason| reason == Reason::Pending.as_str()).then_some(())?;
+        // Any other finding, such as an earlier VM of this name, holds whether or not a provider runs.
+        if status.conditions.get(Ready).is_some() && status.state != Some(MachineState::Pending) {
+            return None;
+        }
         status.conditions.deny(Ready, problem);
     } else {
         for kind in [Ready, GuestReady] {
             status.conditions.set(kind, Status::Unknown, problem.reason.as_str(), &problem.message);
         }
     }
+    status.state = Some(MachineState::ProviderNotAlive);
     let mut machine = machine.clone();
     machine.set_report(status, details);
     Some(machine)
 }
 
 #[derive(Default)]
-pub struct Machines(Vec<Box<dyn MachineKind>>);
+pub struct Machines(Vec<Box<dyn MachineClient>>);
 
 impl Machines {
-    pub fn add(&mut self, kind: impl MachineKind + 'static) {
-        self.0.push(Box::new(kind));
+    pub fn add(&mut self, client: impl MachineClient + 'static) {
+        self.0.push(Box::new(client));
     }
 
-    pub fn kinds(&self) -> impl Iterator<Item = &dyn MachineKind> {
+    pub fn clients(&self) -> impl Iterator<Item = &dyn MachineClient> {
         self.0.iter().map(Box::as_ref)
     }
 
-    pub fn kind(&self, backend: &str) -> Result<&dyn MachineKind, Problem> {
-        let kind = self.kinds().find(|kind| kind.backend() == backend);
-        kind.ok_or_else(|| {
+    pub fn client(&self, backend: &str) -> Result<&dyn MachineClient, Problem> {
+        self.clients().find(|client| client.kind().backend == backend).ok_or_else(|| {
             Problem::new(Reason::Unsupported, format!("this release has no backend {backend}"))
         })
     }
 
     pub fn cached(&self, namespace: &str, name: &str) -> Option<MachineView> {
-        self.kinds().find_map(|kind| kind.cached(namespace, name))
+        self.clients().find_map(|client| client.cached(namespace, name))
     }
 
-    /// Asks the API server, since no cache is trusted to say that a machine is gone.
+    /// Asks the API server.
     pub async fn fetch(&self, namespace: &str, name: &str) -> Result<Option<MachineView>, Error> {
-        for kind in self.kinds() {
-            if let Some(machine) = kind.fetch(namespace, name).await? {
+        for client in self.clients() {
+            if let Some(machine) = client.fetch(namespace, name).await? {
                 return Ok(Some(machine));
             }
         }
         Ok(None)
     }
 
+    pub async fn annotate(&self, machine: &MachineView, annotations: Value) -> Result<(), Error> {
+        self.client(machine.backend)?.annotate(&machine.meta, annotations).await
+    }
+
+    pub async fn authorize_deletion(
+        &self,
+        machine: &MachineView,
+        authorization: Authorization,
+        id: &str,
+    ) -> Result<(), Error> {
+        match authorization.patch(machine, id) {
+            Some(annotations) => self.annotate(machine, annotations).await,
+            None => Ok(()),
+        }
+    }
+
     pub async fn synced(&self) {
-        futures::future::join_all(self.kinds().map(MachineKind::synced)).await;
+        futures::future::join_all(self.clients().map(MachineClient::synced)).await;
     }
 }

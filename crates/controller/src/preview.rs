@@ -1,5 +1,6 @@
-//! A controller over objects that stand still. It decides as the real one does, and writes nothing.
+//! A controller over a fixed set of objects. It decides as the real one does, and writes nothing.
 
+use banlieue_lifecycle::vm::{DryRun, MachineView, dry_run, rejections};
 use std::sync::Arc;
 
 use banlieue_api::blueprint::Machine;
@@ -16,11 +17,11 @@ use banlieue_scheduler::{Estate, Place};
 use crate::claims::Claims;
 use crate::cluster_api::Core;
 use crate::context::Context;
-use crate::machines::{Kind, MachineView, Machines};
+use crate::machines::{Client, Machines};
 use crate::placements::Placements;
 use crate::sources::Sources;
-use crate::vm::foresee::{self, Foresight};
-use crate::wiring::tell;
+use crate::vm::observe;
+use crate::wiring::Watches;
 
 #[derive(Clone, Default)]
 pub struct Objects {
@@ -40,33 +41,25 @@ pub struct Preview(Context);
 impl Previewer {
     pub fn new(role: &Role, objects: Objects) -> Self {
         let vm_waker = Queue::new(role, "virtualmachine", 1).waker();
-        let providers = Watch::new(role.served()).frozen(objects.providers);
-        let provider_classes = Watch::new(role.cluster_api()).frozen(objects.provider_classes);
-        let mut vms = Watch::new(role.served());
-        let placements = Arc::new(Placements::new(
-            vms.store(),
-            (*providers).clone(),
-            (*provider_classes).clone(),
-            vm_waker.clone(),
-        ));
-        vms.on_change(tell(&placements, Placements::vm_changed));
+        let mut watches = Watches::new(role);
+        let placements = Placements::new(&mut watches, vm_waker.clone());
         Self(Context {
             role: role.clone(),
-            vms: vms.frozen(objects.vms),
-            classes: Watch::new(role.cluster_api()).frozen(objects.classes),
-            images: Watch::new(role.cluster_api()).frozen(objects.images),
-            volumes: Watch::new(role.served()).frozen(objects.volumes),
-            claims: Claims::new(role, Claims::watch(role).frozen(Vec::new())),
+            providers: watches.providers.frozen(objects.providers),
+            provider_classes: watches.provider_classes.frozen(objects.provider_classes),
+            vms: watches.vms.frozen(objects.vms),
+            classes: watches.classes.frozen(objects.classes),
+            images: watches.images.frozen(objects.images),
+            volumes: watches.volumes.frozen(objects.volumes),
+            claims: Claims::new(role, watches.claims.frozen(Vec::new())),
             core: Core {
-                clusters: Watch::new(role.served()).frozen(Vec::new()),
-                machines: Watch::new(role.served()).frozen(Vec::new()),
+                clusters: watches.clusters.frozen(Vec::new()),
+                machines: watches.core_machines.frozen(Vec::new()),
             },
             sources: Sources::unwatched(role),
             machines: Machines::default(),
-            newborns: Default::default(),
+            finalizer_races: Default::default(),
             watch_filter: None,
-            providers,
-            provider_classes,
             placements,
             vm_waker,
         })
@@ -75,9 +68,8 @@ impl Previewer {
     pub fn add<M: Machine>(&mut self, machines: Vec<M>) {
         let Context { role, placements, .. } = &self.0;
         let mut watch = Watch::<M>::new(role.served());
-        placements.add_kind(watch.store(), Queue::new(role, "machine", 1).waker());
-        watch.on_change(tell(placements, Placements::machine_changed));
-        self.0.machines.add(Kind::frozen(role, watch.frozen(machines)));
+        placements.add_kind(&mut watch, Queue::new(role, "machine", 1).waker());
+        self.0.machines.add(Client::frozen(role, watch.frozen(machines)));
     }
 
     pub fn finish(self) -> Preview {
@@ -86,13 +78,17 @@ impl Previewer {
 }
 
 impl Preview {
-    /// `vm` must be among the objects.
-    pub fn decide(&self, vm: &VirtualMachine) -> Result<Foresight, Problem> {
-        foresee::decide(&self.0, vm)
+    /// `vm` must be among the objects. The decision counts for the VMs that are asked about later.
+    pub fn decide(&self, vm: &VirtualMachine) -> Result<DryRun, Problem> {
+        dry_run(observe(&self.0, Arc::new(vm.clone())), &*self.0.placements)
     }
 
-    pub fn verdicts(&self, vm: &VirtualMachine) -> Result<Vec<(Place, Option<String>)>, Problem> {
-        foresee::verdicts(&self.0, vm)
+    /// Why each failure domain would reject the VM, if it would.
+    pub fn rejections(&self, vm: &VirtualMachine) -> Result<Vec<(Place, Option<String>)>, Problem> {
+        let seen = observe(&self.0, Arc::new(vm.clone()));
+        self.0
+            .placements
+            .look_without(&seen.namespace, &seen.name, |estate| rejections(&seen, estate))
     }
 
     pub fn machine(&self, namespace: &str, name: &str) -> Option<MachineView> {

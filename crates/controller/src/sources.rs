@@ -4,12 +4,14 @@
 //! again after it changes, so objects that no VM names cost nothing. Large content is read at each
 //! use, so that memory does not grow with user data.
 
+use kube::api::ObjectMeta;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use banlieue_api::vm::VirtualMachine;
+use banlieue_api::common::KeyRef;
+use banlieue_api::vm::{VirtualMachine, VirtualMachineSpec};
 use banlieue_runtime::objects::{Object, data_of_config_map, data_of_secret};
-use banlieue_runtime::{Change, Error, Role, Task, Waker, Watch};
+use banlieue_runtime::{Change, Error, Role, Task, Waker, Watch, key};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
@@ -27,22 +29,58 @@ pub enum SourceKind {
     ConfigMap,
 }
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct SourceKey {
-    kind: SourceKind,
-    namespace: String,
-    name: String,
+impl SourceKind {
+    /// Where a VM's user data comes from.
+    pub fn named_by(spec: &VirtualMachineSpec) -> Option<(Self, &KeyRef)> {
+        let source = spec.user_data.as_ref()?;
+        let secret = source.secret_ref.as_ref().map(|secret| (Self::Secret, secret));
+        secret.or_else(|| Some((Self::ConfigMap, source.config_map_ref.as_ref()?)))
+    }
 }
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SourceKey {
+    pub kind: SourceKind,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl SourceKey {
+    pub fn new(kind: SourceKind, beside: &impl ResourceExt, name: &str) -> Self {
+        Self { kind, namespace: beside.namespace().unwrap_or_default(), name: name.into() }
+    }
+
+    /// Asks the API server.
+    pub async fn fetch(&self, role: &Role) -> Result<Option<Content>, Error> {
+        let Self { kind, namespace, name } = self;
+        Ok(match kind {
+            SourceKind::Secret => role
+                .api::<Secret>(namespace)
+                .get_opt(name)
+                .await?
+                .map(|it| Content { data: data_of_secret(&it), meta: it.metadata }),
+            SourceKind::ConfigMap => role
+                .api::<ConfigMap>(namespace)
+                .get_opt(name)
+                .await?
+                .map(|it| Content { data: data_of_config_map(&it), meta: it.metadata }),
+        })
+    }
+}
+
+/// Is told of each change, as a test of whether it may have affected a source.
+pub type Listener = Arc<dyn Fn(&dyn Fn(&SourceKey) -> bool) + Send + Sync>;
 
 pub struct Content {
     pub data: BTreeMap<String, Vec<u8>>,
-    pub owner_uids: Vec<String>,
+    pub meta: ObjectMeta,
 }
 
 #[derive(Default)]
 struct Entry {
     readers: BTreeSet<String>,
-    /// A change drops the whole entry, so a read that it overtook is never kept.
+    /// A change drops the whole entry, so the result of a read that raced with the change is never
+    /// kept.
     content: Arc<OnceCell<Option<Arc<Content>>>>,
 }
 
@@ -55,16 +93,22 @@ pub struct Sources {
 }
 
 impl Sources {
-    pub fn start(role: &Role, waker: Waker<VirtualMachine>) -> Self {
+    pub fn start(role: &Role, waker: Waker<VirtualMachine>, listener: Listener) -> Self {
         let entries = Entries::default();
         let watches = vec![
-            watch::<Secret>(role, SourceKind::Secret, entries.clone(), waker.clone()),
-            watch::<ConfigMap>(role, SourceKind::ConfigMap, entries.clone(), waker),
+            watch::<Secret>(
+                role,
+                SourceKind::Secret,
+                entries.clone(),
+                waker.clone(),
+                listener.clone(),
+            ),
+            watch::<ConfigMap>(role, SourceKind::ConfigMap, entries.clone(), waker, listener),
         ];
         Self { role: role.clone(), entries, _watches: watches }
     }
 
-    /// Reads each object once, and hears of no change.
+    /// Reads each object once, and ignores later changes.
     pub fn unwatched(role: &Role) -> Self {
         Self { role: role.clone(), entries: Entries::default(), _watches: Vec::new() }
     }
@@ -76,25 +120,22 @@ impl Sources {
         kind: SourceKind,
         name: &str,
     ) -> Result<Option<Arc<Content>>, Error> {
-        let namespace = vm.namespace().unwrap_or_default();
+        let source = SourceKey::new(kind, vm, name);
         let content = {
             let mut entries = self.entries.lock();
-            let entry = entries
-                .entry(SourceKey { kind, namespace: namespace.clone(), name: name.into() })
-                .or_default();
+            let entry = entries.entry(source.clone()).or_default();
             entry.readers.insert(vm.name_any());
             entry.content.clone()
-        };
-        let fetch = async {
-            match kind {
-                SourceKind::Secret => self.fetch(&namespace, name, data_of_secret).await,
-                SourceKind::ConfigMap => self.fetch(&namespace, name, data_of_config_map).await,
-            }
         };
         if let Some(kept) = content.get() {
             return Ok(kept.clone());
         }
-        let fetched = fetch.await?;
+        let fetched = source.fetch(&self.role).await?.map(|Content { data, meta }| {
+            // The rest can be large, and `kubectl apply` keeps a second copy of the data in it.
+            let meta =
+                ObjectMeta { owner_references: meta.owner_references, ..ObjectMeta::default() };
+            Arc::new(Content { data, meta })
+        });
         let size: usize =
             fetched.iter().flat_map(|content| content.data.values()).map(Vec::len).sum();
         if size <= KEPT_LIMIT {
@@ -120,20 +161,6 @@ impl Sources {
             }
         }
     }
-
-    async fn fetch<K: Object<Scope = NamespaceResourceScope>>(
-        &self,
-        namespace: &str,
-        name: &str,
-        data: fn(&K) -> BTreeMap<String, Vec<u8>>,
-    ) -> Result<Option<Arc<Content>>, Error> {
-        let object = self.role.api::<K>(namespace).get_opt(name).await?;
-        Ok(object.map(|object| {
-            let owner_uids =
-                object.owner_references().iter().map(|owner| owner.uid.clone()).collect();
-            Arc::new(Content { data: data(&object), owner_uids })
-        }))
-    }
 }
 
 fn watch<K: Object<Scope = NamespaceResourceScope>>(
@@ -141,26 +168,22 @@ fn watch<K: Object<Scope = NamespaceResourceScope>>(
     kind: SourceKind,
     entries: Entries,
     waker: Waker<VirtualMachine>,
+    listener: Listener,
 ) -> Task {
     Watch::<PartialObjectMeta<K>>::uncached(role, role.served(), move |event| {
-        let outdated: Vec<_> = match event {
-            Event::Apply(object) | Event::Delete(object) => {
-                let key = SourceKey {
-                    kind,
-                    namespace: object.namespace().unwrap_or_default(),
-                    name: object.name_any(),
-                };
-                entries.lock().remove_entry(&key).into_iter().collect()
-            }
+        let changed = match event {
+            Event::Apply(it) | Event::Delete(it) => Some(SourceKey::new(kind, &it, &it.name_any())),
             // Anything may have changed while the watch was down.
-            Event::InitDone => entries.lock().extract_if(.., |key, _| key.kind == kind).collect(),
-            Event::Init | Event::InitApply(_) => Vec::new(),
+            Event::InitDone => None,
+            Event::Init | Event::InitApply(_) => return,
+        };
+        let outdated: Vec<_> = match &changed {
+            Some(source) => entries.lock().remove_entry(source).into_iter().collect(),
+            None => entries.lock().extract_if(.., |source, _| source.kind == kind).collect(),
         };
         for (source, entry) in outdated {
-            entry
-                .readers
-                .iter()
-                .for_each(|vm| waker.wake(banlieue_runtime::key(&source.namespace, vm)));
+            entry.readers.iter().for_each(|vm| waker.wake(key(&source.namespace, vm)));
         }
+        listener(&|source| changed.as_ref().map_or(source.kind == kind, |it| it == source));
     })
 }

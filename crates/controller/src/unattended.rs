@@ -1,6 +1,7 @@
-//! Speaks for the snapshots, restores and volumes that no provider looks after: those whose VM
-//! has not come, or has gone.
+//! Reports on the snapshots, restores and volumes that no provider reconciles, because their VM
+//! does not exist yet or any more.
 
+use banlieue_lifecycle::vm::earlier_record;
 use std::sync::Arc;
 
 use banlieue_api::condition::ConditionType::Ready;
@@ -8,91 +9,54 @@ use banlieue_api::condition::{Conditions, Problem, Reason};
 use banlieue_api::identity::Identity;
 use banlieue_api::names::annotation;
 use banlieue_api::provider::Provider;
-use banlieue_api::record::Recorded;
+use banlieue_api::record::{RecordStatus, Recorded};
 use banlieue_api::snapshot::{VirtualMachineRestore, VirtualMachineSnapshot, VmTask};
 use banlieue_api::vm::VirtualMachine;
-use banlieue_api::volume::{VMVolume, VolumeRecord, await_first_vm};
+use banlieue_api::volume::{VMVolume, await_first_vm};
 use banlieue_runtime::objects::is_deleting;
-use banlieue_runtime::{Error, Next, Queue, Role, Waker, Watch, key};
-use futures::FutureExt;
+use banlieue_runtime::{Error, Next, Watch, key};
 use kube::ResourceExt;
 use serde_json::json;
 
 use crate::context::Context;
-use crate::wiring::{Loop, OTHER_CONCURRENCY};
+use crate::wiring::{DEFAULT_CONCURRENCY, Loops, Watches};
 
-pub fn wire(
-    role: &Role,
-    vms: &mut Watch<VirtualMachine>,
-    volumes: &mut Watch<VMVolume>,
-    providers: &mut Watch<Provider>,
-    (vm_waker, provider_holds): (Waker<VirtualMachine>, Waker<Provider>),
-) -> [Loop; 3] {
-    let (queue, store) = (Queue::new(role, "vmvolume", OTHER_CONCURRENCY), vms.store());
-    volumes.on_change(queue.waker().listener());
-    let (waker, volume_store) = (queue.waker(), volumes.store());
-    vms.on_change(move |change| {
-        let is_protected =
-            |vm: Option<&VirtualMachine>| vm.is_some_and(|vm| vm.spec.deletion_protection);
-        if is_protected(change.old) != is_protected(change.new) {
-            waker.wake_where(&volume_store, |volume| {
-                volume.metadata.namespace == change.object.metadata.namespace
-            });
+pub fn wire(loops: &mut Loops, watches: &mut Watches) {
+    let volumes = loops.add("vmvolume", &mut watches.volumes, volume);
+    volumes.on(&mut watches.vms, |volumes, change| {
+        let [old, new] =
+            [change.old, change.new].map(|vm| vm.is_some_and(|vm| vm.spec.deletion_protection));
+        if old != new {
+            volumes.wake_beside(change.object, |_| true);
         }
     });
-    let (waker, volume_store) = (queue.waker(), volumes.store());
-    providers.on_change(move |change| {
-        if change.old.map_or(&[][..], Provider::unclaimed_volumes)
-            != change.new.map_or(&[][..], Provider::unclaimed_volumes)
-        {
-            waker.wake_where(&volume_store, |volume| {
-                volume.metadata.namespace == change.object.metadata.namespace
-            });
+    volumes.on(&mut watches.providers, |volumes, change| {
+        let [old, new] =
+            [change.old, change.new].map(|it| it.map_or(&[][..], Provider::unclaimed_volumes));
+        if old != new {
+            volumes.wake_beside(change.object, |_| true);
         }
     });
-    volumes.on_change(move |change| {
-        let (namespace, name) = (change.object.namespace(), change.object.name_any());
-        vm_waker.wake_where(&store, |vm| {
-            vm.metadata.namespace == namespace
-                && vm.spec.volumes.iter().any(|volume| volume.name == name)
-        });
-        for record in change.old.into_iter().chain(change.new).filter_map(Recorded::record) {
-            provider_holds
-                .wake(key(namespace.as_deref().unwrap_or_default(), &record.provider_name));
-        }
-    });
-    [
-        wire_tasks(role, "virtualmachinesnapshot", vms, snapshot),
-        wire_tasks(role, "virtualmachinerestore", vms, restore),
-        Box::new(|context| {
-            async move { queue.run(&context.volumes, context.clone(), volume).await }.boxed()
-        }),
-    ]
+    wire_tasks(loops, watches, "virtualmachinesnapshot", snapshot);
+    wire_tasks(loops, watches, "virtualmachinerestore", restore);
 }
 
-fn wire_tasks<K: VmTask, Work>(
-    role: &Role,
+fn wire_tasks<K: VmTask, F: Future<Output = Result<Next, Error>> + Send + 'static>(
+    loops: &mut Loops,
+    watches: &mut Watches,
     name: &'static str,
-    vms: &mut Watch<VirtualMachine>,
-    reconcile: fn(Arc<K>, Arc<Context>) -> Work,
-) -> Loop
-where
-    Work: Future<Output = Result<Next, Error>> + Send + 'static,
-{
-    let (mut tasks, queue) =
-        (Watch::<K>::new(role.served()), Queue::new(role, name, OTHER_CONCURRENCY));
-    tasks.on_change(queue.waker().listener());
-    let (waker, store) = (queue.waker(), tasks.store());
-    vms.on_change(move |change| {
-        let vm = &change.object.metadata;
+    reconcile: fn(Arc<K>, Arc<Context>) -> F,
+) {
+    let mut watch = Watch::<K>::new(loops.role.served());
+    let (queue, tasks) = loops.queue(name, DEFAULT_CONCURRENCY, &mut watch);
+    tasks.on(&mut watches.vms, |tasks, change| {
+        let name = change.object.metadata.name.as_deref();
         if !change.is_status_only() {
-            waker.wake_where(&store, |task| {
-                task.meta().namespace == vm.namespace && Some(task.vm_name()) == vm.name.as_deref()
-            });
+            tasks.wake_beside(change.object, |task| Some(task.vm_name()) == name);
         }
     });
-    let tasks = tasks.start(role);
-    Box::new(move |context| async move { queue.run(&tasks, context, reconcile).await }.boxed())
+    let cache = watch.start(&loops.role);
+    loops.push(move |context| async move { queue.run(&cache, context, reconcile).await });
 }
 
 async fn snapshot(
@@ -113,13 +77,14 @@ async fn restore(
     task(&*restore, &context, is_open.then_some(problem)).await
 }
 
-/// `without_vm` is what to say once the task's VM has gone.
+/// `without_vm` is what to report once the task's VM has gone.
 async fn task<K: VmTask>(
     task: &K,
     context: &Context,
     without_vm: Option<Problem>,
 ) -> Result<Next, Error> {
-    let (role, mut task) = (&context.role, task.clone());
+    let role = &context.role;
+    let mut task = task.clone();
     if let Some(problem) = task.invalid_record() {
         role.report_on(&mut task, |conditions| conditions.deny(Ready, &problem)).await?;
         return Ok(Next::OnChange);
@@ -137,13 +102,21 @@ async fn task<K: VmTask>(
                 format!("waiting for VirtualMachine {name}, which does not exist"),
             ),
         };
-        match is_deleting(&task) {
-            true => role.let_go(&task).await?,
-            false => role.report_on(&mut task, |conditions| wait(conditions, &waiting)).await?,
+        // Once the VM exists, its provider reports on the task, and only our own earlier report is replaced.
+        let is_ours_to_report =
+            task.report().is_none_or(|it| it.awaits_vm || it.conditions.get(Ready).is_none());
+        if is_deleting(&task) {
+            role.let_go(&task).await?;
+        } else if vm.is_none() || is_ours_to_report {
+            let report = |status: &mut RecordStatus<_>| {
+                status.awaits_vm = vm.is_none();
+                status.conditions.deny(Ready, &waiting);
+            };
+            role.edit_report(&mut task, report).await?;
         }
         return Ok(Next::OnChange);
     };
-    // One that has lost its id gets it back from its machine.
+    // A VirtualMachine that has lost its id gets it back from its machine.
     let is_the_vm = |vm: &VirtualMachine| {
         Identity::of(vm).is_none_or(|own| own.id == K::task(&record).machine_id)
     };
@@ -165,16 +138,6 @@ async fn task<K: VmTask>(
     Ok(Next::OnChange)
 }
 
-/// Never talks over the provider.
-fn wait(conditions: &mut Conditions, waiting: &Problem) {
-    let is_own = conditions
-        .get(Ready)
-        .is_none_or(|ready| ready.reason == Reason::VirtualMachineNotFound.as_str());
-    if is_own || waiting.reason == Reason::VirtualMachineNotFound {
-        conditions.deny(Ready, waiting);
-    }
-}
-
 /// Notes on a snapshot or a volume that its VM is protected, since admission sees one object at a
 /// time. Gives the object as it is then.
 async fn note_protection<K: Recorded>(
@@ -182,7 +145,8 @@ async fn note_protection<K: Recorded>(
     object: &K,
     vm: Option<&str>,
 ) -> Result<K, Error> {
-    let (role, namespace) = (&context.role, object.namespace().unwrap_or_default());
+    let role = &context.role;
+    let namespace = object.namespace().unwrap_or_default();
     let is_protected = |name: &&str| {
         context.vms.get(&key(&namespace, name)).is_some_and(|vm| vm.spec.deletion_protection)
     };
@@ -194,19 +158,9 @@ async fn note_protection<K: Recorded>(
     Ok(role.patch(&role.api(&namespace), object.meta(), patch).await?)
 }
 
-/// The record of a disk that a Provider has found, and that was made for an earlier VMVolume of this name.
-pub fn earlier_record(context: &Context, volume: &VMVolume) -> Option<VolumeRecord> {
-    let providers = context.providers.state();
-    let mut near = providers
-        .iter()
-        .filter(|provider| provider.metadata.namespace == volume.metadata.namespace);
-    near.find_map(|provider| {
-        provider.unclaimed_volumes().iter().find_map(|found| volume.record_for(provider, found))
-    })
-}
-
 async fn volume(volume: Arc<VMVolume>, context: Arc<Context>) -> Result<Next, Error> {
-    let (role, record) = (&context.role, volume.record());
+    let role = &context.role;
+    let record = volume.record();
     let holder = record.as_ref().and_then(|record| Some(&*record.holder.as_ref()?.name));
     let mut volume = note_protection(&context, &*volume, holder).await?;
     if let Some(problem) = volume.invalid_record() {
@@ -217,12 +171,12 @@ async fn volume(volume: Arc<VMVolume>, context: Arc<Context>) -> Result<Next, Er
         }
     } else if record.is_none() {
         let conflict =
-            earlier_record(&context, &volume).map(|earlier| volume.conflict_with(&earlier));
-        let judge = |conditions: &mut Conditions| match &conflict {
+            earlier_record(&*context, &volume).map(|earlier| volume.conflict_with(&earlier));
+        let report = |conditions: &mut Conditions| match &conflict {
             Some(conflict) => conditions.deny(Ready, conflict),
             None => await_first_vm(conditions),
         };
-        role.report_on(&mut volume, judge).await?;
+        role.report_on(&mut volume, report).await?;
     }
     Ok(Next::OnChange)
 }

@@ -51,15 +51,24 @@ impl Role {
         object: &mut K,
         judge: impl FnOnce(&mut Conditions),
     ) -> kube::Result<()> {
+        self.edit_report(object, |status| judge(&mut status.conditions)).await
+    }
+
+    /// As [`Role::report_on`], for a caller that sets more than conditions.
+    pub async fn edit_report<K: Recorded>(
+        &self,
+        object: &mut K,
+        edit: impl FnOnce(&mut RecordStatus<K::Record>),
+    ) -> kube::Result<()> {
         let old = object.report().cloned().unwrap_or_default();
-        let (mut conditions, generation) = (old.conditions.clone(), object.meta().generation);
-        judge(&mut conditions);
-        conditions.stamp(generation);
-        let new = RecordStatus {
+        let mut new = RecordStatus {
             record: object.record().unwrap_or_default(),
-            conditions,
-            observed_generation: generation,
+            conditions: old.conditions.clone(),
+            awaits_vm: false,
+            observed_generation: object.meta().generation,
         };
+        edit(&mut new);
+        new.conditions.stamp(new.observed_generation);
         if new == old {
             return Ok(());
         }

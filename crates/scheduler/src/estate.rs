@@ -51,16 +51,17 @@ impl Estate {
         self.ledger.occupants.values()
     }
 
-    /// Looks at the estate as it is without some VMs, so that none stands in its own way.
+    /// Runs `look` without some VMs, so that a VM that is being checked does not count against
+    /// itself.
     pub fn without<T>(&mut self, ids: &[String], look: impl FnOnce(&Self) -> T) -> T {
         let taken: Vec<_> = ids.iter().filter_map(|id| Some((id, self.remove(id)?))).collect();
         taken.iter().for_each(|(_, occupant)| {
-            self.each_space(occupant, |space, gib| space.lifted_gib += gib)
+            self.each_space(occupant, |space, gib| space.excluded_gib += gib)
         });
         let seen = look(self);
         taken
             .iter()
-            .for_each(|(_, occupant)| self.each_space(occupant, |space, _| space.lifted_gib = 0));
+            .for_each(|(_, occupant)| self.each_space(occupant, |space, _| space.excluded_gib = 0));
         taken.into_iter().for_each(|(id, occupant)| self.insert(id, occupant));
         seen
     }

@@ -5,9 +5,11 @@ use banlieue_api::pin::Pin;
 
 use crate::{Estate, Request, rules};
 
-/// Where the VM is, or is going, always counts: the hypervisor must not move it for our rules.
+/// The VM's present place and its migration target are always allowed, or the hypervisor would
+/// migrate it to satisfy our rules.
 pub fn failover(request: &Request<'_>, pin: &Pin, estate: &Estate) -> Failover {
-    let (provider, tenant) = (&pin.placement.provider, request.tenant);
+    let provider = &pin.placement.provider;
+    let tenant = request.tenant;
     let allowed = estate
         .candidates()
         .filter(|place| {
@@ -20,7 +22,7 @@ pub fn failover(request: &Request<'_>, pin: &Pin, estate: &Estate) -> Failover {
     failure_domains.sort();
     failure_domains.dedup();
 
-    // Of each pair, the VM with the later name keeps the rule.
+    // A rule needs only one owner, so of each pair the VM with the later name has it.
     let earlier = estate
         .occupants()
         .filter(|other| other.place.provider == *provider && other.tenant.name < tenant.name);

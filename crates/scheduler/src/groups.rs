@@ -1,5 +1,5 @@
-//! Where the VMs are that each selector picks, kept up as they come and go, so that no placement
-//! has to look at every VM.
+//! Counts, for each selector, the matching VMs in each place. The counts are updated as VMs come
+//! and go, so that no placement has to look at every VM.
 
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
@@ -13,21 +13,21 @@ use banlieue_api::vm::AffinityMode;
 use crate::Tenant;
 use crate::ledger::PlaceId;
 
-/// How many there are of each thing that there is any of.
-pub type Tally<K = PlaceId> = HashMap<K, u32>;
+/// A count for each key. Keys whose count is 0 are removed.
+pub type Counts<K = PlaceId> = HashMap<K, u32>;
 
-pub fn count_up<K: Eq + Hash>(tally: &mut Tally<K>, key: K) {
-    *tally.entry(key).or_default() += 1;
+pub fn count_up<K: Eq + Hash>(counts: &mut Counts<K>, key: K) {
+    *counts.entry(key).or_default() += 1;
 }
 
-pub fn count_down<K: Eq + Hash>(tally: &mut Tally<K>, key: &K) {
-    match tally.get_mut(key) {
+pub fn count_down<K: Eq + Hash>(counts: &mut Counts<K>, key: &K) {
+    match counts.get_mut(key) {
         Some(count) if *count > 1 => *count -= 1,
-        _ => drop(tally.remove(key)),
+        _ => drop(counts.remove(key)),
     }
 }
 
-/// A hash of one label. It only narrows a search, and the selector has the last word.
+/// A hash of one label. It only narrows a search, so the selector is still checked afterwards.
 type LabelKey = u64;
 
 fn keys(labels: &Labels) -> impl Iterator<Item = LabelKey> {
@@ -39,23 +39,24 @@ pub struct Groups {
     members: HashMap<Arc<str>, (PlaceId, Arc<Tenant>)>,
     by_label: HashMap<LabelKey, HashSet<Arc<str>>>,
     groups: HashMap<Arc<Selector>, Group>,
-    /// Each selector, under one label that it asks for.
-    by_anchor: HashMap<Option<LabelKey>, Vec<Arc<Selector>>>,
+    /// Each selector, indexed by one label that it requires, so that a VM is tested only against
+    /// selectors that could match it.
+    by_index_label: HashMap<Option<LabelKey>, Vec<Arc<Selector>>>,
 }
 
 struct Group {
-    anchor: Option<LabelKey>,
+    index_label: Option<LabelKey>,
     /// How many rules have the selector.
     rules: usize,
-    picked: Tally,
-    /// The VMs that keep away from the picked ones, by topology key and mode.
-    shunning: HashMap<(String, AffinityMode), Tally>,
+    matched: Counts,
+    /// The VMs whose anti-affinity has this selector, by topology key and mode.
+    avoiding: HashMap<(String, AffinityMode), Counts>,
 }
 
 impl Groups {
     pub fn insert(&mut self, id: &str, place: PlaceId, tenant: &Arc<Tenant>) {
-        tenant.selectors().for_each(|selector| self.hold(selector));
-        self.each_tally(tenant, |tally| count_up(tally, place));
+        tenant.selectors().for_each(|selector| self.add_rule(selector));
+        self.each_counter(tenant, |counts| count_up(counts, place));
         let id = Arc::<str>::from(id);
         for key in keys(&tenant.labels) {
             self.by_label.entry(key).or_default().insert(id.clone());
@@ -70,86 +71,91 @@ impl Groups {
                 self.by_label.remove(&key);
             }
         }
-        self.each_tally(&tenant, |tally| count_down(tally, &place));
-        tenant.selectors().for_each(|selector| self.release(selector));
+        self.each_counter(&tenant, |counts| count_down(counts, &place));
+        tenant.selectors().for_each(|selector| self.remove_rule(selector));
     }
 
-    /// Where the VMs are that `selector` picks.
-    pub fn picked_by(&self, selector: &Selector) -> Cow<'_, Tally> {
+    /// Where the VMs are that `selector` matches.
+    pub fn matched_by(&self, selector: &Selector) -> Cow<'_, Counts> {
         match self.groups.get(selector) {
-            Some(group) => Cow::Borrowed(&group.picked),
+            Some(group) => Cow::Borrowed(&group.matched),
             None => Cow::Owned(self.search(selector)),
         }
     }
 
-    /// Where the VMs are whose anti-affinity picks `labels`, with the rule's key and mode.
-    pub fn shunning<'a>(
+    /// Where the VMs are whose anti-affinity matches `labels`, with the rule's key and mode.
+    pub fn avoiding<'a>(
         &'a self,
         labels: &'a Labels,
-    ) -> impl Iterator<Item = (&'a (String, AffinityMode), &'a Tally)> {
+    ) -> impl Iterator<Item = (&'a (String, AffinityMode), &'a Counts)> {
         let groups =
-            picking(&self.by_anchor, labels).filter_map(|selector| self.groups.get(selector));
-        groups.flat_map(|group| &group.shunning)
+            matching(&self.by_index_label, labels).filter_map(|selector| self.groups.get(selector));
+        groups.flat_map(|group| &group.avoiding)
     }
 
-    /// Every tally that counts `tenant`.
-    fn each_tally(&mut self, tenant: &Tenant, count: impl Fn(&mut Tally)) {
-        for selector in picking(&self.by_anchor, &tenant.labels) {
-            self.groups.get_mut(selector).into_iter().for_each(|group| count(&mut group.picked));
+    /// Applies `count` to every counter that includes `tenant`.
+    fn each_counter(&mut self, tenant: &Tenant, count: impl Fn(&mut Counts)) {
+        for selector in matching(&self.by_index_label, &tenant.labels) {
+            self.groups.get_mut(selector).into_iter().for_each(|group| count(&mut group.matched));
         }
         for rule in &tenant.rules.anti_affinity {
             if let Some(group) = self.groups.get_mut(&rule.label_selector) {
-                count(group.shunning.entry((rule.topology_key.clone(), rule.mode)).or_default());
+                count(group.avoiding.entry((rule.topology_key.clone(), rule.mode)).or_default());
             }
         }
     }
 
-    fn search(&self, selector: &Selector) -> Tally {
+    fn search(&self, selector: &Selector) -> Counts {
         let with_label = keys(&selector.match_labels).map(|key| self.by_label.get(&key));
-        let suspects: Vec<_> = match with_label.min_by_key(|ids| ids.map_or(0, HashSet::len)) {
+        let possible: Vec<_> = match with_label.min_by_key(|ids| ids.map_or(0, HashSet::len)) {
             Some(ids) => ids.into_iter().flatten().filter_map(|id| self.members.get(id)).collect(),
             None => self.members.values().collect(),
         };
-        let mut tally = Tally::new();
-        let picked = suspects.into_iter().filter(|(_, tenant)| selector.matches(&tenant.labels));
-        picked.for_each(|(place, _)| count_up(&mut tally, *place));
-        tally
+        let mut counts = Counts::new();
+        let matched = possible.into_iter().filter(|(_, tenant)| selector.matches(&tenant.labels));
+        matched.for_each(|(place, _)| count_up(&mut counts, *place));
+        counts
     }
 
-    fn hold(&mut self, selector: &Selector) {
+    fn add_rule(&mut self, selector: &Selector) {
         if let Some(group) = self.groups.get_mut(selector) {
             group.rules += 1;
             return;
         }
-        let crowd = |key: &LabelKey| self.by_anchor.get(&Some(*key)).map_or(0, Vec::len);
-        let anchor = keys(&selector.match_labels).min_by_key(crowd);
-        let group =
-            Group { anchor, rules: 1, picked: self.search(selector), shunning: HashMap::new() };
+        let selectors_under =
+            |key: &LabelKey| self.by_index_label.get(&Some(*key)).map_or(0, Vec::len);
+        let index_label = keys(&selector.match_labels).min_by_key(selectors_under);
+        let group = Group {
+            index_label,
+            rules: 1,
+            matched: self.search(selector),
+            avoiding: HashMap::new(),
+        };
         let selector = Arc::new(selector.clone());
-        self.by_anchor.entry(anchor).or_default().push(selector.clone());
+        self.by_index_label.entry(index_label).or_default().push(selector.clone());
         self.groups.insert(selector, group);
     }
 
-    fn release(&mut self, selector: &Selector) {
+    fn remove_rule(&mut self, selector: &Selector) {
         let Some(group) = self.groups.get_mut(selector) else { return };
         group.rules -= 1;
         if group.rules == 0 {
-            let anchor = group.anchor;
+            let index_label = group.index_label;
             self.groups.remove(selector);
-            let anchored = self.by_anchor.entry(anchor).or_default();
-            anchored.retain(|other| **other != *selector);
-            if anchored.is_empty() {
-                self.by_anchor.remove(&anchor);
+            let indexed = self.by_index_label.entry(index_label).or_default();
+            indexed.retain(|other| **other != *selector);
+            if indexed.is_empty() {
+                self.by_index_label.remove(&index_label);
             }
         }
     }
 }
 
-fn picking<'a>(
-    by_anchor: &'a HashMap<Option<LabelKey>, Vec<Arc<Selector>>>,
+fn matching<'a>(
+    by_index_label: &'a HashMap<Option<LabelKey>, Vec<Arc<Selector>>>,
     labels: &'a Labels,
 ) -> impl Iterator<Item = &'a Selector> {
-    let anchors = keys(labels).map(Some).chain([None]);
-    let suspects = anchors.filter_map(|anchor| by_anchor.get(&anchor)).flatten();
-    suspects.map(Arc::as_ref).filter(|selector| selector.matches(labels))
+    let indexes = keys(labels).map(Some).chain([None]);
+    let possible = indexes.filter_map(|index_label| by_index_label.get(&index_label)).flatten();
+    possible.map(Arc::as_ref).filter(|selector| selector.matches(labels))
 }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
-use crate::groups::{Groups, Tally, count_down, count_up};
+use crate::groups::{Counts, Groups, count_down, count_up};
 use crate::{Occupant, Place, Size};
 
-/// Stands for one place for as long as the ledger lives, whatever its Provider reports.
+/// Identifies one place for as long as the ledger lives, even if its Provider stops reporting it.
 pub type PlaceId = usize;
 
 /// What the placed VMs take in one place.
@@ -27,7 +27,7 @@ pub struct Ledger {
     /// By [`PlaceId`].
     pub loads: Vec<Load>,
     pub groups: Groups,
-    addresses: Tally<(String, IpAddr)>,
+    addresses: Counts<(String, IpAddr)>,
 }
 
 impl Ledger {
@@ -41,7 +41,8 @@ impl Ledger {
 
     /// `id` must not be in the ledger.
     pub fn insert(&mut self, id: &str, occupant: Occupant) {
-        let (place, tenant) = (self.id_of(&occupant.place), &occupant.tenant);
+        let place = self.id_of(&occupant.place);
+        let tenant = &occupant.tenant;
         self.loads[place].add(&tenant.size, 1);
         self.groups.insert(id, place, tenant);
         tenant.addresses.iter().for_each(|address| count_up(&mut self.addresses, address.clone()));
@@ -50,7 +51,8 @@ impl Ledger {
 
     pub fn remove(&mut self, id: &str) -> Option<Occupant> {
         let occupant = self.occupants.remove(id)?;
-        let (place, tenant) = (self.id_of(&occupant.place), &occupant.tenant);
+        let place = self.id_of(&occupant.place);
+        let tenant = &occupant.tenant;
         self.loads[place].add(&tenant.size, -1);
         self.groups.remove(id);
         tenant.addresses.iter().for_each(|address| count_down(&mut self.addresses, address));

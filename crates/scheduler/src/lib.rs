@@ -1,12 +1,13 @@
-//! Decides where a VM runs. Pure: a request and an estate in, a place or the reasons out.
+//! Decides where a VM runs. It does no I/O: a request and the state of a namespace go in, and a
+//! failure domain or the reasons against each come out.
 
-mod cause;
 mod estate;
 mod explain;
 mod failover;
 mod groups;
 mod ledger;
 mod map;
+mod rejection;
 mod rules;
 mod score;
 mod tenant;
@@ -29,8 +30,8 @@ pub use crate::map::Site;
 use crate::rules::Rules;
 pub use crate::rules::capacity::{Room, Usage};
 pub use crate::rules::volumes::check_free as check_volume_is_free;
-pub use crate::tenant::{Anchor, Occupant, Place, Size, Tenant};
-pub use crate::wait::{Shift, Wait};
+pub use crate::tenant::{Occupant, Place, Size, Tenant, VolumeLocation};
+pub use crate::wait::{PlacementChange, Wait};
 
 /// One VM to place. The estate must not hold it; see [`Estate::without`].
 #[derive(Clone, Copy)]
@@ -83,22 +84,26 @@ impl<'a> Origin<'a> {
 
 /// Why a VM does not fit, and what could change that.
 #[derive(Debug)]
-pub struct Unfit {
+pub struct Unschedulable {
     pub problem: Problem,
     pub wait: Wait,
 }
 
 /// The best failure domain for a new VM.
-pub fn place<'a>(request: &Request<'_>, estate: &'a Estate) -> Result<Candidate<'a>, Unfit> {
+pub fn place<'a>(
+    request: &Request<'_>,
+    estate: &'a Estate,
+) -> Result<Candidate<'a>, Unschedulable> {
     if !matches!(request.origin, Origin::Placed { .. }) {
         rules::address::check(request, estate)?;
         for volume in &request.tenant.volumes {
             check_volume_is_free(volume, estate)
-                .map_err(|problem| Unfit { problem, wait: Wait::new(request.tenant) })?;
+                .map_err(|problem| Unschedulable { problem, wait: Wait::new(request.tenant) })?;
         }
     }
     let rules = Rules::new(request, estate);
-    // The rules that compare text cost the most, so they are asked from the best place down.
+    // The rules that compare text cost the most, so they are checked last, from the best place
+    // down.
     let with_room =
         estate.candidates().enumerate().filter(|(_, place)| rules.has_room(*place).is_ok());
     let mut ranking: BinaryHeap<_> =
@@ -109,24 +114,29 @@ pub fn place<'a>(request: &Request<'_>, estate: &'a Estate) -> Result<Candidate<
         .ok_or_else(|| explain::nothing_fits(request, estate, &rules))
 }
 
-/// What each failure domain has against a VM, such as "lacks storage class gold".
-pub fn verdicts(request: &Request<'_>, estate: &Estate) -> Vec<(Place, Option<String>)> {
+/// Why each failure domain would reject a VM, such as "lacks storage class gold".
+pub fn rejections(request: &Request<'_>, estate: &Estate) -> Vec<(Place, Option<String>)> {
     let rules = Rules::new(request, estate);
-    let objection = |place| rules.suits(place).and_then(|()| rules.has_room(place)).err();
+    let reject = |place| rules.suits(place).and_then(|()| rules.has_room(place)).err();
     estate
         .candidates()
-        .map(|place| (place.place(), objection(place).map(|cause| cause.said_of(1))))
+        .map(|place| (place.place(), reject(place).map(|rejection| rejection.describe(1))))
         .collect()
 }
 
 /// Whether a VM's present place still suits its spec. An outage, a cordon or a full host is no
 /// reason to leave.
-pub fn still_fits(request: &Request<'_>, place: Candidate<'_>) -> Result<(), Unfit> {
-    rules::keep(request, place).map_err(|cause| explain::no_longer_fits(request, place, cause))
+pub fn still_fits(request: &Request<'_>, place: Candidate<'_>) -> Result<(), Unschedulable> {
+    rules::keep(request, place)
+        .map_err(|rejection| explain::no_longer_fits(request, place, rejection))
 }
 
 /// Whether a VM can take on the request's class where it is. Only what exceeds `held` needs room.
-pub fn can_change(request: &Request<'_>, held: &Size, place: Candidate<'_>) -> Result<(), Unfit> {
+pub fn can_change(
+    request: &Request<'_>,
+    held: &Size,
+    place: Candidate<'_>,
+) -> Result<(), Unschedulable> {
     rules::change(request, held, place)
-        .map_err(|cause| explain::cannot_change(request, place, cause))
+        .map_err(|rejection| explain::cannot_change(request, place, rejection))
 }

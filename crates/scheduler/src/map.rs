@@ -22,11 +22,16 @@ impl Site {
     pub fn name(&self) -> &str {
         self.provider.metadata.name.as_deref().unwrap_or_default()
     }
+
+    /// Whether the backend has a VM of ours with this name that no machine stands for.
+    pub fn has_unclaimed_vm(&self, name: &str) -> bool {
+        self.provider.status.iter().flat_map(|status| &status.unclaimed_vms).any(|vm| vm == name)
+    }
 }
 
-/// Stands for a label's key.
+/// Identifies a label's key.
 pub type KeyId = usize;
-/// Stands for a label's key and value together, such as one rack.
+/// Identifies a label's key and value together, such as one rack.
 pub type ZoneId = usize;
 pub type SpaceId = usize;
 
@@ -76,7 +81,8 @@ struct SpaceName {
 impl Map {
     pub fn new(mut sites: Vec<Site>, ledger: &mut Ledger) -> Self {
         sites.sort_by(|a, b| a.name().cmp(b.name()));
-        let (mut map, mut names) = (Self::default(), Names::default());
+        let mut map = Self::default();
+        let mut names = Names::default();
         for (site_index, site) in sites.iter().enumerate() {
             let mut reported: Vec<_> = site.provider.failure_domains().iter().enumerate().collect();
             reported.sort_by_key(|(_, domain)| &domain.name);
@@ -102,8 +108,8 @@ impl Map {
         let id = ledger.id_of(&Place { provider: site.name().into(), domain: domain.name.clone() });
         let labels = site.provider.labels_of(domain);
         let zones = labels.iter().map(|(key, value)| self.zone(names, key, value)).collect();
-        let (settings, capacity) =
-            (&site.provider.spec.scheduling, domain.attributes.capacity.as_ref());
+        let settings = &site.provider.spec.scheduling;
+        let capacity = domain.attributes.capacity.as_ref();
 
         let mut spaces = Vec::new();
         for storage in capacity.iter().flat_map(|capacity| &capacity.storage) {
@@ -165,7 +171,7 @@ impl Domain {
         self.spaces.iter().find(|(own, _)| own == class).map(|(_, space)| *space)
     }
 
-    pub fn draws_on(&self, space: SpaceId) -> bool {
+    pub fn uses_space(&self, space: SpaceId) -> bool {
         self.spaces.iter().any(|(_, own)| *own == space)
     }
 }

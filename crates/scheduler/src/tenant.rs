@@ -21,13 +21,14 @@ pub struct Tenant {
     /// Each with its network class.
     pub addresses: Vec<(String, IpAddr)>,
     pub volumes: Vec<String>,
-    /// The volumes that exist and are not the VM's yet, so that it must go to them.
-    pub anchors: Vec<Anchor>,
+    /// The volumes that exist and are not attached to the VM yet. The VM must go where it can reach
+    /// them.
+    pub volume_locations: Vec<VolumeLocation>,
     pub is_highly_available: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Anchor {
+pub struct VolumeLocation {
     pub volume: String,
     pub storage_class: String,
     pub home: Place,
@@ -51,7 +52,7 @@ pub struct Place {
 pub struct Occupant {
     pub place: Place,
     pub tenant: Arc<Tenant>,
-    /// Whether the VM is on its way from here to another place, where it also counts.
+    /// Whether the VM is migrating from here to another place, where it also counts.
     pub is_leaving: bool,
 }
 
@@ -108,14 +109,15 @@ impl Tenant {
             size: Size::of(class),
             addresses: addresses.collect(),
             volumes: volumes(class),
-            anchors: Vec::new(),
+            volume_locations: Vec::new(),
             is_highly_available: class.high_availability.enabled,
         }
     }
 
     /// For a machine that was built from `class`. It has no rules of its own.
     pub fn of_machine(machine: &impl Machine, class: &VMClassSpec) -> Self {
-        let (meta, built) = (machine.meta(), machine.blueprint());
+        let meta = machine.meta();
+        let built = machine.blueprint();
         let addresses = class.network.interfaces.iter().filter_map(|interface| {
             let nic = built.nics.iter().find(|nic| nic.name == interface.name)?;
             Some((interface.network_class.clone(), nic.ipam.fixed.as_ref()?.address.parse().ok()?))
@@ -131,21 +133,22 @@ impl Tenant {
             },
             addresses: addresses.collect(),
             volumes: volumes(class),
-            anchors: Vec::new(),
+            volume_locations: Vec::new(),
             is_highly_available: built.settings.high_availability.is_some(),
         }
     }
 
     /// Whether a required rule of either keeps the two apart.
-    pub fn shuns(&self, other: &Self) -> bool {
+    pub fn conflicts_with(&self, other: &Self) -> bool {
         self.avoids(other, AffinityMode::Required)
     }
 
-    /// How firmly the hypervisor is to keep the two apart, if both are in its care.
+    /// The mode of the anti-affinity that the hypervisor must enforce between the two, if both are
+    /// highly available.
     pub fn separation(&self, other: &Self) -> Option<AffinityMode> {
-        let is_cared_for = self.is_highly_available && other.is_highly_available;
+        let are_highly_available = self.is_highly_available && other.is_highly_available;
         let mut modes = [AffinityMode::Required, AffinityMode::Preferred].into_iter();
-        modes.find(|mode| is_cared_for && self.avoids(other, *mode))
+        modes.find(|mode| are_highly_available && self.avoids(other, *mode))
     }
 
     fn avoids(&self, other: &Self, mode: AffinityMode) -> bool {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use banlieue_api::provider::Provider;
 use kube::ResourceExt;
 
-use crate::cause::Cause;
 use crate::ledger::PlaceId;
+use crate::rejection::Rejection;
 use crate::{Candidate, Estate, Occupant, Place, Tenant};
 
 #[derive(Debug)]
@@ -14,33 +14,34 @@ pub struct Wait {
     tenant: Arc<Tenant>,
     /// Where room that comes free would help. Sorted.
     short_of_room: Vec<PlaceId>,
-    is_shunned: bool,
+    has_conflict: bool,
     is_skewed: bool,
 }
 
 /// One VM's entry in an estate, before and after a change.
 #[derive(Debug)]
-pub struct Shift {
+pub struct PlacementChange {
     pub before: Option<Occupant>,
     pub after: Option<Occupant>,
 }
 
-impl Shift {
-    /// The placed VMs that an edit or a move may have brought into conflict with this one.
-    pub fn upsets<'a>(&self, estate: &'a Estate) -> Vec<&'a str> {
-        let altered = self.after.as_ref().filter(|_| self.before.is_some() && self.is_social());
+impl PlacementChange {
+    /// The placed VMs that an edit or a migration may have brought into conflict with this one.
+    pub fn conflicting_vms<'a>(&self, estate: &'a Estate) -> Vec<&'a str> {
+        let altered =
+            self.after.as_ref().filter(|_| self.before.is_some() && self.affects_neighbours());
         let Some(Occupant { tenant, .. }) = altered else { return Vec::new() };
         let others = estate.occupants().map(|occupant| &occupant.tenant);
-        others.filter(|other| other.shuns(tenant)).map(|other| &*other.name).collect()
+        others.filter(|other| other.conflicts_with(tenant)).map(|other| &*other.name).collect()
     }
 
-    /// The highly available VMs whose hypervisor must hear that this one came, changed or went.
-    pub fn separates<'a>(&self, estate: &'a Estate) -> Vec<&'a str> {
+    /// The highly available VMs whose failover rules change because this one came, changed or went.
+    pub fn failover_neighbours<'a>(&self, estate: &'a Estate) -> Vec<&'a str> {
         let versions = [&self.before, &self.after].map(|version| {
             version.as_ref().map(|it| &it.tenant).filter(|it| it.is_highly_available)
         });
         if versions == [None, None]
-            || (versions[0].is_some() == versions[1].is_some() && !self.is_social())
+            || (versions[0].is_some() == versions[1].is_some() && !self.affects_neighbours())
         {
             return Vec::new();
         }
@@ -50,8 +51,8 @@ impl Shift {
         concerned.map(|other| &*other.name).collect()
     }
 
-    /// Whether the VM's neighbours could tell the difference.
-    fn is_social(&self) -> bool {
+    /// Whether the change matters to the placement rules of other VMs.
+    fn affects_neighbours(&self) -> bool {
         self.before.as_ref().zip(self.after.as_ref()).is_none_or(|(before, after)| {
             let (old, new) = (&before.tenant, &after.tenant);
             (&before.place, before.is_leaving, &old.labels, &old.rules.anti_affinity)
@@ -66,24 +67,28 @@ impl Wait {
         Self {
             tenant: tenant.clone(),
             short_of_room: Vec::new(),
-            is_shunned: false,
+            has_conflict: false,
             is_skewed: false,
         }
     }
 
     /// For a VM that waits until another has left `place`.
     pub fn behind(tenant: &Arc<Tenant>, place: Candidate<'_>) -> Self {
-        Self { short_of_room: vec![place.layout.id], is_shunned: true, ..Self::new(tenant) }
+        Self { short_of_room: vec![place.layout.id], has_conflict: true, ..Self::new(tenant) }
     }
 
-    pub(crate) fn after(tenant: &Arc<Tenant>, rejections: &[(Candidate<'_>, Cause<'_>)]) -> Self {
-        let (mut wait, mut full) = (Self::new(tenant), Vec::new());
-        for (place, cause) in rejections {
-            match cause {
-                Cause::AntiAffinity(_) => wait.is_shunned = true,
-                Cause::Spread(_) => wait.is_skewed = true,
-                Cause::Memory | Cause::Cpus => wait.short_of_room.push(place.layout.id),
-                Cause::Storage(class) => full.extend(place.layout.space(class)),
+    pub(crate) fn after(
+        tenant: &Arc<Tenant>,
+        rejections: &[(Candidate<'_>, Rejection<'_>)],
+    ) -> Self {
+        let mut wait = Self::new(tenant);
+        let mut full = Vec::new();
+        for (place, rejection) in rejections {
+            match rejection {
+                Rejection::AntiAffinity(_) => wait.has_conflict = true,
+                Rejection::Spread(_) => wait.is_skewed = true,
+                Rejection::Memory | Rejection::Cpus => wait.short_of_room.push(place.layout.id),
+                Rejection::Storage(class) => full.extend(place.layout.space(class)),
                 _ => {}
             }
         }
@@ -91,14 +96,14 @@ impl Wait {
         full.dedup();
         // A VM that leaves any domain frees the space that they share.
         let domains = rejections.iter().map(|(place, _)| place.layout);
-        let sharing = domains.filter(|domain| full.iter().any(|space| domain.draws_on(*space)));
+        let sharing = domains.filter(|domain| full.iter().any(|space| domain.uses_space(*space)));
         wait.short_of_room.extend(sharing.map(|domain| domain.id));
         wait.short_of_room.sort_unstable();
         wait
     }
 
-    pub fn may_end_with(&self, shift: &Shift, estate: &Estate) -> bool {
-        let (before, after) = (shift.before.as_ref(), shift.after.as_ref());
+    pub fn may_end_with(&self, change: &PlacementChange, estate: &Estate) -> bool {
+        let (before, after) = (change.before.as_ref(), change.after.as_ref());
         let frees_room = before.is_some_and(|before| {
             self.is_short_in(&before.place, estate)
                 && after.is_none_or(|after| {
@@ -114,8 +119,8 @@ impl Wait {
             let holds = |occupant: &Occupant| occupant.tenant.volumes.contains(volume);
             before.is_some_and(holds) && !after.is_some_and(holds)
         });
-        let was_in_the_way =
-            self.is_shunned && before.is_some_and(|before| before.tenant.shuns(&self.tenant));
+        let was_in_the_way = self.has_conflict
+            && before.is_some_and(|before| before.tenant.conflicts_with(&self.tenant));
         // An arrival can help too, by filling the emptiest zone.
         let is_counted = self.is_skewed
             && before.into_iter().chain(after).any(|occupant| {
@@ -125,7 +130,7 @@ impl Wait {
         frees_room
             || frees_address
             || frees_volume
-            || ((was_in_the_way || is_counted) && shift.is_social())
+            || ((was_in_the_way || is_counted) && change.affects_neighbours())
     }
 
     /// Whether new figures for a place's capacity could help.

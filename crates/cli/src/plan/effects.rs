@@ -4,7 +4,7 @@ use banlieue_api::change::{ChangeClass, PendingChange, RestartPolicy};
 use banlieue_api::common::PowerState;
 use banlieue_api::names::annotation;
 use banlieue_api::vm::VirtualMachine;
-use banlieue_controller::{Foresight, Preview};
+use banlieue_controller::{DryRun, Preview};
 use banlieue_provider::dry_run;
 use kube::ResourceExt;
 
@@ -12,11 +12,11 @@ use super::power::{self, Present};
 use super::report::Entry;
 
 pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
-    let Foresight { pin, move_needs_approval, blueprint, not_applied, stranded } =
-        match preview.decide(vm) {
-            Ok(foresight) => foresight,
-            Err(problem) => return entry.obstacles.push(problem.message),
-        };
+    let DryRun { pin, needs_approval, blueprint, not_applied, stranded } = match preview.decide(vm)
+    {
+        Ok(decided) => decided,
+        Err(problem) => return entry.obstacles.push(problem.message),
+    };
     let spec = &vm.spec;
     let here = &pin.placement.failure_domain;
     let machine = preview
@@ -43,7 +43,7 @@ pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
     {
         let is_approved =
             vm.annotations().get(annotation::MIGRATE).is_some_and(|value| value == "true");
-        let awaits_approval = !is_approved && move_needs_approval;
+        let awaits_approval = !is_approved && needs_approval;
         let restarts = spec.update_policy.machine.restart == RestartPolicy::Automatic
             && spec.desired_power_state == PowerState::PoweredOn;
         let remarks = [

@@ -3,7 +3,6 @@
 use banlieue_api::cluster_api::{CoreMachine, GROUP, bootstrap, label};
 use banlieue_api::common::{GuestAgent, KeyRef};
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_api::provider::Provider;
 use banlieue_api::user_data;
 use banlieue_runtime::Error;
 use banlieue_runtime::objects::data_of_secret;
@@ -44,17 +43,16 @@ pub async fn read(
 ) -> Result<BootstrapData, Error> {
     let fail =
         |reason, what: &str| Err(Problem::new(reason, format!("Secret {name} {what}")).into());
-    let logs_in = |provider: &Provider| {
-        provider.metadata.namespace == machine.metadata.namespace && provider.logs_in_with(name)
-    };
-    if context.providers.find(logs_in).is_some() {
+    let namespace = machine.namespace().unwrap_or_default();
+    if context.is_provider_login(&namespace, name) {
         return fail(Reason::BootstrapSecretForbidden, "is what a Provider logs in with");
     }
-    let api = context.role.api::<Secret>(&machine.namespace().unwrap_or_default());
+    let api = context.role.api::<Secret>(&namespace);
     let Some(secret) = api.get_opt(name).await? else {
         return fail(Reason::WaitingForBootstrapData, "does not exist yet");
     };
-    // Or whoever can write a Machine could have any Secret handed to a guest of theirs.
+    // Without these checks, whoever can write a Machine could have any Secret delivered to a guest
+    // of theirs.
     let cluster = &machine.spec.cluster_name;
     let config = &machine.spec.bootstrap.config_ref;
     let is_anothers = secret.owner_references().iter().any(|owner| {

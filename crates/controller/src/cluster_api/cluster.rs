@@ -16,18 +16,20 @@ use banlieue_api::provider::Provider;
 use banlieue_runtime::{Error, Next, key};
 use kube::{Resource, ResourceExt};
 
-use super::Family;
+use super::BackendContext;
 
 pub(super) async fn reconcile<M: Machine>(
     infra: Arc<M::Cluster>,
-    family: Arc<Family<M>>,
+    shared: Arc<BackendContext<M>>,
 ) -> Result<Next, Error> {
-    let (context, mut infra) = (&family.context, (*infra).clone());
+    let context = &shared.context;
+    let mut infra = (*infra).clone();
     let has = |key| infra.annotations().contains_key(key);
     if !context.serves(&infra) || has(cluster_api::annotation::MANAGED_BY) {
         return Ok(Next::OnChange);
     }
-    let (namespace, settings) = (infra.namespace().unwrap_or_default(), infra.settings().clone());
+    let namespace = infra.namespace().unwrap_or_default();
+    let settings = infra.settings().clone();
     let name = owner_of(&infra, "Cluster")
         .or(infra.labels().get(cluster_api::label::CLUSTER_NAME).map(String::as_str));
     let cluster = name.and_then(|name| context.core.clusters.get(&key(&namespace, name)));
@@ -42,10 +44,10 @@ pub(super) async fn reconcile<M: Machine>(
             .control_plane_endpoint
             .clone()
             .or(cluster.and_then(|cluster| cluster.endpoint()));
-        judge(
+        update_status(
             &mut status,
             &settings,
-            &family.providers(&namespace, &settings),
+            &shared.providers(&namespace, &settings),
             endpoint,
             M::BACKEND,
         );
@@ -54,7 +56,8 @@ pub(super) async fn reconcile<M: Machine>(
     status.conditions.state_paused(is_paused.then_some("this object or its Cluster is paused"));
     status.conditions.stamp(infra.meta().generation);
     if status != old {
-        let (role, conditions) = (&context.role, status.conditions.clone());
+        let role = &context.role;
+        let conditions = status.conditions.clone();
         *infra.status_mut() = Some(status);
         role.replace_status(&role.api(&namespace), &infra).await?;
         role.events.transitions(&infra, &old.conditions, &conditions, &[Ready]).await;
@@ -62,7 +65,7 @@ pub(super) async fn reconcile<M: Machine>(
     Ok(Next::OnChange)
 }
 
-fn judge(
+fn update_status(
     status: &mut ClusterStatus,
     settings: &ClusterSettings,
     providers: &[Arc<Provider>],
@@ -112,10 +115,8 @@ fn failure_domains(
             .iter()
             .filter(|domain| (1..=256).contains(&domain.name.len()))
         {
-            let (labels, selector) = (
-                provider.labels_of(domain),
-                settings.control_plane_failure_domain_selector.as_ref(),
-            );
+            let labels = provider.labels_of(domain);
+            let selector = settings.control_plane_failure_domain_selector.as_ref();
             let is_eligible = selector.is_none_or(|selector| selector.matches(&labels))
                 && !provider.cordons(&domain.name);
             let mut attributes = domain.attributes.raw.clone();
@@ -157,9 +158,9 @@ mod tests {
             json!({"controlPlaneFailureDomainSelector": {"matchLabels": {"name": "d219"}}}),
         )
         .unwrap();
-        let (mut status, endpoint) =
-            (ClusterStatus::default(), Some(ApiEndpoint { host: "h".into(), port: 1 }));
-        judge(
+        let mut status = ClusterStatus::default();
+        let endpoint = Some(ApiEndpoint { host: "h".into(), port: 1 });
+        update_status(
             &mut status,
             &settings,
             &[Arc::new(from_value(provider).unwrap())],
@@ -169,7 +170,7 @@ mod tests {
         assert_eq!((status.failure_domains.len(), &*status.failure_domains[0].name), (100, "d219"));
         assert!(status.conditions.get(Ready).unwrap().message.contains("100 of 120"));
 
-        judge(&mut status, &settings, &[], endpoint, "proxmox");
+        update_status(&mut status, &settings, &[], endpoint, "proxmox");
         assert_eq!(
             (status.failure_domains.len(), &*status.conditions.get(Ready).unwrap().reason),
             (100, "NoFailureDomains")

@@ -1,4 +1,4 @@
-//! Decides whether the deletion of a machine is meant for its VM. Pure.
+//! Decides whether the deletion of a machine is meant for its VM.
 //!
 //! The garbage collector deletes whatever has an owner reference to a UID that does not exist, and a
 //! restore that keeps the references makes every object such a one. So a machine being deleted proves
@@ -15,7 +15,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 /// By this time the garbage collector has dealt with a restored Machine, even in a large restore.
-pub const PROBATION: SignedDuration = SignedDuration::from_mins(10);
+pub const COLLECTION_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 
 /// The value of the annotation [`SEEN_OWNER`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,13 +54,13 @@ impl SeenOwner {
         let is_named = ours.owner_references().iter().any(|reference| reference.uid == uid);
         let owners = owner.owner_references().iter().map(|owner| owner.uid.clone()).collect();
         let seen = Self { written_on: ours.uid()?, name: owner.name_any(), uid, owners };
-        (is_named && !is_on_probation(ours, owner, now)).then_some(seen)
+        (is_named && !may_be_collected(ours, owner, now)).then_some(seen)
     }
 }
 
 /// Whether `owner` was just restored with its old owner references. They may lead nowhere, and then
 /// the garbage collector deletes it, even after Cluster API has made it the owner of `ours` again.
-pub fn is_on_probation(ours: &impl ResourceExt, owner: &CoreMachine, now: Timestamp) -> bool {
+pub fn may_be_collected(ours: &impl ResourceExt, owner: &CoreMachine, now: Timestamp) -> bool {
     let Some(created) = owner.creation_timestamp() else { return false };
     let end = owner.metadata.deletion_timestamp.as_ref().map_or(now, |deleted| deleted.0);
     let owners = owner.owner_references();
@@ -72,16 +72,16 @@ pub fn is_on_probation(ours: &impl ResourceExt, owner: &CoreMachine, now: Timest
         // The note comes before the VM, so this machine or its backup is from version 0.1.0.
         None => ours.annotations().contains_key(INTENT) && !owners.is_empty(),
     };
-    may_be_stale && end.duration_since(created.0) < PROBATION
+    may_be_stale && end.duration_since(created.0) < COLLECTION_WINDOW
 }
 
-/// The name of the Machine to pass to [`judge`].
+/// The name of the Machine to pass to [`decide`].
 pub fn owner_name(ours: &impl ResourceExt) -> Option<String> {
     owner_of(ours, "Machine").map(String::from).or_else(|| Some(SeenOwner::of(ours)?.name))
 }
 
 /// `found` is the Machine that has the owner's name now, read from the API server.
-pub fn judge(ours: &impl ResourceExt, found: Option<&CoreMachine>, now: Timestamp) -> Verdict {
+pub fn decide(ours: &impl ResourceExt, found: Option<&CoreMachine>, now: Timestamp) -> Verdict {
     let noted =
         SeenOwner::of(ours).filter(|seen| Some(&seen.written_on) == ours.meta().uid.as_ref());
     let seen = found.and_then(|found| SeenOwner::observe(ours, found, now)).or(noted);
@@ -129,8 +129,9 @@ mod tests {
     #[test]
     fn only_the_deletion_of_a_machine_that_truly_owned_it_destroys_the_vm() {
         use Verdict::*;
-        let (first, stale, reowned) =
-            (ours("first", "old"), ours("copy", "old"), ours("copy", "new"));
+        let first = ours("first", "old");
+        let stale = ours("copy", "old");
+        let reowned = ours("copy", "new");
         let unnoted = from_value(json!({"metadata": metadata("first", "old")})).unwrap();
         let mut earlier: ConfigMap =
             from_value(json!({"metadata": metadata("copy", "new")})).unwrap();
@@ -152,7 +153,7 @@ mod tests {
             ("restored soundly", &reowned, machine("new", "new-set", Some(1)), Destroy),
         ];
         for (case, ours, found, expected) in cases {
-            assert_eq!(judge(ours, found.as_ref(), at(12)), expected, "{case}");
+            assert_eq!(decide(ours, found.as_ref(), at(12)), expected, "{case}");
         }
     }
 }

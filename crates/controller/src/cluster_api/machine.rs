@@ -1,7 +1,9 @@
-//! The reconciler of machines that have no VirtualMachine. It gives one of Cluster API's its place
-//! and its Cluster's pause, approves its deletion, and gives any of them its addresses.
+//! The reconciler of machines that have no VirtualMachine. It claims their addresses. For Cluster
+//! API's machines it also chooses a place, passes on the Cluster's pause, and authorizes deletion.
 
 use banlieue_api::infrastructure::machine::MachineStatus;
+use banlieue_lifecycle::vm::resolve::require;
+use banlieue_lifecycle::vm::{Catalog, Grounds, MachineView, authorize_deletion};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,16 +30,15 @@ use serde_json::{Value, json};
 
 use super::deletion::{self, SeenOwner, Verdict};
 use super::owners::Owners;
-use super::place::Order;
-use super::{Family, bootstrap, pause};
+use super::place::MachineRequest;
+use super::{BackendContext, bootstrap, pause};
 use crate::claims::{Claimant, note_loss};
-use crate::vm::resolve::find;
 
-/// A bootstrap Secret is sound by the time it is named, as a rule, so it is not watched.
+/// A bootstrap Secret is usually valid by the time it is named, so it is polled and not watched.
 const SECRET_RECHECK: Duration = Duration::from_secs(5);
 
-struct Pass<'a, M: Machine> {
-    family: &'a Family<M>,
+struct MachineReconciler<'a, M: Machine> {
+    shared: &'a BackendContext<M>,
     machine: M,
     owners: Owners,
     next: Next,
@@ -45,27 +46,31 @@ struct Pass<'a, M: Machine> {
 
 pub(super) async fn reconcile<M: Machine>(
     machine: Arc<M>,
-    family: Arc<Family<M>>,
+    shared: Arc<BackendContext<M>>,
 ) -> Result<Next, Error> {
-    let context = &family.context;
+    let context = &shared.context;
     if is_made_by_controller(&*machine) || !context.serves(&*machine) || is_moving_out(&*machine) {
         return Ok(Next::OnChange);
     }
     context.placements.stop_waiting(&machine.namespace().unwrap_or_default(), &machine.name_any());
     let owners = Owners::of(&*machine, &context.core);
-    let mut pass =
-        Pass { family: &family, machine: (*machine).clone(), owners, next: Next::OnChange };
-    match pass.run().await {
-        Ok(()) => Ok(pass.next),
+    let mut reconciler = MachineReconciler {
+        shared: &shared,
+        machine: (*machine).clone(),
+        owners,
+        next: Next::OnChange,
+    };
+    match reconciler.run().await {
+        Ok(()) => Ok(reconciler.next),
         Err(error) if error.is_stale() => Err(error),
         Err(error) => {
-            pass.report(&error.problem()).await?;
-            if matches!(error, Error::Problem(_)) { Ok(pass.next) } else { Err(error) }
+            reconciler.report(&error.problem()).await?;
+            if matches!(error, Error::Problem(_)) { Ok(reconciler.next) } else { Err(error) }
         }
     }
 }
 
-impl<M: Machine> Pass<'_, M> {
+impl<M: Machine> MachineReconciler<'_, M> {
     async fn run(&mut self) -> Result<(), Error> {
         stored::check(self.machine.annotations())?;
         stored::read::<SeenOwner>(self.machine.annotations(), "")?;
@@ -74,19 +79,19 @@ impl<M: Machine> Pass<'_, M> {
             self.decide_deletion().await?;
             return self.release_addresses().await;
         }
-        self.note_owner().await?;
+        self.record_owner().await?;
         if self.annotation(annotation::CLUSTER_API_PAUSED).is_some() {
             return Err(Problem::new(Reason::Paused, "the machine or its Cluster is paused").into());
         }
         if !awaits_controller(&self.machine) {
-            self.follow().await?;
-            return self.guard_addresses().await;
+            self.follow_backend().await?;
+            return self.check_addresses().await;
         }
         let is_unplaced = is_of_cluster_api(&self.machine) && Pin::of(&self.machine).is_none();
-        let order = if is_unplaced { Some(self.read_order().await?) } else { None };
+        let request = if is_unplaced { Some(self.read_request().await?) } else { None };
         self.claim_addresses().await?;
-        match order {
-            Some(order) => self.place(&order).await,
+        match request {
+            Some(request) => self.place(&request).await,
             None => Ok(()),
         }
     }
@@ -96,12 +101,12 @@ impl<M: Machine> Pass<'_, M> {
         if changes.is_empty() { Ok(()) } else { self.annotate(changes.into()).await }
     }
 
-    /// Keeps the note that [`deletion::judge`] will need, from before there is a VM.
-    async fn note_owner(&mut self) -> Result<(), Error> {
+    /// Keeps the note that [`deletion::decide`] will need, from before there is a VM.
+    async fn record_owner(&mut self) -> Result<(), Error> {
         let Some(owner) = self.owners.machine.clone() else { return Ok(()) };
         let now = banlieue_api::env::now();
-        if deletion::is_on_probation(&self.machine, &owner, now) {
-            self.next = Next::After(deletion::PROBATION.unsigned_abs());
+        if deletion::may_be_collected(&self.machine, &owner, now) {
+            self.next = Next::After(deletion::COLLECTION_WINDOW.unsigned_abs());
         }
         match SeenOwner::observe(&self.machine, &owner, now) {
             Some(seen) if SeenOwner::of(&self.machine).as_ref() != Some(&seen) => {
@@ -111,11 +116,12 @@ impl<M: Machine> Pass<'_, M> {
         }
     }
 
-    /// The provider destroys the VM of a Machine only with our approval.
+    /// The provider destroys the VM of a Machine only once we have authorized that.
     async fn decide_deletion(&mut self) -> Result<(), Error> {
-        let (role, machine) = (&self.family.context.role, &self.machine);
+        let role = &self.shared.context.role;
+        let machine = &self.machine;
         let traces = Traces::of_machine(machine);
-        let Some(identity) = Identity::of(machine).filter(|_| self.lacks_approval()) else {
+        let Some(identity) = Identity::of(machine).filter(|_| self.lacks_authorization()) else {
             return Ok(());
         };
         if traces.is_empty()
@@ -129,10 +135,16 @@ impl<M: Machine> Pass<'_, M> {
             Some(name) => role.api::<CoreMachine>(&identity.namespace).get_opt(&name).await?,
             None => None,
         };
-        match deletion::judge(machine, found.as_ref(), banlieue_api::env::now()) {
+        match deletion::decide(machine, found.as_ref(), banlieue_api::env::now()) {
             Verdict::Wait => Ok(()),
             Verdict::Destroy if !role.is_uninstalling::<CoreMachine>().await? => {
-                self.annotate(json!({annotation::DESTROY: identity.id})).await
+                let patch = authorize_deletion(Grounds::ClusterApiMachineDeleted).and_then(
+                    |authorization| authorization.patch(&MachineView::of(machine), &identity.id),
+                );
+                match patch {
+                    Some(annotations) => self.annotate(annotations).await,
+                    None => Ok(()),
+                }
             }
             Verdict::Destroy | Verdict::Keep => {
                 let message = format!(
@@ -147,19 +159,20 @@ impl<M: Machine> Pass<'_, M> {
         }
     }
 
-    fn lacks_approval(&self) -> bool {
+    fn lacks_authorization(&self) -> bool {
         belongs_to_machine(&self.machine)
             && !Identity::of(&self.machine).is_some_and(|id| id.is_doomed_by(&self.machine))
     }
 
-    async fn read_order(&mut self) -> Result<Order, Error> {
-        let (context, settings) = (&self.family.context, self.machine.settings());
+    async fn read_request(&mut self) -> Result<MachineRequest, Error> {
+        let context = &self.shared.context;
+        let settings = self.machine.settings();
         let (owner, cluster) = self.owners.ready(&self.machine)?;
         if settings.user_data.is_some() || settings.user_data_secret_ref.is_some() {
             let message = "the bootstrap data takes the place of user data; use a template without userData and userDataSecretRef";
             return Err(Problem::new(Reason::UserDataInvalid, message).into());
         }
-        // Leave to adopt was given for one Provider, and placing could choose another.
+        // Permission to adopt was checked for one Provider, and the scheduler could choose another.
         if settings.adopt_id.is_some() {
             return Err(Problem::new(
                 Reason::AdoptionRefused,
@@ -176,7 +189,7 @@ impl<M: Machine> Pass<'_, M> {
                         format!("waiting for the Cluster's infrastructure object {name}"),
                     )
                 };
-                self.family
+                self.shared
                     .infra_clusters
                     .get(&key(&namespace, name))
                     .ok_or_else(missing)?
@@ -214,14 +227,14 @@ impl<M: Machine> Pass<'_, M> {
         let image = settings
             .image_ref
             .as_ref()
-            .map(|image| find(&context.images, &image.name, Reason::ImageNotFound))
+            .map(|image| require(context.image(&image.name), &image.name, Reason::ImageNotFound))
             .transpose()?;
         let bootstrap = bootstrap::read(context, &owner, bootstrap::secret_name(&owner)?).await;
-        Ok(Order {
+        Ok(MachineRequest {
             bootstrap: bootstrap.inspect_err(|_| self.next = Next::After(SECRET_RECHECK))?,
             cluster: cluster.name_any(),
             providers: self
-                .family
+                .shared
                 .providers(&namespace, &offer)
                 .iter()
                 .map(|provider| provider.name_any())
@@ -231,19 +244,19 @@ impl<M: Machine> Pass<'_, M> {
         })
     }
 
-    async fn place(&mut self, order: &Order) -> Result<(), Error> {
+    async fn place(&mut self, request: &MachineRequest) -> Result<(), Error> {
         if self.annotation(annotation::MACHINE_ID).is_some() {
             self.identity().await?;
         }
-        let context = &self.family.context;
+        let context = &self.shared.context;
         let Some(pin) = context
             .placements
-            .reserve_machine(&self.machine, |estate| order.decide(&self.machine, estate))?
+            .reserve_machine(&self.machine, |estate| request.decide(&self.machine, estate))?
         else {
             self.next = Next::After(Duration::from_secs(1));
             return Ok(());
         };
-        let mut placed = order.placed(&self.machine, &pin)?;
+        let mut placed = request.placed(&self.machine, &pin)?;
         placed.annotations_mut().entry(BLOCK_MOVE.into()).or_insert(pause::NOT_PAUSED.into());
         let written =
             self.api().replace(&placed.name_any(), &context.role.post_params(), &placed).await?;
@@ -252,12 +265,12 @@ impl<M: Machine> Pass<'_, M> {
             "placed in failure domain {} of Provider {}",
             pin.placement.failure_domain, pin.placement.provider
         );
-        self.family.context.role.events.normal(&self.machine, "Scheduled", &note).await;
+        self.shared.context.role.events.normal(&self.machine, "Scheduled", &note).await;
         Ok(())
     }
 
-    /// A VM that the backend or a person has moved counts where it is.
-    async fn follow(&mut self) -> Result<(), Error> {
+    /// A VM that the backend or an administrator has migrated counts where it is now.
+    async fn follow_backend(&mut self) -> Result<(), Error> {
         let Some((mut pin, seen)) =
             Pin::of(&self.machine).zip(self.machine.report().0.failure_domain)
         else {
@@ -292,7 +305,7 @@ impl<M: Machine> Pass<'_, M> {
         }
         let known = claimed_by(&self.machine);
         let claimed = self
-            .family
+            .shared
             .context
             .claims
             .complete(&self.claimant(), &identity, &blueprint, known.clone())
@@ -303,9 +316,10 @@ impl<M: Machine> Pass<'_, M> {
         self.annotate(json!({annotation::ADDRESSES: stored::write(&claimed)})).await
     }
 
-    async fn guard_addresses(&mut self) -> Result<(), Error> {
+    async fn check_addresses(&mut self) -> Result<(), Error> {
         let Some(identity) = Identity::of(&self.machine) else { return Ok(()) };
-        let (claims, claimant) = (&self.family.context.claims, self.claimant());
+        let claims = &self.shared.context.claims;
+        let claimant = self.claimant();
         claims.own(&claimant).await?;
         let loss = claims.find_loss(&claimant, &identity, &claimed_by(&self.machine)).await?;
         self.edit_status(|status| note_loss(&mut status.conditions, loss.as_ref())).await
@@ -313,13 +327,14 @@ impl<M: Machine> Pass<'_, M> {
 
     /// The provider's finalizer goes only when the VM has.
     async fn release_addresses(&self) -> Result<(), Error> {
-        let (context, machine) = (&self.family.context, &self.machine);
+        let context = &self.shared.context;
+        let machine = &self.machine;
         if !has_finalizer(machine, finalizer::ADDRESSES) || has_finalizer(machine, M::FINALIZER) {
             return Ok(());
         }
         if self.annotation(annotation::DELETE_FOR_MOVE).is_none() {
             let is_kept = retains(machine)
-                || self.lacks_approval()
+                || self.lacks_authorization()
                 || context.role.is_uninstalling::<M>().await?;
             context
                 .claims
@@ -330,16 +345,17 @@ impl<M: Machine> Pass<'_, M> {
     }
 
     async fn report(&mut self, problem: &Problem) -> Result<(), Error> {
-        let is_ours_to_tell = match is_deleting(&self.machine) {
+        let is_ours_to_report = match is_deleting(&self.machine) {
             true => !has_finalizer(&self.machine, M::FINALIZER),
             false => awaits_controller(&self.machine),
         };
-        if !is_ours_to_tell {
+        if !is_ours_to_report {
             return Ok(());
         }
         let generation = self.machine.meta().generation;
         self.edit_status(|status| {
             status.observed_generation = generation;
+            status.state = Some(problem.reason.into());
             let conditions = &mut status.conditions;
             conditions.deny(Ready, problem);
             conditions
@@ -360,7 +376,8 @@ impl<M: Machine> Pass<'_, M> {
         if status == old {
             return Ok(());
         }
-        let (role, conditions) = (&self.family.context.role, status.conditions.clone());
+        let role = &self.shared.context.role;
+        let conditions = status.conditions.clone();
         self.machine.set_report(status, details);
         role.replace_status(&self.api(), &self.machine).await?;
         role.events
@@ -378,7 +395,7 @@ impl<M: Machine> Pass<'_, M> {
     }
 
     fn api(&self) -> Api<M> {
-        self.family.context.role.api(&self.machine.namespace().unwrap_or_default())
+        self.shared.context.role.api(&self.machine.namespace().unwrap_or_default())
     }
 
     async fn annotate(&mut self, annotations: Value) -> Result<(), Error> {
@@ -387,13 +404,13 @@ impl<M: Machine> Pass<'_, M> {
 
     async fn patch(&mut self, patch: Value) -> Result<(), Error> {
         let written =
-            self.family.context.role.patch(&self.api(), self.machine.meta(), patch).await?;
+            self.shared.context.role.patch(&self.api(), self.machine.meta(), patch).await?;
         self.take_written(written);
         Ok(())
     }
 
     fn take_written(&mut self, written: M) {
-        self.family.machine_waker.wrote(&self.machine, &written);
+        self.shared.machine_waker.wrote(&self.machine, &written);
         self.machine = written;
     }
 }

@@ -21,7 +21,7 @@ use banlieue_runtime::{Cache, Waker};
 use kube::ResourceExt;
 use kube::runtime::reflector::ObjectRef;
 
-pub use self::wiring::{Wiring, wire};
+pub use self::wiring::wire;
 use crate::context::Context;
 
 /// Cluster API's own objects. Both are empty while it is not installed.
@@ -31,13 +31,13 @@ pub struct Core {
 }
 
 /// What the reconcilers of one backend's kinds share.
-struct Family<M: Machine> {
+struct BackendContext<M: Machine> {
     context: Arc<Context>,
     infra_clusters: Cache<M::Cluster>,
     machine_waker: Waker<M>,
 }
 
-impl<M: Machine> Family<M> {
+impl<M: Machine> BackendContext<M> {
     /// The Providers of this backend that a cluster may use, by name.
     fn providers(&self, namespace: &str, settings: &ClusterSettings) -> Vec<Arc<Provider>> {
         let mut providers = self.context.providers.state();

@@ -1,5 +1,5 @@
 //! Passes a Cluster's pause on to its machines, and holds up `clusterctl move` until each provider
-//! has acted on it. Pure.
+//! has acted on it.
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::cluster_api::Cluster;

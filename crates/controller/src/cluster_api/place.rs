@@ -1,5 +1,6 @@
-//! Turns a machine that was stamped from a template into one for a single failure domain. Pure.
+//! Turns a machine that was cloned from a template into one for a single failure domain.
 
+use banlieue_lifecycle::vm::targets;
 use std::sync::Arc;
 
 use banlieue_api::blueprint::{Image, Machine};
@@ -15,14 +16,13 @@ use banlieue_api::selector::Selector;
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::{PlacementRules, TopologySpread, WhenUnsatisfiable};
 use banlieue_runtime::objects::finalizers;
-use banlieue_scheduler::{Candidate, Estate, Origin, Request, Tenant, Unfit, Wait};
+use banlieue_scheduler::{Candidate, Estate, Origin, Request, Tenant, Unschedulable, Wait};
 use kube::ResourceExt;
 
 use super::bootstrap::BootstrapData;
-use crate::targets;
 
-/// All that Cluster API has said about one machine.
-pub struct Order {
+/// What Cluster API's objects ask for one machine.
+pub struct MachineRequest {
     pub cluster: String,
     pub providers: Vec<String>,
     pub failure_domains: Selector,
@@ -30,9 +30,10 @@ pub struct Order {
     pub bootstrap: BootstrapData,
 }
 
-impl Order {
-    pub fn decide<M: Machine>(&self, machine: &M, estate: &Estate) -> Result<Pin, Unfit> {
-        let (namespace, class) = (machine.namespace().unwrap_or_default(), class_of(machine));
+impl MachineRequest {
+    pub fn decide<M: Machine>(&self, machine: &M, estate: &Estate) -> Result<Pin, Unschedulable> {
+        let namespace = machine.namespace().unwrap_or_default();
+        let class = class_of(machine);
         let tenant = Tenant::of_machine(machine, &class);
         let tenant =
             Arc::new(Tenant { labels: self.labels(machine), rules: self.rules(machine), ..tenant });
@@ -51,7 +52,7 @@ impl Order {
         };
         let place = banlieue_scheduler::place(&request, estate)?;
         self.pin(machine, class, place)
-            .map_err(|problem| Unfit { problem, wait: Wait::new(&tenant) })
+            .map_err(|problem| Unschedulable { problem, wait: Wait::new(&tenant) })
     }
 
     fn labels(&self, machine: &impl Machine) -> Labels {
@@ -86,7 +87,8 @@ impl Order {
         class: VMClassSpec,
         place: Candidate<'_>,
     ) -> Result<Pin, Problem> {
-        let (namespace, blueprint) = (machine.namespace().unwrap_or_default(), machine.blueprint());
+        let namespace = machine.namespace().unwrap_or_default();
+        let blueprint = machine.blueprint();
         let settings = &blueprint.settings;
         let image = match &self.image {
             Some(image) => targets::image(image, &namespace, place).ok_or_else(|| {
@@ -105,8 +107,8 @@ impl Order {
             },
         };
         // An IPAddress has no DNS servers. The network's class has, even where it is not named.
-        let (mut addresses, offered) =
-            (claimed_by(machine), &place.site().provider.spec.capabilities);
+        let mut addresses = claimed_by(machine);
+        let offered = &place.site().provider.spec.capabilities;
         for (nic, named) in blueprint.nics.iter().zip(machine.classes().networks) {
             let class = offered.network_classes.iter().find(|class| match &named {
                 Some(name) => class.mapping.name == *name,
@@ -122,7 +124,7 @@ impl Order {
         let pin = Pin {
             identity: Identity::of(machine)
                 .unwrap_or_else(|| Identity::issue(&namespace, &machine.name_any())),
-            placement: targets::resolve(&class, image, place),
+            placement: targets::resolve(&class, image, place, banlieue_api::env::now()),
             class: PinnedClass::new("", &class, &Default::default()),
             moving: None,
             addresses,
@@ -132,8 +134,9 @@ impl Order {
 
     /// The machine as its provider can make it.
     pub fn placed<M: Machine>(&self, machine: &M, pin: &Pin) -> Result<M, Problem> {
-        let (mut blueprint, classes, placement) =
-            (machine.blueprint(), machine.classes(), &pin.placement);
+        let mut blueprint = machine.blueprint();
+        let classes = machine.classes();
+        let placement = &pin.placement;
         for (disk, class) in blueprint.disks.iter_mut().zip(classes.storage) {
             class
                 .and_then(|class| placement.storage.get(&class))
@@ -144,7 +147,8 @@ impl Order {
                 .and_then(|class| placement.networks.get(&class))
                 .inspect(|network| nic.network.clone_from(&network.target));
         }
-        let (image, settings) = (&placement.image, &mut blueprint.settings);
+        let image = &placement.image;
+        let settings = &mut blueprint.settings;
         settings.provider_ref.name.clone_from(&placement.provider);
         settings.failure_domain = Some(placement.failure_domain.clone());
         settings.architecture =
@@ -159,8 +163,9 @@ impl Order {
 
         let mut placed = machine.clone();
         placed.take_placement(M::from_blueprint(&blueprint)?);
-        let pinned =
-            pin.annotations().into_iter().filter_map(|(key, value)| Some((key.into(), value?)));
+        let pinned = Pin::annotations(Some(pin))
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.into(), value?)));
         placed
             .annotations_mut()
             .extend(pinned.chain([(annotation::CLUSTER.into(), self.cluster.clone())]));
@@ -170,10 +175,11 @@ impl Order {
     }
 }
 
-/// What the scheduler can judge of a machine. Storage and networks that it names in the backend's
+/// The machine as a class for the scheduler. Storage and networks that it names in the backend's
 /// own terms are left out.
 fn class_of(machine: &impl Machine) -> VMClassSpec {
-    let (blueprint, classes) = (machine.blueprint(), machine.classes());
+    let blueprint = machine.blueprint();
+    let classes = machine.classes();
     let disks = blueprint.disks.into_iter().zip(classes.storage).filter_map(|(disk, class)| {
         Some(ClassDisk {
             name: disk.name,

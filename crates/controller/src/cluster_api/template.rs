@@ -1,4 +1,4 @@
-//! Says on a machine template what its machines will offer.
+//! Reports on a machine template what its machines will offer.
 
 use std::sync::Arc;
 
@@ -9,13 +9,14 @@ use banlieue_runtime::{Error, Next};
 use kube::ResourceExt;
 use kube::runtime::reflector::ObjectRef;
 
-use super::Family;
+use super::BackendContext;
 
 pub(super) async fn reconcile<M: Machine>(
     template: Arc<M::Template>,
-    family: Arc<Family<M>>,
+    shared: Arc<BackendContext<M>>,
 ) -> Result<Next, Error> {
-    let (context, mut template) = (&family.context, (*template).clone());
+    let context = &shared.context;
+    let mut template = (*template).clone();
     if !context.serves(&template) {
         return Ok(Next::OnChange);
     }

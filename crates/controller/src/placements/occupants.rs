@@ -17,7 +17,7 @@ use kube::ResourceExt;
 
 use super::Reservation;
 
-trait Witness: Send + Sync {
+trait MachineStore: Send + Sync {
     fn backend(&self) -> &'static str;
     fn version(&self, namespace: &str, name: &str) -> Option<String>;
     /// Wakes the machine of this name, if it has no VirtualMachine.
@@ -27,7 +27,7 @@ trait Witness: Send + Sync {
     -> Option<(Pin, Tenant)>;
 }
 
-impl<M: Machine> Witness for (Store<M>, Waker<M>) {
+impl<M: Machine> MachineStore for (Store<M>, Waker<M>) {
     fn backend(&self) -> &'static str {
         M::BACKEND
     }
@@ -62,31 +62,30 @@ impl<M: Machine> Witness for (Store<M>, Waker<M>) {
 
 /// The caches of the machine kinds.
 #[derive(Default)]
-pub struct Witnesses(Vec<Box<dyn Witness>>);
+pub struct MachineStores(Vec<Box<dyn MachineStore>>);
 
-impl Witnesses {
+impl MachineStores {
     pub fn add<M: Machine>(&mut self, machines: Store<M>, waker: Waker<M>) {
         self.0.push(Box::new((machines, waker)));
     }
 
     /// The cached version of the machine of this name, of any kind if no `backend` is given.
     pub fn version(&self, backend: Option<&str>, namespace: &str, name: &str) -> Option<String> {
-        let mut kinds = self
-            .0
-            .iter()
-            .filter(|witness| backend.is_none_or(|backend| witness.backend() == backend));
-        kinds.find_map(|witness| witness.version(namespace, name))
+        let mut kinds =
+            self.0.iter().filter(|store| backend.is_none_or(|backend| store.backend() == backend));
+        kinds.find_map(|store| store.version(namespace, name))
     }
 
     pub fn wake(&self, namespace: &str, name: &str) {
-        self.0.iter().for_each(|witness| witness.wake(namespace, name));
+        self.0.iter().for_each(|store| store.wake(namespace, name));
     }
 
     pub fn knows(&self, backend: &str) -> bool {
-        self.0.iter().any(|witness| witness.backend() == backend)
+        self.0.iter().any(|store| store.backend() == backend)
     }
 
-    /// By machine id. A machine speaks for itself when it has no VM, or that has lost the pin.
+    /// By machine id. A machine is counted by its own pin if it has no VirtualMachine, or if that
+    /// has lost its pin.
     pub fn occupants(
         &self,
         namespace: &str,
@@ -104,13 +103,14 @@ impl Witnesses {
         });
         let known = own.as_ref().map(|(pin, _)| pin.identity.id.clone());
         let machines =
-            self.0.iter().filter_map(|witness| witness.machine(namespace, name, known.as_ref()));
+            self.0.iter().filter_map(|store| store.machine(namespace, name, known.as_ref()));
         let machines = machines.map(|(pin, tenant)| {
             let rules = vm.map(|vm| vm.spec.placement.clone()).unwrap_or_default();
             (pin, Tenant { rules, ..tenant })
         });
         let both_ends = |(pin, tenant): (Pin, Tenant)| {
-            let (id, tenant) = (&pin.identity.id, Arc::new(tenant));
+            let id = &pin.identity.id;
+            let tenant = Arc::new(tenant);
             let at = |placement, is_leaving| Occupant {
                 place: Place::of(placement),
                 tenant: tenant.clone(),
@@ -130,7 +130,7 @@ pub fn reported(vm: &VirtualMachine) -> (&[Address], Option<&Sizes>) {
     (&status.addresses, status.hardware.as_ref().map(|hardware| &hardware.sizes))
 }
 
-/// A VM holds the larger of what it is to have and what it has.
+/// A VM counts with the larger of the size that it should have and the size that it has.
 fn placed_tenant(vm: &VirtualMachine, pin: &Pin) -> Tenant {
     let (mut class, (addresses, sizes)) = (pin.class.effective(), reported(vm));
     if let Some(sizes) = sizes {

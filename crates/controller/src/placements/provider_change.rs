@@ -1,5 +1,6 @@
-//! Whom a change to a Provider concerns. Pure.
+//! Which VMs a change to a Provider affects.
 
+use crate::wiring::{differs, versions};
 use std::collections::HashMap;
 
 use banlieue_api::condition::ConditionType::{ProviderReachable, Ready};
@@ -12,24 +13,18 @@ pub struct ProviderChange<'a> {
     name: String,
     /// Before and after, as far as it existed.
     versions: Vec<&'a Provider>,
-    /// What every waiting VM's message counts or names.
-    census: bool,
-    /// What decides whether a placed VM still fits.
+    /// Something changed that every waiting VM's message counts or names.
+    summary: bool,
+    /// Something changed that decides whether a placed VM still fits.
     offer: bool,
     topology: bool,
     health: bool,
-    /// Where only the figures have changed.
+    /// The failure domains whose capacity has changed.
     resized: Vec<Place>,
 }
 
 impl<'a> ProviderChange<'a> {
     pub fn new(change: &Change<'a, Provider>) -> Self {
-        fn differ<'a, T: PartialEq>(
-            change: &Change<'a, Provider>,
-            part: impl Fn(&'a Provider) -> T,
-        ) -> bool {
-            change.old.map(&part) != change.new.map(&part)
-        }
         fn each<'a, T>(
             provider: &'a Provider,
             part: impl Fn(&'a FailureDomain) -> T,
@@ -42,12 +37,12 @@ impl<'a> ProviderChange<'a> {
         let resized = change.new.into_iter().flat_map(capacities);
         let resized = resized.filter(|(domain, capacity)| old.get(domain) != Some(capacity));
         Self {
-            versions: change.old.into_iter().chain(change.new).collect(),
-            census: differ(change, |provider| {
+            versions: versions(change).collect(),
+            summary: differs(change, |provider| {
                 let unclaimed = provider.status.iter().flat_map(|status| &status.unclaimed_vms);
                 (provider.uid(), provider.failure_domains().len(), unclaimed.collect::<Vec<_>>())
             }),
-            offer: differ(change, |provider| {
+            offer: differs(change, |provider| {
                 let found = each(provider, |domain| Attributes {
                     capacity: None,
                     ..domain.attributes.clone()
@@ -61,10 +56,10 @@ impl<'a> ProviderChange<'a> {
                     spec.max_moves,
                 )
             }),
-            topology: differ(change, |provider| {
+            topology: differs(change, |provider| {
                 each(provider, |domain| provider.labels_of(domain))
             }),
-            health: differ(change, |provider| {
+            health: differs(change, |provider| {
                 let conditions = [Ready, ProviderReachable]
                     .map(|kind| provider.status.as_ref()?.conditions.get(kind));
                 let is_closed =
@@ -88,20 +83,20 @@ impl<'a> ProviderChange<'a> {
         // A VM that waits to grow or to leave depends on its own Provider, selected or not.
         let is_selected = || is_selected() || wait.is_short_on(&self.name, estate);
         // Other VMs are in the way by the labels of their own places, selected or not.
-        self.census
+        self.summary
             || self.topology
             || ((self.offer || self.health) && is_selected())
             || self.resized.iter().any(|place| wait.is_short_in(place, estate))
     }
 
     /// The placed VMs that may have stopped fitting, or begun to fit again.
-    pub fn concerned_occupants<'e>(&self, estate: &'e Estate) -> Vec<&'e str> {
+    pub fn affected_occupants<'e>(&self, estate: &'e Estate) -> Vec<&'e str> {
         let is_here = |occupant: &&Occupant| occupant.place.provider == self.name;
         if !(self.offer || self.topology) || !estate.occupants().any(|occupant| is_here(&occupant))
         {
             return Vec::new();
         }
-        let concerned = estate.occupants().filter(|occupant| self.topology || is_here(occupant));
-        concerned.map(|occupant| &*occupant.tenant.name).collect()
+        let affected = estate.occupants().filter(|occupant| self.topology || is_here(occupant));
+        affected.map(|occupant| &*occupant.tenant.name).collect()
     }
 }

@@ -26,9 +26,9 @@ impl Waiting {
 
     /// The oldest first.
     pub fn woken(&self, may_end: impl Fn(&Wait) -> bool) -> Vec<&str> {
-        let concerned = self.0.iter().filter(|(_, (_, waits))| waits.iter().any(&may_end));
+        let affected = self.0.iter().filter(|(_, (_, waits))| waits.iter().any(&may_end));
         let mut woken: Vec<_> =
-            concerned.map(|(name, (created, _))| (created, name.as_str())).collect();
+            affected.map(|(name, (created, _))| (created, name.as_str())).collect();
         woken.sort_unstable();
         woken.into_iter().map(|(_, name)| name).collect()
     }

@@ -1,4 +1,4 @@
-//! The static addresses that a pool hands out. Pure.
+//! The static addresses that a pool hands out.
 
 use std::collections::HashSet;
 use std::net::Ipv4Addr;

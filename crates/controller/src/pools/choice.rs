@@ -7,47 +7,45 @@ use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::annotation;
 use banlieue_api::pool::VirtualMachinePool;
 use banlieue_api::vm::VirtualMachine;
-use banlieue_api::vm_claim::{ClaimPhase, VirtualMachineClaim};
+use banlieue_api::vm_claim::VirtualMachineClaim;
 use banlieue_runtime::Error;
 use banlieue_runtime::objects::is_deleting;
 use kube::ResourceExt;
 
-use super::allot::{Demand, Stock, allot};
-use super::member::{Mould, State, pool_of};
-use super::{Pools, bound_to, chosen_by, id_of, phase_of};
+use super::assign::{PoolMembers, WaitingClaim, assign};
+use super::member::{MemberSource, State, pool_of};
+use super::{Pools, bound_to, chosen_by, id_of, is_pending};
 
-fn draws_on(claim: &VirtualMachineClaim, pool: &VirtualMachinePool) -> bool {
+fn can_use(claim: &VirtualMachineClaim, pool: &VirtualMachinePool) -> bool {
     claim.spec.pool_ref.as_ref().is_some_and(|named| named.name == pool.name_any())
         || claim.spec.pool_selector.as_ref().is_some_and(|selector| selector.matches(pool.labels()))
 }
 
 impl Pools {
-    /// The inner error is what the claim waits for.
+    /// Fails with a [`Problem`] that says what the claim waits for.
     pub(super) async fn choose(
         &self,
         claim: &VirtualMachineClaim,
-    ) -> Result<Result<Arc<VirtualMachine>, Problem>, Error> {
-        let mut pools = self.pools.state();
-        pools.retain(|pool| {
-            pool.metadata.namespace == claim.metadata.namespace && !is_deleting(&**pool)
-        });
-        if !pools.iter().any(|pool| draws_on(claim, pool)) {
-            return Ok(Err(no_pool(claim)));
+    ) -> Result<Arc<VirtualMachine>, Error> {
+        let mut pools = self.pools.in_namespace(&claim.namespace().unwrap_or_default());
+        pools.retain(|pool| !is_deleting(&**pool));
+        if !pools.iter().any(|pool| can_use(claim, pool)) {
+            return Err(no_pool(claim).into());
         }
         loop {
-            let mut moulds = Vec::new();
+            let mut sources = Vec::new();
             for pool in &pools {
                 let user_data = self.user_data.read(pool, &self.context).await?;
-                moulds.push(Mould::of(pool, user_data, &self.context));
+                sources.push(MemberSource::of(pool, user_data, &self.context));
             }
-            let Some((pool, member)) = self.member_for(claim, &moulds) else {
+            let Some((pool, member)) = self.member_for(claim, &sources) else {
                 let message = "waiting for a member; the pool's conditions say what it waits for";
-                return Ok(Err(Problem::new(Reason::NoMemberAvailable, message)));
+                return Err(Problem::new(Reason::NoMemberAvailable, message).into());
             };
             // A Secret may have been rotated just before the claim came, and its watch be behind.
             self.user_data.forget(pool);
             if !self.user_data.read(pool, &self.context).await?.supersedes(&member) {
-                return Ok(Ok(member));
+                return Ok(member);
             }
         }
     }
@@ -55,45 +53,43 @@ impl Pools {
     fn member_for<'a>(
         &self,
         claim: &VirtualMachineClaim,
-        moulds: &[Mould<'a>],
+        sources: &[MemberSource<'a>],
     ) -> Option<(&'a VirtualMachinePool, Arc<VirtualMachine>)> {
-        let (context, namespace) = (&self.context, &claim.metadata.namespace);
-        let mut vms = context.vms.state();
-        vms.retain(|vm| vm.metadata.namespace == *namespace && pool_of(vm).is_some());
-        let mut claims = self.claims.state();
-        claims.retain(|other| other.metadata.namespace == *namespace);
-        // From the same list as the rivals, or a claim that is bound meanwhile would count as neither.
+        let context = &self.context;
+        let namespace = claim.namespace().unwrap_or_default();
+        let mut vms = context.vms.in_namespace(&namespace);
+        vms.retain(|vm| pool_of(vm).is_some());
+        let claims = self.claims.in_namespace(&namespace);
+        // This must come from the same list as the waiting claims, or a claim that is bound
+        // meanwhile would count as neither.
         let bound = claims.iter().filter_map(|other| bound_to(other)).cloned().collect();
-        let stock = |mould: &Mould<'_>| {
-            let members = mould.members(&vms, &bound).into_iter().map(|member| member.0);
+        let stock = |source: &MemberSource<'_>| {
+            let members = source.members(&vms, &bound).into_iter().map(|member| member.0);
             let (available, others): (Vec<_>, Vec<_>) =
                 members.partition(|member| member.state == State::Available);
             let claimed = others.iter().filter(|member| member.state == State::Claimed).count();
-            Stock { pool: mould.pool.name_any(), available, claimed }
+            PoolMembers { pool: source.pool.name_any(), available, claimed }
         };
         let served: HashSet<_> =
             vms.iter().filter_map(|vm| vm.annotations().get(annotation::CLAIM_ID)).collect();
-        let rivals = claims.iter().map(|other| &**other).filter(|other| {
+        let waiting = claims.iter().map(|other| &**other).filter(|other| {
             other.metadata.name != claim.metadata.name
-                && phase_of(other) == ClaimPhase::Pending
+                && is_pending(other)
                 && !is_deleting(*other)
                 && context.serves(*other)
                 && id_of(other).is_none_or(|id| !served.contains(id))
         });
-        let pools = || moulds.iter().map(|mould| mould.pool);
-        let demand = |claim: &VirtualMachineClaim| Demand {
+        let pools = || sources.iter().map(|source| source.pool);
+        let demand = |claim: &VirtualMachineClaim| WaitingClaim {
             claim: claim.name_any(),
             created: claim.creation_timestamp().map_or(0, |time| time.0.as_second()),
-            pools: pools()
-                .filter(|pool| draws_on(claim, pool))
-                .map(ResourceExt::name_any)
-                .collect(),
+            pools: pools().filter(|pool| can_use(claim, pool)).map(ResourceExt::name_any).collect(),
             strategy: claim.spec.selection.strategy,
             chosen: chosen_by(claim).cloned(),
         };
-        let name = allot(
-            moulds.iter().map(stock).collect(),
-            rivals.chain([claim]).map(demand).collect(),
+        let name = assign(
+            sources.iter().map(stock).collect(),
+            waiting.chain([claim]).map(demand).collect(),
             &claim.name_any(),
         )?;
         let member = vms.iter().find(|vm| vm.metadata.name.as_ref() == Some(&name))?;

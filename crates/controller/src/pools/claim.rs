@@ -1,6 +1,8 @@
-//! The reconciler of claims. A claim first notes the member that it will take, and then takes it in
-//! one version-checked write. So no member gets two claims and no claim two members, whoever dies.
+//! The reconciler of claims. A claim first records the member that it will take, and then takes it
+//! in one version-checked write. So no member gets two claims and no claim gets two members,
+//! wherever the controller crashes.
 
+use banlieue_api::infrastructure::machine::MachineState;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,10 +19,10 @@ use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use super::claim_status::{bound_at, compose, expires_at};
-use super::member::is_unready_for;
+use super::member::machine_state;
 use super::{Pools, bound_to, chosen_by, id_of, phase_of, reported_vm};
 
-struct Pass<'a> {
+struct ClaimReconciler<'a> {
     shared: &'a Pools,
     claim: VirtualMachineClaim,
     claims: Api<VirtualMachineClaim>,
@@ -31,34 +33,37 @@ pub(super) async fn reconcile(
     claim: Arc<VirtualMachineClaim>,
     shared: Arc<Pools>,
 ) -> Result<Next, Error> {
-    let (role, namespace) = (&shared.context.role, claim.namespace().unwrap_or_default());
+    let role = &shared.context.role;
+    let namespace = claim.namespace().unwrap_or_default();
     if !shared.context.serves(&*claim) {
         return Ok(Next::OnChange);
     }
-    let mut pass = Pass {
+    let mut reconciler = ClaimReconciler {
         shared: &shared,
         claim: (*claim).clone(),
         claims: role.api(&namespace),
         vms: role.api(&namespace),
     };
-    pass.recover().await?;
-    match (pass.bound_vm().await?, phase_of(&claim)) {
-        (vm, _) if is_deleting(&*claim) => pass.release(vm).await,
-        (Some(vm), _) => pass.hold(vm).await,
-        // One that was restored before its VM must wait for that, and not take a blank one.
-        (None, ClaimPhase::Pending) if bound_to(&claim).is_none() => pass.bind().await,
+    reconciler.recover().await?;
+    match (reconciler.bound_vm().await?, phase_of(&claim)) {
+        (vm, _) if is_deleting(&*claim) => reconciler.release(vm).await,
+        (Some(vm), _) => reconciler.keep_bound(vm).await,
+        // A claim that was restored before its VM must wait for that VM, and not take a blank one.
+        (None, ClaimPhase::Pending) if bound_to(&claim).is_none() => reconciler.bind().await,
         (None, _) => {
             let message =
                 "its VirtualMachine is gone; restore that, or delete the claim and make another";
-            pass.fail(message.into()).await.map(|()| Next::OnChange)
+            reconciler.fail(message.into()).await.map(|()| Next::OnChange)
         }
     }
 }
 
-impl Pass<'_> {
-    /// `kubectl replace` takes the annotations and the finalizer, and leaves the status.
+impl ClaimReconciler<'_> {
+    /// `kubectl replace` removes the annotations and the finalizer and leaves the status, so they
+    /// are restored from that.
     async fn recover(&mut self) -> Result<(), Error> {
-        let (context, claim) = (&self.shared.context, &self.claim);
+        let context = &self.shared.context;
+        let claim = &self.claim;
         let vm = reported_vm(claim)
             .and_then(|name| context.vms.get(&key(&claim.namespace().unwrap_or_default(), name)));
         let Some(vm) = vm.filter(|_| {
@@ -72,12 +77,12 @@ impl Pass<'_> {
             .get(annotation::CLAIM_ID)
             .filter(|id| Identity::if_issued_to(claim, id).is_some())
         {
-            self.note_choice(id, &vm).await?;
+            self.record_choice(id, &vm).await?;
         }
         Ok(())
     }
 
-    async fn note_choice(&mut self, id: &str, member: &VirtualMachine) -> Result<(), Error> {
+    async fn record_choice(&mut self, id: &str, member: &VirtualMachine) -> Result<(), Error> {
         self.annotate(json!({
             annotation::CLAIM_ID: id,
             annotation::MEMBER: member.name_any(),
@@ -112,19 +117,19 @@ impl Pass<'_> {
     }
 
     async fn bind(&mut self) -> Result<Next, Error> {
-        let member = match self.shared.choose(&self.claim).await? {
-            Ok(member) => member,
-            Err(problem) => {
+        let member = match self.shared.choose(&self.claim).await {
+            Err(Error::Problem(problem)) => {
                 self.report(ClaimPhase::Pending, None, Some(problem)).await?;
                 return Ok(Next::OnChange);
             }
+            chosen => chosen?,
         };
         let id = id_of(&self.claim).cloned().unwrap_or_else(|| {
             Identity::issue(&self.claim.namespace().unwrap_or_default(), &self.claim.name_any()).id
         });
         // This is written even if it says so already, which proves that the claim has no other member by now.
-        self.note_choice(&id, &member).await?;
-        self.hold((*member).clone()).await
+        self.record_choice(&id, &member).await?;
+        self.keep_bound((*member).clone()).await
     }
 
     /// Writes on the VM that it is this claim's. Fails if the VM has changed since it was read.
@@ -141,7 +146,7 @@ impl Pass<'_> {
         Ok(self.shared.context.role.patch(&self.vms, &vm.metadata, patch).await?)
     }
 
-    async fn hold(&mut self, mut vm: VirtualMachine) -> Result<Next, Error> {
+    async fn keep_bound(&mut self, mut vm: VirtualMachine) -> Result<Next, Error> {
         if !vm.annotations().contains_key(annotation::CLAIM_ID) {
             vm = self.mark(&vm).await?;
         }
@@ -152,7 +157,7 @@ impl Pass<'_> {
                 Some(Problem::new(Reason::Expired, "its time to live is over"))
             }
             _ => (self.claim.spec.release_on_shutdown
-                && is_unready_for(&vm, Reason::GuestShutDown))
+                && machine_state(&vm) == Some(MachineState::GuestShutDown))
             .then(|| Problem::new(Reason::GuestShutDown, "its guest has shut down")),
         };
         let name = vm.name_any();
@@ -161,12 +166,13 @@ impl Pass<'_> {
             self.shared.context.role.delete(&self.claims, &self.claim.metadata).await?;
         } else if is_deleting(&vm) {
             self.fail(format!("VM {name} was deleted; delete the claim, and make another")).await?;
-        } else if is_unready_for(&vm, Reason::BackendMissing) {
+        } else if machine_state(&vm) == Some(MachineState::BackendMissing) {
             self.fail(format!("VM {name} is missing on its backend; see banlieue explain {name}"))
                 .await?;
         } else {
             self.report(ClaimPhase::Bound, Some(&vm), None).await?;
-            // A backup has no status. This comes last, so that nobody waits for it.
+            // A backup has no status, so the time is kept in an annotation too. This comes last, so
+            // that nobody waits for it.
             if !self.claim.annotations().contains_key(annotation::BOUND_AT) {
                 let since = bound_at(&self.claim, &vm).unwrap_or(now().0);
                 self.annotate(json!({annotation::BOUND_AT: since.to_string()})).await?;
@@ -206,10 +212,8 @@ impl Pass<'_> {
                 if !is_deleting(&vm) {
                     role.delete(&self.vms, &vm.metadata).await?;
                 }
-                // One that ended by itself goes on saying why.
-                let bound = self.claim.status.as_ref().and_then(|it| it.conditions.get(Bound));
-                let endings = [Reason::Expired, Reason::GuestShutDown].map(Reason::as_str);
-                if bound.is_none_or(|bound| !endings.contains(&bound.reason.as_str())) {
+                // A claim that ended by itself keeps reporting why.
+                if !self.claim.status.as_ref().is_some_and(|status| status.ended_automatically) {
                     let message = format!("waiting for VirtualMachine {name} to be destroyed");
                     let problem = Problem::new(Reason::Released, message);
                     self.report(ClaimPhase::Releasing, Some(&vm), Some(problem)).await?;
@@ -231,7 +235,8 @@ impl Pass<'_> {
         if status == old {
             return Ok(());
         }
-        let (role, conditions) = (&self.shared.context.role, status.conditions.clone());
+        let role = &self.shared.context.role;
+        let conditions = status.conditions.clone();
         self.claim.status = Some(status);
         if let Some(written) = role.replace_status(&self.claims, &self.claim).await? {
             self.take_written(written);

@@ -1,4 +1,4 @@
-//! What a claim says about itself and its VM. Pure.
+//! What a claim says about itself and its VM.
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::common::{NameRef, OnGuestShutdown};
@@ -36,6 +36,9 @@ pub fn compose(
 ) -> VirtualMachineClaimStatus {
     let mut status = VirtualMachineClaimStatus {
         phase,
+        // A claim that is being deleted reports only what its release waits for.
+        ended_automatically: phase == ClaimPhase::Releasing
+            && claim.metadata.deletion_timestamp.is_none(),
         addresses: Vec::new(),
         observed_generation: claim.metadata.generation,
         ..claim.status.clone().unwrap_or_default()
@@ -54,7 +57,7 @@ pub fn compose(
         conditions.deny(Ready, problem);
     } else if let Some(vm) = vm {
         conditions.affirm(Bound, Reason::Bound, "");
-        judge_ready(conditions, vm);
+        set_ready(conditions, vm);
         if claim.spec.release_on_shutdown {
             conditions.judge(Synced, obstacle_to_release(vm).as_ref());
         }
@@ -63,7 +66,7 @@ pub fn compose(
     status
 }
 
-fn judge_ready(conditions: &mut Conditions, vm: &VirtualMachine) {
+fn set_ready(conditions: &mut Conditions, vm: &VirtualMachine) {
     let name = vm.name_any();
     match readiness(vm) {
         Some(ready) if has_stopped(vm) => {

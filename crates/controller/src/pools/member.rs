@@ -1,5 +1,6 @@
 //! A VM as its pool sees it.
 
+use banlieue_api::infrastructure::machine::MachineState;
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use banlieue_api::cluster_api::label::WATCH_FILTER;
 use banlieue_api::common::{OnGuestShutdown, StaticAddress};
 use banlieue_api::condition::ConditionType::{GuestReady, InfrastructureReady, Ready};
-use banlieue_api::condition::{Condition, Reason, Status};
+use banlieue_api::condition::{Condition, Status};
 use banlieue_api::identity::{random_tag, shorten, tag};
 use banlieue_api::names::{annotation, label};
 use banlieue_api::pool::{MemberTemplate, PoolReadiness, VirtualMachinePool};
@@ -40,7 +41,7 @@ pub enum State {
     /// Its user data is no longer the pool's, so it must not be handed out.
     Superseded,
     /// It has stopped or vanished, or its backend was lost before it was made.
-    Spoilt,
+    Failed,
     Claimed,
     Leaving,
 }
@@ -50,7 +51,7 @@ pub fn pool_of(vm: &VirtualMachine) -> Option<&str> {
     (vm.metadata.name.as_deref() == Some(name)).then_some(pool)
 }
 
-/// Any one sign is enough, so that a careless edit does not hand a used VM to another.
+/// Any one sign is enough, so that a careless edit does not hand a used VM to another claim.
 pub fn is_claimed(vm: &VirtualMachine) -> bool {
     vm.labels().contains_key(label::CLAIM)
         || [annotation::CLAIM_ID, annotation::BOUND_AT]
@@ -62,17 +63,17 @@ pub fn readiness(vm: &VirtualMachine) -> Option<&Condition> {
     vm.status.as_ref()?.conditions.get(Ready)
 }
 
-pub fn is_unready_for(vm: &VirtualMachine, reason: Reason) -> bool {
-    readiness(vm).is_some_and(|ready| ready.reason == reason.as_str())
+pub fn machine_state(vm: &VirtualMachine) -> Option<MachineState> {
+    vm.status.as_ref()?.machine_state
 }
 
 /// Whether the VM is off without having been asked to be.
 pub fn has_stopped(vm: &VirtualMachine) -> bool {
-    is_unready_for(vm, Reason::GuestShutDown) || is_unready_for(vm, Reason::Stopped)
+    matches!(machine_state(vm), Some(MachineState::GuestShutDown | MachineState::Stopped))
 }
 
-/// What a pool's members are made from now.
-pub struct Mould<'a> {
+/// What a pool creates its members from now.
+pub struct MemberSource<'a> {
     pub pool: &'a VirtualMachinePool,
     /// `None` while there is no such image.
     pub image_revision: Option<String>,
@@ -83,7 +84,7 @@ pub struct Mould<'a> {
     template_hash: String,
 }
 
-impl<'a> Mould<'a> {
+impl<'a> MemberSource<'a> {
     pub fn of(pool: &'a VirtualMachinePool, user_data: UserData, context: &Context) -> Self {
         let image = pool
             .spec
@@ -113,32 +114,31 @@ impl<'a> Mould<'a> {
         let own = vms.iter().filter(|vm| {
             vm.metadata.namespace == pool.namespace && pool_of(vm) == pool.name.as_deref()
         });
-        own.map(|vm| (self.judge(vm, bound), vm.clone())).collect()
+        own.map(|vm| (self.classify(vm, bound), vm.clone())).collect()
     }
 
-    fn judge(&self, vm: &VirtualMachine, bound: &HashSet<String>) -> Member {
+    fn classify(&self, vm: &VirtualMachine, bound: &HashSet<String>) -> Member {
         let kind = match self.pool.spec.readiness {
             PoolReadiness::GuestReady => GuestReady,
             PoolReadiness::InfrastructureReady => InfrastructureReady,
         };
         let signal = vm.status.as_ref().and_then(|status| status.conditions.get(kind));
-        let state =
-            match (readiness(vm).map(|ready| ready.status), signal.map(|signal| signal.status)) {
-                _ if is_deleting(vm) => State::Leaving,
-                _ if is_claimed(vm) || bound.contains(&vm.name_any()) => State::Claimed,
-                _ if has_stopped(vm) || is_unready_for(vm, Reason::BackendMissing) => State::Spoilt,
-                (Some(Status::Unknown), _) => State::Unreachable,
-                _ if is_unready_for(vm, Reason::HeldByAnotherCluster) => State::Unreachable,
-                _ if self.user_data.supersedes(vm) => State::Superseded,
-                _ if [Reason::ConnectFailed, Reason::Unauthorized]
-                    .iter()
-                    .any(|reason| is_unready_for(vm, *reason)) =>
-                {
-                    State::Spoilt
-                }
-                (Some(Status::True), Some(Status::True)) => State::Available,
-                _ => State::Provisioning,
-            };
+        let ready = readiness(vm).map(|ready| ready.status);
+        let is_signalled = signal.is_some_and(|signal| signal.status == Status::True);
+        let state = match (machine_state(vm), ready) {
+            _ if is_deleting(vm) => State::Leaving,
+            _ if is_claimed(vm) || bound.contains(&vm.name_any()) => State::Claimed,
+            _ if has_stopped(vm) => State::Failed,
+            (Some(MachineState::BackendMissing), _) => State::Failed,
+            (Some(MachineState::HeldByAnotherCluster), _) | (_, Some(Status::Unknown)) => {
+                State::Unreachable
+            }
+            _ if self.user_data.supersedes(vm) => State::Superseded,
+            // `Ready` would be `Unknown` if the VM had been created.
+            (Some(MachineState::BackendUnreachable), _) => State::Failed,
+            (_, Some(Status::True)) if is_signalled => State::Available,
+            _ => State::Provisioning,
+        };
         let changes = signal
             .into_iter()
             .chain(readiness(vm))
@@ -159,14 +159,16 @@ impl<'a> Mould<'a> {
         }
     }
 
-    pub fn cast(&self, address: Option<Ipv4Addr>) -> VirtualMachine {
-        let (pool, template) = (self.pool.name_any(), &self.template);
+    pub fn new_member(&self, address: Option<Ipv4Addr>) -> VirtualMachine {
+        let pool = self.pool.name_any();
+        let template = &self.template;
         let name = format!("{}-{}", shorten(&pool, 55), &random_tag()[..7]);
         let mut vm = VirtualMachine::new(&name, template.spec.clone());
         vm.metadata.namespace = self.pool.namespace();
         vm.spec.on_guest_shutdown = OnGuestShutdown::Stay;
         if let Some((addressing, address)) = self.pool.spec.addressing.as_ref().zip(address) {
-            let (name, overrides) = (addressing.interface.clone(), &mut vm.spec.network_overrides);
+            let name = addressing.interface.clone();
+            let overrides = &mut vm.spec.network_overrides;
             let network_class =
                 template.spec.override_of(&name).and_then(|given| given.network_class.clone());
             let fixed = StaticAddress {

@@ -1,7 +1,7 @@
 //! Warm pools, and the claims on their members.
 
 mod addresses;
-mod allot;
+mod assign;
 mod choice;
 mod claim;
 mod claim_status;
@@ -17,16 +17,15 @@ use banlieue_api::identity::Identity;
 use banlieue_api::image::VMImage;
 use banlieue_api::names::annotation;
 use banlieue_api::pool::VirtualMachinePool;
-use banlieue_api::vm::VirtualMachine;
 use banlieue_api::vm_claim::{ClaimPhase, VirtualMachineClaim};
-use banlieue_runtime::{Cache, Queue, Role, Waker, Watch, key};
-use futures::FutureExt;
+use banlieue_runtime::{Cache, Waker, Watch, key};
 use kube::ResourceExt;
 use tokio::sync::Mutex;
 
 use self::user_data::UserDataCache;
 use crate::context::Context;
-use crate::wiring::{Loop, OTHER_CONCURRENCY};
+use crate::sources::Listener;
+use crate::wiring::{DEFAULT_CONCURRENCY, Loops, Watches, differs, versions};
 
 const CLAIM_CONCURRENCY: u16 = 16;
 
@@ -44,14 +43,17 @@ struct Pools {
 impl Pools {
     /// The VMs that claims have been bound to. The cache of VMs may not show that yet, and an edit of
     /// a VM may have removed the signs of it.
-    fn bound_vms(&self, namespace: Option<&str>) -> HashSet<String> {
-        let claims = self.claims.state();
-        let here = claims.iter().filter(|claim| claim.metadata.namespace.as_deref() == namespace);
-        here.filter_map(|claim| bound_to(claim)).cloned().collect()
+    fn bound_vms(&self, namespace: &str) -> HashSet<String> {
+        self.claims
+            .in_namespace(namespace)
+            .iter()
+            .filter_map(|claim| bound_to(claim))
+            .cloned()
+            .collect()
     }
 }
 
-/// `None` for one that came along with copied YAML.
+/// `None` for an id that came along with copied YAML.
 fn id_of(claim: &VirtualMachineClaim) -> Option<&String> {
     claim
         .annotations()
@@ -77,84 +79,65 @@ fn phase_of(claim: &VirtualMachineClaim) -> ClaimPhase {
     claim.status.as_ref().map(|status| status.phase).unwrap_or_default()
 }
 
-pub fn wire(role: &Role, vms: &mut Watch<VirtualMachine>, images: &mut Watch<VMImage>) -> Loop {
-    let (mut pools, mut claims) = (
-        Watch::<VirtualMachinePool>::new(role.served()),
-        Watch::<VirtualMachineClaim>::new(role.served()),
-    );
-    let (pool_queue, claim_queue) =
-        (Queue::new(role, "pool", OTHER_CONCURRENCY), Queue::new(role, "claim", CLAIM_CONCURRENCY));
-    let wake_pending = {
-        let (waker, store) = (claim_queue.waker(), claims.store());
-        move |namespace: &Option<String>| {
-            waker.wake_where(&store, |claim| {
-                claim.metadata.namespace == *namespace && phase_of(claim) == ClaimPhase::Pending
-            })
-        }
-    };
-
-    pools.on_change(pool_queue.waker().listener());
+/// Returns what must be told when a Secret or a ConfigMap changes.
+pub fn wire(loops: &mut Loops, watches: &mut Watches) -> Listener {
+    let mut pool_watch = Watch::<VirtualMachinePool>::new(loops.role.served());
+    let mut claim_watch = Watch::<VirtualMachineClaim>::new(loops.role.served());
+    let (pool_queue, pools) = loops.queue("pool", DEFAULT_CONCURRENCY, &mut pool_watch);
+    let (claim_queue, claims) = loops.queue("claim", CLAIM_CONCURRENCY, &mut claim_watch);
     let user_data = UserDataCache::default();
-    let source_watches = user_data.watch(role, &pools.store(), &pool_queue.waker());
-    let (wake, cache) = (wake_pending.clone(), user_data.clone());
-    pools.on_change(move |change| {
+    let listener = user_data.listener(pools.clone());
+
+    let cache = user_data.clone();
+    claims.on(&mut pool_watch, move |claims, change| {
         if !change.is_status_only() {
             change.old.inspect(|old| cache.forget(old));
-            wake(&change.object.metadata.namespace);
+            claims.wake_beside(change.object, is_pending);
         }
     });
-    claims.on_change(claim_queue.waker().listener());
-    let wake = wake_pending.clone();
-    claims.on_change(move |change| {
-        // What was allotted to it is now another's.
+    claims.on(&mut claim_watch, |claims, change| {
+        // The member that was meant for this claim is now free for another.
         let has_failed = phase_of(change.object) == ClaimPhase::Failed;
         if change.old.is_some() && (has_failed || !change.is_status_only()) {
-            wake(&change.object.metadata.namespace);
+            claims.wake_beside(change.object, is_pending);
         }
     });
-
-    let (pool_waker, claim_waker, claim_store) =
-        (pool_queue.waker(), claim_queue.waker(), claims.store());
-    vms.on_change(move |change| {
-        let (vm, versions) = (change.object, || change.new.into_iter().chain(change.old));
-        if let Some(id) = versions().find_map(|vm| vm.annotations().get(annotation::CLAIM_ID)) {
-            claim_waker.wake_where(&claim_store, |claim| {
-                claim.annotations().get(annotation::CLAIM_ID) == Some(id)
-            });
+    let pool_waker = pools.waker.clone();
+    claims.on(&mut watches.vms, move |claims, change| {
+        let vm = change.object;
+        if let Some(id) = versions(change).find_map(|vm| vm.annotations().get(annotation::CLAIM_ID))
+        {
+            claims
+                .wake_beside(vm, |claim| claim.annotations().get(annotation::CLAIM_ID) == Some(id));
         }
-        let Some(pool) = versions().find_map(member::pool_of) else { return };
+        let Some(pool) = versions(change).find_map(member::pool_of) else { return };
         pool_waker.nudge(key(&vm.namespace().unwrap_or_default(), pool));
-        if versions().any(|vm| !member::is_claimed(vm)) {
-            wake_pending(&vm.metadata.namespace);
+        if versions(change).any(|vm| !member::is_claimed(vm)) {
+            claims.wake_beside(vm, is_pending);
         }
     });
-    let (waker, store) = (pool_queue.waker(), pools.store());
-    images.on_change(move |change| {
-        if change.old.map(VMImage::revision) != change.new.map(VMImage::revision) {
-            waker.wake_where(&store, |pool| {
-                pool.spec.template.spec.image_name() == change.object.metadata.name.as_deref()
-            });
+    pools.on(&mut watches.images, |pools, change| {
+        let name = change.object.metadata.name.as_deref();
+        if differs(change, VMImage::revision) {
+            pools.wake_where(|pool| pool.spec.template.spec.image_name() == name);
         }
     });
 
-    let (pools, claims) = (pools.start(role), claims.start(role));
-    Box::new(|context| {
-        async move {
-            tokio::join!(pools.synced(), claims.synced());
-            let shared = Arc::new(Pools {
-                context,
-                pools,
-                claims,
-                claim_waker: claim_queue.waker(),
-                user_data,
-                memory: Mutex::default(),
-            });
-            tokio::join!(
-                pool_queue.run(&shared.pools, shared.clone(), pool::reconcile),
-                claim_queue.run(&shared.claims, shared.clone(), claim::reconcile),
-            );
-            drop(source_watches);
-        }
-        .boxed()
-    })
+    let claim_waker = claims.waker;
+    let pools = pool_watch.start(&loops.role);
+    let claims = claim_watch.start(&loops.role);
+    loops.push(|context| async move {
+        tokio::join!(pools.synced(), claims.synced());
+        let memory = Mutex::default();
+        let shared = Arc::new(Pools { context, pools, claims, claim_waker, user_data, memory });
+        tokio::join!(
+            pool_queue.run(&shared.pools, shared.clone(), pool::reconcile),
+            claim_queue.run(&shared.claims, shared.clone(), claim::reconcile),
+        );
+    });
+    listener
+}
+
+fn is_pending(claim: &VirtualMachineClaim) -> bool {
+    phase_of(claim) == ClaimPhase::Pending
 }

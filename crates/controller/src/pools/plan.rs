@@ -1,4 +1,4 @@
-//! Which members a pool deletes, and how many it makes. Pure.
+//! Which members a pool deletes, and how many it makes.
 
 use banlieue_api::condition::Reason;
 use banlieue_api::pool::{MEMBER_LIMIT, VirtualMachinePoolSpec};
@@ -8,11 +8,11 @@ use super::member::{Member, State};
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
     pub create: usize,
-    /// Those that timed out or stopped.
+    /// The members that timed out or stopped.
     pub failed: Vec<String>,
-    /// Those that are replaced, or too many.
+    /// The members that are being replaced, or are too many.
     pub retire: Vec<String>,
-    /// What keeps the pool from its size.
+    /// What keeps the pool from reaching its size.
     pub limit: Option<Reason>,
     /// When time alone changes the plan.
     pub deadline: Option<i64>,
@@ -30,9 +30,13 @@ pub fn plan(
         [spec.warm_replicas, spec.max_replicas, spec.max_surge].map(|count| count as usize);
     let mut members: Vec<_> = members.iter().collect();
     members.sort_by_key(|member| (member.since, &member.name));
-    let (mut plan, mut claimed, mut leaving) = (Plan::default(), 0, 0);
-    let (mut fresh, mut starting, mut stale, mut unreachable) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut plan = Plan::default();
+    let mut claimed = 0;
+    let mut leaving = 0;
+    let mut fresh = Vec::new();
+    let mut starting = Vec::new();
+    let mut stale = Vec::new();
+    let mut unreachable = Vec::new();
     for member in members {
         let lifetime = match member.state {
             State::Provisioning => Some(spec.provisioning_timeout_seconds),
@@ -46,7 +50,7 @@ pub fn plan(
         match member.state {
             State::Leaving => leaving += 1,
             State::Claimed => claimed += 1,
-            State::Spoilt => plan.failed.push(name),
+            State::Failed => plan.failed.push(name),
             State::Superseded => plan.retire.push(name),
             State::Provisioning if is_over => plan.failed.push(name),
             State::Provisioning if member.is_outdated => plan.retire.push(name),
@@ -59,7 +63,7 @@ pub fn plan(
 
     plan.retire.extend(starting.split_off(warm.saturating_sub(fresh.len()).min(starting.len())));
     plan.retire.extend(fresh.drain(..fresh.len().saturating_sub(warm)));
-    // The old go as their replacements become ready.
+    // Old members go as their replacements become ready.
     let needed = warm - fresh.len();
     plan.retire.extend(stale.drain(..stale.len().saturating_sub(needed)));
     plan.retire.extend(unreachable.drain(..unreachable.len().saturating_sub(needed - stale.len())));
@@ -70,11 +74,13 @@ pub fn plan(
     let has_others_going = leaving + plan.retire.len() + plan.failed.len() > 0;
     // A pool that was stored above the limit keeps the members that it has, and grows no further.
     let ceiling = most.min(MEMBER_LIMIT as usize);
-    // With no room for a replacement, one goes first. Never more, as its replacement may fail.
-    let is_cramped = (kept + old.len() >= ceiling || addresses == Some(0)) && !has_others_going;
-    let yielding = usize::from(wanted > 0 && starting.is_empty() && is_cramped && !backs_off);
-    plan.retire
-        .extend(old.drain(..(kept + old.len()).saturating_sub(most).max(yielding).min(old.len())));
+    // If there is no room for a replacement, one old member goes first. Never more than one, as its
+    // replacement may fail.
+    let is_full = (kept + old.len() >= ceiling || addresses == Some(0)) && !has_others_going;
+    let making_room = usize::from(wanted > 0 && starting.is_empty() && is_full && !backs_off);
+    plan.retire.extend(
+        old.drain(..(kept + old.len()).saturating_sub(most).max(making_room).min(old.len())),
+    );
 
     let room = ceiling.saturating_sub(kept + old.len());
     plan.limit = match addresses {
@@ -162,15 +168,17 @@ mod tests {
     fn any_history_keeps_the_limits_and_ends_warm() {
         for seed in 0..500 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (warm, spare, surge) = (random.usize(0..6), random.usize(0..4), random.usize(1..4));
-            let (spec, mut members) =
-                (spec(warm as u32, (warm + spare) as u32, surge as u32), Vec::<Member>::new());
+            let warm = random.usize(0..6);
+            let spare = random.usize(0..4);
+            let surge = random.usize(1..4);
+            let spec = spec(warm as u32, (warm + spare) as u32, surge as u32);
+            let mut members = Vec::<Member>::new();
             let count = |members: &[Member], state| {
                 members.iter().filter(|member| member.state == state).count()
             };
             for step in 0..100 {
-                let (plan, available) =
-                    (plan(&spec, &members, None, false, 0), count(&members, State::Available));
+                let plan = plan(&spec, &members, None, false, 0);
+                let available = count(&members, State::Available);
                 let has_room =
                     count(&members, State::Claimed) + count(&members, State::Unreachable) < spare;
                 let goes = |member: &Member| {
@@ -203,7 +211,7 @@ mod tests {
                         (State::Provisioning, 0..=4) => member.state = State::Available,
                         (State::Available, 1) => member.state = State::Claimed,
                         (State::Available, 2) => member.state = State::Unreachable,
-                        (State::Available | State::Provisioning, 5) => member.state = State::Spoilt,
+                        (State::Available | State::Provisioning, 5) => member.state = State::Failed,
                         (_, 6) => member.is_outdated = true,
                         _ => {}
                     }

@@ -1,5 +1,6 @@
 //! The reconciler of pools.
 
+use banlieue_api::condition::Status;
 use std::collections::{HashMap, HashSet};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -15,44 +16,45 @@ use banlieue_runtime::objects::{has_finalizer, is_deleting};
 use banlieue_runtime::{Error, Next, key};
 use kube::{Api, ResourceExt};
 
-use super::member::{Member, Mould, State, is_claimed, readiness};
+use super::member::{Member, MemberSource, State, is_claimed, readiness};
 use super::plan::{Plan, plan};
 use super::user_data::UserData;
 use super::{Pools, addresses};
 
-const FIRST_PAUSE: i64 = 5;
-const LONGEST_PAUSE: i64 = 600;
+const FIRST_BACKOFF: i64 = 5;
+const LONGEST_BACKOFF: i64 = 600;
 /// How long to wait for a cache that is behind.
 const CACHE_LAG: Duration = Duration::from_millis(250);
 
-/// What no object records. A new leader has a current cache, and only tries a failing pool sooner.
+/// State that is kept only in memory. Losing it is safe: a new leader has a current cache, and only
+/// retries a failing pool sooner.
 #[derive(Default)]
 pub struct Memory {
     /// Members that may have been made, and that the cache has not shown, by namespace and name.
     unseen: Vec<(String, String)>,
     /// By the pool's UID.
-    setbacks: HashMap<String, Setback>,
+    backoffs: HashMap<String, Backoff>,
 }
 
-struct Setback {
+struct Backoff {
     failures: u32,
     at: i64,
     generation: Option<i64>,
     cause: String,
 }
 
-impl Setback {
+impl Backoff {
     fn ends(&self) -> i64 {
-        self.at + (FIRST_PAUSE << (self.failures - 1).min(16)).min(LONGEST_PAUSE)
+        self.at + (FIRST_BACKOFF << (self.failures - 1).min(16)).min(LONGEST_BACKOFF)
     }
 }
 
-struct Pass<'a> {
+struct PoolReconciler<'a> {
     shared: &'a Pools,
-    mould: Mould<'a>,
+    source: MemberSource<'a>,
     vms: Api<VirtualMachine>,
     unseen: &'a mut Vec<(String, String)>,
-    setback: Option<Setback>,
+    backoff: Option<Backoff>,
     members: Vec<(Member, Arc<VirtualMachine>)>,
 }
 
@@ -60,30 +62,33 @@ pub(super) async fn reconcile(
     pool: Arc<VirtualMachinePool>,
     shared: Arc<Pools>,
 ) -> Result<Next, Error> {
-    let (context, uid) = (&shared.context, pool.uid().unwrap_or_default());
+    let context = &shared.context;
+    let uid = pool.uid().unwrap_or_default();
     if !context.serves(&*pool) {
         return Ok(Next::OnChange);
     }
     let user_data = shared.user_data.read(&pool, context).await?;
     let mut memory = shared.memory.lock().await;
-    let Memory { unseen, setbacks } = &mut *memory;
+    let Memory { unseen, backoffs } = &mut *memory;
     let vms = context.role.api(&pool.namespace().unwrap_or_default());
-    let mut pass = Pass {
+    let mut reconciler = PoolReconciler {
         shared: &shared,
-        mould: Mould::of(&pool, user_data, context),
+        source: MemberSource::of(&pool, user_data, context),
         vms,
         unseen,
-        setback: setbacks.remove(&uid),
+        backoff: backoffs.remove(&uid),
         members: Vec::new(),
     };
-    let next = pass.run().await;
-    setbacks.extend(pass.setback.filter(|_| !is_deleting(&*pool)).map(|setback| (uid, setback)));
+    let next = reconciler.run().await;
+    backoffs
+        .extend(reconciler.backoff.filter(|_| !is_deleting(&*pool)).map(|backoff| (uid, backoff)));
     next
 }
 
-impl Pass<'_> {
+impl PoolReconciler<'_> {
     async fn run(&mut self) -> Result<Next, Error> {
-        let (context, pool) = (&self.shared.context, self.mould.pool);
+        let context = &self.shared.context;
+        let pool = self.source.pool;
         let namespace = pool.namespace().unwrap_or_default();
         while let Some((home, name)) = self.unseen.last() {
             if context.vms.get(&key(home, name)).is_none()
@@ -93,10 +98,10 @@ impl Pass<'_> {
             }
             self.unseen.pop();
         }
-        let all = context.vms.state();
-        self.members = self.mould.members(&all, &self.shared.bound_vms(Some(&namespace)));
+        let all = context.vms.in_namespace(&namespace);
+        self.members = self.source.members(&all, &self.shared.bound_vms(&namespace));
         if is_deleting(pool) {
-            return self.empty().await.map(|()| Next::OnChange);
+            return self.delete_members().await.map(|()| Next::OnChange);
         }
         if !has_finalizer(pool, finalizer::POOL) {
             context
@@ -113,24 +118,24 @@ impl Pass<'_> {
 
         let found = pool.spec.addressing.as_ref().map(|addressing| {
             let count = pool.spec.warm_replicas.min(MEMBER_LIMIT) as usize;
-            addresses::free(addressing, held(&all, &namespace), count)
+            addresses::free(addressing, addresses_in_use(&all), count)
         });
         let free = found.clone().map(Result::unwrap_or_default);
         let (members, now): (Vec<_>, _) =
             (self.members.iter().map(|member| member.0.clone()).collect(), now().0.as_second());
         let decide =
             |backs_off| plan(&pool.spec, &members, free.as_ref().map(Vec::len), backs_off, now);
-        self.setback.take_if(|setback| {
-            setback.generation != pool.metadata.generation
+        self.backoff.take_if(|backoff| {
+            backoff.generation != pool.metadata.generation
                 || members
                     .iter()
-                    .any(|member| member.state == State::Available && member.since > setback.at)
+                    .any(|member| member.state == State::Available && member.since > backoff.at)
         });
         for name in &decide(true).failed {
             let cause = self.delete(name).await?;
-            self.note_failure(format!("{name} was deleted: {cause}"), now);
+            self.record_failure(format!("{name} was deleted: {cause}"), now);
         }
-        let pause = self.setback.as_ref().map(Setback::ends).filter(|end| *end > now);
+        let pause = self.backoff.as_ref().map(Backoff::ends).filter(|end| *end > now);
         let plan = decide(pause.is_some() || self.missing_input().is_some());
         for name in &plan.retire {
             self.delete(name).await?;
@@ -146,20 +151,21 @@ impl Pass<'_> {
         }))
     }
 
-    fn note_failure(&mut self, cause: String, at: i64) {
+    fn record_failure(&mut self, cause: String, at: i64) {
         let failures =
-            self.setback.as_ref().map_or(1, |last| last.failures + u32::from(at >= last.ends()));
-        self.setback =
-            Some(Setback { failures, at, generation: self.mould.pool.metadata.generation, cause });
+            self.backoff.as_ref().map_or(1, |last| last.failures + u32::from(at >= last.ends()));
+        self.backoff =
+            Some(Backoff { failures, at, generation: self.source.pool.metadata.generation, cause });
     }
 
-    /// Fails if the member has changed, since it may have been claimed. Gives what it last said.
+    /// Fails if the member has changed, since it may have been claimed. Returns why it was not
+    /// ready.
     async fn delete(&self, name: &str) -> Result<String, Error> {
         let Some((_, vm)) = self.members.iter().find(|member| member.0.name == name) else {
             return Ok(String::new());
         };
         self.shared.context.role.delete_unchanged(&self.vms, &vm.metadata).await?;
-        Ok(complaint(vm))
+        Ok(unready_message(vm))
     }
 
     /// Returns false if it has to be tried again, because a member would get outdated user data.
@@ -170,18 +176,18 @@ impl Pass<'_> {
         now: i64,
     ) -> Result<bool, Error> {
         for number in 0..count {
-            let vm = self.mould.cast(addresses.get(number).copied());
-            if !self.mould.user_data.would_reach(&vm, &self.shared.context).await? {
+            let vm = self.source.new_member(addresses.get(number).copied());
+            if !self.source.user_data.would_reach(&vm, &self.shared.context).await? {
                 return Ok(false);
             }
-            self.unseen.push((self.mould.pool.namespace().unwrap_or_default(), vm.name_any()));
+            self.unseen.push((self.source.pool.namespace().unwrap_or_default(), vm.name_any()));
             if let Err(error) = self
                 .vms
                 .create(&self.shared.context.role.post_params(), &vm)
                 .await
                 .map_err(Error::from)
             {
-                self.note_failure(error.to_string().replace(&vm.name_any(), "a member"), now);
+                self.record_failure(error.to_string().replace(&vm.name_any(), "a member"), now);
                 return Err(error);
             }
         }
@@ -189,8 +195,9 @@ impl Pass<'_> {
     }
 
     /// Claimed members stay, and so do all when banlieue is being uninstalled.
-    async fn empty(&self) -> Result<(), Error> {
-        let (role, pool) = (&self.shared.context.role, self.mould.pool);
+    async fn delete_members(&self) -> Result<(), Error> {
+        let role = &self.shared.context.role;
+        let pool = self.source.pool;
         let unclaimed: Vec<_> = self
             .members
             .iter()
@@ -208,7 +215,8 @@ impl Pass<'_> {
     }
 
     async fn report(&self, plan: &Plan, bad_range: Option<Problem>) -> Result<(), Error> {
-        let (role, mut pool) = (&self.shared.context.role, self.mould.pool.clone());
+        let role = &self.shared.context.role;
+        let mut pool = self.source.pool.clone();
         let count = |states: &[State]| {
             figure(self.members.iter().filter(|member| states.contains(&member.0.state)).count()
                 as u64)
@@ -219,7 +227,7 @@ impl Pass<'_> {
             available: count(&[State::Available]),
             provisioning: count(&[State::Provisioning]),
             claimed: count(&[State::Claimed]),
-            image_revision: self.mould.image_revision.clone(),
+            image_revision: self.source.image_revision.clone(),
             conditions: old.conditions.clone(),
             observed_generation: pool.metadata.generation,
         };
@@ -232,7 +240,7 @@ impl Pass<'_> {
                 false => status.conditions.affirm(kind, Reason::Warm, ""),
             }
         }
-        match &self.mould.ignored_keys[..] {
+        match &self.source.ignored_keys[..] {
             [] => status.conditions.remove(Synced),
             keys => {
                 let message = format!(
@@ -270,8 +278,8 @@ impl Pass<'_> {
 
     /// What must exist before a member can be created.
     fn missing_input(&self) -> Option<Problem> {
-        let image = self.mould.pool.spec.template.spec.image_name().unwrap_or_default();
-        match (&self.mould.image_revision, &self.mould.user_data) {
+        let image = self.source.pool.spec.template.spec.image_name().unwrap_or_default();
+        match (&self.source.image_revision, &self.source.user_data) {
             (None, _) => Some(Problem::new(
                 Reason::ImageNotFound,
                 format!("there is no VMImage {image}; create it"),
@@ -287,32 +295,32 @@ impl Pass<'_> {
             .iter()
             .filter(|member| matches!(member.0.state, State::Provisioning | State::Unreachable));
         let slowest = slowest.min_by_key(|(member, _)| (member.since, &member.name));
-        self.missing_input().unwrap_or_else(|| match &self.setback {
-            Some(setback) => Problem::new(
+        self.missing_input().unwrap_or_else(|| match &self.backoff {
+            Some(backoff) => Problem::new(
                 Reason::MembersFailing,
-                format!("new members are made more slowly, since {}", setback.cause),
+                format!("new members are made more slowly, since {}", backoff.cause),
             ),
             None => Problem::new(
                 Reason::Filling,
                 slowest
-                    .map(|(member, vm)| format!("{}: {}", member.name, complaint(vm)))
+                    .map(|(member, vm)| format!("{}: {}", member.name, unready_message(vm)))
                     .unwrap_or_default(),
             ),
         })
     }
 }
 
-fn complaint(vm: &VirtualMachine) -> String {
-    match readiness(vm).filter(|ready| ready.reason != Reason::Reconciled.as_str()) {
+fn unready_message(vm: &VirtualMachine) -> String {
+    match readiness(vm).filter(|ready| ready.status != Status::True) {
         Some(ready) => ready.message.clone(),
         None => "its guest is not ready".into(),
     }
 }
 
 /// By any VM, so that pools can share a range. One that is being deleted still has its address.
-fn held(vms: &[Arc<VirtualMachine>], namespace: &str) -> HashSet<Ipv4Addr> {
-    let here = vms.iter().filter(|vm| vm.metadata.namespace.as_deref() == Some(namespace));
-    here.flat_map(|vm| &vm.spec.network_overrides)
+fn addresses_in_use(vms: &[Arc<VirtualMachine>]) -> HashSet<Ipv4Addr> {
+    vms.iter()
+        .flat_map(|vm| &vm.spec.network_overrides)
         .filter_map(|given| given.fixed.as_ref()?.address.parse().ok())
         .collect()
 }

@@ -10,50 +10,40 @@ use banlieue_api::names::annotation;
 use banlieue_api::pool::VirtualMachinePool;
 use banlieue_api::user_data;
 use banlieue_api::vm::{VirtualMachine, VirtualMachineSpec};
-use banlieue_runtime::Store;
-use banlieue_runtime::objects::{Object, data_of_config_map, data_of_secret};
-use banlieue_runtime::{Error, Role, Task, Waker, Watch};
-use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use banlieue_runtime::Error;
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
-use kube::core::PartialObjectMeta;
-use kube::runtime::watcher::Event;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::OnceCell;
 
 use crate::context::Context;
-use crate::sources::SourceKind;
+use crate::sources::{Listener, SourceKey, SourceKind};
+use crate::wiring::Trigger;
 
 type Data = BTreeMap<String, Vec<u8>>;
 
 /// One key of a Secret or a ConfigMap.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Source {
-    kind: SourceKind,
-    namespace: String,
-    name: String,
+    object: SourceKey,
     key: Option<String>,
 }
 
 impl Source {
-    fn named_by(owner: &ObjectMeta, spec: &VirtualMachineSpec) -> Option<Self> {
-        let named = spec.user_data.as_ref()?;
-        let secret = named.secret_ref.clone().map(|secret| (SourceKind::Secret, secret));
-        let (kind, KeyRef { name, key }) =
-            secret.or_else(|| Some((SourceKind::ConfigMap, named.config_map_ref.clone()?)))?;
-        Some(Self { kind, namespace: owner.namespace.clone()?, name, key })
+    fn named_by(owner: &impl ResourceExt, spec: &VirtualMachineSpec) -> Option<Self> {
+        let (kind, KeyRef { name, key }) = SourceKind::named_by(spec)?;
+        Some(Self { object: SourceKey::new(kind, owner, name), key: key.clone() })
     }
 
     fn of(pool: &VirtualMachinePool) -> Option<Self> {
-        Self::named_by(&pool.metadata, &pool.spec.template.spec)
+        Self::named_by(pool, &pool.spec.template.spec)
     }
 
     /// The hash is keyed with the source's UID. Whoever can read VMs but not the Secret does not know
     /// that, and so cannot test guesses of its content against a member's annotation.
     fn hash(&self, uid: &str, data: Option<&Data>) -> Result<String, Problem> {
-        let object = format!("{:?} {}", self.kind, self.name);
+        let object = format!("{:?} {}", self.object.kind, self.object.name);
         let text = user_data::from_object(&object, data, self.key.as_deref())?;
         Ok(tag(&format!("{uid}/{text}")))
     }
@@ -93,7 +83,7 @@ impl UserData {
             (Self::Present(version), Some(hash)) => *hash != version.hash,
             // Members that an earlier release made have no hash, so their age has to tell.
             (Self::Present(version), None) => {
-                Source::named_by(&member.metadata, &member.spec).as_ref() != Some(&version.source)
+                Source::named_by(member, &member.spec).as_ref() != Some(&version.source)
                     || member
                         .creation_timestamp()
                         .is_none_or(|created| created.0.as_second() < version.written_at)
@@ -109,12 +99,13 @@ impl UserData {
         context: &Context,
     ) -> Result<bool, Error> {
         let Self::Present(Version { source, uid, hash, .. }) = self else { return Ok(true) };
-        let cached = context.sources.read(member, source.kind, &source.name).await?;
+        let cached = context.sources.read(member, source.object.kind, &source.object.name).await?;
         Ok(source.hash(uid, cached.as_ref().map(|cached| &cached.data)).as_ref() == Ok(hash))
     }
 }
 
-/// A change drops the whole entry, so a read that it overtook is never kept.
+/// A change drops the whole entry, so the result of a read that raced with the change is never
+/// kept.
 type Entries = Arc<Mutex<HashMap<Source, Arc<OnceCell<UserData>>>>>;
 
 /// Reads each pool's source once, and again after it has changed.
@@ -128,80 +119,34 @@ impl UserDataCache {
         context: &Context,
     ) -> Result<UserData, Error> {
         let Some(source) = Source::of(pool) else { return Ok(UserData::Untracked) };
-        let login = context.providers.find(|provider| {
-            provider.metadata.namespace == pool.metadata.namespace
-                && provider.logs_in_with(&source.name)
-        });
-        if source.kind == SourceKind::Secret && login.is_some() {
+        let SourceKey { kind, namespace, name } = &source.object;
+        if *kind == SourceKind::Secret && context.is_provider_login(namespace, name) {
             return Ok(UserData::Untracked);
         }
         let entry = self.0.lock().entry(source.clone()).or_default().clone();
         let fetched = async {
-            match source.kind {
-                SourceKind::Secret => fetch(&context.role, source, data_of_secret).await,
-                SourceKind::ConfigMap => fetch(&context.role, source, data_of_config_map).await,
-            }
+            let content = source.object.fetch(&context.role).await?;
+            let (meta, data) = content.map(|content| (content.meta, content.data)).unzip();
+            Ok(version_of(source, &meta.unwrap_or_default(), data.as_ref()))
         };
         entry.get_or_try_init(|| fetched).await.cloned()
     }
 
-    /// Has the next read ask the API server.
+    /// Makes the next read go to the API server.
     pub fn forget(&self, pool: &VirtualMachinePool) {
         if let Some(source) = Source::of(pool) {
             self.0.lock().remove(&source);
         }
     }
 
-    /// Wakes a pool whenever its source changes, until the tasks are dropped.
-    pub fn watch(
-        &self,
-        role: &Role,
-        pools: &Store<VirtualMachinePool>,
-        waker: &Waker<VirtualMachinePool>,
-    ) -> [Task; 2] {
-        [
-            self.watch_kind::<Secret>(role, SourceKind::Secret, pools.clone(), waker.clone()),
-            self.watch_kind::<ConfigMap>(role, SourceKind::ConfigMap, pools.clone(), waker.clone()),
-        ]
-    }
-
-    fn watch_kind<K: Object<Scope = NamespaceResourceScope>>(
-        &self,
-        role: &Role,
-        kind: SourceKind,
-        pools: Store<VirtualMachinePool>,
-        waker: Waker<VirtualMachinePool>,
-    ) -> Task {
+    /// Forgets a source when it changes, and wakes the pools that name it.
+    pub fn listener(&self, pools: Trigger<VirtualMachinePool>) -> Listener {
         let entries = self.0.clone();
-        Watch::<PartialObjectMeta<K>>::uncached(role, role.served(), move |event| {
-            let changed = match event {
-                Event::Apply(object) | Event::Delete(object) => {
-                    Some((object.namespace().unwrap_or_default(), object.name_any()))
-                }
-                // Anything may have changed while the watch was down.
-                Event::InitDone => None,
-                Event::Init | Event::InitApply(_) => return,
-            };
-            let has_changed = |source: &Source| {
-                source.kind == kind
-                    && changed.as_ref().is_none_or(|(namespace, name)| {
-                        source.namespace == *namespace && source.name == *name
-                    })
-            };
-            entries.lock().retain(|source, _| !has_changed(source));
-            waker.wake_where(&pools, |pool| Source::of(pool).as_ref().is_some_and(has_changed));
+        Arc::new(move |has_changed| {
+            entries.lock().retain(|source, _| !has_changed(&source.object));
+            pools.wake_where(|pool| Source::of(pool).is_some_and(|it| has_changed(&it.object)));
         })
     }
-}
-
-async fn fetch<K: Object<Scope = NamespaceResourceScope>>(
-    role: &Role,
-    source: Source,
-    data_of: fn(&K) -> Data,
-) -> Result<UserData, Error> {
-    let object = role.api::<K>(&source.namespace).get_opt(&source.name).await?;
-    let meta = object.as_ref().map(|object| object.meta().clone()).unwrap_or_default();
-    Ok(version_of(source, &meta, object.as_ref().map(data_of).as_ref()))
 }
 
 fn version_of(source: Source, meta: &ObjectMeta, data: Option<&Data>) -> UserData {
@@ -235,7 +180,7 @@ mod tests {
         let writer = json!({"time": "2026-01-03T00:00:00Z", "fieldsV1": {field: {}}});
         let meta = json!({"uid": uid, "creationTimestamp": "2026-01-01T00:00:00Z", "managedFields": [writer]});
         let vm = member("boot", json!({}));
-        let source = Source::named_by(&vm.metadata, &vm.spec).unwrap();
+        let source = Source::named_by(&vm, &vm.spec).unwrap();
         let data = Data::from([("user-data".into(), text.into())]);
         version_of(source, &from_value(meta).unwrap(), Some(&data))
     }

@@ -2,9 +2,9 @@
 
 use banlieue_api::condition::{Problem, Reason};
 
-use crate::{Estate, Request, Unfit, Wait};
+use crate::{Estate, Request, Unschedulable, Wait};
 
-pub fn check(request: &Request<'_>, estate: &Estate) -> Result<(), Unfit> {
+pub fn check(request: &Request<'_>, estate: &Estate) -> Result<(), Unschedulable> {
     for held in &request.tenant.addresses {
         if let Some(holder) = estate.ledger.holder_of(held) {
             let (class, address) = held;
@@ -12,7 +12,7 @@ pub fn check(request: &Request<'_>, estate: &Estate) -> Result<(), Unfit> {
                 "VM {holder} has the address {address} on network class {class}; choose another in networkOverrides"
             );
             let problem = Problem::new(Reason::DuplicateAddress, message);
-            return Err(Unfit { problem, wait: Wait::new(request.tenant) });
+            return Err(Unschedulable { problem, wait: Wait::new(request.tenant) });
         }
     }
     Ok(())

@@ -3,13 +3,14 @@
 use banlieue_api::common::Firmware;
 use banlieue_api::names::feature;
 
-use super::{Verdict, require};
-use crate::cause::Cause;
+use super::{FilterResult, require};
+use crate::rejection::Rejection;
 use crate::{Candidate, Request};
 
 /// Whether the Provider's spec gives each storage and network class a target there.
-pub fn classes_are_mapped<'a>(request: &Request<'a>, place: Candidate<'_>) -> Verdict<'a> {
-    let (offered, domain) = (&place.site().provider.spec.capabilities, place.domain());
+pub fn classes_are_mapped<'a>(request: &Request<'a>, place: Candidate<'_>) -> FilterResult<'a> {
+    let offered = &place.site().provider.spec.capabilities;
+    let domain = place.domain();
     classes(
         request,
         |name| offered.storage_class(name).is_some_and(|class| class.target_in(domain).is_some()),
@@ -22,7 +23,7 @@ pub fn classes_are_mapped<'a>(request: &Request<'a>, place: Candidate<'_>) -> Ve
 }
 
 /// Whether the provider has found those targets.
-pub fn classes_work<'a>(request: &Request<'a>, place: Candidate<'_>) -> Verdict<'a> {
+pub fn classes_work<'a>(request: &Request<'a>, place: Candidate<'_>) -> FilterResult<'a> {
     let found = &place.domain().attributes;
     classes(
         request,
@@ -35,31 +36,35 @@ fn classes<'a>(
     request: &Request<'a>,
     storage: impl Fn(&String) -> bool,
     network: impl Fn(&String) -> bool,
-) -> Verdict<'a> {
+) -> FilterResult<'a> {
     for name in request.class.hardware.disks.iter().map(|disk| &disk.storage_class) {
-        require(storage(name), Cause::StorageClassMissing(name))?;
+        require(storage(name), Rejection::StorageClassMissing(name))?;
     }
     for name in request.class.network.interfaces.iter().map(|interface| &interface.network_class) {
-        require(network(name), Cause::NetworkClassMissing(name))?;
+        require(network(name), Rejection::NetworkClassMissing(name))?;
     }
     Ok(())
 }
 
-pub fn hardware<'a>(request: &Request<'a>, place: Candidate<'_>) -> Verdict<'a> {
-    let (class, found) = (request.class, &place.domain().attributes);
+pub fn hardware<'a>(request: &Request<'a>, place: Candidate<'_>) -> FilterResult<'a> {
+    let class = request.class;
+    let found = &place.domain().attributes;
     let has = |name: &str| found.features.iter().any(|feature| feature == name);
     if let Some(architecture) = request.origin.architecture() {
         let runs = found.architectures.is_empty() || found.architectures.contains(&architecture);
-        require(runs, Cause::Architecture(architecture))?;
+        require(runs, Rejection::Architecture(architecture))?;
     }
-    class.features.iter().try_for_each(|name| require(has(name), Cause::FeatureMissing(name)))?;
+    class
+        .features
+        .iter()
+        .try_for_each(|name| require(has(name), Rejection::FeatureMissing(name)))?;
 
     for name in &class.security_groups {
-        require(found.security_groups.contains(name), Cause::SecurityGroupMissing(name))?;
+        require(found.security_groups.contains(name), Rejection::SecurityGroupMissing(name))?;
     }
     let boots = found.firmware.is_empty() || found.firmware.contains(&class.firmware);
-    require(boots, Cause::FirmwareMissing(class.firmware))?;
+    require(boots, Rejection::FirmwareMissing(class.firmware))?;
     let needs_secure_boot = class.firmware == Firmware::EfiSecure;
-    require(!needs_secure_boot || has(feature::SECURE_BOOT), Cause::SecureBootMissing)?;
-    require(!class.tpm_enabled || has(feature::TPM), Cause::TpmMissing)
+    require(!needs_secure_boot || has(feature::SECURE_BOOT), Rejection::SecureBootMissing)?;
+    require(!class.tpm_enabled || has(feature::TPM), Rejection::TpmMissing)
 }

@@ -2,8 +2,8 @@
 
 use banlieue_api::provider::{Capacity, Scheduling, StorageCapacity};
 
-use super::{Verdict, require};
-use crate::cause::Cause;
+use super::{FilterResult, require};
+use crate::rejection::Rejection;
 use crate::{Candidate, Size};
 
 /// How much of one resource is left, and how much an empty place would have.
@@ -24,7 +24,8 @@ pub struct Usage {
 
 impl Usage {
     pub fn of(place: Candidate<'_>) -> Self {
-        let (limits, nothing) = (&place.layout.limits, Size::default());
+        let limits = &place.layout.limits;
+        let nothing = Size::default();
         let classes =
             place.domain().attributes.capacity.iter().flat_map(|capacity| &capacity.storage);
         let spaces = classes.filter_map(|class| {
@@ -83,16 +84,17 @@ fn default_reserve_mib(total_mib: u32) -> u32 {
     (total_mib / 16).max(1024).min(total_mib / 4)
 }
 
-/// One storage, which several classes and failure domains may draw on.
+/// One storage, which several classes and failure domains may share.
 pub struct Space {
     /// What may be given out of all of it, and of what was free.
     whole_gib: i64,
     free_gib: i64,
     /// The disks that the free figure already reflects.
-    made_gib: i64,
+    created_gib: i64,
     pub placed_gib: i64,
-    /// The disks of a VM that is left out while it is judged. They are not gone, as deleted ones are.
-    pub lifted_gib: i64,
+    /// The disks of a VM that is left out while it is being checked. Unlike deleted disks, they
+    /// still use their space.
+    pub excluded_gib: i64,
 }
 
 impl Space {
@@ -102,7 +104,7 @@ impl Space {
         let ratio = i64::from(settings.storage_overcommit_ratio.unwrap_or(1));
         let usable = |gib: u32| ((i64::from(gib) * 100 - reserve) * ratio).div_euclid(100);
         let (whole_gib, free_gib) = (usable(storage.total_gib), usable(storage.free_gib));
-        Self { whole_gib, free_gib, made_gib: 0, placed_gib: 0, lifted_gib: 0 }
+        Self { whole_gib, free_gib, created_gib: 0, placed_gib: 0, excluded_gib: 0 }
     }
 
     pub fn measure(&mut self, storage: &StorageCapacity, settings: &Scheduling) {
@@ -112,21 +114,22 @@ impl Space {
 
     /// Adds the disks of one class in one failure domain.
     pub fn join(&mut self, storage: &StorageCapacity, placed_gib: i64) {
-        self.made_gib += i64::from(storage.made_gib);
+        self.created_gib += i64::from(storage.made_gib);
         self.placed_gib += placed_gib;
     }
 
     /// All our disks must fit the whole, since thin ones grow. Those not yet made must fit what is free.
     fn room(&self) -> Room {
-        let unmade = (self.placed_gib - self.made_gib).max(-self.lifted_gib);
-        let left = (self.whole_gib - self.placed_gib).min(self.free_gib - unmade);
+        let uncreated = (self.placed_gib - self.created_gib).max(-self.excluded_gib);
+        let left = (self.whole_gib - self.placed_gib).min(self.free_gib - uncreated);
         Room { left, whole: self.whole_gib }
     }
 }
 
 /// The memory that would be left with the VM there.
 pub fn memory(size: &Size, place: Candidate<'_>) -> Option<Room> {
-    let (limits, load) = (&place.layout.limits, place.load());
+    let limits = &place.layout.limits;
+    let load = place.load();
     let overhead = (load.vms + 1) * limits.overhead_mib;
     Some(limits.memory_mib?.after(load.memory_mib + i64::from(size.memory_mib) + overhead))
 }
@@ -152,24 +155,31 @@ fn is_enough(room: Room) -> bool {
 }
 
 /// A disk needs no room on a storage that its VM's `home` shares.
-pub fn check<'a>(size: &'a Size, place: Candidate<'_>, home: Option<Candidate<'_>>) -> Verdict<'a> {
+pub fn check<'a>(
+    size: &'a Size,
+    place: Candidate<'_>,
+    home: Option<Candidate<'_>>,
+) -> FilterResult<'a> {
     let stays =
         |class| home.is_some_and(|home| home.layout.space(class) == place.layout.space(class));
-    require(memory(size, place).is_none_or(is_enough), Cause::Memory)?;
-    require(cpus(size, place).is_none_or(is_enough), Cause::Cpus)?;
+    require(memory(size, place).is_none_or(is_enough), Rejection::Memory)?;
+    require(cpus(size, place).is_none_or(is_enough), Rejection::Cpus)?;
     storage(size, place).try_for_each(|(class, room)| {
-        require(is_enough(room) || stays(class), Cause::Storage(class))
+        require(is_enough(room) || stays(class), Rejection::Storage(class))
     })
 }
 
-/// On a host that is over its limit, a VM may still keep or lessen what it holds.
-pub fn check_growth<'a>(size: &'a Size, held: &Size, place: Candidate<'_>) -> Verdict<'a> {
+/// On a host that is over its limit, a VM may still keep or reduce what it has.
+pub fn check_growth<'a>(size: &'a Size, held: &Size, place: Candidate<'_>) -> FilterResult<'a> {
     require(
         size.memory_mib <= held.memory_mib || memory(size, place).is_none_or(is_enough),
-        Cause::Memory,
+        Rejection::Memory,
     )?;
-    require(size.cpus <= held.cpus || cpus(size, place).is_none_or(is_enough), Cause::Cpus)?;
+    require(size.cpus <= held.cpus || cpus(size, place).is_none_or(is_enough), Rejection::Cpus)?;
     storage(size, place).try_for_each(|(class, room)| {
-        require(size.gib_of(class) <= held.gib_of(class) || is_enough(room), Cause::Storage(class))
+        require(
+            size.gib_of(class) <= held.gib_of(class) || is_enough(room),
+            Rejection::Storage(class),
+        )
     })
 }

@@ -15,13 +15,13 @@ pub mod volumes;
 use self::anti_affinity::Neighbours;
 pub use self::selectors::selects_provider;
 use self::spread::Spread;
-use crate::cause::Cause;
+use crate::rejection::Rejection;
 use crate::{Candidate, Estate, Origin, Place, Request, Site, Size};
 
-type Verdict<'a> = Result<(), Cause<'a>>;
+type FilterResult<'a> = Result<(), Rejection<'a>>;
 
-fn require(holds: bool, cause: Cause<'_>) -> Verdict<'_> {
-    if holds { Ok(()) } else { Err(cause) }
+fn require(holds: bool, rejection: Rejection<'_>) -> FilterResult<'_> {
+    if holds { Ok(()) } else { Err(rejection) }
 }
 
 /// The rules for one new VM, with what they need worked out once for all failure domains.
@@ -49,7 +49,7 @@ impl<'a> Rules<'a> {
     }
 
     /// The rules that do not depend on other VMs.
-    pub fn suits(&self, place: Candidate<'a>) -> Verdict<'a> {
+    pub fn suits(&self, place: Candidate<'a>) -> FilterResult<'a> {
         let request = self.request;
         reach::check(request, place)?;
         selectors::provider(request, place)?;
@@ -61,11 +61,14 @@ impl<'a> Rules<'a> {
         capabilities::classes_work(request, place)?;
         image::check(request, place)?;
         capabilities::hardware(request, place)?;
-        require(!request.refused_by.iter().any(|refused| *refused == place.place()), Cause::Refused)
+        require(
+            !request.refused_by.iter().any(|refused| *refused == place.place()),
+            Rejection::Refused,
+        )
     }
 
-    /// The rules that do.
-    pub fn has_room(&self, place: Candidate<'_>) -> Verdict<'a> {
+    /// The rules that depend on other VMs.
+    pub fn has_room(&self, place: Candidate<'_>) -> FilterResult<'a> {
         self.neighbours.check(place)?;
         self.spread.check(place)?;
         capacity::check(&self.request.tenant.size, place, self.home)
@@ -77,36 +80,36 @@ impl<'a> Rules<'a> {
 }
 
 /// Whether a placed VM may stay at `place`.
-pub fn keep<'a>(request: &Request<'a>, place: Candidate<'a>) -> Verdict<'a> {
+pub fn keep<'a>(request: &Request<'a>, place: Candidate<'a>) -> FilterResult<'a> {
     is_not_drained(place)?;
     is_eligible(request, place)?;
     Neighbours::of(request.tenant, place.estate).check(place)
 }
 
 /// Whether the hypervisor may restart the VM at `place` after a failure.
-pub fn may_receive<'a>(request: &Request<'a>, place: Candidate<'a>) -> Verdict<'a> {
+pub fn may_receive<'a>(request: &Request<'a>, place: Candidate<'a>) -> FilterResult<'a> {
     is_not_drained(place)?;
     is_eligible(request, place)?;
     capabilities::classes_work(request, place)
 }
 
-fn is_not_drained(place: Candidate<'_>) -> Verdict<'static> {
+fn is_not_drained(place: Candidate<'_>) -> FilterResult<'static> {
     require(
         !place.site().provider.draining().any(|name| name == place.domain().name),
-        Cause::Draining,
+        Rejection::Draining,
     )
 }
 
 /// Whether a VM that holds `held` at `place` may become what the request says.
-pub fn change<'a>(request: &Request<'a>, held: &Size, place: Candidate<'a>) -> Verdict<'a> {
+pub fn change<'a>(request: &Request<'a>, held: &Size, place: Candidate<'a>) -> FilterResult<'a> {
     volumes::check_reach(request, place)?;
     capabilities::classes_are_mapped(request, place)?;
     capabilities::hardware(request, place)?;
     capacity::check_growth(&request.tenant.size, held, place)
 }
 
-/// Whether the VM could be there, however full or well the place is just now.
-fn is_eligible<'a>(request: &Request<'a>, place: Candidate<'_>) -> Verdict<'a> {
+/// Whether the VM could be there, leaving aside how full or healthy the place is just now.
+fn is_eligible<'a>(request: &Request<'a>, place: Candidate<'_>) -> FilterResult<'a> {
     selectors::provider(request, place)?;
     selectors::failure_domain(request, place)?;
     capabilities::classes_are_mapped(request, place)?;

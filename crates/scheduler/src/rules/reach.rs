@@ -1,16 +1,16 @@
-//! Where a VM that exists can be moved to with its disks.
+//! Where a VM that exists can migrate to with its disks.
 
-use super::{Verdict, require};
-use crate::cause::Cause;
+use super::{FilterResult, require};
+use crate::rejection::Rejection;
 use crate::{Candidate, Origin, Request};
 
-pub fn check(request: &Request<'_>, place: Candidate<'_>) -> Verdict<'static> {
+pub fn check(request: &Request<'_>, place: Candidate<'_>) -> FilterResult<'static> {
     let Origin::Placed { placement, changes_provider } = request.origin else { return Ok(()) };
     let is_same_provider = place.site().name() == placement.provider;
     require(
         !is_same_provider || place.domain().name != placement.failure_domain,
-        Cause::AlreadyThere,
+        Rejection::AlreadyThere,
     )?;
-    require(place.site().backend == placement.backend, Cause::OtherBackend)?;
-    require(is_same_provider || changes_provider, Cause::OtherProvider)
+    require(place.site().backend == placement.backend, Rejection::OtherBackend)?;
+    require(is_same_provider || changes_provider, Rejection::OtherProvider)
 }

@@ -2,9 +2,9 @@
 
 use banlieue_api::vm::{TopologySpread, WhenUnsatisfiable};
 
-use super::Verdict;
-use crate::cause::Cause;
+use super::FilterResult;
 use crate::map::KeyId;
+use crate::rejection::Rejection;
 use crate::{Candidate, Estate, Tenant};
 
 pub struct Spread<'a>(Vec<Constraint<'a>>);
@@ -25,15 +25,17 @@ impl<'a> Spread<'a> {
         estate: &Estate,
         eligible: impl Fn(Candidate<'_>) -> bool,
     ) -> Self {
-        let (map, rules) = (&estate.map, &tenant.rules.topology_spread);
+        let map = &estate.map;
+        let rules = &tenant.rules.topology_spread;
         let required = rules.iter().filter(|rule| is_required(rule));
         let required_keys: Vec<_> = required.map(|rule| map.key(&rule.topology_key)).collect();
         let counts_as_empty = |place: Candidate<'_>| {
             required_keys.iter().all(|key| place.layout.zone(*key).is_some()) && eligible(place)
         };
         let constraint = |rule: &'a TopologySpread| {
-            let (key, mut counts) = (map.key(&rule.topology_key), vec![0; map.zone_keys.len()]);
-            for (place, count) in &*estate.ledger.groups.picked_by(&rule.label_selector) {
+            let key = map.key(&rule.topology_key);
+            let mut counts = vec![0; map.zone_keys.len()];
+            for (place, count) in &*estate.ledger.groups.matched_by(&rule.label_selector) {
                 map.zone_of(*place, key).into_iter().for_each(|zone| counts[zone] += count);
             }
             let fewest = estate.candidates().fold(u32::MAX, |fewest, place| {
@@ -47,12 +49,12 @@ impl<'a> Spread<'a> {
         Self(rules.iter().map(constraint).collect())
     }
 
-    pub fn check(&self, place: Candidate<'_>) -> Verdict<'a> {
+    pub fn check(&self, place: Candidate<'_>) -> FilterResult<'a> {
         let mut required = self.0.iter().filter(|constraint| is_required(constraint.rule));
         required.try_for_each(|constraint| match constraint.excess(place) {
             Some(0) => Ok(()),
-            Some(_) => Err(Cause::Spread(&constraint.rule.topology_key)),
-            None => Err(Cause::SpreadKeyMissing(&constraint.rule.topology_key)),
+            Some(_) => Err(Rejection::Spread(&constraint.rule.topology_key)),
+            None => Err(Rejection::SpreadKeyMissing(&constraint.rule.topology_key)),
         })
     }
 

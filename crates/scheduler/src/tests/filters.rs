@@ -55,8 +55,8 @@ fn each_demand_of_the_vm_can_rule_everything_out() {
             "have no source for class libvirt in image debian",
         ),
     ];
-    for (path, value, reason, cause) in cases {
-        let expected = Problem::new(reason, format!("0/3 failure domains fit: 3 {cause}"));
+    for (path, value, reason, rejection) in cases {
+        let expected = Problem::new(reason, format!("0/3 failure domains fit: 3 {rejection}"));
         assert_eq!(World::new().set(path, value).place("vm"), Err(expected));
     }
 }
@@ -181,13 +181,13 @@ fn capacity_is_what_overcommit_reserves_and_other_guests_leave() {
             "have too little space in storage class gold",
         ),
     ];
-    for (capacity, settings, each, cause) in cases {
+    for (capacity, settings, each, rejection) in cases {
         let mut world = World::new();
         world
             .set_everywhere(CAPACITY, capacity.clone())
             .set_everywhere("/spec/scheduling", settings);
         assert_eq!(world.fill(100), "abc".repeat(each), "{capacity}");
-        let message = format!("0/3 failure domains fit: 3 {cause}");
+        let message = format!("0/3 failure domains fit: 3 {rejection}");
         assert_eq!(
             world.place("another"),
             Err(Problem::new(Reason::InsufficientCapacity, message))
@@ -233,7 +233,10 @@ fn domains_and_classes_draw_on_a_shared_storage_together() {
 fn spread_follows_labels_that_the_provider_spec_adds() {
     let mut world = World::new();
     world.set("/rules/topologySpread", spread("zone", "DoNotSchedule"));
-    assert_eq!(world.complaint(), "0/3 failure domains fit: 3 lack the topology label zone");
+    assert_eq!(
+        world.rejection_message(),
+        "0/3 failure domains fit: 3 lack the topology label zone"
+    );
     for (index, (name, zone)) in
         [("a", "east"), ("b", "east"), ("c", "west")].into_iter().enumerate()
     {
@@ -248,7 +251,7 @@ fn spread_follows_labels_that_the_provider_spec_adds() {
     world.set("/providers/2/spec/maintenance", json!([{"failureDomain": "c"}]));
     assert_eq!(world.fill(100), "a");
     assert_eq!(
-        world.complaint(),
+        world.rejection_message(),
         "0/3 failure domains fit: 1 is cordoned, 2 would exceed maxSkew on zone"
     );
     assert_eq!(

@@ -102,7 +102,8 @@ impl World {
 
     fn place(&mut self, name: &str) -> Result<String, Problem> {
         let occupant = self.ask(name, |request, estate| {
-            let place = place(request, estate).map_err(|unfit| unfit.problem)?.place();
+            let place =
+                place(request, estate).map_err(|unschedulable| unschedulable.problem)?.place();
             Ok(Occupant { place, tenant: request.tenant.clone(), is_leaving: false })
         })?;
         self.estate.insert(name, occupant.clone());
@@ -115,7 +116,7 @@ impl World {
         (first..first + most).map_while(|number| self.place(&number.to_string()).ok()).collect()
     }
 
-    fn complaint(&mut self) -> String {
+    fn rejection_message(&mut self) -> String {
         self.place("another").unwrap_err().message
     }
 

@@ -102,7 +102,7 @@ impl History {
             },
             addresses: address.into_iter().collect(),
             volumes: Vec::new(),
-            anchors: Vec::new(),
+            volume_locations: Vec::new(),
             is_highly_available: false,
             rules,
             name,
@@ -126,7 +126,7 @@ impl History {
         let has_room = on_host.iter().map(|vm| vm.size.cpus).sum::<u32>() <= host.cpus * 4
             && on_host.iter().map(|vm| vm.size.memory_mib).sum::<u32>() <= host.memory_mib
             && disks.sum::<u32>() <= SHARED_GIB * 9 / 10;
-        let clashes = others.iter().any(|(own, other)| {
+        let conflicts = others.iter().any(|(own, other)| {
             let forbids = |one: &Tenant, other: &Tenant| {
                 one.rules.anti_affinity.iter().any(|rule| {
                     rule.mode == AffinityMode::Required
@@ -139,18 +139,18 @@ impl History {
                 || (!tenant.addresses.is_empty() && other.addresses == tenant.addresses)
         });
         let is_even = tenant.rules.topology_spread.iter().all(|rule| {
-            let (key, picks) =
+            let (key, matches) =
                 (&rule.topology_key, |vm: &Tenant| rule.label_selector.matches(&vm.labels));
             let count = |host: &Host| {
-                beside(key, host.zone(key)).into_iter().filter(|vm| picks(vm)).count()
+                beside(key, host.zone(key)).into_iter().filter(|vm| matches(vm)).count()
             };
-            count(host) + usize::from(picks(tenant))
+            count(host) + usize::from(matches(tenant))
                 <= self.hosts.iter().map(count).min().unwrap() + rule.max_skew as usize
         });
-        has_room && !clashes && is_even
+        has_room && !conflicts && is_even
     }
 
-    fn decide(&self, tenant: &Arc<Tenant>, estate: &Estate) -> Result<Place, Unfit> {
+    fn decide(&self, tenant: &Arc<Tenant>, estate: &Estate) -> Result<Place, Unschedulable> {
         let request = Request {
             namespace: "team",
             tenant,
@@ -178,13 +178,13 @@ impl History {
         let (name, rebuilt) = (tenant.name.clone(), self.rebuilt());
         let [decision, anew] = [&self.estate, &rebuilt].map(|estate| self.decide(&tenant, estate));
         assert_eq!(
-            decision.as_ref().map_err(|unfit| &unfit.problem),
-            anew.as_ref().map_err(|unfit| &unfit.problem)
+            decision.as_ref().map_err(|unschedulable| &unschedulable.problem),
+            anew.as_ref().map_err(|unschedulable| &unschedulable.problem)
         );
         let place = match decision {
             Ok(place) => place,
-            Err(unfit) => {
-                self.waiting.insert(name, (unfit.wait, tenant));
+            Err(unschedulable) => {
+                self.waiting.insert(name, (unschedulable.wait, tenant));
                 return false;
             }
         };
@@ -194,14 +194,14 @@ impl History {
         let occupant = Occupant { place, tenant, is_leaving: false };
         // Once as it is reserved, and once as a watch shows it.
         (0..2).for_each(|_| self.estate.insert(&name, occupant.clone()));
-        self.wake(&Shift { before: None, after: Some(occupant) });
+        self.wake(&PlacementChange { before: None, after: Some(occupant) });
         true
     }
 
-    fn wake(&mut self, shift: &Shift) {
+    fn wake(&mut self, change: &PlacementChange) {
         let woken: Vec<_> = self
             .waiting
-            .extract_if(.., |_, (wait, _)| wait.may_end_with(shift, &self.estate))
+            .extract_if(.., |_, (wait, _)| wait.may_end_with(change, &self.estate))
             .collect();
         for (_, (_, tenant)) in woken {
             self.woken_and_placed += usize::from(self.try_to_place(tenant));
@@ -220,7 +220,7 @@ impl History {
                 let Some(name) = self.rng.choice(self.placed.keys()).cloned() else { return };
                 self.placed.remove(&name);
                 let before = self.estate.remove(&name);
-                self.wake(&Shift { before, after: None });
+                self.wake(&PlacementChange { before, after: None });
             }
             _ => {
                 let tenant = self.any_tenant(format!("vm{number}"));
@@ -258,8 +258,8 @@ fn a_departure_wakes_only_those_it_stood_in_the_way_of() {
     let wait =
         world.ask("waiting", |request, estate| place(request, estate).map(drop)).unwrap_err().wait;
     let wakes = ["0", "1", "2"].map(|name| {
-        let shift = Shift { before: world.estate.remove(name), after: None };
-        wait.may_end_with(&shift, &world.estate)
+        let change = PlacementChange { before: world.estate.remove(name), after: None };
+        wait.may_end_with(&change, &world.estate)
     });
     assert_eq!(wakes, [false, true, false]);
 }

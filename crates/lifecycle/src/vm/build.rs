@@ -1,4 +1,4 @@
-//! A VM's spec and its pin in, the machine that is wanted out. Pure.
+//! Builds a machine's spec and metadata from the VM's spec and its pin.
 
 use banlieue_api::blueprint::{Blueprint, Disk, Nic};
 use banlieue_api::class::{ClassInterface, VMClassSpec};
@@ -14,9 +14,10 @@ use banlieue_api::volume::{DISK_PREFIX, MachineVolume};
 use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 
-use crate::machines::PAUSED_BY_VM;
+use super::machine_view::PAUSED_BY_VM;
+use super::record::Record;
 
-/// The machine, without user data. Overrides that match nothing in the class are passed over;
+/// The machine, without user data. Overrides that match nothing in the class are ignored;
 /// `resolve` reports them.
 pub fn blueprint(
     spec: &VirtualMachineSpec,
@@ -24,7 +25,8 @@ pub fn blueprint(
     traces: &Traces,
     backend_name: String,
 ) -> Blueprint {
-    let (class, placement) = (&pin.class.effective(), &pin.placement);
+    let class = &pin.class.effective();
+    let placement = &pin.placement;
     let volumes = pin.class.volumes.iter().map(|volume| MachineVolume {
         name: volume.name.clone(),
         size_gib: volume.size_gib,
@@ -80,7 +82,7 @@ pub fn blueprint(
         volumes: volumes.collect(),
         high_availability: class.high_availability.enabled.then(Default::default),
         adopt_id: spec.adopt.as_ref().map(|adopt| adopt.id.clone()),
-        move_to: pin.moving.as_ref().map(|moving| move_target(class, moving)),
+        move_to: pin.moving.as_ref().map(|moving| migration_target(class, moving)),
     };
     Blueprint {
         settings,
@@ -100,11 +102,12 @@ pub fn blueprint(
     }
 }
 
-fn move_target(class: &VMClassSpec, Move { id, to, cancelled }: &Move) -> MoveTarget {
-    let (disks, interfaces) = (class.hardware.disks.iter(), class.network.interfaces.iter());
-    let storage = disks
-        .filter_map(|disk| Some((disk.name.clone(), to.storage.get(&disk.storage_class)?.clone())));
-    let networks = interfaces.filter_map(|nic| {
+fn migration_target(class: &VMClassSpec, Move { id, to, cancelled }: &Move) -> MoveTarget {
+    let storage =
+        class.hardware.disks.iter().filter_map(|disk| {
+            Some((disk.name.clone(), to.storage.get(&disk.storage_class)?.clone()))
+        });
+    let networks = class.network.interfaces.iter().filter_map(|nic| {
         Some((nic.name.clone(), to.networks.get(&nic.network_class)?.target.clone()))
     });
     MoveTarget {
@@ -142,16 +145,17 @@ pub fn first_address<'a>(
     blueprint.nics.iter().find(|nic| nic.name == first.name)?.ipam.fixed.as_ref()
 }
 
-/// The machine's metadata: `existing`, if there is one, with our parts put right.
+/// The machine's metadata: `existing`, if there is one, with our parts corrected.
 pub fn metadata(
     vm: &VirtualMachine,
+    record: &Record,
     pin: &Pin,
-    traces: &Traces,
     finalizer: &str,
     existing: Option<&ObjectMeta>,
 ) -> ObjectMeta {
     let mut meta = existing.cloned().unwrap_or_default();
-    (meta.namespace, meta.name) = (vm.namespace(), Some(vm.name_any()));
+    meta.namespace = vm.namespace();
+    meta.name = Some(vm.name_any());
 
     let labels = meta.labels.get_or_insert_default();
     labels.extend(vm.labels().clone());
@@ -161,21 +165,19 @@ pub fn metadata(
     let restart = vm.annotations().get(annotation::RESTART);
     // A machine that is new, or made again, has no restart to catch up on.
     let restarted = existing.is_none().then(|| (annotation::RESTARTED, restart.cloned()));
-    for (key, value) in pin
-        .annotations()
-        .into_iter()
-        .chain(
-            [annotation::RESTART, annotation::USER_DATA_FORMAT]
-                .map(|key| (key, vm.annotations().get(key).cloned())),
-        )
-        .chain(restarted)
-    {
+    let copied = [
+        (annotation::RESTART, restart.cloned()),
+        (annotation::USER_DATA_FORMAT, record.user_data_format()),
+    ];
+    for (key, value) in Pin::annotations(Some(pin)).into_iter().chain(copied).chain(restarted) {
         match value {
             Some(value) => annotations.insert(key.into(), value),
             None => annotations.remove(key),
         };
     }
-    annotations.extend(traces.intent.clone().map(|intent| (annotation::INTENT.into(), intent)));
+    annotations
+        .extend(record.traces.intent.clone().map(|intent| (annotation::INTENT.into(), intent)));
+    // The VM is wanted and not paused, whatever an earlier reconcile has told the machine.
     annotations.retain(|key, value| {
         key != annotation::DESTROY
             && key != annotation::RETAIN

@@ -1,16 +1,24 @@
-//! What a VM's classes and image stand for in one failure domain. Pure.
+//! What a VM's classes and image stand for in one failure domain.
 
 use banlieue_api::blueprint::Image;
 use banlieue_api::class::VMClassSpec;
 use banlieue_api::common::{Architecture, GuestAgent};
-use banlieue_api::condition::{Problem, Reason, now};
+use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::VMImage;
 use banlieue_api::pin::{Network, Placement};
 use banlieue_scheduler::Candidate;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 
 /// A class that has no target there is left out.
-pub fn resolve(class: &VMClassSpec, image: Image, place: Candidate<'_>) -> Placement {
-    let (site, domain) = (place.site(), place.domain());
+pub fn resolve(
+    class: &VMClassSpec,
+    image: Image,
+    place: Candidate<'_>,
+    now: Timestamp,
+) -> Placement {
+    let site = place.site();
+    let domain = place.domain();
     let offered = &site.provider.spec.capabilities;
     let storage = class.hardware.disks.iter().filter_map(|disk| {
         let target = offered.storage_class(&disk.storage_class)?.target_in(domain)?;
@@ -18,11 +26,9 @@ pub fn resolve(class: &VMClassSpec, image: Image, place: Candidate<'_>) -> Place
     });
     let networks = class.network.interfaces.iter().filter_map(|interface| {
         let class = offered.network_class(&interface.network_class)?;
-        let (target, subnet) = (class.mapping.target_in(domain)?.clone(), class.subnet_in(domain));
-        Some((
-            interface.network_class.clone(),
-            Network { target, subnet: subnet.cloned().unwrap_or_default() },
-        ))
+        let target = class.mapping.target_in(domain)?.clone();
+        let subnet = class.subnet_in(domain).cloned().unwrap_or_default();
+        Some((interface.network_class.clone(), Network { target, subnet }))
     });
     Placement {
         provider_namespace: site.provider.metadata.namespace.clone().unwrap_or_default(),
@@ -31,7 +37,8 @@ pub fn resolve(class: &VMClassSpec, image: Image, place: Candidate<'_>) -> Place
         backend: site.backend.clone(),
         failure_domain: domain.name.clone(),
         location: domain.location(),
-        scheduled_at: now(),
+        // An annotation keeps only whole seconds, and the placement must read back as it is.
+        scheduled_at: Time(Timestamp::from_second(now.as_second()).unwrap_or(now)),
         image,
         storage: storage.collect(),
         networks: networks.collect(),
@@ -60,7 +67,7 @@ pub fn image(image: &VMImage, namespace: &str, place: Candidate<'_>) -> Option<I
 }
 
 /// Every machine kind says what its VM came from. An adopted VM with no image came from itself.
-pub fn adopted_image(id: &str, place: Candidate<'_>) -> Image {
+pub(super) fn adopted_image(id: &str, place: Candidate<'_>) -> Image {
     let architecture = place.domain().attributes.architectures.first();
     Image {
         reference: id.into(),
@@ -72,12 +79,17 @@ pub fn adopted_image(id: &str, place: Candidate<'_>) -> Image {
     }
 }
 
-/// Takes over `current`: all of it while the VM is `unmade`, else only classes that are new.
-/// Reports a class that has come to stand for something else.
-pub fn take_over(pinned: &mut Placement, current: Placement, unmade: bool) -> Option<Problem> {
-    if unmade {
-        (pinned.storage, pinned.networks, pinned.image) =
-            (current.storage, current.networks, current.image);
+/// Copies the targets from `current`: all of them if it `replaces`, which is safe only before the VM
+/// exists, and otherwise those of new classes. Reports a class that now stands for something else.
+pub(super) fn update(
+    pinned: &mut Placement,
+    current: Placement,
+    replaces: bool,
+) -> Option<Problem> {
+    if replaces {
+        pinned.storage = current.storage;
+        pinned.networks = current.networks;
+        pinned.image = current.image;
         return None;
     }
     let mut remapped = Vec::new();

@@ -4,9 +4,9 @@ use banlieue_api::common::{Architecture, Firmware};
 use banlieue_api::condition::Reason;
 use banlieue_api::names::feature;
 
-/// In the order that the rules are tried, so a later cause means that the domain came closer.
+/// In the order that the rules are tried, so a later rejection means that the domain came closer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Cause<'a> {
+pub enum Rejection<'a> {
     AlreadyThere,
     OtherBackend,
     OtherProvider,
@@ -22,7 +22,7 @@ pub enum Cause<'a> {
     InMaintenance,
     PrivilegesMissing,
     DomainNotSelected,
-    NotTheMachines,
+    NotSelectedByMachine,
     VolumeOutOfReach(&'a str),
     StorageClassMissing(&'a str),
     NetworkClassMissing(&'a str),
@@ -44,9 +44,9 @@ pub enum Cause<'a> {
     Storage(&'a str),
 }
 
-impl Cause<'_> {
+impl Rejection<'_> {
     pub fn reason(self) -> Reason {
-        use Cause::*;
+        use Rejection::*;
         match self {
             AlreadyThere | OtherBackend | OtherProvider | OutsideCluster | ProviderNotSelected => {
                 Reason::NoProviderMatched
@@ -56,7 +56,7 @@ impl Cause<'_> {
             | PrivilegesMissing => Reason::ProviderUnschedulable,
             Unreachable | Offline => Reason::ProviderNotAlive,
             DomainNotSelected
-            | NotTheMachines
+            | NotSelectedByMachine
             | StorageClassMissing(_)
             | NetworkClassMissing(_)
             | Architecture(_)
@@ -72,9 +72,9 @@ impl Cause<'_> {
         }
     }
 
-    /// What follows "1" or "3" in a count of failure domains.
-    pub fn said_of(self, count: usize) -> String {
-        use Cause::*;
+    /// The words that follow a count of failure domains, as in "3 are cordoned".
+    pub fn describe(self, count: usize) -> String {
+        use Rejection::*;
         let verb = |one, several| if count == 1 { one } else { several };
         let (are, have) = (verb("is", "are"), verb("has", "have"));
         let (lack, do_not) = (verb("lacks", "lack"), verb("does not", "do not"));
@@ -84,11 +84,11 @@ impl Cause<'_> {
                 format!("{are} not on Provider {name}, which holds an earlier VM of this name")
             }
             OutsideCluster => format!("{are} on a Provider that the cluster does not use"),
-            NotTheMachines => format!("{are} not the Machine's, or not for its role"),
+            NotSelectedByMachine => format!("{are} not the Machine's, or not for its role"),
             AlreadyThere => format!("{are} where the VM is"),
             OtherBackend => format!("{are} on another backend"),
             OtherProvider => {
-                format!("{are} on another Provider, to which this backend cannot move a VM")
+                format!("{are} on another Provider, to which this backend cannot migrate a VM")
             }
             Cordoned => format!("{are} cordoned"),
             Draining => format!("{are} being drained"),

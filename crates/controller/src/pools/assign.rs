@@ -4,13 +4,13 @@ use banlieue_api::vm_claim::Strategy;
 
 use super::member::Member;
 
-pub struct Stock {
+pub struct PoolMembers {
     pub pool: String,
     pub available: Vec<Member>,
     pub claimed: usize,
 }
 
-pub struct Demand {
+pub struct WaitingClaim {
     pub claim: String,
     pub created: i64,
     pub pools: Vec<String>,
@@ -19,18 +19,22 @@ pub struct Demand {
     pub chosen: Option<String>,
 }
 
-/// The member for `claim`, once every older claim has had one.
-pub fn allot(mut stocks: Vec<Stock>, mut demands: Vec<Demand>, claim: &str) -> Option<String> {
+/// The member for `claim`, after every older claim has been given one.
+pub fn assign(
+    mut pools: Vec<PoolMembers>,
+    mut claims: Vec<WaitingClaim>,
+    claim: &str,
+) -> Option<String> {
     let is_free = |name: &String| {
-        stocks.iter().flat_map(|stock| &stock.available).any(|member| member.name == *name)
+        pools.iter().flat_map(|stock| &stock.available).any(|member| member.name == *name)
     };
-    demands.iter_mut().for_each(|demand| demand.chosen = demand.chosen.take().filter(is_free));
-    demands.sort_by(|a, b| {
+    claims.iter_mut().for_each(|demand| demand.chosen = demand.chosen.take().filter(is_free));
+    claims.sort_by(|a, b| {
         (a.chosen.is_none(), a.created, &a.claim).cmp(&(b.chosen.is_none(), b.created, &b.claim))
     });
-    for demand in demands {
+    for demand in claims {
         let offered =
-            stocks.iter().enumerate().filter(|(_, stock)| demand.pools.contains(&stock.pool));
+            pools.iter().enumerate().filter(|(_, stock)| demand.pools.contains(&stock.pool));
         let members = offered.flat_map(|(pool, stock)| {
             stock
                 .available
@@ -53,8 +57,8 @@ pub fn allot(mut stocks: Vec<Stock>, mut demands: Vec<Demand>, claim: &str) -> O
             )
         });
         let taken = best.map(|(pool, index, ..)| (pool, index)).map(|(pool, index)| {
-            stocks[pool].claimed += 1;
-            stocks[pool].available.swap_remove(index).name
+            pools[pool].claimed += 1;
+            pools[pool].available.swap_remove(index).name
         });
         if demand.claim == claim {
             return taken;
@@ -69,7 +73,7 @@ mod tests {
     use super::*;
 
     /// Pool `a` has a1, which is outdated, and a2. Pool `b` has b3 to b5, and five that are claimed.
-    fn outcome(demands: &[(&str, Strategy, Option<&str>)]) -> Vec<String> {
+    fn outcome(claims: &[(&str, Strategy, Option<&str>)]) -> Vec<String> {
         let stock = |pool: &str, ages: &[i64], claimed| {
             let member = |since: &i64| Member {
                 name: format!("{pool}{since}"),
@@ -77,12 +81,12 @@ mod tests {
                 since: *since,
                 is_outdated: *since == 1,
             };
-            Stock { pool: pool.into(), available: ages.iter().map(member).collect(), claimed }
+            PoolMembers { pool: pool.into(), available: ages.iter().map(member).collect(), claimed }
         };
         let all = || {
             let demand =
                 |(created, (pools, strategy, chosen)): (i64, &(&str, Strategy, Option<&str>))| {
-                    Demand {
+                    WaitingClaim {
                         claim: format!("{}", 9 - created),
                         created,
                         pools: pools.chars().map(String::from).collect(),
@@ -90,21 +94,25 @@ mod tests {
                         chosen: chosen.map(String::from),
                     }
                 };
-            (0..).zip(demands).map(demand).collect::<Vec<_>>()
+            (0..).zip(claims).map(demand).collect::<Vec<_>>()
         };
         all()
             .iter()
             .map(|demand| {
-                allot(vec![stock("a", &[1, 2], 0), stock("b", &[3, 4, 5], 5)], all(), &demand.claim)
-                    .unwrap_or_default()
+                assign(
+                    vec![stock("a", &[1, 2], 0), stock("b", &[3, 4, 5], 5)],
+                    all(),
+                    &demand.claim,
+                )
+                .unwrap_or_default()
             })
             .collect()
     }
 
     #[test]
     fn the_oldest_claim_comes_first_and_an_outdated_member_last() {
-        let (only_a, any) =
-            (("a", Strategy::LongestReady, None), ("ab", Strategy::LongestReady, None));
+        let only_a = ("a", Strategy::LongestReady, None);
+        let any = ("ab", Strategy::LongestReady, None);
         assert_eq!(outcome(&[only_a, only_a, only_a, any]), ["a2", "a1", "", "b3"]);
     }
 

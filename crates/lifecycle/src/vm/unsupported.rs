@@ -1,4 +1,4 @@
-//! What a VM asks for and its backend's machine kind cannot carry. Pure.
+//! What a VM asks for and its backend's machine kind cannot carry.
 
 use banlieue_api::blueprint::Blueprint;
 use banlieue_api::class::VMClassSpec;
@@ -7,12 +7,12 @@ use banlieue_api::device::DiskPerformance;
 use banlieue_api::names::feature;
 
 /// `kept` is `wanted` as it reads back from a machine.
-pub fn between(wanted: &Blueprint, kept: &Blueprint, backend: &str) -> Option<Problem> {
+pub fn fields(wanted: &Blueprint, kept: &Blueprint, backend: &str) -> Option<Problem> {
     fn lost<T: PartialEq>(wanted: &Option<T>, kept: &Option<T>) -> bool {
         wanted.is_some() && wanted != kept
     }
-    let mut fields = Vec::new();
-    let mut note = |is_lost: bool, field: &str| fields.extend(is_lost.then(|| field.to_owned()));
+    let mut names = Vec::new();
+    let mut note = |is_lost: bool, field: &str| names.extend(is_lost.then(|| field.to_owned()));
     let (asked, given) = (&wanted.processor, &kept.processor);
     note(lost(&wanted.folder, &kept.folder), "spec.folder");
     note(wanted.security_groups != kept.security_groups, "securityGroups");
@@ -45,8 +45,8 @@ pub fn between(wanted: &Blueprint, kept: &Blueprint, backend: &str) -> Option<Pr
         note(lost(&nic.mtu, &kept.mtu), &format!("mtu of interface {}", nic.name));
         note(nic.trunks != kept.trunks, &format!("trunks of interface {}", nic.name));
     }
-    let message = format!("these have no effect on {backend}: {}", fields.join(", "));
-    (!fields.is_empty()).then(|| Problem::new(Reason::NotApplied, message))
+    let message = format!("these have no effect on {backend}: {}", names.join(", "));
+    (!names.is_empty()).then(|| Problem::new(Reason::NotApplied, message))
 }
 
 /// Names each interface whose address has another prefix than the one that its class gives.

@@ -9,7 +9,7 @@ use banlieue_api::pin::{Pin, Traces};
 use banlieue_api::sizing::PinnedClass;
 use serde_json::{Value, from_value, json};
 
-use super::{build, left_out};
+use super::{build, unsupported};
 
 /// What the controller acts on by itself, alike for all backends, or reads from other objects.
 const NOT_FOR_MACHINES: [&str; 13] = [
@@ -98,7 +98,7 @@ fn outcome<M: Machine>(targets: [&str; 2], class: &Value, vm: &Value) -> Option<
     };
     let wanted = build::blueprint(&vm, &pin, &Traces::default(), "a".into());
     let machine = M::from_blueprint(&wanted).unwrap();
-    left_out::between(&wanted, &machine.blueprint(), M::BACKEND).is_none().then(|| json!(machine))
+    unsupported::fields(&wanted, &machine.blueprint(), M::BACKEND).is_none().then(|| json!(machine))
 }
 
 /// The fields of which two values give the same machine, with no word said.

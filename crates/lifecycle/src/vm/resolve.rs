@@ -2,28 +2,26 @@
 
 use std::sync::Arc;
 
-use banlieue_api::class::{VMClass, VMClassSpec};
+use banlieue_api::class::VMClassSpec;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::{VMImage, VMImageSpec};
 use banlieue_api::sizing::PinnedClass;
-use banlieue_api::vm::{VirtualMachine, VirtualMachineSpec};
-use banlieue_runtime::Store;
-use banlieue_runtime::objects::{Object, is_deleting};
-use kube::runtime::reflector::ObjectRef;
+use banlieue_api::vm::VirtualMachineSpec;
+use kube::Resource;
 
-use crate::context::Context;
+use super::observation::Observation;
 
-/// The class and image for a VM that is about to be pinned to them.
-pub fn references(
-    context: &Context,
-    vm: &VirtualMachine,
+/// The class and the image for a VM that is about to be placed.
+pub(super) fn references(
+    seen: &Observation<'_>,
 ) -> Result<(PinnedClass, Option<Arc<VMImage>>), Problem> {
-    let (spec, class_name) = (&vm.spec, &vm.spec.class_ref.name);
-    let class = class(context, class_name)?;
+    let spec = &seen.vm.spec;
+    let class_name = &spec.class_ref.name;
+    let class = require(seen.catalog.class(class_name), class_name, Reason::ClassNotFound)?;
     let image = spec
         .image_name()
-        .map(|name| find(&context.images, name, Reason::ImageNotFound))
-        .transpose()?;
+        .map(|name| require(seen.catalog.image(name), name, Reason::ImageNotFound));
+    let image = image.transpose()?;
     image.as_ref().map_or(Ok(()), |image| check_image(spec, &class.spec, &image.spec))?;
     check_overrides(spec, &class.spec)?;
     Ok((PinnedClass::new(class_name, &class.spec, spec), image))
@@ -46,14 +44,15 @@ pub fn check_image(
     Ok(())
 }
 
-pub fn class(context: &Context, name: &str) -> Result<Arc<VMClass>, Problem> {
-    find(&context.classes, name, Reason::ClassNotFound)
-}
-
-pub fn find<K: Object>(store: &Store<K>, name: &str, reason: Reason) -> Result<Arc<K>, Problem> {
+/// Fails if the object called `name` was not `found`, or is being deleted.
+pub fn require<K: Resource<DynamicType = ()>>(
+    found: Option<Arc<K>>,
+    name: &str,
+    reason: Reason,
+) -> Result<Arc<K>, Problem> {
     let kind = K::kind(&());
-    match store.get(&ObjectRef::new(name)) {
-        Some(object) if is_deleting(&*object) => {
+    match found {
+        Some(object) if object.meta().deletion_timestamp.is_some() => {
             Err(Problem::new(reason, format!("{kind} {name} is being deleted")))
         }
         Some(object) => Ok(object),
@@ -66,7 +65,8 @@ pub fn find<K: Object>(store: &Store<K>, name: &str, reason: Reason) -> Result<A
 pub fn check_overrides(spec: &VirtualMachineSpec, class: &VMClassSpec) -> Result<(), Problem> {
     let class_name = &spec.class_ref.name;
     let invalid = |message| Err(Problem::new(Reason::InvalidOverride, message));
-    let (disks, interfaces) = (&class.hardware.disks, &class.network.interfaces);
+    let disks = &class.hardware.disks;
+    let interfaces = &class.network.interfaces;
     let processor = &class.hardware.processor;
     match (spec.hardware_override.cpus, processor.max_cpus, processor.sockets) {
         (Some(cpus), Some(most), _) if cpus > most => {

@@ -1,0 +1,58 @@
+//! Wakes the VMs that a change to a class, an image or a Provider's credentials affects.
+
+use std::collections::HashSet;
+
+use banlieue_api::class::VMClass;
+use banlieue_api::identity::Identity;
+use banlieue_api::image::VMImage;
+use banlieue_api::names::annotation;
+use banlieue_api::provider::Provider;
+use banlieue_api::vm::VirtualMachine;
+use banlieue_runtime::Change;
+use banlieue_runtime::objects::{Object, is_deleting};
+use kube::ResourceExt;
+
+use crate::wiring::{Trigger, differs, versions};
+
+/// Even a VM that has pinned its class reports when that class has been edited.
+pub fn class(vms: &Trigger<VirtualMachine>, change: &Change<'_, VMClass>) {
+    let name = change.object.name_any();
+    if has_new_spec(change) {
+        vms.wake_where(|vm| vm.spec.class_ref.name == name);
+    }
+}
+
+/// A row of the status concerns one namespace, and matters only until a VM has been created.
+pub fn image(vms: &Trigger<VirtualMachine>, change: &Change<'_, VMImage>) {
+    let [old, new] = [change.old, change.new].map(|image| image.map_or(&[][..], VMImage::rows));
+    let changed = old.iter().chain(new).filter(|row| !old.contains(row) || !new.contains(row));
+    let namespaces: HashSet<_> = changed.map(|row| row.provider_namespace.as_str()).collect();
+    let has_new_spec = has_new_spec(change);
+    if namespaces.is_empty() && !has_new_spec {
+        return;
+    }
+    vms.wake_where(|vm| {
+        let is_uncreated = || {
+            !vm.annotations().contains_key(annotation::PROVIDER_ID) || Identity::of(vm).is_none()
+        };
+        let has_new_row =
+            vm.metadata.namespace.as_deref().is_some_and(|it| namespaces.contains(it));
+        vm.spec.image_name() == change.object.metadata.name.as_deref()
+            && (has_new_spec || (has_new_row && is_uncreated()))
+    });
+}
+
+/// A Secret that a Provider logs in with is refused as user data.
+pub fn login(vms: &Trigger<VirtualMachine>, change: &Change<'_, Provider>) {
+    if differs(change, |provider| &provider.spec.connection.credentials_ref) {
+        vms.wake_beside(change.object, |vm| {
+            let secret = vm.spec.user_data.as_ref().and_then(|source| source.secret_ref.as_ref());
+            secret.is_some_and(|secret| versions(change).any(|it| it.logs_in_with(&secret.name)))
+        });
+    }
+}
+
+/// Whether the object was created, deleted, marked for deletion or given a new spec.
+fn has_new_spec<K: Object>(change: &Change<'_, K>) -> bool {
+    differs(change, |object| (object.uid(), object.meta().generation, is_deleting(object)))
+}

@@ -1,0 +1,174 @@
+//! Puts the controller together, and says which change wakes the VirtualMachine reconciler.
+
+use std::sync::Arc;
+
+use banlieue_api::blueprint::Machine;
+use banlieue_api::image::VMImage;
+use banlieue_api::names::annotation;
+use banlieue_api::provider::Provider;
+use banlieue_api::vm::VirtualMachine;
+use banlieue_runtime::objects::is_deleting;
+use banlieue_runtime::{Change, Queue, Role, Watch};
+use kube::ResourceExt;
+
+use crate::claims::{Claims, claimant_of};
+use crate::cluster_api::{self, Core};
+use crate::context::Context;
+use crate::finalizer_race::FinalizerRaces;
+use crate::machines::{Client, Machines};
+use crate::placements::Placements;
+use crate::sources::Sources;
+use crate::wiring::{DEFAULT_CONCURRENCY, Loops, Trigger, Watches, differs, versions};
+use crate::{affected_by, drain, image, in_use, liveness, metrics, pools, release, unattended, vm};
+
+const VM_CONCURRENCY: u16 = 16;
+
+/// The controller before it runs. Each machine kind is added with [`Controller::with`].
+pub struct Controller {
+    loops: Loops,
+    watches: Watches,
+    watch_filter: Option<String>,
+    placements: Arc<Placements>,
+    finalizer_races: FinalizerRaces,
+    machines: Machines,
+    vms: Trigger<VirtualMachine>,
+    providers_in_use: Trigger<Provider>,
+}
+
+impl Controller {
+    /// With a `watch_filter`, only VMs and Cluster API's objects that are labelled with it are reconciled.
+    pub fn new(mut role: Role, watch_filter: Option<String>) -> Self {
+        role.events = role.events.deferred();
+        let mut watches = Watches::new(&role);
+        let queue = Queue::new(&role, "virtualmachine", VM_CONCURRENCY);
+        let vms = Trigger { waker: queue.waker(), store: watches.vms.store() };
+
+        // These two listen first, because the reconcilers that later listeners wake read them.
+        let finalizer_races = FinalizerRaces::default();
+        watches.vms.on_change(finalizer_races.listener());
+        let placements = Placements::new(&mut watches, queue.waker());
+        watches.vms.on_change(queue.waker().listener());
+
+        let mut loops = Loops::new(role);
+        loops.push(|context| async move {
+            queue.run(&context.vms, context.clone(), vm::reconcile).await
+        });
+        let providers_in_use = in_use::wire(&mut loops, &mut watches);
+        let machines = Machines::default();
+        Self {
+            loops,
+            watches,
+            watch_filter,
+            placements,
+            finalizer_races,
+            machines,
+            vms,
+            providers_in_use,
+        }
+    }
+
+    /// Lets the controller place VMs on the backend of the machine kind `M`.
+    pub fn with<M: Machine>(mut self) -> Self {
+        let role = self.loops.role.clone();
+        let mut machines = Watch::<M>::new(role.served());
+        let standalone = Queue::new(&role, "machine", DEFAULT_CONCURRENCY);
+        self.placements.add_kind(&mut machines, standalone.waker());
+        cluster_api::wire(&mut self.loops, &mut self.watches, &mut machines, standalone);
+
+        let queue = Queue::new(&role, "machine-release", DEFAULT_CONCURRENCY);
+        let releases = Trigger { waker: queue.waker(), store: machines.store() };
+        // A machine has the namespace and name of its VirtualMachine.
+        releases.on(&mut self.watches.vms, |releases, Change { object: vm, .. }| {
+            let machine =
+                banlieue_runtime::key(&vm.namespace().unwrap_or_default(), &vm.name_any());
+            if releases.store.get(&machine).is_some_and(|machine| is_deleting(&*machine)) {
+                releases.waker.wake(machine);
+            }
+        });
+        releases.on(&mut machines, |releases, change| {
+            if is_deleting(change.object) {
+                releases.wake(change.object, &change.object.name_any());
+            }
+        });
+        self.providers_in_use.on(&mut machines, |providers, change| {
+            if differs(change, |machine| &machine.settings().provider_ref) {
+                versions(change)
+                    .for_each(|it| providers.wake(it, &it.settings().provider_ref.name));
+            }
+        });
+        self.machines.add(Client::watch(&role, machines, self.vms.clone()));
+        self.loops.push(|context| async move {
+            queue.run(&releases.store, context, release::reconcile).await
+        });
+        self
+    }
+
+    pub async fn run(mut self) {
+        let role = self.loops.role.clone();
+        self.wire_vms();
+        let Self { loops, watches, vms, .. } = &mut self;
+        let source_changed = pools::wire(loops, watches);
+        liveness::wire(loops, watches);
+        unattended::wire(loops, watches);
+        drain::wire(loops, watches);
+        let images: Trigger<VMImage> = loops.add("vmimage", &mut watches.images, image::reconcile);
+        images.on(&mut watches.providers, |images, change| {
+            images.wake_where(|_| change.old.is_none() || change.new.is_none());
+        });
+        watches.vms.on_change(metrics::listener(&role));
+        let sources = Sources::start(&role, vms.waker.clone(), source_changed);
+        watches.vms.on_change(sources.listener());
+
+        let watches = self.watches;
+        let context = Arc::new(Context {
+            vms: watches.vms.start(&role),
+            classes: watches.classes.start(&role),
+            images: watches.images.start(&role),
+            providers: watches.providers.start(&role),
+            provider_classes: watches.provider_classes.start(&role),
+            volumes: watches.volumes.start(&role),
+            claims: Claims::new(&role, watches.claims.start(&role)),
+            core: Core {
+                clusters: watches.clusters.start(&role),
+                machines: watches.core_machines.start(&role),
+            },
+            finalizer_races: self.finalizer_races,
+            watch_filter: self.watch_filter,
+            vm_waker: self.vms.waker,
+            machines: self.machines,
+            placements: self.placements,
+            sources,
+            role,
+        });
+        // Nothing is placed until the ledger holds every earlier placement.
+        tokio::join!(
+            context.vms.synced(),
+            context.classes.synced(),
+            context.images.synced(),
+            context.providers.synced(),
+            context.provider_classes.synced(),
+            context.volumes.synced(),
+            context.machines.synced(),
+        );
+        tracing::info!("watching");
+        self.loops.run(context).await;
+    }
+
+    fn wire_vms(&mut self) {
+        let Self { vms, watches, .. } = self;
+        vms.on(&mut watches.classes, affected_by::class);
+        vms.on(&mut watches.images, affected_by::image);
+        vms.on(&mut watches.providers, affected_by::login);
+        vms.on(&mut watches.volumes, |vms, change| {
+            let name = change.object.name_any();
+            vms.wake_beside(change.object, |vm| vm.spec.volumes.iter().any(|it| it.name == name));
+        });
+        vms.on(&mut watches.claims, |vms, change| {
+            claimant_of::<VirtualMachine>(change).inspect(|name| vms.wake(change.object, name));
+        });
+        let vms = vms.clone();
+        watches.claims.on_install(move || {
+            vms.wake_where(|vm| !vm.annotations().contains_key(annotation::PROVIDER_ID));
+        });
+    }
+}

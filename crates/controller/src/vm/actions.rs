@@ -1,0 +1,192 @@
+//! Performs the actions of a decision.
+
+use std::sync::Arc;
+
+use banlieue_api::availability::Failover;
+use banlieue_api::blueprint::Blueprint;
+use banlieue_api::identity::shorten;
+use banlieue_api::names::{finalizer, key, label};
+use banlieue_api::pin::Pin;
+use banlieue_api::vm::VirtualMachine;
+use banlieue_lifecycle::vm::{
+    Action, AddressCheck, DesiredMachine, MachineView, Record, desired_machine, user_data,
+};
+use banlieue_runtime::Error;
+use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use serde_json::json;
+
+use super::{Executor, Progress};
+use crate::claims::Claimant;
+use crate::sources::SourceKind;
+
+impl Executor<'_> {
+    pub(super) async fn perform(&mut self, action: Action) -> Result<Progress, Error> {
+        let context = self.context;
+        let role = &context.role;
+        let machines = &context.machines;
+        let claims = &context.claims;
+        let vm = self.seen.vm.clone();
+        match (action, &self.seen.record.pin, &self.seen.machine) {
+            (Action::WriteRecord(record), ..) => self.write_record(*record).await?,
+            (Action::RemoveFinalizer, ..) => {
+                role.set_finalizer(&self.api(), &*vm, finalizer::VIRTUAL_MACHINE, false).await?;
+            }
+            (Action::AnnounceRescheduling(note), ..) => {
+                role.events.normal(&*vm, "Rescheduling", &note).await;
+            }
+
+            (Action::ClaimAddresses(blueprint), Some(pin), _) => {
+                self.claim_addresses(pin.clone(), &blueprint).await?;
+            }
+            (Action::CheckAddresses, Some(pin), _) => {
+                let claimant = Claimant::of(&*vm, None);
+                let loss = claims.find_loss(&claimant, &pin.identity, &pin.addresses).await?;
+                self.findings.addresses = loss.map_or(AddressCheck::Held, AddressCheck::Lost);
+            }
+            (Action::ReleaseAddresses { lives_on, is_expected }, ..) => {
+                let claimant = Claimant::of(&*vm, None);
+                if is_expected || claims.has_any(&claimant) {
+                    claims.release(&claimant, lives_on).await?;
+                }
+            }
+
+            (Action::ApplyMachine(failover), ..) => return self.apply_machine(failover).await,
+            (Action::RecreateMachine { backend, meta, blueprint }, ..) => {
+                match machines.client(backend)?.write(*meta, &blueprint).await {
+                    Err(error) if is_namespace_terminating(&error) => {
+                        tracing::warn!(
+                            provider_id = blueprint.settings.provider_id,
+                            "the machine is gone and cannot be created again, so its VM is left on the backend"
+                        );
+                        self.seen.is_namespace_terminating = true;
+                        return Ok(Progress::DecideAgain);
+                    }
+                    written => self.seen.machine = Some(written?),
+                }
+            }
+            (Action::AnnotateMachine(key, value), _, Some(machine)) => {
+                machines.annotate(machine, json!({key: value})).await?;
+            }
+            (Action::AuthorizeDeletion(authorization, id), _, Some(machine)) => {
+                machines.authorize_deletion(machine, authorization, &id).await?;
+            }
+            (Action::DeleteMachine, _, Some(machine)) => {
+                if !machine.is_deleting {
+                    machines.client(machine.backend)?.delete(&machine.meta).await?;
+                }
+            }
+
+            // No decision lists these without the pin or the machine that they act on.
+            (Action::ClaimAddresses(_) | Action::CheckAddresses, None, _)
+            | (
+                Action::AnnotateMachine(..) | Action::AuthorizeDeletion(..) | Action::DeleteMachine,
+                _,
+                None,
+            ) => return Ok(Progress::Outdated),
+        }
+        Ok(Progress::Done)
+    }
+
+    fn api(&self) -> Api<VirtualMachine> {
+        self.context.role.api(&self.seen.namespace)
+    }
+
+    /// A pin and our finalizer are written together, so that no placed VM can vanish unnoticed.
+    async fn write_record(&mut self, record: Record) -> Result<(), Error> {
+        let vm = &*self.seen.vm;
+        let annotations = record.patch(vm);
+        let adds_finalizer = record.pin.is_some() && !has_finalizer(vm, finalizer::VIRTUAL_MACHINE);
+        if !annotations.is_empty() || adds_finalizer {
+            let mut patch = json!({"metadata": {"annotations": annotations}});
+            if adds_finalizer {
+                patch["metadata"]["finalizers"] =
+                    json!(finalizers(vm, finalizer::VIRTUAL_MACHINE, true));
+            }
+            let written = self.context.role.patch(&self.api(), &vm.metadata, patch).await?;
+            self.context.vm_waker.wrote(vm, &written);
+            self.seen.vm = Arc::new(written);
+            self.is_vm_current = true;
+        }
+        self.seen.record = record;
+        Ok(())
+    }
+
+    /// The pin must have been written, because a claim is named after its id.
+    async fn claim_addresses(&mut self, mut pin: Pin, blueprint: &Blueprint) -> Result<(), Error> {
+        let claimant = Claimant::of(&*self.seen.vm, None);
+        let claims = &self.context.claims;
+        pin.addresses = claims.complete(&claimant, &pin.identity, blueprint, pin.addresses).await?;
+        self.write_record(Record { pin: Some(pin), ..self.seen.record.clone() }).await
+    }
+
+    async fn apply_machine(&mut self, failover: Option<Failover>) -> Result<Progress, Error> {
+        let seen = &self.seen;
+        let Some(pin) = &seen.record.pin else { return Ok(Progress::Outdated) };
+        let client = self.context.machines.client(&pin.placement.backend)?;
+        let existing = seen.machine.as_ref();
+        if existing.is_none() && client.was_just_created(&seen.namespace, &seen.name) {
+            return Ok(Progress::Outdated);
+        }
+        let DesiredMachine { meta, blueprint, secret } =
+            desired_machine(seen, pin, failover, &mut self.findings)?;
+        let secret = secret.map(|text| (user_data::secret_name(pin), text));
+
+        if existing.is_none_or(|machine| machine.meta != meta || machine.blueprint != blueprint) {
+            // With an outdated VM, this write could undo an orphaning, or leave a machine with no owner.
+            let takes_ownership = existing
+                .is_none_or(|machine| machine.meta.owner_references != meta.owner_references);
+            if takes_ownership && !self.is_vm_current && !self.is_vm_unchanged().await? {
+                return Ok(Progress::Outdated);
+            }
+            self.seen.machine = Some(client.write(meta, &blueprint).await?);
+        }
+        if let Some((name, text)) = secret {
+            self.write_secret(&name, &text).await?;
+        }
+        Ok(Progress::Done)
+    }
+
+    async fn is_vm_unchanged(&self) -> Result<bool, Error> {
+        let live = self.api().get_metadata_opt(&self.seen.name).await?;
+        let version = self.seen.vm.resource_version();
+        Ok(live.is_some_and(|live| !is_deleting(&live) && live.resource_version() == version))
+    }
+
+    async fn write_secret(&mut self, name: &str, text: &str) -> Result<(), Error> {
+        let seen = &self.seen;
+        let Some(machine @ MachineView { as_owner, .. }) = &seen.machine else { return Ok(()) };
+        let stored = self.context.sources.read(&seen.vm, SourceKind::Secret, name).await?;
+        let old =
+            stored.as_ref().and_then(|stored| stored.data.get(key::USER_DATA)).map(Vec::as_slice);
+        let content = user_data::secret_content(text.as_bytes(), old, machine, &mut self.findings);
+        let owners = stored.iter().flat_map(|stored| stored.meta.owner_references.iter().flatten());
+        let is_owned = owners.map(|owner| &owner.uid).eq([&as_owner.uid]);
+        if old == Some(content) && is_owned {
+            return Ok(());
+        }
+        let secret = json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {
+                "name": name,
+                "labels": {label::OWNED_BY: shorten(&seen.name, 63)},
+                "ownerReferences": [as_owner],
+            },
+            "data": {key::USER_DATA: ByteString(content.to_vec())},
+        });
+        let role = &self.context.role;
+        let params = PatchParams::apply(&role.field_manager).force();
+        role.api::<Secret>(&seen.namespace).patch(name, &params, &Patch::Apply(secret)).await?;
+        Ok(())
+    }
+}
+
+fn is_namespace_terminating(error: &Error) -> bool {
+    let Error::Kubernetes(kube::Error::Api(status)) = error else { return false };
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
+    causes.any(|cause| cause.reason == "NamespaceTerminating")
+}

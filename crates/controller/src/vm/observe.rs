@@ -1,0 +1,96 @@
+//! Gathers what the decisions about a VirtualMachine look at.
+
+use std::sync::Arc;
+
+use banlieue_api::class::VMClass;
+use banlieue_api::common::KeyRef;
+use banlieue_api::condition::Problem;
+use banlieue_api::identity::{Identity, random_tag};
+use banlieue_api::image::VMImage;
+use banlieue_api::provider::Provider;
+use banlieue_api::provider_class::ProviderClass;
+use banlieue_api::user_data;
+use banlieue_api::vm::VirtualMachine;
+use banlieue_api::volume::VMVolume;
+use banlieue_lifecycle::vm::{
+    Catalog, FreshIds, MachineKind, MachineView, Observation, Query, UserData,
+};
+use banlieue_runtime::{Error, key};
+use kube::ResourceExt;
+use kube::runtime::reflector::ObjectRef;
+
+use crate::context::Context;
+use crate::sources::SourceKind;
+
+/// This makes no request. [`answer`] adds whatever a decision asks for beyond the caches.
+pub fn observe(context: &Context, vm: Arc<VirtualMachine>) -> Observation<'_> {
+    let identity = Identity::issue(&vm.namespace().unwrap_or_default(), &vm.name_any());
+    let fresh = FreshIds { identity, migration: random_tag() };
+    Observation::new(context, vm, banlieue_api::env::now(), fresh)
+}
+
+pub async fn answer(
+    context: &Context,
+    seen: &mut Observation<'_>,
+    query: Query,
+) -> Result<(), Error> {
+    match query {
+        Query::Uninstalling => {
+            seen.is_uninstalling = Some(context.role.is_uninstalling::<VirtualMachine>().await?);
+        }
+        Query::Machine => {
+            seen.machine = context.machines.fetch(&seen.namespace, &seen.name).await?;
+            seen.is_machine_live = true;
+        }
+        Query::UserData => seen.user_data = read_user_data(context, seen).await?,
+    }
+    Ok(())
+}
+
+async fn read_user_data(context: &Context, seen: &Observation<'_>) -> Result<UserData, Error> {
+    let Some((kind, KeyRef { name, key })) = SourceKind::named_by(&seen.vm.spec) else {
+        return Ok(UserData::None);
+    };
+    let is_secret = kind == SourceKind::Secret;
+    if is_secret && context.is_provider_login(&seen.namespace, name) {
+        return Ok(UserData::Unusable(user_data::credentials_refused(name)));
+    }
+    let content = context.sources.read(&seen.vm, kind, name).await?;
+    let data = content.as_ref().map(|content| &content.data);
+    let text = user_data::from_object(&format!("{kind:?} {name}"), data, key.as_deref());
+    Ok(text.map_or_else(UserData::Unusable, |text| UserData::Text { text, is_secret }))
+}
+
+impl Catalog for Context {
+    fn class(&self, name: &str) -> Option<Arc<VMClass>> {
+        self.classes.get(&ObjectRef::new(name))
+    }
+
+    fn image(&self, name: &str) -> Option<Arc<VMImage>> {
+        self.images.get(&ObjectRef::new(name))
+    }
+
+    fn provider_class(&self, name: &str) -> Option<Arc<ProviderClass>> {
+        self.provider_classes.get(&ObjectRef::new(name))
+    }
+
+    fn provider(&self, namespace: &str, name: &str) -> Option<Arc<Provider>> {
+        self.providers.get(&key(namespace, name))
+    }
+
+    fn providers(&self, namespace: &str) -> Vec<Arc<Provider>> {
+        self.providers.in_namespace(namespace)
+    }
+
+    fn volume(&self, namespace: &str, name: &str) -> Option<Arc<VMVolume>> {
+        self.volumes.get(&key(namespace, name))
+    }
+
+    fn machine(&self, namespace: &str, name: &str) -> Option<MachineView> {
+        self.machines.cached(namespace, name)
+    }
+
+    fn kind(&self, backend: &str) -> Result<MachineKind, Problem> {
+        Ok(self.machines.client(backend)?.kind())
+    }
+}

@@ -1,0 +1,142 @@
+//! Brings the record, the addresses and the machine in line with a pin, and handles the phases in
+//! which something stands in the way of that.
+
+use banlieue_api::availability::Failover;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::identity::Identity;
+use banlieue_api::names::annotation;
+use banlieue_api::pin::{Pin, Traces};
+use banlieue_api::stored;
+use banlieue_scheduler::Estate;
+
+use super::authorize::Authorization;
+use super::build;
+use super::decision::{Action, Decision, MigrationBlocked, Outcome};
+use super::machine_view::{MachineView, PAUSED_BY_VM};
+use super::observation::Observation;
+use super::record::Record;
+use super::request::Demand;
+
+/// Adds the actions that make `pin` real. The record comes first, so that after a crash nothing
+/// exists that the VirtualMachine does not know of.
+pub fn apply(
+    seen: &Observation<'_>,
+    estate: &Estate,
+    pin: Pin,
+    traces: Traces,
+    mut decision: Decision,
+) -> Decision {
+    let old = &seen.record;
+    let begins_migration = pin.moving.is_some() && !old.is_migrating();
+    let blocked = decision.findings.migration_blocked.as_ref();
+    let migration_target =
+        old.migration_target.clone().filter(|target| !is_target_spent(seen, &pin, target, blocked));
+    let failover = failover(seen, estate, &pin, migration_target.is_some());
+    let addresses = match traces.provider_id {
+        Some(_) => Some(Action::CheckAddresses),
+        None => names_a_pool(&pin).then(|| {
+            Action::ClaimAddresses(Box::new(build::blueprint(
+                &seen.vm.spec,
+                &pin,
+                &traces,
+                String::new(),
+            )))
+        }),
+    };
+    let record = Record {
+        identity: Some(pin.identity.clone()),
+        pin: Some(pin),
+        has_first_format_user_data: traces.provider_id.is_some()
+            && has_first_format_user_data(seen),
+        traces,
+        refusals: old.refusals.clone(),
+        deletion_passed_to: None,
+        migration_approval: old.migration_approval.clone().filter(|_| !begins_migration),
+        migration_target,
+    };
+    decision.actions.push(Action::WriteRecord(Box::new(record)));
+    decision.actions.extend(addresses);
+    decision.actions.push(Action::ApplyMachine(failover));
+    decision
+}
+
+/// Whether the request to migrate to `target` has had its effect. A request that cannot be met
+/// gives way to a drain, which it would otherwise block.
+fn is_target_spent(
+    seen: &Observation<'_>,
+    pin: &Pin,
+    target: &str,
+    blocked: Option<&MigrationBlocked>,
+) -> bool {
+    let blocks_drain = matches!(blocked, Some(MigrationBlocked::Impossible(_)))
+        && seen.is_draining(&pin.placement);
+    pin.moving.is_none()
+        && (target == pin.placement.failure_domain || seen.record.is_migrating() || blocks_drain)
+}
+
+/// What the hypervisor must know to restart a highly available VM.
+fn failover(
+    seen: &Observation<'_>,
+    estate: &Estate,
+    pin: &Pin,
+    has_target: bool,
+) -> Option<Failover> {
+    if !pin.class.spec.high_availability.enabled {
+        return None;
+    }
+    let mut demand = Demand::held(seen, &pin.class);
+    if !has_target {
+        // A request to migrate narrows the rules, and this decision may be the one that removes it.
+        std::sync::Arc::make_mut(&mut demand.tenant).rules = seen.vm.spec.placement.clone();
+    }
+    Some(banlieue_scheduler::failover(&demand.at(seen, &pin.placement), pin, estate))
+}
+
+fn has_first_format_user_data(seen: &Observation<'_>) -> bool {
+    let of_machine = seen.machine.as_ref().and_then(|machine| machine.meta.annotations.as_ref());
+    seen.vm.spec.user_data.is_some()
+        && (seen.record.has_first_format_user_data
+            || of_machine.is_some_and(stored::has_first_format_user_data))
+}
+
+fn names_a_pool(pin: &Pin) -> bool {
+    pin.class.spec.network.interfaces.iter().any(|interface| interface.ipam.pool.is_some())
+}
+
+pub fn release_addresses(record: &Record, lives_on: bool) -> Action {
+    let is_expected =
+        record.pin.as_ref().is_some_and(|pin| names_a_pool(pin) || !pin.addresses.is_empty());
+    Action::ReleaseAddresses { lives_on, is_expected }
+}
+
+/// Passes the pause on to the machine, or the provider would go on enforcing the power state.
+pub fn pause(seen: &Observation<'_>) -> Decision {
+    let key = annotation::CLUSTER_API_PAUSED;
+    let running =
+        seen.machine.as_ref().filter(|it| it.made_by_controller && it.annotation(key).is_none());
+    let action = running.map(|_| Action::AnnotateMachine(key, Some(PAUSED_BY_VM)));
+    Decision::new(Vec::from_iter(action), Outcome::Paused)
+}
+
+pub fn name_conflict() -> Decision {
+    let message =
+        "a machine of this name exists that no VirtualMachine made; rename one of the two";
+    Decision::blocked(Problem::new(Reason::VMNameConflict, message)).with_foreign_machine()
+}
+
+/// The VM keeps its earlier id, because its files are named after that.
+pub fn take_earlier_id(seen: &Observation<'_>, identity: Identity) -> Decision {
+    let pin = seen.record.pin.clone().map(|pin| Pin { identity: identity.clone(), ..pin });
+    let record = Record { identity: Some(identity), pin, ..seen.record.clone() };
+    Decision::new(vec![Action::WriteRecord(Box::new(record))], Outcome::Outdated)
+}
+
+pub fn replace_machine(machine: &MachineView, pin: &Pin, authorization: Authorization) -> Decision {
+    // A machine that has created nothing needs no authorization to go.
+    let authorize = (!machine.traces.is_empty())
+        .then(|| Action::AuthorizeDeletion(authorization, pin.identity.id.clone()));
+    let actions = authorize.into_iter().chain([Action::DeleteMachine]).collect();
+    let problem =
+        Problem::new(Reason::Pending, "waiting for an earlier machine of this name to go");
+    Decision::new(actions, Outcome::Blocked(problem)).with_foreign_machine()
+}

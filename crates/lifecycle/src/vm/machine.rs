@@ -1,0 +1,81 @@
+//! The machine that a placed VM should have.
+
+use banlieue_api::availability::Failover;
+use banlieue_api::blueprint::Blueprint;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::pin::Pin;
+use kube::api::ObjectMeta;
+
+use super::decision::Findings;
+use super::observation::Observation;
+use super::{build, resolve, unsupported, user_data};
+
+pub struct DesiredMachine {
+    pub meta: ObjectMeta,
+    pub blueprint: Blueprint,
+    /// The user data for the Secret that the machine names.
+    pub secret: Option<String>,
+}
+
+/// `seen` must hold the record as it has been written, and `pin` is that record's. Whatever the
+/// machine cannot carry is added to `findings`.
+pub fn desired_machine(
+    seen: &Observation<'_>,
+    pin: &Pin,
+    failover: Option<Failover>,
+    findings: &mut Findings,
+) -> Result<DesiredMachine, Problem> {
+    let kind = seen.catalog.kind(&pin.placement.backend)?;
+    let existing = seen.machine.as_ref();
+    // A machine that is migrating must still hear how that ends, and where its VM was found.
+    if existing.is_some_and(|machine| machine.is_deleting && !machine.is_between_places()) {
+        let message = "the machine was deleted, and will be made again for the same VM";
+        return Err(Problem::new(Reason::Pending, message));
+    }
+
+    let spec = &seen.vm.spec;
+    let not_applied = &mut findings.not_applied;
+    let is_created = seen.record.traces.provider_id.is_some();
+    let backend_name = (kind.backend_name)(&seen.namespace, &seen.name);
+    let mut wanted = build::blueprint(spec, pin, &seen.record.traces, backend_name);
+    wanted.settings.high_availability = failover;
+    let delivered = resolve::check_overrides(spec, &pin.class.spec)
+        .and_then(|()| user_data::deliver(seen, pin, &mut wanted));
+    let secret = match delivered {
+        Ok(secret) => secret,
+        Err(problem) if existing.is_none() && !is_created => return Err(problem),
+        // A bad edit or a deleted Secret must not take power control away from a VM that exists.
+        Err(problem) => {
+            if !not_applied.contains(&problem) {
+                not_applied.push(problem);
+            }
+            existing.inspect(|machine| keep_guest_data(&mut wanted, &machine.blueprint));
+            None
+        }
+    };
+    // Once the VM exists, the machine is the record of what its guest was given.
+    if let Some(given) = existing.and_then(|machine| machine.blueprint.settings.user_data.as_ref())
+        && is_created
+        && wanted.settings.user_data.as_ref() != Some(given)
+    {
+        not_applied.push(user_data::changed());
+        wanted.settings.user_data = Some(given.clone());
+        wanted.settings.user_data_secret_ref = None;
+    }
+
+    let blueprint = (kind.normalise)(&wanted)?;
+    not_applied.extend(unsupported::fields(&wanted, &blueprint, kind.backend));
+    not_applied.extend(unsupported::prefixes(&pin.class.spec, &blueprint));
+    let old_meta = existing.map(|machine| &machine.meta);
+    let meta = build::metadata(&seen.vm, &seen.record, pin, kind.finalizer, old_meta);
+    Ok(DesiredMachine { meta, blueprint, secret })
+}
+
+fn keep_guest_data(wanted: &mut Blueprint, given: &Blueprint) {
+    user_data::keep(wanted, given);
+    for nic in &mut wanted.nics {
+        if let Some(given) = given.nics.iter().find(|given| given.name == nic.name) {
+            nic.ipam.clone_from(&given.ipam);
+        }
+    }
+}

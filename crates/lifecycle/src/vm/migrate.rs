@@ -1,0 +1,173 @@
+//! Decides when a VM migrates, and where to. The provider carries the migration out, and
+//! [`super::Record::merge`] takes note of how it ended.
+
+use std::time::Duration;
+
+use banlieue_api::condition::ConditionType::{Migrating, Ready};
+use banlieue_api::condition::Status;
+use banlieue_api::moving::{MovePhase, MoveReport};
+use banlieue_api::pin::{Move, Pin};
+use banlieue_api::sizing::PinnedClass;
+use banlieue_api::vm::{MigrationPolicy, VirtualMachineSpec};
+use banlieue_scheduler::{Candidate, Tenant, Unschedulable, Wait};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::decision::{Decision, MigrationBlocked};
+use super::observation::Observation;
+use super::request::{Demand, best_place};
+use super::targets;
+
+/// How long a VM must be misplaced before it migrates unasked, so that a label that is missing for
+/// a moment migrates nothing.
+const GRACE_PERIOD: Duration = Duration::from_secs(10);
+/// The delay after a failed migration. It doubles with each failure, up to 32 times.
+const FIRST_RETRY: Duration = Duration::from_secs(60);
+/// How many VMs may leave one failure domain at once, unless the Provider sets `maxMoves`.
+const DEFAULT_CONCURRENCY: u32 = 2;
+
+/// Begins a migration unless the VM `may_stay`, and cancels one that is no longer needed.
+pub fn reconcile(
+    seen: &Observation<'_>,
+    pin: &mut Pin,
+    wanted: &PinnedClass,
+    here: Candidate<'_>,
+    may_stay: bool,
+    decision: &mut Decision,
+) {
+    match &mut pin.moving {
+        Some(migration) => migration.cancelled |= may_stay,
+        None if may_stay || is_forbidden(seen) => {}
+        None => match begin(seen, pin, wanted, here, decision) {
+            Ok(migration) => pin.moving = Some(migration),
+            Err(blocked) => decision.findings.migration_blocked = Some(blocked),
+        },
+    }
+}
+
+pub fn cancel_if_forbidden(seen: &Observation<'_>, pin: &mut Pin) {
+    if let Some(migration) = &mut pin.moving {
+        migration.cancelled |= is_forbidden(seen);
+    }
+}
+
+fn is_forbidden(seen: &Observation<'_>) -> bool {
+    seen.vm.spec.migration_policy == MigrationPolicy::Never || seen.is_deleting()
+}
+
+/// An adopted VM whose drift is only reported migrates automatically only during a drain.
+pub fn needs_approval(spec: &VirtualMachineSpec, is_draining: bool) -> bool {
+    let is_only_watched = spec.adopt.is_some() && !spec.update_policy.machine.corrects_drift(true);
+    spec.migration_policy == MigrationPolicy::Manual || (is_only_watched && !is_draining)
+}
+
+fn begin(
+    seen: &Observation<'_>,
+    pin: &Pin,
+    wanted: &PinnedClass,
+    here: Candidate<'_>,
+    decision: &mut Decision,
+) -> Result<Move, MigrationBlocked> {
+    let machine = seen.machine.as_ref().filter(|machine| machine.is_at_rest());
+    let machine = machine.ok_or(MigrationBlocked::Waiting("waiting for the provider"))?;
+    let failure = machine.status.last_move.as_ref().filter(|last| last.phase == MovePhase::Failed);
+    let held = Demand::held(seen, &pin.class);
+    let target =
+        choose_target(seen, pin, wanted, &held, here, failure).map_err(|unschedulable| {
+            decision.waits.push(unschedulable.wait);
+            MigrationBlocked::Impossible(format!("it cannot migrate: {}", unschedulable.problem))
+        })?;
+
+    let is_draining = seen.is_draining(&pin.placement);
+    if !seen.record.is_migration_approved() {
+        check_automatic(seen, failure, is_draining, &mut decision.requeue)?;
+    }
+    if let Some(ready) = machine.status.conditions.get(Ready).filter(|it| it.status != Status::True)
+    {
+        let message = format!("it cannot migrate while it is not Ready: {}", ready.message);
+        return Err(MigrationBlocked::Impossible(message));
+    }
+    if must_queue(seen, &held.tenant, here, is_draining) {
+        decision.waits.push(Wait::behind(&held.tenant, here));
+        // Nothing wakes this VM when one of the others begins to wait for a restart.
+        decision.requeue = Some(FIRST_RETRY);
+        return Err(MigrationBlocked::Waiting("waiting for other VMs' migrations to end"));
+    }
+    let to = targets::resolve(&held.class, pin.placement.image.clone(), target, seen.now);
+    Ok(Move { id: seen.fresh.migration.clone(), to, cancelled: false })
+}
+
+/// The target must fit both classes: the VM arrives as it is, and takes on `wanted` only there.
+fn choose_target<'a>(
+    seen: &Observation<'_>,
+    pin: &Pin,
+    wanted: &PinnedClass,
+    held: &Demand,
+    here: Candidate<'a>,
+    failure: Option<&MoveReport>,
+) -> Result<Candidate<'a>, Unschedulable> {
+    let estate = here.estate();
+    let has_failed = |place: &Candidate<'_>| {
+        failure.is_some_and(|last| last.failure_domain == place.domain().name)
+    };
+    let failed_at: Vec<_> = estate.candidates().filter(has_failed).map(Candidate::place).collect();
+    let wanted = Demand::wanted(seen, wanted, &pin.class.volumes);
+    let target = best_place(wanted.at(seen, &pin.placement), &failed_at, estate)?;
+    banlieue_scheduler::can_change(&held.at(seen, &pin.placement), &wanted.tenant.size, target)?;
+    Ok(target)
+}
+
+/// Whether the VM may migrate now, though nobody has approved it.
+fn check_automatic(
+    seen: &Observation<'_>,
+    failure: Option<&MoveReport>,
+    is_draining: bool,
+    requeue: &mut Option<Duration>,
+) -> Result<(), MigrationBlocked> {
+    let rest_of = |span: Duration, since: &Time| {
+        span.checked_sub(seen.now.duration_since(since.0).unsigned_abs())
+    };
+    if let Some(last) = failure
+        && let Some(rest) =
+            rest_of(FIRST_RETRY * (1 << last.failures.saturating_sub(1).min(5)), &last.since)
+    {
+        *requeue = Some(rest);
+        return Err(MigrationBlocked::Failed(format!(
+            "the migration to {} failed, and the VM is where it was: {}",
+            last.failure_domain, last.message
+        )));
+    }
+    if needs_approval(&seen.vm.spec, is_draining) {
+        return Err(MigrationBlocked::NeedsApproval);
+    }
+    // The condition appears when the VM is first found misplaced. If a restore loses it, the wait only begins again.
+    let noticed = seen.vm.status.as_ref().and_then(|status| status.conditions.get(Migrating));
+    let rest =
+        noticed.map_or(Some(GRACE_PERIOD), |it| rest_of(GRACE_PERIOD, &it.last_transition_time));
+    *requeue = rest.filter(|_| !is_draining);
+    match requeue {
+        Some(_) => Err(MigrationBlocked::Waiting("waiting a moment, in case the place fits again")),
+        None => Ok(()),
+    }
+}
+
+/// Whether other migrations have to end first.
+fn must_queue(
+    seen: &Observation<'_>,
+    tenant: &Tenant,
+    here: Candidate<'_>,
+    is_draining: bool,
+) -> bool {
+    let leaving: Vec<_> = here.estate().occupants().filter(|other| other.is_leaving).collect();
+    // Of two VMs that break an anti-affinity rule together, only one has to leave.
+    if !is_draining && leaving.iter().any(|other| other.tenant.conflicts_with(tenant)) {
+        return true;
+    }
+    let is_running = |name: &str| {
+        let report = seen.catalog.machine(&seen.namespace, name).and_then(|it| it.status.last_move);
+        report.is_none_or(|report| report.phase != MovePhase::AwaitingRestart)
+    };
+    let place = here.place();
+    let running =
+        leaving.iter().filter(|other| other.place == place && is_running(&other.tenant.name));
+    running.count() >= here.site().provider.spec.max_moves.unwrap_or(DEFAULT_CONCURRENCY) as usize
+}

@@ -1,0 +1,79 @@
+//! The life cycle of a VirtualMachine.
+//!
+//! One reconcile calls three functions, and the controller does the I/O between them:
+//!
+//! 1. [`decide`] works out the [`Phase`] from an [`Observation`], and lists the actions for it.
+//! 2. [`desired_machine`] builds the machine, once the record is written and the addresses are known.
+//! 3. [`status`] describes the result.
+//!
+//! Only [`authorize_deletion`] can let a provider destroy a VM.
+
+mod authorize;
+mod build;
+mod converge;
+mod decision;
+mod delete;
+mod dry_run;
+#[cfg(test)]
+mod fields;
+pub mod finalizer_race;
+mod machine;
+mod machine_view;
+mod migrate;
+mod observation;
+mod phase;
+mod place;
+mod record;
+pub mod release;
+mod request;
+mod reschedule;
+pub mod resolve;
+mod status;
+pub mod targets;
+#[cfg(test)]
+mod tests;
+mod unsupported;
+mod update;
+pub mod user_data;
+mod volumes;
+
+pub use self::authorize::{Authorization, Grounds, authorize_deletion};
+pub use self::decision::{Action, AddressCheck, Decision, Findings, MigrationBlocked, Outcome};
+pub use self::dry_run::{DryRun, dry_run, rejections};
+pub use self::machine::{DesiredMachine, desired_machine};
+pub use self::machine_view::{MachineKind, MachineView};
+pub use self::observation::{
+    Catalog, FreshIds, Observation, Query, Scheduler, SchedulerState, UserData,
+};
+use self::phase::Phase;
+pub use self::record::Record;
+pub use self::status::status;
+pub use self::volumes::earlier_record;
+
+/// Decides what to do next for a VirtualMachine.
+///
+/// It fails with a [`Query`] if it needs something that only the API server can tell. The caller
+/// adds that to the observation and asks again. `scheduler` is consulted at most once, and never
+/// before a query.
+pub fn decide(seen: &Observation<'_>, scheduler: &impl Scheduler) -> Result<Decision, Query> {
+    let decision = match Phase::of(seen)? {
+        Phase::Invalid(problem) => Decision::blocked(problem.clone()),
+        Phase::Paused => converge::pause(seen),
+        Phase::NameConflict => converge::name_conflict(),
+
+        Phase::Unplaced => place::decide(seen, scheduler),
+        Phase::Placed(pin, traces) => update::decide(seen, scheduler, *pin, traces),
+        Phase::Rescheduling(machine, pin) => reschedule::proceed(seen, machine, pin),
+        Phase::Rescheduled => reschedule::finish(seen),
+        Phase::TakingEarlierId(identity) => converge::take_earlier_id(seen, identity),
+        Phase::ReplacingMachine(machine, pin, authorization) => {
+            converge::replace_machine(machine, pin, authorization)
+        }
+
+        Phase::Deleting(machine, pin) => delete::delete_machine(seen, machine, pin),
+        Phase::DeletingWithoutMachine(pin) => delete::recreate_machine(seen, pin),
+        Phase::Deleted => delete::finish(seen),
+        Phase::Orphaning => delete::orphan(),
+    };
+    Ok(delete::explain_delay(seen, decision))
+}

@@ -1,0 +1,175 @@
+//! Everything that a decision about one VirtualMachine may look at.
+
+use std::sync::Arc;
+
+use banlieue_api::class::VMClass;
+use banlieue_api::condition::Problem;
+use banlieue_api::identity::Identity;
+use banlieue_api::image::VMImage;
+use banlieue_api::pin::{Pin, Placement};
+use banlieue_api::provider::Provider;
+use banlieue_api::provider_class::ProviderClass;
+use banlieue_api::vm::VirtualMachine;
+use banlieue_api::volume::VMVolume;
+use banlieue_scheduler::{Estate, Unschedulable};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+
+use super::decision::Decision;
+use super::machine_view::{MachineKind, MachineView};
+use super::record::Record;
+
+/// A read-only view of the controller's caches. Any of them may be behind the API server.
+pub trait Catalog: Sync {
+    fn class(&self, name: &str) -> Option<Arc<VMClass>>;
+    fn image(&self, name: &str) -> Option<Arc<VMImage>>;
+    fn provider_class(&self, name: &str) -> Option<Arc<ProviderClass>>;
+    fn provider(&self, namespace: &str, name: &str) -> Option<Arc<Provider>>;
+    fn providers(&self, namespace: &str) -> Vec<Arc<Provider>>;
+    fn volume(&self, namespace: &str, name: &str) -> Option<Arc<VMVolume>>;
+    fn machine(&self, namespace: &str, name: &str) -> Option<MachineView>;
+    fn kind(&self, backend: &str) -> Result<MachineKind, Problem>;
+}
+
+/// Gives a decision sole use of the scheduler's state.
+pub trait Scheduler {
+    /// Runs `decide`, and counts the placement that it chooses before any other VM is decided on.
+    fn reserve(
+        &self,
+        seen: &Observation<'_>,
+        decide: impl FnOnce(&SchedulerState<'_>) -> Decision,
+    ) -> Decision;
+}
+
+pub struct SchedulerState<'a> {
+    /// The namespace's Providers and VMs, without the VM that is being decided on.
+    pub estate: &'a Estate,
+    /// A pin that was already sent for this version of the VM. That write may still succeed, so
+    /// the decision must repeat it, or the room that is counted could differ from the room that is used.
+    pub reserved: Option<&'a Pin>,
+    /// Why some Providers of the namespace are not in `estate`.
+    pub unusable_providers: &'a [String],
+}
+
+impl SchedulerState<'_> {
+    /// Adds the Providers that were not even considered to the reasons why nothing fits.
+    pub fn explain(&self, mut unschedulable: Unschedulable) -> Unschedulable {
+        unschedulable
+            .problem
+            .message
+            .extend(self.unusable_providers.iter().map(|why| format!(". {why}")));
+        unschedulable
+    }
+}
+
+/// Something that must be read from the API server before a decision can be made.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Query {
+    /// Fills [`Observation::is_uninstalling`].
+    Uninstalling,
+    /// Replaces [`Observation::machine`], and sets [`Observation::is_machine_live`].
+    Machine,
+    /// Fills [`Observation::user_data`].
+    UserData,
+}
+
+#[derive(Clone, Debug)]
+pub enum UserData {
+    /// The VM names none.
+    None,
+    NotRead,
+    /// Decoded, with its placeholders still in it.
+    Text {
+        text: String,
+        is_secret: bool,
+    },
+    /// The user has to fix this. It does not stop a VM that already exists.
+    Unusable(Problem),
+    /// A dry run reads no Secrets, so it assumes that the data is as it was.
+    AssumedUnchanged,
+}
+
+/// Random ids that a decision may use.
+pub struct FreshIds {
+    pub identity: Identity,
+    pub migration: String,
+}
+
+pub struct Observation<'a> {
+    pub catalog: &'a dyn Catalog,
+    pub namespace: String,
+    pub name: String,
+    pub vm: Arc<VirtualMachine>,
+    pub record: Record,
+    /// Why the record cannot be read. `record` then holds only enough to report the placement.
+    pub invalid_record: Option<Problem>,
+    /// The machine that has the VM's name. It need not belong to the VM.
+    pub machine: Option<MachineView>,
+    /// Whether `machine` came from the API server. No cache is trusted to say that it is gone.
+    pub is_machine_live: bool,
+    /// Whether the CRD of VirtualMachines is being deleted, if that has been read.
+    pub is_uninstalling: Option<bool>,
+    /// Whether the API server has refused to create the machine because the namespace is going.
+    pub is_namespace_terminating: bool,
+    pub user_data: UserData,
+    pub now: Timestamp,
+    pub fresh: FreshIds,
+}
+
+impl<'a> Observation<'a> {
+    /// What the caches alone can tell.
+    pub fn new(
+        catalog: &'a dyn Catalog,
+        vm: Arc<VirtualMachine>,
+        now: Timestamp,
+        fresh: FreshIds,
+    ) -> Self {
+        let namespace = vm.namespace().unwrap_or_default();
+        let name = vm.name_any();
+        let (record, invalid_record) = match Record::read(&vm) {
+            Ok(record) => (record, None),
+            Err(problem) => (Record { pin: Pin::of(&*vm), ..Record::default() }, Some(problem)),
+        };
+        Self {
+            machine: catalog.machine(&namespace, &name),
+            user_data: if vm.spec.user_data.is_some() { UserData::NotRead } else { UserData::None },
+            is_machine_live: false,
+            is_uninstalling: None,
+            is_namespace_terminating: false,
+            catalog,
+            namespace,
+            name,
+            vm,
+            record,
+            invalid_record,
+            now,
+            fresh,
+        }
+    }
+
+    pub(super) fn live_machine(&self) -> Result<Option<&MachineView>, Query> {
+        self.is_machine_live.then_some(self.machine.as_ref()).ok_or(Query::Machine)
+    }
+
+    pub(super) fn is_deleting(&self) -> bool {
+        self.vm.metadata.deletion_timestamp.is_some()
+    }
+
+    pub(super) fn provider(&self, name: &str) -> Option<Arc<Provider>> {
+        self.catalog.provider(&self.namespace, name)
+    }
+
+    pub(super) fn is_draining(&self, placement: &Placement) -> bool {
+        self.provider(&placement.provider).is_some_and(|provider| {
+            provider.draining().any(|name| name == placement.failure_domain)
+        })
+    }
+
+    /// Whether nothing in the cluster says that the VM exists. After a restore from an old backup
+    /// it may exist all the same, and then only its Provider's report shows that.
+    pub(super) fn looks_uncreated(&self) -> bool {
+        self.machine.is_none()
+            && self.vm.spec.adopt.is_none()
+            && self.record.traces.provider_id.is_none()
+    }
+}

@@ -1,0 +1,139 @@
+//! Where a VirtualMachine is in its life. The phase is never stored: each reconcile works it out
+//! from the record and the machine, so a crash between two writes cannot leave it wrong.
+
+use banlieue_api::condition::Problem;
+use banlieue_api::identity::Identity;
+use banlieue_api::infrastructure::machine::MachineState;
+use banlieue_api::names::{annotation, finalizer};
+use banlieue_api::pin::{Pin, Traces};
+use banlieue_api::vm::VirtualMachine;
+use kube::{Resource, ResourceExt};
+
+use super::authorize::{Authorization, Grounds, authorize_deletion};
+use super::machine_view::MachineView;
+use super::observation::{Observation, Query, UserData};
+
+pub enum Phase<'a> {
+    /// The record cannot be read, here or on the machine.
+    Invalid(&'a Problem),
+    Paused,
+    /// A machine that the controller did not create has the VM's name.
+    NameConflict,
+
+    Unplaced,
+    /// With the merged record. The VM may be uncreated, running or migrating.
+    Placed(Box<Pin>, Traces),
+    /// Its failure domain has refused it, and its machine there is being deleted.
+    Rescheduling(&'a MachineView, &'a Pin),
+    /// That machine is gone.
+    Rescheduled,
+    /// The VM to adopt was created by an earlier object of this name, and has this id.
+    TakingEarlierId(Identity),
+    /// A machine with another id has to go before this VM can have one.
+    ReplacingMachine(&'a MachineView, &'a Pin, Authorization),
+
+    /// The VirtualMachine is being deleted, and its machine has to delete the VM.
+    Deleting(&'a MachineView, &'a Pin),
+    /// The same, but the machine was lost before it could.
+    DeletingWithoutMachine(&'a Pin),
+    /// The VM is gone, never existed, or can no longer be reached.
+    Deleted,
+    /// Only the object is to go. The machine and the VM stay.
+    Orphaning,
+}
+
+impl<'a> Phase<'a> {
+    pub fn of(seen: &'a Observation<'a>) -> Result<Self, Query> {
+        let of_machine = seen.machine.as_ref().and_then(|machine| machine.invalid_record.as_ref());
+        if let Some(problem) = seen.invalid_record.as_ref().or(of_machine) {
+            return Ok(Self::Invalid(problem));
+        }
+        if seen.is_deleting() && is_orphaning(seen)? {
+            return Ok(Self::Orphaning);
+        }
+        let vm = &seen.vm;
+        if vm.spec.paused || vm.annotations().contains_key(annotation::CLUSTER_API_PAUSED) {
+            return Ok(Self::Paused);
+        }
+        if seen.is_deleting() { Self::of_deleted(seen) } else { Self::of_active(seen) }
+    }
+
+    fn of_deleted(seen: &'a Observation<'a>) -> Result<Self, Query> {
+        let record = &seen.record;
+        let is_finished = record.deletion_passed_to.is_some() || record.traces.is_empty();
+        let Some(machine) = seen.live_machine()? else {
+            let lost =
+                record.pin.as_ref().filter(|_| !is_finished && !seen.is_namespace_terminating);
+            return Ok(lost.map_or(Self::Deleted, Self::DeletingWithoutMachine));
+        };
+        let Some(pin) = record.pin_of(machine) else {
+            return Ok(if is_finished { Self::Deleted } else { Self::NameConflict });
+        };
+        // The garbage collector orphans a machine by removing its owner reference. It may have
+        // done so, and removed its own finalizer, before we saw the deletion.
+        let mut owners = machine.meta.owner_references.iter().flatten();
+        let is_owned = owners.any(|owner| owner.kind == VirtualMachine::kind(&()));
+        if !is_owned && !machine.is_deletion_authorized {
+            return Ok(Self::Orphaning);
+        }
+        // Half-way through a migration no provider can delete the whole VM, so it is cancelled
+        // first. A migration that another cluster holds will never be seen to end here.
+        if machine.is_between_places() && !machine.is(MachineState::HeldByAnotherCluster) {
+            return Self::of_active(seen);
+        }
+        Ok(Self::Deleting(machine, pin))
+    }
+
+    fn of_active(seen: &'a Observation<'a>) -> Result<Self, Query> {
+        let record = &seen.record;
+        if seen.machine.is_none() && record.is_refused() && seen.live_machine()?.is_none() {
+            return Ok(Self::Rescheduled);
+        }
+        if let Some(phase) = seen.machine.as_ref().and_then(|it| Self::forced_by(seen, it)) {
+            return Ok(phase);
+        }
+        if matches!(seen.user_data, UserData::NotRead) {
+            return Err(Query::UserData);
+        }
+        Ok(match record.merge(seen.machine.as_ref()) {
+            Some((pin, traces)) => Self::Placed(Box::new(pin), traces),
+            None => Self::Unplaced,
+        })
+    }
+
+    /// The phase, if the VM cannot simply continue with this machine.
+    fn forced_by(seen: &'a Observation<'a>, machine: &'a MachineView) -> Option<Self> {
+        let identity = seen.record.identity.as_ref();
+        let earlier_id = machine.status.earlier_id.as_ref();
+        let earlier = earlier_id.and_then(|id| Identity::if_issued_to(&*seen.vm, id));
+        if let Some(earlier) = earlier.filter(|earlier| Some(earlier) != identity)
+            && machine.traces.is_empty()
+            && seen.vm.spec.adopt.is_some()
+        {
+            return Some(Self::TakingEarlierId(earlier));
+        }
+
+        let Some(pin) = seen.record.pin_of(machine) else { return Some(Self::NameConflict) };
+        if identity != Some(&pin.identity) {
+            let authorization = authorize_deletion(Grounds::AlreadyAuthorized(machine))
+                .or_else(|| authorize_deletion(Grounds::EarlierId(seen, machine)))?;
+            return Some(Self::ReplacingMachine(machine, pin, authorization));
+        }
+
+        // The controller may have crashed after it authorized the deletion, and before it recorded the refusal.
+        let is_rescheduling = machine.is_deletion_authorized
+            && machine.pin.is_some()
+            && (seen.record.is_refused()
+                || authorize_deletion(Grounds::Refused(seen, machine)).is_some());
+        is_rescheduling.then_some(Self::Rescheduling(machine, pin))
+    }
+}
+
+/// Whether a deletion is meant only for the object: `--cascade=orphan`, `clusterctl move` or an uninstall.
+fn is_orphaning(seen: &Observation<'_>) -> Result<bool, Query> {
+    let has_finalizer = |name| seen.vm.finalizers().iter().any(|held| held == name);
+    Ok(!has_finalizer(finalizer::VIRTUAL_MACHINE)
+        || has_finalizer("orphan")
+        || seen.vm.annotations().contains_key(annotation::DELETE_FOR_MOVE)
+        || seen.is_uninstalling.ok_or(Query::Uninstalling)?)
+}

@@ -1,0 +1,152 @@
+//! Chooses a failure domain for a VM that has none.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::image::VMImage;
+use banlieue_api::pin::{Pin, Placement};
+use banlieue_api::sizing::PinnedClass;
+use banlieue_api::vm::Adopt;
+use banlieue_scheduler::{Estate, Origin, Site, Unschedulable, Wait};
+use kube::ResourceExt;
+
+use super::decision::Decision;
+use super::observation::{Observation, Scheduler, SchedulerState, UserData};
+use super::request::{Demand, best_place};
+use super::{converge, resolve, targets, volumes};
+
+/// How long a Provider that is added to a working namespace may take to say which VMs it already has.
+pub const FIRST_REPORT: Duration = Duration::from_secs(30);
+/// Providers that were created within this time count as applied together.
+const TOGETHER: Duration = Duration::from_secs(600);
+
+pub fn decide(seen: &Observation<'_>, scheduler: &impl Scheduler) -> Decision {
+    let (class, image) = match (class_and_image(seen), &seen.user_data) {
+        (Err(problem), _) => return Decision::blocked(problem),
+        (_, UserData::Unusable(problem)) => return Decision::blocked(problem.clone()),
+        (Ok(found), _) => found,
+    };
+    let demand = Demand::wanted(seen, &class, &[]);
+    // Without an id of its own, the VM got these annotations from copied YAML.
+    let traces =
+        seen.record.identity.as_ref().map(|_| seen.record.traces.clone()).unwrap_or_default();
+    scheduler.reserve(seen, |state| {
+        let apply = |pin| converge::apply(seen, state.estate, pin, traces, Decision::default());
+        if let Some(pin) = state.reserved {
+            return apply(pin.clone());
+        }
+        let placement = match &seen.vm.spec.adopt {
+            Some(adopt) => place_adopted(seen, adopt, &demand, image.as_deref(), state.estate),
+            None => match unreported_provider(seen, state.estate.sites()) {
+                Some((problem, rest)) => {
+                    return Decision {
+                        requeue: Some(rest),
+                        ..unplaced(demand.unschedulable(problem), state)
+                    };
+                }
+                None => place_new(seen, &demand, image.as_deref(), state.estate),
+            },
+        };
+        let identity = seen.record.identity.as_ref().unwrap_or(&seen.fresh.identity).clone();
+        match placement {
+            Ok(placement) => apply(Pin {
+                identity,
+                class,
+                placement,
+                moving: None,
+                addresses: Default::default(),
+            }),
+            Err(unschedulable) => unplaced(unschedulable, state),
+        }
+    })
+}
+
+/// The class, with the VM's volumes in it, and the image.
+pub fn class_and_image(
+    seen: &Observation<'_>,
+) -> Result<(PinnedClass, Option<Arc<VMImage>>), Problem> {
+    let (mut class, image) = resolve::references(seen)?;
+    let named = seen.vm.spec.volumes.iter();
+    class.volumes =
+        named.map(|volume| volumes::take(seen, &volume.name)).collect::<Result<_, _>>()?;
+    Ok((class, image))
+}
+
+fn unplaced(unschedulable: Unschedulable, state: &SchedulerState<'_>) -> Decision {
+    let Unschedulable { problem, wait } = state.explain(unschedulable);
+    Decision { waits: vec![wait], ..Decision::blocked(problem) }
+}
+
+impl Demand {
+    fn unschedulable(&self, problem: Problem) -> Unschedulable {
+        Unschedulable { problem, wait: Wait::new(&self.tenant) }
+    }
+}
+
+fn place_new(
+    seen: &Observation<'_>,
+    demand: &Demand,
+    image: Option<&VMImage>,
+    estate: &Estate,
+) -> Result<Placement, Unschedulable> {
+    let unschedulable = |reason, message| demand.unschedulable(Problem::new(reason, message));
+    let image = image.ok_or_else(|| unschedulable(Reason::ImageNotFound, "imageRef is not set"))?;
+    let request = demand.request(seen, Origin::Image(image));
+    let place = best_place(request, &seen.record.refused_by(), estate)?;
+    let source = targets::image(image, &seen.namespace, place)
+        .ok_or_else(|| unschedulable(Reason::ImageNotReady, "the image has no source there"))?;
+    Ok(targets::resolve(&demand.class, source, place, seen.now))
+}
+
+/// The VM is somewhere already, and needs no room. Any failure domain that has its classes will do
+/// until the provider says which one it is in.
+fn place_adopted(
+    seen: &Observation<'_>,
+    adopt: &Adopt,
+    demand: &Demand,
+    image: Option<&VMImage>,
+    estate: &Estate,
+) -> Result<Placement, Unschedulable> {
+    let message = format!("waiting for Provider {} to report", adopt.provider_name);
+    let mut last = demand.unschedulable(Problem::new(Reason::ProviderNotFound, message));
+    for place in estate.candidates().filter(|place| place.site().name() == adopt.provider_name) {
+        let source = image.and_then(|image| targets::image(image, &seen.namespace, place));
+        let source = source.unwrap_or_else(|| targets::adopted_image(&adopt.id, place));
+        let placement = targets::resolve(&demand.class, source, place, seen.now);
+        match banlieue_scheduler::can_change(
+            &demand.at(seen, &placement),
+            &demand.tenant.size,
+            place,
+        ) {
+            Ok(()) => return Ok(placement),
+            Err(unschedulable) => last = unschedulable,
+        }
+    }
+    Err(last)
+}
+
+/// Names a Provider that has yet to say which VMs it has, and returns how long to wait for it.
+///
+/// A Provider that came together with the first one is waited for without end. The cluster may have
+/// been rebuilt, and a VM that runs on that Provider would be created a second time, blank.
+pub fn unreported_provider(seen: &Observation<'_>, sites: &[Site]) -> Option<(Problem, Duration)> {
+    let created = |site: &Site| Some(site.provider.creation_timestamp()?.0);
+    let first = sites.iter().filter_map(created).min()?;
+    // With one Provider there is no wrong place, and the scheduler can say what it waits for.
+    let silent =
+        sites.iter().filter(|site| sites.len() > 1 && site.provider.failure_domains().is_empty());
+    let selector = &seen.vm.spec.placement.provider_selector;
+    silent.filter(|site| selector.matches(site.provider.labels())).find_map(|site| {
+        let created = created(site)?;
+        let age = match created.duration_since(first).unsigned_abs() < TOGETHER {
+            true => Duration::ZERO,
+            false => seen.now.duration_since(created).unsigned_abs(),
+        };
+        let message = format!(
+            "waiting for Provider {} to report which VMs it has; if it cannot, fix or delete it",
+            site.name()
+        );
+        Some((Problem::new(Reason::Scheduling, message), FIRST_REPORT.checked_sub(age)?))
+    })
+}

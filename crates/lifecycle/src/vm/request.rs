@@ -1,0 +1,92 @@
+//! How a VM is described to the scheduler.
+
+use std::sync::Arc;
+
+use banlieue_api::class::VMClassSpec;
+use banlieue_api::pin::Placement;
+use banlieue_api::record::Recorded;
+use banlieue_api::sizing::{PinnedClass, PinnedVolume};
+use banlieue_api::volume::DISK_PREFIX;
+use banlieue_scheduler::{
+    Candidate, Estate, Origin, Place, Request, Size, Tenant, Unschedulable, VolumeLocation,
+};
+
+use super::observation::Observation;
+use super::volumes::earlier_record;
+
+/// What a VM needs of a failure domain if it has one particular class.
+pub struct Demand {
+    /// With the VM's overrides and volumes in it.
+    pub class: VMClassSpec,
+    pub tenant: Arc<Tenant>,
+}
+
+impl Demand {
+    /// For the class that the VM has.
+    pub fn held(seen: &Observation<'_>, class: &PinnedClass) -> Self {
+        let class = class.effective();
+        Self { tenant: Arc::new(Tenant::of(&seen.vm, &class)), class }
+    }
+
+    /// For a class that the VM asks for, while it has the volumes `held`. An existing volume that
+    /// it takes over ties it to a place, and needs room only for what it is to grow by.
+    pub fn wanted(seen: &Observation<'_>, wanted: &PinnedClass, held: &[PinnedVolume]) -> Self {
+        let class = wanted.effective();
+        let mut tenant = Tenant::of(&seen.vm, &class);
+        let mut uncreated = class.clone();
+        for volume in &wanted.volumes {
+            let Some(found) = seen.catalog.volume(&seen.namespace, &volume.name) else { continue };
+            // The disk of an earlier VMVolume of this name counts too, or a blank one could be created elsewhere.
+            let Some(record) = found.record().or_else(|| earlier_record(seen.catalog, &found))
+            else {
+                continue;
+            };
+            let is_new = held.iter().all(|own| own.name != volume.name);
+            let disk = format!("{DISK_PREFIX}{}", volume.name);
+            for disk in uncreated.hardware.disks.iter_mut().filter(|own| is_new && own.name == disk)
+            {
+                disk.size_gib = disk.size_gib.saturating_sub(record.size_gib.unwrap_or(0));
+            }
+            if is_new || record.holder.is_none_or(|holder| holder.name != seen.name) {
+                tenant.volume_locations.push(VolumeLocation {
+                    volume: volume.name.clone(),
+                    storage_class: volume.storage_class.clone(),
+                    home: Place { provider: record.provider_name, domain: record.failure_domain },
+                });
+            }
+        }
+        uncreated.hardware.disks.retain(|disk| disk.size_gib > 0);
+        tenant.size = Size::of(&uncreated);
+        Self { class, tenant: Arc::new(tenant) }
+    }
+
+    pub fn request<'a>(&'a self, seen: &'a Observation<'_>, origin: Origin<'a>) -> Request<'a> {
+        Request {
+            namespace: &seen.namespace,
+            tenant: &self.tenant,
+            class: &self.class,
+            origin,
+            refused_by: &[],
+        }
+    }
+
+    /// The request for a VM that is at `placement`.
+    pub fn at<'a>(&'a self, seen: &'a Observation<'_>, placement: &'a Placement) -> Request<'a> {
+        let kind = seen.catalog.kind(&placement.backend);
+        let changes_provider = kind.is_ok_and(|kind| kind.changes_provider);
+        self.request(seen, Origin::Placed { placement, changes_provider })
+    }
+}
+
+/// Prefers the places that have not refused the VM. One that has may do better by now, and is
+/// better than none.
+pub fn best_place<'a>(
+    request: Request<'_>,
+    refused_by: &[Place],
+    estate: &'a Estate,
+) -> Result<Candidate<'a>, Unschedulable> {
+    match banlieue_scheduler::place(&Request { refused_by, ..request }, estate) {
+        Err(_) if !refused_by.is_empty() => banlieue_scheduler::place(&request, estate),
+        first_choice => first_choice,
+    }
+}

@@ -1,0 +1,91 @@
+//! Takes a VM that never ran away from a failure domain that has no room for it, or whose provider
+//! has stopped.
+//!
+//! There are four steps, and each one shows that the one before it was done: the machine's deletion
+//! is authorized, the refusal is recorded, the machine is deleted, and the pin is dropped.
+
+use banlieue_api::condition::{ConditionType, Problem, Reason};
+use banlieue_api::pin::{Pin, Refusal, Traces};
+use banlieue_scheduler::{Estate, Origin, Place, Request, Wait};
+
+use super::authorize::{Grounds, authorize_deletion};
+use super::decision::{Action, Decision, Outcome};
+use super::machine_view::MachineView;
+use super::observation::Observation;
+use super::record::Record;
+use super::request::Demand;
+use super::{converge, resolve};
+
+/// After this many refusals, a VM waits for room where it is.
+const MOST_REFUSALS: usize = 3;
+
+/// Returns `None` if the VM stays. If only room elsewhere is missing, `waits` says so.
+pub fn begin(seen: &Observation<'_>, estate: &Estate, waits: &mut Vec<Wait>) -> Option<Decision> {
+    let machine = seen.machine.as_ref().filter(|machine| !machine.is_deleting)?;
+    let pin =
+        machine.pin.as_ref().filter(|pin| Some(&pin.identity) == seen.record.identity.as_ref())?;
+    let authorization = authorize_deletion(Grounds::Refused(seen, machine))?;
+    if seen.record.refusals.len() >= MOST_REFUSALS {
+        return None;
+    }
+
+    let (class, image) = resolve::references(seen).ok()?;
+    let image = image?;
+    let mut refused_by = seen.record.refused_by();
+    refused_by.push(Place::of(&pin.placement));
+    let demand = Demand::held(seen, &class);
+    let request =
+        Request { refused_by: &refused_by, ..demand.request(seen, Origin::Image(&image)) };
+    banlieue_scheduler::place(&request, estate)
+        .map_err(|unschedulable| waits.push(unschedulable.wait))
+        .ok()?;
+
+    let mut actions = vec![Action::AuthorizeDeletion(authorization, pin.identity.id.clone())];
+    actions.extend(record_refusal(seen, machine, pin));
+    Some(await_provider(pin, actions))
+}
+
+/// For a machine whose deletion has been authorized.
+pub fn proceed(seen: &Observation<'_>, machine: &MachineView, pin: &Pin) -> Decision {
+    let mut actions = Vec::new();
+    if !seen.record.is_refused() {
+        actions.extend(record_refusal(seen, machine, pin));
+    }
+    // Repeating the authorization lifts a pause that came in between.
+    let authorization = authorize_deletion(Grounds::AlreadyAuthorized(machine));
+    actions.extend(authorization.map(|it| Action::AuthorizeDeletion(it, pin.identity.id.clone())));
+    actions.push(Action::DeleteMachine);
+    await_provider(pin, actions)
+}
+
+/// The next placement gets a new id, so nothing that was left behind can pass for the VM.
+pub fn finish(seen: &Observation<'_>) -> Decision {
+    let record =
+        Record { identity: None, pin: None, traces: Traces::default(), ..seen.record.clone() };
+    let release = converge::release_addresses(&seen.record, false);
+    Decision::new(vec![release, Action::WriteRecord(Box::new(record))], Outcome::Outdated)
+}
+
+fn record_refusal(seen: &Observation<'_>, machine: &MachineView, pin: &Pin) -> [Action; 2] {
+    let placement = &pin.placement;
+    let mut record = seen.record.clone();
+    record.refusals.push(Refusal {
+        id: pin.identity.id.clone(),
+        provider_namespace: seen.namespace.clone(),
+        provider: placement.provider.clone(),
+        failure_domain: placement.failure_domain.clone(),
+    });
+    let cause =
+        machine.status.conditions.get(ConditionType::Ready).map_or("", |ready| &ready.message);
+    let note =
+        format!("{} cannot take the VM, so it goes elsewhere: {cause}", placement.failure_domain);
+    [Action::WriteRecord(Box::new(record)), Action::AnnounceRescheduling(note)]
+}
+
+fn await_provider(pin: &Pin, actions: Vec<Action>) -> Decision {
+    let message = format!(
+        "waiting for Provider {} to clean up in {}, which could not take the VM",
+        pin.placement.provider, pin.placement.failure_domain
+    );
+    Decision::new(actions, Outcome::AwaitingProvider(Problem::new(Reason::Scheduling, message)))
+}

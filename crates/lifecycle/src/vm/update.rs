@@ -1,0 +1,191 @@
+//! Brings a placed VM's pin in line with its spec, as far as its failure domain allows.
+
+use banlieue_api::change::ClassPolicy;
+use banlieue_api::condition::{Problem, Reason};
+use banlieue_api::pin::{Pin, Placement, Traces};
+use banlieue_api::sizing::PinnedClass;
+use banlieue_api::vm::MigrationPolicy;
+use banlieue_scheduler::{Candidate, Estate, Place, Size, Unschedulable, Wait};
+
+use super::decision::Decision;
+use super::observation::{Observation, Scheduler};
+use super::request::Demand;
+use super::{converge, migrate, place, reschedule, resolve, targets, volumes};
+
+pub fn decide(
+    seen: &Observation<'_>,
+    scheduler: &impl Scheduler,
+    mut pin: Pin,
+    traces: Traces,
+) -> Decision {
+    let mut decision = Decision::default();
+    let mut wanted = wanted_class(seen, &pin.class).unwrap_or_else(|problem| {
+        decision.findings.not_applied.push(problem);
+        pin.class.clone()
+    });
+    scheduler.reserve(seen, |state| {
+        let estate = state.estate;
+        if let Some(rescheduling) = reschedule::begin(seen, estate, &mut decision.waits) {
+            return rescheduling;
+        }
+        // A backup may show a VM as placed and not yet created, though it has been created and migrated since.
+        if seen.looks_uncreated()
+            && let Some((problem, _)) = place::unreported_provider(seen, estate.sites())
+        {
+            return Decision {
+                requeue: Some(place::FIRST_REPORT / 10),
+                ..Decision::blocked(problem)
+            };
+        }
+
+        wanted.volumes = volumes::available(seen, &pin.class.volumes, estate, &mut decision);
+        follow_backend(seen, &mut pin, estate);
+        if let Some(here) = estate.candidate(&Place::of(&pin.placement)) {
+            let is_created = traces.provider_id.is_some();
+            let fits = apply_class(seen, &mut pin, &wanted, here, &mut decision);
+            let suits = check_place(seen, &mut pin, here, is_created, &mut decision);
+            if is_created {
+                migrate::reconcile(seen, &mut pin, &wanted, here, fits && suits, &mut decision);
+            }
+        } else {
+            decision.waits.push(Wait::new(&Demand::held(seen, &pin.class).tenant));
+            decision.findings.not_applied.push(unknown_place(seen, &pin.placement));
+        }
+        migrate::cancel_if_forbidden(seen, &mut pin);
+        if seen.vm.spec.migration_policy == MigrationPolicy::Never {
+            decision.findings.misplacement = None;
+        }
+        converge::apply(seen, estate, state.reserved.cloned().unwrap_or(pin), traces, decision)
+    })
+}
+
+/// The class that the spec asks for, without volumes.
+pub fn wanted_class(seen: &Observation<'_>, pinned: &PinnedClass) -> Result<PinnedClass, Problem> {
+    let spec = &seen.vm.spec;
+    let name = &spec.class_ref.name;
+    let current = match seen.catalog.class(name) {
+        found if *name != pinned.name => {
+            Some(resolve::require(found, name, Reason::ClassNotFound)?)
+        }
+        found => found.filter(|_| spec.update_policy.class == ClassPolicy::Follow),
+    };
+    let class = current.as_ref().map_or(&pinned.spec, |class| &class.spec);
+    resolve::check_overrides(spec, class)?;
+    Ok(PinnedClass::new(name, class, spec))
+}
+
+/// Without its failure domain, no edit of a VM's size, volumes or placement can be checked.
+fn unknown_place(seen: &Observation<'_>, placement: &Placement) -> Problem {
+    let Placement { provider: name, provider_class, failure_domain, .. } = placement;
+    let class = seen.catalog.provider_class(provider_class);
+    let (reason, missing) = match seen.provider(name) {
+        None => (Reason::ProviderNotFound, format!("Provider {name}")),
+        Some(provider) if provider.backend(class.as_deref()).is_none() => {
+            (Reason::ProviderClassNotFound, format!("ProviderClass {provider_class}"))
+        }
+        Some(_) => (
+            Reason::PlacementInvalid,
+            format!("failure domain {failure_domain} of Provider {name}"),
+        ),
+    };
+    let message = format!(
+        "edits to the class, overrides, volumes and placement wait until {missing} is there"
+    );
+    Problem::new(reason, message)
+}
+
+/// A VM that the backend or an administrator has migrated counts where it is now.
+fn follow_backend(seen: &Observation<'_>, pin: &mut Pin, estate: &Estate) {
+    let actual = actual_place(seen, &pin.placement, estate)
+        .filter(|actual| pin.moving.is_none() && *actual != Place::of(&pin.placement));
+    let Some(place) = actual.and_then(|actual| estate.candidate(&actual)) else { return };
+    let Placement { mut storage, mut networks, scheduled_at, image, .. } = pin.placement.clone();
+    let mut there = targets::resolve(&pin.class.effective(), image, place, seen.now);
+    // A class that has no target there keeps the one that it had.
+    storage.append(&mut there.storage);
+    networks.append(&mut there.networks);
+    pin.placement = Placement { storage, networks, scheduled_at, ..there };
+}
+
+fn actual_place(seen: &Observation<'_>, recorded: &Placement, estate: &Estate) -> Option<Place> {
+    // No provider searches for the VM if a backup names a Provider that has since been deleted, or
+    // is from before the VM was created. Only the Providers' lists of unclaimed VMs can find it then.
+    if seen.provider(&recorded.provider).is_none() || seen.looks_uncreated() {
+        seen.catalog.kind(&recorded.backend).ok().filter(|kind| kind.changes_provider)?;
+        let holders = estate.candidates().filter(|place| {
+            place.site().backend == recorded.backend && place.site().has_unclaimed_vm(&seen.name)
+        });
+        return holders
+            .map(Candidate::place)
+            .min_by_key(|place| place.provider != recorded.provider);
+    }
+    let machine = seen.machine.as_ref().filter(|machine| machine.is_at_rest())?;
+    let (provider, domain) = match machine.found_elsewhere() {
+        Some(found) => (&found.provider_name, &found.failure_domain),
+        None => (&recorded.provider, machine.status.failure_domain.as_ref()?),
+    };
+    Some(Place { provider: provider.clone(), domain: domain.clone() })
+}
+
+/// Gives the VM the class `wanted` if that fits `here`, and returns whether it fits.
+fn apply_class(
+    seen: &Observation<'_>,
+    pin: &mut Pin,
+    wanted: &PinnedClass,
+    here: Candidate<'_>,
+    decision: &mut Decision,
+) -> bool {
+    if *wanted == pin.class {
+        return true;
+    }
+    let demand = Demand::wanted(seen, wanted, &pin.class.volumes);
+    let held = Size::of(&pin.class.effective());
+    let change = banlieue_scheduler::can_change(&demand.at(seen, &pin.placement), &held, here);
+    let fits = change.is_ok();
+    match change {
+        Err(Unschedulable { problem, wait }) => {
+            decision.waits.push(wait);
+            decision.findings.not_applied.push(problem);
+        }
+        Ok(()) if pin.moving.is_some() => {
+            let message = "the class and overrides apply after the migration";
+            decision.findings.not_applied.push(Problem::new(Reason::Pending, message));
+        }
+        Ok(()) => pin.class = wanted.clone(),
+    }
+    // An edit that does not fit must not keep a volume from being detached.
+    if pin.moving.is_none() {
+        pin.class
+            .volumes
+            .retain(|held| wanted.volumes.iter().any(|volume| volume.name == held.name));
+    }
+    fits
+}
+
+/// Updates what the VM's classes and image stand for `here`, and returns whether it may stay there.
+fn check_place(
+    seen: &Observation<'_>,
+    pin: &mut Pin,
+    here: Candidate<'_>,
+    is_created: bool,
+    decision: &mut Decision,
+) -> bool {
+    let demand = Demand::held(seen, &pin.class);
+    let unschedulable =
+        banlieue_scheduler::still_fits(&demand.at(seen, &pin.placement), here).err();
+    let (misplacement, wait) =
+        unschedulable.map(|unschedulable| (unschedulable.problem, unschedulable.wait)).unzip();
+    let may_stay = misplacement.is_none();
+
+    let image = seen.vm.spec.image_name().and_then(|name| seen.catalog.image(name));
+    let source = image.and_then(|image| targets::image(&image, &seen.namespace, here));
+    let source = source.unwrap_or_else(|| pin.placement.image.clone());
+    let current = targets::resolve(&demand.class, source, here, seen.now);
+    // A VM that the backend has, though no record says so, was created from what the pin names.
+    let exists = is_created || here.site().has_unclaimed_vm(&seen.name);
+    let remapped = targets::update(&mut pin.placement, current, !exists && may_stay);
+
+    decision.waits.extend(wait);
+    decision.findings.misplacement = misplacement.or(remapped);
+    may_stay
+}

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::NAMESPACE;
 use super::auditor::{id_of, vms};
+use super::step::REFERENCES;
 use super::users::{CLAIM, MACHINE, POOL, RESTORE, SNAPSHOT, VM, VOLUME, WORKLOADS};
 use crate::hypervisor::{Domain, Sites};
 use crate::kubernetes::{ApiServer, is_deleting, items, text};
@@ -65,6 +66,11 @@ pub fn check_quiet(world: &World, earlier: &Sites) -> Result<(), String> {
 /// Each object is as it should be, or says what it waits for, and what it says is true.
 pub fn check_status(world: &World) -> Result<(), String> {
     for api in &world.clusters {
+        // A class, an image or a Provider that is in use cannot go, and takes no new VM meanwhile.
+        let is_leaving = |(kind, name)| {
+            api.get(kind, if kind == "Provider" { NAMESPACE } else { "" }, name).is_some_and(is_deleting)
+        };
+        let lacks_reference = REFERENCES.into_iter().any(is_leaving);
         for object in workloads(api) {
             let spec = &object["spec"];
             let is_foreign = reason(object) == "HeldByAnotherCluster" && world.clusters.len() > 1;
@@ -76,7 +82,9 @@ pub fn check_status(world: &World) -> Result<(), String> {
                 MACHINE if object["metadata"]["name"] == super::manifests::NODE => true,
                 _ if is_deleting(object) => false,
                 _ if is_foreign => true,
-                VM => is_vm_status_true(world, object),
+                VM if lacks_reference && !is_true(object, "Scheduled") => true,
+POOL if lacks_reference => true,
+ VM => is_vm_status_true(world, object),
                 SNAPSHOT if is_true(object, "Ready") => vms(&world.sites).any(|(.., vm)| {
                     vm.snapshots.contains_key(text(&object["status"]["backendName"]))
                 }),

@@ -101,17 +101,22 @@ impl World {
         let request = request?;
         let Request { actor, method, path, key, body, .. } = &request;
         let server = &mut self.clusters[cluster];
+        let version = server.version;
         let reply = server.handle(&request);
+        let has_changed = server.version != version;
         if actor != "user" && key.kind != "Lease" {
             server.requests.push(format!("{method} {path}"));
+            if has_changed {
+                server.last_change = server.requests.last().cloned();
+            }
         }
-        if let Some(auditor) =
-            self.auditor.as_mut().filter(|_| method != "GET" && key.kind != "Lease")
+        if let Some(auditor) = self.auditor.as_mut().filter(|_| has_changed && key.kind != "Lease")
         {
             auditor.note_deletions(cluster, server);
         }
         match (key.kind, method.as_str()) {
             ("Lease", _) | (_, "GET") => {}
+            _ if actor == "user" && !has_changed => {}
             // An Event's name is made from the real time.
             ("Event", _) => self.log(format_args!(
                 "{cluster} {actor} Event {}: {}",

@@ -51,14 +51,16 @@ impl Reply {
 #[derive(Default)]
 pub struct ApiServer {
     pub objects: BTreeMap<Key, Arc<Value>>,
-    version: u64,
+    pub(super) version: u64,
     /// What each manager last applied to each object.
     applied: BTreeMap<Key, BTreeMap<String, Value>>,
     pub watches: Watches,
-    /// Who asked for each deletion, by the object's UID.
+    /// Who asked for each deletion, by the object's UID. It is `Orphan` for one that keeps the dependants.
     pub deleted_by: BTreeMap<String, String>,
     /// The roles' requests, but for watches and Leases.
     pub requests: Vec<String>,
+    /// The last of those that has changed an object.
+    pub last_change: Option<String>,
     /// Rules cost more than all else, so random histories, whose manifests are sound, do without.
     pub skips_rules: bool,
     pub(super) has_garbage: Arc<Notify>,
@@ -291,6 +293,7 @@ impl ApiServer {
         if is_deleting(&old) {
             return Ok(old);
         }
+        let actor = if options["propagationPolicy"] == "Orphan" { "Orphan" } else { actor };
         self.deleted_by.insert(text(&old["metadata"]["uid"]).into(), actor.into());
         let finalizer = match (key.kind, text(&options["propagationPolicy"])) {
             ("Namespace" | CRD, _) => Some(CONTENTS),

@@ -103,9 +103,9 @@ impl Auditor {
             } else {
                 "Delete"
             });
-            let is_orphaning = items(&object["metadata"]["finalizers"]).contains(&"orphan".into());
+
             let is_meant = is_deleted_on_purpose(api, object) || self.is_released(api, &key.name);
-            if is_meant && policy == "Delete" && !is_orphaning {
+            if is_meant && policy == "Delete" {
                 ids.extend(
                     [Some(&**object), api.get(MACHINE, NAMESPACE, &key.name)]
                         .into_iter()

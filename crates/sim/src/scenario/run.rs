@@ -14,7 +14,7 @@ use crate::{Cluster, Process, Simulation, Site};
 /// A system that makes no write for this long counts as quiet. It is longer than any back-off.
 const QUIET: Duration = Duration::from_secs(45);
 /// How many such spans it has to settle in. A pool may wait for ten minutes.
-const PATIENCE: usize = 30;
+const PATIENCE: usize = 20;
 
 pub struct Outcome {
     /// It begins with the promise that was broken, and a colon.
@@ -282,7 +282,10 @@ impl Run {
         for _ in 0..PATIENCE {
             let earlier = self.simulation.with(|world| {
                 world.log(format_args!("SETTLING {complaint}"));
-                world.clusters.iter_mut().for_each(|cluster| cluster.requests.clear());
+                for cluster in &mut world.clusters {
+                    cluster.requests.clear();
+                    cluster.last_change = None;
+                }
                 world.sites.clone()
             });
             for cluster in 0..self.clusters.len() {

@@ -46,7 +46,7 @@ fn workloads(api: &ApiServer) -> impl Iterator<Item = &Value> {
         .map(|(_, object)| &**object)
 }
 
-/// Nothing is written anywhere. An object that waits may be read again, but a system at rest makes no request.
+/// Nothing changes anywhere. An object that waits may be tried again, but a system at rest makes no request.
 pub fn check_quiet(world: &World, earlier: &Sites) -> Result<(), String> {
     if world.sites != *earlier {
         return Err("quiet at rest: the hypervisors go on changing".into());
@@ -55,8 +55,10 @@ pub fn check_quiet(world: &World, earlier: &Sites) -> Result<(), String> {
         let is_at_rest = |it: &Value| {
             is_true(it, "Ready") && !is_deleting(it) && condition(it, "Synced")["status"] != "False"
         };
-        let may_read = !workloads(api).all(is_at_rest);
-        if let Some(request) = api.requests.iter().find(|it| !(may_read && it.starts_with("GET"))) {
+        let may_retry = !workloads(api).all(is_at_rest);
+        if let Some(request) =
+            api.last_change.as_ref().or(api.requests.first().filter(|_| !may_retry))
+        {
             return Err(format!("quiet at rest: {request}"));
         }
     }
@@ -68,7 +70,8 @@ pub fn check_status(world: &World) -> Result<(), String> {
     for api in &world.clusters {
         // A class, an image or a Provider that is in use cannot go, and takes no new VM meanwhile.
         let is_leaving = |(kind, name)| {
-            api.get(kind, if kind == "Provider" { NAMESPACE } else { "" }, name).is_some_and(is_deleting)
+            api.get(kind, if kind == "Provider" { NAMESPACE } else { "" }, name)
+                .is_some_and(is_deleting)
         };
         let lacks_reference = REFERENCES.into_iter().any(is_leaving);
         for object in workloads(api) {
@@ -83,8 +86,8 @@ pub fn check_status(world: &World) -> Result<(), String> {
                 _ if is_deleting(object) => false,
                 _ if is_foreign => true,
                 VM if lacks_reference && !is_true(object, "Scheduled") => true,
-POOL if lacks_reference => true,
- VM => is_vm_status_true(world, object),
+                POOL if lacks_reference => true,
+                VM => is_vm_status_true(world, object),
                 SNAPSHOT if is_true(object, "Ready") => vms(&world.sites).any(|(.., vm)| {
                     vm.snapshots.contains_key(text(&object["status"]["backendName"]))
                 }),

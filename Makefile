@@ -23,7 +23,7 @@ FROM_RELEASE := $(SCRIPTS)/upgrade.sh $(RELEASED) $(TARGET)/released $(E2E) --ig
 MANIFESTS = { echo '\# Written by `make generate` from the chart. Apply crds/ first.'; cat deploy/namespace.yaml; \
 	$(TOOLS) helm template banlieue $(CHART) --namespace banlieue-system --no-hooks; } | sed '/^ *$$/d'
 
-.PHONY: help check test e2e chaos test-live upgrade-check upgrade-fixtures setup generate demo demo-down bench static-binary image release release-check
+.PHONY: help check test sim e2e chaos test-live upgrade-check upgrade-fixtures setup generate demo demo-down bench static-binary image release release-check
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -44,6 +44,9 @@ test: setup check ## Everything, after installing what it needs
 	$(TOOLS) helm lint --strict --quiet $(CHART)
 	@$(MANIFESTS) | diff deploy/banlieue.yaml - || { echo 'deploy/banlieue.yaml is out of date; run make generate'; false; }
 	$(MAKE) e2e
+
+sim: ## A long simulation; SEED=number starts elsewhere, FAULTS=0 runs one history, and TRACE=1 prints a failure in full
+	cargo run --locked --package banlieue-sim --profile sim -- --seed $(or $(SEED),1) --faults $(or $(FAULTS),100000) $(if $(TRACE),--trace)
 
 e2e: setup ## The end-to-end tests; ONLY=word picks some
 	$(MAKE) image PROFILE=dev ARCHIVE=$(TARGET)/debug/image.tar

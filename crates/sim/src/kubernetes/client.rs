@@ -106,7 +106,7 @@ impl World {
         let has_changed = server.version != version;
         if actor != "user" && key.kind != "Lease" {
             server.requests.push(format!("{method} {path}"));
-            if has_changed {
+            if has_changed && (key.kind != "Event" || server.last_change.is_none()) {
                 server.last_change = server.requests.last().cloned();
             }
         }

@@ -24,6 +24,10 @@ pub struct Auditor {
     pub has_lost_objects: bool,
     /// Whether the second cluster has been told to take over.
     pub has_handed_over: bool,
+    /// Whether a Provider may have been missing for a while, so that nobody could look on its site.
+    pub has_deleted_provider: bool,
+    /// The UUIDs of the VMs that an administrator has migrated.
+    pub migrated_by_hand: BTreeSet<String>,
     /// The cluster that made or adopted each VM and file, by UUID or name.
     holders: BTreeMap<String, usize>,
     /// Each cluster, with the ids of the VMs that it was asked to destroy.
@@ -224,12 +228,13 @@ impl Auditor {
         if self.have_run.contains(&owner.id) && !self.has_lost_objects {
             return Err(format!("never blank: {} has run, and was made again", owner.name));
         }
-        // A cluster cannot know of a VM on a site that it has no Provider for, or that another has just made.
+        // A cluster cannot know of a VM on a site that it has no Provider for, or that has only just come there.
         let earlier = vms(before).find(|(site, uuid, vm)| {
             vm.owner(uuid)
                 .is_some_and(|other| other.name == owner.name && self.have_run.contains(&other.id))
                 && api.get("Provider", NAMESPACE, site).is_some()
                 && self.holders.get(*uuid) == Some(&cluster)
+                && !self.migrated_by_hand.contains(*uuid)
         });
         earlier.map_or(Ok(()), |(site, ..)| {
             Err(format!("exactly one: {} is on {site}, and was made again", owner.name))

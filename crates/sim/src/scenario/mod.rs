@@ -49,6 +49,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn short_simulation() {
+        let mut faults = 0;
+        for seed in 3..15 {
+            let outcome = run(seed, &history(seed), false);
+            assert_eq!(outcome.violation, None, "see make sim SEED={seed} FAULTS=0");
+            faults += outcome.faults;
+        }
+        assert!(faults > 500, "only {faults} faults were injected");
+    }
+
+    #[test]
     fn a_seed_replays_exactly() {
         let fingerprint = |seed| run(seed, &history(seed), false).fingerprint;
         assert_eq!(fingerprint(1), fingerprint(1));

@@ -77,6 +77,10 @@ impl Run {
         self.set_all_running(true);
     }
 
+    fn tell_auditor(&self, note: impl FnOnce(&mut Auditor)) {
+        self.simulation.with(|world| world.auditor.as_mut().map(note));
+    }
+
     fn is_sound(&self) -> bool {
         self.simulation.with(|world| world.violation.is_none())
     }
@@ -146,6 +150,10 @@ impl Run {
                 count_fault();
                 self.simulation.with(|world| world.clusters[self.current].watches.expire());
             }
+            Action::DeleteNamespace | Action::DeleteReference(("Provider", _)) => {
+                self.tell_auditor(|auditor| auditor.has_deleted_provider = true);
+                self.act_as_user(action);
+            }
             _ => self.act_as_user(action),
         }
     }
@@ -187,8 +195,8 @@ impl Run {
     fn rebuild(&mut self, mut objects: Vec<Value>) {
         self.set_all_running(false);
         let lost = self.contents();
+        self.tell_auditor(|auditor| auditor.has_lost_objects = true);
         self.simulation.with(|world| {
-            world.auditor.iter_mut().for_each(|auditor| auditor.has_lost_objects = true);
             lost.iter().for_each(|(key, _)| world.clusters[self.current].remove(key));
         });
         self.simulation.advance(Duration::from_secs(1));
@@ -208,8 +216,7 @@ impl Run {
             Some(self.get("Provider", "a")?["status"]["installation"].as_str()?.to_owned())
         }));
         let [from, to] = &ids[..] else { return };
-        self.simulation
-            .with(|world| world.auditor.iter_mut().for_each(|it| it.has_handed_over = true));
+        self.tell_auditor(|auditor| auditor.has_handed_over = true);
         for (provider, _) in SITES {
             self.annotate("Provider", provider, "take-over", &format!("{from}/{to}"));
         }
@@ -234,6 +241,7 @@ impl Run {
                 let target = &self.sites[target];
                 if target.state().vms.iter().all(|(other, it)| other == uuid || it.name != vm.name)
                 {
+                    self.tell_auditor(|auditor| auditor.migrated_by_hand.extend([uuid.clone()]));
                     site.migrate(uuid, target, node);
                 }
             }

@@ -156,7 +156,7 @@ pub fn check_nothing_is_left(world: &World) -> Result<(), String> {
     {
         return Err(format!("deletion ends: {}", describe(object)));
     }
-    let has_lost_objects = world.auditor.as_ref().is_some_and(|auditor| auditor.has_lost_objects);
+    let Some(auditor) = &world.auditor else { return Ok(()) };
     for (name, site) in &world.sites {
         let provider = world.clusters.first().and_then(|api| api.get("Provider", NAMESPACE, name));
         let unclaimed =
@@ -166,9 +166,10 @@ pub fn check_nothing_is_left(world: &World) -> Result<(), String> {
             if !unclaimed.contains(&json!(owner.name)) {
                 return Err(format!("what is left is named: the VM {} on {name}", vm.name));
             }
-            let was_deleted =
-                world.auditor.iter().any(|it| it.deletions.contains(&(0, owner.id.clone())));
-            if was_deleted && !has_lost_objects {
+            let was_deleted = auditor.deletions.contains(&(0, owner.id.clone()));
+            let was_hidden =
+                auditor.has_deleted_provider && auditor.migrated_by_hand.contains(uuid);
+            if was_deleted && !was_hidden && !auditor.has_lost_objects {
                 return Err(format!("deletion destroys: the VM {} is still on {name}", vm.name));
             }
         }

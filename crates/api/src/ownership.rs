@@ -10,7 +10,7 @@ use crate::identity::{Identity, shorten};
 use crate::names::{annotation, label};
 use crate::pin::{Pin, Traces, claimed_by};
 
-/// Whether the controller made this machine for a VirtualMachine.
+/// Whether the controller created this machine for a VirtualMachine.
 pub fn is_made_by_controller(machine: &impl ResourceExt) -> bool {
     let (name, has) = (machine.name_any(), |key| machine.annotations().contains_key(key));
     let mut owners = machine.owner_references().iter();
@@ -19,7 +19,7 @@ pub fn is_made_by_controller(machine: &impl ResourceExt) -> bool {
         || owners.any(|owner| owner.kind == "VirtualMachine" && owner.name == name)
 }
 
-/// Cluster API makes a machine before the Machine that will own it. One that only a placement can
+/// Cluster API creates a machine before the Machine that will own it. One that only a placement can
 /// complete is taken to be waiting for that too.
 pub fn is_of_cluster_api(machine: &impl Machine) -> bool {
     if is_made_by_controller(machine) {

@@ -288,7 +288,7 @@ impl Claims {
     }
 
     /// The annotation has admission keep the claim from going with its namespace or its owner, while
-    /// the VM still has the address. Claims that version 0.1.0 made lack it.
+    /// the VM still has the address. Claims that version 0.1.0 created lack it.
     async fn protect(&self, claimant: &Claimant, claim: &IPAddressClaim) -> Result<(), Error> {
         if claimant.made(claim) && !claim.annotations().contains_key(annotation::PROTECTED_BY) {
             let patch = json!({"metadata": {"annotations": {annotation::PROTECTED_BY: claimant.kind_and_name}}});

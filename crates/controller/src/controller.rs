@@ -33,6 +33,7 @@ pub struct Controller {
     machines: Machines,
     vms: Trigger<VirtualMachine>,
     providers_in_use: Trigger<Provider>,
+    tasks: unattended::Tasks,
 }
 
 impl Controller {
@@ -54,6 +55,7 @@ impl Controller {
             queue.run(&context.vms, context.clone(), vm::reconcile).await
         });
         let providers_in_use = in_use::wire(&mut loops, &mut watches);
+        let tasks = unattended::wire(&mut loops, &mut watches);
         let machines = Machines::default();
         Self {
             loops,
@@ -64,6 +66,7 @@ impl Controller {
             machines,
             vms,
             providers_in_use,
+            tasks,
         }
     }
 
@@ -96,6 +99,7 @@ impl Controller {
                     .for_each(|it| providers.wake(it, &it.settings().provider_ref.name));
             }
         });
+        self.tasks.follow(&mut machines);
         self.machines.add(Client::watch(&role, machines, self.vms.clone()));
         self.loops.push(|context| async move {
             queue.run(&releases.store, context, release::reconcile).await
@@ -109,7 +113,6 @@ impl Controller {
         let Self { loops, watches, vms, .. } = &mut self;
         let source_changed = pools::wire(loops, watches);
         liveness::wire(loops, watches);
-        unattended::wire(loops, watches);
         drain::wire(loops, watches);
         let images: Trigger<VMImage> = loops.add("vmimage", &mut watches.images, image::reconcile);
         images.on(&mut watches.providers, |images, change| {

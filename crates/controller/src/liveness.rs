@@ -111,6 +111,6 @@ async fn reconcile(provider: Arc<Provider>, liveness: Arc<Liveness>) -> Result<N
     for client in context.machines.clients() {
         client.report_unattended(&namespace, &name, &problem).await?;
     }
-    // A machine may still be made for it.
+    // A machine may still be created for it.
     Ok(Next::After(SILENCE / 4))
 }

@@ -13,15 +13,32 @@ use banlieue_api::record::{RecordStatus, Recorded};
 use banlieue_api::snapshot::{VirtualMachineRestore, VirtualMachineSnapshot, VmTask};
 use banlieue_api::vm::VirtualMachine;
 use banlieue_api::volume::{VMVolume, await_first_vm};
-use banlieue_runtime::objects::is_deleting;
-use banlieue_runtime::{Error, Next, Watch, key};
+use banlieue_runtime::objects::{Object, is_deleting};
+use banlieue_runtime::{Change, Error, Next, Watch, key};
 use kube::ResourceExt;
 use serde_json::json;
 
 use crate::context::Context;
-use crate::wiring::{DEFAULT_CONCURRENCY, Loops, Watches};
+use crate::wiring::{DEFAULT_CONCURRENCY, Loops, Trigger, Watches};
 
-pub fn wire(loops: &mut Loops, watches: &mut Watches) {
+/// Wakes the snapshots and restores of a VM.
+pub struct Tasks(Trigger<VirtualMachineSnapshot>, Trigger<VirtualMachineRestore>);
+
+impl Tasks {
+    /// `watch` is of VirtualMachines, or of a kind of machines, which have the same names.
+    pub fn follow<S: Object>(&self, watch: &mut Watch<S>) {
+        fn wake<K: VmTask, S: Object>(tasks: &Trigger<K>, change: &Change<'_, S>) {
+            let name = change.object.meta().name.as_deref();
+            if !change.is_status_only() {
+                tasks.wake_beside(change.object, |task| Some(task.vm_name()) == name);
+            }
+        }
+        self.0.on(watch, wake);
+        self.1.on(watch, wake);
+    }
+}
+
+pub fn wire(loops: &mut Loops, watches: &mut Watches) -> Tasks {
     let volumes = loops.add("vmvolume", &mut watches.volumes, volume);
     volumes.on(&mut watches.vms, |volumes, change| {
         let [old, new] =
@@ -37,33 +54,31 @@ pub fn wire(loops: &mut Loops, watches: &mut Watches) {
             volumes.wake_beside(change.object, |_| true);
         }
     });
-    wire_tasks(loops, watches, "virtualmachinesnapshot", snapshot);
-    wire_tasks(loops, watches, "virtualmachinerestore", restore);
+    let tasks = Tasks(
+        wire_tasks(loops, "virtualmachinesnapshot", snapshot),
+        wire_tasks(loops, "virtualmachinerestore", restore),
+    );
+    tasks.follow(&mut watches.vms);
+    tasks
 }
 
 fn wire_tasks<K: VmTask, F: Future<Output = Result<Next, Error>> + Send + 'static>(
     loops: &mut Loops,
-    watches: &mut Watches,
     name: &'static str,
     reconcile: fn(Arc<K>, Arc<Context>) -> F,
-) {
+) -> Trigger<K> {
     let mut watch = Watch::<K>::new(loops.role.served());
     let (queue, tasks) = loops.queue(name, DEFAULT_CONCURRENCY, &mut watch);
-    tasks.on(&mut watches.vms, |tasks, change| {
-        let name = change.object.metadata.name.as_deref();
-        if !change.is_status_only() {
-            tasks.wake_beside(change.object, |task| Some(task.vm_name()) == name);
-        }
-    });
     let cache = watch.start(&loops.role);
     loops.push(move |context| async move { queue.run(&cache, context, reconcile).await });
+    tasks
 }
 
 async fn snapshot(
     snapshot: Arc<VirtualMachineSnapshot>,
     context: Arc<Context>,
 ) -> Result<Next, Error> {
-    let snapshot = note_protection(&context, &*snapshot, Some(snapshot.vm_name())).await?;
+    let snapshot = record_protection(&context, &*snapshot, Some(snapshot.vm_name())).await?;
     let message = "the VM that it was taken of has gone, and the snapshot with it; delete this";
     task(&snapshot, &context, Some(Problem::new(Reason::SnapshotMissing, message))).await
 }
@@ -91,13 +106,16 @@ async fn task<K: VmTask>(
     }
     let (namespace, name) = (task.namespace().unwrap_or_default(), task.vm_name().to_owned());
     let vm = context.vms.get(&key(&namespace, &name));
+    // An orphaned machine has no VirtualMachine, and its provider still serves the tasks.
+    let machine = context.machines.cached(&namespace, &name).filter(|it| it.made_by_controller);
+    let is_missing = vm.is_none() && machine.is_none();
     if is_deleting(&task) && role.is_only_leaving(&task).await? {
         return Ok(role.let_go(&task).await.map(|()| Next::OnChange)?);
     }
     let Some(record) = task.record() else {
-        let waiting = match vm {
-            Some(_) => Problem::new(Reason::Pending, "waiting for the VM and its provider"),
-            None => Problem::new(
+        let waiting = match is_missing {
+            false => Problem::new(Reason::Pending, "waiting for the VM and its provider"),
+            true => Problem::new(
                 Reason::VirtualMachineNotFound,
                 format!("waiting for VirtualMachine {name}, which does not exist"),
             ),
@@ -107,9 +125,9 @@ async fn task<K: VmTask>(
             task.report().is_none_or(|it| it.awaits_vm || it.conditions.get(Ready).is_none());
         if is_deleting(&task) {
             role.let_go(&task).await?;
-        } else if vm.is_none() || is_ours_to_report {
+        } else if is_missing || is_ours_to_report {
             let report = |status: &mut RecordStatus<_>| {
-                status.awaits_vm = vm.is_none();
+                status.awaits_vm = is_missing;
                 status.conditions.deny(Ready, &waiting);
             };
             role.edit_report(&mut task, report).await?;
@@ -120,7 +138,10 @@ async fn task<K: VmTask>(
     let is_the_vm = |vm: &VirtualMachine| {
         Identity::of(vm).is_none_or(|own| own.id == K::task(&record).machine_id)
     };
-    if vm.is_some_and(|vm| is_the_vm(&vm)) {
+    let machine_id = machine.and_then(|machine| machine.identity).map(|identity| identity.id);
+    if vm.is_some_and(|vm| is_the_vm(&vm))
+        || machine_id.as_ref() == Some(&K::task(&record).machine_id)
+    {
         return Ok(Next::OnChange);
     }
     if !is_deleting(&task) {
@@ -138,9 +159,9 @@ async fn task<K: VmTask>(
     Ok(Next::OnChange)
 }
 
-/// Notes on a snapshot or a volume that its VM is protected, since admission sees one object at a
-/// time. Gives the object as it is then.
-async fn note_protection<K: Recorded>(
+/// Records on a snapshot or a volume that its VM is protected, since admission sees one object at a
+/// time. Returns the object as it is then.
+async fn record_protection<K: Recorded>(
     context: &Context,
     object: &K,
     vm: Option<&str>,
@@ -162,7 +183,7 @@ async fn volume(volume: Arc<VMVolume>, context: Arc<Context>) -> Result<Next, Er
     let role = &context.role;
     let record = volume.record();
     let holder = record.as_ref().and_then(|record| Some(&*record.holder.as_ref()?.name));
-    let mut volume = note_protection(&context, &*volume, holder).await?;
+    let mut volume = record_protection(&context, &*volume, holder).await?;
     if let Some(problem) = volume.invalid_record() {
         role.report_on(&mut volume, |conditions| conditions.deny(Ready, &problem)).await?;
     } else if is_deleting(&volume) {

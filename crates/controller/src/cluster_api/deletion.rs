@@ -2,7 +2,7 @@
 //!
 //! The garbage collector deletes whatever has an owner reference to a UID that does not exist, and a
 //! restore that keeps the references makes every object such a one. So a machine being deleted proves
-//! nothing, and neither does its Machine being absent. The controller therefore notes on each machine
+//! nothing, and neither does its Machine being absent. The controller therefore records on each machine
 //! the Machine that it has seen owning it, and only that Machine's deletion destroys the VM.
 
 use banlieue_api::cluster_api::annotation::SEEN_OWNER;
@@ -43,12 +43,12 @@ impl Stored for SeenOwner {
 }
 
 impl SeenOwner {
-    /// The reconciler reports a note that cannot be read before it gets here.
+    /// The reconciler reports a record that cannot be read before it gets here.
     pub fn of(ours: &impl ResourceExt) -> Option<Self> {
         stored::read(ours.annotations(), "").ok()?
     }
 
-    /// What to note of `owner`, if it truly owns `ours` and is not itself about to be collected.
+    /// What to record of `owner`, if it truly owns `ours` and is not itself about to be collected.
     pub fn observe(ours: &impl ResourceExt, owner: &CoreMachine, now: Timestamp) -> Option<Self> {
         let uid = owner.uid()?;
         let is_named = ours.owner_references().iter().any(|reference| reference.uid == uid);
@@ -69,7 +69,7 @@ pub fn may_be_collected(ours: &impl ResourceExt, owner: &CoreMachine, now: Times
             owner.metadata.uid.as_ref() != Some(&seen.uid)
                 && owners.iter().any(|reference| seen.owners.contains(&reference.uid))
         }
-        // The note comes before the VM, so this machine or its backup is from version 0.1.0.
+        // The record comes before the VM, so this machine or its backup is from version 0.1.0.
         None => ours.annotations().contains_key(INTENT) && !owners.is_empty(),
     };
     may_be_stale && end.duration_since(created.0) < COLLECTION_WINDOW
@@ -88,7 +88,7 @@ pub fn decide(ours: &impl ResourceExt, found: Option<&CoreMachine>, now: Timesta
     match (seen, found) {
         (None, _) => Verdict::Keep,
         (Some(seen), Some(found)) if found.metadata.uid.as_ref() != Some(&seen.uid) => {
-            // The Machine was made again, so someone still wants it.
+            // The Machine was created again, so someone still wants it.
             Verdict::Keep
         }
         (Some(_), Some(found)) if !is_deleting(found) => Verdict::Wait,

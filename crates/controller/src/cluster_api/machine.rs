@@ -101,7 +101,7 @@ impl<M: Machine> MachineReconciler<'_, M> {
         if changes.is_empty() { Ok(()) } else { self.annotate(changes.into()).await }
     }
 
-    /// Keeps the note that [`deletion::decide`] will need, from before there is a VM.
+    /// Keeps the record that [`deletion::decide`] will need, from before there is a VM.
     async fn record_owner(&mut self) -> Result<(), Error> {
         let Some(owner) = self.owners.machine.clone() else { return Ok(()) };
         let now = banlieue_api::env::now();

@@ -35,7 +35,7 @@ impl Owners {
         Self { machine, cluster_name, cluster }
     }
 
-    /// Both, once they are ready for the VM to be made.
+    /// Both, once they are ready for the VM to be created.
     pub fn ready<M: Machine>(&self, ours: &M) -> Result<(Arc<CoreMachine>, Arc<Cluster>), Problem> {
         let Some(machine) = self.machine.clone().filter(|machine| !is_deleting(&**machine)) else {
             let message = "waiting for a Cluster API Machine to own this. A machine that stands alone must name its Provider \

@@ -132,7 +132,7 @@ impl MachineRequest {
         self.placed(machine, &pin).map(|_| pin)
     }
 
-    /// The machine as its provider can make it.
+    /// The machine as its provider can create it.
     pub fn placed<M: Machine>(&self, machine: &M, pin: &Pin) -> Result<M, Problem> {
         let mut blueprint = machine.blueprint();
         let classes = machine.classes();

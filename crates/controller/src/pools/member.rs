@@ -40,7 +40,7 @@ pub enum State {
     Unreachable,
     /// Its user data is no longer the pool's, so it must not be handed out.
     Superseded,
-    /// It has stopped or vanished, or its backend was lost before it was made.
+    /// It has stopped or vanished, or its backend was lost before it was created.
     Failed,
     Claimed,
     Leaving,
@@ -104,7 +104,7 @@ impl<'a> MemberSource<'a> {
         Self { pool, image_revision, user_data, ignored_keys, template, template_hash }
     }
 
-    /// Those of `vms` that the pool has made. `bound` names the VMs that claims have.
+    /// Those of `vms` that the pool has created. `bound` names the VMs that claims have.
     pub fn members(
         &self,
         vms: &[Arc<VirtualMachine>],

@@ -36,7 +36,7 @@ struct Pools {
     claims: Cache<VirtualMachineClaim>,
     claim_waker: Waker<VirtualMachineClaim>,
     user_data: UserDataCache,
-    /// Pools may share addresses, so they take turns, and each waits to see what the others have made.
+    /// Pools may share addresses, so they take turns, and each waits to see what the others have created.
     memory: Mutex<pool::Memory>,
 }
 

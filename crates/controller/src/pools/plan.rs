@@ -1,4 +1,4 @@
-//! Which members a pool deletes, and how many it makes.
+//! Which members a pool deletes, and how many it creates.
 
 use banlieue_api::condition::Reason;
 use banlieue_api::pool::{MEMBER_LIMIT, VirtualMachinePoolSpec};
@@ -18,7 +18,7 @@ pub struct Plan {
     pub deadline: Option<i64>,
 }
 
-/// `addresses` is how many are free, if the pool hands them out. While it `backs_off`, it makes nothing.
+/// `addresses` is how many are free, if the pool hands them out. While it `backs_off`, it creates nothing.
 pub fn plan(
     spec: &VirtualMachinePoolSpec,
     members: &[Member],

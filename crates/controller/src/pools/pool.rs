@@ -30,7 +30,7 @@ const CACHE_LAG: Duration = Duration::from_millis(250);
 /// retries a failing pool sooner.
 #[derive(Default)]
 pub struct Memory {
-    /// Members that may have been made, and that the cache has not shown, by namespace and name.
+    /// Members that may have been created, and that the cache has not shown, by namespace and name.
     unseen: Vec<(String, String)>,
     /// By the pool's UID.
     backoffs: HashMap<String, Backoff>,

@@ -81,7 +81,7 @@ impl UserData {
             (Self::Untracked, _) => false,
             (Self::Unusable(_), _) => true,
             (Self::Present(version), Some(hash)) => *hash != version.hash,
-            // Members that an earlier release made have no hash, so their age has to tell.
+            // Members that an earlier release created have no hash, so their age has to tell.
             (Self::Present(version), None) => {
                 Source::named_by(member, &member.spec).as_ref() != Some(&version.source)
                     || member

@@ -163,7 +163,7 @@ pub fn metadata(
 
     let annotations = meta.annotations.get_or_insert_default();
     let restart = vm.annotations().get(annotation::RESTART);
-    // A machine that is new, or made again, has no restart to catch up on.
+    // A machine that is new, or created again, has no restart to catch up on.
     let restarted = existing.is_none().then(|| (annotation::RESTARTED, restart.cloned()));
     let copied = [
         (annotation::RESTART, restart.cloned()),

@@ -118,7 +118,7 @@ impl Space {
         self.placed_gib += placed_gib;
     }
 
-    /// All our disks must fit the whole, since thin ones grow. Those not yet made must fit what is free.
+    /// All our disks must fit the whole, since thin ones grow. Those not yet created must fit what is free.
     fn room(&self) -> Room {
         let uncreated = (self.placed_gib - self.created_gib).max(-self.excluded_gib);
         let left = (self.whole_gib - self.placed_gib).min(self.free_gib - uncreated);

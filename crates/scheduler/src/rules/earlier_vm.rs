@@ -1,5 +1,5 @@
 //! After a cluster is rebuilt, a VM of the same name may still run on one Provider. The new one
-//! must go there, where it is noticed, and not be made a second time elsewhere.
+//! must go there, where it is noticed, and not be created a second time elsewhere.
 
 use super::{FilterResult, require};
 use crate::rejection::Rejection;

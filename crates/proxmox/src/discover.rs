@@ -86,10 +86,12 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
     for node in &nodes {
         let is_away = node.status != "online" || cluster.api.is_silent(&node.node);
         let mut domain = reader.domain(node, is_away)?;
-        domain.unavailable = match () {
-            () if is_away => Some(Unavailable::Offline),
-            () if in_maintenance.contains(&node.node) => Some(Unavailable::Maintenance),
-            () => (!lacking.is_empty()).then_some(Unavailable::PrivilegesMissing),
+        domain.unavailable = if is_away {
+            Some(Unavailable::Offline)
+        } else if in_maintenance.contains(&node.node) {
+            Some(Unavailable::Maintenance)
+        } else {
+            (!lacking.is_empty()).then_some(Unavailable::PrivilegesMissing)
         };
         discovery.warnings.extend(is_away.then(|| format!("node {} is offline", node.node)));
         discovery.failure_domains.push(domain);

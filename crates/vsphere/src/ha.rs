@@ -157,15 +157,19 @@ pub async fn compare(own: OwnVm<'_>, vm: &Object, hardware: &mut Hardware) -> Re
     let wanted = cluster.wanted(vcenter, subject);
     let is_on = |path| cluster.configuration.text_at(path) == "true";
     let behaviour = cluster.configuration.text_at("drsConfig.defaultVmBehavior");
-    let moves_vms =
+    let migrates_vms =
         is_on("drsConfig.enabled") && !["manual", "partiallyAutomated"].contains(&behaviour);
-    hardware.high_availability = failover.map(|_| match () {
-        () if !is_on("dasConfig.enabled") => {
+    hardware.high_availability = failover.map(|_| {
+        if !is_on("dasConfig.enabled") {
             off("vSphere HA is off in the VM's cluster; switch it on")
+        } else if cluster.configuration.text_at("dasConfig.hostMonitoring") == "disabled" {
+            off("host monitoring is off in the VM's cluster; switch it on")
+        } else if !migrates_vms && !wanted.apart.is_empty() {
+            let message = "DRS is off or not fully automated in the VM's cluster, so its rules separate no VMs; switch that on";
+            Err(Problem::new(Reason::AntiAffinityNotEnforced, message))
+        } else {
+            Ok(String::new())
         }
-        () if cluster.configuration.text_at("dasConfig.hostMonitoring") == "disabled" => off("host monitoring is off in the VM's cluster; switch it on"),
-        () if !moves_vms && !wanted.apart.is_empty() => Err(Problem::new(Reason::AntiAffinityNotEnforced, "DRS is off or not fully automated in the VM's cluster, so its rules separate no VMs; switch that on")),
-        () => Ok(String::new()),
     });
     hardware.settings.push(Setting::high_availability(cluster.current(), wanted));
     Ok(())

@@ -34,13 +34,8 @@ async fn send(request: RequestBuilder) -> Result<Value> {
         _ => ErrorKind::Unreachable,
     };
     let detail = reply.pointer("/value/messages/0/default_message").and_then(Value::as_str);
-    Err(BackendError::new(
-        kind,
-        format!(
-            "the REST API answers {status}{}",
-            detail.map(|detail| format!(": {detail}")).unwrap_or_default()
-        ),
-    ))
+    let detail = detail.map(|detail| format!(": {detail}")).unwrap_or_default();
+    Err(BackendError::new(kind, format!("the REST API answers {status}{detail}")))
 }
 
 impl Client {

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 /// A migration holds up all else that is done to its VM, so it does not wait for a host that stays away.
 /// This is a time and not a count, since `Sessions` repeats one failure to all who ask soon after.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Attempt {
@@ -46,7 +46,7 @@ impl Attempts {
         let record = records.entry(id.into()).or_default();
         let is_lost = error.is_unanswered();
         let since = record.first_failure.get_or_insert_with(Instant::now);
-        record.attempt = if is_lost && since.elapsed() < PATIENCE {
+        record.attempt = if is_lost && since.elapsed() < RECONNECT_TIMEOUT {
             tracing::warn!(%error, "will try the migration again");
             Attempt::Lost(error.message)
         } else {
@@ -78,7 +78,7 @@ mod tests {
         assert_eq!(after("refused", ErrorKind::Invalid), failed);
         for _ in 0..10 {
             assert_eq!(after("lost", ErrorKind::Unreachable), lost);
-            tokio::time::advance(PATIENCE / 10).await;
+            tokio::time::advance(RECONNECT_TIMEOUT / 10).await;
         }
         assert_eq!(after("lost", ErrorKind::Unreachable), failed);
     }

@@ -133,10 +133,10 @@ async fn open(
 fn untrusted(peer: &Peer, key: &PublicKey, is_known: bool) -> BackendError {
     let algorithm = key.algorithm();
     let fingerprint = key.fingerprint(HashAlg::Sha256);
-    let verdict = if is_known { "is not the one in" } else { "is not in" };
+    let relation = if is_known { "is not the one in" } else { "is not in" };
     failure!(
         Denied,
-        "the {algorithm} host key of {peer}, {fingerprint}, {verdict} {KNOWN_HOSTS}; compare it with ssh-keygen -l \
+        "the {algorithm} host key of {peer}, {fingerprint}, {relation} {KNOWN_HOSTS}; compare it with ssh-keygen -l \
          on the host, then put the output of `ssh-keyscan -p {} {}` under {KNOWN_HOSTS} in the credentials Secret",
         peer.port,
         peer.host

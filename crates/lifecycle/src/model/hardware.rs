@@ -38,13 +38,13 @@ pub struct Hardware {
     pub hot_plug: HotPlug,
     /// What keeps the VM from migrating while it runs, such as a device of the host.
     pub bound_to_host: Option<String>,
-    pub high_availability: Verdict,
-    pub firewall: Verdict,
+    pub high_availability: SafeguardCheck,
+    pub firewall: SafeguardCheck,
 }
 
 /// Whether a safeguard will work once the VM matches its spec, with a remark. `None` if the spec
 /// does not ask for it.
-pub type Verdict = Option<Result<String, Problem>>;
+pub type SafeguardCheck = Option<Result<String, Problem>>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ObservedDisk {

@@ -242,10 +242,10 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_qcow2_gets_a_verdict_and_no_panic() {
+    fn a_damaged_qcow2_is_checked_without_a_panic() {
         let samples = [qcow2()];
-        let verdicts = banlieue_lab::fuzz::mutants(&samples).take(3000);
-        let passed = verdicts.filter(|image| checked(image, false).is_ok()).count();
+        let mutants = banlieue_lab::fuzz::mutants(&samples).take(3000);
+        let passed = mutants.filter(|image| checked(image, false).is_ok()).count();
         assert!((1..3000).contains(&passed));
     }
 }

@@ -186,10 +186,10 @@ impl Client {
         }
         // The parser's own message may quote the reply, and with it a ticket.
         serde_json::from_slice::<Envelope<T>>(&body).map(|envelope| envelope.data).map_err(|_| {
-let path = request.path.join("/");
-let message = format!("the reply to /{path} is not Proxmox's; check that the endpoint is https://HOST:8006");
-BackendError::unanswered(request.is_change(), message)
-})
+            let path = request.path.join("/");
+            let message = format!("the reply to /{path} is not Proxmox's; check that the endpoint is https://HOST:8006");
+            BackendError::unanswered(request.is_change(), message)
+        })
     }
 
     /// A change goes to another node only if it was surely not sent.

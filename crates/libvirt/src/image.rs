@@ -22,7 +22,7 @@ use crate::storage::{Content, FilePool, NewVolume, VolumeInfo, delete_files, poo
 
 const DONE: &str = ".done";
 const HELD_BY: &str = ".held-by-";
-const PROBE_PATIENCE: Duration = Duration::from_secs(180);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(180);
 
 #[derive(Default)]
 pub struct Stored {
@@ -95,7 +95,7 @@ impl ImageStore<Self> for Libvirt {
                 installation: stored.installation(&order.installation),
                 finished: image.is_some() && stored.done.is_some(),
                 reference: image.map_or_else(|| order.stem() + &id, |image| image.path),
-                zones: order.domains().iter().map(|zone| zone.name.clone()).collect(),
+                zones: order.zones_where(|_| true),
                 folder: None,
                 id,
                 stored,
@@ -214,7 +214,7 @@ async fn check_content(
 ) -> Result<()> {
     let started = Instant::now();
     while let Err(error) = rpc.refresh_pool(&pool.pool).await {
-        if error.kind != ErrorKind::Busy || started.elapsed() > PROBE_PATIENCE {
+        if error.kind != ErrorKind::Busy || started.elapsed() > PROBE_TIMEOUT {
             return Err(error.during("refresh the storage pool"));
         }
         tokio::time::sleep(task_poll(started.elapsed())).await;

@@ -88,12 +88,7 @@ impl ImageStore<Self> for Proxmox {
                 id: order.split(&mark.name)?.0.into(),
                 finished: mark.finished,
                 reference: place.vmid.to_string(),
-                zones: order
-                    .domains()
-                    .iter()
-                    .filter(|zone| reaches(&node_of(zone)))
-                    .map(|zone| zone.name.clone())
-                    .collect(),
+                zones: order.zones_where(|zone| reaches(&node_of(zone))),
                 folder: None,
                 stored: (place, mark),
             })

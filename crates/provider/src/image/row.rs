@@ -68,7 +68,7 @@ pub fn by_zone<S>(
 ) -> ProviderRow {
     let mut zones = Vec::new();
     let mut problems = Vec::new();
-    for zone in order.domains() {
+    for zone in order.provider.failure_domains() {
         let edition = order.serving(zone, editions);
         let is_wanted = order.zones().any(|wanted| wanted.name == zone.name);
         let problem = edition.is_none().then(|| {

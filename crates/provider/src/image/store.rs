@@ -94,16 +94,18 @@ impl Order {
         self.image.spec.template.clone().unwrap_or_default()
     }
 
-    pub fn domains(&self) -> &[FailureDomain] {
-        self.provider.status.as_ref().map_or(&[], |status| &status.failure_domains)
-    }
-
     /// The failure domains that can take a VM now, and so need the image.
     pub fn zones(&self) -> impl Iterator<Item = &FailureDomain> {
         let takes_vms = |domain: &&FailureDomain| {
             domain.unavailable.is_none() && !domain.attributes.available_storage_classes.is_empty()
         };
-        self.domains().iter().filter(takes_vms)
+        self.provider.failure_domains().iter().filter(takes_vms)
+    }
+
+    /// The names of the failure domains that an edition serves, for [`Edition::zones`].
+    pub fn zones_where(&self, serves: impl Fn(&FailureDomain) -> bool) -> Vec<String> {
+        let served = self.provider.failure_domains().iter().filter(|zone| serves(zone));
+        served.map(|zone| zone.name.clone()).collect()
     }
 
     /// The target of the first storage class that works in `zone`, other than `except`.

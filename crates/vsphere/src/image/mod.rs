@@ -105,15 +105,12 @@ impl ImageStore<Self> for VSphere {
             let (Some((id, rest)), Some(finished)) = (order.split(&name), is_finished(&vm)) else {
                 continue;
             };
-            let zones = order
-                .domains()
-                .iter()
-                .filter(|zone| rest.strip_prefix('-') == Some(&tag(&zone.name)));
+
             editions.push(Edition {
                 installation: note::installation_in(vm.text(ANNOTATION)),
                 id: id.into(),
                 finished,
-                zones: zones.map(|zone| zone.name.clone()).collect(),
+                zones: order.zones_where(|zone| rest.strip_prefix('-') == Some(&tag(&zone.name))),
                 folder: Some(vcenter.inventory().folders_of(&vm).join("/"))
                     .filter(|path| !path.is_empty()),
                 reference: name,

@@ -127,13 +127,12 @@ impl Backend for Libvirt {
 
     async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
         let _storage = self.storage.lock().await;
-        edit::apply(&*self.session().await?, subject, &vm.handle.domain, edit).await
+        edit::apply(&self.own(subject, vm).await?, edit).await
     }
 
     async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        let session = self.session().await?;
-        let own = OwnVm::read(&session.rpc, subject, &vm.handle.domain).await?;
-        session.write_mark(&own.domain, None).await
+        let own = self.own(subject, vm).await?;
+        own.session.write_mark(&own.domain, None).await
     }
 
     async fn write_mark_state(
@@ -142,9 +141,7 @@ impl Backend for Libvirt {
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
-        let session = self.session().await?;
-        let OwnVm { domain, mut mark, .. } =
-            OwnVm::read(&session.rpc, subject, &vm.handle.domain).await?;
+        let OwnVm { session, domain, mut mark, .. } = self.own(subject, vm).await?;
         mark.common.state = state.clone();
         session.write_mark(&domain, Some(&mark)).await
     }
@@ -156,9 +153,7 @@ impl Backend for Libvirt {
         rest: &GuestData,
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
-        let rpc = &self.session().await?.rpc;
-        user_data::remove(rpc, subject, &OwnVm::read(rpc, subject, &vm.handle.domain).await?, rest)
-            .await
+        user_data::remove(&self.own(subject, vm).await?, rest).await
     }
 
     async fn leftovers(
@@ -167,10 +162,9 @@ impl Backend for Libvirt {
         vm: Option<&Vm<Self>>,
     ) -> Result<Vec<Leftover>> {
         let _storage = self.storage.lock().await;
-        let session = self.session().await?;
         match vm {
-            Some(vm) => leftovers::of_domain(&session, subject, &vm.handle.domain).await,
-            None => leftovers::without_domain(&session, subject).await,
+            Some(vm) => leftovers::of_domain(&self.own(subject, vm).await?).await,
+            None => leftovers::without_domain(&*self.session().await?, subject).await,
         }
     }
 
@@ -181,7 +175,7 @@ impl Backend for Libvirt {
 
     async fn destroy(&self, subject: &Subject<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
         let _storage = self.storage.lock().await;
-        destroy::machine(&*self.session().await?, subject, vm.map(|vm| &vm.handle.domain)).await
+        destroy::machine(&self.session().await?, subject, vm.map(|vm| &vm.handle.domain)).await
     }
 
     fn migrations(&self) -> Result<&dyn Migrations<Self>> {

@@ -3,6 +3,8 @@
 //! The domain comes first, marked unfinished, then the volumes, then the finished mark. So no file
 //! of ours ever exists without a mark that leads to it, and whatever a crash leaves can be found.
 
+use std::sync::Arc;
+
 use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::libvirt::BootKind;
 use banlieue_provider::{
@@ -17,7 +19,11 @@ use crate::session::Session;
 use crate::storage::{Content, FilePool, NewVolume, Pools, VolumeInfo, pools_in};
 use crate::{Result, Subject, base_image, destroy};
 
-pub async fn machine(session: &Session, subject: &Subject<'_>, guest: &GuestData) -> Result<()> {
+pub async fn machine(
+    session: &Arc<Session>,
+    subject: &Subject<'_>,
+    guest: &GuestData,
+) -> Result<()> {
     let rpc = &session.rpc;
     let spec = &subject.machine.spec;
     let platform = Platform::probe(rpc, subject.provider).await?;

@@ -1,5 +1,7 @@
 //! Removes a machine's volumes, and then its domain.
 
+use std::sync::Arc;
+
 use banlieue_api::identity::volume_tag_in;
 use banlieue_provider::{BackendError, During, bail, unless_gone};
 
@@ -16,7 +18,7 @@ use crate::{Result, Subject, volume};
 /// What is to be removed.
 #[derive(Default)]
 struct Removal<'a> {
-    own: Option<&'a OwnVm>,
+    own: Option<&'a OwnVm<'a>>,
     paths: Vec<String>,
     /// Files whose names begin so go too. With a domain, only those in its own pools do.
     prefix: Option<&'a str>,
@@ -26,19 +28,19 @@ struct Removal<'a> {
 
 /// Everything is checked before anything is removed.
 pub async fn machine(
-    session: &Session,
+    session: &Arc<Session>,
     subject: &Subject<'_>,
     domain: Option<&Domain>,
 ) -> Result<()> {
     let prefix = subject.identity.file_prefix();
     let Some(domain) = domain else { return volumes_named(session, subject, &prefix).await };
-    let own = read_unless_migrated(&session.rpc, subject, domain).await?;
+    let own = read_unless_migrated(session, subject, domain).await?;
     Removal::of_machine(&own, &prefix).run(session, subject).await
 }
 
 /// Fails if [`machine`] would.
-pub async fn check(session: &Session, subject: &Subject<'_>, domain: &Domain) -> Result<()> {
-    let own = read_unless_migrated(&session.rpc, subject, domain).await?;
+pub async fn check(session: &Arc<Session>, subject: &Subject<'_>, domain: &Domain) -> Result<()> {
+    let own = read_unless_migrated(session, subject, domain).await?;
     let prefix = subject.identity.file_prefix();
     Removal::of_machine(&own, &prefix).check(&session.rpc, subject).await.map(drop)
 }
@@ -49,29 +51,29 @@ pub async fn volumes_named(session: &Session, subject: &Subject<'_>, prefix: &st
 }
 
 /// Removes a domain that another host has taken over, with only those files that were copied.
-pub async fn migrated(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<()> {
-    Removal::of_copied(own).run(session, subject).await
+pub async fn migrated(own: &OwnVm<'_>) -> Result<()> {
+    Removal::of_copied(own).run(&own.session, own.subject).await
 }
 
 /// Fails if [`migrated`] would.
-pub async fn check_migrated(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<()> {
-    Removal::of_copied(own).check(&session.rpc, subject).await.map(drop)
+pub async fn check_migrated(own: &OwnVm<'_>) -> Result<()> {
+    Removal::of_copied(own).check(&own.session.rpc, own.subject).await.map(drop)
 }
 
-async fn read_unless_migrated(
-    rpc: &Connection,
-    subject: &Subject<'_>,
+async fn read_unless_migrated<'a>(
+    session: &Arc<Session>,
+    subject: &'a Subject<'a>,
     domain: &Domain,
-) -> Result<OwnVm> {
-    if rpc.domain_state(domain).await? == (state::SHUT_OFF, state::MIGRATED) {
+) -> Result<OwnVm<'a>> {
+    if session.rpc.domain_state(domain).await? == (state::SHUT_OFF, state::MIGRATED) {
         let cause = "the domain was migrated, and another host may use its disks";
         return Err(BackendError::deletion_blocked(cause, "migrate it back, or undefine it here"));
     }
-    OwnVm::read(rpc, subject, domain).await
+    OwnVm::read(session.clone(), subject, domain).await
 }
 
 /// The machine's files that the domain uses, with the overlays on them, which are of no use alone.
-pub fn files_of(own: &OwnVm) -> Vec<String> {
+pub fn files_of(own: &OwnVm<'_>) -> Vec<String> {
     let mut paths = Vec::new();
     for drive in own.drives() {
         let layers: Vec<_> = drive.files().collect();
@@ -86,11 +88,11 @@ pub fn files_of(own: &OwnVm) -> Vec<String> {
 }
 
 impl<'a> Removal<'a> {
-    fn of_machine(own: &'a OwnVm, prefix: &'a str) -> Self {
+    fn of_machine(own: &'a OwnVm<'a>, prefix: &'a str) -> Self {
         Self { own: Some(own), paths: files_of(own), prefix: Some(prefix), tags: Vec::new() }
     }
 
-    fn of_copied(own: &'a OwnVm) -> Self {
+    fn of_copied(own: &'a OwnVm<'a>) -> Self {
         let mut paths = files_of(own);
         let drives = &own.stored.drives;
         for drive in drives.iter().filter(|drive| drive.is_private_disk()) {

@@ -8,23 +8,14 @@ use crate::domain::{self, Drive, amend, disk_file, mark};
 use crate::host::check_network;
 use crate::network::check_port_group;
 use crate::own_vm::OwnVm;
-use crate::rpc::{Connection, Domain};
-use crate::session::Session;
 use crate::storage::{Content, FilePool, NewVolume, VolumeInfo};
 use crate::xml::element;
-use crate::{Result, Subject, volume};
+use crate::{Result, volume};
 
-pub async fn apply(
-    session: &Session,
-    subject: &Subject<'_>,
-    known: &Domain,
-    edit: &Edit,
-) -> Result<()> {
+pub async fn apply(own: &OwnVm<'_>, edit: &Edit) -> Result<()> {
+    let OwnVm { session, subject, domain, stored_xml: xml, .. } = own;
     let rpc = &session.rpc;
     let spec = &subject.machine.spec;
-    let own = OwnVm::read(rpc, subject, known).await?;
-    let domain = &own.domain;
-    let xml = &own.stored_xml;
     let redefine = async |xml: Result<String>| rpc.define(&xml?).await.map(drop);
     let result = match edit {
         Edit::Processor if domain.is_active() => rpc.set_vcpus(domain, spec.vcpus).await,
@@ -38,29 +29,24 @@ pub async fn apply(
         Edit::Memory => redefine(amend::memory(xml, spec)).await,
         Edit::GrowDisk(name) => {
             let is_it = |drive: &Drive| drive.disk.as_ref() == Some(name);
-            grow_disk(rpc, &own, is_it, subject.disk(name)?.1.size_gib).await
+            grow_disk(own, is_it, subject.disk(name)?.1.size_gib).await
         }
         Edit::GrowVolume(tag) => {
-            grow_disk(
-                rpc,
-                &own,
-                |drive| drive.volume_tag() == Some(tag),
-                subject.volume(tag)?.size_gib,
-            )
-            .await
+            let is_it = |drive: &Drive| drive.volume_tag() == Some(tag);
+            grow_disk(own, is_it, subject.volume(tag)?.size_gib).await
         }
-        Edit::AttachVolume(tag) => volume::attach(rpc, &own, subject.volume(tag)?).await,
-        Edit::DetachVolume(tag) => volume::detach(rpc, &own, tag).await,
+        Edit::AttachVolume(tag) => volume::attach(own, subject.volume(tag)?).await,
+        Edit::DetachVolume(tag) => volume::detach(own, tag).await,
         Edit::HighAvailability => {
             rpc.set_autostart(domain, crate::hardware::should_autostart(subject)).await
         }
-        Edit::AddDisk(name) => add_disk(rpc, subject, &own, subject.disk(name)?.0).await,
+        Edit::AddDisk(name) => add_disk(own, subject.disk(name)?.0).await,
         Edit::TuneDisk(_) | Edit::Firewall => Ok(()),
         Edit::RemoveNic { mac } => redefine(amend::without_interface(xml, mac)).await,
         Edit::SetNic { name, mac } => {
             let (index, resolved) = subject.nic(name)?;
-            check_network(rpc, &spec.network[index].source).await?;
             let nic = &spec.network[index];
+            check_network(rpc, &nic.source).await?;
             if let Some(group) = amend::carried_port_group(xml, mac, &nic.source)? {
                 check_port_group(rpc, &nic.source, &group).await?;
             }
@@ -69,23 +55,16 @@ pub async fn apply(
         Edit::AddNic(name) => {
             let (index, resolved) = subject.nic(name)?;
             check_network(rpc, &spec.network[index].source).await?;
-            let is_stored = own
-                .stored
-                .nics
-                .iter()
-                .any(|nic| Some(&nic.mac_address) == resolved.mac_address.as_ref());
-            rpc.attach_where_missing(
-                domain,
-                &domain::interface(&spec.network[index], resolved).to_string(),
-                is_stored,
-            )
-            .await
+            let mac = resolved.mac_address.as_ref();
+            let is_stored = own.stored.nics.iter().any(|nic| Some(&nic.mac_address) == mac);
+            let device = domain::interface(&spec.network[index], resolved).to_string();
+            rpc.attach_where_missing(domain, &device, is_stored).await
         }
         Edit::EjectInstaller => {
             let Some(drive) = crate::hardware::installer(subject, &own.present) else {
                 return Ok(());
             };
-            change_medium(rpc, &own, drive, None).await
+            change_medium(own, drive, None).await
         }
         Edit::Tags => {
             let tags = (!spec.tags.is_empty())
@@ -98,12 +77,8 @@ pub async fn apply(
 }
 
 /// Puts the file `medium`, or nothing, in place of the CD that `drive` has.
-pub async fn change_medium(
-    rpc: &Connection,
-    own: &OwnVm,
-    drive: &Drive,
-    medium: Option<&str>,
-) -> Result<()> {
+async fn change_medium(own: &OwnVm<'_>, drive: &Drive, medium: Option<&str>) -> Result<()> {
+    let rpc = &own.session.rpc;
     // The running domain comes last, since that is where a retry looks for the old CD.
     let is_same = |other: &Drive| other.device == drive.device && other.path == drive.path;
     if own.stored.drives.iter().any(is_same)
@@ -121,12 +96,8 @@ pub async fn change_medium(
     Ok(())
 }
 
-async fn grow_disk(
-    rpc: &Connection,
-    own: &OwnVm,
-    is_it: impl Fn(&Drive) -> bool,
-    gib: u32,
-) -> Result<()> {
+async fn grow_disk(own: &OwnVm<'_>, is_it: impl Fn(&Drive) -> bool, gib: u32) -> Result<()> {
+    let rpc = &own.session.rpc;
     let Some(drive) = own.present.drives.iter().find(|drive| is_it(drive)) else { return Ok(()) };
     let bytes = u64::from(gib) << 30;
     // QEMU would shrink a disk as readily as grow it.
@@ -143,14 +114,10 @@ async fn grow_disk(
 }
 
 /// A volume that an interrupted try has left is used.
-async fn add_disk(
-    rpc: &Connection,
-    subject: &Subject<'_>,
-    own: &OwnVm,
-    index: usize,
-) -> Result<()> {
-    let spec = &subject.machine.spec;
-    let disk = &subject.machine.spec.disks[index];
+async fn add_disk(own: &OwnVm<'_>, index: usize) -> Result<()> {
+    let rpc = &own.session.rpc;
+    let spec = &own.subject.machine.spec;
+    let disk = &spec.disks[index];
     let is_it = |drive: &&Drive| drive.disk.as_ref() == Some(&disk.name);
     if own.present.drives.iter().any(|drive| is_it(&drive)) {
         return Ok(());
@@ -165,7 +132,7 @@ async fn add_disk(
         if disk.provisioning == Provisioning::Thin { Content::Thin } else { Content::Thick };
     let volume = NewVolume {
         pool: &pool,
-        name: disk_file(subject.identity, &disk.name),
+        name: disk_file(own.subject.identity, &disk.name),
         capacity: u64::from(disk.size_gib) << 30,
         content,
     };

@@ -9,7 +9,6 @@ use crate::domain::{Drive, Source, is_machine_file};
 use crate::host_disks::Use;
 use crate::listing::Listing;
 use crate::own_vm::OwnVm;
-use crate::rpc::Domain;
 use crate::session::Session;
 use crate::snapshot_files::SnapshotFiles;
 use crate::{Result, Subject};
@@ -35,20 +34,16 @@ pub async fn without_domain(session: &Session, subject: &Subject<'_>) -> Result<
     Ok(own.map(|volume| leftover(subject, host, &volume.key, true)).collect())
 }
 
-pub async fn of_domain(
-    session: &Session,
-    subject: &Subject<'_>,
-    domain: &Domain,
-) -> Result<Vec<Leftover>> {
+pub async fn of_domain(own: &OwnVm<'_>) -> Result<Vec<Leftover>> {
+    let OwnVm { session, subject, .. } = own;
     let rpc = &session.rpc;
-    let own = OwnVm::read(rpc, subject, domain).await?;
-    let mut paths = of_disks(session, subject, &own).await?;
+    let mut paths = of_disks(own).await?;
     // An adopted file that is no longer attached may have been given to another VM since.
     paths.extend(own.mark.adopted.iter().map(|file| file.path.clone()));
     for snapshot in SnapshotFiles::of(rpc, &own.domain).await? {
         paths.extend(snapshot.external);
     }
-    let removed = files_of(&own);
+    let removed = files_of(own);
     let volumes: Vec<_> = own.drives().filter(|drive| drive.volume_tag().is_some()).collect();
     paths.retain(|path| {
         !(path.is_empty()
@@ -78,7 +73,8 @@ fn is_own_device(drive: &Drive) -> bool {
 }
 
 /// The layers of the machine's disks, without the images below them.
-async fn of_disks(session: &Session, subject: &Subject<'_>, own: &OwnVm) -> Result<Vec<String>> {
+async fn of_disks(own: &OwnVm<'_>) -> Result<Vec<String>> {
+    let OwnVm { session, subject, .. } = own;
     // An adopted disk with no serial number cannot be followed to a copy, so any unknown disk may be it.
     let is_lost = |name: &String| own.drives().all(|drive| drive.disk.as_ref() != Some(name));
     let has_lost_disk = own.mark.adopted.iter().filter_map(|file| file.disk.as_ref()).any(is_lost);

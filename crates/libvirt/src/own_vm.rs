@@ -1,12 +1,18 @@
 //! A domain that still carries the subject's mark, freshly read.
 
-use banlieue_provider::BackendError;
+use std::sync::Arc;
 
+use banlieue_provider::{BackendError, Vm};
+
+use crate::backend::Libvirt;
 use crate::domain::{Definition, DomainMark, Drive};
-use crate::rpc::{Connection, Domain};
+use crate::rpc::Domain;
+use crate::session::Session;
 use crate::{Result, Subject};
 
-pub struct OwnVm {
+pub struct OwnVm<'a> {
+    pub session: Arc<Session>,
+    pub subject: &'a Subject<'a>,
     pub domain: Domain,
     pub mark: DomainMark,
     /// With the secrets that a new definition must keep.
@@ -17,8 +23,23 @@ pub struct OwnVm {
     pub present: Definition,
 }
 
-impl OwnVm {
-    pub async fn read(rpc: &Connection, subject: &Subject<'_>, known: &Domain) -> Result<Self> {
+impl Libvirt {
+    pub(crate) async fn own<'a>(
+        &self,
+        subject: &'a Subject<'a>,
+        vm: &Vm<Self>,
+    ) -> Result<OwnVm<'a>> {
+        OwnVm::read(self.session().await?, subject, &vm.handle.domain).await
+    }
+}
+
+impl<'a> OwnVm<'a> {
+    pub async fn read(
+        session: Arc<Session>,
+        subject: &'a Subject<'a>,
+        known: &Domain,
+    ) -> Result<Self> {
+        let rpc = &session.rpc;
         let domain = rpc.domain_with(known.uuid).await?;
         let stored_xml = rpc.whole_domain_xml(&domain).await?;
         let stored = Definition::parse(&stored_xml)?.resolve(rpc, subject).await?;
@@ -34,7 +55,7 @@ impl OwnVm {
         } else {
             stored.clone()
         };
-        Ok(Self { domain, mark, stored_xml, stored, present })
+        Ok(Self { session, subject, domain, mark, stored_xml, stored, present })
     }
 
     /// Those of the running domain, and then those of its next start.

@@ -12,7 +12,6 @@ use crate::domain::{Definition, Drive};
 use crate::observe::state;
 use crate::own_vm::OwnVm;
 use crate::reserve::Claim;
-use crate::rpc::Connection;
 use crate::snapshot_files::SnapshotFiles;
 use crate::storage::FilePool;
 use crate::xml::element;
@@ -23,9 +22,9 @@ fn is_ours(drive: &Drive) -> bool {
 }
 
 /// An internal snapshot stays in the file that it was taken in, so going back to it would fail
-/// half-dialer, with the power already cut, once a disk has another file.
-async fn changed_file(rpc: &Connection, own: &OwnVm) -> Result<Option<String>> {
-    for snapshot in SnapshotFiles::of(rpc, &own.domain).await? {
+/// half-way, with the power already cut, once a disk has another file.
+async fn changed_file(own: &OwnVm<'_>) -> Result<Option<String>> {
+    for snapshot in SnapshotFiles::of(&own.session.rpc, &own.domain).await? {
         let has_changed = |now: &&Drive| {
             snapshot.disks.iter().any(|then| then.device == now.device && then.path != now.path)
         };
@@ -42,12 +41,8 @@ async fn changed_file(rpc: &Connection, own: &OwnVm) -> Result<Option<String>> {
 impl Libvirt {
     /// A snapshot makes every later write to its disks take new space, and QEMU writes a running
     /// guest's memory into the first disk.
-    async fn claim_room(
-        &self,
-        rpc: &Connection,
-        subject: &Subject<'_>,
-        own: &OwnVm,
-    ) -> Result<Vec<Claim<'_>>> {
+    async fn claim_room(&self, own: &OwnVm<'_>) -> Result<Vec<Claim<'_>>> {
+        let rpc = &own.session.rpc;
         let _storage = self.storage.lock().await;
         let mut memory = if own.domain.is_active() { own.present.memory_mib << 20 } else { 0 };
         let mut claims = Vec::new();
@@ -56,7 +51,7 @@ impl Libvirt {
             // libvirt cannot tell the free space of a directory that is no pool.
             if let Some(pool) = FilePool::holding(rpc, &drive.path).await? {
                 let pool = FilePool::refreshed(rpc, &pool.pool.name).await?;
-                claims.push(self.reserve.claim(subject.provider, &pool, bytes)?);
+                claims.push(self.reserve.claim(own.subject.provider, &pool, bytes)?);
             }
         }
         Ok(claims)
@@ -81,27 +76,22 @@ impl Snapshots<Self> for Libvirt {
         subject: &Subject<'_>,
         vm: &Vm<Self>,
     ) -> Result<Option<SnapshotObstacle>> {
-        let rpc = &self.session().await?.rpc;
-        let own = OwnVm::read(rpc, subject, &vm.handle.domain).await?;
+        let own = self.own(subject, vm).await?;
         for drive in own.drives().filter(|drive| !drive.is_read_only) {
-            let cause = match () {
-                () if !is_ours(drive) => {
-                    "is not this machine's alone, and libvirt leaves no disk out".into()
-                }
-                () if drive.format != "qcow2" => {
-                    format!("is {}, and only qcow2 holds snapshots", drive.format)
-                }
-                () => continue,
+            let cause = if !is_ours(drive) {
+                "is not this machine's alone, and libvirt leaves no disk out".into()
+            } else if drive.format != "qcow2" {
+                format!("is {}, and only qcow2 holds snapshots", drive.format)
+            } else {
+                continue;
             };
-            return Ok(Some(SnapshotObstacle::Lasting(format!(
-                "the disk {} {cause}",
-                drive.device
-            ))));
+            let message = format!("the disk {} {cause}", drive.device);
+            return Ok(Some(SnapshotObstacle::Lasting(message)));
         }
-        if let Some(cause) = changed_file(rpc, &own).await? {
+        if let Some(cause) = changed_file(&own).await? {
             return Ok(Some(SnapshotObstacle::Lasting(cause)));
         }
-        match self.claim_room(rpc, subject, &own).await.map(drop) {
+        match self.claim_room(&own).await.map(drop) {
             Err(error) if error.kind == ErrorKind::OutOfCapacity => {
                 return Ok(Some(SnapshotObstacle::NoRoom(error.message)));
             }
@@ -119,12 +109,12 @@ impl Snapshots<Self> for Libvirt {
         name: &str,
         description: &str,
     ) -> Result<Consistency> {
-        let rpc = &self.session().await?.rpc;
-        let own = OwnVm::read(rpc, subject, &vm.handle.domain).await?;
+        let own = self.own(subject, vm).await?;
+        let rpc = &own.session.rpc;
         let domain = &own.domain;
         // Another VM's snapshot may have taken the room since the check. Any other kind of error
         // would fail this snapshot for good.
-        let room = self.claim_room(rpc, subject, &own).await;
+        let room = self.claim_room(&own).await;
         let _room =
             room.map_err(|error| error.reclassified(ErrorKind::OutOfCapacity, ErrorKind::Busy))?;
         let consistency = match vm.confirm_consistency(!domain.is_active())? {
@@ -160,9 +150,8 @@ impl Snapshots<Self> for Libvirt {
     /// after a CPU was added, and the old definition. So it is told that the snapshot is one of the
     /// present definition, and of a domain that was off.
     async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
-        let session = self.session().await?;
-        let rpc = &session.rpc;
-        let own = OwnVm::read(rpc, subject, &vm.handle.domain).await?;
+        let own = self.own(subject, vm).await?;
+        let rpc = &own.session.rpc;
         let domain = &own.domain;
         if domain.is_active() {
             rpc.force_off(domain).await?;
@@ -186,7 +175,7 @@ impl Snapshots<Self> for Libvirt {
             .markup(&own.stored_xml);
         rpc.describe_snapshot(domain, &xml.to_string()).await?;
         let reverted = rpc.revert_to_snapshot(domain, name).await;
-        session.inventory.invalidate(domain.uuid);
+        own.session.inventory.invalidate(domain.uuid);
         reverted
     }
 
@@ -196,8 +185,8 @@ impl Snapshots<Self> for Libvirt {
         vm: &Vm<Self>,
         name: &str,
     ) -> Result<()> {
-        let rpc = &self.session().await?.rpc;
-        let domain = &OwnVm::read(rpc, subject, &vm.handle.domain).await?.domain;
+        let OwnVm { session, domain, .. } = &self.own(subject, vm).await?;
+        let rpc = &session.rpc;
         // We take no external snapshots, so this is someone else's, and the VM is being deleted.
         // libvirt 8 cannot delete one. It goes with the domain, and a volume keeps its overlay.
         if SnapshotFiles::named(rpc, domain, name.into()).await?.is_external {

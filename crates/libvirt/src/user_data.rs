@@ -2,28 +2,23 @@
 
 use banlieue_provider::{During, GuestData, IGNITION_FILE, bail, is_guest_data};
 
+use crate::Result;
 use crate::domain::file_name;
 use crate::listing::Listing;
 use crate::own_vm::OwnVm;
-use crate::rpc::Connection;
 use crate::storage::VolumeInfo;
-use crate::{Result, Subject};
 
 const EMPTY_IGNITION: &str = r#"{"ignition": {"version": "3.0.0"}}"#;
 
 /// Each file is overwritten where it is, to its old length. A running QEMU keeps the file open,
 /// so it would go on serving one that was only deleted, and the domain needs no change this way.
-pub async fn remove(
-    rpc: &Connection,
-    subject: &Subject<'_>,
-    own: &OwnVm,
-    rest: &GuestData,
-) -> Result<()> {
+pub async fn remove(own: &OwnVm<'_>, rest: &GuestData) -> Result<()> {
+    let rpc = &own.session.rpc;
     let is_it = |path: &&str| own.mark.owns(path) && is_guest_data(file_name(path));
     let attached = own.present.read_only_files().chain(own.stored.read_only_files());
     let mut paths: Vec<_> = attached.filter(is_it).collect();
     let listing = Listing::read(rpc, |pool| {
-        pool.pool.name == subject.machine.spec.pool || paths.iter().any(|path| pool.holds(path))
+        pool.pool.name == own.subject.machine.spec.pool || paths.iter().any(|path| pool.holds(path))
     })
     .await?;
     // The guest may have ejected its seed.

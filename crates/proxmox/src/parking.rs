@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use banlieue_api::provider::Provider;
-use banlieue_api::volume::VolumeRecord;
 use banlieue_provider::{
-    BackendError, During, ErrorKind, MarkedVolume, Vm, Volume, VolumeMark, Volumes, bail, failure,
-    unless_gone,
+    BackendError, During, ErrorKind, MarkedVolume, RecordedVolume, Vm, Volume, VolumeMark, Volumes,
+    bail, failure, unless_gone,
 };
 
 use crate::api::{Place, params};
@@ -89,12 +88,8 @@ fn check_all_seen(cluster: &Cluster, tag: &str) -> Result<()> {
 }
 
 /// Fails unless finding no disk proves that the volume has none.
-async fn check_absence(
-    cluster: &Cluster,
-    provider: &Provider,
-    tag: &str,
-    record: &VolumeRecord,
-) -> Result<()> {
+async fn check_absence(cluster: &Cluster, volume: RecordedVolume<'_>) -> Result<()> {
+    let RecordedVolume { provider, tag, record } = volume;
     let members = cluster.api.members().await?;
     let is_home = match record.intent.as_deref().and_then(Intent::parse) {
         Some(intent) => intent.is_of(cluster, &members).await?,
@@ -237,28 +232,19 @@ impl Volumes<Self> for Proxmox {
         volume_marks::list(&self.cluster, provider).await
     }
 
-    async fn mark_volume(
-        &self,
-        _: &Provider,
-        record: &VolumeRecord,
-        mark: &VolumeMark,
-    ) -> Result<()> {
-        volume_marks::write(&self.cluster, record, mark).await
+    async fn mark_volume(&self, volume: RecordedVolume<'_>, mark: &VolumeMark) -> Result<()> {
+        volume_marks::write(&self.cluster, volume.record, mark).await
     }
 
-    async fn volume_user(
-        &self,
-        provider: &Provider,
-        tag: &str,
-        record: &VolumeRecord,
-    ) -> Result<Option<String>> {
+    async fn volume_user(&self, volume: RecordedVolume<'_>) -> Result<Option<String>> {
+        let tag = volume.tag;
         let cluster = &self.cluster;
         cluster.api.members().await?;
         cluster.refresh(|_| Some(Duration::ZERO)).await?;
         let parked: Vec<_> =
             all(cluster, tag).await?.iter().flat_map(|parking| parking.config.drives()).collect();
         if parked.is_empty() {
-            check_absence(cluster, provider, tag, record).await?;
+            check_absence(cluster, volume).await?;
         }
         let inventory = cluster.inventory.lock();
         let mut others =
@@ -266,27 +252,18 @@ impl Volumes<Self> for Proxmox {
         // Beside a parked disk, one with the same serial number is a clone's.
         let user = others.find(|guest| match &parked[..] {
             [] => guest.summary.holds.iter().any(|held| held == tag),
-            drives => drives.iter().map(Drive::volume).any(|volume| {
-                guest.summary.volumes.iter().any(|other| is_same_volume(volume, other))
+            drives => drives.iter().map(Drive::volume).any(|parked| {
+                guest.summary.volumes.iter().any(|other| is_same_volume(parked, other))
             }),
         });
         Ok(user.map(|guest| format!("{} ({})", guest.name(), guest.place().vmid)))
     }
 
-    async fn remove_volume(
-        &self,
-        provider: &Provider,
-        tag: &str,
-        record: &VolumeRecord,
-    ) -> Result<()> {
-        let found = all(&self.cluster, tag).await?;
+    async fn remove_volume(&self, volume: RecordedVolume<'_>) -> Result<()> {
+        let found = all(&self.cluster, volume.tag).await?;
         for parking in &found {
             remove(&self.cluster, parking).await?;
         }
-        if found.is_empty() {
-            check_absence(&self.cluster, provider, tag, record).await
-        } else {
-            Ok(())
-        }
+        if found.is_empty() { check_absence(&self.cluster, volume).await } else { Ok(()) }
     }
 }

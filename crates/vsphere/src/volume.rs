@@ -5,8 +5,9 @@ use async_trait::async_trait;
 use banlieue_api::identity::volume_tag_in;
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_api::provider::Provider;
-use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{MarkedVolume, ObservedVolume, Vm, Volume, VolumeMark, Volumes, bail};
+use banlieue_provider::{
+    MarkedVolume, ObservedVolume, RecordedVolume, Vm, Volume, VolumeMark, Volumes, bail,
+};
 
 use crate::backend::VSphere;
 use crate::configure::guarded;
@@ -149,34 +150,19 @@ impl Volumes<Self> for VSphere {
         volume_marks::list(&self.vcenter, provider).await
     }
 
-    async fn mark_volume(
-        &self,
-        provider: &Provider,
-        record: &VolumeRecord,
-        mark: &VolumeMark,
-    ) -> Result<()> {
-        volume_disk::mark(&self.vcenter, provider, record, mark).await
+    async fn mark_volume(&self, volume: RecordedVolume<'_>, mark: &VolumeMark) -> Result<()> {
+        volume_disk::mark(&self.vcenter, volume, mark).await
     }
 
     async fn unmark_volume(&self, _: &Provider, tag: &str) -> Result<()> {
         volume_marks::remove(&self.vcenter, tag).await
     }
 
-    async fn volume_user(
-        &self,
-        provider: &Provider,
-        tag: &str,
-        record: &VolumeRecord,
-    ) -> Result<Option<String>> {
-        VolumeDisk::of(&self.vcenter, provider, record, tag).await?.user(&self.vcenter, tag).await
+    async fn volume_user(&self, volume: RecordedVolume<'_>) -> Result<Option<String>> {
+        VolumeDisk::of(&self.vcenter, volume).await?.user(&self.vcenter, volume.tag).await
     }
 
-    async fn remove_volume(
-        &self,
-        provider: &Provider,
-        tag: &str,
-        record: &VolumeRecord,
-    ) -> Result<()> {
-        volume_disk::remove(&self.vcenter, provider, tag, record).await
+    async fn remove_volume(&self, volume: RecordedVolume<'_>) -> Result<()> {
+        volume_disk::remove(&self.vcenter, volume).await
     }
 }

@@ -2,8 +2,7 @@
 
 use banlieue_api::identity::volume_tag_in;
 use banlieue_api::provider::Provider;
-use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{ErrorKind, VolumeMark, bail, failure};
+use banlieue_provider::{ErrorKind, RecordedVolume, VolumeMark, bail, failure};
 
 use crate::devices::{Devices, datastore_in, relative};
 use crate::location::Location;
@@ -46,12 +45,8 @@ impl VolumeDisk {
         }
     }
 
-    pub async fn of(
-        vcenter: &VCenter,
-        provider: &Provider,
-        record: &VolumeRecord,
-        tag: &str,
-    ) -> Result<Self> {
+    pub async fn of(vcenter: &VCenter, volume: RecordedVolume<'_>) -> Result<Self> {
+        let RecordedVolume { provider, tag, record } = volume;
         Self::find(vcenter, provider, &record.failure_domain, &record.backend_ref, tag).await
     }
 
@@ -105,37 +100,27 @@ impl VolumeDisk {
     }
 }
 
-pub async fn mark(
-    vcenter: &VCenter,
-    provider: &Provider,
-    record: &VolumeRecord,
-    mark: &VolumeMark,
-) -> Result<()> {
-    let disk = VolumeDisk::of(vcenter, provider, record, &mark.tag).await?;
+pub async fn mark(vcenter: &VCenter, volume: RecordedVolume<'_>, mark: &VolumeMark) -> Result<()> {
+    let disk = VolumeDisk::of(vcenter, volume).await?;
     // A disk that is gone has no mark, and this may not even be its datastore.
     if !disk.exists {
         return Ok(());
     }
     volume_marks::confirm(vcenter, &disk.location, &mark.tag).await?;
-    disk.check_serial(vcenter, record.serial.as_deref()).await?;
+    disk.check_serial(vcenter, volume.record.serial.as_deref()).await?;
     disk.protect(vcenter).await?;
     volume_marks::write(vcenter, &disk.location, &disk.path, mark).await
 }
 
-pub async fn remove(
-    vcenter: &VCenter,
-    provider: &Provider,
-    tag: &str,
-    record: &VolumeRecord,
-) -> Result<()> {
+pub async fn remove(vcenter: &VCenter, volume: RecordedVolume<'_>) -> Result<()> {
     let soap = &vcenter.soap;
-    let disk = VolumeDisk::of(vcenter, provider, record, tag).await?;
+    let disk = VolumeDisk::of(vcenter, volume).await?;
     let VolumeDisk { location, path, exists } = &disk;
-    volume_marks::confirm(vcenter, location, tag).await?;
+    volume_marks::confirm(vcenter, location, volume.tag).await?;
     if !exists {
-        return check_gone(vcenter, &disk, tag, record).await;
+        return check_gone(vcenter, &disk, volume).await;
     }
-    disk.check_serial(vcenter, record.serial.as_deref()).await?;
+    disk.check_serial(vcenter, volume.record.serial.as_deref()).await?;
     // Registering is the one way from a path to the id of a First Class Disk.
     match soap.register_disk(&location.datacenter_path, path).await {
         Ok(id) => match soap.delete_registered_disk(&location.datastore, &id).await {
@@ -153,9 +138,9 @@ pub async fn remove(
 async fn check_gone(
     vcenter: &VCenter,
     disk: &VolumeDisk,
-    tag: &str,
-    record: &VolumeRecord,
+    volume: RecordedVolume<'_>,
 ) -> Result<()> {
+    let RecordedVolume { tag, record, .. } = volume;
     let made_in = record.intent.as_deref().and_then(Intent::parse).map(|intent| intent.vcenter);
     if record.size_gib.is_none()
         || made_in == Some(vcenter.uuid().await?)

@@ -61,7 +61,7 @@ impl Transfer<'_> {
         if record.autostarts {
             there.set_autostart(copy, true).await?;
         }
-        destroy::migrated(&self.source, self.subject, &self.own).await?;
+        destroy::migrated(&self.own).await?;
         Ok(MigrationProgress::Arrived)
     }
 }

@@ -49,8 +49,8 @@ impl Migrations<Self> for Libvirt {
                 None => MigrationProgress::Failed("the VM is on neither host".into()),
             });
         };
-        let source = self.session().await?;
-        let own = OwnVm::read(&source.rpc, subject, &vm.handle.domain).await?;
+        let own = self.own(subject, vm).await?;
+        let source = own.session.clone();
         let mut transfer = Transfer { migration, subject, backend: self, source, own };
         let progress = match transfer.own.mark.migration.clone() {
             Some(record) if record.id == migration.target.id => transfer.resume(&record).await?,
@@ -77,7 +77,7 @@ struct Transfer<'a> {
     subject: &'a Subject<'a>,
     backend: &'a Libvirt,
     source: Arc<Session>,
-    own: OwnVm,
+    own: OwnVm<'a>,
 }
 
 impl<'a> Target<'a> {
@@ -158,7 +158,7 @@ impl Transfer<'_> {
         }
 
         // With no job left, the source stays as it is now, and so does the outcome.
-        self.own = OwnVm::read(&source.rpc, self.subject, &self.own.domain).await?;
+        self.own = OwnVm::read(self.source.clone(), self.subject, &self.own.domain).await?;
         let at_source = source.rpc.domain_state(&self.own.domain).await?;
         let has_left = at_source == (state::SHUT_OFF, state::MIGRATED)
             || record.outcome == Some(Outcome::Arrived);

@@ -47,7 +47,7 @@ pub(super) async fn check(this: &Transfer<'_>, target: &Target<'_>, is_off: bool
     copies::pools(target).await?;
     nvram::check_unshared(there, &own.stored_xml).await?;
     // Or the migration could never end.
-    destroy::check_migrated(&this.source, this.subject, own).await
+    destroy::check_migrated(own).await
 }
 
 fn check_disks(this: &Transfer<'_>, target: &Target<'_>) -> Result<()> {

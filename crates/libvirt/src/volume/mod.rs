@@ -95,7 +95,8 @@ async fn locate(
 }
 
 /// Finds the disk of a volume that the domain lacks, or creates it if it has never existed.
-async fn provide(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<DiskFile> {
+async fn provide(own: &OwnVm<'_>, volume: &Volume) -> Result<DiskFile> {
+    let rpc = &own.session.rpc;
     let tag = &*volume.tag;
     let recorded = &volume.backend_ref;
     let listing = Listing::read(rpc, |pool| pool.holds(recorded)).await?;
@@ -130,7 +131,8 @@ async fn provide(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<DiskF
     }
 }
 
-pub async fn attach(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<()> {
+pub async fn attach(own: &OwnVm<'_>, volume: &Volume) -> Result<()> {
+    let rpc = &own.session.rpc;
     let tag = &*volume.tag;
     let stored = drive(&own.stored, tag);
     let present = drive(&own.present, tag);
@@ -139,7 +141,7 @@ pub async fn attach(rpc: &Connection, own: &OwnVm, volume: &Volume) -> Result<()
         (Some(half), None) | (None, Some(half)) => {
             DiskFile { path: half.path.clone(), format: half.format.clone() }
         }
-        (None, None) => provide(rpc, own, volume).await?,
+        (None, None) => provide(own, volume).await?,
     };
     let others = own.drives().filter(|drive| drive.volume_tag() != Some(tag));
     let taken: Vec<_> = others.map(|drive| drive.device.as_str()).collect();
@@ -181,7 +183,8 @@ async fn point_at(rpc: &Connection, tag: &str, drive: &Drive) -> Result<()> {
     }
 }
 
-pub async fn detach(rpc: &Connection, own: &OwnVm, tag: &str) -> Result<()> {
+pub async fn detach(own: &OwnVm<'_>, tag: &str) -> Result<()> {
+    let rpc = &own.session.rpc;
     let mut drives = own.present.drives.iter().filter(|drive| drive.volume_tag() == Some(tag));
     if let (Some(first), Some(second)) = (drives.next(), drives.next()) {
         bail!(

@@ -6,8 +6,7 @@ use async_trait::async_trait;
 use banlieue_api::identity::volume_tag_in;
 use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_api::provider::Provider;
-use banlieue_api::volume::VolumeRecord;
-use banlieue_provider::{MarkedVolume, Vm, Volume, VolumeMark, Volumes, bail};
+use banlieue_provider::{MarkedVolume, RecordedVolume, Vm, Volume, VolumeMark, Volumes, bail};
 
 use super::locate;
 use super::marks::{DiskFile, Marks};
@@ -34,7 +33,7 @@ impl Volumes<Self> for Libvirt {
 
     async fn check_destroy(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
         let _storage = self.storage.lock().await;
-        crate::destroy::check(&*self.session().await?, subject, &vm.handle.domain).await
+        crate::destroy::check(&self.session().await?, subject, &vm.handle.domain).await
     }
 
     async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>> {
@@ -73,15 +72,10 @@ impl Volumes<Self> for Libvirt {
         Ok(found)
     }
 
-    async fn mark_volume(
-        &self,
-        _: &Provider,
-        record: &VolumeRecord,
-        mark: &VolumeMark,
-    ) -> Result<()> {
+    async fn mark_volume(&self, volume: RecordedVolume<'_>, mark: &VolumeMark) -> Result<()> {
         let _storage = self.storage.lock().await;
         let rpc = &self.session().await?.rpc;
-        let path = &record.backend_ref;
+        let path = &volume.record.backend_ref;
         let listing = Listing::read(rpc, |pool| pool.holds(path)).await?;
         let pool = listing.pool_holding(path)?;
         // A mark in a directory that is not mounted would later prove that the disk is gone.
@@ -91,25 +85,16 @@ impl Volumes<Self> for Libvirt {
         pool.replace_mark(rpc, &mark.to_string(), &Marks::checked(&listing, &mark.tag)?.marks).await
     }
 
-    async fn volume_user(
-        &self,
-        _: &Provider,
-        tag: &str,
-        record: &VolumeRecord,
-    ) -> Result<Option<String>> {
+    async fn volume_user(&self, volume: RecordedVolume<'_>) -> Result<Option<String>> {
         let rpc = &self.session().await?.rpc;
-        let user = domain_using(rpc, &[&record.backend_ref], Some(tag), None).await?;
+        let user = domain_using(rpc, &[&volume.record.backend_ref], Some(volume.tag), None).await?;
         Ok(user.map(|(domain, _)| domain))
     }
 
     /// A record names no host, and an unmounted pool looks empty. So a missing disk counts as gone
     /// only beside its mark or pointer, and those stay until [`Volumes::unmark_volume`].
-    async fn remove_volume(
-        &self,
-        provider: &Provider,
-        tag: &str,
-        record: &VolumeRecord,
-    ) -> Result<()> {
+    async fn remove_volume(&self, volume: RecordedVolume<'_>) -> Result<()> {
+        let RecordedVolume { provider, tag, record } = volume;
         let _storage = self.storage.lock().await;
         let rpc = &self.session().await?.rpc;
         let recorded = &record.backend_ref;

@@ -19,7 +19,7 @@ pub use self::adoption::Adoption;
 pub use self::migration::{Destination, Migration, Migrations};
 pub use self::snapshots::Snapshots;
 pub use self::survey::{FoundDisk, FoundNic, FoundVm, NameFilter, Offer, Survey, Template};
-pub use self::volumes::Volumes;
+pub use self::volumes::{RecordedVolume, Volumes};
 use crate::{
     Access, BackendError, Edit, ErrorKind, GuestData, ImageStore, MarkState, Observation,
     PowerAction, Resident, Subject, Vm,

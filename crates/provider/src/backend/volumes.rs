@@ -6,6 +6,15 @@ use banlieue_api::volume::VolumeRecord;
 
 use crate::{Backend, MarkedVolume, Result, Subject, Vm, Volume, VolumeMark};
 
+/// A VMVolume as its record has it, whether or not a VM has its disk.
+#[derive(Clone, Copy)]
+pub struct RecordedVolume<'a> {
+    pub provider: &'a Provider,
+    /// What the disk's name or serial number says, wherever the disk is.
+    pub tag: &'a str,
+    pub record: &'a VolumeRecord,
+}
+
 /// A backend with this capability also handles the edits that attach, grow and detach a volume.
 #[async_trait]
 pub trait Volumes<B: Backend>: Sync {
@@ -24,22 +33,12 @@ pub trait Volumes<B: Backend>: Sync {
     /// called at each discovery, so its calls must not grow with the number of VMs or volumes.
     async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>>;
 
-    /// Writes or replaces the mark of the disk that `record` names, attached or not. The mark stays
+    /// Writes or replaces the mark of the volume's disk, attached or not. The mark stays
     /// with the disk when it is attached, detached or migrated, and goes when the disk is removed.
-    async fn mark_volume(
-        &self,
-        provider: &Provider,
-        record: &VolumeRecord,
-        mark: &VolumeMark,
-    ) -> Result<()>;
+    async fn mark_volume(&self, volume: RecordedVolume<'_>, mark: &VolumeMark) -> Result<()>;
 
     /// A VM of anyone's that has the volume. `None` must prove that there is none.
-    async fn volume_user(
-        &self,
-        provider: &Provider,
-        tag: &str,
-        record: &VolumeRecord,
-    ) -> Result<Option<String>>;
+    async fn volume_user(&self, volume: RecordedVolume<'_>) -> Result<Option<String>>;
 
     /// For a backend on which a mark that outlives its disk is the proof that we removed that disk.
     /// It is called once the record no longer needs the proof.
@@ -48,10 +47,5 @@ pub trait Volumes<B: Backend>: Sync {
     }
 
     /// Returns only once the disk is proven gone.
-    async fn remove_volume(
-        &self,
-        provider: &Provider,
-        tag: &str,
-        record: &VolumeRecord,
-    ) -> Result<()>;
+    async fn remove_volume(&self, volume: RecordedVolume<'_>) -> Result<()>;
 }

@@ -16,7 +16,7 @@ use banlieue_runtime::{Error, Next, key};
 
 use super::marks::Marks;
 use crate::context::Context;
-use crate::{Backend, ErrorKind};
+use crate::{Backend, ErrorKind, RecordedVolume};
 
 /// Nothing announces that someone else's VM, or another cluster, has given the disk up.
 const RECHECK: Duration = Duration::from_secs(60);
@@ -103,9 +103,10 @@ async fn execute<B: Backend>(
 
     let volumes = backend.volumes()?;
     let tag = identity.volume_tag();
+    let recorded = RecordedVolume { provider: &provider, tag: &tag, record };
     let user = match phase {
         Phase::Free => None,
-        _ => context.read("volume_user", volumes.volume_user(&provider, &tag, record)).await?,
+        _ => context.read("volume_user", volumes.volume_user(recorded)).await?,
     };
     let marks = Marks { context, backend: &*backend, provider: &provider };
     if phase == Phase::Deleting {
@@ -125,7 +126,7 @@ async fn execute<B: Backend>(
                     .map_err(|it| it.reclassified(ErrorKind::Gone, ErrorKind::MissingReference))?;
             }
             Step::RemoveDisk => {
-                let removal = volumes.remove_volume(&provider, &tag, record);
+                let removal = volumes.remove_volume(recorded);
                 context.change("remove_volume", &identity, removal).await?;
             }
             Step::RemoveMark => {

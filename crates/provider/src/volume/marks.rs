@@ -11,7 +11,7 @@ use banlieue_lifecycle::custody::Custody;
 use tokio::time::Instant;
 
 use crate::context::Context;
-use crate::{Backend, BackendError, MarkedVolume, VolumeMark};
+use crate::{Backend, BackendError, MarkedVolume, RecordedVolume, VolumeMark};
 
 /// A listing may have begun before a mark was written, and so lack it, for this long.
 const LISTING_LAG: Duration = Duration::from_secs(30);
@@ -67,7 +67,8 @@ impl<B: Backend> Marks<'_, B> {
         record: &VolumeRecord,
     ) -> Result<(), BackendError> {
         let mark = VolumeMark::new(volume, &self.context.installation);
-        let writing = self.backend.volumes()?.mark_volume(self.provider, record, &mark);
+        let recorded = RecordedVolume { provider: self.provider, tag: &mark.tag, record };
+        let writing = self.backend.volumes()?.mark_volume(recorded, &mark);
         self.context.change("mark_volume", volume, writing).await?;
         if let Some(known) = &mut *self.context.volume_marks.lock() {
             let written =

@@ -3,9 +3,9 @@
 use async_trait::async_trait;
 use banlieue_api::provider::Provider;
 use banlieue_api::snapshot::Consistency;
-use banlieue_api::volume::VolumeRecord;
 use banlieue_provider::{
-    ErrorKind, MarkedVolume, ObservedSnapshot, Snapshots, Subject, Vm, Volume, VolumeMark, Volumes,
+    ErrorKind, MarkedVolume, ObservedSnapshot, RecordedVolume, Snapshots, Subject, Vm, Volume,
+    VolumeMark, Volumes,
 };
 
 use super::backend::failure_domain;
@@ -95,31 +95,25 @@ impl Volumes<Self> for Sim {
         self.0.read(list).await
     }
 
-    async fn mark_volume(
-        &self,
-        _: &Provider,
-        record: &VolumeRecord,
-        mark: &VolumeMark,
-    ) -> Result<()> {
-        let write = |site: &mut SiteState| match site.disks.get_mut(&record.backend_ref) {
+    async fn mark_volume(&self, volume: RecordedVolume<'_>, mark: &VolumeMark) -> Result<()> {
+        let write = |site: &mut SiteState| match site.disks.get_mut(&volume.record.backend_ref) {
             Some(disk) => Ok(disk.mark.replace(mark.clone())),
-            None => fail(ErrorKind::Gone, format!("there is no disk {}", record.backend_ref)),
+            None => {
+                fail(ErrorKind::Gone, format!("there is no disk {}", volume.record.backend_ref))
+            }
         };
         self.0.change("mark volume", write).await.map(drop)
     }
 
-    async fn volume_user(
-        &self,
-        _: &Provider,
-        _: &str,
-        record: &VolumeRecord,
-    ) -> Result<Option<String>> {
-        self.0.read(|site| Ok(site.user_of(&record.backend_ref).map(|vm| vm.name.clone()))).await
+    async fn volume_user(&self, volume: RecordedVolume<'_>) -> Result<Option<String>> {
+        self.0
+            .read(|site| Ok(site.user_of(&volume.record.backend_ref).map(|vm| vm.name.clone())))
+            .await
     }
 
-    async fn remove_volume(&self, _: &Provider, _: &str, record: &VolumeRecord) -> Result<()> {
+    async fn remove_volume(&self, volume: RecordedVolume<'_>) -> Result<()> {
         self.0
-            .change("remove volume", |site| Ok(site.disks.remove(&record.backend_ref)))
+            .change("remove volume", |site| Ok(site.disks.remove(&volume.record.backend_ref)))
             .await
             .map(drop)
     }

@@ -53,7 +53,11 @@ impl State {
         }
         let id = match self.ids.remove(tag) {
             Some(id) => id,
-            None => self.find(client, tag).await?,
+            None => {
+                let category =
+                    find(client, "category", categories(client).await?, &tag.category).await?;
+                find(client, "tag", tags_in(client, &category).await?, &tag.name).await?
+            }
         };
         let path = format!("cis/tagging/tag-association/id:{id}");
         let attached = client.rest_action(&path, "list-attached-objects").await?;
@@ -67,27 +71,24 @@ impl State {
         self.holders.insert(tag.clone(), (holders.clone(), Instant::now()));
         Ok(holders)
     }
+}
 
-    async fn find(&mut self, client: &Client, tag: &Tag) -> Result<String> {
-        let categories = client.rest_get("cis/tagging/category").await?;
-        let category = self.pick(client, "category", categories, &tag.category).await?;
-        self.pick(client, "tag", tags_in(client, &category).await?, &tag.name).await
-    }
-
-    pub async fn pick(
-        &mut self,
-        client: &Client,
-        kind: &str,
-        ids: Value,
-        name: &str,
-    ) -> Result<String> {
-        for id in rest::ids(&ids) {
-            if client.rest_get(&format!("cis/tagging/{kind}/id:{id}")).await?["name"] == name {
-                return Ok(id.into());
-            }
+/// The one of `ids` that has this name. `kind` is `category` or `tag`.
+pub async fn find(client: &Client, kind: &str, ids: Value, name: &str) -> Result<String> {
+    for id in rest::ids(&ids) {
+        if read(client, kind, id).await?["name"] == name {
+            return Ok(id.into());
         }
-        Err(failure!(MissingReference, "there is no {kind} {name}; create it in vCenter's tags"))
     }
+    Err(failure!(MissingReference, "there is no {kind} {name}; create it in vCenter's tags"))
+}
+
+pub async fn read(client: &Client, kind: &str, id: &str) -> Result<Value> {
+    client.rest_get(&format!("cis/tagging/{kind}/id:{id}")).await
+}
+
+pub async fn categories(client: &Client) -> Result<Value> {
+    client.rest_get("cis/tagging/category").await
 }
 
 pub async fn tags_in(client: &Client, category: &str) -> Result<Value> {

@@ -4,7 +4,7 @@ use banlieue_provider::ErrorKind;
 use serde_json::{Value, json};
 
 use crate::soap::{Client, Ref};
-use crate::tags::{State, Tags, tags_in};
+use crate::tags::{State, Tags, categories, find, read, tags_in};
 use crate::{Result, rest};
 
 const CATEGORY: &str = "banlieue";
@@ -16,15 +16,8 @@ fn object(vm: &Ref) -> Value {
 
 impl Tags {
     pub async fn on(&self, client: &Client, vm: &Ref) -> Result<Vec<String>> {
-        Ok(self
-            .0
-            .lock()
-            .await
-            .attached(client, vm)
-            .await?
-            .into_iter()
-            .map(|(_, name)| name)
-            .collect())
+        let attached = self.0.lock().await.attached(client, vm).await?;
+        Ok(attached.into_iter().map(|(_, name)| name).collect())
     }
 
     /// The names of its tags in every category, for choosing VMs to import.
@@ -32,7 +25,7 @@ impl Tags {
         let ids = client.rest_post(LIST_ATTACHED, object(vm)).await?;
         let mut names = Vec::new();
         for id in rest::ids(&ids) {
-            let tag = client.rest_get(&format!("cis/tagging/tag/id:{id}")).await?;
+            let tag = read(client, "tag", id).await?;
             names.extend(tag["name"].as_str().map(String::from));
         }
         Ok(names)
@@ -54,7 +47,7 @@ impl Tags {
             .iter()
             .filter(|name| !attached.iter().any(|(_, own)| own.eq_ignore_ascii_case(name)))
         {
-            let id = state.ensure_tag(client, &name.to_lowercase()).await?;
+            let id = ensure_tag(client, &name.to_lowercase()).await?;
             client.rest_post(&action(&id, "attach"), object(vm)).await?;
         }
         Ok(())
@@ -68,12 +61,9 @@ impl State {
         let mut ours = Vec::new();
         for id in rest::ids(&ids) {
             if !self.own_names.contains_key(id) {
-                let tag = client.rest_get(&format!("cis/tagging/tag/id:{id}")).await?;
-                let path = format!(
-                    "cis/tagging/category/id:{}",
-                    tag["category_id"].as_str().unwrap_or_default()
-                );
-                let is_ours = client.rest_get(&path).await?["name"] == CATEGORY;
+                let tag = read(client, "tag", id).await?;
+                let category = tag["category_id"].as_str().unwrap_or_default();
+                let is_ours = read(client, "category", category).await?["name"] == CATEGORY;
                 self.own_names
                     .insert(id.into(), tag["name"].as_str().filter(|_| is_ours).map(Into::into));
             }
@@ -81,32 +71,31 @@ impl State {
         }
         Ok(ours)
     }
+}
 
-    async fn ensure_tag(&mut self, client: &Client, name: &str) -> Result<String> {
-        let categories = client.rest_get("cis/tagging/category").await?;
-        let kinds = json!({"cardinality": "MULTIPLE", "associable_types": ["VirtualMachine"]});
-        let category = self.find_or_create(client, "category", categories, CATEGORY, kinds).await?;
-        let tags = tags_in(client, &category).await?;
-        self.find_or_create(client, "tag", tags, name, json!({"category_id": category})).await
-    }
+async fn ensure_tag(client: &Client, name: &str) -> Result<String> {
+    let all = categories(client).await?;
+    let kinds = json!({"cardinality": "MULTIPLE", "associable_types": ["VirtualMachine"]});
+    let category = find_or_create(client, "category", all, CATEGORY, kinds).await?;
+    let tags = tags_in(client, &category).await?;
+    find_or_create(client, "tag", tags, name, json!({"category_id": category})).await
+}
 
-    async fn find_or_create(
-        &mut self,
-        client: &Client,
-        kind: &str,
-        ids: Value,
-        name: &str,
-        mut spec: Value,
-    ) -> Result<String> {
-        match self.pick(client, kind, ids, name).await {
-            Err(error) if error.kind == ErrorKind::MissingReference => {
-                (spec["name"], spec["description"]) = (json!(name), json!("Set by banlieue"));
-                let id = client
-                    .rest_post(&format!("cis/tagging/{kind}"), json!({"create_spec": spec}))
-                    .await?;
-                Ok(id.as_str().unwrap_or_default().into())
-            }
-            found => found,
+async fn find_or_create(
+    client: &Client,
+    kind: &str,
+    ids: Value,
+    name: &str,
+    mut spec: Value,
+) -> Result<String> {
+    match find(client, kind, ids, name).await {
+        Err(error) if error.kind == ErrorKind::MissingReference => {
+            (spec["name"], spec["description"]) = (json!(name), json!("Set by banlieue"));
+            let id = client
+                .rest_post(&format!("cis/tagging/{kind}"), json!({"create_spec": spec}))
+                .await?;
+            Ok(id.as_str().unwrap_or_default().into())
         }
+        found => found,
     }
 }

@@ -1045,6 +1045,27 @@ spec:
                 maxLength: 1024
                 nullable: true
                 type: string
+              state:
+                description: What `Ready` says, in the terms that the controller acts on.
+                enum:
+                - Ready
+                - Pending
+                - Provisioning
+                - Restoring
+                - Deleting
+                - OutOfCapacity
+                - HeldByAnotherCluster
+                - BackendMissing
+                - BackendUnreachable
+                - Paused
+                - Unobserved
+                - GuestShutDown
+                - Stopped
+                - ProviderNotAlive
+                - NotReady
+                - null
+                nullable: true
+                type: string
               tpmAttached:
                 description: Whether the VM has the TPM that was asked for.
                 nullable: true

@@ -1,7 +1,7 @@
 //! Which generic cases run where.
 //!
 //! A case whose outcome depends on a backend's client code runs on every backend. Any other runs in
-//! the simulator if it can, and once in the lab, on Proxmox with shared storage.
+//! the simulator if it can, and once in the lab, mostly on Proxmox with shared storage.
 
 /// A test for each case, which is given `$setup` as its type parameter.
 macro_rules! cases {
@@ -115,8 +115,8 @@ macro_rules! neutral_suite {
     };
 }
 
-/// Placement, pools and status, which do not depend on the backend either.
-macro_rules! controller_suite {
+/// Placement. In the lab it runs on libvirt, where two Providers can lead to one host.
+macro_rules! placement_suite {
     ($hypervisor:ty) => {
         cases!($hypervisor, cfg(test),
             scheduler {
@@ -125,6 +125,15 @@ macro_rules! controller_suite {
                 spread_uses_the_providers_own_labels_and_a_new_label_upsets_a_neighbour
                 an_address_waits_for_its_holder_to_go
             }
+            status { a_dead_provider_takes_no_vms_and_its_own_say_unknown }
+        );
+    };
+}
+
+/// Pools, claims and status, which do not depend on the backend either.
+macro_rules! controller_suite {
+    ($hypervisor:ty) => {
+        cases!($hypervisor, cfg(test),
             pools {
                 a_pool_scales_and_renews_its_members_without_running_low
                 a_claim_says_what_it_waits_for_and_ends_with_its_time_or_its_vm
@@ -135,7 +144,6 @@ macro_rules! controller_suite {
             }
             pools::claimed { a_claimed_vm_outlasts_edits_restores_and_a_power_cut }
             status {
-                a_dead_provider_takes_no_vms_and_its_own_say_unknown
                 an_edit_waits_for_its_provider_class_and_a_size_that_does_not_fit_can_be_lowered
                 a_record_that_does_not_parse_stops_its_object
                 a_vm_that_is_replaced_and_deleted_at_once_is_named

@@ -38,6 +38,10 @@ mod conformance {
     cli_suite!(super::Libvirt);
 }
 
+mod placement {
+    placement_suite!(super::Libvirt);
+}
+
 /// A pool of its own and the domains of one namespace, on a host that tests may share.
 #[derive(Clone)]
 pub struct Libvirt {

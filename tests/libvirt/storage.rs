@@ -84,7 +84,7 @@ fn a_machine_with_a_bad_reference_leaves_nothing_and_can_be_deleted() -> Result<
     ];
     for (patch, reason, cause) in cases {
         rig.kubectl.apply(&machine(&rig, "db", patch))?;
-        assert_contains(rig.kubectl.await_condition("lvm/db", "Ready", reason)?, cause);
+        assert_mentions(rig.kubectl.await_condition("lvm/db", "Ready", reason)?, &[cause]);
         rig.assert_nothing_left()?;
         rig.kubectl.delete("lvm/db")?;
     }

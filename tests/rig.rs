@@ -78,6 +78,13 @@ impl<H: Hypervisor> Rig<H> {
         Self::bare(name)?.furnished()
     }
 
+    /// A rig whose guests do not boot. See [`Hypervisor::skip_boots`].
+    pub fn without_boots(name: &str) -> Result<Self> {
+        let rig = Self::bare(name)?;
+        rig.hypervisor.skip_boots()?;
+        rig.furnished()
+    }
+
     /// A rig with only its namespace and its ProviderClass.
     pub fn bare(name: &str) -> Result<Self> {
         static TAKEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());

@@ -6,7 +6,7 @@ use crate::facts::{assert_contains, assert_mentions};
 use crate::rig::Rig;
 
 pub fn imported_vms_are_adopted_as_they_are<H: LabHypervisor>() -> Result<()> {
-    let rig = Rig::<H>::new("cli-import")?;
+    let rig = Rig::<H>::without_boots("cli-import")?;
     let disks = json!([{"name": "os", "sizeGiB": 30, "storageClass": "standard"}, {"name": "data", "sizeGiB": 2, "storageClass": "standard"}]);
     rig.kubectl.apply(&rig.class(json!({"hardware": {"disks": disks}})))?;
     let running =

@@ -22,6 +22,7 @@ impl<H: ClusterBackend> Estate<H> {
     fn new() -> Result<Self> {
         let name = format!("{}-cluster", H::SETTING);
         let sites = H::sites(&name)?;
+        sites.iter().try_for_each(|(backend, _)| backend.skip_boots())?;
         let rig = Rig::on(shared_installation()?, sites[0].0.clone(), &name)?;
         rig.kubectl.apply(&rig.image(json!({})))?;
         let (mut named, mut processes) = (Vec::new(), Vec::new());

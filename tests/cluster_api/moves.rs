@@ -78,7 +78,7 @@ fn delete_for_move<H: ClusterBackend>(objects: &[Value], source: &Core<H>) -> Re
 }
 
 pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
-    let mut home = Rig::<H>::new("relocate")?;
+    let mut home = Rig::<H>::without_boots("relocate")?;
     let mut away =
         Rig::on(second_installation()?, home.hypervisor.clone(), &home.name)?.furnished()?;
     let (source, target, backend) =

@@ -15,7 +15,7 @@ impl<H: Hypervisor> Rig<H> {
 }
 
 pub fn a_retained_vm_is_adopted_as_it_is<H: Hypervisor>() -> Result<()> {
-    let rig = Rig::<H>::new("adopt")?;
+    let rig = Rig::<H>::without_boots("adopt")?;
     let vm = rig.create(&rig.vm(
         "first",
         json!({"hardwareOverride": {"memoryMiB": 384}, "deletionProtection": true}),

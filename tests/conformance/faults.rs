@@ -55,7 +55,7 @@ pub fn losing_any_reply_and_the_provider_leaves_exactly_one_vm<H: Hypervisor>() 
 }
 
 fn lose_each_change<H: Hypervisor>(name: &str, loss: Loss, kills: bool) -> Result<()> {
-    let mut rig = Rig::<H>::new(name)?;
+    let mut rig = Rig::<H>::without_boots(name)?;
     let proxy = rig.hypervisor.proxy().clone();
     // The first VM in a failure domain may take more steps than any later one.
     rig.create(&rig.stopped_vm("db"))?;

@@ -10,7 +10,7 @@ use crate::rig::{PROVIDER, Rig, as_restored, merged};
 const ID: &str = "banlieue.io/machine-id";
 
 pub fn strangers_and_clones_are_left_alone<H: Hypervisor>() -> Result<()> {
-    let rig = Rig::<H>::new("strangers")?;
+    let rig = Rig::<H>::without_boots("strangers")?;
     let stranger = rig.hypervisor.plant_stranger("taken")?;
     let strangers_files = rig.hypervisor.files()?;
     rig.kubectl.apply(&rig.vm("taken", json!({})))?;
@@ -31,7 +31,7 @@ pub fn strangers_and_clones_are_left_alone<H: Hypervisor>() -> Result<()> {
 }
 
 pub fn awkward_names_work_and_do_not_collide<H: Hypervisor>() -> Result<()> {
-    let (one, two) = (Rig::<H>::new("a-b")?, Rig::<H>::new("a")?);
+    let (one, two) = (Rig::<H>::without_boots("a-b")?, Rig::<H>::new("a")?);
     let long = |last| format!("{}.{}{last}", "l".repeat(100), "o".repeat(151));
     let names = ["c".into(), "db.example.test".into(), long('1'), long('2')];
     assert_eq!(names[2].len(), 253);

@@ -45,6 +45,15 @@ pub fn make_disk(folder: &Path) -> Result<PathBuf> {
     Ok(folder.join("disk.raw"))
 }
 
+/// Its boot sector only halts, so a guest costs no processor time and writes nothing.
+pub fn idle_disk(folder: &Path) -> Result<PathBuf> {
+    let mut bytes = vec![0; 64 << 10];
+    bytes[..4].copy_from_slice(&[0xfa, 0xf4, 0xeb, 0xfd]);
+    bytes[510..512].copy_from_slice(&[0x55, 0xaa]);
+    std::fs::write(folder.join("idle.raw"), bytes)?;
+    Ok(folder.join("idle.raw"))
+}
+
 /// The lab's own is too large for simulators, which hold each upload in memory.
 pub fn make_iso(folder: &Path) -> Result<PathBuf> {
     shell(&format!(
@@ -120,7 +129,7 @@ impl<H: Importer> Rig<H> {
 }
 
 pub fn an_image_is_imported_once_revised_and_removed<H: Importer>() -> Result<()> {
-    let (mut rig, server) = (Rig::<H>::new("import")?, FileServer::start()?);
+    let (mut rig, server) = (Rig::<H>::without_boots("import")?, FileServer::start()?);
     let file = packed("xz", &rig.hypervisor.image_file(&rig.scratch()?)?)?;
     let url =
         server.put("/latest.img", Page::Redirect(server.put("/v1", Page::Stalled(file.clone()))));

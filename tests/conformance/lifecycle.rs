@@ -164,7 +164,7 @@ pub fn a_settled_vm_causes_no_requests<H: Hypervisor>() -> Result<()> {
 }
 
 pub fn a_vm_that_may_stay_off_is_started_only_when_asked<H: Hypervisor>() -> Result<()> {
-    let mut rig = Rig::<H>::new("stay")?;
+    let mut rig = Rig::<H>::without_boots("stay")?;
     let vm = rig.create(&rig.vm("db", json!({"onGuestShutdown": "Stay"})))?;
     rig.provider_process = None;
     rig.hypervisor.cut_power(&vm)?;

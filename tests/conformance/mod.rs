@@ -66,6 +66,11 @@ pub trait Hypervisor: Sized + Clone {
         Self::prepare(namespace)
     }
 
+    /// For a case that never looks inside a guest or shuts one down: where guests are real, they
+    /// will halt at once, which saves the seconds of processor time that each boot takes.
+    fn skip_boots(&self) -> Result<()> {
+        Ok(())
+    }
     /// What the Provider logs in with.
     fn secrets(&self) -> Vec<Value> {
         Vec::new()

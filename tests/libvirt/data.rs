@@ -178,7 +178,7 @@ fn a_strangers_disk_gets_no_snapshot_and_a_firewall_keeps_a_vm_away() -> Result<
 
 #[test]
 fn a_highly_available_vm_starts_with_its_host() -> Result<()> {
-    let rig = Rig::<Libvirt>::new("autostart")?;
+    let rig = Rig::<Libvirt>::without_boots("autostart")?;
     let vm = rig.create(&rig.vm("db", json!({"updatePolicy": {"class": "Follow"}})))?;
     let autostarts =
         || anyhow::Ok(rig.hypervisor.virsh("list --all --autostart --uuid")?.contains(&vm.id));

@@ -239,7 +239,7 @@ fn an_answer_file_of_the_largest_size_reaches_the_guest_on_a_cd() -> Result<()> 
 
 #[test]
 fn windows_gets_devices_that_it_has_drivers_for_and_no_agent_gets_no_cd() -> Result<()> {
-    let rig = Rig::<Libvirt>::new("windows")?;
+    let rig = Rig::<Libvirt>::without_boots("windows")?;
     rig.kubectl.apply(&json!([
         rig.image(json!({"osFamily": "windows", "guestAgent": "none"})),
         config_map("boot", json!({"user-data": "x"}))

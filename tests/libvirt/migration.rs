@@ -86,6 +86,7 @@ fn a_guest_on_a_host_only_network_migrates_at_a_restart_and_gets_a_new_address()
 #[test]
 fn a_running_vm_stays_rather_than_lose_its_checkpoints_or_its_network() -> Result<()> {
     let hosts = Hosts::prepare("checkpoints")?;
+    hosts.host(0).skip_boots()?;
     let spec = merged(hosts.only_in(0), json!({"migrationPolicy": "manual"}));
     let id = hosts.rig.create(&hosts.rig.vm("db", spec))?.id;
     let source = hosts.host(0);

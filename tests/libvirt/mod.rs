@@ -29,6 +29,7 @@ use banlieue_lab::roles::Installation;
 use banlieue_lab::state;
 use serde_json::{Value, json};
 
+use crate::conformance::images::idle_disk;
 use crate::conformance::{Hypervisor, SeenHardware, SeenVm};
 use crate::environment::shared;
 use crate::rig::{Rig, config_map, secret};
@@ -160,6 +161,16 @@ impl Hypervisor for Libvirt {
 
     fn prepare_alone(namespace: &str) -> Result<Self> {
         Self::on(Arc::new(Host::start()?), namespace)
+    }
+
+    fn skip_boots(&self) -> Result<()> {
+        let folder = self.folder(&self.namespace)?;
+        let disk = idle_disk(&folder)?.display().to_string();
+        let image = folder.join("tiny.qcow2").display().to_string();
+        shell(&format!(
+            "truncate -s 65M {disk}; qemu-img convert -O qcow2 {disk} {image}; rm {disk}"
+        ))
+        .map(drop)
     }
 
     fn provider_spec(&self) -> Value {

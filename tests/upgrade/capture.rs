@@ -1,7 +1,7 @@
 //! Has the released binary make what the fixtures hold, and saves that.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -30,15 +30,6 @@ pub fn released_rig<H: LabHypervisor>(name: &str) -> Result<Rig<H>> {
     });
     let installation = Installation::start_from(binary?, &chart?, "--no-leader-elect")?;
     Rig::on(Arc::new(installation), H::prepare(name)?, name)
-}
-
-/// Its boot sector only halts, so a guest costs no processor time and writes nothing.
-pub fn idle_disk(folder: &Path) -> Result<PathBuf> {
-    let mut bytes = vec![0; 64 << 10];
-    bytes[..4].copy_from_slice(&[0xfa, 0xf4, 0xeb, 0xfd]);
-    bytes[510..512].copy_from_slice(&[0x55, 0xaa]);
-    fs::write(folder.join("idle.raw"), bytes)?;
-    Ok(folder.join("idle.raw"))
 }
 
 pub fn capture<H: Upgradable>() -> Result<()> {

@@ -22,7 +22,7 @@ use self::recording::Calls;
 use crate::cluster_api::ClusterBackend;
 use crate::cluster_api::core::Core;
 use crate::conformance::SeenVm;
-use crate::conformance::images::Importer;
+use crate::conformance::images::{Importer, idle_disk};
 use crate::environment::new_installation;
 use crate::libvirt::Libvirt;
 use crate::proxmox::{Proxmox, SharedStorage};
@@ -33,7 +33,7 @@ use crate::vsphere::VSphere;
 trait Upgradable: ClusterBackend + Importer {
     /// The image that every VM of the fixture comes from.
     fn base_image(&self, folder: &Path) -> Result<PathBuf> {
-        capture::idle_disk(folder)
+        idle_disk(folder)
     }
     /// Begins to note what `save` needs. Gives a patch for the Provider's spec.
     fn record(&self, calls: &Calls) -> Result<Value>;

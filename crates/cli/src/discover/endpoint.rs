@@ -94,7 +94,7 @@ mod tests {
     fn what_is_unclear_or_secret_is_refused_and_not_repeated() {
         let refusal = |typed| correct(typed, None, "").unwrap_err().to_string();
         assert!(refusal("host.example").contains("--backend"));
-        assert!(refusal("ftp://host/sdk").contains("no address"));
+        assert!(refusal("ftp://host/sdk").contains("https://HOST:8006"));
         let secret = refusal("https://root:hunter2@host:8006");
         assert!(secret.contains("BANLIEUE_PASSWORD") && !secret.contains("hunter2"));
     }

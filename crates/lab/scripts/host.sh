@@ -82,7 +82,13 @@ make_keys() {
   make_authority ca
   for side in server client; do issue ca $side $side.crt $side.key; done
   for kind in ed25519 ecdsa; do ssh-keygen -q -t $kind -N '' -f "host_$kind"; done
-  for kind in ed25519 rsa; do ssh-keygen -q -t $kind -b 2048 -N '' -f "id_$kind"; done
+  ssh-keygen -q -t ed25519 -N '' -f id_ed25519
+  # An RSA key is slow to generate, so one serves the whole lab.
+  {
+    flock 4
+    [ -e /run/lab/id_rsa.pub ] || ssh-keygen -q -t rsa -b 2048 -N '' -f /run/lab/id_rsa
+  } 4>/run/lab/id_rsa.lock
+  cp -p /run/lab/id_rsa{,.pub} .
   cat id_*.pub >authorized_keys
 }
 

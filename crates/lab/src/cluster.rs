@@ -15,6 +15,10 @@ use crate::process::{Daemon, poll, shell};
 use crate::roles::SYSTEM;
 use crate::{ADDRESS, checkout, state};
 
+/// The two that are left out follow every kind or every schema, and no test needs them.
+const CONTROLLERS: &str =
+    "*,-resourcequota-controller,-validatingadmissionpolicy-status-controller";
+
 static NEXT_NUMBER: AtomicU16 = AtomicU16::new(0);
 
 pub struct Cluster {
@@ -58,7 +62,7 @@ impl Cluster {
              --service-cluster-ip-range=10.96.0.0/24 --service-account-issuer=https://kubernetes.default.svc \
              --service-account-key-file=server.crt --service-account-signing-key-file=server.key \
              --kubelet-preferred-address-types=InternalIP --audit-policy-file=audit.json --audit-log-path=audit.log \
-             --audit-log-maxsize=0"
+             --audit-log-maxsize=0 --enable-priority-and-fairness=false"
         );
         cluster.kubeconfig("admin", &token, "default")?;
         cluster.start_api_server()?;
@@ -66,7 +70,7 @@ impl Cluster {
         cluster.launch(&format!(
                 "kube-controller-manager --kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 \
                  --service-account-private-key-file=server.key --root-ca-file=ca.crt --flex-volume-plugin-dir={folder}/flex \
-                 --kube-api-qps=200 --kube-api-burst=400"
+                 --kube-api-qps=200 --kube-api-burst=400 --controllers={CONTROLLERS}"
             ))?;
         Ok(cluster)
     }

@@ -45,11 +45,14 @@ pub fn shell(script: &str) -> Result<String> {
 /// Asks until the answer is `Ok`. Only for what has no event to wait on, such as a server's start.
 pub fn poll<T>(mut ask: impl FnMut() -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + wait_timeout();
+    let mut pause = Duration::from_millis(50);
     loop {
         match ask() {
-            Err(_) if Instant::now() < deadline => thread::sleep(Duration::from_millis(200)),
+            Err(_) if Instant::now() < deadline => thread::sleep(pause),
             answer => return answer,
         }
+        // Most questions start a program, so a long wait asks less often.
+        pause = (pause * 3 / 2).min(Duration::from_millis(800));
     }
 }
 

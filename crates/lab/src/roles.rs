@@ -5,7 +5,9 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result};
+use serde_json::json;
 
+use crate::api_server::ApiServer;
 use crate::checkout;
 use crate::cluster::Cluster;
 use crate::kubectl::text;
@@ -59,7 +61,9 @@ impl Installation {
 
     pub fn start_from(binary: PathBuf, chart: &Path, flags: &str) -> Result<Self> {
         let cluster = Cluster::start()?;
-        run(cluster.helm("install --create-namespace --no-hooks").arg(chart))?;
+        // Helm's own check of the manifests is slow. The test on a real node installs with it.
+        let install = "install --create-namespace --no-hooks --disable-openapi-validation";
+        run(cluster.helm(install).arg(chart))?;
         let mut installation = Self { cluster, binary, controller: None, operator: None };
         installation.start_roles(flags).map(|()| installation)
     }
@@ -134,8 +138,11 @@ impl Installation {
 
     pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> Result<PathBuf> {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
-        let kubectl = self.cluster.kubectl.within(namespace);
-        let token = poll(|| kubectl.run(&format!("create token {account} --duration=8760h")))?;
+        let server = ApiServer::of(self.cluster.kubectl.kubeconfig())?;
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let request = json!({"spec": {"expirationSeconds": 365 * 24 * 3600}});
+        let reply = poll(|| server.send(server.request("POST", &path, &request)))?;
+        let token = text(&reply["status"]["token"]);
         self.cluster.kubeconfig(
             &format!("account{}", NEXT.fetch_add(1, Ordering::Relaxed)),
             &token,

@@ -24,6 +24,7 @@ mod proxmox;
 mod rig;
 mod roles;
 mod scheduler;
+mod simulated;
 mod status;
 mod upgrade;
 mod user_data;

@@ -111,6 +111,11 @@ impl Simulation {
         Ok(Self { world: current(), executor: Rc::new(executor) })
     }
 
+    /// The simulated time since the start.
+    pub fn elapsed(&self) -> Duration {
+        self.with(|_| elapsed())
+    }
+
     pub fn advance(&self, time: Duration) {
         self.block_on(async { tokio::time::sleep(time).await });
     }

@@ -142,6 +142,7 @@ impl Backend for Sim {
     async fn power(&self, _: &Subject<'_, Self>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
         let switch = |site: &mut SiteState| {
             let is_full = site.is_full;
+            site.starts += usize::from(matches!(action, PowerAction::Run));
             let domain = site.idle_vm(&vm.hardware_uuid)?;
             match action {
                 PowerAction::Run if is_full && domain.power == PowerState::PoweredOff => {

@@ -12,6 +12,7 @@ use super::State;
 use super::decision::{Action, DONE, Flow, Outcome, Read, Write, fail, finish, need, or_fail};
 use crate::{ErrorKind, RunState};
 
+/// Continues only once everything that creation needs is at hand.
 pub(super) fn prepare(state: &mut State) -> Flow {
     if let Some(conflict) = state.identity_conflict() {
         return finish(Outcome::Waiting(conflict));

@@ -62,6 +62,7 @@ pub(super) fn authorize(state: &mut State) -> Flow {
 
 /// Continues only if this cluster holds the VM, and the machine still has our finalizer.
 pub(super) fn confirm(state: &mut State) -> Flow {
+    // Without a VM there is no mark to check, and only files that hold no data are removed.
     if state.vm().is_some() {
         check_custody(state)?;
     }
@@ -102,6 +103,7 @@ pub(super) fn await_removal(_: &mut State) -> Flow {
 }
 
 pub(super) fn remove_finalizer(state: &mut State) -> Flow {
+    // The machine gets no further reconcile that could clear this.
     state.memory = Memory::default();
     stop(vec![Write::RemoveFinalizer], Step::Finish(Outcome::Silent))
 }

@@ -189,6 +189,7 @@ pub(super) fn apply(state: &mut State) -> Flow {
     stop(events, Step::Decide)
 }
 
+/// Any edit that was tried may have changed the VM, so later rules need a new observation.
 pub(super) fn apply_and_observe(state: &mut State) -> Flow {
     apply(state)?;
     if state.cursor.results.is_empty() { DONE } else { state.observe_again(Vec::new()) }

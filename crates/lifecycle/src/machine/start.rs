@@ -48,6 +48,7 @@ pub(super) fn check_records(state: &mut State) -> Flow {
     state.spec.invalid_record.clone().map_or(DONE, |problem| finish(Outcome::Waiting(problem)))
 }
 
+/// A machine whose backend cannot be called needs no finalizer yet, since nothing is created for it.
 pub(super) fn add_finalizer(state: &mut State) -> Flow {
     state.check_connection()?;
     if state.spec.has_finalizer { DONE } else { Continue(vec![Write::AddFinalizer]) }

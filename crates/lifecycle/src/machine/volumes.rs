@@ -165,14 +165,17 @@ fn claim_of(state: &State, vm: &ObservedVm, object: &VMVolume) -> Flow<Claim> {
         return Continue(named.map_or(Claim::Unchanged, |_| Claim::Blocked(in_use(&name, other))));
     }
     Continue(match (on_vm(state, object), named, record, present_holder) {
+        // The VM has the disk, so the record follows what is seen there.
         (Some(seen), _, Some(old), _) if named.is_some() || is_held => Claim::Hold(VolumeRecord {
             backend_ref: seen.backend_ref.clone().unwrap_or(old.backend_ref),
             size_gib: seen.bytes.map(|bytes| figure(bytes >> 30)).or(old.size_gib),
             serial: seen.serial.clone().or(old.serial),
             ..old
         }),
+        // The spec no longer names it, and the VM is seen without it.
         (_, None, Some(old), _) if is_held => Claim::Write(VolumeRecord { holder: None, ..old }),
         (_, None, ..) => Claim::Unchanged,
+        // It is ours, and an edit has yet to attach it.
         (_, Some(_), Some(old), _) if is_held => Claim::Write(old),
         (.., Some(other)) => Claim::Blocked(in_use(&name, &other)),
         _ if is_deleting(object) => {

@@ -1,4 +1,8 @@
-//! Each case gives a machine and a backend, and names what one reconcile does, in order.
+//! An executor and a backend that are just large enough to run one reconcile.
+
+mod cases;
+
+use std::sync::Arc;
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::common::Firmware;
@@ -12,13 +16,15 @@ use banlieue_api::names::label::OWNED_BY;
 use banlieue_api::provider::{Provider, ProviderStatus};
 use banlieue_api::record::Recorded;
 use banlieue_api::snapshot::{SnapshotRecord, Task};
+use banlieue_api::volume::{VolumeHolder, VolumeRecord};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 
 use super::*;
+use crate::custody::Custody;
 use crate::{
-    BackendError, ErrorKind, Hardware, Mark, MarkState, MigrationProgress, ObservedDisk,
-    ObservedSnapshot, ObservedVm, PowerAction, RunState,
+    BackendError, Edit, ErrorKind, Hardware, Mark, MarkState, MigrationProgress, ObservedDisk,
+    ObservedSnapshot, ObservedVm, ObservedVolume, PowerAction, RunState,
 };
 
 const NOW: &str = "2027-01-01T12:00:00Z";
@@ -60,6 +66,14 @@ pub fn vm_of(identity: Identity) -> ObservedVm {
         guest: Default::default(),
         is_unannounced: false,
     }
+}
+
+fn volume_identity() -> Identity {
+    Identity::from_seed("team", "data", "seed")
+}
+
+fn attached(tag: String) -> ObservedVolume {
+    ObservedVolume { tag, is_attached: true, ..ObservedVolume::default() }
 }
 
 fn merge(target: &mut Value, patch: &Value) {
@@ -187,7 +201,7 @@ impl Case {
             "metadata": {"namespace": "team", "name": "s"},
             "spec": {"virtualMachineRef": {"name": "db"}}, "status": status,
         });
-        self.environment.snapshots.push(from_value(snapshot).map(std::sync::Arc::new).unwrap());
+        self.environment.snapshots.push(from_value(snapshot).map(Arc::new).unwrap());
         self
     }
 
@@ -196,8 +210,28 @@ impl Case {
             "metadata": {"namespace": "team", "name": "r"},
             "spec": {"virtualMachineRef": {"name": "db"}, "snapshotRef": {"name": "s"}},
         });
-        self.environment.restores.push(from_value(restore).map(std::sync::Arc::new).unwrap());
+        self.environment.restores.push(from_value(restore).map(Arc::new).unwrap());
         self.snapshot(true)
+    }
+
+    /// With a VMVolume `data` in the spec, whose record names this machine if `holder` is `db`.
+    fn volume(mut self, holder: Option<&str>) -> Self {
+        let record = holder.map(|name| VolumeRecord {
+            id: volume_identity().id,
+            size_gib: Some(1),
+            holder: Some(VolumeHolder { name: name.into(), machine_id: identity().id }),
+            ..VolumeRecord::default()
+        });
+        let volume = json!({
+            "metadata": {"namespace": "team", "name": "data"},
+            "spec": {"sizeGiB": 1, "storageClass": "fast"}, "status": record,
+        });
+        self.environment.volumes.push(from_value(volume).map(Arc::new).unwrap());
+        self.spec(json!({"volumes": [{"name": "data", "sizeGiB": 1, "storage": {"pool": "p"}}]}))
+    }
+
+    fn attached(self) -> Self {
+        self.vm(|vm| vm.hardware.volumes = vec![attached(volume_identity().volume_tag())])
     }
 
     /// The records that are written, the actions, and how the reconcile ends.
@@ -226,6 +260,9 @@ impl Case {
                         trace.extend(store(&mut state.snapshots[0], write))
                     }
                     Write::Restore(_, write) => trace.extend(store(&mut state.restores[0], write)),
+                    Write::Volume(_, write) => {
+                        trace.extend(store(&mut state.volumes.objects[0], write))
+                    }
                     _ => {}
                 }
             }
@@ -234,9 +271,14 @@ impl Case {
                 Step::Read(read) => self.read(&mut state, read),
                 Step::Act(action) => {
                     let name = format!("{action:?}");
-                    let is_short = matches!(action, Action::Power(_) | Action::Edit(_));
-                    let short = name.split([' ', '(']).next().unwrap();
-                    trace.push(if is_short { name.clone() } else { short.into() });
+                    let mut words = name.split([' ', '(', ')']);
+                    let kind = words.next().unwrap();
+                    trace.push(match action {
+                        Action::Power(_) | Action::Edit(_) => {
+                            format!("{kind}({})", words.next().unwrap())
+                        }
+                        _ => kind.into(),
+                    });
                     let result = match self.failure.filter(|(it, _)| name.starts_with(it)) {
                         Some((_, kind)) => Err(BackendError::new(kind, "refused")),
                         None => Ok(()),
@@ -283,6 +325,15 @@ impl Case {
             Read::SnapshotObstacle => facts.snapshot_obstacle = Some(Ok(None)),
             Read::Leftovers => facts.leftovers = Some(Ok(Vec::new())),
             Read::HasFinalizer => facts.has_finalizer = Some(self.has_live_finalizer),
+            Read::MarkedVolumes => facts.marked_volumes = Some(Ok(Vec::new())),
+            Read::VolumeCustody(it) => {
+                drop(facts.volume_custody.insert(it.name, Ok(Custody::Ours)))
+            }
+            Read::NewVolumeRef(it) => {
+                drop(facts.new_volume_refs.insert(it.name, Ok("file".into())))
+            }
+            Read::MachineExists { name } => drop(facts.machines_exist.insert(name, true)),
+            Read::CanDestroy => facts.can_destroy = Some(Ok(())),
             other => panic!("no case needs {other:?}"),
         }
     }
@@ -295,7 +346,10 @@ impl Case {
             (Action::Destroy | Action::RemoveMark, vm) => *vm = None,
             (Action::Power(PowerAction::Run), Some(vm)) => vm.state = RunState::Running,
             (Action::Power(_) | Action::Revert { .. }, Some(vm)) => vm.state = RunState::Off,
-            (Action::Edit(crate::Edit::Processor), Some(vm)) => vm.hardware.cpus = 2,
+            (Action::Edit(Edit::Processor), Some(vm)) => vm.hardware.cpus = 2,
+            (Action::Edit(Edit::AttachVolume(tag)), Some(vm)) => {
+                vm.hardware.volumes.push(attached(tag.clone()))
+            }
             (Action::WriteMark(mark), Some(vm)) => vm.mark.state = mark.clone(),
             (Action::Migrate(_), _) => state.facts.migration = Some(MigrationProgress::Arrived),
             _ => {}
@@ -306,7 +360,7 @@ impl Case {
 /// Only a write that proves the object's version shows in the trace.
 fn store<K: Recorded>(object: &mut K, write: ObjectWrite<K::Record>) -> Option<String> {
     let (record, trace) = match write {
-        ObjectWrite::Record(record) => (record, Some("record-task".into())),
+        ObjectWrite::Record(record) => (record, Some("record-object".into())),
         ObjectWrite::Update(record) | ObjectWrite::Complete(record) => (record, None),
         _ => return None,
     };
@@ -319,161 +373,4 @@ fn check<const N: usize>(cases: [(Case, &str); N]) {
     for (index, (case, expected)) in cases.into_iter().enumerate() {
         assert_eq!(case.run(), expected, "case {index}");
     }
-}
-
-fn seconds_ago(seconds: i64) -> String {
-    let now: Timestamp = NOW.parse().unwrap();
-    Timestamp::from_second(now.as_second() - seconds).unwrap().to_string()
-}
-
-fn found_on(intent: &str) -> Result<Vec<VmAndIntent>, BackendError> {
-    Ok(vec![(vm_of(identity()), Some(intent.into()))])
-}
-
-fn outage() -> BackendError {
-    BackendError::new(ErrorKind::Unreachable, "no answer")
-}
-
-#[test]
-fn a_vm_is_created_once_and_each_step_is_recorded_first() {
-    let created = || Case::running().off().spec(json!({"providerID": null}));
-    check([
-        (Case::new(), "record(intent) Create record(providerID) Power(Run) Ready"),
-        (created().vanished(), "record() Create record(providerID) Power(Run) Ready"),
-        (created(), "record(providerID) Power(Run) Ready"),
-        (created().vm(|vm| vm.mark.identity.id = "earlier".into()), "IdentityConflict"),
-        (
-            created().vm(|vm| (vm.mark.finished, vm.state) = (false, RunState::Running)),
-            "BackendBusy",
-        ),
-        (Case::running(), "Ready"),
-    ]);
-}
-
-#[test]
-fn a_vm_that_has_vanished_is_searched_for_and_never_created_again() {
-    let vanished = || Case::running().vanished();
-    check([
-        (vanished(), "BackendMissing"),
-        (vanished().peer(found_on("another host")), "Pending"),
-        (vanished().peer(Err(outage())), "ConnectFailed"),
-    ]);
-}
-
-#[test]
-fn only_a_vm_that_never_ran_is_offered_for_another_place() {
-    let offered = |age| Case::running().off().annotate(NEVER_RAN, &seconds_ago(age));
-    check([
-        (
-            Case::new().failing("Power", ErrorKind::OutOfCapacity),
-            "record(intent) Create record(providerID) Power(Run) record(never-ran) OutOfCapacity",
-        ),
-        (
-            Case::running().off().failing("Power", ErrorKind::OutOfCapacity),
-            "Power(Run) OutOfCapacity",
-        ),
-        (offered(5), "OutOfCapacity"),
-        (offered(25), "record(never-ran) Power(Run) Ready"),
-    ]);
-}
-
-#[test]
-fn only_an_authorized_deletion_of_our_own_vm_destroys_it() {
-    let authorized = || Case::running().authorized();
-    let offered = |age| authorized().annotate(NEVER_RAN, &seconds_ago(age));
-    let left_behind = || authorized().off().vm(|vm| vm.may_have_left = true);
-    check([
-        (authorized(), "Destroy remove-finalizer Silent"),
-        (authorized().failing("Destroy", ErrorKind::Busy), "Destroy BackendBusy"),
-        (Case::running().deleted(), "Silent"),
-        (Case::running().deleted().annotate(DESTROY, "another id"), "Silent"),
-        (Case::running().annotate(DESTROY, &identity().id), "Silent"),
-        (Case { has_live_finalizer: false, ..authorized() }, "Silent"),
-        (authorized().annotate(RETAIN, &identity().id), "RemoveMark remove-finalizer Silent"),
-        (authorized().foreign(), "remove-finalizer Silent"),
-        (authorized().migrating(), "Migrate Ready"),
-        (authorized().vanished(), "remove-finalizer Silent"),
-        (authorized().vanished().peer(Err(outage())), "ConnectFailed"),
-        (left_behind(), "Destroy remove-finalizer Silent"),
-        (left_behind().peer(found_on("another host")), "DuplicateMark"),
-        (left_behind().peer(found_on("intent")), "Destroy remove-finalizer Silent"),
-        (left_behind().peer(Err(outage())), "ConnectFailed"),
-        (
-            Case { was_peer_reached: false, ..left_behind().peer(Err(outage())) },
-            "Destroy remove-finalizer Silent",
-        ),
-        (offered(5).off(), "Destroy remove-finalizer Silent"),
-        (offered(5), "RemoveMark remove-finalizer Silent"),
-        (offered(301).off(), "RemoveMark remove-finalizer Silent"),
-        (Case::new().deleted(), "remove-finalizer Silent"),
-    ]);
-}
-
-#[test]
-fn nothing_is_done_to_a_vm_before_this_cluster_holds_it() {
-    check([
-        (Case::running().off().foreign(), "HeldByAnotherCluster"),
-        (Case::running().foreign().restore(), "HeldByAnotherCluster"),
-        (
-            Case::running().off().vm(|vm| vm.mark.state.installation = None),
-            "WriteMark Power(Run) Ready",
-        ),
-    ]);
-}
-
-#[test]
-fn a_restart_is_recorded_while_the_vm_is_off() {
-    let stays = || Case::running().spec(json!({"onGuestShutdown": "Stay"}));
-    let resized = || Case::running().spec(json!({"vcpus": 2}));
-    check([
-        (
-            Case::running().annotate(RESTART, "1"),
-            "Power(Shutdown) record(restarted) Power(Run) Ready",
-        ),
-        (stays(), "record(has-run) Ready"),
-        (stays().off().annotate(HAS_RUN, "true"), "Stopped"),
-        (resized(), "Ready"),
-        (
-            resized().spec(json!({"updatePolicy": {"restart": "Automatic"}})),
-            "Power(Shutdown) record(restarted-for) Edit(Processor) Power(Run) record(restarted-for) Ready",
-        ),
-    ]);
-}
-
-#[test]
-fn an_edit_that_fails_does_not_keep_the_vm_off() {
-    let resized = || Case::running().off().spec(json!({"vcpus": 2}));
-    let grown = || Case::running().spec(json!({"disks": [{"name": "os", "sizeGiB": 3}]}));
-    check([
-        (resized().failing("Edit", ErrorKind::Invalid), "Edit(Processor) Power(Run) Ready"),
-        (resized().failing("Edit", ErrorKind::OutcomeUnknown), "Edit(Processor) ConnectFailed"),
-        // This backend accepts the edit and does not apply it, so it is tried only once.
-        (grown(), r#"Edit(GrowDisk("os")) Ready"#),
-        (grown().snapshot(true), "Ready"),
-    ]);
-}
-
-#[test]
-fn snapshots_and_restores_are_recorded_first_and_run_once() {
-    let restored = "record-task Revert WriteMark Power(Run) Ready";
-    check([
-        (Case::running().snapshot(false), "record-task TakeSnapshot record-task Ready"),
-        (Case::running().snapshot(true), "Ready"),
-        (Case::running().restore(), restored),
-        (Case::running().restore().vm(|vm| vm.mark.state.restores = vec![tag("r")]), "Ready"),
-        (
-            Case::running().off().restore().failing("Revert", ErrorKind::Invalid),
-            "record-task Revert Restoring",
-        ),
-    ]);
-}
-
-#[test]
-fn a_migration_comes_before_all_else_unless_it_needs_a_restart() {
-    let bound = |vm: &mut ObservedVm| vm.hardware.bound_to_host = Some("a GPU".into());
-    check([
-        (Case::running().off().migrating(), "Migrate Ready"),
-        (Case::running().migrating().vm(bound), "Ready"),
-        (Case::running().off().migrating().vm(bound), "Migrate Ready"),
-    ]);
 }

@@ -38,12 +38,12 @@ pub trait TestCluster: Sized {
 pub trait Link: Clone {
     fn counts(&self) -> Counts;
     /// Cuts the link after `spared` more changes have gone through.
-    fn set_trap(&self, spared: usize, loss: Loss);
+    fn cut_after(&self, spared: usize, loss: Loss);
     fn cut(&self);
-    fn mend(&self);
+    fn reconnect(&self);
     fn await_cut(&self) -> Result<()>;
     /// Waits until the provider has polled the backend this many more times.
-    fn await_looks(&self, more: usize) -> Result<()>;
+    fn await_polls(&self, more: usize) -> Result<()>;
 }
 
 /// Makes something once for all tests. It ends with the lab.
@@ -136,23 +136,23 @@ impl Link for Proxy {
         Proxy::counts(self)
     }
 
-    fn set_trap(&self, spared: usize, loss: Loss) {
-        Proxy::set_trap(self, spared, loss);
+    fn cut_after(&self, spared: usize, loss: Loss) {
+        Proxy::cut_after(self, spared, loss);
     }
 
     fn cut(&self) {
         Proxy::cut(self);
     }
 
-    fn mend(&self) {
-        Proxy::mend(self);
+    fn reconnect(&self) {
+        Proxy::reconnect(self);
     }
 
     fn await_cut(&self) -> Result<()> {
         Proxy::await_cut(self)
     }
 
-    fn await_looks(&self, more: usize) -> Result<()> {
-        Proxy::await_looks(self, more)
+    fn await_polls(&self, more: usize) -> Result<()> {
+        Proxy::await_polls(self, more)
     }
 }

@@ -7,12 +7,11 @@ use banlieue_lab::process::shell;
 use serde_json::Value;
 
 /// Kubernetes' own types, which are copied whole, and what only the controller writes.
-const NOT_LOOKED_INTO: [&str; 5] =
-    ["additionalRules", "resources", "tolerations", "moveTo", "apartFrom"];
+const SKIPPED: [&str; 5] = ["additionalRules", "resources", "tolerations", "moveTo", "apartFrom"];
 
 fn names(schema: &Value) -> Vec<&String> {
     let fields = schema.get("items").unwrap_or(schema)["properties"].as_object();
-    let below = |(name, field)| match NOT_LOOKED_INTO.contains(&String::as_str(name)) {
+    let below = |(name, field)| match SKIPPED.contains(&String::as_str(name)) {
         true => Vec::new(),
         false => [vec![name], names(field)].concat(),
     };
@@ -29,7 +28,8 @@ fn some_test_sets_each_field_of_each_spec() -> Result<()> {
         }} | grep -oE '"[a-zA-Z]+"' | sort -u | tr -d '"'"#,
         env!("CARGO_MANIFEST_DIR")
     ))?;
-    let (words, crds) = (BTreeSet::from_iter(words.lines()), banlieue_api::crd::all());
+    let words = BTreeSet::from_iter(words.lines());
+    let crds = banlieue_api::crd::all();
     let fields = BTreeSet::from_iter(crds.iter().flat_map(|crd| {
         names(&crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"])
     }));

@@ -31,12 +31,14 @@ fn helm_install_and_one_apply_boot_a_guest_that_outlives_upgrade_and_uninstall()
     );
     let mut cluster = Cluster::start()?;
     cluster.add_node(&image)?;
-    let (system, kubectl) = (cluster.kubectl.within(SYSTEM), cluster.kubectl.within("helm"));
+    let system = cluster.kubectl.within(SYSTEM);
+    let kubectl = cluster.kubectl.within("helm");
     run(cluster.kubectl.command("apply -f").arg(checkout("deploy/namespace.yaml")))?;
     run(cluster.helm("install --wait").arg(&chart))?;
 
     let libvirt = Libvirt::prepare("helm")?;
-    let (host, address) = (&libvirt.host, libvirt.host.address());
+    let host = &libvirt.host;
+    let address = libvirt.host.address();
     let login = json!({"sshPrivateKey": host.read("id_ed25519")?, "knownHosts": format!("{address} {}", host.read("host_ed25519.pub")?)});
     let connection = json!({"endpoint": format!("qemu+ssh://ops@{address}/system"), "credentialsRef": {"name": "login"}});
     let manifest = json!([
@@ -73,10 +75,8 @@ fn helm_install_and_one_apply_boot_a_guest_that_outlives_upgrade_and_uninstall()
 
     // An outdated CRD is brought up to date, every pod rolls, and the guest never notices.
     let columns = |crd: Value| crd["spec"]["versions"][0]["additionalPrinterColumns"].clone();
-    let (crd, current) = (
-        "crd/virtualmachines.banlieue.io",
-        columns(kubectl.get("crd/virtualmachines.banlieue.io")?),
-    );
+    let crd = "crd/virtualmachines.banlieue.io";
+    let current = columns(kubectl.get("crd/virtualmachines.banlieue.io")?);
     kubectl.run(&format!(r#"patch {crd} --type=json -p [{{"op":"remove","path":"/spec/versions/0/additionalPrinterColumns/0"}}]"#))?;
     run(cluster.helm("upgrade --wait --set=logging.format=json").arg(&chart))?;
     assert_eq!(columns(kubectl.get(crd)?), current);

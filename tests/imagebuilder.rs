@@ -115,18 +115,21 @@ fn a_build_follows_its_inputs_and_a_job_carries_it_to_each_backend() -> Result<(
     )?;
     on_libvirt(
         &Rig::on(installation.clone(), Libvirt::prepare("libvirt-built")?, "libvirt-built")?
-            .furnished()?,
+            .with_provider()?,
     )?;
     on_proxmox(
-        &Rig::on(installation.clone(), Proxmox::prepare("pve-built")?, "pve-built")?.furnished()?,
+        &Rig::on(installation.clone(), Proxmox::prepare("pve-built")?, "pve-built")?
+            .with_provider()?,
     )?;
     on_vsphere(
-        &Rig::on(installation, VSphere::prepare("vsphere-built")?, "vsphere-built")?.furnished()?,
+        &Rig::on(installation, VSphere::prepare("vsphere-built")?, "vsphere-built")?
+            .with_provider()?,
     )
 }
 
 fn on_libvirt(rig: &Rig<Libvirt>) -> Result<()> {
-    let (builds, disk) = (rig.builds(), make_disk(&rig.scratch()?)?);
+    let builds = rig.builds();
+    let disk = make_disk(&rig.scratch()?)?;
     let layers = json!({"cloudConfigs": [{"secretRef": {"name": "base"}}, {"secretRef": {"name": "site", "key": "more"}}]});
     assert_refused(
         rig.import("https://files.example/a.img", json!({}), layers.clone()),
@@ -149,8 +152,8 @@ fn on_libvirt(rig: &Rig<Libvirt>) -> Result<()> {
         &["more", "site", ".users"],
     );
     site("users: [b]")?;
-    let (first, merged) =
-        (rig.await_artifact(|_| true)?, format!("{}-cloud-config-merged", rig.name));
+    let first = rig.await_artifact(|_| true)?;
+    let merged = format!("{}-cloud-config-merged", rig.name);
     let expected = json!({
         "image": {"ref": OCI_IMAGE},
         "artifacts": {"arch": "amd64", "cloudImage": true, "cloudConfigRef": {"name": merged, "key": "cloud-config.yaml"}},
@@ -220,7 +223,8 @@ fn on_proxmox(rig: &Rig<Proxmox<LocalStorage>>) -> Result<()> {
 }
 
 fn on_vsphere(rig: &Rig<VSphere>) -> Result<()> {
-    let (builds, folder) = (rig.builds(), rig.scratch()?);
+    let builds = rig.builds();
+    let folder = rig.scratch()?;
     builds.apply(&json!([
         secret("menu", json!({"grub": "menu"})),
         secret("keys", json!({"PK.auth": "1"}))

@@ -1,5 +1,5 @@
 //! The end-to-end tests: the real binary, a real API server and real or simulated hypervisors.
-//! `make e2e` runs them inside the lab. What a backend did is judged from outside, never from our status.
+//! `make e2e` runs them inside the lab. What a backend did is checked from outside, never from our status.
 
 #[macro_use]
 mod suites;

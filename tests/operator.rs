@@ -102,9 +102,11 @@ fn edits_are_undone_unless_the_class_is_paused() -> Result<()> {
     let rig = Rig::<Libvirt>::bare("repair")?;
     rig.kubectl.apply(&rig.provider(json!({})))?;
     let (_, name) = rig.installation.workload(&rig.name, PROVIDER)?;
-    let (system, deployment, role) =
-        (rig.kubectl.within(SYSTEM), format!("deployment/{name}"), format!("role/{name}"));
-    let (original, rules) = (system.get(&deployment)?, rig.kubectl.get(&role)?["rules"].take());
+    let system = rig.kubectl.within(SYSTEM);
+    let deployment = format!("deployment/{name}");
+    let role = format!("role/{name}");
+    let original = system.get(&deployment)?;
+    let rules = rig.kubectl.get(&role)?["rules"].take();
 
     system.run(&format!("set env {deployment} ADDED=1"))?;
     system.await_that(&deployment, |now| now["spec"] == original["spec"])?;
@@ -148,7 +150,8 @@ fn a_class_that_cannot_run_says_so_on_itself_and_its_providers() -> Result<()> {
 
 #[test]
 fn a_provider_holds_only_its_own_rights() -> Result<()> {
-    let (rig, other) = (Rig::<Libvirt>::new("rights")?, Rig::<Libvirt>::new("rights-other")?);
+    let rig = Rig::<Libvirt>::new("rights")?;
+    let other = Rig::<Libvirt>::new("rights-other")?;
     other.kubectl.apply(&secret("theirs", json!({"key": "value"})))?;
     rig.kubectl.apply(&json!([
         secret("ours", json!({})),

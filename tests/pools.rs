@@ -17,7 +17,7 @@ use crate::facts::{assert_contains, assert_mentions, reports};
 use crate::proxmox::{Proxmox, SharedStorage};
 use crate::rig::{Rig, merged, object};
 
-type Simulated = Proxmox<SharedStorage>;
+type Pve = Proxmox<SharedStorage>;
 
 fn name_of(object: &Value) -> String {
     text(&object["metadata"]["name"])
@@ -40,7 +40,7 @@ impl<H: Hypervisor> Rig<H> {
         })
     }
 
-    /// Makes a claim, and gives its VM's name.
+    /// Creates a claim, and gives its VM's name.
     pub fn bind(&self, name: &str, spec: Value) -> Result<String> {
         self.kubectl.apply(&claim(name, spec))?;
         let bound = self
@@ -67,8 +67,8 @@ impl<H: Hypervisor> Rig<H> {
 #[test]
 fn two_hundred_claims_race_for_fifty_members_while_the_controller_is_killed() -> Result<()> {
     let installation = new_installation()?;
-    let mut rig = Rig::on(Arc::new(installation), Simulated::prepare("claim-race")?, "claim-race")?
-        .furnished()?;
+    let mut rig = Rig::on(Arc::new(installation), Pve::prepare("claim-race")?, "claim-race")?
+        .with_provider()?;
     let stopped = json!({"spec": {"desiredPowerState": "PoweredOff"}});
     rig.kubectl.apply(&rig.pool(
         "ci",
@@ -83,7 +83,9 @@ fn two_hundred_claims_race_for_fifty_members_while_the_controller_is_killed() ->
         &(0..200).map(|number| claim(&format!("job{number:03}"), json!({}))).collect(),
     )?;
     let start = || rig.installation.role("controller", "--no-leader-elect");
-    let (mut holders, mut controllers, mut kills) = (BTreeMap::new(), vec![start()?], 0);
+    let mut holders = BTreeMap::new();
+    let mut controllers = vec![start()?];
+    let mut kills = 0;
     while holders.len() < 50 {
         let vm = vms.until(|vm| vm["metadata"]["labels"]["banlieue.io/claim"].is_string())?;
         let holder = text(&vm["metadata"]["labels"]["banlieue.io/claim"]);
@@ -99,7 +101,8 @@ fn two_hundred_claims_race_for_fifty_members_while_the_controller_is_killed() ->
         }
     }
     assert_eq!(holders.values().max().unwrap(), "job049", "a claim was served out of turn");
-    let (claims, mut decided) = (rig.kubectl.watch("vmclaim")?, BTreeMap::new());
+    let claims = rig.kubectl.watch("vmclaim")?;
+    let mut decided = BTreeMap::new();
     while decided.len() < 200 {
         let claim = claims.until(|claim| {
             has_condition(
@@ -137,7 +140,7 @@ fn two_hundred_claims_race_for_fifty_members_while_the_controller_is_killed() ->
 fn claims_keep_their_order_while_the_cache_of_vms_is_behind() -> Result<()> {
     let installation = Arc::new(new_installation()?);
     let mut rig =
-        Rig::on(installation, Simulated::prepare("claim-lag")?, "claim-lag")?.furnished()?;
+        Rig::on(installation, Pve::prepare("claim-lag")?, "claim-lag")?.with_provider()?;
     rig.kubectl.apply(&rig.pool("ci", json!({"maxReplicas": 2})))?;
     rig.await_available("ci", 2)?;
     let launch = rig.installation.launch_of_role("controller")?.with("--no-leader-elect");
@@ -255,7 +258,8 @@ pub fn a_strategy_chooses_the_pool_and_members_may_outlast_their_image<H: Hyperv
         rig.kubectl.apply(&rig.pool(pool, spec))?;
         rig.await_available(pool, warm)?;
     }
-    let (members, before) = (rig.members()?, rig.kubectl.get("vmpool/big")?);
+    let members = rig.members()?;
+    let before = rig.kubectl.get("vmpool/big")?;
     rig.kubectl.patch(&format!("vmi/{}", rig.name), &json!({"spec": {"osVersion": "2"}}))?;
     rig.kubectl.await_that("vmpool/big", |pool| {
         pool["status"]["imageRevision"] != before["status"]["imageRevision"]
@@ -284,7 +288,8 @@ pub fn an_address_is_held_until_its_vm_is_gone<H: Hypervisor>() -> Result<()> {
             .map(|vm| (name_of(vm), text(&vm["spec"]["networkOverrides"][0]["static"]["address"])))
             .collect())
     };
-    let (before, used) = (addresses(&rig)?, rig.bind("job", json!({}))?);
+    let before = addresses(&rig)?;
+    let used = rig.bind("job", json!({}))?;
     rig.provider_process = None;
     rig.kubectl.run("delete vmclaim/job --wait=false")?;
     let pool = rig.kubectl.await_that("vmpool/ci", |pool| pool["status"]["replicas"] == 1)?;
@@ -346,14 +351,14 @@ pub fn members_on_an_unreachable_provider_are_not_handed_out_and_are_replaced_el
     })?;
     assert_eq!(other.vms()?.len(), 3);
 
-    rig.hypervisor.proxy().mend();
+    rig.hypervisor.proxy().reconnect();
     rig.await_all_gone(&stranded)?;
     rig.assert_nothing_left()
 }
 
 #[test]
 fn members_of_a_dead_provider_are_neither_handed_out_nor_deleted() -> Result<()> {
-    let mut rig = Rig::<Simulated>::bare("pool-dead")?;
+    let mut rig = Rig::<Pve>::bare("pool-dead")?;
     rig.kubectl.apply(&json!([
         rig.class(json!({})),
         rig.image(json!({})),

@@ -75,14 +75,14 @@ pub struct Rig<H: Hypervisor> {
 impl<H: Hypervisor> Rig<H> {
     /// A rig that is ready for VMs.
     pub fn new(name: &str) -> Result<Self> {
-        Self::bare(name)?.furnished()
+        Self::bare(name)?.with_provider()
     }
 
     /// A rig whose guests do not boot. See [`Hypervisor::skip_boots`].
     pub fn without_boots(name: &str) -> Result<Self> {
         let rig = Self::bare(name)?;
         rig.hypervisor.skip_boots()?;
-        rig.furnished()
+        rig.with_provider()
     }
 
     /// A rig with only its namespace and its ProviderClass.
@@ -109,14 +109,14 @@ impl<H: Hypervisor> Rig<H> {
         Ok(Self { name: name.into(), kubectl, hypervisor, provider_process: None, installation })
     }
 
-    pub fn furnished(mut self) -> Result<Self> {
+    pub fn with_provider(mut self) -> Result<Self> {
         self.kubectl.apply(&json!([
             self.class(json!({})),
             self.image(json!({})),
             self.provider(json!({}))
         ]))?;
         self.start_provider()?;
-        // A test that spoils the connection at once still finds the failure domains published.
+        // A test that breaks the connection at once still finds the failure domains published.
         self.kubectl.await_that(&format!("provider/{PROVIDER}"), |provider| {
             condition(provider, "ProviderReachable").is_object()
         })?;
@@ -152,7 +152,7 @@ impl<H: Hypervisor> Rig<H> {
         object("VirtualMachine", name, merged(spec, patch))
     }
 
-    /// A VM that is made but not booted, which spares the CPU where no guest is needed.
+    /// A VM that is created but not booted, which spares the CPU where no guest is needed.
     pub fn stopped_vm(&self, name: &str) -> Value {
         self.vm(name, json!({"desiredPowerState": "PoweredOff"}))
     }

@@ -58,8 +58,8 @@ fn leaders_hand_over_and_killing_them_in_a_burst_doubles_and_loses_nothing() -> 
     ]))?;
     let provider = rig.installation.provider(name, PROVIDER, "")?;
     rig.kubectl.await_condition(&format!("vmi/{name}"), "Ready", "True")?;
-    let (mut next_provider, next_controller) =
-        (rig.installation.provider(name, PROVIDER, "")?, rig.installation.role("controller", "")?);
+    let mut next_provider = rig.installation.provider(name, PROVIDER, "")?;
+    let next_controller = rig.installation.role("controller", "")?;
     await_log(&next_provider, "waiting to lead")?;
     await_log(&next_controller, "waiting to lead")?;
 
@@ -100,8 +100,8 @@ fn leaders_hand_over_and_killing_them_in_a_burst_doubles_and_loses_nothing() -> 
 #[test]
 fn readiness_names_a_watch_that_fails_and_a_backend_needs_no_class_object() -> Result<()> {
     let installation = new_installation()?;
-    let (kubectl, controller) =
-        (&installation.cluster.kubectl, installation.controller.as_ref().context("no controller")?);
+    let kubectl = &installation.cluster.kubectl;
+    let controller = installation.controller.as_ref().context("no controller")?;
     let await_readiness = |expected: &str| {
         poll(|| {
             Some(fetch(controller, "--health-port", "/readyz")?)
@@ -129,10 +129,12 @@ fn readiness_names_a_watch_that_fails_and_a_backend_needs_no_class_object() -> R
 
 #[test]
 fn an_object_that_cannot_be_read_stops_no_other_and_costs_no_vm() -> Result<()> {
-    let (mut installation, name) = (new_installation()?, "malformed");
+    let mut installation = new_installation()?;
+    let name = "malformed";
     let controller = installation.controller.take();
-    let mut rig = Rig::on(Arc::new(installation), Libvirt::prepare(name)?, name)?.furnished()?;
-    let spoilt = rig.create(&rig.stopped_vm("spoilt"))?;
+    let mut rig =
+        Rig::on(Arc::new(installation), Libvirt::prepare(name)?, name)?.with_provider()?;
+    let unreadable = rig.create(&rig.stopped_vm("spoilt"))?;
     // As after a downgrade, the CRD admits what this release does not know.
     let choices =
         "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/migrationPolicy/enum/-";
@@ -149,7 +151,7 @@ fn an_object_that_cannot_be_read_stops_no_other_and_costs_no_vm() -> Result<()> 
     rig.start_provider()?;
     rig.create(&rig.stopped_vm("once-listed"))?;
     assert_mentions(await_log(&controller, "banlieue validate")?, &["spoilt"]);
-    assert_eq!(rig.seen("spoilt")?, spoilt);
+    assert_eq!(rig.seen("spoilt")?, unreadable);
     set_policy(&rig, "never")?;
     rig.kubectl.delete("vm --all")?;
     rig.assert_nothing_left()
@@ -189,14 +191,13 @@ fn secrets_reach_no_log_event_metric_trace_or_resource() -> Result<()> {
         "db",
         json!({"desiredPowerState": "PoweredOff", "userData": {"secretRef": {"name": "boot"}}}),
     ))?;
-    let (resources, process) = (
-        rig.kubectl.run("get banlieue,events -o yaml")?,
-        rig.provider_process.as_ref().context("no provider")?,
-    );
+    let resources = rig.kubectl.run("get banlieue,events -o yaml")?;
+    let process = rig.provider_process.as_ref().context("no provider")?;
     rig.delete_last("db")?;
     assert_eq!(process.pid(), provider);
 
-    let (metrics, log) = (fetch(process, "--metrics-port", "/metrics")?, process.lines());
+    let metrics = fetch(process, "--metrics-port", "/metrics")?;
+    let log = process.lines();
     for expected in [
         "banlieue_backend_calls_total{call=\"create\",result=\"Done\"} 1",
         "banlieue_queue_depth{controller=\"machine\"}",
@@ -214,7 +215,8 @@ fn secrets_reach_no_log_event_metric_trace_or_resource() -> Result<()> {
 
     let mut spans = String::new();
     while !spans.contains("destroy") {
-        let (mut stream, mut request) = (collector.accept()?.0, Vec::new());
+        let mut stream = collector.accept()?.0;
+        let mut request = Vec::new();
         std::io::Write::write_all(
             &mut stream,
             b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n\r\n",

@@ -20,7 +20,8 @@ pub fn report_racks<H: Hypervisor>(rig: &Rig<H>, count: usize, attributes: Value
         json!({"availableStorageClasses": ["standard"], "availableNetworkClasses": ["lan"]});
     let attributes = merged(classes, attributes);
     let domain = |number: usize| {
-        let (name, rack) = (format!("r{}-h{}", number / 2, number % 2), format!("r{}", number / 2));
+        let name = format!("r{}-h{}", number / 2, number % 2);
+        let rack = format!("r{}", number / 2);
         json!({"name": name, "labels": {"name": name, "rack": rack}, "attributes": attributes})
     };
     let domains: Value = (0..count * 2).map(domain).collect();
@@ -77,7 +78,7 @@ fn rack_of(machine: &Value) -> String {
 }
 
 /// How many machines each rack has.
-fn census<H: Hypervisor>(rig: &Rig<H>) -> Result<Vec<usize>> {
+fn vms_by_domain<H: Hypervisor>(rig: &Rig<H>) -> Result<Vec<usize>> {
     let mut racks: Vec<_> = rig.kubectl.list(H::MACHINE)?.iter().map(rack_of).collect();
     racks.sort();
     Ok(racks.chunk_by(|a, b| a == b).map(<[_]>::len).collect())
@@ -92,7 +93,7 @@ pub fn twelve_vms_take_ten_racks_and_a_deletion_lets_one_more_in<H: Hypervisor>(
     let vms =
         (0..12).map(|number| labelled(&rig, &format!("db{number}"), "db", apart_by_rack("db")));
     let vms = burst(&rig, vms.collect(), "AntiAffinityUnsatisfied")?;
-    assert_eq!(census(&rig)?, [1; 10]);
+    assert_eq!(vms_by_domain(&rig)?, [1; 10]);
     assert_eq!(waiting(&vms).len(), 2);
     for vm in waiting(&vms) {
         let message = text(&condition(vm, "Scheduled")["message"]);
@@ -102,14 +103,15 @@ pub fn twelve_vms_take_ten_racks_and_a_deletion_lets_one_more_in<H: Hypervisor>(
 
     // An object that is replaced loses its annotations for a moment, and must not lose its rack.
     let machines = rig.kubectl.list(H::MACHINE)?;
-    let (kept, leaving) = (name_of(&machines[0]), &machines[1]);
+    let kept = name_of(&machines[0]);
+    let leaving = &machines[1];
     rig.kubectl.send("replace", &labelled(&rig, &kept, "db", apart_by_rack("db")))?;
     rig.kubectl.await_that(&format!("vm/{kept}"), |vm| vm["metadata"]["finalizers"].is_array())?;
 
     rig.kubectl.delete(&format!("vm/{}", name_of(leaving)))?;
     let is_new = |machine: &Value| waiting(&vms).iter().any(|vm| name_of(vm) == name_of(machine));
     assert_eq!(rack_of(&rig.kubectl.await_that(H::MACHINE, is_new)?), rack_of(leaving));
-    assert_eq!(census(&rig)?, [1; 10]);
+    assert_eq!(vms_by_domain(&rig)?, [1; 10]);
     rig.kubectl.delete("vm --all")
 }
 
@@ -121,17 +123,18 @@ pub fn a_burst_stops_at_capacity_and_goes_on_as_room_is_made<H: Hypervisor>() ->
     rig.kubectl.patch(&format!("provider/{PROVIDER}"), &cordon)?;
     let vms = (0..11).map(|number| rig.vm(&format!("vm{number}"), json!({})));
     let vms = burst(&rig, vms.collect(), "InsufficientCapacity")?;
-    assert_eq!(census(&rig)?, [4, 2]);
+    assert_eq!(vms_by_domain(&rig)?, [4, 2]);
     let message = text(&condition(waiting(&vms)[0], "Scheduled")["message"]);
     assert_mentions(&message, &["cordoned", "memory"]);
     assert_eq!(numbers(message), [0, 4, 1, 3]);
 
-    let (watch, mut seen) = (rig.kubectl.watch(H::MACHINE)?, BTreeSet::new());
+    let watch = rig.kubectl.watch(H::MACHINE)?;
+    let mut seen = BTreeSet::new();
     let mut await_machines =
         |count| watch.until(|machine| seen.insert(name_of(machine)) && seen.len() == count);
     report_racks(&rig, 2, memory(768))?;
     await_machines(9)?;
-    assert_eq!(census(&rig)?, [6, 3]);
+    assert_eq!(vms_by_domain(&rig)?, [6, 3]);
     rig.kubectl.patch(&format!("provider/{PROVIDER}"), &json!({"spec": {"maintenance": null}}))?;
     await_machines(11)?;
     for name in &seen {
@@ -158,11 +161,11 @@ pub fn spread_uses_the_providers_own_labels_and_a_new_label_upsets_a_neighbour<H
         (0..6).map(|number| labelled(&rig, &format!("web{number}"), "web", spec.clone())).collect(),
         "",
     )?;
-    assert_eq!(census(&rig)?, [2, 1, 3]);
+    assert_eq!(vms_by_domain(&rig)?, [2, 1, 3]);
 
     let on_r1 = json!({"placement": {"failureDomainSelector": {"matchLabels": {"rack": "r1"}}}});
-    let shy = merged(apart_by_rack("db"), on_r1.clone());
-    rig.kubectl.apply(&json!([rig.vm("shy", shy), rig.vm("other", on_r1)]))?;
+    let apart = merged(apart_by_rack("db"), on_r1.clone());
+    rig.kubectl.apply(&json!([rig.vm("shy", apart), rig.vm("other", on_r1)]))?;
     for name in ["vm/shy", "vm/other"] {
         rig.kubectl.await_condition(name, "Scheduled", "True")?;
     }
@@ -180,8 +183,9 @@ pub fn an_address_waits_for_its_holder_to_go<H: Hypervisor>() -> Result<()> {
     let rig = with_racks(Rig::<H>::bare("address")?, 1, json!({}))?;
     let spec = json!({"networkOverrides": [{"name": "lan", "static": {"address": "10.0.0.9", "prefix": 24}}]});
     let vms = burst(&rig, vec![rig.vm("a", spec.clone()), rig.vm("b", spec)], "DuplicateAddress")?;
-    assert_eq!(census(&rig)?, [1]);
-    let (holder, other) = (name_of(&rig.kubectl.list(H::MACHINE)?[0]), waiting(&vms)[0]);
+    assert_eq!(vms_by_domain(&rig)?, [1]);
+    let holder = name_of(&rig.kubectl.list(H::MACHINE)?[0]);
+    let other = waiting(&vms)[0];
     assert!(reports(other, &[&format!("VM {holder}"), "10.0.0.9"]), "{other:#}");
 
     // An orphaned machine still runs its VM.
@@ -200,16 +204,18 @@ pub fn an_address_waits_for_its_holder_to_go<H: Hypervisor>() -> Result<()> {
     rig.kubectl.delete("vm --all")
 }
 
-/// Judged by every version of every machine, in the API server's order.
+/// Checked by every version of every machine, in the API server's order.
 #[test]
 fn killing_the_controller_amid_creates_and_deletes_breaks_no_rule() -> Result<()> {
-    let (name, mut installation) = ("libvirt-restarts", new_installation()?);
+    let name = "libvirt-restarts";
+    let mut installation = new_installation()?;
     installation.controller = None;
     let rig = Rig::on(Arc::new(installation), Libvirt::prepare(name)?, name)?;
     let rig = with_racks(rig, 3, json!({"capacity": {"memoryMiB": 512}}))?;
     let start = || rig.installation.role("controller", "--no-leader-elect");
     let history = rig.kubectl.watch("lvm --output-watch-events")?;
-    let (mut rng, mut alive) = (fastrand::Rng::with_seed(6), Vec::new());
+    let mut rng = fastrand::Rng::with_seed(6);
+    let mut alive = Vec::new();
 
     for round in 0..8 {
         let vm = |number| {
@@ -240,15 +246,14 @@ fn killing_the_controller_amid_creates_and_deletes_breaks_no_rule() -> Result<()
     rig.kubectl.delete("vm --all")?;
     rig.kubectl.apply(&rig.vm("last", json!({})))?;
 
-    let (mut machines, mut most) = (BTreeMap::new(), 0);
+    let mut machines = BTreeMap::new();
+    let mut most = 0;
     history.until(|event| {
         let machine = &event["object"];
         machines.remove(&name_of(machine));
         if event["type"] != "DELETED" {
-            let (app, domain) = (
-                text(&machine["metadata"]["labels"]["app"]),
-                text(&machine["spec"]["failureDomain"]),
-            );
+            let app = text(&machine["metadata"]["labels"]["app"]);
+            let domain = text(&machine["spec"]["failureDomain"]);
             assert!(
                 !machines
                     .values()
@@ -293,7 +298,8 @@ fn a_placement_takes_three_writes_and_a_change_wakes_only_those_it_concerns() ->
 
     let log = rig.installation.cluster.audit_log()?;
     let about_placed = log.iter().filter(|entry| {
-        let (user, object) = (text(&entry["user"]["username"]), &entry["objectRef"]);
+        let user = text(&entry["user"]["username"]);
+        let object = &entry["objectRef"];
         user.ends_with(":banlieue-controller")
             && object["resource"] != "events"
             && text(&object["name"]).starts_with("vm")

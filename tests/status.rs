@@ -1,6 +1,6 @@
 //! Status tells the truth when a provider, a class or a record fails. This is the same on every backend.
 
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::environment::TestCluster;
 use crate::facts::{assert_contains, assert_mentions};
 use anyhow::Result;
@@ -178,6 +178,6 @@ pub fn a_migration_target_that_cannot_be_met_gives_way_to_a_drain<T: TwoDomains>
     rig.kubectl.await_condition("vm/db", "Migrating", "MoveImpossible")?;
     lab.set_maintenance(0, Some("Drain"))?;
     lab.await_arrival("db", 1)?;
-    assert_eq!(lab.census()?, [vec![], vec!["PoweredOff"]]);
+    assert_eq!(lab.vms_by_domain()?, [vec![], vec!["PoweredOff"]]);
     rig.delete_last("db")
 }

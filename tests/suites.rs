@@ -44,7 +44,7 @@ macro_rules! storage_suite {
                 a_retained_volume_or_vm_keeps_the_disk
             }
             conformance::identity {
-                strangers_and_clones_are_left_alone
+                foreign_vms_and_clones_are_left_alone
                 a_vanished_vm_is_reported_and_not_rebuilt
             }
             conformance::recovery { a_cluster_rebuilt_from_git_gets_its_data_back }
@@ -156,8 +156,8 @@ macro_rules! controller_suite {
 macro_rules! migration_suite {
     ($domains:ty) => {
         cases!($domains, cfg(test),
-            conformance::moves {
-                a_move_follows_the_policy_and_takes_the_disks
+            conformance::migrations {
+                a_migration_follows_the_policy_and_takes_the_disks
                 a_volume_comes_along_and_a_vm_goes_to_its_volume
             }
         );
@@ -168,7 +168,7 @@ macro_rules! migration_suite {
 macro_rules! neutral_migration_suite {
     ($domains:ty) => {
         cases!($domains, cfg(test),
-            conformance::moves {
+            conformance::migrations {
                 a_drain_keeps_anti_affinity_and_names_what_stays
                 a_lost_label_or_an_outage_costs_no_disk
             }
@@ -197,7 +197,7 @@ macro_rules! cluster_api_suite {
     ($backend:ty) => {
         cases!($backend, cfg(test),
             cluster_api::lifecycle { a_cluster_is_built_scaled_rolled_and_deleted }
-            cluster_api::moves { a_move_and_a_restore_touch_no_vm }
+            cluster_api::clusterctl_move { a_move_and_a_restore_touch_no_vm }
         );
     };
 }

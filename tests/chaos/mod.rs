@@ -17,12 +17,12 @@ use banlieue_lab::state;
 
 use crate::conformance::SeenVm;
 use crate::conformance::images::Importer;
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::environment::new_installation;
 use crate::rig::Rig;
 
 /// A backend joins by implementing this and calling `chaos_suite!`.
-pub trait Arena: TwoDomains<Hypervisor: Importer> {
+pub trait ChaosTarget: TwoDomains<Hypervisor: Importer> {
     /// Gives each Provider's name, and the proxy before its backend.
     fn stop_providers(&mut self) -> Vec<(&'static str, Proxy)>;
 
@@ -35,7 +35,7 @@ pub trait Arena: TwoDomains<Hypervisor: Importer> {
     fn restart_backend(&self) -> Result<()>;
 
     /// With its disks.
-    fn destroy_stranger(&self, vm: &SeenVm) -> Result<()>;
+    fn destroy_foreign_vm(&self, vm: &SeenVm) -> Result<()>;
 
     /// Where disks have content: writes to that of the stopped VM `db`, and reads it back.
     fn stamp_disk(&self) -> Result<()> {
@@ -48,38 +48,38 @@ pub trait Arena: TwoDomains<Hypervisor: Importer> {
 }
 
 macro_rules! chaos_suite {
-    ($arena:ty) => {
+    ($target:ty) => {
         #[test]
         fn a_short_campaign_loses_nothing() -> anyhow::Result<()> {
             use crate::chaos::{Campaign, storm, sweep};
-            let mut campaign = Campaign::<$arena>::start("faults", false)?;
+            let mut campaign = Campaign::<$target>::start("faults", false)?;
             sweep::run(&mut campaign, &sweep::SCENARIOS)?;
             storm::run(&mut campaign, 2)
         }
 
-        chaos_suite!(@long $arena, life change migrate snapshot attach import);
+        chaos_suite!(@long $target, life change migrate snapshot attach import);
 
         #[test]
         #[ignore = "make chaos runs this"]
         fn long_storm() -> anyhow::Result<()> {
-            crate::chaos::storm::run(&mut crate::chaos::Campaign::<$arena>::start("storm", true)?, 20)
+            crate::chaos::storm::run(&mut crate::chaos::Campaign::<$target>::start("storm", true)?, 20)
         }
     };
-    (@long $arena:ty, $($scenario:ident)+) => {
+    (@long $target:ty, $($scenario:ident)+) => {
         mod long_sweep {$(
             #[test]
             #[ignore = "make chaos runs this"]
             fn $scenario() -> anyhow::Result<()> {
                 use super::*;
                 let name = stringify!($scenario);
-                crate::chaos::sweep::run(&mut crate::chaos::Campaign::<$arena>::start(name, true)?, &[name])
+                crate::chaos::sweep::run(&mut crate::chaos::Campaign::<$target>::start(name, true)?, &[name])
             }
         )+}
     };
 }
 
-/// A role under fire.
-struct Victim {
+/// A role into which faults are injected.
+struct RoleUnderTest {
     name: &'static str,
     launch: Launch,
     replica: Replica,
@@ -87,7 +87,7 @@ struct Victim {
     backend: Option<Proxy>,
 }
 
-impl Victim {
+impl RoleUnderTest {
     fn start(name: &'static str, launch: Launch, backend: Option<Proxy>) -> Result<Self> {
         let kubernetes = Proxy::kubernetes(&launch.kubeconfig)?;
         let replica = Self::replica(&launch, 0)?;
@@ -100,44 +100,44 @@ impl Victim {
     }
 }
 
-pub struct Campaign<A: Arena> {
+pub struct Campaign<A: ChaosTarget> {
     /// The controller comes first.
-    victims: Vec<Victim>,
+    roles: Vec<RoleUnderTest>,
     /// No VM's operation goes through it, so it is only killed.
     operator: Replica,
-    arena: A,
+    target: A,
     is_long: bool,
     seed: u64,
-    dice: fastrand::Rng,
+    rng: fastrand::Rng,
     journal: File,
 }
 
-impl<A: Arena> Campaign<A> {
+impl<A: ChaosTarget> Campaign<A> {
     pub fn start(name: &str, is_long: bool) -> Result<Self> {
         let mut installation = new_installation()?;
         (installation.controller, installation.operator) = (None, None);
         let flags = "--no-leader-elect --provider-image=localhost/banlieue:default";
         let operator = Replica::start(installation.launch_of_role("operator")?.with(flags))?;
         let controller =
-            Victim::start("controller", installation.launch_of_role("controller")?, None)?;
-        let mut arena = A::prepare_in(Arc::new(installation), name)?;
-        let mut victims = vec![controller];
-        for (provider, backend) in arena.stop_providers() {
+            RoleUnderTest::start("controller", installation.launch_of_role("controller")?, None)?;
+        let mut target = A::prepare_in(Arc::new(installation), name)?;
+        let mut roles = vec![controller];
+        for (provider, backend) in target.stop_providers() {
             let launch =
-                arena.rig().installation.launch_of_provider(&arena.rig().name, provider)?;
-            victims.push(Victim::start(provider, launch, Some(backend))?);
+                target.rig().installation.launch_of_provider(&target.rig().name, provider)?;
+            roles.push(RoleUnderTest::start(provider, launch, Some(backend))?);
         }
         let seed = std::env::var("SEED")
             .ok()
             .filter(|seed| !seed.is_empty())
             .map_or(Ok(1), |seed| seed.parse())?;
-        let journal = File::create(state(format!("logs/journal-{}.log", arena.rig().name))?)?;
-        let dice = fastrand::Rng::with_seed(seed);
-        Ok(Self { victims, operator, arena, is_long, seed, dice, journal })
+        let journal = File::create(state(format!("logs/journal-{}.log", target.rig().name))?)?;
+        let rng = fastrand::Rng::with_seed(seed);
+        Ok(Self { roles, operator, target, is_long, seed, rng, journal })
     }
 
     fn rig(&self) -> &Rig<A::Hypervisor> {
-        self.arena.rig()
+        self.target.rig()
     }
 
     fn note(&self, line: impl std::fmt::Display) -> Result<()> {
@@ -145,22 +145,21 @@ impl<A: Arena> Campaign<A> {
     }
 
     fn writes(&self) -> usize {
-        let proxies = self
-            .victims
-            .iter()
-            .flat_map(|victim| victim.backend.iter().chain([&victim.kubernetes]));
+        let proxies =
+            self.roles.iter().flat_map(|role| role.backend.iter().chain([&role.kubernetes]));
         proxies.map(|proxy| proxy.counts().changes).sum()
     }
 
     /// A report of capacity may follow the last change by a while, so the quiet may begin late.
     fn check_quiet(&self) -> Result<()> {
-        let replicas = self.victims.iter().map(|victim| &victim.replica).chain([&self.operator]);
+        let replicas = self.roles.iter().map(|role| &role.replica).chain([&self.operator]);
         let panics: Vec<_> = replicas.flat_map(Replica::panics).collect();
         ensure!(panics.is_empty(), "{panics:?}");
         let span = Duration::from_secs(if self.is_long { 60 } else { 3 });
-        let (start, mut last_write) = (Instant::now(), (Instant::now(), self.writes()));
+        let start = Instant::now();
+        let mut last_write = (Instant::now(), self.writes());
         while start.elapsed() < span + Duration::from_secs(120) {
-            self.victims[1].backend.iter().try_for_each(|proxy| proxy.await_looks(1))?;
+            self.roles[1].backend.iter().try_for_each(|proxy| proxy.await_polls(1))?;
             match self.writes() {
                 now if now != last_write.1 => last_write = (Instant::now(), now),
                 _ if last_write.0.elapsed() >= span => return Ok(()),

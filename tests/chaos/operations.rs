@@ -5,7 +5,7 @@ use banlieue_lab::http::{FileServer, Page};
 use banlieue_lab::kubectl::{has_condition, text};
 use serde_json::{Value, json};
 
-use super::Arena;
+use super::ChaosTarget;
 use crate::conformance::Hypervisor;
 use crate::conformance::images::Importer;
 use crate::conformance::snapshots::snapshot;
@@ -14,28 +14,28 @@ use crate::rig::{Rig, merged};
 
 const APPROVAL: &str = "banlieue.io/migrate";
 
-pub fn db<A: Arena>(arena: &A) -> Value {
+pub fn db<A: ChaosTarget>(target: &A) -> Value {
     let policies = json!({"migrationPolicy": "manual", "updatePolicy": {"restart": "Automatic"}});
-    arena.rig().light_vm(merged(arena.only_in(0), policies))
+    target.rig().light_vm(merged(target.only_in(0), policies))
 }
 
-/// Gives whether the system gave up, so that it had to be asked again.
-pub fn perform<A: Arena>(arena: &A, operation: &str) -> Result<bool> {
-    let rig = arena.rig();
+/// Returns whether the system gave up, so that it had to be asked again.
+pub fn perform<A: ChaosTarget>(target: &A, operation: &str) -> Result<bool> {
+    let rig = target.rig();
     match operation {
         "grow" => resize(rig, 384, &["large"]),
         "shrink" => resize(rig, 256, &[]),
-        "move" => migrate(arena, 1),
-        "move back" => migrate(arena, 0),
+        "move" => migrate(target, 1),
+        "move back" => migrate(target, 0),
         "snapshot" => take_snapshot(rig),
-        _ => ask_once(arena, operation).map(|()| false),
+        _ => ask_once(target, operation).map(|()| false),
     }
 }
 
-fn ask_once<A: Arena>(arena: &A, operation: &str) -> Result<()> {
-    let rig = arena.rig();
+fn ask_once<A: ChaosTarget>(target: &A, operation: &str) -> Result<()> {
+    let rig = target.rig();
     match operation {
-        "create" => rig.create(&db(arena)).map(drop),
+        "create" => rig.create(&db(target)).map(drop),
         "delete" => rig.kubectl.delete("vm/db"),
         "restore" => {
             // A VM runs a restore of one name only once, and each round takes a new snapshot.
@@ -45,7 +45,7 @@ fn ask_once<A: Arena>(arena: &A, operation: &str) -> Result<()> {
         "forget" => rig.kubectl.delete("vmsnapshot,vmrestore --all"),
         "add volume" => {
             rig.kubectl.apply(&volume("data", 2))?;
-            ask_once(arena, "attach")
+            ask_once(target, "attach")
         }
         "attach" => set_volumes(rig, &["data"], Some("db")),
         "detach" | "detach again" => set_volumes(rig, &[], None),
@@ -104,12 +104,13 @@ fn take_snapshot<H: Hypervisor>(rig: &Rig<H>) -> Result<bool> {
     Ok(!is_taken(&first))
 }
 
-/// A move that has failed has spent its approval, and gets another.
-fn migrate<A: Arena>(arena: &A, to: usize) -> Result<bool> {
-    let kubectl = &arena.rig().kubectl;
+/// A migration that has failed has spent its approval, and gets another.
+fn migrate<A: ChaosTarget>(target: &A, to: usize) -> Result<bool> {
+    let kubectl = &target.rig().kubectl;
     let approved =
-        json!({"metadata": {"annotations": {APPROVAL: "true"}}, "spec": arena.only_in(to)});
-    let is_there = |vm: &Value| vm["status"]["scheduled"]["failureDomain"] == arena.domains()[to].1;
+        json!({"metadata": {"annotations": {APPROVAL: "true"}}, "spec": target.only_in(to)});
+    let is_there =
+        |vm: &Value| vm["status"]["scheduled"]["failureDomain"] == target.domains()[to].1;
     let has_failed = |vm: &Value| {
         has_condition(vm, "Migrating", "MoveFailed")
             && vm["metadata"]["annotations"][APPROVAL].is_null()
@@ -118,7 +119,7 @@ fn migrate<A: Arena>(arena: &A, to: usize) -> Result<bool> {
     loop {
         kubectl.patch("vm/db", &approved)?;
         if is_there(&kubectl.await_that("vm/db", |vm| is_there(vm) || has_failed(vm))?) {
-            return arena.await_arrival("db", to).map(|_| has_given_up);
+            return target.await_arrival("db", to).map(|_| has_given_up);
         }
         has_given_up = true;
     }

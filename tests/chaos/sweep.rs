@@ -1,12 +1,12 @@
-//! Spoils each call of each operation in turn. The backend must end up as it does with no fault.
+//! Fails each call of each operation in turn. The backend must end up as it does with no fault.
 
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
-use banlieue_lab::proxy::{Call, Effect, Loss, Proxy, Trap};
+use banlieue_lab::proxy::{Call, Effect, Fault, Loss, Proxy};
 
 use super::operations::perform;
-use super::{Arena, Campaign};
+use super::{Campaign, ChaosTarget};
 use crate::conformance::images::Importer;
 use crate::conformance::{Hypervisor, SeenVm};
 
@@ -25,35 +25,35 @@ fn operations(scenario: &str) -> &'static [&'static str] {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Mishap {
+enum FaultKind {
     CrashBefore,
     CrashAfter,
     LostReply,
     Failure,
 }
 
-/// The calls of one sort that one role makes, and what befalls one of them.
+/// The calls of one kind that one role makes, and what happens to one of them.
 #[derive(Clone, Copy)]
-struct Lane {
-    victim: usize,
+struct FaultPoint {
+    role: usize,
     is_to_backend: bool,
     call: Call,
-    mishap: Mishap,
+    kind: FaultKind,
 }
 
-impl Lane {
+impl FaultPoint {
     fn is_refusal(&self) -> bool {
-        self.is_to_backend && self.mishap == Mishap::Failure
+        self.is_to_backend && self.kind == FaultKind::Failure
     }
 }
 
-impl fmt::Display for Lane {
+impl fmt::Display for FaultPoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let server = if self.is_to_backend { "backend" } else { "Kubernetes" };
         write!(
             formatter,
             "{:?} at {server} {}",
-            self.mishap,
+            self.kind,
             if self.call == Call::Change { "write" } else { "read" }
         )
     }
@@ -61,25 +61,25 @@ impl fmt::Display for Lane {
 
 /// What the backend's own tools show, without the names that differ from round to round.
 #[derive(Debug, PartialEq)]
-struct Shape {
-    census: [Vec<&'static str>; 2],
+struct BackendState {
+    vms_by_domain: [Vec<&'static str>; 2],
     /// How many files, volumes and imported images there are.
     counts: [usize; 3],
     /// Of `db`, while it is in the first domain: its memory, disks, tags and snapshots.
     db: Option<(u64, Vec<u64>, Vec<String>, usize)>,
 }
 
-impl<A: Arena> Campaign<A> {
-    fn lanes(&self) -> Vec<Lane> {
-        use Mishap::*;
-        let mut lanes = Vec::new();
-        for (victim, role) in self.victims.iter().enumerate() {
-            let mut add = |is_to_backend, call, mishaps: &[Mishap]| {
-                lanes.extend(mishaps.iter().map(|&mishap| Lane {
-                    victim,
+impl<A: ChaosTarget> Campaign<A> {
+    fn points(&self) -> Vec<FaultPoint> {
+        use FaultKind::*;
+        let mut points = Vec::new();
+        for (index, role) in self.roles.iter().enumerate() {
+            let mut add = |is_to_backend, call, kinds: &[FaultKind]| {
+                points.extend(kinds.iter().map(|&kind| FaultPoint {
+                    role: index,
                     is_to_backend,
                     call,
-                    mishap,
+                    kind,
                 }));
             };
             add(false, Call::Change, &[CrashBefore, CrashAfter, LostReply, Failure]);
@@ -89,27 +89,28 @@ impl<A: Arena> Campaign<A> {
                 add(true, Call::Other, &[LostReply, Failure]);
             }
         }
-        lanes
+        points
     }
 
-    fn arm(&self, lane: Lane, spared: usize) -> &Proxy {
-        let victim = &self.victims[lane.victim];
-        let (loss, effect) = match lane.mishap {
-            Mishap::CrashBefore => (Loss::Request, Effect::Crash(victim.replica.killer())),
-            Mishap::CrashAfter => (Loss::Reply, Effect::Crash(victim.replica.killer())),
-            Mishap::LostReply => (Loss::Reply, Effect::HangUp),
-            Mishap::Failure => (Loss::Request, Effect::Error),
+    fn arm(&self, point: FaultPoint, spared: usize) -> &Proxy {
+        let role = &self.roles[point.role];
+        let (loss, effect) = match point.kind {
+            FaultKind::CrashBefore => (Loss::Request, Effect::Crash(role.replica.killer())),
+            FaultKind::CrashAfter => (Loss::Reply, Effect::Crash(role.replica.killer())),
+            FaultKind::LostReply => (Loss::Reply, Effect::HangUp),
+            FaultKind::Failure => (Loss::Request, Effect::Error),
         };
         let proxy =
-            victim.backend.as_ref().filter(|_| lane.is_to_backend).unwrap_or(&victim.kubernetes);
-        proxy.arm(Trap { call: lane.call, spared, loss, effect });
+            role.backend.as_ref().filter(|_| point.is_to_backend).unwrap_or(&role.kubernetes);
+        proxy.arm(Fault { call: point.call, spared, loss, effect });
         proxy
     }
 
-    fn shape(&self, db: Option<&SeenVm>) -> Result<Shape> {
-        let (census, hypervisor) = (self.arena.census()?, &self.rig().hypervisor);
+    fn shape(&self, db: Option<&SeenVm>) -> Result<BackendState> {
+        let vms_by_domain = self.target.vms_by_domain()?;
+        let hypervisor = &self.rig().hypervisor;
         let counts =
-            [self.arena.files()?, hypervisor.volumes()?.len(), hypervisor.imported()?.len()];
+            [self.target.files()?, hypervisor.volumes()?.len(), hypervisor.imported()?.len()];
         let describe = |vm| {
             let hardware = hypervisor.hardware(vm)?;
             anyhow::Ok((
@@ -119,25 +120,26 @@ impl<A: Arena> Campaign<A> {
                 hypervisor.snapshots(vm)?.len(),
             ))
         };
-        Ok(Shape {
-            db: db.filter(|_| census[1].is_empty()).map(describe).transpose()?,
-            census,
+        Ok(BackendState {
+            db: db.filter(|_| vms_by_domain[1].is_empty()).map(describe).transpose()?,
+            vms_by_domain,
             counts,
         })
     }
 }
 
-pub fn run<A: Arena>(campaign: &mut Campaign<A>, scenarios: &[&str]) -> Result<()> {
+pub fn run<A: ChaosTarget>(campaign: &mut Campaign<A>, scenarios: &[&str]) -> Result<()> {
     // The first VM in a failure domain may leave a copy of the template there.
     for operation in ["create", "delete"] {
-        perform(&campaign.arena, operation)?;
+        perform(&campaign.target, operation)?;
     }
-    let stranger = campaign.rig().hypervisor.plant_stranger("stranger")?;
-    let (mut db, files) = (None, campaign.rig().hypervisor.files()?);
+    let foreign_vm = campaign.rig().hypervisor.create_foreign_vm("stranger")?;
+    let mut db = None;
+    let files = campaign.rig().hypervisor.files()?;
     for scenario in scenarios {
         if db.is_none() && !["life", "import"].contains(scenario) {
-            perform(&campaign.arena, "create")?;
-            campaign.arena.stamp_disk()?;
+            perform(&campaign.target, "create")?;
+            campaign.target.stamp_disk()?;
             db = Some(campaign.rig().seen("db")?);
         }
         sweep(campaign, operations(scenario), db.as_ref())
@@ -146,62 +148,65 @@ pub fn run<A: Arena>(campaign: &mut Campaign<A>, scenarios: &[&str]) -> Result<(
     campaign.check_quiet()?;
     campaign.rig().kubectl.delete("vm --all")?;
     ensure!(
-        (campaign.arena.inventory()?, campaign.rig().hypervisor.files()?)
-            == (vec![stranger.clone()], files)
+        (campaign.target.inventory()?, campaign.rig().hypervisor.files()?)
+            == (vec![foreign_vm.clone()], files)
     );
-    campaign.arena.destroy_stranger(&stranger)
+    campaign.target.destroy_foreign_vm(&foreign_vm)
 }
 
-fn sweep<A: Arena>(
+fn sweep<A: ChaosTarget>(
     campaign: &mut Campaign<A>,
     operations: &[&str],
     db: Option<&SeenVm>,
 ) -> Result<()> {
     let undisturbed =
-        |operation: &&str| perform(&campaign.arena, operation).and_then(|_| campaign.shape(db));
+        |operation: &&str| perform(&campaign.target, operation).and_then(|_| campaign.shape(db));
     let shapes: Vec<_> = operations.iter().map(undisturbed).collect::<Result<_>>()?;
-    let (lanes, vms) = (campaign.lanes(), campaign.arena.inventory()?);
-    // A move makes the files anew, so there only the stamp shows that they are the same.
+    let points = campaign.points();
+    let vms = campaign.target.inventory()?;
+    // A migration recreates the files, so there only the stamp shows that they are the same.
     let kept =
         if operations[0] == "move" { Vec::new() } else { campaign.rig().hypervisor.files()? };
     // For each operation, the lanes that are left and how many calls to spare in each.
     let mut turns = |_| match campaign.is_long {
-        true => lanes.iter().rev().map(|lane| (*lane, 0)).collect(),
+        true => points.iter().rev().map(|point| (*point, 0)).collect(),
         false => Vec::from_iter(
-            campaign.dice.choice(&lanes).map(|lane| (*lane, campaign.dice.usize(..2))),
+            campaign.rng.choice(&points).map(|point| (*point, campaign.rng.usize(..2))),
         ),
     };
-    let mut queues: Vec<Vec<(Lane, usize)>> = operations.iter().map(&mut turns).collect();
+    let mut queues: Vec<Vec<(FaultPoint, usize)>> = operations.iter().map(&mut turns).collect();
     let mut given_up = Vec::new();
     while queues.iter().any(|queue| !queue.is_empty()) {
         for ((operation, queue), expected) in operations.iter().zip(&mut queues).zip(&shapes) {
             let turn = queue.pop();
-            let title = turn.map_or(operation.to_string(), |(lane, spared)| {
+            let title = turn.map_or(operation.to_string(), |(point, spared)| {
                 format!(
-                    "{operation}: {lane} {} of {}",
+                    "{operation}: {point} {} of {}",
                     spared + 1,
-                    campaign.victims[lane.victim].name
+                    campaign.roles[point.role].name
                 )
             });
-            let (proxy, start) =
-                (turn.map(|(lane, spared)| campaign.arm(lane, spared)), std::time::Instant::now());
-            let has_given_up = perform(&campaign.arena, operation).context(title.clone())?;
-            let has_sprung = proxy.is_some_and(Proxy::disarm);
-            if has_given_up && !(has_sprung && turn.is_some_and(|(lane, _)| lane.is_refusal())) {
+            let proxy = turn.map(|(point, spared)| campaign.arm(point, spared));
+            let start = std::time::Instant::now();
+            let has_given_up = perform(&campaign.target, operation).context(title.clone())?;
+            let was_injected = proxy.is_some_and(Proxy::disarm);
+            if has_given_up && !(was_injected && turn.is_some_and(|(point, _)| point.is_refusal()))
+            {
                 given_up.push(title.clone());
             }
             campaign.note(format_args!(
                 "{} {title}{} ({:.1?})",
-                if has_sprung { "fault" } else { "plain" },
+                if was_injected { "fault" } else { "plain" },
                 if has_given_up { ", asked again" } else { "" },
                 start.elapsed()
             ))?;
             queue.extend(
-                turn.filter(|_| has_sprung && campaign.is_long)
-                    .map(|(lane, spared)| (lane, spared + 1)),
+                turn.filter(|_| was_injected && campaign.is_long)
+                    .map(|(point, spared)| (point, spared + 1)),
             );
 
-            let (shape, files) = (campaign.shape(db)?, campaign.rig().hypervisor.files()?);
+            let shape = campaign.shape(db)?;
+            let files = campaign.rig().hypervisor.files()?;
             ensure!(
                 shape == *expected,
                 "{title} has left {shape:?}, not {expected:?}; the files are {files:?}"
@@ -210,9 +215,9 @@ fn sweep<A: Arena>(
                 kept.iter().all(|file| files.contains(file)),
                 "{title} has left {files:?} of {kept:?}"
             );
-            db.iter().try_for_each(|_| campaign.arena.check_stamp().context(title.clone()))?;
+            db.iter().try_for_each(|_| campaign.target.check_stamp().context(title.clone()))?;
         }
-        let now = campaign.arena.inventory()?;
+        let now = campaign.target.inventory()?;
         ensure!(now == vms, "the VMs are {now:?}, not {vms:?}");
     }
     ensure!(

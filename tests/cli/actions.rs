@@ -15,11 +15,11 @@ use crate::libvirt::Libvirt;
 use crate::proxmox::{Proxmox, SharedStorage};
 use crate::rig::Rig;
 
-type Simulated = Proxmox<SharedStorage>;
+type Pve = Proxmox<SharedStorage>;
 
 #[test]
 fn vms_are_switched_restarted_and_claimed() -> Result<()> {
-    let rig = Rig::<Simulated>::new("cli-power")?;
+    let rig = Rig::<Pve>::new("cli-power")?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
     assert_mentions(rig.on_terminal("stop db dbb", 1)?, &["dbb", "db"]);
     assert_mentions(rig.on_terminal("stop prod/db", 1)?, &["prod", "-n"]);
@@ -42,13 +42,13 @@ fn vms_are_switched_restarted_and_claimed() -> Result<()> {
 
     rig.hypervisor.proxy().cut();
     assert_mentions(rig.on_terminal("stop db --wait --timeout 1s", 1)?, &["db", "--timeout"]);
-    rig.hypervisor.proxy().mend();
+    rig.hypervisor.proxy().reconnect();
     rig.kubectl.delete(&format!("namespace/{}", rig.name))
 }
 
 #[test]
 fn a_wait_for_a_claim_that_ends_early_leaves_no_claim() -> Result<()> {
-    let rig = Rig::<Simulated>::bare("cli-claim")?;
+    let rig = Rig::<Pve>::bare("cli-claim")?;
     rig.kubectl.apply(&rig.pool("ci", json!({"warmReplicas": 0})))?;
     rig.on_terminal("claim ci --wait --timeout 1s", 1)?;
     assert_eq!(rig.kubectl.list("vmclaim")?.len(), 0);
@@ -79,7 +79,7 @@ fn a_vm_that_boots_nothing_is_not_said_to_be_well() -> Result<()> {
 
 #[test]
 fn a_vm_that_waits_is_explained_and_capacity_counts_it_once_placed() -> Result<()> {
-    let rig = Rig::<Simulated>::new("cli-explain")?;
+    let rig = Rig::<Pve>::new("cli-explain")?;
     rig.kubectl.await_condition(&format!("vmimage/{}", rig.name), "Ready", "True")?;
     rig.kubectl.await_condition("provider/host", "Ready", "True")?;
     assert_mentions(rig.on_terminal("cordon pve1", 1)?, &["host-pve1"]);

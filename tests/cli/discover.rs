@@ -28,7 +28,8 @@ fn discover(words: &str, user: &str, secret: &str) -> Command {
 
 /// The flag that trusts the lab's CA. The file also has a private key, as such files may.
 fn trust(name: &str) -> Result<String> {
-    let (file, lab) = (state(name)?, certificates()?);
+    let file = state(name)?;
+    let lab = certificates()?;
     fs::write(&file, format!("{}{}", lab.key, lab.ca))?;
     Ok(format!("--ca-file {}", file.display()))
 }
@@ -51,9 +52,11 @@ impl Service for Forward {
 
 #[test]
 fn proxmox_is_found_however_it_is_typed_and_what_is_wrong_is_named() -> Result<()> {
-    let (simulator, trust) =
-        (Simulator::with_least_role(Options::default())?, trust("discover-pve.pem")?);
-    let (address, user, token) = (simulator.address("pve1"), pve::TOKEN_ID, pve::TOKEN_SECRET);
+    let simulator = Simulator::with_least_role(Options::default())?;
+    let trust = trust("discover-pve.pem")?;
+    let address = simulator.address("pve1");
+    let user = pve::TOKEN_ID;
+    let token = pve::TOKEN_SECRET;
     let clean = found(&format!("https://{address} {trust}"), user, token)?;
     assert_eq!(
         clean[0]["spec"]["capabilities"]["storageClasses"][0]["target"]["storage"],
@@ -82,8 +85,8 @@ fn proxmox_is_found_however_it_is_typed_and_what_is_wrong_is_named() -> Result<(
 
 #[test]
 fn a_vcenter_is_found_however_it_is_typed() -> Result<()> {
-    let (vsphere, trust) =
-        (VSphere::<false>::prepare("vsphere-discover")?, trust("discover-vc.pem")?);
+    let vsphere = VSphere::<false>::prepare("vsphere-discover")?;
+    let trust = trust("discover-vc.pem")?;
     let [address, user, password] = login(&vsphere, "password");
     let clean = found(&format!("https://{address}/sdk {trust}"), &user, password.trim())?;
     assert_eq!(
@@ -112,8 +115,8 @@ fn a_vcenter_is_found_however_it_is_typed() -> Result<()> {
 
 #[test]
 fn a_login_is_asked_for_on_a_terminal_and_its_secret_is_not_shown() -> Result<()> {
-    let (simulator, trust) =
-        (Simulator::with_least_role(Options::default())?, trust("discover-prompt.pem")?);
+    let simulator = Simulator::with_least_role(Options::default())?;
+    let trust = trust("discover-prompt.pem")?;
     let line =
         format!("tty; {BINARY} discover {} --backend proxmox {trust}", simulator.address("pve1"));
     let mut terminal =
@@ -132,8 +135,8 @@ fn a_login_is_asked_for_on_a_terminal_and_its_secret_is_not_shown() -> Result<()
 #[test]
 fn a_second_hypervisor_takes_no_source_from_the_firsts_image() -> Result<()> {
     let kubectl = shared_installation()?.cluster.kubectl.within("discover-twice");
-    let (simulator, trust) =
-        (Simulator::with_least_role(Options::default())?, trust("discover-twice.pem")?);
+    let simulator = Simulator::with_least_role(Options::default())?;
+    let trust = trust("discover-twice.pem")?;
     let vsphere = VSphere::<false>::prepare("discover-twice")?;
     let [address, user, password] = login(&vsphere, "password");
     let tiny = |objects: Value| {

@@ -61,7 +61,8 @@ fn follow<H: LabHypervisor>(
         Ok(())
     };
 
-    let ([steps, clean_up], before) = (scripts(H::BACKEND)?, (running()?, hypervisor.files()?));
+    let [steps, clean_up] = scripts(H::BACKEND)?;
+    let before = (running()?, hypervisor.files()?);
     let shell = start(&steps)?;
     shell.await_line(0, |line| line == "provider.banlieue.io/site created")?;
     let _in_place_of_its_pod = installation.provider("default", "site", "--no-leader-elect")?;
@@ -82,7 +83,8 @@ pub fn login(hypervisor: &impl LabHypervisor, key: &str) -> [String; 3] {
 
 #[test]
 fn the_page_leads_to_a_running_vm_on_each_backend() -> Result<()> {
-    let (installation, ca) = (new_installation()?, &certificates()?.ca);
+    let installation = new_installation()?;
+    let ca = &certificates()?.ca;
     let image = ("debian-12", "tiny");
 
     let proxmox = Proxmox::<SharedStorage>::prepare("default")?;

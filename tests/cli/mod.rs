@@ -1,4 +1,4 @@
-//! The commands for people, run as a user runs them.
+//! The user commands, run as a user runs them.
 
 mod actions;
 mod discover;
@@ -31,17 +31,15 @@ impl Outcome {
     pub fn of(command: &mut Command, input: &Value) -> Result<Self> {
         let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = piped.spawn()?;
-        let (mut stdin, list) = (
-            child.stdin.take().context("no input")?,
-            json!({"apiVersion": "v1", "kind": "List", "items": input}),
-        );
+        let mut stdin = child.stdin.take().context("no input")?;
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": input});
         if !input.is_null() {
             writeln!(stdin, "{:#}", if input.is_array() { &list } else { input })?;
         }
         drop(stdin);
         let output = child.wait_with_output()?;
-        let (stdout, stderr) =
-            (String::from_utf8(output.stdout)?, String::from_utf8(output.stderr)?);
+        let stdout = String::from_utf8(output.stdout)?;
+        let stderr = String::from_utf8(output.stderr)?;
         Ok(Self { code: output.status.code().context("it was killed")?, stdout, stderr })
     }
 
@@ -55,7 +53,7 @@ impl Outcome {
     }
 }
 
-/// Runs `command` on a terminal of 80 columns, which its lines must fit. Gives them as one line, with no
+/// Runs `command` on a terminal of 80 columns, which its lines must fit. Returns them as one line, with no
 /// colours, and keeps them in `terminal.log`.
 pub fn on_terminal(command: &Command, code: i32) -> Result<String> {
     let words = std::iter::once(command.get_program()).chain(command.get_args());

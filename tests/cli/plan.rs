@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Outcome;
 use crate::conformance::LabHypervisor;
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::facts::{assert_contains, assert_mentions};
 use crate::proxmox::{Proxmox, SharedStorage};
 use crate::rig::{Rig, config_map, merged};
@@ -81,11 +81,13 @@ pub fn each_class_of_change_happens_as_planned<H: LabHypervisor>() -> Result<()>
     rig.delete_last("db")
 }
 
-pub fn a_planned_move_is_made_on_command<T: TwoDomains<Hypervisor: LabHypervisor>>() -> Result<()> {
+pub fn a_planned_migration_runs_on_command<T: TwoDomains<Hypervisor: LabHypervisor>>() -> Result<()>
+{
     let lab = T::prepare("cli-move")?;
-    let (rig, [(_, first), (_, second)]) = (lab.rig(), lab.domains());
+    let rig = lab.rig();
+    let [(_, first), (_, second)] = lab.domains();
     let db = |index| rig.light_vm(merged(lab.only_in(index), json!({"migrationPolicy": "manual"})));
-    let counts = || anyhow::Ok(lab.census()?.map(|vms| vms.len()));
+    let counts = || anyhow::Ok(lab.vms_by_domain()?.map(|vms| vms.len()));
     rig.create(&db(0))?;
     assert_mentions(rig.on_terminal("migrate db", 1)?, &["--to", "banlieue drain"]);
     assert_mentions(

@@ -106,7 +106,8 @@ fn a_paused_or_externally_managed_cluster_is_left_alone() -> Result<()> {
 #[test]
 fn a_machine_waits_for_its_owner_its_cluster_and_sound_bootstrap_data() -> Result<()> {
     let rig = one_rack("waits", json!({}))?;
-    let (core, ours) = (Core::new(&rig)?, rig.machine("node"));
+    let core = Core::new(&rig)?;
+    let ours = rig.machine("node");
     core.begin_cluster(json!({"controlPlaneEndpoint": {"host": "shop.test", "port": 6443}}))?;
     core.kubectl.apply(&rig.template("worker", json!({})))?;
     core.stamp("node", "worker", json!({}))?;
@@ -116,10 +117,8 @@ fn a_machine_waits_for_its_owner_its_cluster_and_sound_bootstrap_data() -> Resul
     core.finish_cluster()?;
     core.await_reason("node", "WaitingForBootstrapData")?;
 
-    let (labels, owner) = (
-        json!({"cluster.x-k8s.io/cluster-name": CLUSTER}),
-        owner_reference(&core.kubectl.get(THE_CLUSTER)?),
-    );
+    let labels = json!({"cluster.x-k8s.io/cluster-name": CLUSTER});
+    let owner = owner_reference(&core.kubectl.get(THE_CLUSTER)?);
     for (name, metadata) in [
         ("payroll", json!({})),
         ("shop-kubeconfig", json!({"labels": labels})),
@@ -162,7 +161,7 @@ fn a_machine_waits_for_its_owner_its_cluster_and_sound_bootstrap_data() -> Resul
         ]),
         json!(["r0-h1", "cloud-init", {"name": "node", "key": "value"}, null])
     );
-    // No provider runs, so the VM is still being made.
+    // No provider runs, so the VM is still being created.
     assert!(placed["metadata"]["annotations"][BLOCK_MOVE].is_string());
     Ok(())
 }

@@ -104,7 +104,7 @@ impl<'a, H: ClusterBackend> Core<'a, H> {
         Ok(serde_json::from_str(&self.kubectl.send("create -o json", object)?)?)
     }
 
-    /// Makes the Cluster and its infrastructure object, and does not wait.
+    /// Creates the Cluster and its infrastructure object, and does not wait.
     pub fn begin_cluster(&self, spec: Value) -> Result<()> {
         let kind = format!("{}Cluster", H::KIND);
         let cluster = self.create(&core_object(
@@ -116,7 +116,7 @@ impl<'a, H: ClusterBackend> Core<'a, H> {
         self.create(&merged(object(&kind, CLUSTER, spec), metadata)).map(drop)
     }
 
-    /// Waits for the infrastructure, and tells the Cluster. Gives the infrastructure's status.
+    /// Waits for the infrastructure, and tells the Cluster. Returns the infrastructure's status.
     pub fn finish_cluster(&self) -> Result<Value> {
         let is_provisioned =
             |infra: &Value| infra["status"]["initialization"]["provisioned"] == true;
@@ -136,7 +136,7 @@ impl<'a, H: ClusterBackend> Core<'a, H> {
         self.kubectl.patch(THE_CLUSTER, &json!({"spec": {"paused": paused}}))
     }
 
-    /// Makes our machine from a template. It has no owner yet.
+    /// Creates our machine from a template. It has no owner yet.
     pub fn stamp(&self, name: &str, template: &str, labels: Value) -> Result<()> {
         let mut found = self.kubectl.get(&format!("{}machinetemplates/{template}", H::BACKEND))?;
         let machine =
@@ -146,7 +146,7 @@ impl<'a, H: ClusterBackend> Core<'a, H> {
         self.create(&merged(machine, json!({"metadata": metadata}))).map(drop)
     }
 
-    /// Makes the Machine for a stamped machine, with the same labels.
+    /// Creates the Machine for a stamped machine, with the same labels.
     pub fn own(&self, name: &str, failure_domain: Option<&str>) -> Result<()> {
         let spec = json!({
             "clusterName": CLUSTER, "infrastructureRef": reference(&format!("{}Machine", H::KIND), name),
@@ -205,8 +205,8 @@ impl<'a, H: ClusterBackend> Core<'a, H> {
 
     /// A Machine that is deleted stays, by its finalizer, until core has deleted ours and seen it go.
     pub fn remove_machine(&self, name: &str) -> Result<()> {
-        let (machine, hold) =
-            (core_machine(name), |held| json!({"metadata": {"finalizers": held}}));
+        let machine = core_machine(name);
+        let hold = |held| json!({"metadata": {"finalizers": held}});
         self.kubectl.patch(&machine, &hold(json!(["machine.cluster.x-k8s.io"])))?;
         self.kubectl.run(&format!("delete {machine} --wait=false"))?;
         self.kubectl.delete(&self.rig.machine(name))?;

@@ -39,7 +39,7 @@ fn set_status(kubectl: &Kubectl, claim: &Value, status: Value) -> Result<()> {
     )
 }
 
-/// Waits for a claim and gives it an address, which is written with its prefix. Gives the claim.
+/// Waits for a claim and gives it an address, which is written with its prefix. Returns the claim.
 pub fn answer(
     kubectl: &Kubectl,
     claimant: &str,
@@ -64,8 +64,8 @@ pub fn answer(
 
 #[test]
 fn a_vm_waits_for_ipam_to_be_installed_and_holds_its_addresses_until_it_is_gone() -> Result<()> {
-    let rig =
-        Rig::on(Arc::new(new_installation()?), Libvirt::prepare("ipam")?, "ipam")?.furnished()?;
+    let rig = Rig::on(Arc::new(new_installation()?), Libvirt::prepare("ipam")?, "ipam")?
+        .with_provider()?;
     let kubectl = &rig.kubectl;
     rig.create(&rig.stopped_vm("plain"))?;
     let controller = rig.installation.controller.as_ref().context("no controller")?;
@@ -108,7 +108,7 @@ fn a_vm_waits_for_ipam_to_be_installed_and_holds_its_addresses_until_it_is_gone(
     })?;
     rig.await_ready("db", "Deleting")?;
     assert!(kubectl.get(&claim)?["metadata"]["deletionTimestamp"].is_null());
-    rig.hypervisor.proxy().mend();
+    rig.hypervisor.proxy().reconnect();
     kubectl.await_that(&claim, |claim| claim["metadata"]["deletionTimestamp"].is_string())?;
     rig.assert_nothing_left()?;
     assert!(kubectl.exists("vm/db")?);
@@ -129,7 +129,8 @@ fn a_machine_owns_its_claim_and_a_retained_vm_keeps_its_address() -> Result<()> 
     core.add_machine("node", "worker", json!({}), None)?;
     core.await_reason("node", "WaitingForAddress")?;
     let claim = answer(&rig.kubectl, "node", "v4", "192.0.2.8/24", "")?;
-    let (machine, owner) = (core.await_machine("node")?, &claim["metadata"]["ownerReferences"][0]);
+    let machine = core.await_machine("node")?;
+    let owner = &claim["metadata"]["ownerReferences"][0];
     assert_eq!(
         json!([
             claim["spec"]["clusterName"],
@@ -204,7 +205,7 @@ fn an_address_outlasts_its_vm_when_the_namespace_or_the_owner_goes_first() -> Re
     rig.kubectl
         .await_that(&namespace, |it| has_condition(it, "NamespaceContentRemaining", "True"))?;
     assert_eq!(rig.kubectl.list(CLAIMS)?.len(), 2);
-    rig.hypervisor.proxy().mend();
+    rig.hypervisor.proxy().reconnect();
     rig.kubectl.await_gone(&namespace)?;
     rig.assert_nothing_left()
 }

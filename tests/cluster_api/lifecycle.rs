@@ -12,20 +12,21 @@ use crate::environment::shared_installation;
 use crate::rig::{PROVIDER, Rig, merged};
 
 /// Three failure domains under several Providers.
-struct Estate<H: ClusterBackend> {
+struct Fleet<H: ClusterBackend> {
     rig: Rig<H>,
     sites: Vec<(&'static str, H)>,
     _processes: Vec<Daemon>,
 }
 
-impl<H: ClusterBackend> Estate<H> {
+impl<H: ClusterBackend> Fleet<H> {
     fn new() -> Result<Self> {
         let name = format!("{}-cluster", H::SETTING);
         let sites = H::sites(&name)?;
         sites.iter().try_for_each(|(backend, _)| backend.skip_boots())?;
         let rig = Rig::on(shared_installation()?, sites[0].0.clone(), &name)?;
         rig.kubectl.apply(&rig.image(json!({})))?;
-        let (mut named, mut processes) = (Vec::new(), Vec::new());
+        let mut named = Vec::new();
+        let mut processes = Vec::new();
         for (provider, (backend, spec)) in [PROVIDER, "second", "third"].into_iter().zip(sites) {
             rig.kubectl
                 .apply(&merged(rig.provider(spec), json!({"metadata": {"name": provider}})))?;
@@ -45,7 +46,7 @@ impl<H: ClusterBackend> Estate<H> {
     fn domains_in_use(&self) -> Result<Vec<String>> {
         let mut domains = Vec::new();
         for (provider, backend) in &self.sites {
-            for (domain, vm) in backend.census(&self.rig.name, provider)? {
+            for (domain, vm) in backend.vms_by_domain(&self.rig.name, provider)? {
                 assert_eq!(vm.power, "PoweredOn");
                 domains.push(domain);
             }
@@ -56,7 +57,8 @@ impl<H: ClusterBackend> Estate<H> {
 
     /// The machine's VM and failure domain, after holding what it reports against the backend.
     fn locate(&self, machine: &Value) -> Result<(&H, SeenVm, String)> {
-        let (spec, name) = (&machine["spec"], text(&machine["metadata"]["name"]));
+        let spec = &machine["spec"];
+        let name = text(&machine["metadata"]["name"]);
         let (provider, backend) = self
             .sites
             .iter()
@@ -64,7 +66,7 @@ impl<H: ClusterBackend> Estate<H> {
             .context("no such Provider")?;
         let is_its = |vm: &SeenVm| vm.name.split(['.', '_']).any(|part| part == name);
         let (domain, vm) = backend
-            .census(&self.rig.name, provider)?
+            .vms_by_domain(&self.rig.name, provider)?
             .into_iter()
             .find(|found| is_its(&found.1))
             .context("no such VM")?;
@@ -80,8 +82,9 @@ impl<H: ClusterBackend> Estate<H> {
 }
 
 pub fn a_cluster_is_built_scaled_rolled_and_deleted<H: ClusterBackend>() -> Result<()> {
-    let estate = Estate::<H>::new()?;
-    let (rig, core) = (&estate.rig, Core::new(&estate.rig)?.with_cluster()?);
+    let fleet = Fleet::<H>::new()?;
+    let rig = &fleet.rig;
+    let core = Core::new(&fleet.rig)?.with_cluster()?;
     let offered = core.finish_cluster()?["failureDomains"].take();
     let for_control_plane =
         offered.as_array().into_iter().flatten().filter(|domain| domain["controlPlane"] == true);
@@ -99,9 +102,9 @@ pub fn a_cluster_is_built_scaled_rolled_and_deleted<H: ClusterBackend>() -> Resu
         core.add_machine(&format!("cp-{number}"), "control", control_plane.clone(), Some(domain))?;
     }
     for (number, domain) in domains.iter().enumerate() {
-        assert_eq!(&estate.locate(&core.await_machine(&format!("cp-{number}"))?)?.2, domain);
+        assert_eq!(&fleet.locate(&core.await_machine(&format!("cp-{number}"))?)?.2, domain);
     }
-    assert_eq!(estate.domains_in_use()?, domains);
+    assert_eq!(fleet.domains_in_use()?, domains);
 
     let workers = ["worker-a", "worker-b", "worker-c"];
     for name in workers {
@@ -113,27 +116,27 @@ pub fn a_cluster_is_built_scaled_rolled_and_deleted<H: ClusterBackend>() -> Resu
         )?;
     }
     for name in workers {
-        estate.locate(&core.await_machine(name)?)?;
+        fleet.locate(&core.await_machine(name)?)?;
     }
     let two_in_each: Vec<_> =
         domains.iter().flat_map(|domain| [domain.clone(), domain.clone()]).collect();
-    assert_eq!(estate.domains_in_use()?, two_in_each);
+    assert_eq!(fleet.domains_in_use()?, two_in_each);
 
     for (number, domain) in domains.iter().enumerate() {
         let name = format!("rolled-{number}");
         core.add_machine(&name, "control-2", control_plane.clone(), Some(domain))?;
-        let (backend, vm, _) = estate.locate(&core.await_machine(&name)?)?;
+        let (backend, vm, _) = fleet.locate(&core.await_machine(&name)?)?;
         assert_eq!(backend.hardware(&vm)?.memory_mib, 320);
         core.remove_machine(&format!("cp-{number}"))?;
     }
-    assert_eq!(estate.domains_in_use()?, two_in_each);
+    assert_eq!(fleet.domains_in_use()?, two_in_each);
 
     for name in workers.into_iter().chain(["rolled-0", "rolled-1", "rolled-2"]) {
         core.remove_machine(name)?;
     }
     core.kubectl.delete(&format!("{} {THE_CLUSTER}", core.infra_cluster()))?;
-    assert_eq!(estate.domains_in_use()?, [""; 0]);
-    for (_, backend) in &estate.sites {
+    assert_eq!(fleet.domains_in_use()?, [""; 0]);
+    for (_, backend) in &fleet.sites {
         assert_eq!(backend.files()?, [""; 0]);
     }
     Ok(())
@@ -150,7 +153,7 @@ pub fn a_machine_goes_when_its_owners_have_gone<H: ClusterBackend>() -> Result<(
     core.kubectl.delete("secret/a")?;
     core.kubectl.run(&format!("delete {} --wait=false", rig.machine("a")))?;
     core.await_reason("a", "Deleting")?;
-    rig.hypervisor.proxy().await_looks(2)?;
+    rig.hypervisor.proxy().await_polls(2)?;
     assert_eq!(rig.hypervisor.vms()?.len(), 3, "its Machine has not been deleted");
     core.kubectl.delete(&core_machine("a"))?;
     core.kubectl.await_gone(&rig.machine("a"))?;

@@ -1,10 +1,10 @@
 //! The infrastructure provider for Cluster API, whose own controllers do not run here.
 
+pub mod clusterctl_move;
 mod contract;
 pub mod core;
 pub mod ipam;
 pub mod lifecycle;
-pub mod moves;
 mod packaging;
 
 use anyhow::Result;
@@ -23,7 +23,7 @@ pub trait ClusterBackend: LabHypervisor {
     /// Backends with three failure domains among them, each with the spec of its Provider.
     fn sites(namespace: &str) -> Result<Vec<(Self, Value)>>;
     /// Each VM with its failure domain, by the backend's own tools.
-    fn census(&self, namespace: &str, provider: &str) -> Result<Vec<(String, SeenVm)>>;
+    fn vms_by_domain(&self, namespace: &str, provider: &str) -> Result<Vec<(String, SeenVm)>>;
     /// What the backend's cloud controller manager would give the node.
     fn provider_id(&self, provider: &str, vm: &SeenVm) -> Result<String>;
     /// A machine's CPUs and disks, and a name for its VM.

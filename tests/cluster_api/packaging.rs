@@ -34,7 +34,8 @@ fn documents(yaml: &str) -> Result<Vec<Value>> {
 fn the_components_install_and_carry_the_contracts_labels() -> Result<()> {
     let folder = build("clusterctl-components")?;
     let file = folder.join("infrastructure-components.yaml");
-    let (cluster, yaml) = (Cluster::start()?, fs::read_to_string(&file)?);
+    let cluster = Cluster::start()?;
+    let yaml = fs::read_to_string(&file)?;
     run(cluster.kubectl.command("create -f").arg(&file))?;
     assert!(!yaml.contains("${"), "clusterctl would take that for a variable");
 
@@ -67,7 +68,8 @@ fn the_components_install_and_carry_the_contracts_labels() -> Result<()> {
     assert_eq!(crds.len(), 12);
     let rules = cluster.kubectl.list("clusterroles -l cluster.x-k8s.io/aggregate-to-manager=true,kubeadm.controlplane.cluster.x-k8s.io/aggregate-to-manager=true")?[0]["rules"].take();
     for crd in &crds {
-        let (spec, names) = (&crd["spec"], &crd["spec"]["names"]);
+        let spec = &crd["spec"];
+        let names = &crd["spec"]["names"];
         let kind = text(&names["kind"]);
         assert_eq!(
             json!([
@@ -112,7 +114,8 @@ fn the_components_install_and_carry_the_contracts_labels() -> Result<()> {
 /// The kinds of the kubeadm providers and MachineDeployment are left out: their CRDs are not at hand.
 #[test]
 fn the_cluster_templates_and_the_node_classes_are_valid() -> Result<()> {
-    let (folder, installation) = (build("clusterctl-templates")?, shared_installation()?);
+    let folder = build("clusterctl-templates")?;
+    let installation = shared_installation()?;
     let kubectl = installation.cluster.kubectl.within("default");
     install_crds(&kubectl)?;
     let variables = [

@@ -46,7 +46,7 @@ impl<H: Hypervisor> Rig<H> {
         })
     }
 
-    /// Gives whether it has made every change.
+    /// Returns whether it has made every change.
     pub fn await_automatic_restart(&self) -> Result<bool> {
         let is_done = |vm: &Value| vm["status"]["pendingChanges"][0].is_null();
         let vm = self.kubectl.await_that("vm/db", |vm| {

@@ -41,7 +41,7 @@ pub fn an_outage_changes_nothing_and_deletion_waits_for_its_end<H: Hypervisor>()
     rig.await_ready("db", "Deleting")?;
     assert_eq!(rig.hypervisor.vms()?, [vm]);
 
-    rig.hypervisor.proxy().mend();
+    rig.hypervisor.proxy().reconnect();
     rig.kubectl.await_gone("vm/db")?;
     rig.assert_nothing_left()
 }
@@ -68,7 +68,8 @@ fn lose_each_change<H: Hypervisor>(name: &str, loss: Loss, kills: bool) -> Resul
     // An undisturbed round counts the changes, so that none is left out below.
     let before = proxy.counts().changes;
     rig.create(&db)?;
-    let (to_create, file_count) = (proxy.counts().changes - before, rig.hypervisor.files()?.len());
+    let to_create = proxy.counts().changes - before;
+    let file_count = rig.hypervisor.files()?.len();
     rig.delete_last("db")?;
     let to_destroy = proxy.counts().changes - before - to_create;
     assert!(
@@ -77,7 +78,7 @@ fn lose_each_change<H: Hypervisor>(name: &str, loss: Loss, kills: bool) -> Resul
     );
 
     let interrupt = |rig: &mut Rig<H>, spared, act: &dyn Fn(&Rig<H>) -> Result<()>| -> Result<()> {
-        proxy.set_trap(spared, loss);
+        proxy.cut_after(spared, loss);
         act(rig)?;
         proxy.await_cut()?;
         if kills {
@@ -86,7 +87,7 @@ fn lose_each_change<H: Hypervisor>(name: &str, loss: Loss, kills: bool) -> Resul
         Ok(())
     };
     let recover = |rig: &mut Rig<H>| {
-        proxy.mend();
+        proxy.reconnect();
         if kills { rig.start_provider() } else { Ok(()) }
     };
     let create = |rig: &Rig<H>| rig.kubectl.apply(&db);
@@ -107,7 +108,7 @@ fn lose_each_change<H: Hypervisor>(name: &str, loss: Loss, kills: bool) -> Resul
         rig.kubectl.await_gone("vm/db")?;
         rig.assert_nothing_left()?;
 
-        // Deleted while half made.
+        // Deleted while half created.
         interrupt(&mut rig, step % to_create, &create)?;
         delete(&rig)?;
         rig.await_ready("db", "Deleting")?;
@@ -123,7 +124,7 @@ pub fn a_kill_at_any_step_costs_no_snapshot_and_no_volume<H: Hypervisor>() -> Re
     fn delete<H: Hypervisor>(rig: &Rig<H>, what: &str) -> Result<()> {
         rig.kubectl.run(&format!("delete {what} --wait=false")).map(drop)
     }
-    // Each is asked for, and then awaited and judged.
+    // Each is asked for, and then awaited and checked.
     let operations: [(&str, Act<H>, Act<H>); 9] = [
         ("make", |rig| rig.set_volumes("db", &["data"]), |rig| rig.expect("db", &[1, 2], 0)),
         ("detach", |rig| rig.set_volumes("db", &[]), |rig| rig.expect("", &[1], 0)),
@@ -158,7 +159,8 @@ pub fn a_kill_at_any_step_costs_no_snapshot_and_no_volume<H: Hypervisor>() -> Re
         ),
     ];
     let mut rig = Rig::<H>::new("data-faults")?;
-    let (proxy, mut counts) = (rig.hypervisor.proxy().clone(), [0; 9]);
+    let proxy = rig.hypervisor.proxy().clone();
+    let mut counts = [0; 9];
     // The first round is undisturbed, and counts each operation's changes.
     for round in 0.. {
         if round > counts.into_iter().max().unwrap_or(0) {
@@ -169,27 +171,29 @@ pub fn a_kill_at_any_step_costs_no_snapshot_and_no_volume<H: Hypervisor>() -> Re
         let mut disk = None;
         // What lies between making and deleting is left out once each of its steps has had its turn.
         let is_short = round > counts[1..7].iter().copied().max().unwrap_or(0);
-        for (index, ((name, ask, judge), count)) in operations.iter().zip(&mut counts).enumerate() {
-            let (before, is_trapped) = (proxy.counts().changes, (1..=*count).contains(&round));
+        for (index, ((name, ask, check), count)) in operations.iter().zip(&mut counts).enumerate() {
+            let before = proxy.counts().changes;
+            let has_fault = (1..=*count).contains(&round);
             if is_short && (1..7).contains(&index) {
                 continue;
             }
-            if is_trapped {
-                proxy.set_trap(round - 1, Loss::Reply);
+            if has_fault {
+                proxy.cut_after(round - 1, Loss::Reply);
             }
             ask(&rig)?;
-            if is_trapped {
+            if has_fault {
                 proxy.await_cut().with_context(|| format!("{name}, step {round}"))?;
                 rig.provider_process = None;
-                proxy.mend();
+                proxy.reconnect();
                 rig.start_provider()?;
             }
-            judge(&rig).with_context(|| format!("{name}, step {round}"))?;
+            check(&rig).with_context(|| format!("{name}, step {round}"))?;
             if round == 0 {
                 *count = proxy.counts().changes - before;
                 assert!(*count > 0, "{name}");
             }
-            let (found, kept) = (rig.hypervisor.volumes()?, *name != "remove");
+            let found = rig.hypervisor.volumes()?;
+            let kept = *name != "remove";
             assert_eq!(found.len(), usize::from(kept), "{name}, step {round}");
             assert!(!kept || *disk.get_or_insert(found.clone()) == found, "{name}, step {round}");
         }

@@ -9,12 +9,12 @@ use crate::rig::{PROVIDER, Rig, as_restored, merged};
 
 const ID: &str = "banlieue.io/machine-id";
 
-pub fn strangers_and_clones_are_left_alone<H: Hypervisor>() -> Result<()> {
+pub fn foreign_vms_and_clones_are_left_alone<H: Hypervisor>() -> Result<()> {
     let rig = Rig::<H>::without_boots("strangers")?;
-    let stranger = rig.hypervisor.plant_stranger("taken")?;
-    let strangers_files = rig.hypervisor.files()?;
+    let foreign_vm = rig.hypervisor.create_foreign_vm("taken")?;
+    let foreign_files = rig.hypervisor.files()?;
     rig.kubectl.apply(&rig.vm("taken", json!({})))?;
-    assert_contains(rig.await_ready("taken", "VMNameConflict")?, &stranger.name);
+    assert_contains(rig.await_ready("taken", "VMNameConflict")?, &foreign_vm.name);
     rig.kubectl.delete("vm/taken")?;
 
     let vm = rig.create(&rig.stopped_vm("db"))?;
@@ -25,13 +25,14 @@ pub fn strangers_and_clones_are_left_alone<H: Hypervisor>() -> Result<()> {
     rig.kubectl.delete("vm/db")?;
     assert_eq!(
         (rig.hypervisor.vms()?, rig.hypervisor.files()?),
-        (vec![clone, stranger], strangers_files)
+        (vec![clone, foreign_vm], foreign_files)
     );
     Ok(())
 }
 
 pub fn awkward_names_work_and_do_not_collide<H: Hypervisor>() -> Result<()> {
-    let (one, two) = (Rig::<H>::without_boots("a-b")?, Rig::<H>::new("a")?);
+    let one = Rig::<H>::without_boots("a-b")?;
+    let two = Rig::<H>::new("a")?;
     let long = |last| format!("{}.{}{last}", "l".repeat(100), "o".repeat(151));
     let names = ["c".into(), "db.example.test".into(), long('1'), long('2')];
     assert_eq!(names[2].len(), 253);
@@ -68,8 +69,8 @@ pub fn a_deleted_or_replaced_object_finds_its_vm_again<H: Hypervisor>() -> Resul
 
     // `kubectl replace` drops the annotations and the finalizer.
     rig.kubectl.send("replace", &rig.stopped_vm("db"))?;
-    let mended = rig.kubectl.await_that("vm/db", |vm| vm["metadata"]["finalizers"].is_array())?;
-    assert_eq!(mended["metadata"]["annotations"], original["metadata"]["annotations"]);
+    let repaired = rig.kubectl.await_that("vm/db", |vm| vm["metadata"]["finalizers"].is_array())?;
+    assert_eq!(repaired["metadata"]["annotations"], original["metadata"]["annotations"]);
     assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
 
     let copy = rig.create(&merged(as_restored(original), json!({"metadata": {"name": "copy"}})))?;
@@ -108,7 +109,7 @@ pub fn a_vanished_vm_is_reported_and_not_rebuilt<H: Hypervisor>() -> Result<()> 
 
 pub fn deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm<H: Hypervisor>() -> Result<()> {
     let name = format!("{}-restore", H::SETTING);
-    let rig = Rig::on(H::Cluster::private()?, H::prepare(&name)?, &name)?.furnished()?;
+    let rig = Rig::on(H::Cluster::private()?, H::prepare(&name)?, &name)?.with_provider()?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
     rig.kubectl.await_that("vm/db", |vm| {
         vm["metadata"]["annotations"]["banlieue.io/provider-id"].is_string()
@@ -122,7 +123,7 @@ pub fn deleted_crds_a_restore_and_a_rebuild_keep_the_one_vm<H: Hypervisor>() -> 
         assert_eq!((rig.hypervisor.vms()?, rig.hypervisor.files()?), before);
         let Rig { installation, hypervisor, .. } = rig;
         installation.reinstall_crds()?;
-        Rig::on(installation, hypervisor, &name)?.furnished()
+        Rig::on(installation, hypervisor, &name)?.with_provider()
     };
 
     let rig = lose_the_cluster(rig, &format!("crd/{}.infrastructure.banlieue.io", H::MACHINE))?;

@@ -129,7 +129,8 @@ impl<H: Importer> Rig<H> {
 }
 
 pub fn an_image_is_imported_once_revised_and_removed<H: Importer>() -> Result<()> {
-    let (mut rig, server) = (Rig::<H>::without_boots("import")?, FileServer::start()?);
+    let mut rig = Rig::<H>::without_boots("import")?;
+    let server = FileServer::start()?;
     let file = packed("xz", &rig.hypervisor.image_file(&rig.scratch()?)?)?;
     let url =
         server.put("/latest.img", Page::Redirect(server.put("/v1", Page::Stalled(file.clone()))));
@@ -172,7 +173,8 @@ pub fn an_image_is_imported_once_revised_and_removed<H: Importer>() -> Result<()
 }
 
 pub fn a_bad_download_leaves_nothing_and_is_tried_again<H: Importer>() -> Result<()> {
-    let (rig, server) = (Rig::<H>::new("bad-download")?, FileServer::start()?);
+    let rig = Rig::<H>::new("bad-download")?;
+    let server = FileServer::start()?;
     let file = rig.hypervisor.image_file(&rig.scratch()?)?;
     let cases = [
         (
@@ -210,7 +212,8 @@ pub fn a_bad_download_leaves_nothing_and_is_tried_again<H: Importer>() -> Result
 }
 
 pub fn an_import_outlives_any_lost_reply_and_the_provider<H: Importer>() -> Result<()> {
-    let (mut rig, server) = (Rig::<H>::new("lost-import")?, FileServer::start()?);
+    let mut rig = Rig::<H>::new("lost-import")?;
+    let server = FileServer::start()?;
     let url = server.put("/image", Page::File(rig.hypervisor.image_file(&rig.scratch()?)?));
     let proxy = rig.hypervisor.proxy().clone();
     rig.import(&url, json!({}), json!({}))?;
@@ -218,16 +221,16 @@ pub fn an_import_outlives_any_lost_reply_and_the_provider<H: Importer>() -> Resu
     let whole = rig.hypervisor.imported()?.len();
     rig.delete_image()?;
     for step in 0..H::IMPORT_CHANGES {
-        // Every other time, it is deleted while half made.
+        // Every other time, it is deleted while half created.
         for goes_on in [true, false] {
-            proxy.set_trap(step, Loss::Reply);
+            proxy.cut_after(step, Loss::Reply);
             rig.import(&url, json!({}), json!({}))?;
             proxy.await_cut()?;
             rig.provider_process = None;
             if !goes_on {
                 rig.kubectl.run(&format!("delete {} --wait=false", rig.image_name()))?;
             }
-            proxy.mend();
+            proxy.reconnect();
             rig.start_provider()?;
             if goes_on {
                 rig.await_image("True")?;
@@ -242,11 +245,12 @@ pub fn an_import_outlives_any_lost_reply_and_the_provider<H: Importer>() -> Resu
 }
 
 pub fn an_import_stands_in_for_a_missing_ref_and_can_be_retained<H: Importer>() -> Result<()> {
-    let (rig, server) = (Rig::<H>::new("stand-in")?, FileServer::start()?);
+    let rig = Rig::<H>::new("stand-in")?;
+    let server = FileServer::start()?;
     let url = server
         .put("/image", Page::File(packed("gzip", &rig.hypervisor.image_file(&rig.scratch()?)?)?));
-    let (present, retained) =
-        (rig.hypervisor.image_source(), json!({"template": {"retainOnDelete": true}}));
+    let present = rig.hypervisor.image_source();
+    let retained = json!({"template": {"retainOnDelete": true}});
     rig.import(&url, present.clone(), retained.clone())?;
     rig.await_image("True")?;
     assert!(server.requests_for("/image").is_empty());
@@ -290,7 +294,8 @@ pub fn the_marker_makes_a_guest_ready<H: Importer>() -> Result<()> {
 }
 
 pub fn a_cluster_uses_the_import_of_another_and_never_removes_it<H: Importer>() -> Result<()> {
-    let (home, server) = (Rig::<H>::new("held-image")?, FileServer::start()?);
+    let home = Rig::<H>::new("held-image")?;
+    let server = FileServer::start()?;
     let url = server.put("/image", Page::File(home.hypervisor.image_file(&home.scratch()?)?));
     let import = |rig: &Rig<H>| {
         rig.import(&url, json!({}), json!({}))?;
@@ -300,7 +305,7 @@ pub fn a_cluster_uses_the_import_of_another_and_never_removes_it<H: Importer>() 
     let first = home.hypervisor.imported()?;
     // A provider that ran already might not have seen the import yet, and would download it too.
     let mut away =
-        Rig::on(second_installation()?, home.hypervisor.clone(), &home.name)?.furnished()?;
+        Rig::on(second_installation()?, home.hypervisor.clone(), &home.name)?.with_provider()?;
     import(&away)?;
     away.kubectl.delete(&away.image_name())?;
     assert_eq!((server.requests_for("/image").len(), &home.hypervisor.imported()?), (1, &first));
@@ -327,7 +332,8 @@ pub fn a_cluster_uses_the_import_of_another_and_never_removes_it<H: Importer>() 
 /// What is refused does not depend on the backend, so one stands for all.
 #[test]
 fn what_is_cut_short_unpacks_too_far_or_is_no_installer_is_refused() -> Result<()> {
-    let (rig, server) = (Rig::<Libvirt>::new("unsound-images")?, FileServer::start()?);
+    let rig = Rig::<Libvirt>::new("unsound-images")?;
+    let server = FileServer::start()?;
     let folder = rig.scratch()?;
     make_disk(&folder)?;
     let iso = make_iso(&folder)?.display().to_string();
@@ -380,7 +386,8 @@ fn what_is_cut_short_unpacks_too_far_or_is_no_installer_is_refused() -> Result<(
 /// Only libvirt's pools are real file systems, which a test can fill.
 #[test]
 fn an_import_waits_at_the_reserve_and_is_downloaded_once() -> Result<()> {
-    let (rig, server) = (Rig::<Libvirt>::new("image-reserve")?, FileServer::start()?);
+    let rig = Rig::<Libvirt>::new("image-reserve")?;
+    let server = FileServer::start()?;
     let pool = state(format!("pools/{0}/{0}", rig.name))?.display().to_string();
     shell(&format!(
         "mount -o remount,size=400m {pool}

@@ -132,7 +132,8 @@ pub fn a_pause_holds_everything<H: Hypervisor>() -> Result<()> {
 
 pub fn a_settled_vm_causes_no_requests<H: Hypervisor>() -> Result<()> {
     let name = format!("{}-quiet", H::SETTING);
-    let mut rig = Rig::on(H::Cluster::shared()?, H::prepare_alone(&name)?, &name)?.furnished()?;
+    let mut rig =
+        Rig::on(H::Cluster::shared()?, H::prepare_alone(&name)?, &name)?.with_provider()?;
     rig.kubectl.apply(&secret("boot", json!({"user-data": "#cloud-config"})))?;
     rig.create(&rig.vm(
         "db",
@@ -148,16 +149,16 @@ pub fn a_settled_vm_causes_no_requests<H: Hypervisor>() -> Result<()> {
     let except_lists =
         |all: Vec<String>| Vec::from_iter(all.into_iter().filter(|it| !it.starts_with("list ")));
 
-    proxy.await_looks(3)?;
+    proxy.await_polls(3)?;
     let settled = requests(&rig)?;
     let changes = proxy.counts().changes;
     assert!(!settled.is_empty(), "the roles' requests are not logged");
     // This is long enough to take in a rediscovery.
-    proxy.await_looks(8)?;
+    proxy.await_polls(8)?;
     assert_eq!(requests(&rig)?, settled);
 
     rig.start_provider()?;
-    proxy.await_looks(4)?;
+    proxy.await_polls(4)?;
     assert_eq!(except_lists(requests(&rig)?), except_lists(settled));
     assert_eq!(proxy.counts().changes, changes);
     rig.delete_last("db")

@@ -8,7 +8,7 @@ pub mod faults;
 pub mod identity;
 pub mod images;
 pub mod lifecycle;
-pub mod moves;
+pub mod migrations;
 pub mod recovery;
 pub mod snapshots;
 pub mod volumes;
@@ -84,10 +84,10 @@ pub trait Hypervisor: Sized + Clone {
 
     /// In the order of their names.
     fn vms(&self) -> Result<Vec<SeenVm>>;
-    /// Every disk and other file but the image, each with what tells it from a remade one.
+    /// Every disk and other file but the image, each with what tells it from a recreated one.
     fn files(&self) -> Result<Vec<String>>;
 
-    /// What tells each VMVolume's disk from a remade one.
+    /// What tells each VMVolume's disk from a recreated one.
     fn volumes(&self) -> Result<Vec<String>> {
         Ok(self.files()?.into_iter().filter(|file| file.contains("/banlieue-vol")).collect())
     }
@@ -115,8 +115,8 @@ pub trait Hypervisor: Sized + Clone {
     fn unregister(&self, vm: &SeenVm) -> Result<()>;
     /// Copies the VM with its mark, but not its disks.
     fn clone_vm(&self, vm: &SeenVm) -> Result<SeenVm>;
-    /// Makes someone else's VM under the name that we would give this VirtualMachine's.
-    fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm>;
+    /// Creates someone else's VM under the name that we would give this VirtualMachine's.
+    fn create_foreign_vm(&self, vm_name: &str) -> Result<SeenVm>;
 }
 
 /// A hypervisor in the lab, where a case can also run programs and read logs.

@@ -8,7 +8,7 @@ use banlieue_lab::kubectl::text;
 use serde_json::{Value, json};
 
 use super::Hypervisor;
-use super::moves::TwoDomains;
+use super::migrations::TwoDomains;
 use super::snapshots::{restore, snapshot};
 use super::volumes::{volume, with_data};
 use crate::rig::{PROVIDER, Rig, as_restored};
@@ -31,7 +31,7 @@ impl<H: Hypervisor> Rig<H> {
     }
 
     fn in_second_cluster(&self) -> Result<Self> {
-        Rig::on(H::Cluster::second()?, self.hypervisor.clone(), &self.name)?.furnished()
+        Rig::on(H::Cluster::second()?, self.hypervisor.clone(), &self.name)?.with_provider()
     }
 
     fn backup(&self, objects: &[&str]) -> Result<Value> {
@@ -63,7 +63,8 @@ impl<H: Hypervisor> Rig<H> {
 
 pub fn a_second_cluster_only_reports_until_it_takes_over<H: Hypervisor>() -> Result<()> {
     let first = Rig::<H>::with_database("rehearsal")?;
-    let (backup, before) = (first.backup(&OBJECTS)?, first.data()?);
+    let backup = first.backup(&OBJECTS)?;
+    let before = first.data()?;
     let second = first.in_second_cluster()?;
     let await_all = |rig: &Rig<H>, expected| -> Result<String> {
         OBJECTS
@@ -182,7 +183,7 @@ pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()>
     lose_the_objects()?;
     rig.kubectl.send("create", &backup)?;
     lab.await_arrival("db", 1)?;
-    assert_eq!((lab.census()?, lab.files()?), there);
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), there);
 
     // This backup was taken before the VM had been made.
     lose_the_objects()?;
@@ -192,7 +193,7 @@ pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()>
     let unmade = json!({"metadata": {"annotations": {"banlieue.io/intent": null, "banlieue.io/provider-id": null}}});
     rig.kubectl.send("create", &merged(backup[0].clone(), unmade))?;
     lab.await_arrival("db", 1)?;
-    assert_eq!((lab.census()?, lab.files()?), there);
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), there);
 
     // While the new host cannot be asked, the VM is not missing, and its deletion waits.
     lose_the_objects()?;
@@ -201,10 +202,10 @@ pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()>
     assert_contains(rig.await_ready("db", "Unknown")?, lab.domains()[1].0);
     rig.kubectl.run("delete vm/db --wait=false")?;
     rig.await_ready("db", "Deleting")?;
-    assert_eq!((lab.census()?, lab.files()?), there);
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), there);
     pause(false)?;
     rig.kubectl.await_gone("vm/db")?;
-    assert_eq!((lab.census()?, lab.files()?), ([vec![], vec![]], 0));
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), ([vec![], vec![]], 0));
 
     // The host that the backup names has been retired since.
     rig.kubectl.apply(&rig.stopped_vm("db"))?;
@@ -219,6 +220,6 @@ pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()>
     rig.kubectl.send("create", &as_restored(backup))?;
     lab.await_arrival("db", 1)?;
     rig.kubectl.delete("vm/db")?;
-    assert_eq!((lab.census()?, lab.files()?), ([vec![], vec![]], 0));
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), ([vec![], vec![]], 0));
     Ok(())
 }

@@ -21,7 +21,7 @@ pub fn restore(name: &str, snapshot: &str) -> Value {
 }
 
 impl<H: Hypervisor> Rig<H> {
-    /// Gives the snapshot's status.
+    /// Returns the snapshot's status.
     pub fn take_snapshot(&self, name: &str) -> Result<Value> {
         let what = format!("vmsnapshot/{name}");
         self.kubectl.apply(&snapshot(name))?;

@@ -20,7 +20,7 @@ impl<H: Hypervisor> Rig<H> {
         self.kubectl.patch(&format!("vm/{vm}"), &json!({"spec": {"volumes": volumes}}))
     }
 
-    /// Waits until the volume `data` is attached to this VM at its full size, or is free. Gives its status.
+    /// Waits until the volume `data` is attached to this VM at its full size, or is free. Returns its status.
     pub fn await_holder(&self, vm: Option<&str>) -> Result<Value> {
         let attached = if vm.is_some() { "True" } else { "Detached" };
         let mut volume = self.kubectl.await_that("vmvolume/data", |volume| {

@@ -10,7 +10,8 @@ use crate::rig::{Rig, merged};
 #[test]
 fn a_running_domain_is_adopted_untouched_and_its_disk_is_never_moved() -> Result<()> {
     let rig = Rig::<Libvirt>::new("foreign")?;
-    let (libvirt, pool) = (&rig.hypervisor, format!("{}-old", rig.name));
+    let libvirt = &rig.hypervisor;
+    let pool = format!("{}-old", rig.name);
     libvirt.add_pool(&pool, "8g")?;
     libvirt.virsh(&format!("vol-create-as {pool} legacy.img 2G --allocation 0"))?;
     let path = libvirt.folder(&pool)?.join("legacy.img");
@@ -45,7 +46,8 @@ fn a_running_domain_is_adopted_untouched_and_its_disk_is_never_moved() -> Result
 #[test]
 fn an_adopted_domain_takes_its_old_seed_along_and_leaves_an_imported_iso() -> Result<()> {
     let rig = Rig::<Libvirt>::new("adopted-cds")?;
-    let (libvirt, mut drives) = (&rig.hypervisor, String::new());
+    let libvirt = &rig.hypervisor;
+    let mut drives = String::new();
     for (file, device) in [("banlieue-0a1b-seed.iso", "hda"), ("banlieue-2c3d.iso", "hdb")] {
         libvirt.virsh(&format!("vol-create-as {} {file} 1M", rig.name))?;
         let path = libvirt.folder(&rig.name)?.join(file);

@@ -14,7 +14,7 @@ use crate::facts::{assert_contains, assert_mentions};
 use crate::rig::{PROVIDER, Rig, merged};
 
 #[test]
-fn strangers_count_and_our_own_vms_count_once() -> Result<()> {
+fn foreign_vms_count_and_our_own_vms_count_once() -> Result<()> {
     let name = "libvirt-room";
     let libvirt = Libvirt::prepare_alone(name)?;
     let facts = libvirt.virsh("nodeinfo")?;
@@ -22,13 +22,14 @@ fn strangers_count_and_our_own_vms_count_once() -> Result<()> {
         let rest = facts.lines().find_map(|line| line.strip_prefix(label)).unwrap();
         rest.split_whitespace().next().unwrap().parse::<u64>().unwrap()
     };
-    let (cpus, memory) = (figure("CPU(s):"), figure("Memory size:") >> 10);
+    let cpus = figure("CPU(s):");
+    let memory = figure("Memory size:") >> 10;
     let os = "<os><type arch='x86_64'>hvm</type></os>";
     let hog = memory - 600;
     libvirt.host.virsh.define(&format!(
         "<domain type='qemu'><name>hog</name><memory unit='MiB'>{hog}</memory>{os}</domain>"
     ))?;
-    let mut rig = Rig::on(shared_installation()?, libvirt, name)?.furnished()?;
+    let mut rig = Rig::on(shared_installation()?, libvirt, name)?.with_provider()?;
 
     rig.create(&rig.stopped_vm("first"))?;
     let labels = json!([{"name": PROVIDER, "labels": {"rack": "7"}}, {"name": "typo", "labels": {"rack": "8"}}]);
@@ -60,7 +61,7 @@ fn strangers_count_and_our_own_vms_count_once() -> Result<()> {
 }
 
 #[test]
-fn a_vm_that_one_pool_refuses_is_made_on_the_next_provider() -> Result<()> {
+fn a_vm_that_one_pool_refuses_is_created_on_the_next_provider() -> Result<()> {
     let rig = Rig::<Libvirt>::new("refused")?;
     let spare = Libvirt::prepare_alone("libvirt-spare")?;
     let provider =
@@ -93,8 +94,10 @@ fn a_vm_that_one_pool_refuses_is_made_on_the_next_provider() -> Result<()> {
 
 #[test]
 fn snapshots_and_imports_wait_at_the_reserve() -> Result<()> {
-    let (rig, server) = (Rig::<Libvirt>::new("reserve")?, FileServer::start()?);
-    let (libvirt, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({})))?);
+    let rig = Rig::<Libvirt>::new("reserve")?;
+    let server = FileServer::start()?;
+    let libvirt = &rig.hypervisor;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
     let resize = |size: &str| {
         shell(&format!("mount -o remount,size={size} {}", libvirt.folder(&rig.name)?.display()))
     };

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use banlieue_lab::process::shell;
 use banlieue_lab::proxy::Proxy;
 
-use super::moves::Hosts;
-use crate::chaos::Arena;
-use crate::conformance::moves::TwoDomains;
+use super::migrations::Hosts;
+use crate::chaos::ChaosTarget;
+use crate::conformance::migrations::TwoDomains;
 use crate::conformance::{Hypervisor, SeenVm};
 
 chaos_suite!(Hosts);
@@ -20,7 +20,7 @@ impl Hosts {
     }
 }
 
-impl Arena for Hosts {
+impl ChaosTarget for Hosts {
     fn stop_providers(&mut self) -> Vec<(&'static str, Proxy)> {
         (self.rig.provider_process, self.second_process) = (None, None);
         vec![("host", self.host(0).proxy().clone()), ("second", self.host(1).proxy().clone())]
@@ -35,7 +35,7 @@ impl Arena for Hosts {
         host.stop_libvirtd().and_then(|()| host.start_libvirtd())
     }
 
-    fn destroy_stranger(&self, vm: &SeenVm) -> Result<()> {
+    fn destroy_foreign_vm(&self, vm: &SeenVm) -> Result<()> {
         self.host(0).unregister(vm)?;
         // A clone has no disk.
         let _ = self

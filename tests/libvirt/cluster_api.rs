@@ -25,7 +25,7 @@ impl ClusterBackend for Libvirt {
         ["", "-2", "-3"].into_iter().map(site).collect()
     }
 
-    fn census(&self, namespace: &str, provider: &str) -> Result<Vec<(String, SeenVm)>> {
+    fn vms_by_domain(&self, namespace: &str, provider: &str) -> Result<Vec<(String, SeenVm)>> {
         let vms = Self { namespace: namespace.into(), ..self.clone() }.vms()?;
         Ok(vms.into_iter().map(|vm| (provider.into(), vm)).collect())
     }
@@ -58,7 +58,8 @@ fn guest(rig: &Rig<Libvirt>) -> Result<Guest> {
 #[test]
 fn bootstrap_data_runs_in_debian_with_addresses_from_pools() -> Result<()> {
     let rig = Rig::<Libvirt>::new("bootstrap")?;
-    let (core, host) = (Core::new(&rig)?.with_cluster()?, &rig.hypervisor.host);
+    let core = Core::new(&rig)?.with_cluster()?;
+    let host = &rig.hypervisor.host;
     rig.hypervisor.add_image("debian.qcow2")?;
     let network = json!([ipam::interface("four", "v4"), ipam::interface("six", "v6")]);
     rig.kubectl.apply(&json!([
@@ -72,12 +73,13 @@ fn bootstrap_data_runs_in_debian_with_addresses_from_pools() -> Result<()> {
     let value = "## template: jinja\n#cloud-config\nwrite_files:\n- path: /run/node\n  content: '{{ ds.meta_data.provider_id }} ${VM_NAME}'\n\
                  runcmd:\n- mkdir /run/cluster-api && echo success > /run/cluster-api/bootstrap-success.complete\n";
     boot(&core, json!({"value": value, "format": "cloud-config"}))?;
-    let (address, gateway) = (host.guest_address(21), host.guest_address(1));
+    let address = host.guest_address(21);
+    let gateway = host.guest_address(1);
     ipam::answer(&rig.kubectl, "node", "v4", &format!("{address}/24"), &gateway)?;
     ipam::answer(&rig.kubectl, "node", "v6", "fd00:214::21/64", "")?;
 
-    let (provider_id, guest) =
-        (text(&core.await_machine("node")?["spec"]["providerID"]), guest(&rig)?);
+    let provider_id = text(&core.await_machine("node")?["spec"]["providerID"]);
+    let guest = guest(&rig)?;
     assert_eq!(guest.await_cloud_init()?, json!([]));
     assert_eq!(
         guest.run("hostname; cat /run/cluster-api/bootstrap-success.complete /run/node")?,

@@ -28,7 +28,7 @@ fn await_refusal(rig: &Rig<Libvirt>, reason: &str, facts: &[&str]) -> Result<Str
     Ok(text(&condition(&rig.kubectl.await_that(THE_PROVIDER, names_it)?, "Ready")["message"]))
 }
 
-/// Makes and destroys a VM, which also streams its seed.
+/// Creates and destroys a VM, which also streams its seed.
 fn assert_works(rig: &Rig<Libvirt>) -> Result<()> {
     rig.kubectl.await_condition(THE_PROVIDER, "Ready", "True")?;
     rig.create(&rig.stopped_vm("db"))?;
@@ -82,7 +82,8 @@ fn tls_checks_both_certificates_and_takes_new_ones() -> Result<()> {
 #[test]
 fn ssh_checks_the_host_key_and_a_vm_waits_out_wrong_credentials() -> Result<()> {
     let rig = Rig::<Libvirt>::new("ssh")?;
-    let (host, address) = (&rig.hypervisor.host, rig.hypervisor.host.address());
+    let host = &rig.hypervisor.host;
+    let address = rig.hypervisor.host.address();
     let log_in = |key: &str, known_hosts: &str| {
         rig.kubectl.apply(&secret(
             "login",
@@ -125,7 +126,7 @@ fn ssh_checks_the_host_key_and_a_vm_waits_out_wrong_credentials() -> Result<()> 
 fn libvirtd_restarts_under_a_running_provider_and_guest() -> Result<()> {
     let name = "libvirt-restart";
     let rig = Rig::on(shared_installation()?, Libvirt::on(Arc::new(Host::start()?), name)?, name)?
-        .furnished()?;
+        .with_provider()?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
     let boot_id = rig.guest("db")?.boot_id()?;
     assert_eq!(rig.hypervisor.proxy().counts().connections, 1);

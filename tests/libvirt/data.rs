@@ -1,4 +1,4 @@
-//! Snapshots and volumes, judged by what a real guest reads.
+//! Snapshots and volumes, checked by what a real guest reads.
 
 use anyhow::Result;
 use banlieue_lab::guest::Guest;
@@ -36,7 +36,8 @@ fn a_restore_brings_back_what_the_frozen_guest_had_written() -> Result<()> {
     write_raw(&guest, "first")?;
     // Only the freeze writes this out.
     guest.run(&format!("mke2fs /dev/sda 16384; {MOUNT}; echo first >/data/value"))?;
-    let (libvirt, boot_id) = (rig.hypervisor.clone(), guest.boot_id()?);
+    let libvirt = rig.hypervisor.clone();
+    let boot_id = guest.boot_id()?;
     let is_frozen = || {
         let mut asking = libvirt.host.virsh.command(&format!("qemu-agent-command {}", vm.id));
         banlieue_lab::process::run(asking.arg(r#"{"execute": "guest-fsfreeze-status"}"#))
@@ -49,7 +50,7 @@ fn a_restore_brings_back_what_the_frozen_guest_had_written() -> Result<()> {
 
     // The provider dies after the freeze, or after the snapshot. Its successor thaws the guest.
     for (spared, is_deleted) in [(0, true), (1, false)] {
-        libvirt.proxy.set_trap(spared, Loss::Reply);
+        libvirt.proxy.cut_after(spared, Loss::Reply);
         rig.kubectl.apply(&snapshot("cut"))?;
         libvirt.proxy.await_cut()?;
         rig.provider_process = None;
@@ -57,7 +58,7 @@ fn a_restore_brings_back_what_the_frozen_guest_had_written() -> Result<()> {
         if is_deleted {
             rig.kubectl.run("delete vmsnapshot/cut --wait=false")?;
         }
-        libvirt.proxy.mend();
+        libvirt.proxy.reconnect();
         rig.start_provider()?;
         if is_deleted {
             rig.kubectl.await_gone("vmsnapshot/cut")?
@@ -147,9 +148,10 @@ fn what_one_guest_wrote_to_a_volume_the_next_one_reads() -> Result<()> {
 }
 
 #[test]
-fn a_strangers_disk_gets_no_snapshot_and_a_firewall_keeps_a_vm_away() -> Result<()> {
+fn a_foreign_disk_gets_no_snapshot_and_a_firewall_keeps_a_vm_away() -> Result<()> {
     let rig = Rig::<Libvirt>::new("no-snapshot")?;
-    let (vm, libvirt) = (rig.create(&rig.stopped_vm("db"))?, &rig.hypervisor);
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let libvirt = &rig.hypervisor;
     rig.take_snapshot("earlier")?;
     libvirt.virsh(&format!("vol-create-as {} other.img 1M", rig.name))?;
     libvirt.virsh(&format!(

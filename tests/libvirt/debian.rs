@@ -52,7 +52,8 @@ fn a_guest_takes_static_addresses_and_user_data_which_then_leaves_the_host() -> 
     let rig = Rig::<Libvirt>::new("cloud-init")?;
     let host = &rig.hypervisor.host;
     rig.hypervisor.add_image("debian.qcow2")?;
-    let (address, gateway) = (host.guest_address(20), host.guest_address(1));
+    let address = host.guest_address(20);
+    let gateway = host.guest_address(1);
 
     // As an editor on Windows saves it.
     let saved = "\u{feff}#!/bin/sh\r\necho 'héllo 世界 ${FQDN} ${IP}' > /root/proof\r\n";
@@ -113,7 +114,8 @@ fn a_guest_takes_static_addresses_and_user_data_which_then_leaves_the_host() -> 
     assert_eq!(copies()?, "0");
     let identity = "cat /var/lib/cloud/data/instance-id /etc/ssh/ssh_host_*_key.pub; hostname; \
                     ip -brief address show scope global; ip route show default";
-    let (before, boot_id) = (guest.run(identity)?, guest.boot_id()?);
+    let before = guest.run(identity)?;
+    let boot_id = guest.boot_id()?;
     guest.run("echo once >/root/proof")?;
     rig.kubectl.apply(&rig.provider(json!({"shutdownTimeoutSeconds": 600})))?;
     rig.set_power("db", "PoweredOff")?;

@@ -1,6 +1,6 @@
 //! Disks that administrators and backup tools have touched.
 
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::facts::assert_contains;
 use banlieue_lab::kubectl::has_condition;
 use std::fs;
@@ -35,7 +35,7 @@ impl Rig<Libvirt> {
         self.path(file)
     }
 
-    pub fn stranger(&self, name: &str, devices: &str) -> Result<SeenVm> {
+    pub fn foreign_vm(&self, name: &str, devices: &str) -> Result<SeenVm> {
         self.hypervisor
             .define_bare(&format!("{}_{name}", self.name), &format!("<devices>{devices}</devices>"))
     }
@@ -47,7 +47,7 @@ impl Rig<Libvirt> {
         Ok(rows.filter(|row| row[1] == "disk").map(|row| row[3].into()).collect())
     }
 
-    /// Runs the command of each of the Provider's leftovers, and gives their paths.
+    /// Runs the command of each of the Provider's leftovers, and returns their paths.
     fn remove_leftovers(&self, provider: &Value) -> Result<Vec<String>> {
         let uri = self.hypervisor.host.virsh.uri();
         let remove = |left: &Value| {
@@ -67,11 +67,12 @@ impl Rig<Libvirt> {
 #[test]
 fn a_vms_disk_is_no_image_at_any_depth_and_a_golden_image_is() -> Result<()> {
     let rig = Rig::<Libvirt>::new("no-image")?;
-    let (libvirt, golden) = (&rig.hypervisor, rig.qcow2("golden.qcow2", None)?);
+    let libvirt = &rig.hypervisor;
+    let golden = rig.qcow2("golden.qcow2", None)?;
     let detached = rig.qcow2("accounts.qcow2", None)?;
     for (name, flag) in [("mail", ""), ("wiki", "--no-metadata")] {
         let disk = rig.qcow2(&format!("{name}.qcow2"), Some(&golden))?;
-        let vm = rig.stranger(name, &file_disk(&disk, "vda"))?;
+        let vm = rig.foreign_vm(name, &file_disk(&disk, "vda"))?;
         libvirt.virsh(&format!("snapshot-create-as {} top --disk-only {flag}", vm.id))?;
     }
 
@@ -110,7 +111,8 @@ fn disks_are_followed_through_a_block_copy_and_an_external_snapshot() -> Result<
     rig.guest("db")?;
     rig.take_snapshot("before")?;
 
-    let (os, copy) = (rig.sources(&vm)?.remove(0), rig.path("copy.qcow2")?);
+    let os = rig.sources(&vm)?.remove(0);
+    let copy = rig.path("copy.qcow2")?;
     libvirt.virsh(&format!(
         "blockcopy {} {original} --dest {copy} --format qcow2 --wait --pivot --transient-job",
         vm.id
@@ -126,7 +128,8 @@ fn disks_are_followed_through_a_block_copy_and_an_external_snapshot() -> Result<
     rig.kubectl.delete("vmsnapshot/before")?;
 
     libvirt.virsh(&format!("snapshot-create-as {} top --disk-only", vm.id))?;
-    let (overlays, top) = (rig.sources(&vm)?, rig.path("copy.top")?);
+    let overlays = rig.sources(&vm)?;
+    let top = rig.path("copy.top")?;
     rig.edit(json!({"tags": ["seen"]}))?;
     rig.await_pending(&[])?;
     await_file(&top)?;
@@ -155,8 +158,10 @@ fn a_disk_is_followed_into_an_external_snapshot_whose_overlay_goes_with_the_vm()
 
 #[test]
 fn deletion_waits_while_another_host_has_the_same_domain() -> Result<()> {
-    let hosts = super::moves::Hosts::prepare("defined-twice")?;
-    let (rig, first, second) = (&hosts.rig, hosts.host(0), hosts.host(1));
+    let hosts = super::migrations::Hosts::prepare("defined-twice")?;
+    let rig = &hosts.rig;
+    let first = hosts.host(0);
+    let second = hosts.host(1);
     let off = json!({"desiredPowerState": "PoweredOff"});
     let vm = rig.create(&rig.vm("db", merged(hosts.only_in(0), off)))?;
     let files = first.files()?;
@@ -173,7 +178,8 @@ fn deletion_waits_while_another_host_has_the_same_domain() -> Result<()> {
 #[test]
 fn every_kind_of_disk_is_imported_or_named_and_so_is_what_deletion_leaves() -> Result<()> {
     let rig = Rig::<Libvirt>::new("disk-kinds")?;
-    let (libvirt, pool) = (&rig.hypervisor, &rig.name);
+    let libvirt = &rig.hypervisor;
+    let pool = &rig.name;
     libvirt.virsh(&format!("vol-create-as {pool} root.qcow2 3G --format qcow2"))?;
     let base = rig.qcow2("spool-base.qcow2", None)?;
     let spool = rig.qcow2("spool.qcow2", Some(&base))?;
@@ -184,11 +190,11 @@ fn every_kind_of_disk_is_imported_or_named_and_so_is_what_deletion_leaves() -> R
          {}<interface type='network'><source network='default'/><model type='virtio'/></interface>",
         file_disk(&spool, "vdd")
     );
-    let vm = rig.stranger("various", &devices)?;
+    let vm = rig.foreign_vm("various", &devices)?;
     libvirt.set_memory(&vm, 128)?;
     fs::create_dir(rig.path("elsewhere")?)?;
-    let namesake = rig.qcow2("elsewhere/spool.qcow2", None)?;
-    rig.stranger("namesake", &file_disk(&namesake, "vda"))?;
+    let same_name = rig.qcow2("elsewhere/spool.qcow2", None)?;
+    rig.foreign_vm("namesake", &file_disk(&same_name, "vda"))?;
 
     let imported = rig.banlieue(&format!("import host --name {} -o json", vm.name), 0)?;
     let manifests = imported.json()?["items"].take();
@@ -219,7 +225,8 @@ fn every_kind_of_disk_is_imported_or_named_and_so_is_what_deletion_leaves() -> R
 #[test]
 fn a_backup_in_another_pool_outlives_its_vm_and_is_named() -> Result<()> {
     let rig = Rig::<Libvirt>::new("backed-up")?;
-    let (libvirt, pool) = (&rig.hypervisor, format!("{}-backups", rig.name));
+    let libvirt = &rig.hypervisor;
+    let pool = format!("{}-backups", rig.name);
     let disk = rig.sources(&rig.create(&rig.stopped_vm("db"))?)?.remove(0);
     libvirt.add_pool(&pool, "1g")?;
     let folder = libvirt.folder(&pool)?.display().to_string();
@@ -247,32 +254,33 @@ fn a_backup_in_another_pool_outlives_its_vm_and_is_named() -> Result<()> {
 #[test]
 fn an_interrupted_deletion_ends_though_it_has_emptied_the_pool() -> Result<()> {
     let rig = Rig::<Libvirt>::new("emptied")?;
-    let (libvirt, pool) = (&rig.hypervisor, format!("{}-own", rig.name));
+    let libvirt = &rig.hypervisor;
+    let pool = format!("{}-own", rig.name);
     libvirt.add_pool(&pool, "8g")?;
     // A qcow2 file would be probed for locks at each try, which the proxy counts as a change.
     libvirt.virsh(&format!("vol-create-as {pool} only.img 1G --allocation 0"))?;
     let path = libvirt.folder(&pool)?.join("only.img").display().to_string();
     let disk = format!("<disk type='file'><source file='{path}'/><target dev='vda'/></disk>");
-    let vm = rig.stranger("alone", &disk)?;
+    let vm = rig.foreign_vm("alone", &disk)?;
     let wishes = json!({"spec": {"deletionPolicy": "Delete", "desiredPowerState": "PoweredOff"}});
     rig.kubectl.apply(&merged(rig.adopting("db", &vm.name), wishes))?;
     rig.await_ready("db", "True")?;
 
     // The connection is cut after each change, up to the one that deletes the file.
     let proxy = libvirt.proxy();
-    proxy.set_trap(0, Loss::Reply);
+    proxy.cut_after(0, Loss::Reply);
     rig.kubectl.run("delete vm/db --wait=false")?;
     proxy.await_cut()?;
     for _ in 0..3 {
         if !fs::exists(&path)? {
             break;
         }
-        proxy.set_trap(0, Loss::Reply);
-        proxy.mend();
+        proxy.cut_after(0, Loss::Reply);
+        proxy.reconnect();
         proxy.await_cut()?;
     }
     assert_eq!((fs::exists(&path)?, libvirt.vms()?.len()), (false, 1));
-    proxy.mend();
+    proxy.reconnect();
     rig.kubectl.await_gone("vm/db")?;
     rig.assert_nothing_left()
 }
@@ -322,9 +330,9 @@ fn another_host_proves_nothing_gone_even_under_the_same_name() -> Result<()> {
     rig.kubectl.apply(&merged(home.clone(), json!({"spec": {"connection": connection}})))?;
     rig.await_ready("db", "ConnectFailed")?;
     // As if the VM's host had the other's name.
-    let namesake = format!("{}/0f0e0d0c-0b0a-4908-8706-050403020100", other.virsh("hostname")?);
-    rig.kubectl.run(&format!("annotate lvm/db --overwrite banlieue.io/intent={namesake}"))?;
-    rig.await_mention("lvm/db", &["ConnectFailed", &namesake])?;
+    let same_name = format!("{}/0f0e0d0c-0b0a-4908-8706-050403020100", other.virsh("hostname")?);
+    rig.kubectl.run(&format!("annotate lvm/db --overwrite banlieue.io/intent={same_name}"))?;
+    rig.await_mention("lvm/db", &["ConnectFailed", &same_name])?;
     rig.kubectl.run("delete vmvolume/data --wait=false")?;
     rig.await_mention("vmvolume/data", &["BackendRefMissing", &path])?;
 
@@ -367,8 +375,10 @@ fn deletion_waits_while_a_process_that_libvirt_does_not_show_has_the_disk() -> R
 #[test]
 fn a_mark_that_cannot_be_read_does_not_pass_for_a_missing_vm() -> Result<()> {
     let rig = Rig::<Libvirt>::new("damaged-mark")?;
-    let (libvirt, vm) = (&rig.hypervisor, rig.create(&rig.stopped_vm("db"))?);
-    let (xml, files) = (libvirt.xml(&vm)?, libvirt.files()?);
+    let libvirt = &rig.hypervisor;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    let xml = libvirt.xml(&vm)?;
+    let files = libvirt.files()?;
     libvirt.host.virsh.define(&xml.replacen(" id=\"", " damaged=\"", 1))?;
     assert_contains(rig.await_ready("db", "ProvisionFailed")?, &vm.name);
     assert_eq!(libvirt.files()?, files);

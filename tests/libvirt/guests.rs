@@ -23,7 +23,8 @@ fn with_user_data(rig: &Rig<Libvirt>, guest_agent: &str, user_data: &str) -> Res
 #[test]
 fn the_guest_has_the_disks_and_interfaces_of_its_class() -> Result<()> {
     let rig = Rig::<Libvirt>::new("hardware")?;
-    let (libvirt, bulk) = (&rig.hypervisor, format!("{}-bulk", rig.name));
+    let libvirt = &rig.hypervisor;
+    let bulk = format!("{}-bulk", rig.name);
     libvirt.add_pool(&bulk, "1t")?;
     libvirt.host.ip("link add br-hardware up type bridge")?;
     let capabilities = json!({
@@ -209,7 +210,8 @@ fn an_ignition_secret_leaves_the_host_and_only_a_guests_own_shutdown_counts_as_o
     ]))?;
     let wishes = json!({"userData": {"secretRef": {"name": "boot"}}, "onGuestShutdown": "Stay"});
     let vm = rig.create(&rig.vm("db", wishes))?;
-    let (guest, folder) = (rig.guest("db")?, rig.hypervisor.folder(&rig.name)?);
+    let guest = rig.guest("db")?;
+    let folder = rig.hypervisor.folder(&rig.name)?;
     let stored = || shell(&format!("cat {}/*ignition.json", folder.display()));
     assert_eq!(stored()?, config);
     guest.run("touch /etc/.ignition-result.json")?;

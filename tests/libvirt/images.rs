@@ -50,7 +50,8 @@ impl Importer for Libvirt {
 
 #[test]
 fn an_imported_image_fills_a_pool_whose_guests_are_used_once() -> Result<()> {
-    let (rig, server) = (Rig::<Libvirt>::new("warm")?, FileServer::start()?);
+    let rig = Rig::<Libvirt>::new("warm")?;
+    let server = FileServer::start()?;
     let file = state("images/tiny.qcow2")?;
     rig.import(
         &server.put("/tiny.img", Page::File(file.clone())),
@@ -92,7 +93,8 @@ fn an_imported_image_fills_a_pool_whose_guests_are_used_once() -> Result<()> {
 
 #[test]
 fn what_is_packed_arrives_byte_for_byte_and_sparse() -> Result<()> {
-    let (rig, server) = (Rig::<Libvirt>::new("formats")?, FileServer::start()?);
+    let rig = Rig::<Libvirt>::new("formats")?;
+    let server = FileServer::start()?;
     let disk = make_disk(&rig.scratch()?)?;
     for program in ["cat", "gzip", "xz", "zstd"] {
         let file = if program == "cat" { disk.clone() } else { packed(program, &disk)? };
@@ -115,7 +117,8 @@ fn what_is_packed_arrives_byte_for_byte_and_sparse() -> Result<()> {
 
 #[test]
 fn a_qcow2_that_names_another_file_is_refused_and_a_full_pool_is_left_clean() -> Result<()> {
-    let (rig, server) = (Rig::<Libvirt>::new("unfit-images")?, FileServer::start()?);
+    let rig = Rig::<Libvirt>::new("unfit-images")?;
+    let server = FileServer::start()?;
     let folder = rig.scratch()?;
     let disk = make_disk(&folder)?;
     for (name, options, cause) in [
@@ -145,7 +148,8 @@ fn a_qcow2_that_names_another_file_is_refused_and_a_full_pool_is_left_clean() ->
 
 #[test]
 fn a_base_stays_while_someone_elses_overlay_needs_it() -> Result<()> {
-    let (rig, server) = (Rig::<Libvirt>::new("overlay")?, FileServer::start()?);
+    let rig = Rig::<Libvirt>::new("overlay")?;
+    let server = FileServer::start()?;
     rig.import(
         &server.put("/disk", Page::File(make_disk(&rig.scratch()?)?)),
         json!({}),
@@ -167,8 +171,8 @@ fn a_base_stays_while_someone_elses_overlay_needs_it() -> Result<()> {
 
 #[test]
 fn credentials_go_only_to_the_origin_that_their_secret_names() -> Result<()> {
-    let (rig, [portal, mirror]) =
-        (Rig::<Libvirt>::new("private-image")?, [FileServer::start()?, FileServer::start()?]);
+    let rig = Rig::<Libvirt>::new("private-image")?;
+    let [portal, mirror] = [FileServer::start()?, FileServer::start()?];
     let url = portal.put(
         "/image",
         Page::Redirect(mirror.put("/image", Page::File(make_disk(&rig.scratch()?)?))),
@@ -195,7 +199,8 @@ fn credentials_go_only_to_the_origin_that_their_secret_names() -> Result<()> {
 
 #[test]
 fn each_edit_imports_again_while_that_is_forced() -> Result<()> {
-    let (rig, server) = (Rig::<Libvirt>::new("forced")?, FileServer::start()?);
+    let rig = Rig::<Libvirt>::new("forced")?;
+    let server = FileServer::start()?;
     let url = server.put("/disk", Page::File(make_disk(&rig.scratch()?)?));
     let mut volumes = std::collections::BTreeSet::new();
     for knob in ["forceUpload", "forceCreate"] {

@@ -10,8 +10,8 @@ mod debian;
 mod disks;
 mod guests;
 mod images;
-mod migration;
-pub mod moves;
+mod migration_requirements;
+pub mod migrations;
 mod storage;
 mod unmodelled;
 
@@ -114,7 +114,7 @@ impl Libvirt {
 }
 
 impl Rig<Libvirt> {
-    /// Waits until the VM's guest agent is up, and gives the way in.
+    /// Waits until the VM's guest agent is up, and returns the way in.
     pub fn guest(&self, name: &str) -> Result<Guest> {
         self.kubectl.await_condition(&format!("vm/{name}"), "GuestReady", "True")?;
         Ok(Guest { virsh: self.hypervisor.host.virsh.clone(), domain: self.seen(name)?.id })
@@ -295,7 +295,8 @@ impl Hypervisor for Libvirt {
     }
 
     fn second_network(&self) -> Result<Value> {
-        let (name, file) = (&self.namespace, state(format!("{}-network.xml", self.namespace))?);
+        let name = &self.namespace;
+        let file = state(format!("{}-network.xml", self.namespace))?;
         fs::write(&file, format!("<network><name>{name}</name><bridge stp='off'/></network>"))?;
         self.virsh(&format!("net-create {}", file.display()))?;
         Ok(json!({"network": name}))
@@ -341,7 +342,7 @@ impl Hypervisor for Libvirt {
         self.define_bare(&format!("{}-clone", vm.name), &format!("<metadata>{mark}</metadata>"))
     }
 
-    fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm> {
+    fn create_foreign_vm(&self, vm_name: &str) -> Result<SeenVm> {
         let name = format!("{}_{vm_name}", self.namespace);
         self.virsh(&format!("vol-create-as {} {name}-os.qcow2 1M", self.namespace))?;
         self.define_bare(&name, "")

@@ -28,7 +28,8 @@ fn machine(rig: &Rig<Libvirt>, name: &str, patch: Value) -> Value {
 #[test]
 fn a_missing_pool_or_image_is_named_and_heals() -> Result<()> {
     let rig = Rig::<Libvirt>::new("missing")?;
-    let (libvirt, late) = (&rig.hypervisor, format!("{}-late", rig.name));
+    let libvirt = &rig.hypervisor;
+    let late = format!("{}-late", rig.name);
     let classes = json!([{"name": "standard", "target": {"pool": late}}, {"name": "images", "target": {"pool": rig.name}}]);
     rig.kubectl.apply(&json!([
         rig.provider(json!({"capabilities": {"storageClasses": classes}})),
@@ -126,7 +127,7 @@ fn a_full_pool_is_named_leaves_nothing_and_heals() -> Result<()> {
 }
 
 #[test]
-fn a_strangers_volume_with_our_name_survives() -> Result<()> {
+fn a_foreign_volume_with_our_name_survives() -> Result<()> {
     let rig = Rig::<Libvirt>::new("volume")?;
     // The name follows from the id, so a first life of the same id tells what it will be.
     rig.create(&rig.stopped_vm("db"))?;
@@ -211,7 +212,8 @@ fn a_pool_that_fills_under_a_guest_pauses_it_and_loses_no_write() -> Result<()> 
 #[test]
 fn uninstalling_keeps_every_vm_and_removes_the_workloads() -> Result<()> {
     let name = "libvirt-uninstall";
-    let rig = Rig::on(Arc::new(new_installation()?), Libvirt::prepare(name)?, name)?.furnished()?;
+    let rig =
+        Rig::on(Arc::new(new_installation()?), Libvirt::prepare(name)?, name)?.with_provider()?;
     rig.create(&rig.stopped_vm("db"))?;
     rig.kubectl.apply(&machine(&rig, "by-hand", json!({})))?;
     rig.kubectl.await_condition("lvm/by-hand", "Ready", "True")?;

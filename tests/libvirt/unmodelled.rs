@@ -9,8 +9,8 @@ use banlieue_lab::process::{feed, shell};
 use serde_json::{Value, json};
 
 use super::Libvirt;
-use super::moves::Hosts;
-use crate::conformance::moves::TwoDomains;
+use super::migrations::Hosts;
+use crate::conformance::migrations::TwoDomains;
 use crate::facts::assert_contains;
 use crate::rig::{PROVIDER, Rig, merged};
 
@@ -120,7 +120,7 @@ fn qemu_io(format: &str, path: &str, command: &str) -> Result<()> {
     .map(drop)
 }
 
-/// Gives the pool's folder.
+/// Returns the pool's folder.
 fn make_disks(rig: &Rig<Libvirt>) -> Result<String> {
     let libvirt = &rig.hypervisor;
     let folder = libvirt.folder(&rig.name)?.display().to_string();
@@ -138,7 +138,8 @@ fn make_disks(rig: &Rig<Libvirt>) -> Result<String> {
 
 /// Defines the domain on the rig's host, and gives its name.
 fn define(rig: &Rig<Libvirt>) -> Result<String> {
-    let (libvirt, name) = (&rig.hypervisor, format!("{}_db", rig.name));
+    let libvirt = &rig.hypervisor;
+    let name = format!("{}_db", rig.name);
     let folder = make_disks(rig)?;
     libvirt.add_network_with("dmz")?;
     libvirt.host.virsh.define(&domain_xml(&name, &rig.name, &folder))?;
@@ -212,7 +213,8 @@ fn an_edit_changes_only_what_was_asked_for() -> Result<()> {
 #[test]
 fn an_encrypted_disk_arrives_encrypted() -> Result<()> {
     let hosts = Hosts::prepare("encrypted")?;
-    let (rig, second) = (&hosts.rig, hosts.host(1));
+    let rig = &hosts.rig;
+    let second = hosts.host(1);
     let secret = "0e5b7c1d-92aa-4f63-b1d8-6c4e3a7f9021";
     [0, 1].into_iter().try_for_each(|index| hosts.host(index).add_secret(secret))?;
     let disk = format!(
@@ -220,7 +222,7 @@ fn an_encrypted_disk_arrives_encrypted() -> Result<()> {
          <encryption format='luks'><secret type='passphrase' uuid='{secret}'/></encryption></source><target dev='vda'/></disk>",
         make_disks(rig)?
     );
-    let vm = rig.stranger("ledger", &disk)?;
+    let vm = rig.foreign_vm("ledger", &disk)?;
     let spec = json!({"desiredPowerState": "PoweredOff", "deletionPolicy": "Delete", "migrationPolicy": "manual"});
     rig.kubectl.apply(&merged(rig.adopting("db", &vm.name), json!({"spec": spec})))?;
     rig.await_ready("db", "True")?;
@@ -234,7 +236,9 @@ fn an_encrypted_disk_arrives_encrypted() -> Result<()> {
 #[test]
 fn a_migration_changes_only_where_the_files_are() -> Result<()> {
     let hosts = Hosts::prepare("unmodelled-migration")?;
-    let (rig, first, second) = (&hosts.rig, hosts.host(0), hosts.host(1));
+    let rig = &hosts.rig;
+    let first = hosts.host(0);
+    let second = hosts.host(1);
     let name = define(rig)?;
     second.add_network_with("dmz")?;
     shell(&format!("truncate -s 1M {}", second.path_of("tools.iso")?))?;
@@ -251,10 +255,11 @@ fn a_migration_changes_only_where_the_files_are() -> Result<()> {
     let tpm_on = |host: &Libvirt| {
         fs::read(host.host.folder.join(format!("lib/libvirt/swtpm/{uuid}/tpm2/tpm2-00.permall")))
     };
-    let (before, old_tpm) = (first.configuration(&name)?, tpm_on(first)?);
+    let before = first.configuration(&name)?;
+    let old_tpm = tpm_on(first)?;
     let assert_is_whole_on = |host: &Libvirt| {
-        let (os, data) =
-            (host.path_of(&host.file_ending("os.qcow2")?)?, host.file_ending("data.raw")?);
+        let os = host.path_of(&host.file_ending("os.qcow2")?)?;
+        let data = host.file_ending("data.raw")?;
         let changes = [
             (&*first.path_of("ledger.qcow2")?, &*os),
             (&first.path_of("tools.iso")?, &host.path_of("tools.iso")?),
@@ -281,7 +286,7 @@ fn a_migration_changes_only_where_the_files_are() -> Result<()> {
     first.add_network_with("dmz")?;
     first.virsh(&format!("secret-undefine {SECRET}"))?;
     assert_contains(hosts.refusal(0)?, SECRET);
-    assert_eq!(hosts.census()?, [vec![], vec!["PoweredOff"]]);
+    assert_eq!(hosts.vms_by_domain()?, [vec![], vec!["PoweredOff"]]);
     first.add_secret(SECRET)?;
 
     // A running domain is described to the target twice: as it runs, and as it will next start.

@@ -56,7 +56,8 @@ pub fn a_claimed_vm_outlasts_edits_restores_and_a_power_cut<H: Hypervisor>() -> 
     let rig = Rig::<H>::new("claim-keeps")?;
     rig.kubectl.apply(&rig.pool("ci", json!({"warmReplicas": 1})))?;
     let name = rig.bind("job", json!({"releaseOnShutdown": true}))?;
-    let (vm, seen) = (format!("vm/{name}"), rig.seen(&name)?);
+    let vm = format!("vm/{name}");
+    let seen = rig.seen(&name)?;
     rig.await_available("ci", 1)?;
 
     // Without these it would look like a spare member, which the pool has one too many of.

@@ -8,13 +8,13 @@ use banlieue_lab::process::{poll, run};
 use banlieue_lab::proxy::Proxy;
 use serde_json::json;
 
-use super::{Simulated, claim};
+use super::{Pve, claim};
 use crate::conformance::Hypervisor;
 use crate::environment::new_installation;
 use crate::facts::assert_contains;
 use crate::rig::{Rig, config_map, secret};
 
-impl Rig<Simulated> {
+impl Rig<Pve> {
     /// The user data that the VM's provider was handed.
     fn user_data_of(&self, vm: &str) -> Result<String> {
         let spec = self.kubectl.get(&self.machine(vm))?["spec"].take();
@@ -29,8 +29,7 @@ impl Rig<Simulated> {
 #[test]
 fn members_with_user_data_that_has_changed_are_replaced_and_never_handed_out() -> Result<()> {
     let installation = Arc::new(new_installation()?);
-    let mut rig =
-        Rig::on(installation, Simulated::prepare("rotation")?, "rotation")?.furnished()?;
+    let mut rig = Rig::on(installation, Pve::prepare("rotation")?, "rotation")?.with_provider()?;
     Arc::get_mut(&mut rig.installation).unwrap().controller = None;
     let launch = rig.installation.launch_of_role("controller")?.with("--no-leader-elect");
     let proxy = Proxy::kubernetes(&launch.kubeconfig)?;
@@ -86,13 +85,11 @@ fn members_with_user_data_that_has_changed_are_replaced_and_never_handed_out() -
 #[test]
 fn a_pool_stored_under_a_laxer_schema_works_and_passes_no_record_on() -> Result<()> {
     let installation = Arc::new(new_installation()?);
-    let mut rig = Rig::on(installation, Simulated::prepare("stored")?, "stored")?.furnished()?;
+    let mut rig = Rig::on(installation, Pve::prepare("stored")?, "stored")?.with_provider()?;
     Arc::get_mut(&mut rig.installation).unwrap().controller = None;
     rig.kubectl.run("delete validatingadmissionpolicybindings --all")?;
-    let (crd, path) = (
-        "crd/virtualmachinepools.banlieue.io",
-        "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties",
-    );
+    let crd = "crd/virtualmachinepools.banlieue.io";
+    let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties";
     let set_fields = |fields| {
         let patch = json!([{"op": "replace", "path": path, "value": fields}]);
         run(rig.kubectl.command(&format!("patch {crd} --type=json -p")).arg(patch.to_string()))

@@ -15,8 +15,8 @@ pub struct Api {
 impl Api {
     /// `credentials` are as in a Provider's Secret.
     pub fn log_in(upstream: Upstream, credentials: &Value) -> Result<Self> {
-        let (mut api, user) =
-            (Self { upstream, headers: Headers::default() }, text(&credentials["username"]));
+        let mut api = Self { upstream, headers: Headers::default() };
+        let user = text(&credentials["username"]);
         if let Some(token) = credentials["tokenValue"].as_str() {
             api.headers.set("Authorization", format!("PVEAPIToken={user}={token}"));
             return Ok(api);
@@ -31,7 +31,8 @@ impl Api {
     /// Waits for the task, if there is one.
     pub fn call(&self, method: &str, path: &str, params: &[(&str, &str)]) -> Result<Value> {
         let form = Serializer::new(String::new()).extend_pairs(params).finish();
-        let (target, headers) = (format!("/api2/json{path}"), self.headers.clone());
+        let target = format!("/api2/json{path}");
+        let headers = self.headers.clone();
         let mut request = Request { method: method.into(), target, headers, body: Vec::new() };
         if ["POST", "PUT"].contains(&method) {
             request.headers.set("Content-Type", "application/x-www-form-urlencoded");

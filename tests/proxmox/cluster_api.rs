@@ -25,10 +25,10 @@ impl ClusterBackend for Proxmox<SharedStorage> {
         [(2, "ceph"), (1, "local-lvm")].into_iter().map(site).collect()
     }
 
-    fn census(&self, _: &str, provider: &str) -> Result<Vec<(String, SeenVm)>> {
+    fn vms_by_domain(&self, _: &str, provider: &str) -> Result<Vec<(String, SeenVm)>> {
         self.vms()?
             .into_iter()
-            .map(|vm| Ok((format!("{provider}-{}", self.share.guest(&vm)?.node), vm)))
+            .map(|vm| Ok((format!("{provider}-{}", self.scope.guest(&vm)?.node), vm)))
             .collect()
     }
 

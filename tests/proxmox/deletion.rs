@@ -18,7 +18,7 @@ fn await_held<S: Setting>(rig: &Rig<Proxmox<S>>, facts: &[&str]) -> Result<()> {
 }
 
 #[test]
-fn a_clone_that_was_made_by_hand_survives_and_still_starts() -> Result<()> {
+fn a_clone_that_was_created_by_hand_survives_and_still_starts() -> Result<()> {
     let rig = Rig::<Proxmox<LocalStorage>>::new("hand-clone")?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
     rig.hypervisor.call("POST", &vm, "/clone", &[("newid", "8000"), ("name", &vm.name)])?;
@@ -32,9 +32,10 @@ fn a_clone_that_was_made_by_hand_survives_and_still_starts() -> Result<()> {
 fn deletion_waits_for_a_backup_for_protection_and_for_other_peoples_disks() -> Result<()> {
     let rig = Rig::<Proxmox<SharedStorage>>::new("held")?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
-    let (simulator, path) = (rig.simulator()?, format!("{}/config", rig.guest("db")?.path()));
+    let simulator = rig.simulator()?;
+    let path = format!("{}/config", rig.guest("db")?.path());
     let set = |changes: &[(&str, &str)]| simulator.as_root("PUT", &path, changes);
-    let borrower = rig.hypervisor.share.make("borrower", &[])?;
+    let borrower = rig.hypervisor.scope.make("borrower", &[])?;
     let our_disk = text(&rig.guest("db")?.config["scsi0"]);
     rig.hypervisor.call(
         "PUT",
@@ -110,10 +111,11 @@ fn a_destroy_that_fails_in_its_task_is_tried_again() -> Result<()> {
 }
 
 #[test]
-fn a_vm_that_ha_or_a_person_moves_is_followed_switched_and_deleted() -> Result<()> {
+fn a_vm_that_ha_or_a_person_migrates_is_followed_switched_and_deleted() -> Result<()> {
     let rig = Rig::<Proxmox<SharedStorage>>::new("ha-deletion")?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
-    let (simulator, files) = (rig.simulator()?, rig.hypervisor.files()?);
+    let simulator = rig.simulator()?;
+    let files = rig.hypervisor.files()?;
     let await_node = |node: &str| {
         rig.kubectl.await_that("vm/db", |vm| {
             vm["status"]["scheduled"]["failureDomain"] == format!("host-{node}")
@@ -169,7 +171,8 @@ fn a_node_that_is_offline_holds_up_its_own_deletions_and_nothing_else() -> Resul
 fn protection_that_comes_while_the_vm_is_stopping_still_holds() -> Result<()> {
     let rig = Rig::<Proxmox<LocalStorage>>::new("late")?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
-    let (files, stop) = (rig.hypervisor.files()?, rig.simulator()?.hold_next_task("qmstop"));
+    let files = rig.hypervisor.files()?;
+    let stop = rig.simulator()?.hold_next_task("qmstop");
     rig.kubectl.run("delete vm/db --wait=false")?;
     stop.reached()?;
     rig.hypervisor.call("PUT", &vm, "/config", &[("protection", "1")])?;

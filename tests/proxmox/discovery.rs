@@ -15,8 +15,8 @@ const PROVIDER: &str = "provider/host";
 #[test]
 fn each_node_is_a_failure_domain_and_what_is_wrong_is_named() -> Result<()> {
     let rig = Rig::<Proxmox<SharedStorage>>::new("domains")?;
-    let stranger = rig.hypervisor.share.make("big", &[("memory", "102400"), ("cores", "6")])?;
-    rig.hypervisor.call("POST", &stranger, "/status/start", &[])?;
+    let foreign_vm = rig.hypervisor.scope.make("big", &[("memory", "102400"), ("cores", "6")])?;
+    rig.hypervisor.call("POST", &foreign_vm, "/status/start", &[])?;
     rig.simulator()?.await_that(|simulator| {
         simulator
             .as_root("GET", "/cluster/resources", &[])
@@ -56,7 +56,8 @@ fn each_node_is_a_failure_domain_and_what_is_wrong_is_named() -> Result<()> {
         json!(names),
         json!([["host-pve1", "pve1"], ["host-pve2", "pve2"], ["host-pve3", "pve3"]])
     );
-    let (found, capacity) = (&domains[0]["attributes"], &domains[0]["attributes"]["capacity"]);
+    let found = &domains[0]["attributes"];
+    let capacity = &domains[0]["attributes"]["capacity"];
     assert_eq!(
         (&found["availableStorageClasses"], &found["raw"]["bridges"]),
         (&json!(["standard", "seed-iso"]), &json!("vmbr0,vmbr1,vnet1"))
@@ -68,7 +69,7 @@ fn each_node_is_a_failure_domain_and_what_is_wrong_is_named() -> Result<()> {
 
     rig.create(&rig.stopped_vm("db"))?;
     assert_contains(rig.guest("db")?.config["scsi30"].to_string(), "local:iso/");
-    for (reference, message) in [("77777", "77777"), (&*stranger.id, "qm template")] {
+    for (reference, message) in [("77777", "77777"), (&*foreign_vm.id, "qm template")] {
         rig.kubectl.apply(&rig.image(
             json!({"sources": [{"providerClass": rig.name, "kind": "Template", "ref": reference}]}),
         ))?;
@@ -88,7 +89,7 @@ fn each_missing_privilege_is_named<S: Setting>(version: Version) -> Result<()> {
         rig.simulator()?.grant("/", &rest)?;
         rig.kubectl.run(&format!("annotate {PROVIDER} --overwrite again={missing}"))
     };
-    // Leave to allocate space also shows a storage, and the others serve only what a user asks for.
+    // The right to allocate space also shows a storage, and the others serve only what a user asks for.
     let optional = ["Datastore.Audit", "VM.GuestAgent.FileRead", "VM.Snapshot"];
     for missing in all.iter().filter(|name| !optional.contains(&name.as_str())) {
         withhold(missing)?;
@@ -142,7 +143,7 @@ fn rights_to_change_vms_can_be_kept_to_a_pool() -> Result<()> {
     rig.simulator()?.grant("/", &elsewhere)?;
     rig.simulator()?.grant("/pool/apps", &on_vms)?;
     rig.simulator()?.grant("/vms/9000", &["VM.Audit", "VM.Clone"])?;
-    let rig = rig.furnished()?;
+    let rig = rig.with_provider()?;
     rig.kubectl.apply(&rig.provider(json!({"proxmox": {"pool": "apps"}})))?;
     rig.kubectl.await_condition(PROVIDER, "Ready", "True")?;
     rig.create(&rig.vm_on("db", "pve3"))?;

@@ -60,7 +60,8 @@ fn a_disk_that_another_of_our_vms_uses_or_may_use_is_not_deleted() -> Result<()>
     rig.create(&rig.vm_on("db", "pve1"))?;
     rig.create(&rig.vm_on("borrower", "pve2"))?;
     rig.kubectl.await_condition("vm/borrower", "GuestReady", "True")?;
-    let (disk, borrower) = (rig.guest("db")?.volume("scsi0"), rig.guest("borrower")?);
+    let disk = rig.guest("db")?.volume("scsi0");
+    let borrower = rig.guest("borrower")?;
     let files = rig.hypervisor.files()?;
     rig.set_by_hand(&borrower, &[("scsi7", &disk)])?;
     rig.kubectl.run("delete vm/db --wait=false")?;
@@ -86,7 +87,7 @@ fn a_local_disk_that_another_vm_uses_does_not_migrate() -> Result<()> {
     let rig = Rig::<Proxmox<LocalStorage>>::new("borrowed-local")?;
     rig.create(&rig.vm_on("db", "pve1"))?;
     let disk = rig.guest("db")?.volume("scsi0");
-    let borrower = rig.hypervisor.share.make("borrower", &[("scsi0", &disk)])?;
+    let borrower = rig.hypervisor.scope.make("borrower", &[("scsi0", &disk)])?;
     rig.kubectl.apply(&rig.vm_on("db", "pve2"))?;
     rig.await_report("vm/db", &[&disk, &borrower.id])?;
     assert_eq!((rig.count_tasks("qmigrate")?, &*rig.guest("db")?.node), (0, "pve1"));
@@ -97,12 +98,13 @@ fn a_local_disk_that_another_vm_uses_does_not_migrate() -> Result<()> {
 fn a_disk_that_is_put_in_an_adopted_disks_slot_is_not_deleted() -> Result<()> {
     let rig = Rig::<Proxmox<LocalStorage>>::new("slot")?;
     let settings = [("scsi0", "local-lvm:1"), ("memory", "256"), ("net0", "virtio,bridge=vmbr0")];
-    let vm = rig.hypervisor.share.make(&format!("old.{}", rig.name), &settings)?;
+    let vm = rig.hypervisor.scope.make(&format!("old.{}", rig.name), &settings)?;
     let spec = json!({"spec": {"deletionPolicy": "Delete", "desiredPowerState": "PoweredOff"}});
     rig.create(&merged(rig.adopting("db", &vm.id), spec))?;
     let guest = rig.guest("db")?;
     rig.set_by_hand(&guest, &[("scsi0", "local-lvm:5")])?;
-    let (files, theirs) = (rig.hypervisor.files()?, rig.guest("db")?.volume("scsi0"));
+    let files = rig.hypervisor.files()?;
+    let theirs = rig.guest("db")?.volume("scsi0");
     rig.kubectl.run("delete vm/db --wait=false")?;
     rig.await_status("vm/db", &theirs)?;
     assert_eq!(rig.hypervisor.files()?, files);
@@ -116,7 +118,7 @@ fn deletion_waits_for_a_storage_that_is_offline_or_not_mounted() -> Result<()> {
     let rig = Rig::<Proxmox<LocalStorage>>::bare("unmounted")?;
     let simulator = rig.simulator()?.clone();
     simulator.add_storage("files", "dir", false, "images", 1 << 40);
-    let rig = rig.furnished()?;
+    let rig = rig.with_provider()?;
     let classes = json!([{"name": "standard", "target": {"storage": "files"}}]);
     rig.kubectl.apply(&rig.provider(json!({"capabilities": {"storageClasses": classes}})))?;
     rig.kubectl.await_condition("provider/host", "Ready", "True")?;
@@ -148,7 +150,8 @@ fn deletion_waits_for_a_storage_that_is_offline_or_not_mounted() -> Result<()> {
 fn the_disks_of_a_vm_whose_config_has_gone_are_kept_and_named() -> Result<()> {
     let rig = Rig::<Proxmox<SharedStorage>>::new("config-gone")?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
-    let (guest, files) = (rig.guest("db")?, rig.hypervisor.files()?);
+    let guest = rig.guest("db")?;
+    let files = rig.hypervisor.files()?;
     rig.simulator()?.remove_config(vm.id.parse()?);
     rig.kubectl.delete("vm/db")?;
     assert_eq!(rig.hypervisor.files()?, files);

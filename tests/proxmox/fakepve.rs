@@ -9,7 +9,7 @@ use banlieue_lab::process::Daemon;
 use banlieue_lab::state;
 use serde_json::json;
 
-use super::{Proxmox, Setting, Site};
+use super::{Proxmox, Server, Setting};
 use crate::conformance::Hypervisor;
 use crate::rig::Rig;
 
@@ -21,13 +21,13 @@ struct Fakepve;
 impl Setting for Fakepve {
     const NAME: &str = "fakepve";
 
-    fn start() -> Result<Site> {
+    fn start() -> Result<Server> {
         let administrator = json!({"username": "root@pam", "password": "secret"});
         let settings = json!({
             "credentials": administrator, "template": "tiny", "storage": {"storage": "local-lvm"}, "network": {"bridge": "vmbr0"},
             "vmidRange": {"start": 1000, "end": 8999},
         });
-        Ok(Site {
+        Ok(Server {
             upstream: Upstream::in_lab(ADDRESS.parse()?)?,
             settings,
             administrator,
@@ -37,7 +37,7 @@ impl Setting for Fakepve {
 }
 
 #[test]
-fn a_vm_is_made_switched_and_destroyed_on_someone_elses_fake() -> Result<()> {
+fn a_vm_is_created_switched_and_destroyed_on_someone_elses_fake() -> Result<()> {
     let folder = state("fakepve")?;
     fs::create_dir_all(&folder)?;
     let config = json!({"template": 1, "scsi0": "local-lvm:base-9000-disk-0,size=1G", "scsihw": "virtio-scsi-pci", "net0": "virtio=BC:24:11:00:00:01,bridge=vmbr0"});

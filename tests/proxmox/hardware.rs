@@ -1,4 +1,4 @@
-//! What a VM is made with, read back from its config and its CD.
+//! What a VM is created with, read back from its config and its CD.
 
 use std::fs;
 
@@ -19,7 +19,8 @@ fn assert_settings(config: &Value, expected: &[(&str, &str)]) {
     for (key, parts) in expected {
         let value = config[key].as_str().map_or_else(|| config[key].to_string(), String::from);
         for part in parts.split(' ') {
-            let (is_wanted, part) = (!part.starts_with('!'), part.trim_start_matches('!'));
+            let is_wanted = !part.starts_with('!');
+            let part = part.trim_start_matches('!');
             assert_eq!(value.contains(part), is_wanted, "{part} in {key}: {value}");
         }
     }
@@ -27,7 +28,8 @@ fn assert_settings(config: &Value, expected: &[(&str, &str)]) {
 
 /// The label of the CD in `slot`, and then one of its files.
 fn read_cd<S: Setting>(rig: &Rig<Proxmox<S>>, vm: &str, slot: &str, file: &str) -> Result<String> {
-    let (guest, path) = (rig.guest(vm)?, state(format!("{}-{vm}.iso", rig.name))?);
+    let guest = rig.guest(vm)?;
+    let path = state(format!("{}-{vm}.iso", rig.name))?;
     let volume: String = text(&guest.config[slot]).split(',').take(1).collect();
     fs::write(&path, rig.simulator()?.file(&guest.node, &volume).context("no such CD")?)?;
     let path = path.display();
@@ -100,7 +102,7 @@ fn everything_in_the_class_and_the_provider_reaches_the_vm() -> Result<()> {
             ("boot", "order=scsi0 !;"),
         ],
     );
-    let rows = rig.hypervisor.share.api.list("/cluster/resources?type=vm")?;
+    let rows = rig.hypervisor.scope.api.list("/cluster/resources?type=vm")?;
     let row = rows.iter().find(|row| number(&row["vmid"]) == guest.vmid).context("not listed")?;
     assert_eq!((&row["node"], &row["pool"]), (&json!("pve2"), &json!("apps")));
     assert_eq!(
@@ -239,7 +241,7 @@ fn an_address_that_another_guest_has_is_refused_until_it_is_free() -> Result<()>
     let vm = |name, address| {
         rig.vm(name, json!({"networkOverrides": [{"name": "lan", "static": {"address": address, "prefix": 24}}]}))
     };
-    let stranger = rig.hypervisor.share.make("stranger", &[("ipconfig0", "ip=192.0.2.1/24")])?;
+    let foreign_vm = rig.hypervisor.scope.make("stranger", &[("ipconfig0", "ip=192.0.2.1/24")])?;
     rig.simulator()?.add_container(
         200,
         "pve2",
@@ -248,12 +250,13 @@ fn an_address_that_another_guest_has_is_refused_until_it_is_free() -> Result<()>
     rig.create(&vm("first", "192.0.2.3"))?;
     rig.kubectl.apply(&vm("c", "192.0.2.3"))?;
     assert_mentions(rig.await_ready("c", "DuplicateAddress")?, &["first", "192.0.2.3"]);
-    for (name, address, holder) in [("a", "192.0.2.1", &*stranger.id), ("b", "192.0.2.2", "200")] {
+    for (name, address, holder) in [("a", "192.0.2.1", &*foreign_vm.id), ("b", "192.0.2.2", "200")]
+    {
         rig.kubectl.apply(&vm(name, address))?;
         assert_mentions(rig.await_ready(name, "DuplicateAddress")?, &[address, holder]);
     }
     assert_eq!(rig.hypervisor.vms()?.len(), 1);
-    rig.hypervisor.call("PUT", &stranger, "/config", &[("ipconfig0", "ip=dhcp")])?;
+    rig.hypervisor.call("PUT", &foreign_vm, "/config", &[("ipconfig0", "ip=dhcp")])?;
     rig.await_ready("a", "True")?;
     rig.kubectl.delete("vm --all")?;
     rig.assert_nothing_left()
@@ -263,7 +266,8 @@ fn an_address_that_another_guest_has_is_refused_until_it_is_free() -> Result<()>
 fn a_deaf_guest_loses_its_power_and_a_stalled_one_is_resumed() -> Result<()> {
     let rig = Rig::<Proxmox<SharedStorage>>::new("deaf")?;
     rig.kubectl.apply(&rig.provider(json!({"shutdownTimeoutSeconds": 1})))?;
-    let (simulator, vm) = (rig.simulator()?, rig.create(&rig.vm("db", json!({})))?);
+    let simulator = rig.simulator()?;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
     simulator
         .set_guest(vm.id.parse()?, Behaviour { agent: false, heeds_shutdown: false, file: None });
     simulator.set_qmp_status(vm.id.parse()?, "io-error");

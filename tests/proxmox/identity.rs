@@ -20,7 +20,8 @@ fn lookalike() -> Result<Simulator> {
 
 #[test]
 fn another_cluster_at_a_nodes_address_is_not_believed() -> Result<()> {
-    let (rig, other) = (Rig::<Proxmox<LocalStorage>>::new("lookalike")?, lookalike()?);
+    let rig = Rig::<Proxmox<LocalStorage>>::new("lookalike")?;
+    let other = lookalike()?;
     rig.create(&rig.stopped_vm("db"))?;
     // The provider tries each node's own address, at the endpoint's port.
     let mut address = rig.simulator()?.address("pve1");
@@ -38,14 +39,15 @@ fn another_cluster_at_a_nodes_address_is_not_believed() -> Result<()> {
     let is_harmless = |path: &str| path == "/access/ticket" || path.contains("/certificates/");
     assert!(other.requests().iter().all(|request| is_harmless(&request.path)));
 
-    rig.hypervisor.proxy().mend();
+    rig.hypervisor.proxy().reconnect();
     rig.await_ready("db", "True")?;
     rig.delete_last("db")
 }
 
 #[test]
 fn nothing_is_given_up_while_the_endpoint_leads_to_another_cluster() -> Result<()> {
-    let (rig, other) = (Rig::<Proxmox<LocalStorage>>::new("repointed")?, lookalike()?);
+    let rig = Rig::<Proxmox<LocalStorage>>::new("repointed")?;
+    let other = lookalike()?;
     rig.kubectl.apply(&volume("data", 2))?;
     rig.create(&rig.vm("db", with_data()))?;
     rig.await_holder(Some("db"))?;
@@ -71,7 +73,7 @@ fn a_mark_or_a_list_that_cannot_be_read_is_not_taken_for_none() -> Result<()> {
     let mut rig = Rig::<Proxmox<LocalStorage>>::bare("unreadable")?;
     let simulator = rig.simulator()?.clone();
     simulator.as_root("POST", "/cluster/firewall/groups", &[("group", "web")])?;
-    rig = rig.furnished()?;
+    rig = rig.with_provider()?;
     let vm = rig.create(&rig.stopped_vm("db"))?;
     let guest = rig.guest("db")?;
     let notes = text(&guest.config["description"]);
@@ -100,7 +102,7 @@ fn a_new_provider_creates_nothing_while_an_offline_node_hides_its_vms() -> Resul
     let simulator = rig.simulator()?.clone();
     simulator.as_root("POST", "/nodes/pve2/qemu", &[("vmid", "1234"), ("name", "unknown")])?;
     simulator.set_node_online("pve2", false);
-    let rig = rig.furnished()?;
+    let rig = rig.with_provider()?;
     rig.kubectl.apply(&rig.stopped_vm("db"))?;
     rig.await_report("vm/db", &["1234", "pve2"])?;
     assert_eq!(rig.count_tasks("qmclone")?, 0);

@@ -19,9 +19,10 @@ impl<S: Setting> Importer for Proxmox<S> {
 
     /// Templates come with their disks.
     fn imported(&self) -> Result<Vec<String>> {
-        let (api, mut found) = (&self.share.api, Vec::new());
+        let api = &self.scope.api;
+        let mut found = Vec::new();
         assert_eq!(
-            self.site
+            self.server
                 .simulator
                 .iter()
                 .flat_map(|simulator| simulator.violations())
@@ -29,7 +30,7 @@ impl<S: Setting> Importer for Proxmox<S> {
             [""; 0]
         );
         for guest in self
-            .share
+            .scope
             .guests()?
             .iter()
             .filter(|guest| text(&guest.config["name"]).starts_with("banlieue-"))
@@ -50,7 +51,7 @@ impl<S: Setting> Importer for Proxmox<S> {
     }
 
     fn has_installer(&self, vm: &SeenVm) -> Result<bool> {
-        Ok(self.share.guest(vm)?.config.to_string().contains(":iso/banlieue-pve-"))
+        Ok(self.scope.guest(vm)?.config.to_string().contains(":iso/banlieue-pve-"))
     }
 
     fn announce(rig: &Rig<Self>, vm: &str, is_installed: bool) -> Result<()> {
@@ -63,7 +64,8 @@ impl<S: Setting> Importer for Proxmox<S> {
 
 #[test]
 fn shared_storage_takes_one_template_and_a_linked_clone_keeps_it() -> Result<()> {
-    let (rig, server) = (Rig::<Proxmox<SharedStorage>>::new("one-template")?, FileServer::start()?);
+    let rig = Rig::<Proxmox<SharedStorage>>::new("one-template")?;
+    let server = FileServer::start()?;
     rig.import(
         &server.put("/disk", Page::File(make_disk(&rig.scratch()?)?)),
         json!({}),
@@ -73,7 +75,7 @@ fn shared_storage_takes_one_template_and_a_linked_clone_keeps_it() -> Result<()>
     let made = rig.await_imported(1)?;
     assert_contains(&made[0], "size=2G");
     let [node, vmid, _] = made[0].split(' ').collect::<Vec<_>>()[..] else { unreachable!() };
-    rig.hypervisor.share.api.call(
+    rig.hypervisor.scope.api.call(
         "POST",
         &format!("/nodes/{node}/qemu/{vmid}/clone"),
         &[("newid", "500"), ("full", "0")],
@@ -85,8 +87,10 @@ fn shared_storage_takes_one_template_and_a_linked_clone_keeps_it() -> Result<()>
 
 #[test]
 fn a_packed_raw_disk_or_an_installer_reaches_the_local_storage_of_each_node() -> Result<()> {
-    let (rig, server) = (Rig::<Proxmox<LocalStorage>>::new("each-node")?, FileServer::start()?);
-    let (simulator, folder) = (rig.simulator()?, rig.scratch()?);
+    let rig = Rig::<Proxmox<LocalStorage>>::new("each-node")?;
+    let server = FileServer::start()?;
+    let simulator = rig.simulator()?;
+    let folder = rig.scratch()?;
     simulator.set_node_online("pve3", false);
     rig.kubectl.await_that("provider/host", |provider| {
         provider["status"].to_string().contains("Offline")

@@ -2,6 +2,7 @@
 //! unless `make test-live` names it.
 
 mod api;
+mod capacity;
 mod chaos;
 mod cluster_api;
 mod connections;
@@ -12,12 +13,11 @@ mod fakepve;
 mod hardware;
 mod identity;
 mod images;
-pub mod moves;
+pub mod migrations;
 mod races;
 mod restarts;
-mod room;
 mod safeguards;
-mod share;
+mod scope;
 mod snapshots;
 mod unmodelled;
 mod user_data;
@@ -37,7 +37,7 @@ use banlieue_lab::roles::Installation;
 use serde_json::{Value, json};
 
 use self::api::{Api, number};
-use self::share::{Guest, Share};
+use self::scope::{Guest, TestScope};
 use crate::conformance::{Hypervisor, SeenHardware, SeenVm};
 use crate::rig::{Rig, secret};
 
@@ -48,13 +48,13 @@ mod shared_storage {
 
 /// The one run in the lab of what does not depend on the backend.
 mod neutral {
-    use super::moves::Nodes;
+    use super::migrations::Nodes;
     use super::{Proxmox, SharedStorage};
 
     neutral_suite!(Proxmox<SharedStorage>);
     controller_suite!(Proxmox<SharedStorage>);
     neutral_migration_suite!(Nodes<SharedStorage>);
-    cases!(Nodes<SharedStorage>, cfg(test), cli::plan { a_planned_move_is_made_on_command });
+    cases!(Nodes<SharedStorage>, cfg(test), cli::plan { a_planned_migration_runs_on_command });
     cases!(Proxmox<SharedStorage>, cfg(test),
         conformance::images { a_bad_download_leaves_nothing_and_is_tried_again }
         cluster_api::lifecycle { a_machine_goes_when_its_owners_have_gone }
@@ -73,7 +73,7 @@ mod live {
 }
 
 /// A server, and what a test uses on it.
-pub struct Site {
+pub struct Server {
     upstream: Upstream,
     /// As in the file for `make test-live`.
     settings: Value,
@@ -85,7 +85,7 @@ pub trait Setting: Clone {
     const NAME: &str;
     const IS_SHARED: bool = false;
 
-    fn start() -> Result<Site>;
+    fn start() -> Result<Server>;
 }
 
 /// Version 9, by token.
@@ -99,14 +99,14 @@ pub struct LocalStorage;
 #[derive(Clone)]
 pub struct UsersCluster;
 
-fn simulated(options: Options, credentials: Value, storage: &str) -> Result<Site> {
+fn simulated(options: Options, credentials: Value, storage: &str) -> Result<Server> {
     let simulator = Simulator::with_least_role(options)?;
     let settings = json!({
         "credentials": credentials, "template": "9000", "storage": {"storage": storage}, "network": {"bridge": "vmbr0"},
         "vmidRange": {"start": 1000, "end": 8999},
     });
     let administrator = json!({"username": "root@pam", "password": pve::ROOT_PASSWORD});
-    Ok(Site {
+    Ok(Server {
         upstream: Upstream::in_lab(simulator.address("pve1"))?,
         settings,
         administrator,
@@ -118,7 +118,7 @@ impl Setting for SharedStorage {
     const NAME: &str = "pve-shared";
     const IS_SHARED: bool = true;
 
-    fn start() -> Result<Site> {
+    fn start() -> Result<Server> {
         simulated(
             Options { shared_storage: true, ..Options::default() },
             Simulator::token(),
@@ -130,7 +130,7 @@ impl Setting for SharedStorage {
 impl Setting for LocalStorage {
     const NAME: &str = "pve-local";
 
-    fn start() -> Result<Site> {
+    fn start() -> Result<Server> {
         let options = Options { version: Version::V8, bare_errors: true, ..Options::default() };
         simulated(options, json!({"username": pve::USER, "password": pve::PASSWORD}), "local-lvm")
     }
@@ -139,9 +139,9 @@ impl Setting for LocalStorage {
 impl Setting for UsersCluster {
     const NAME: &str = "banlieue-test";
 
-    fn start() -> Result<Site> {
+    fn start() -> Result<Server> {
         let Live { settings, upstream } = Live::open()?;
-        Ok(Site {
+        Ok(Server {
             upstream,
             administrator: settings["credentials"].clone(),
             settings,
@@ -152,8 +152,8 @@ impl Setting for UsersCluster {
 
 #[derive(Clone)]
 pub struct Proxmox<S> {
-    share: Arc<Share>,
-    site: Arc<Site>,
+    scope: Arc<TestScope>,
+    server: Arc<Server>,
     proxy: Proxy,
     address: SocketAddr,
     setting: PhantomData<S>,
@@ -161,25 +161,25 @@ pub struct Proxmox<S> {
 
 fn classify(request: &Request) -> Call {
     match (request.method.as_str(), request.target.trim_start_matches("/api2/json")) {
-        (_, "/cluster/resources") => Call::Look,
+        (_, "/cluster/resources") => Call::Poll,
         ("GET", _) | (_, "/access/ticket") => Call::Other,
         _ => Call::Change,
     }
 }
 
 impl<S: Setting> Proxmox<S> {
-    fn at(site: Site, namespace: &str) -> Result<Self> {
-        let range = &site.settings["vmidRange"];
+    fn at(server: Server, namespace: &str) -> Result<Self> {
+        let range = &server.settings["vmidRange"];
         ensure!(number(&range["start"]) >= 100, "set vmidRange");
-        let api = Api::log_in(site.upstream.clone(), &site.administrator)?;
-        let mut share =
-            Share::new(api, namespace, number(&range["start"])..=number(&range["end"]))?;
-        share.tidies = S::NAME == UsersCluster::NAME;
-        let upstream = site.upstream.clone();
+        let api = Api::log_in(server.upstream.clone(), &server.administrator)?;
+        let mut scope =
+            TestScope::new(api, namespace, number(&range["start"])..=number(&range["end"]))?;
+        scope.cleans_up = S::NAME == UsersCluster::NAME;
+        let upstream = server.upstream.clone();
         let (proxy, address) = Proxy::https(classify, move |request| upstream.send(request))?;
         Ok(Self {
-            share: Arc::new(share),
-            site: Arc::new(site),
+            scope: Arc::new(scope),
+            server: Arc::new(server),
             proxy,
             address,
             setting: PhantomData,
@@ -188,7 +188,7 @@ impl<S: Setting> Proxmox<S> {
 
     /// Whatever their names and VMIDs.
     pub fn count_running(&self) -> Result<usize> {
-        let guests = self.share.api.list("/cluster/resources?type=vm")?;
+        let guests = self.scope.api.list("/cluster/resources?type=vm")?;
         Ok(guests.iter().filter(|guest| guest["status"] == "running").count())
     }
 
@@ -199,17 +199,17 @@ impl<S: Setting> Proxmox<S> {
         rest: &str,
         params: &[(&str, &str)],
     ) -> Result<Value> {
-        self.share.api.call(method, &format!("{}{rest}", self.share.guest(vm)?.path()), params)
+        self.scope.api.call(method, &format!("{}{rest}", self.scope.guest(vm)?.path()), params)
     }
 }
 
 impl<S: Setting> Rig<Proxmox<S>> {
     fn simulator(&self) -> Result<&Simulator> {
-        self.hypervisor.site.simulator.as_ref().context("this test needs the simulator")
+        self.hypervisor.server.simulator.as_ref().context("this test needs the simulator")
     }
 
     fn guest(&self, name: &str) -> Result<Guest> {
-        self.hypervisor.share.guest(&self.seen(name)?)
+        self.hypervisor.scope.guest(&self.seen(name)?)
     }
 
     fn vm_on(&self, name: &str, node: &str) -> Value {
@@ -257,11 +257,11 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
     }
 
     fn secrets(&self) -> Vec<Value> {
-        vec![secret("login", self.site.settings["credentials"].clone())]
+        vec![secret("login", self.server.settings["credentials"].clone())]
     }
 
     fn provider_spec(&self) -> Value {
-        let settings = &self.site.settings;
+        let settings = &self.server.settings;
         json!({
             "connection": {
                 "endpoint": format!("https://{}", self.address),
@@ -277,7 +277,7 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
     }
 
     fn image_source(&self) -> Value {
-        json!({"kind": "Template", "ref": self.site.settings["template"]})
+        json!({"kind": "Template", "ref": self.server.settings["template"]})
     }
 
     fn proxy(&self) -> &Proxy {
@@ -290,19 +290,19 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
 
     fn vms(&self) -> Result<Vec<SeenVm>> {
         assert_eq!(
-            self.site.simulator.iter().flat_map(Simulator::violations).collect::<Vec<_>>(),
+            self.server.simulator.iter().flat_map(Simulator::violations).collect::<Vec<_>>(),
             [""; 0]
         );
-        self.share.vms()
+        self.scope.vms()
     }
 
     fn files(&self) -> Result<Vec<String>> {
-        self.share.files()
+        self.scope.files()
     }
 
     fn hardware(&self, vm: &SeenVm) -> Result<SeenHardware> {
         let config =
-            self.share.api.get(&format!("{}/config?current=1", self.share.guest(vm)?.path()))?;
+            self.scope.api.get(&format!("{}/config?current=1", self.scope.guest(vm)?.path()))?;
         let values = |family: &'static str| {
             let is_member = move |key: &str| {
                 key.strip_prefix(family).is_some_and(|number| number.parse::<u8>().is_ok())
@@ -334,7 +334,7 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
     /// A volume is renamed as it changes hands, and keeps its time. Each parking VM must have one, and be protected.
     fn volumes(&self) -> Result<Vec<String>> {
         let mut times = Vec::new();
-        for guest in self.share.guests()? {
+        for guest in self.scope.guests()? {
             let is_parking = text(&guest.config["name"]).starts_with("banlieue-vol");
             ensure!(
                 !is_parking
@@ -343,8 +343,8 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
                 "{}",
                 guest.config
             );
-            let storage = text(&self.site.settings["storage"]["storage"]);
-            let disks = self.share.api.list(&format!(
+            let storage = text(&self.server.settings["storage"]["storage"]);
+            let disks = self.scope.api.list(&format!(
                 "/nodes/{}/storage/{storage}/content?vmid={}",
                 guest.node, guest.vmid
             ))?;
@@ -368,7 +368,7 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
     }
 
     fn snapshots(&self, vm: &SeenVm) -> Result<Vec<String>> {
-        let rows = self.share.api.list(&format!("{}/snapshot", self.share.guest(vm)?.path()))?;
+        let rows = self.scope.api.list(&format!("{}/snapshot", self.scope.guest(vm)?.path()))?;
         let mut names: Vec<_> =
             rows.iter().map(|row| text(&row["name"])).filter(|name| name != "current").collect();
         names.sort();
@@ -376,7 +376,7 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
     }
 
     fn current_snapshot(&self, vm: &SeenVm) -> Result<String> {
-        Ok(text(&self.share.guest(vm)?.config["parent"]))
+        Ok(text(&self.scope.guest(vm)?.config["parent"]))
     }
 
     fn remove_snapshot(&self, vm: &SeenVm, name: &str) -> Result<()> {
@@ -384,7 +384,7 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
     }
 
     fn second_network(&self) -> Result<Value> {
-        Ok(json!({"bridge": self.site.settings["network"]["bridge"], "vlan": "4000"}))
+        Ok(json!({"bridge": self.server.settings["network"]["bridge"], "vlan": "4000"}))
     }
 
     fn set_memory(&self, vm: &SeenVm, mib: u64) -> Result<()> {
@@ -412,12 +412,12 @@ impl<S: Setting> Hypervisor for Proxmox<S> {
     }
 
     fn clone_vm(&self, vm: &SeenVm) -> Result<SeenVm> {
-        let description = text(&self.share.guest(vm)?.config["description"]);
-        self.share.make(&format!("clone-{}", vm.name), &[("description", &description)])
+        let description = text(&self.scope.guest(vm)?.config["description"]);
+        self.scope.make(&format!("clone-{}", vm.name), &[("description", &description)])
     }
 
-    fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm> {
-        let disk = format!("{}:1", text(&self.site.settings["storage"]["storage"]));
-        self.share.make(&format!("{vm_name}.{}", self.share.namespace), &[("scsi0", &disk)])
+    fn create_foreign_vm(&self, vm_name: &str) -> Result<SeenVm> {
+        let disk = format!("{}:1", text(&self.server.settings["storage"]["storage"]));
+        self.scope.make(&format!("{vm_name}.{}", self.scope.namespace), &[("scsi0", &disk)])
     }
 }

@@ -1,4 +1,4 @@
-//! Other tools, failed tasks and lost replies, while a VM is made.
+//! Other tools, failed tasks and lost replies, while a VM is created.
 
 use anyhow::Result;
 use banlieue_lab::proxy::Loss;
@@ -35,7 +35,7 @@ fn a_clone_that_loses_its_vmid_takes_another() -> Result<()> {
 }
 
 #[test]
-fn a_deletion_that_overtakes_the_finalizer_leaves_nothing() -> Result<()> {
+fn a_deletion_that_comes_before_the_finalizer_leaves_nothing() -> Result<()> {
     let rig = Rig::<Proxmox<SharedStorage>>::new("overtaken")?;
     let class = merged(rig.class(json!({})), json!({"metadata": {"name": "overtaken-late"}}));
     rig.kubectl.apply(&rig.vm("db", json!({"classRef": {"name": "overtaken-late"}})))?;
@@ -53,7 +53,7 @@ fn a_deletion_that_overtakes_the_finalizer_leaves_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_stranger_that_reuses_a_failed_clones_vmid_survives_our_delete() -> Result<()> {
+fn a_foreign_vm_that_reuses_a_failed_clones_vmid_survives_our_delete() -> Result<()> {
     let mut rig = Rig::<Proxmox<LocalStorage>>::new("reused")?;
     let simulator = rig.simulator()?.clone();
     let stub = simulator.hold_next_task_midway("qmclone");
@@ -115,7 +115,7 @@ fn a_reply_that_is_lost_after_a_disk_was_allocated_brings_no_second_disk() -> Re
         ["os", "data"].map(|name| json!({"name": name, "sizeGiB": 2, "storageClass": "standard"}));
     rig.kubectl.apply(&rig.class(json!({"firmware": "efi", "hardware": {"disks": disks}})))?;
     // The clone, the upload and the end of protection come first.
-    rig.hypervisor.proxy().set_trap(3, Loss::Reply);
+    rig.hypervisor.proxy().cut_after(3, Loss::Reply);
     rig.kubectl.apply(&rig.vm_on("db", "pve1"))?;
     rig.hypervisor.proxy().await_cut()?;
     rig.simulator()?.await_that(|simulator| {
@@ -126,7 +126,7 @@ fn a_reply_that_is_lost_after_a_disk_was_allocated_brings_no_second_disk() -> Re
     };
     let allocated = disks()?;
 
-    rig.hypervisor.proxy().mend();
+    rig.hypervisor.proxy().reconnect();
     rig.await_ready("db", "True")?;
     assert_eq!((allocated.len(), disks()?), (3, allocated));
     rig.delete_last("db")
@@ -172,7 +172,7 @@ fn a_vm_that_fails_to_build_is_removed_or_kept_as_the_provider_says() -> Result<
     let message = rig.await_ready("db", "ProvisionFailed")?;
     assert_contains(&message, "read-only");
     assert_mentions(&message, &[&rig.intent("db")?, "pve1", "keepFailedVMs"]);
-    rig.hypervisor.proxy().await_looks(3)?;
+    rig.hypervisor.proxy().await_polls(3)?;
     assert_eq!((rig.hypervisor.vms()?.len(), rig.count_tasks("qmclone")?), (1, 1));
 
     simulator.fail_next_task("imgcopy", "no space left on device");
@@ -195,7 +195,7 @@ fn a_burst_copies_the_template_once_for_each_node_and_keeps_to_the_cap() -> Resu
     rig.kubectl.apply(&names.iter().map(|name| rig.vm(name, json!({}))).collect())?;
     names.iter().try_for_each(|name| rig.await_ready(name, "True").map(drop))?;
 
-    let guests = rig.hypervisor.share.guests()?;
+    let guests = rig.hypervisor.scope.guests()?;
     let on = |node: &str, is_template| {
         guests
             .iter()
@@ -228,7 +228,8 @@ fn a_burst_copies_the_template_once_for_each_node_and_keeps_to_the_cap() -> Resu
 #[test]
 fn losing_any_reply_while_a_template_is_copied_leaves_one_copy() -> Result<()> {
     let mut rig = Rig::<Proxmox<LocalStorage>>::new("copying")?;
-    let (simulator, proxy) = (rig.simulator()?.clone(), rig.hypervisor.proxy().clone());
+    let simulator = rig.simulator()?.clone();
+    let proxy = rig.hypervisor.proxy().clone();
     // The clone, protection, the cloud-init drive, the migration, the conversion and the mark.
     for step in 0..6 {
         simulator.as_root(
@@ -236,16 +237,16 @@ fn losing_any_reply_while_a_template_is_copied_leaves_one_copy() -> Result<()> {
             "/nodes/pve1/qemu/9000/config",
             &[("cpuunits", &(100 + step).to_string())],
         )?;
-        proxy.set_trap(step, Loss::Reply);
+        proxy.cut_after(step, Loss::Reply);
         rig.kubectl.apply(&rig.vm_on("db", "pve2"))?;
         proxy.await_cut()?;
         rig.provider_process = None;
-        proxy.mend();
+        proxy.reconnect();
         rig.start_provider()?;
         rig.await_ready("db", "True")?;
         assert_eq!(super::number(&rig.guest("db")?.config["cpuunits"]), 100 + step as u64);
         rig.delete_last("db")?;
-        let copies = rig.hypervisor.share.guests()?;
+        let copies = rig.hypervisor.scope.guests()?;
         assert!(copies.iter().all(|copy| copy.node == "pve2" && copy.config["template"] == 1));
         assert_eq!(copies.len(), step + 1);
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use banlieue_lab::kubectl::text;
-use banlieue_lab::proxy::{Call, Effect, Loss, Trap};
+use banlieue_lab::proxy::{Call, Effect, Fault, Loss};
 use serde_json::json;
 
 use super::{LocalStorage, Proxmox};
@@ -17,7 +17,7 @@ fn an_unanswered_change_is_tried_again_and_a_refused_one_is_explained() -> Resul
     let proxy = rig.hypervisor.proxy();
     let resize = |mib: u32, effect| {
         // The shutdown is spared.
-        proxy.arm(Trap { call: Call::Change, spared: 1, loss: Loss::Request, effect });
+        proxy.arm(Fault { call: Call::Change, spared: 1, loss: Loss::Request, effect });
         rig.edit(json!({"hardwareOverride": {"memoryMiB": mib}}))?;
         let is_done = rig.await_automatic_restart()?;
         assert!(proxy.disarm());
@@ -37,7 +37,7 @@ fn an_unanswered_change_is_tried_again_and_a_refused_one_is_explained() -> Resul
 }
 
 #[test]
-fn a_change_that_is_accepted_and_not_made_is_explained() -> Result<()> {
+fn a_change_that_is_accepted_and_not_applied_is_explained() -> Result<()> {
     let rig = Rig::<Proxmox<LocalStorage>>::new("idle-restart")?;
     let vm = rig.create(&rig.vm("db", json!({"updatePolicy": {"restart": "Automatic"}})))?;
     let before = rig.hypervisor.hardware(&vm)?;

@@ -5,7 +5,7 @@ use banlieue_lab::kubectl::{condition, text};
 use banlieue_lab::pve::{Options, Simulator, Version, least_privileges};
 use serde_json::{Value, json};
 
-use super::{LocalStorage, Proxmox, Setting, SharedStorage, Site, simulated};
+use super::{LocalStorage, Proxmox, Server, Setting, SharedStorage, simulated};
 use crate::conformance::Hypervisor;
 use crate::conformance::snapshots::{restore, snapshot};
 use crate::conformance::volumes::{volume, with_data};
@@ -18,7 +18,7 @@ struct SharedOnEight;
 impl Setting for SharedOnEight {
     const NAME: &str = "pve-eight";
 
-    fn start() -> Result<Site> {
+    fn start() -> Result<Server> {
         simulated(
             Options { version: Version::V8, shared_storage: true, ..Options::default() },
             Simulator::token(),
@@ -85,7 +85,8 @@ fn ha_rules_follow_placement_and_a_failover_stands() -> Result<()> {
     rig.await_column(RULES, "affinity", &["negative"])?;
     rig.kubectl.await_condition("vm/db", "HighlyAvailable", "True")?;
 
-    let (guest, files) = (rig.guest("db")?, rig.hypervisor.files()?);
+    let guest = rig.guest("db")?;
+    let files = rig.hypervisor.files()?;
     simulator.set_node_online(&guest.node, false);
     simulator.fail_over(guest.vmid as u32, &spare);
     let await_on = |node: &str| {
@@ -96,14 +97,14 @@ fn ha_rules_follow_placement_and_a_failover_stands() -> Result<()> {
     };
     await_on(&spare)?;
     simulator.set_node_online(&guest.node, true);
-    rig.hypervisor.proxy().await_looks(2)?;
+    rig.hypervisor.proxy().await_polls(2)?;
     rig.await_column(RESOURCES, "failback", &["0"; 2])?;
     assert_eq!(
         (rig.guest("db")?.node, rig.count_tasks("hamigrate")?, rig.hypervisor.files()?),
         (spare.clone(), 0, files)
     );
 
-    // A strict rule must not stand in the way of our own move, nor HA in that of a restore.
+    // A strict rule must not stand in the way of our own migration, nor HA in that of a restore.
     for node in [&spare, &guest.node] {
         rig.edit(json!({"placement": {"failureDomainSelector": {"matchLabels": {"host": node}}}}))?;
         await_on(node)?;
@@ -138,13 +139,13 @@ fn version_8_gets_groups_and_says_what_they_cannot_do() -> Result<()> {
         &json!({"spec": {"maintenance": [{"failureDomain": "host-pve3", "mode": "Drain"}]}}),
     )?;
     rig.await_column("/cluster/ha/groups", "nodes", &["pve1,pve2"; 2])?;
-    let resources = rig.hypervisor.share.api.list(RESOURCES)?;
+    let resources = rig.hypervisor.scope.api.list(RESOURCES)?;
     assert!(resources.iter().all(|resource| text(&resource["group"]).starts_with("banlieue-")));
     rig.kubectl.delete("vm --all")?;
     assert_eq!(
         [
-            rig.hypervisor.share.api.list(RESOURCES)?,
-            rig.hypervisor.share.api.list("/cluster/ha/groups")?
+            rig.hypervisor.scope.api.list(RESOURCES)?,
+            rig.hypervisor.scope.api.list("/cluster/ha/groups")?
         ],
         [Vec::<Value>::new(), Vec::new()]
     );
@@ -167,7 +168,7 @@ fn ha_is_refused_for_a_local_disk_or_cd() -> Result<()> {
             rig.kubectl.await_condition("vm/db", "HighlyAvailable", "LocalStorage")?,
             named,
         );
-        assert_eq!(rig.hypervisor.share.api.list(RESOURCES)?, [Value::Null; 0]);
+        assert_eq!(rig.hypervisor.scope.api.list(RESOURCES)?, [Value::Null; 0]);
         rig.delete_last("db")?;
     }
     Ok(())
@@ -179,7 +180,7 @@ fn security_groups_are_in_place_before_the_start_and_follow_the_spec() -> Result
     for group in ["base", "web", "ssh"] {
         rig.simulator()?.as_root("POST", "/cluster/firewall/groups", &[("group", group)])?;
     }
-    let mut rig = rig.furnished()?;
+    let mut rig = rig.with_provider()?;
     rig.kubectl.apply(&rig.class(json!({"securityGroups": ["base"]})))?;
     rig.kubectl.apply(
         &rig.vm("db", json!({"securityGroups": ["wbe"], "updatePolicy": {"class": "Follow"}})),
@@ -190,7 +191,8 @@ fn security_groups_are_in_place_before_the_start_and_follow_the_spec() -> Result
     assert_eq!(condition(&refusal, "Ready")["reason"], "NoFailureDomainMatched");
     rig.edit(json!({"securityGroups": ["web", "base"]}))?;
     rig.await_ready("db", "True")?;
-    let (vm, requests) = (rig.seen("db")?, rig.simulator()?.requests());
+    let vm = rig.seen("db")?;
+    let requests = rig.simulator()?.requests();
     let last_write = |part: &str| {
         requests.iter().rposition(|request| request.method != "GET" && request.path.contains(part))
     };
@@ -244,7 +246,7 @@ fn security_groups_are_in_place_before_the_start_and_follow_the_spec() -> Result
 fn storage_that_cannot_take_or_restore_a_snapshot_says_so_first() -> Result<()> {
     let rig = Rig::<Proxmox<SharedStorage>>::bare("no-snapshot")?;
     rig.simulator()?.add_storage("tank", "zfspool", false, "images", 1 << 40);
-    let rig = rig.furnished()?;
+    let rig = rig.with_provider()?;
     let on = |storage| {
         rig.kubectl.apply(&rig.provider(json!({"capabilities": {"storageClasses": [{"name": "standard", "target": {"storage": storage}}]}})))?;
         rig.kubectl.await_condition("provider/host", "Ready", "True")?;
@@ -320,7 +322,7 @@ fn a_failed_restore_keeps_the_vm_off_and_a_held_deletion_keeps_its_snapshots() -
 fn the_ceiling_holds_for_placement_growth_and_new_volumes() -> Result<()> {
     let rig = Rig::<Proxmox<SharedStorage>>::bare("ceiling")?;
     rig.simulator()?.set_capacity("ceph", 100 << 30);
-    let rig = rig.furnished()?;
+    let rig = rig.with_provider()?;
     let reserve = |percent: u32| {
         rig.kubectl.patch(
             "provider/host",
@@ -365,7 +367,7 @@ fn the_ceiling_holds_for_placement_growth_and_new_volumes() -> Result<()> {
 }
 
 #[test]
-fn a_volume_that_is_detached_by_hand_comes_back_and_a_lost_one_is_not_remade() -> Result<()> {
+fn a_volume_that_is_detached_by_hand_comes_back_and_a_lost_one_is_not_recreated() -> Result<()> {
     let mut rig = Rig::<Proxmox<LocalStorage>>::new("volume-by-hand")?;
     rig.kubectl.apply(&volume("data", 2))?;
     let vm = rig.create(&rig.vm("db", with_data()))?;

@@ -45,7 +45,8 @@ fn a_snapshot_whose_freeze_failed_is_not_called_frozen() -> Result<()> {
 
 #[test]
 fn snapshots_and_imports_wait_at_the_reserve() -> Result<()> {
-    let (rig, server) = (Rig::<Proxmox<SharedStorage>>::new("reserve")?, FileServer::start()?);
+    let rig = Rig::<Proxmox<SharedStorage>>::new("reserve")?;
+    let server = FileServer::start()?;
     rig.create(&rig.stopped_vm("db"))?;
     let simulator = rig.simulator()?;
     // With the template, 96 of 100 GiB are then taken.

@@ -59,8 +59,8 @@ fn each_edit_changes_only_what_was_asked_for_and_the_boot_disk_stays() -> Result
         ("startup", "order=3"),
         ("args", "-no-hpet"),
     ];
-    let vm = rig.hypervisor.share.make(&format!("old.{}", rig.name), &settings)?;
-    let guest = rig.hypervisor.share.guest(&vm)?;
+    let vm = rig.hypervisor.scope.make(&format!("old.{}", rig.name), &settings)?;
+    let guest = rig.hypervisor.scope.guest(&vm)?;
     rig.set_by_hand(&guest, &[("delete", "boot")])?;
     rig.create(&merged(
         rig.adopting("db", &vm.id),

@@ -44,7 +44,7 @@ fn cds_with_token(rig: &Local) -> Result<Vec<String>> {
     let mut found = Vec::new();
     for node in ["pve1", "pve2", "pve3"] {
         for file in
-            rig.hypervisor.share.api.list(&format!("/nodes/{node}/storage/local/content"))?
+            rig.hypervisor.scope.api.list(&format!("/nodes/{node}/storage/local/content"))?
         {
             let volume = text(&file["volid"]);
             found.extend(content(rig, node, &volume)?.contains(TOKEN).then_some(volume));
@@ -59,7 +59,8 @@ fn user_data_goes_after_proof_and_no_migration_brings_it_back() -> Result<()> {
     let vm = rig.create(&with_secret(&rig, "db", "pve1", false))?;
     rig.create(&with_secret(&rig, "kept", "pve1", true))?;
     finish_boot(&rig, "kept")?;
-    let (first, kept) = (rig.guest("db")?, rig.guest("kept")?.volume("scsi30"));
+    let first = rig.guest("db")?;
+    let kept = rig.guest("kept")?.volume("scsi30");
     rig.kubectl.await_condition("vm/db", "GuestReady", "True")?;
     rig.kubectl.await_condition("vm/db", "UserDataRemoved", "False")?;
     assert_eq!(cds_with_token(&rig)?.len(), 2);
@@ -97,7 +98,8 @@ fn user_data_goes_after_proof_and_no_migration_brings_it_back() -> Result<()> {
 }
 
 #[test]
-fn a_vm_is_no_image_and_a_template_that_was_made_from_one_passes_on_no_user_data() -> Result<()> {
+fn a_vm_is_no_image_and_a_template_that_was_created_from_one_passes_on_no_user_data() -> Result<()>
+{
     let rig = prepare("golden")?;
     let vm = rig.create(&with_secret(&rig, "db", "pve1", true))?;
     let use_image = |vmid: &str| {
@@ -112,7 +114,8 @@ fn a_vm_is_no_image_and_a_template_that_was_made_from_one_passes_on_no_user_data
     use_image("500")?;
     rig.await_image("True")?;
     rig.create(&rig.vm_on("other", "pve1"))?;
-    let (theirs, config) = (rig.guest("db")?.volume("scsi30"), rig.guest("other")?.config);
+    let theirs = rig.guest("db")?.volume("scsi30");
+    let config = rig.guest("other")?.config;
     assert!(!config.to_string().contains(&theirs), "{config}");
     Ok(())
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::Simulated;
 use super::cluster::SimulatedCluster;
 use crate::conformance::Hypervisor;
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::environment::TestCluster;
 use crate::rig::{PROVIDER, Rig, merged};
 
@@ -34,7 +34,7 @@ impl TwoDomains for Nodes {
     const SHARES_STORAGE: bool = true;
 
     fn prepare_in(cluster: SimulatedCluster, name: &str) -> Result<Self> {
-        Rig::on(cluster, Simulated::with_nodes(name, &["a", "b"])?, name)?.furnished().map(Self)
+        Rig::on(cluster, Simulated::with_nodes(name, &["a", "b"])?, name)?.with_provider().map(Self)
     }
 
     fn rig(&self) -> &Rig<Simulated> {
@@ -45,12 +45,12 @@ impl TwoDomains for Nodes {
         [(PROVIDER, "host-a"), (PROVIDER, "host-b")]
     }
 
-    fn census(&self) -> Result<[Vec<&'static str>; 2]> {
-        let mut census = [Vec::new(), Vec::new()];
+    fn vms_by_domain(&self) -> Result<[Vec<&'static str>; 2]> {
+        let mut vms_by_domain = [Vec::new(), Vec::new()];
         for vm in self.0.hypervisor.vms()? {
-            census[usize::from(self.0.hypervisor.domain(&vm)?.node == "b")].push(vm.power);
+            vms_by_domain[usize::from(self.0.hypervisor.domain(&vm)?.node == "b")].push(vm.power);
         }
-        Ok(census)
+        Ok(vms_by_domain)
     }
 
     fn files(&self) -> Result<usize> {
@@ -69,7 +69,7 @@ impl TwoDomains for Providers {
     type Hypervisor = Simulated;
 
     fn prepare_in(cluster: SimulatedCluster, name: &str) -> Result<Self> {
-        let rig = Rig::on(cluster, Simulated::prepare(name)?, name)?.furnished()?;
+        let rig = Rig::on(cluster, Simulated::prepare(name)?, name)?.with_provider()?;
         let second = Simulated::prepare(name)?;
         let provider = rig.provider(second.provider_spec());
         rig.kubectl.apply(&merged(provider, json!({"metadata": {"name": "second"}})))?;
@@ -86,7 +86,7 @@ impl TwoDomains for Providers {
         [(PROVIDER, "host-a"), ("second", "second-a")]
     }
 
-    fn census(&self) -> Result<[Vec<&'static str>; 2]> {
+    fn vms_by_domain(&self) -> Result<[Vec<&'static str>; 2]> {
         let on = |host: &Simulated| anyhow::Ok(host.vms()?.iter().map(|vm| vm.power).collect());
         Ok([on(&self.rig.hypervisor)?, on(&self.second)?])
     }

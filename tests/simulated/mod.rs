@@ -159,7 +159,7 @@ impl Hypervisor for Simulated {
         self.with_id(&self.site.clone_vm(&vm.id).context("no such VM")?)
     }
 
-    fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm> {
+    fn create_foreign_vm(&self, vm_name: &str) -> Result<SeenVm> {
         self.with_id(&self.site.add_stranger(&format!("{}_{vm_name}", self.namespace)))
     }
 }
@@ -167,10 +167,10 @@ impl Hypervisor for Simulated {
 impl Link for Simulated {
     fn counts(&self) -> Counts {
         let counts = self.site.counts();
-        Counts { changes: counts.changes, looks: counts.looks, ..Counts::default() }
+        Counts { changes: counts.changes, polls: counts.looks, ..Counts::default() }
     }
 
-    fn set_trap(&self, spared: usize, loss: Loss) {
+    fn cut_after(&self, spared: usize, loss: Loss) {
         let loss = match loss {
             Loss::Request => banlieue_sim::Loss::Request,
             Loss::Reply => banlieue_sim::Loss::Reply,
@@ -182,7 +182,7 @@ impl Link for Simulated {
         self.site.cut();
     }
 
-    fn mend(&self) {
+    fn reconnect(&self) {
         self.site.mend();
     }
 
@@ -190,7 +190,7 @@ impl Link for Simulated {
         self.run_until(|| self.site.is_cut())
     }
 
-    fn await_looks(&self, more: usize) -> Result<()> {
+    fn await_polls(&self, more: usize) -> Result<()> {
         let goal = self.site.counts().looks + more;
         self.run_until(|| self.site.counts().looks >= goal)
     }

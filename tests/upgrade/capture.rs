@@ -33,7 +33,8 @@ pub fn released_rig<H: LabHypervisor>(name: &str) -> Result<Rig<H>> {
 }
 
 pub fn capture<H: Upgradable>() -> Result<()> {
-    let (mut rig, calls) = (released_rig::<H>(&namespace::<H>())?, Calls::default());
+    let mut rig = released_rig::<H>(&namespace::<H>())?;
+    let calls = Calls::default();
     let settings = merged(rig.hypervisor.record(&calls)?, json!({"shutdownTimeoutSeconds": 1}));
     let user_data = json!({"user-data": USER_DATA});
     rig.kubectl.apply(&json!([
@@ -72,7 +73,7 @@ pub fn capture<H: Upgradable>() -> Result<()> {
     core.kubectl.apply(&rig.template("worker", json!({})))?;
     core.add_machine("node", "worker", json!({}), None)?;
     core.await_machine("node")?;
-    rig.hypervisor.proxy().await_looks(2)?;
+    rig.hypervisor.proxy().await_polls(2)?;
 
     rig.provider_process = None;
     let folder = fixture::<H>();

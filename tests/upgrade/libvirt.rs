@@ -52,7 +52,8 @@ impl Upgradable for Libvirt {
     }
 
     fn load(&self, folder: &Path) -> Result<Renames> {
-        let (virsh, archive) = (&self.host.virsh, folder.join("pool.tar.xz"));
+        let virsh = &self.host.virsh;
+        let archive = folder.join("pool.tar.xz");
         shell(&format!("tar -xf {} -C {}", archive.display(), pool_folder()?))?;
         virsh.run(&format!("pool-refresh {}", namespace::<Self>()))?;
         let file = |kind: &str, number: usize| {
@@ -70,7 +71,8 @@ impl Upgradable for Libvirt {
             }
             virsh.run(&format!("start {id}"))?;
         }
-        let (then, now) = (fs::read_to_string(folder.join("host.txt"))?, host_identity(self)?);
+        let then = fs::read_to_string(folder.join("host.txt"))?;
+        let now = host_identity(self)?;
         Ok(Renames(then.lines().map(String::from).zip(now.lines().map(String::from)).collect()))
     }
 

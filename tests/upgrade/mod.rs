@@ -35,7 +35,7 @@ trait Upgradable: ClusterBackend + Importer {
     fn base_image(&self, folder: &Path) -> Result<PathBuf> {
         idle_disk(folder)
     }
-    /// Begins to note what `save` needs. Gives a patch for the Provider's spec.
+    /// Begins to note what `save` needs. Returns a patch for the Provider's spec.
     fn record(&self, calls: &Calls) -> Result<Value>;
     fn save(&self, calls: &Calls, folder: &Path) -> Result<()>;
     fn load(&self, folder: &Path) -> Result<Renames>;
@@ -81,7 +81,8 @@ fn namespace<H: Upgradable>() -> String {
 
 /// Nothing runs until all is in place, as nothing of the new version does before an upgrade.
 fn upgraded_rig<H: Upgradable>() -> Result<(Rig<H>, State)> {
-    let (mut installation, name) = (new_installation()?, namespace::<H>());
+    let mut installation = new_installation()?;
+    let name = namespace::<H>();
     (installation.controller, installation.operator) = (None, None);
     let mut rig = Rig::on(Arc::new(installation), H::prepare(&name)?, &name)?;
     Core::new(&rig)?;
@@ -130,8 +131,10 @@ fn await_marks<H: Upgradable>(rig: &Rig<H>) -> Result<()> {
     let provider = rig.kubectl.await_that(&format!("provider/{PROVIDER}"), |provider| {
         provider["status"]["installation"].is_string()
     })?;
-    let (id, backend) = (text(&provider["status"]["installation"]), &rig.hypervisor);
-    let (row, db) = (rig.await_imported_row()?, rig.seen("db")?);
+    let id = text(&provider["status"]["installation"]);
+    let backend = &rig.hypervisor;
+    let row = rig.await_imported_row()?;
+    let db = rig.seen("db")?;
     poll(|| {
         let mut marks = backend.other_marks(&db, &row)?.to_vec();
         for vm in backend.vms()? {
@@ -145,7 +148,9 @@ fn await_marks<H: Upgradable>(rig: &Rig<H>) -> Result<()> {
 
 fn what_the_release_stored_is_taken_over<H: Upgradable>() -> Result<()> {
     let (rig, before) = upgraded_rig::<H>()?;
-    let (kubectl, backend, core) = (&rig.kubectl, &rig.hypervisor, Core::new(&rig)?);
+    let kubectl = &rig.kubectl;
+    let backend = &rig.hypervisor;
+    let core = Core::new(&rig)?;
     assert_eq!((before.vms.len(), before.volumes.len()), (5, 1));
     await_marks(&rig)?;
 
@@ -164,7 +169,7 @@ fn what_the_release_stored_is_taken_over<H: Upgradable>() -> Result<()> {
     rig.await_holder(Some("db"))?;
     kubectl.await_condition("vmclaim/early", "Bound", "True")?;
     assert!(names.contains(&rig.bind("late", json!({}))?), "the warm member was replaced");
-    backend.proxy().await_looks(2)?;
+    backend.proxy().await_polls(2)?;
     let mut after = State::of(&rig)?;
     after.files.retain(|file| before.files.contains(file));
     assert_eq!(after, before);

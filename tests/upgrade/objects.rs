@@ -69,9 +69,10 @@ pub fn load<H: LabHypervisor>(rig: &Rig<H>, folder: &Path, mut renames: Renames)
     Ok(())
 }
 
-/// Gives its UID.
+/// Returns its UID.
 fn create<H: LabHypervisor>(rig: &Rig<H>, object: Value) -> Result<String> {
-    let (metadata, api) = (&object["metadata"], text(&object["apiVersion"]));
+    let metadata = &object["metadata"];
+    let api = text(&object["apiVersion"]);
     let group = api.split_once('/').map(|(group, _)| format!(".{group}")).unwrap_or_default();
     let what = format!("{}{group}/{}", text(&object["kind"]), text(&metadata["name"]));
     let servers = json!({"uid": null, "resourceVersion": null, "creationTimestamp": null, "generation": null, "managedFields": null});

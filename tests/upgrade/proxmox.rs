@@ -20,7 +20,8 @@ fn get(session: &Session, path: &str) -> Result<Value> {
 
 /// The guest's node and its configuration.
 fn find(session: &Session, vmid: &str) -> Result<(String, Value)> {
-    let (rows, number) = (get(session, "/cluster/resources?type=vm")?, vmid.parse::<u64>()?);
+    let rows = get(session, "/cluster/resources?type=vm")?;
+    let number = vmid.parse::<u64>()?;
     let row = rows.as_array().into_iter().flatten().find(|row| row["vmid"] == number);
     let node = text(&row.context("no such guest")?["node"]);
     Ok((node.clone(), get(session, &format!("/nodes/{node}/qemu/{vmid}/config"))?))

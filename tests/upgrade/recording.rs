@@ -35,7 +35,7 @@ pub trait Api: Hypervisor + 'static {
     fn localized(_: &Session, body: String) -> Result<String> {
         Ok(body)
     }
-    /// Waits until the change has ended. Gives the id of what it made, if the server chose one.
+    /// Waits until the change has ended. Returns the id of what it made, if the server chose one.
     fn finish(session: &Session, reply: &str) -> Result<Option<String>>;
 }
 
@@ -74,9 +74,10 @@ pub fn body_of(response: &Response) -> String {
     String::from_utf8_lossy(&response.body).into()
 }
 
-/// Stands before the backend, and gives the patch that makes a Provider connect through it.
+/// Stands before the backend, and returns the patch that makes a Provider connect through it.
 pub fn record<A: Api>(backend: &A, calls: &Calls) -> Result<Value> {
-    let (upstream, calls) = (Session::open(backend)?.0.upstream, calls.clone());
+    let upstream = Session::open(backend)?.0.upstream;
+    let calls = calls.clone();
     let forward = move |request: Request| {
         let response = upstream.send(request.clone())?;
         if A::is_change(&request) && response.status == 200 {
@@ -110,7 +111,8 @@ pub fn save(calls: &Calls, folder: &Path) -> Result<()> {
 }
 
 pub fn replay<A: Api>(backend: &A, folder: &Path) -> Result<Renames> {
-    let (session, mut renames) = (backend.log_in()?, Renames::default());
+    let session = backend.log_in()?;
+    let mut renames = Renames::default();
     for call in read_lines(&folder.join(FILE))? {
         let mut body = A::localized(&session, renames.apply(&text(&call["body"])))?.into_bytes();
         if let Some(packed) = call["gzip"].as_str() {

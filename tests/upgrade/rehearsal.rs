@@ -52,7 +52,8 @@ fn a_guest_runs_through_an_upgrade_from_the_release() -> Result<()> {
     write(&guest, "first")?;
     let snapshot = text(&rig.take_snapshot("old")?["backendName"]);
     write(&guest, "second")?;
-    let (boot, files) = (guest.boot_id()?, rig.hypervisor.files()?);
+    let boot = guest.boot_id()?;
+    let files = rig.hypervisor.files()?;
 
     // The old provider runs on until the new operator has replaced it.
     let installation = Arc::get_mut(&mut rig.installation).context("it is shared")?;

@@ -142,7 +142,8 @@ impl Upgradable for VSphere {
     }
 
     fn other_marks(&self, holder: &SeenVm, row: &Value) -> Result<[String; 2]> {
-        let (session, zone) = (self.log_in()?, &row["zones"][0]);
+        let session = self.log_in()?;
+        let zone = &row["zones"][0];
         let datastores = property(&session, VM, &find(&session, holder)?, "datastore")?;
         let datastore = text_after(&datastores, r#" type="Datastore""#).context("no datastore")?;
         let folder =

@@ -1,14 +1,14 @@
 use anyhow::Result;
 use banlieue_lab::proxy::Proxy;
 
-use super::moves::Clusters;
-use crate::chaos::Arena;
+use super::migrations::Clusters;
+use crate::chaos::ChaosTarget;
 use crate::conformance::{Hypervisor, SeenVm};
 use crate::rig::PROVIDER;
 
 chaos_suite!(Clusters);
 
-impl Arena for Clusters {
+impl ChaosTarget for Clusters {
     fn stop_providers(&mut self) -> Vec<(&'static str, Proxy)> {
         self.0.provider_process = None;
         vec![(PROVIDER, self.0.hypervisor.proxy().clone())]
@@ -19,7 +19,7 @@ impl Arena for Clusters {
         Ok(())
     }
 
-    fn destroy_stranger(&self, vm: &SeenVm) -> Result<()> {
+    fn destroy_foreign_vm(&self, vm: &SeenVm) -> Result<()> {
         self.0.hypervisor.govc_on(vm, "vm.destroy @").map(drop)
     }
 }

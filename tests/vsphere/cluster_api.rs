@@ -32,7 +32,7 @@ impl ClusterBackend for VSphere {
         [2, 1].into_iter().map(site).collect()
     }
 
-    fn census(&self, _: &str, provider: &str) -> Result<Vec<(String, SeenVm)>> {
+    fn vms_by_domain(&self, _: &str, provider: &str) -> Result<Vec<(String, SeenVm)>> {
         let first = self.govc("object.collect -s /DC0/host/DC0_C0 resourcePool")?;
         let locate = |vm| {
             let pool =

@@ -19,7 +19,7 @@ pub fn remove_leftovers(rig: &Rig<VSphere>) -> Result<()> {
     for leftover in
         rig.kubectl.get("provider/host")?["status"]["leftovers"].as_array().context("none")?
     {
-        let environment = rig.hypervisor.share.govc.environment.clone();
+        let environment = rig.hypervisor.scope.govc.environment.clone();
         run(Command::new("sh").args(["-c", &text(&leftover["command"])]).envs(environment))?;
     }
     Ok(())
@@ -28,7 +28,8 @@ pub fn remove_leftovers(rig: &Rig<VSphere>) -> Result<()> {
 #[test]
 fn disks_that_outlived_the_destroying_stay_whatever_their_name() -> Result<()> {
     let rig = Rig::<VSphere>::new("outlived")?;
-    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.stopped_vm("db"))?);
+    let vsphere = &rig.hypervisor;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
     let own = vsphere.files()?.remove(0);
     let directory = own.split_once('/').context("no directory")?.0;
     vsphere.govc_on(&vm, "vm.destroy @")?;
@@ -56,7 +57,7 @@ fn the_files_of_a_vm_that_never_ran_go_once_they_are_unused_and_other_peoples_st
     vsphere.unregister(&rig.seen("db")?)?;
     rig.kubectl.await_condition("vsm/db", "Ready", "BackendMissing")?;
     vsphere.govc(&format!("datastore.disk.create -size 1M {directory}/theirs.vmdk"))?;
-    let rescuer = vsphere.share.make("rescuer", "")?;
+    let rescuer = vsphere.scope.make("rescuer", "")?;
     let disk = own.split(' ').next().context("no path")?;
     vsphere.govc_on(&rescuer, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
 
@@ -77,8 +78,9 @@ fn the_files_of_a_vm_that_never_ran_go_once_they_are_unused_and_other_peoples_st
 fn a_disk_that_another_vm_has_too_holds_the_deletion() -> Result<()> {
     let rig = Rig::<VSphere>::new("borrowed")?;
     rig.create(&rig.vm("db", json!({})))?;
-    let (vsphere, own) = (&rig.hypervisor, rig.hypervisor.files()?.remove(0));
-    let borrower = vsphere.share.make("borrower", "")?;
+    let vsphere = &rig.hypervisor;
+    let own = rig.hypervisor.files()?.remove(0);
+    let borrower = vsphere.scope.make("borrower", "")?;
     let disk = own.split(' ').next().context("no path")?;
     vsphere.govc_on(&borrower, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
 
@@ -132,7 +134,7 @@ fn a_disk_on_a_shared_bus_outlives_both_of_its_vms() -> Result<()> {
     vsphere.govc("datastore.mkdir quorum")?;
     vsphere.govc("datastore.disk.create -size 1M quorum/quorum.vmdk")?;
     for name in ["left", "right"] {
-        let vm = vsphere.share.make(name, "-disk 1G")?;
+        let vm = vsphere.scope.make(name, "-disk 1G")?;
         let bus = vsphere.govc_on(&vm, "device.scsi.add -vm @ -sharing physicalSharing")?;
         let attach = "vm.disk.attach -vm @ -link=false -disk quorum/quorum.vmdk -controller";
         vsphere.govc_on(&vm, &format!("{attach} {bus}"))?;
@@ -180,7 +182,7 @@ fn deletion_waits_for_a_machine_that_has_the_disk_and_for_the_datastore() -> Res
 }
 
 /// Deletes the volume `data` after its record has come to name someone else's disk, as it could once a
-/// relocation has renamed the file. vcsim's rename none. Gives that disk's UUID, from the refusal.
+/// relocation has renamed the file. vcsim's rename none. Returns that disk's UUID, from the refusal.
 pub fn delete_displaced_volume(rig: &Rig<VSphere>) -> Result<String> {
     rig.hypervisor.govc("datastore.mkdir -p moved")?;
     rig.hypervisor.govc("datastore.disk.create -size 1M moved/db_1.vmdk")?;

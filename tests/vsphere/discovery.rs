@@ -29,7 +29,7 @@ fn each_cluster_is_a_failure_domain_with_what_it_reaches() -> Result<()> {
     ] {
         vsphere.govc(step)?;
     }
-    let rig = rig.furnished()?;
+    let rig = rig.with_provider()?;
     let zone = |cluster| json!({"datacenter": "DC0", "cluster": cluster});
     let in_zone =
         |cluster, key: &str, value| crate::rig::merged(zone(cluster), json!({key: value}));
@@ -110,8 +110,8 @@ fn awkward_and_repeated_names_work_or_are_named_as_ambiguous() -> Result<()> {
     ] {
         vsphere.govc(step)?;
     }
-    vsphere.share.govc.make_template("tiny", "-folder /DC0/vm/old -force")?;
-    let rig = rig.furnished()?;
+    vsphere.scope.govc.make_template("tiny", "-folder /DC0/vm/old -force")?;
+    let rig = rig.with_provider()?;
     let image = format!("vmi/{}", rig.name);
     assert_mentions(
         rig.kubectl.await_condition(&image, "Ready", "TemplateNotFound")?,
@@ -158,7 +158,7 @@ fn awkward_and_repeated_names_work_or_are_named_as_ambiguous() -> Result<()> {
 fn import_names_a_disk_that_adoption_leaves_alone() -> Result<()> {
     let rig = Rig::<VSphere>::new("import-shared")?;
     let vsphere = &rig.hypervisor;
-    let vm = vsphere.share.make("clustered", "-disk 1G -m 128")?;
+    let vm = vsphere.scope.make("clustered", "-disk 1G -m 128")?;
     vsphere
         .govc_on(&vm, "vm.disk.create -vm @ -name quorum -size 1M -sharing sharingMultiWriter")?;
     let outcome = rig.banlieue("import host --name clustered -o json", 0)?;

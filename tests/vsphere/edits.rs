@@ -7,9 +7,9 @@ use banlieue_lab::kubectl::text;
 use serde_json::{Value, json};
 
 use super::VSphere;
-use super::moves::Clusters;
+use super::migrations::Clusters;
 use crate::conformance::SeenVm;
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::conformance::volumes::volume;
 use crate::facts::assert_contains;
 use crate::rig::{Rig, merged};
@@ -24,7 +24,8 @@ fn settings(vsphere: &VSphere, vm: &SeenVm) -> Result<BTreeMap<String, Value>> {
             None => drop(into.insert(path, value.clone())),
         }
     }
-    let (mut config, mut all) = (vsphere.property(vm, "config")?, BTreeMap::new());
+    let mut config = vsphere.property(vm, "config")?;
+    let mut all = BTreeMap::new();
     for device in config["Hardware"]["Device"].take().as_array().into_iter().flatten() {
         let is_nic = device["MacAddress"].is_string();
         let name = match &device["Backing"]["FileName"] {
@@ -49,14 +50,14 @@ fn settings(vsphere: &VSphere, vm: &SeenVm) -> Result<BTreeMap<String, Value>> {
 }
 
 fn reconfigure(vsphere: &VSphere, vm: &SeenVm, spec: &str) -> Result<()> {
-    let this = text(&vsphere.share.object(vm)?["self"]).replace("VirtualMachine:", "");
+    let this = text(&vsphere.scope.object(vm)?["self"]).replace("VirtualMachine:", "");
     let arguments = format!(r#"<_this type="VirtualMachine">{this}</_this><spec>{spec}</spec>"#);
     vsphere.front.call("ReconfigVM_Task", &arguments)
 }
 
 /// Two sockets, an encrypted disk, and an interface with a limit that starts disconnected.
 fn make_customized_vm(vsphere: &VSphere) -> Result<SeenVm> {
-    let vm = vsphere.share.make("custom", "-c 4 -annotation theirs")?;
+    let vm = vsphere.scope.make("custom", "-c 4 -annotation theirs")?;
     let nic = vsphere.devices(&vm, "MacAddress")?[0]["Key"].take();
     reconfigure(
         vsphere,
@@ -89,7 +90,8 @@ fn make_customized_vm(vsphere: &VSphere) -> Result<SeenVm> {
 #[test]
 fn settings_that_we_do_not_model_survive_edits_and_migration() -> Result<()> {
     let clusters = Clusters::prepare("unmodelled")?;
-    let (rig, vsphere) = (&clusters.0, &clusters.0.hypervisor);
+    let rig = &clusters.0;
+    let vsphere = &clusters.0.hypervisor;
     let vm = make_customized_vm(vsphere)?;
     let mut last = settings(vsphere, &vm)?;
     assert_eq!(
@@ -136,7 +138,8 @@ fn settings_that_we_do_not_model_survive_edits_and_migration() -> Result<()> {
 #[test]
 fn an_encrypted_disk_is_not_taken_to_another_datastore() -> Result<()> {
     let clusters = Clusters::prepare("encrypted")?;
-    let (rig, vsphere) = (&clusters.0, &clusters.0.hypervisor);
+    let rig = &clusters.0;
+    let vsphere = &clusters.0.hypervisor;
     let zone =
         json!({"datacenter": "DC0", "cluster": "DC0_C1", "target": {"datastore": "LocalDS_1"}});
     let class =
@@ -154,10 +157,10 @@ fn an_encrypted_disk_is_not_taken_to_another_datastore() -> Result<()> {
 #[test]
 fn a_bios_vm_keeps_booting_from_its_nvme_disk() -> Result<()> {
     let rig = Rig::<VSphere>::with_vcsim("boot-order", "")?;
-    rig.hypervisor.share.govc.make_template("ide", "-disk.controller ide")?;
-    let rig = rig.furnished()?;
+    rig.hypervisor.scope.govc.make_template("ide", "-disk.controller ide")?;
+    let rig = rig.with_provider()?;
     let vsphere = &rig.hypervisor;
-    let vm = vsphere.share.make("nvme", "-disk 1G -disk.controller nvme")?;
+    let vm = vsphere.scope.make("nvme", "-disk 1G -disk.controller nvme")?;
     reconfigure(vsphere, &vm, "<bootOptions><bootDelay>3000</bootDelay></bootOptions>")?;
     let os = vsphere.devices(&vm, "CapacityInKB")?[0]["Key"].clone();
     rig.kubectl.apply(&volume("data", 1))?;

@@ -23,7 +23,8 @@ use crate::rig::{Rig, config_map, secret};
 #[test]
 fn a_login_that_expires_in_mid_read_is_not_a_missing_vm() -> Result<()> {
     let rig = Rig::<VSphere>::new("expiry")?;
-    let (front, vm) = (&rig.hypervisor.front, rig.create(&rig.stopped_vm("db"))?);
+    let front = &rig.hypervisor.front;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
     let watch = rig.kubectl.watch(&rig.machine("db"))?;
     watch.until(|_| true)?;
     // vcsim then answers that the VM has none of the properties.
@@ -56,7 +57,8 @@ fn a_vm_that_goes_before_the_watch_has_shown_it_is_reported_missing() -> Result<
 #[test]
 fn tags_that_cannot_be_read_are_not_taken_for_none() -> Result<()> {
     let rig = Rig::<VSphere>::new("tags-down")?;
-    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({"tags": ["backup"]})))?);
+    let vsphere = &rig.hypervisor;
+    let vm = rig.create(&rig.vm("db", json!({"tags": ["backup"]})))?;
     rig.await_pending(&[])?;
     vsphere.front.set_tags_down(true);
     rig.edit(json!({"tags": null}))?;
@@ -77,7 +79,8 @@ fn tags_that_cannot_be_read_are_not_taken_for_none() -> Result<()> {
 fn a_damaged_mark_is_not_taken_for_none() -> Result<()> {
     const KEY: &str = "banlieue.machine.v1";
     let rig = Rig::<VSphere>::new("damaged-mark")?;
-    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({})))?);
+    let vsphere = &rig.hypervisor;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
     let whole = vsphere.extra_config(&vm, KEY)?;
     let damaged = &whole[..whole.len() / 2];
     vsphere.set_extra_config(&vm, KEY, damaged)?;
@@ -191,10 +194,10 @@ fn a_failed_task_is_named_leaves_nothing_and_is_tried_again() -> Result<()> {
 fn at_rest_there_is_only_the_watch() -> Result<()> {
     let rig = Rig::<VSphere>::new("rest")?;
     rig.create(&rig.vm("db", json!({})))?;
-    rig.hypervisor.proxy().await_looks(3)?;
+    rig.hypervisor.proxy().await_polls(3)?;
     let before = rig.hypervisor.front.calls().len();
     // This is long enough to take in a rediscovery.
-    rig.hypervisor.proxy().await_looks(17)?;
+    rig.hypervisor.proxy().await_polls(17)?;
     assert_eq!(
         BTreeSet::from_iter(rig.hypervisor.front.calls().split_off(before)),
         BTreeSet::from(["WaitForUpdatesEx".into()])
@@ -231,7 +234,7 @@ fn send_the_rare_calls_for_volumes(rig: &mut Rig<VSphere>) -> Result<()> {
 fn every_method_that_the_client_has_is_sent_in_a_form_that_vcenter_7_takes() -> Result<()> {
     let rig = Rig::<VSphere>::with_vcsim("methods", "-cluster 2")?;
     without_template_interface(&rig)?;
-    let mut rig = rig.furnished()?;
+    let mut rig = rig.with_provider()?;
     let vsphere = rig.hypervisor.clone();
     rig.kubectl.apply(&json!([
         rig.image(json!({"guestAgent": "sysprep"})),
@@ -269,7 +272,8 @@ fn every_method_that_the_client_has_is_sent_in_a_form_that_vcenter_7_takes() -> 
     vsphere.front.await_count("RelocateVM_Task", 1)?;
     vsphere.govc_on(&rig.seen("db")?, "snapshot.create -vm @ one")?;
     rig.delete_last("db")?;
-    let (server, folder) = (FileServer::start()?, rig.scratch()?);
+    let server = FileServer::start()?;
+    let folder = rig.scratch()?;
     vsphere.front.fail_upload();
     for (file, mode) in
         [(vsphere.image_file(&folder)?, "immediate"), (make_iso(&folder)?, "manual")]
@@ -284,7 +288,7 @@ fn every_method_that_the_client_has_is_sent_in_a_form_that_vcenter_7_takes() -> 
     rig.delete_image()?;
     vsphere.proxy.cut();
     rig.kubectl.await_condition("provider/host", "Ready", "ConnectFailed")?;
-    vsphere.proxy.mend();
+    vsphere.proxy.reconnect();
     vsphere.front.await_count("DestroyView", 1)?;
     rig.provider_process.as_ref().unwrap().signal("TERM")?;
     vsphere.front.await_count("Logout", 1)?;

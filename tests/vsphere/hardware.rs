@@ -1,4 +1,4 @@
-//! What a VM is made with, read back with `govc`.
+//! What a VM is created with, read back with `govc`.
 
 use std::io::Read;
 
@@ -47,7 +47,7 @@ fn every_field_of_a_machine_reaches_the_vm() -> Result<()> {
     ] {
         vsphere.govc(step)?;
     }
-    let rig = rig.furnished()?;
+    let rig = rig.with_provider()?;
     let disk = |name: &str, size, provisioning| json!({"name": name, "sizeGiB": size, "provisioning": provisioning});
     let mut disks =
         vec![disk("os", 10, "thin"), disk("thick", 2, "thick"), disk("eager", 3, "eagerZeroed")];
@@ -75,7 +75,7 @@ fn every_field_of_a_machine_reaches_the_vm() -> Result<()> {
     );
     assert_contains(
         vsphere.govc("object.collect -s /DC0/host/DC0_C1/Resources/apps/db vm")?,
-        &text(&vsphere.share.object(&vm)?["self"]),
+        &text(&vsphere.scope.object(&vm)?["self"]),
     );
     let config = vsphere.property(&vm, "config")?;
     let paths = "Uuid Hardware/NumCPU Hardware/NumCoresPerSocket Hardware/MemoryMB Firmware BootOptions/EfiSecureBootEnabled \
@@ -133,8 +133,8 @@ fn every_field_of_a_machine_reaches_the_vm() -> Result<()> {
     rig.kubectl.delete("vsm/db")?;
     assert_eq!(
         [
-            vsphere.share.disks_on("LocalDS_1")?,
-            vsphere.share.disks_on("/DC0/datastore/DC0_POD0/LocalDS_2")?
+            vsphere.scope.disks_on("LocalDS_1")?,
+            vsphere.scope.disks_on("/DC0/datastore/DC0_POD0/LocalDS_2")?
         ]
         .concat(),
         [""; 0]
@@ -164,7 +164,7 @@ fn large_user_data_is_compressed_and_past_the_limit_refused() -> Result<()> {
 fn ignition_and_sysprep_are_given_their_addresses_and_the_guests_are_reported() -> Result<()> {
     let rig = Rig::<VSphere>::with_vcsim("agents", "")?;
     without_template_interface(&rig)?;
-    let rig = rig.furnished()?;
+    let rig = rig.with_provider()?;
     let vsphere = &rig.hypervisor;
     let interfaces =
         ["lan", "six", "auto"].map(|name| json!({"name": name, "networkClass": "lan", "ipam": {}}));
@@ -213,9 +213,10 @@ fn ignition_and_sysprep_are_given_their_addresses_and_the_guests_are_reported() 
 }
 
 #[test]
-fn a_vm_that_drs_moves_is_followed_and_other_peoples_disks_outlive_it() -> Result<()> {
-    let rig = Rig::<VSphere>::with_vcsim("moved", "-cluster 2")?.furnished()?;
-    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({})))?);
+fn a_vm_that_drs_migrates_is_followed_and_other_peoples_disks_outlive_it() -> Result<()> {
+    let rig = Rig::<VSphere>::with_vcsim("moved", "-cluster 2")?.with_provider()?;
+    let vsphere = &rig.hypervisor;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
     vsphere.govc_on(
         &vm,
         "vm.migrate -pool /DC0/host/DC0_C1/Resources -host /DC0/host/DC0_C1/DC0_C1_H1 @",

@@ -16,7 +16,7 @@ fn a_class_sets_the_priority_and_each_pair_gets_a_rule() -> Result<()> {
     // The priorities, and how many VMs each rule has.
     let configured = || -> Result<(Vec<String>, Vec<usize>)> {
         let cluster =
-            rig.hypervisor.share.govc.collect("/DC0/host/DC0_C0 configurationEx")?.remove(0);
+            rig.hypervisor.scope.govc.collect("/DC0/host/DC0_C0 configurationEx")?.remove(0);
         let list =
             |name: &str| cluster["configurationEx"][name].as_array().cloned().unwrap_or_default();
         let priorities = list("DasVmConfig")

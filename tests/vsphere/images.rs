@@ -72,7 +72,7 @@ impl Rig<VSphere> {
     fn template_config(&self, path: &str) -> Result<Value> {
         Ok(self
             .hypervisor
-            .share
+            .scope
             .govc
             .collect(&format!("{path} config"))?
             .pop()
@@ -83,9 +83,10 @@ impl Rig<VSphere> {
 
 #[test]
 fn an_ova_reaches_each_zone_from_its_host_or_through_the_library() -> Result<()> {
-    let (rig, server) =
-        (Rig::<VSphere>::with_vcsim("each-zone", "-cluster 2")?.furnished()?, FileServer::start()?);
-    let (vsphere, folder) = (&rig.hypervisor, rig.scratch()?);
+    let rig = Rig::<VSphere>::with_vcsim("each-zone", "-cluster 2")?.with_provider()?;
+    let server = FileServer::start()?;
+    let vsphere = &rig.hypervisor;
+    let folder = rig.scratch()?;
     let url = server.put("/tiny.ova", Page::File(vsphere.image_file(&folder)?));
     for (uses_library, cpus, way) in [(false, 2, "/nfc/"), (true, 4, "/rest/")] {
         rig.offer_in_all_clusters(json!({"useContentLibrary": uses_library}))?;
@@ -143,8 +144,10 @@ fn an_ova_reaches_each_zone_from_its_host_or_through_the_library() -> Result<()>
 
 #[test]
 fn an_iso_is_installed_once_or_left_for_each_vm() -> Result<()> {
-    let (rig, server) = (Rig::<VSphere>::new("iso")?, FileServer::start()?);
-    let (vsphere, iso) = (&rig.hypervisor, make_iso(&rig.scratch()?)?);
+    let rig = Rig::<VSphere>::new("iso")?;
+    let server = FileServer::start()?;
+    let vsphere = &rig.hypervisor;
+    let iso = make_iso(&rig.scratch()?)?;
     let url = server.put("/cd.iso", Page::File(iso.clone()));
     rig.import(&url, json!({}), json!({"template": {"installTimeoutSeconds": 1}}))?;
     assert_mentions(rig.await_image("ImportFailed")?, &["1 s", "installTimeoutSeconds"]);
@@ -202,7 +205,8 @@ fn an_iso_is_installed_once_or_left_for_each_vm() -> Result<()> {
 
 #[test]
 fn an_ova_gets_the_controller_that_its_image_asks_for() -> Result<()> {
-    let (rig, server) = (Rig::<VSphere>::new("ova-controller")?, FileServer::start()?);
+    let rig = Rig::<VSphere>::new("ova-controller")?;
+    let server = FileServer::start()?;
     let url = server.put("/tiny.ova", Page::File(rig.hypervisor.image_file(&rig.scratch()?)?));
     rig.import(&url, json!({}), json!({"template": {"disk": {"controller": "lsiLogicSas"}}}))?;
     rig.await_image("True")?;

@@ -10,8 +10,8 @@ mod faults;
 mod hardware;
 mod high_availability;
 mod images;
-mod moves;
-mod share;
+mod migrations;
+mod scope;
 mod snapshots;
 mod user_data;
 mod volumes;
@@ -29,7 +29,7 @@ use banlieue_lab::roles::Installation;
 use banlieue_lab::vcsim::{Front, Govc, Vcsim};
 use serde_json::{Value, json};
 
-use self::share::Share;
+use self::scope::TestScope;
 use crate::conformance::{Hypervisor, SeenHardware, SeenVm};
 use crate::environment::shared_installation;
 use crate::rig::{Rig, merged, secret};
@@ -47,7 +47,7 @@ mod live {
 
 #[derive(Clone)]
 pub struct VSphere<const LIVE: bool = false> {
-    share: Arc<Share>,
+    scope: Arc<TestScope>,
     front: Front,
     proxy: Proxy,
     address: SocketAddr,
@@ -62,32 +62,32 @@ impl<const LIVE: bool> VSphere<LIVE> {
             "storage": {"datastore": "LocalDS_0"}, "network": {"portGroup": "VM Network"},
             "secondNetwork": {"distributedPortGroup": "DC0_DVPG0"},
         });
-        let share = Share::new(vcsim.govc.clone(), settings, namespace, false)?;
-        Self::before(Upstream::in_lab(vcsim.address)?, share, Some(vcsim))
+        let scope = TestScope::new(vcsim.govc.clone(), settings, namespace, false)?;
+        Self::before(Upstream::in_lab(vcsim.address)?, scope, Some(vcsim))
     }
 
-    fn before(upstream: Upstream, share: Share, vcsim: Option<Vcsim>) -> Result<Self> {
+    fn before(upstream: Upstream, scope: TestScope, vcsim: Option<Vcsim>) -> Result<Self> {
         let front = Front::new(upstream, vcsim.is_some());
         let answering = front.clone();
         let (proxy, address) =
             Proxy::https(Front::classify, move |request| answering.answer(request))?;
-        Ok(Self { share: Arc::new(share), front, proxy, address, _vcsim: vcsim.map(Arc::new) })
+        Ok(Self { scope: Arc::new(scope), front, proxy, address, _vcsim: vcsim.map(Arc::new) })
     }
 
     fn govc(&self, words: &str) -> Result<String> {
-        self.share.govc.run(words, &[])
+        self.scope.govc.run(words, &[])
     }
 
     /// `@` in `words` stands for the VM.
     fn govc_on(&self, vm: &SeenVm, words: &str) -> Result<String> {
-        self.govc(&words.replace('@', &self.share.path(vm)?))
+        self.govc(&words.replace('@', &self.scope.path(vm)?))
     }
 
     fn property(&self, vm: &SeenVm, path: &str) -> Result<Value> {
         let mut found = self
-            .share
+            .scope
             .govc
-            .collect(&format!("{} {path}", text(&self.share.object(vm)?["self"])))?;
+            .collect(&format!("{} {path}", text(&self.scope.object(vm)?["self"])))?;
         Ok(found.pop().context("no such VM")?[path].take())
     }
 
@@ -99,11 +99,11 @@ impl<const LIVE: bool> VSphere<LIVE> {
 
     /// Sets a key of the VM's extraConfig. vcsim announces that only along with another change.
     fn set_extra_config(&self, vm: &SeenVm, key: &str, value: &str) -> Result<()> {
-        let (option, news) =
-            (format!("{key}={value}"), "SET.guest.toolsRunningStatus=guestToolsRunning");
-        self.share
+        let option = format!("{key}={value}");
+        let news = "SET.guest.toolsRunningStatus=guestToolsRunning";
+        self.scope
             .govc
-            .run("vm.change -vm", &[&self.share.path(vm)?, "-e", &option, "-e", news])
+            .run("vm.change -vm", &[&self.scope.path(vm)?, "-e", &option, "-e", news])
             .map(drop)
     }
 
@@ -137,7 +137,7 @@ impl<const LIVE: bool> VSphere<LIVE> {
 }
 
 impl Rig<VSphere> {
-    /// A rig with no Provider yet, so that vcsim can be furnished first. It does not announce every change.
+    /// A rig with no Provider yet, so that vcsim can be populated first. It does not announce every change.
     fn with_vcsim(name: &str, flags: &str) -> Result<Self> {
         let name = format!("vsphere-{name}");
         Self::on(shared_installation()?, VSphere::simulated(&name, flags)?, &name)
@@ -183,15 +183,15 @@ impl<const LIVE: bool> Hypervisor for VSphere<LIVE> {
         let tunnel = upstream.clone();
         let (_, address) = Proxy::https(|_| Call::Other, move |request| tunnel.send(request))?;
         let govc = Govc::new(address, &settings["credentials"])?;
-        Self::before(upstream, Share::new(govc, settings, namespace, true)?, None)
+        Self::before(upstream, TestScope::new(govc, settings, namespace, true)?, None)
     }
 
     fn secrets(&self) -> Vec<Value> {
-        vec![secret("login", self.share.settings["credentials"].clone())]
+        vec![secret("login", self.scope.settings["credentials"].clone())]
     }
 
     fn provider_spec(&self) -> Value {
-        let settings = &self.share.settings;
+        let settings = &self.scope.settings;
         // Only the one cluster has the classes, so no other is used.
         let class = |name, target: &Value| json!([{"name": name, "perZone": [{"datacenter": settings["datacenter"], "cluster": settings["cluster"], "target": target}]}]);
         json!({
@@ -205,7 +205,7 @@ impl<const LIVE: bool> Hypervisor for VSphere<LIVE> {
     }
 
     fn image_source(&self) -> Value {
-        json!({"kind": "Template", "ref": self.share.settings["template"]})
+        json!({"kind": "Template", "ref": self.scope.settings["template"]})
     }
 
     fn proxy(&self) -> &Proxy {
@@ -218,11 +218,11 @@ impl<const LIVE: bool> Hypervisor for VSphere<LIVE> {
 
     fn vms(&self) -> Result<Vec<SeenVm>> {
         assert_eq!(self.front.violations(), [""; 0]);
-        self.share.vms()
+        self.scope.vms()
     }
 
     fn files(&self) -> Result<Vec<String>> {
-        self.share.files()
+        self.scope.files()
     }
 
     fn hardware(&self, vm: &SeenVm) -> Result<SeenHardware> {
@@ -262,7 +262,7 @@ impl<const LIVE: bool> Hypervisor for VSphere<LIVE> {
     }
 
     fn second_network(&self) -> Result<Value> {
-        self.share.settings.get("secondNetwork").cloned().context("set secondNetwork")
+        self.scope.settings.get("secondNetwork").cloned().context("set secondNetwork")
     }
 
     fn set_memory(&self, vm: &SeenVm, mib: u64) -> Result<()> {
@@ -289,14 +289,14 @@ impl<const LIVE: bool> Hypervisor for VSphere<LIVE> {
     }
 
     fn clone_vm(&self, vm: &SeenVm) -> Result<SeenVm> {
-        let clone = self.share.make(&format!("clone-{}", vm.name), "")?;
+        let clone = self.scope.make(&format!("clone-{}", vm.name), "")?;
         let mark = format!("banlieue.machine.v1={}", self.extra_config(vm, "banlieue.machine.v1")?);
         ensure!(mark.contains(&vm.id), "no mark");
-        self.share.govc.run("vm.change -vm", &[&self.share.path(&clone)?, "-e", &mark])?;
+        self.scope.govc.run("vm.change -vm", &[&self.scope.path(&clone)?, "-e", &mark])?;
         Ok(clone)
     }
 
-    fn plant_stranger(&self, vm_name: &str) -> Result<SeenVm> {
-        self.share.make(&format!("{vm_name}.{}", self.share.namespace), "-disk 1M")
+    fn create_foreign_vm(&self, vm_name: &str) -> Result<SeenVm> {
+        self.scope.make(&format!("{vm_name}.{}", self.scope.namespace), "-disk 1M")
     }
 }

@@ -14,7 +14,8 @@ use crate::rig::Rig;
 #[test]
 fn a_restore_that_cannot_work_leaves_the_vm_running() -> Result<()> {
     let rig = Rig::<VSphere>::new("refused-revert")?;
-    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({})))?);
+    let vsphere = &rig.hypervisor;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
     rig.take_snapshot("before")?;
     (0..100).for_each(|_| {
         vsphere.front.fail_task("<RevertToSnapshot_Task", "FileNotFound", "no delta")
@@ -46,7 +47,8 @@ fn a_restore_that_cannot_work_leaves_the_vm_running() -> Result<()> {
 #[test]
 fn a_vm_remembers_its_restores_though_a_revert_brings_back_its_old_mark() -> Result<()> {
     let rig = Rig::<VSphere>::new("reverted-mark")?;
-    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({})))?);
+    let vsphere = &rig.hypervisor;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
     rig.take_snapshot("before")?;
     rig.restore("first", "before")?;
     rig.kubectl.delete("vmrestore/first")?;
@@ -66,11 +68,13 @@ fn a_vm_remembers_its_restores_though_a_revert_brings_back_its_old_mark() -> Res
 
 #[test]
 fn snapshots_and_imports_wait_at_the_reserve() -> Result<()> {
-    let (rig, server) = (Rig::<VSphere>::new("reserve")?, FileServer::start()?);
-    let (vsphere, vm) = (&rig.hypervisor, rig.create(&rig.vm("db", json!({})))?);
+    let rig = Rig::<VSphere>::new("reserve")?;
+    let server = FileServer::start()?;
+    let vsphere = &rig.hypervisor;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
     let url = server.put("/tiny.ova", Page::File(vsphere.image_file(&rig.scratch()?)?));
     // Of the datastore's 100 TiB, a tenth is kept.
-    let filler = vsphere.share.make("filler", "-disk 95T")?;
+    let filler = vsphere.scope.make("filler", "-disk 95T")?;
     rig.kubectl.apply(&snapshot("late"))?;
     rig.kubectl.await_condition("vmsnapshot/late", "Ready", "InsufficientCapacity")?;
     rig.import(&url, json!({}), json!({}))?;

@@ -37,7 +37,8 @@ impl Cluster {
         let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
         let name = format!("cluster{number}");
         let folder = state(&name)?;
-        let (api_port, etcd_port) = (6443 + number, 2379 + 2 * number);
+        let api_port = 6443 + number;
+        let etcd_port = 2379 + 2 * number;
         let kubectl = Kubectl::new(folder.join("admin.kubeconfig"));
         let mut cluster = Self {
             name,
@@ -47,7 +48,8 @@ impl Cluster {
             daemons: Vec::new(),
             api_server: Default::default(),
         };
-        let (token, folder) = (cluster.write_files()?, cluster.folder.display().to_string());
+        let token = cluster.write_files()?;
+        let folder = cluster.folder.display().to_string();
 
         let etcd = format!("http://127.0.0.1:{etcd_port}");
         cluster.launch(&format!(

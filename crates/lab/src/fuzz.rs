@@ -18,18 +18,18 @@ const TROUBLE: [&[u8]; 12] = [
 
 pub fn mutants(samples: &[impl AsRef<[u8]>]) -> impl Iterator<Item = Vec<u8>> {
     let seed = std::env::var("SEED").ok().and_then(|seed| seed.parse().ok());
-    let mut dice = fastrand::Rng::with_seed(seed.unwrap_or(1));
+    let mut rng = fastrand::Rng::with_seed(seed.unwrap_or(1));
     samples.iter().cycle().take(ROUNDS).map(move |sample| {
         let mut bytes = sample.as_ref().to_vec();
-        for _ in 0..dice.usize(1..4) {
-            let start = dice.usize(..=bytes.len());
-            let span = start..bytes.len().min(start + dice.usize(..12));
-            let trouble = TROUBLE[dice.usize(..TROUBLE.len())];
-            let (span, new) = match dice.usize(..6) {
+        for _ in 0..rng.usize(1..4) {
+            let start = rng.usize(..=bytes.len());
+            let span = start..bytes.len().min(start + rng.usize(..12));
+            let trouble = TROUBLE[rng.usize(..TROUBLE.len())];
+            let (span, new) = match rng.usize(..6) {
                 0 => (start..bytes.len(), Vec::new()),
                 1 => (span, Vec::new()),
-                2 => (span.clone(), bytes[span].repeat(dice.usize(2..50))),
-                3 => (span.clone(), span.map(|_| dice.u8(..)).collect()),
+                2 => (span.clone(), bytes[span].repeat(rng.usize(2..50))),
+                3 => (span.clone(), span.map(|_| rng.u8(..)).collect()),
                 4 => (start..bytes.len().min(start + trouble.len()), trouble.into()),
                 _ => (span, trouble.into()),
             };

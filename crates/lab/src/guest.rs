@@ -13,7 +13,7 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// Runs a shell script, and gives what it printed.
+    /// Runs a shell script, and returns what it printed.
     pub fn run(&self, script: &str) -> Result<String> {
         let arguments = json!({"path": "/bin/sh", "arg": ["-c", format!("exec 2>&1; {script}")], "capture-output": true});
         let pid = poll(|| self.ask("guest-exec", &arguments))?;

@@ -29,8 +29,8 @@ pub struct Host {
 impl Host {
     pub fn start() -> Result<Self> {
         let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
-        let (name, kvm) =
-            (format!("host{number}"), if uses_kvm() { "keep-kvm" } else { "hide-kvm" });
+        let name = format!("host{number}");
+        let kvm = if uses_kvm() { "keep-kvm" } else { "hide-kvm" };
         let init = Daemon::start(
             &name,
             Command::new(checkout("crates/lab/scripts/host.sh")).arg(number.to_string()).arg(kvm),

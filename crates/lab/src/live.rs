@@ -44,7 +44,8 @@ pub fn run(file: &Path, command: &[&str]) -> Result<()> {
         |file: &Path| fs::read(file).with_context(|| format!("cannot read {}", file.display()));
     let settings: Value =
         serde_json::from_slice(&read(file)?).context("the settings are not JSON")?;
-    let (backend, authority) = (text(&settings["backend"]), authority(&settings)?);
+    let backend = text(&settings["backend"]);
+    let authority = authority(&settings)?;
     ensure!(
         ["proxmox", "vsphere"].contains(&backend.as_str()),
         "set backend to proxmox or vsphere"
@@ -79,7 +80,8 @@ fn authority(settings: &Value) -> Result<String> {
 fn join(inner: UnixStream, authority: &str) -> io::Result<()> {
     let outer = TcpStream::connect(authority)?;
     outer.set_nodelay(true)?;
-    let (from_inner, to_outer) = (inner.try_clone()?, outer.try_clone()?);
+    let from_inner = inner.try_clone()?;
+    let to_outer = outer.try_clone()?;
     thread::spawn(move || {
         (io::copy(&mut &from_inner, &mut &to_outer), to_outer.shutdown(Shutdown::Both))
     });

@@ -17,7 +17,7 @@ use crate::{state, wait_timeout};
 pub const SHORT_GO_RUN: [(&str, &str); 3] =
     [("GOGC", "off"), ("GOMEMLIMIT", "512MiB"), ("GOMAXPROCS", "1")];
 
-/// Runs a command to its end, and gives what it printed.
+/// Runs a command to its end, and returns what it printed.
 pub fn run(command: &mut Command) -> Result<String> {
     feed(command, b"")
 }
@@ -132,7 +132,7 @@ impl Daemon {
         self.ask(line, |answer| answer == "ok").map(drop)
     }
 
-    /// Sends a line, and gives the first later one that `wanted` accepts.
+    /// Sends a line, and returns the first later one that `wanted` accepts.
     pub fn ask(&mut self, line: &str, wanted: impl Fn(&str) -> bool) -> Result<String> {
         let from = self.transcript.0.lock().0.len();
         writeln!(self.child.stdin.as_mut().context("no input")?, "{line}")?;

@@ -40,7 +40,7 @@ impl Replica {
         self.0.lock().process.clone().context("the replica has been dropped")
     }
 
-    /// Gives what kills the process of the moment, and returns once that is dead.
+    /// Returns what kills the process of the moment, and returns once that is dead.
     pub fn killer(&self) -> Arc<dyn Fn() + Send + Sync> {
         let state = self.0.clone();
         Arc::new(move || {

@@ -25,7 +25,8 @@ struct Gate(Arc<(Mutex<State>, Condvar)>);
 impl Service for Gate {
     fn answer(&self, request: Request) -> Option<Response> {
         let mut review: Value = serde_json::from_slice(&request.body).ok()?;
-        let (asked, mut state) = (review["request"].take(), self.0.0.lock());
+        let asked = review["request"].take();
+        let mut state = self.0.0.lock();
         state.is_in_force = true;
         if asked["dryRun"] != true {
             state.is_reached = true;
@@ -48,8 +49,10 @@ pub fn delete_slowly(
     name: &str,
     meanwhile: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let (listener, gate) = (TcpListener::bind("127.0.0.1:0")?, Gate::default());
-    let (url, ca) = (format!("https://{}", listener.local_addr()?), &certificates()?.ca);
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let gate = Gate::default();
+    let url = format!("https://{}", listener.local_addr()?);
+    let ca = &certificates()?.ca;
     serve(listener, gate.clone())?;
     kubectl.apply(&json!({
         "apiVersion": "admissionregistration.k8s.io/v1",
@@ -63,7 +66,8 @@ pub fn delete_slowly(
             "admissionReviewVersions": ["v1"], "sideEffects": "None", "timeoutSeconds": 30,
         }],
     }))?;
-    let ((state, changed), delete) = (&*gate.0, format!("delete vm/{name} --wait=false"));
+    let (state, changed) = &*gate.0;
+    let delete = format!("delete vm/{name} --wait=false");
     // Nothing else shows when the API server has taken up a webhook.
     while !state.lock().is_in_force {
         kubectl.run(&format!("{delete} --dry-run=server"))?;

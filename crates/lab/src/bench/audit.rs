@@ -27,7 +27,9 @@ impl Audit {
 
     /// The requests up to the `count`th that is `wanted`.
     pub fn until(&mut self, count: usize, wanted: &str) -> Result<Vec<String>> {
-        let (mut requests, mut seen, mut last) = (Vec::new(), 0, Instant::now());
+        let mut requests = Vec::new();
+        let mut seen = 0;
+        let mut last = Instant::now();
         while seen < count {
             match self.next()? {
                 Some(request) => {
@@ -57,11 +59,12 @@ impl Audit {
             }
             let entry: Value =
                 serde_json::from_str(&std::mem::take(&mut self.line)).unwrap_or_default();
-            let (verb, object) = (text(&entry["verb"]), &entry["objectRef"]);
+            let verb = text(&entry["verb"]);
+            let object = &entry["objectRef"];
             let subresource = object["subresource"].as_str().map(|name| format!("/{name}"));
             if !["watch", ""].contains(&&*verb) {
-                let (resource, code) =
-                    (text(&object["resource"]), &entry["responseStatus"]["code"]);
+                let resource = text(&object["resource"]);
+                let code = &entry["responseStatus"]["code"];
                 return Ok(Some(format!(
                     "{verb} {resource}{} {code}",
                     subresource.unwrap_or_default()

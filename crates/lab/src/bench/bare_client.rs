@@ -9,7 +9,7 @@ use serde_json::Value;
 
 const CONNECTIONS: usize = 16;
 
-/// Takes a method, a path and a body, and gives the object that comes back.
+/// Takes a method, a path and a body, and returns the object that comes back.
 pub type Send<'a> = dyn FnMut(&str, &str, &Value) -> Result<Value> + 'a;
 
 pub struct BareClient(ApiServer);

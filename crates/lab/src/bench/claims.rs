@@ -8,15 +8,15 @@ use banlieue_lab::kubectl::has_condition;
 use serde_json::json;
 
 use super::bare_client::BareClient;
-use super::estate::object;
+use super::fleet::object;
 
 const CLAIMS: usize = 300;
 const WARM: usize = 20;
 const API: &str = "/apis/banlieue.io/v1alpha1";
 
 pub fn run(binary: PathBuf) -> Result<()> {
-    let (_simulator, estate) = super::proxmox::start(&binary, Duration::from_millis(5))?;
-    let kubectl = estate.kubectl();
+    let (_simulator, fleet) = super::proxmox::start(&binary, Duration::from_millis(5))?;
+    let kubectl = fleet.kubectl();
     let client = BareClient::new(kubectl.kubeconfig())?;
     let mut send = client.connect()?;
     let template = json!({"spec": {"classRef": {"name": "bench"}, "imageRef": {"name": "bench"}}});
@@ -26,13 +26,15 @@ pub fn run(binary: PathBuf) -> Result<()> {
     let [pools, claims, classes] =
         [kubectl.watch("vmpool")?, kubectl.watch("vmclaim")?, kubectl.watch("vmclass")?];
 
-    let (mut ours, mut floor) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut floor = Vec::new();
     for number in 0..CLAIMS {
         pools.until(|pool| {
             has_condition(pool, "Warm", "True")
                 && pool["status"]["claimed"].as_u64().unwrap_or(0) == number as u64
         })?;
-        let (name, started) = (format!("n{number}"), Instant::now());
+        let name = format!("n{number}");
+        let started = Instant::now();
         // The claim, its note of the member, the member, and the claim's status.
         send("POST", &format!("{API}/vmclasses"), &object("VMClass", &name, shape.clone()))?;
         for step in ["1", "2", "3"] {
@@ -47,10 +49,8 @@ pub fn run(binary: PathBuf) -> Result<()> {
         })?;
         floor.push(started.elapsed());
 
-        let (claim, started) = (
-            object("VirtualMachineClaim", &name, json!({"poolRef": {"name": "bench"}})),
-            Instant::now(),
-        );
+        let claim = object("VirtualMachineClaim", &name, json!({"poolRef": {"name": "bench"}}));
+        let started = Instant::now();
         send("POST", &format!("{API}/namespaces/default/virtualmachineclaims"), &claim)?;
         claims.until(|claim| {
             claim["metadata"]["name"] == *name && claim["status"]["phase"] == "Bound"

@@ -53,7 +53,7 @@ fn prepare(binary: &Path, count: usize) -> Result<(Installation, BareClient)> {
     Ok((installation, admin))
 }
 
-/// Also gives a machine and a status as the controller wrote them.
+/// Also returns a machine and a status as the controller wrote them.
 fn with_controller(binary: &Path, count: usize) -> Result<(Duration, Value, Value)> {
     let (installation, admin) = prepare(binary, count)?;
     let start = || installation.role("controller", "--no-leader-elect");
@@ -130,11 +130,14 @@ fn with_bare_client(
             &path,
             &json!({"metadata": {"finalizers": ["banlieue.io/virtualmachine"]}}),
         )?;
-        let (name, uid) = (text(&vm["metadata"]["name"]), &vm["metadata"]["uid"]);
+        let name = text(&vm["metadata"]["name"]);
+        let uid = &vm["metadata"]["uid"];
         let owner =
             json!({"apiVersion": vm["apiVersion"], "kind": vm["kind"], "name": name, "uid": uid});
         let metadata = json!({"name": name, "ownerReferences": [owner]});
-        let (version, kind, spec) = (&machine["apiVersion"], &machine["kind"], &machine["spec"]);
+        let version = &machine["apiVersion"];
+        let kind = &machine["kind"];
+        let spec = &machine["spec"];
         send(
             "POST",
             MACHINES,

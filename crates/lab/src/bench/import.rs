@@ -11,7 +11,7 @@ use banlieue_lab::roles::Installation;
 use banlieue_lab::state;
 use serde_json::json;
 
-use super::estate::object;
+use super::fleet::object;
 use super::libvirt::summarise;
 
 const ROUNDS: usize = 5;
@@ -20,12 +20,14 @@ pub fn run(binary: PathBuf) -> Result<()> {
     let host = Host::start()?;
     host.make_local()?;
     let installation = Installation::start(binary)?;
-    let (provider, kubectl) = (installation.serve_examples()?, &installation.cluster.kubectl);
+    let provider = installation.serve_examples()?;
+    let kubectl = &installation.cluster.kubectl;
     kubectl.delete("vm/hello")?;
     kubectl.await_condition("provider/kvm", "Ready", "True")?;
 
     // It has no zeros, so nothing is gained by sending holes.
-    let (file, server) = (state("disk.raw")?, FileServer::start()?);
+    let file = state("disk.raw")?;
+    let server = FileServer::start()?;
     let digest = shell(&format!(
         r"{{ head -c 510 /dev/zero; printf '\125\252'; head -c $(((2 << 30) - 512)) /dev/urandom; }} | tee {} | sha256sum | cut -c-64",
         file.display()
@@ -34,7 +36,8 @@ pub fn run(binary: PathBuf) -> Result<()> {
     let source = json!({"providerClass": "libvirt", "kind": "Url", "ref": "", "importFrom": url, "checksum": format!("sha256:{}", digest.trim())});
     let spec = json!({"osFamily": "linux", "osDistribution": "any", "osVersion": "1", "architecture": "amd64", "sources": [source]});
 
-    let (mut ours, mut baseline) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut baseline = Vec::new();
     for _ in 0..ROUNDS {
         let started = Instant::now();
         kubectl.send("create", &object("VMImage", "large", spec.clone()))?;
@@ -53,8 +56,8 @@ pub fn run(binary: PathBuf) -> Result<()> {
         std::fs::remove_file("/tmp/baseline.raw")?;
         host.virsh.run("vol-delete baseline.raw default")?;
     }
-    let (ours, baseline) =
-        (summarise("VMImage to Ready", ours), summarise("curl and vol-upload", baseline));
+    let ours = summarise("VMImage to Ready", ours);
+    let baseline = summarise("curl and vol-upload", baseline);
     println!(
         "ratio of medians        {:.2} (target: at most 1.5)",
         ours.div_duration_f64(baseline)

@@ -31,7 +31,8 @@ pub fn run(binary: PathBuf) -> Result<()> {
     kubectl.delete("vm/hello")?;
 
     let watch = kubectl.watch("vm")?;
-    let (mut ours, mut baseline) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut baseline = Vec::new();
     for round in 0..ROUNDS {
         let name = format!("bench-{round}");
         let vm = json!({"apiVersion": "banlieue.io/v1alpha1", "kind": "VirtualMachine", "metadata": {"name": name}, "spec": spec});
@@ -42,8 +43,8 @@ pub fn run(binary: PathBuf) -> Result<()> {
         kubectl.delete(&format!("vm/{name}"))?;
         baseline.push(by_virsh(&host)?);
     }
-    let (ours, baseline) =
-        (summarise("kubectl apply to Ready", ours), summarise("virsh, same steps", baseline));
+    let ours = summarise("kubectl apply to Ready", ours);
+    let baseline = summarise("virsh, same steps", baseline);
     println!(
         "ratio of medians        {:.2} (target: at most 1.5)",
         ours.div_duration_f64(baseline)
@@ -112,7 +113,7 @@ fn by_virsh(host: &Host) -> Result<Duration> {
     Ok(elapsed)
 }
 
-/// Prints the spread, and gives the median.
+/// Prints the spread, and returns the median.
 pub fn summarise(name: &str, mut times: Vec<Duration>) -> Duration {
     times.sort();
     let rounds = times.len();

@@ -4,7 +4,7 @@ mod audit;
 mod bare_client;
 mod claims;
 mod controller;
-mod estate;
+mod fleet;
 mod import;
 mod libvirt;
 mod proxmox;

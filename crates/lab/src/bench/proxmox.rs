@@ -8,7 +8,7 @@ use anyhow::Result;
 use banlieue_lab::pve::{Options, Simulator};
 use serde_json::json;
 
-use super::estate::Estate;
+use super::fleet::Fleet;
 
 const IN_FLIGHT: u32 = 4;
 const NODES: u32 = 3;
@@ -18,8 +18,8 @@ const SETTLING: Duration = Duration::from_secs(30);
 const REST: Duration = Duration::from_secs(120);
 
 pub fn run(binary: PathBuf) -> Result<()> {
-    let (simulator, estate) = start(&binary, PACE)?;
-    let taken = estate.create(200)?;
+    let (simulator, fleet) = start(&binary, PACE)?;
+    let taken = fleet.create(200)?;
     let work: Duration =
         simulator.tasks().iter().filter_map(|task| Some(task.ended? - task.started)).sum();
     let floor = work / (NODES * IN_FLIGHT);
@@ -29,27 +29,27 @@ pub fn run(binary: PathBuf) -> Result<()> {
         floor.as_secs_f64()
     );
     println!("ratio {:.2} (target: at most 1.25)", taken.div_duration_f64(floor));
-    rest(&simulator, estate, 200)?;
+    rest(&simulator, fleet, 200)?;
 
-    let (simulator, mut estate) = start(&binary, Duration::from_millis(5))?;
-    estate.create(2000)?;
+    let (simulator, mut fleet) = start(&binary, Duration::from_millis(5))?;
+    fleet.create(2000)?;
     // This many VMs came faster than their addresses are asked for. A new provider asks them all.
     thread::sleep(Duration::from_secs(3));
-    estate.restart_provider()?;
-    rest(&simulator, estate, 2000)
+    fleet.restart_provider()?;
+    rest(&simulator, fleet, 2000)
 }
 
-pub fn start(binary: &Path, pace: Duration) -> Result<(Simulator, Estate)> {
+pub fn start(binary: &Path, pace: Duration) -> Result<(Simulator, Fleet)> {
     let simulator =
         Simulator::with_least_role(Options { pace, nodes: NODES as usize, ..Options::default() })?;
     let provider = json!({"providerClassRef": {"name": "proxmox"}, "connection": simulator.connection()?, "maxInFlight": IN_FLIGHT});
     let targets = [json!({"storage": "local-lvm"}), json!({"bridge": "vmbr0"})];
-    let estate = Estate::start(binary.into(), provider, Simulator::token(), targets, "9000")?;
-    Ok((simulator, estate))
+    let fleet = Fleet::start(binary.into(), provider, Simulator::token(), targets, "9000")?;
+    Ok((simulator, fleet))
 }
 
-fn rest(simulator: &Simulator, estate: Estate, count: usize) -> Result<()> {
-    estate.await_all(count, "GuestReady")?;
+fn rest(simulator: &Simulator, fleet: Fleet, count: usize) -> Result<()> {
+    fleet.await_all(count, "GuestReady")?;
     thread::sleep(SETTLING);
     let started = Instant::now();
     thread::sleep(REST);

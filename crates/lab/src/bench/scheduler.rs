@@ -10,7 +10,7 @@ use banlieue_api::vm::VirtualMachine;
 use banlieue_scheduler::{Estate, Occupant, Origin, Request, Site, Tenant};
 use serde_json::{Value, from_value, json};
 
-use super::estate::object;
+use super::fleet::object;
 
 const DOMAINS: usize = 1000;
 const VMS: usize = 10_000;
@@ -71,7 +71,8 @@ pub fn provider(number: usize) -> Value {
 
 /// A VM that keeps away from the others of its group.
 pub fn vm(number: usize, group_size: usize, key: &str, mode: &str) -> Value {
-    let (name, group) = (format!("vm{number}"), (number / group_size).to_string());
+    let name = format!("vm{number}");
+    let group = (number / group_size).to_string();
     let rule = json!({"labelSelector": {"matchLabels": {"app": "db", "group": group}}, "topologyKey": key, "mode": mode});
     let spec = json!({"classRef": {"name": "bench"}, "imageRef": {"name": "bench"}, "placement": {"antiAffinity": [rule]}});
     let mut vm = object("VirtualMachine", &name, spec);
@@ -92,7 +93,8 @@ pub fn run(_: PathBuf) -> Result<()> {
     {
         let vms = (0..VMS).map(|number| from_value(vm(number, group_size, key, mode)));
         let vms: Vec<VirtualMachine> = vms.collect::<Result<_, _>>()?;
-        let (started, mut estate) = (Instant::now(), Estate::default());
+        let started = Instant::now();
+        let mut estate = Estate::default();
         estate.set_sites(sites.clone());
         for vm in &vms {
             let tenant = Arc::new(Tenant::of(vm, &class.spec));

@@ -15,7 +15,7 @@ use banlieue_lab::vcsim::{Vcsim, method};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::estate::Estate;
+use super::fleet::Fleet;
 
 const VMS: usize = 500;
 const HOSTS: &str = "-host 5";
@@ -30,8 +30,8 @@ const STEPS: &str = r#"set -e; vm=/DC0/vm/new$0
 
 pub fn run(binary: PathBuf) -> Result<()> {
     let vcsim = Vcsim::start("ours", HOSTS)?;
-    let mut estate = start(&binary, &vcsim)?;
-    let ours = estate.create(VMS)?;
+    let mut fleet = start(&binary, &vcsim)?;
+    let ours = fleet.create(VMS)?;
     let logins = vcsim
         .govc
         .run("session.ls", &[])?
@@ -39,8 +39,8 @@ pub fn run(binary: PathBuf) -> Result<()> {
         .filter(|line| line.contains("banlieue/"))
         .count();
     println!("{VMS} VMs Ready in {:.1} s, on {logins} login", ours.as_secs_f64());
-    rest(&vcsim, &mut estate)?;
-    drop((estate, vcsim));
+    rest(&vcsim, &mut fleet)?;
+    drop((fleet, vcsim));
 
     let vcsim = Vcsim::start("baseline", HOSTS)?;
 
@@ -64,15 +64,15 @@ fn provider(address: std::net::SocketAddr) -> Result<Value> {
     )
 }
 
-fn start(binary: &std::path::Path, vcsim: &Vcsim) -> Result<Estate> {
+fn start(binary: &std::path::Path, vcsim: &Vcsim) -> Result<Fleet> {
     let targets = [json!({"datastore": "LocalDS_0"}), json!({"distributedPortGroup": "DC0_DVPG0"})];
-    Estate::start(binary.into(), provider(vcsim.address)?, Vcsim::credentials(), targets, "tiny")
+    Fleet::start(binary.into(), provider(vcsim.address)?, Vcsim::credentials(), targets, "tiny")
 }
 
 /// Counts through a proxy, which would have slowed the timing.
-fn rest(vcsim: &Vcsim, estate: &mut Estate) -> Result<()> {
-    let (upstream, calls) =
-        (Upstream::in_lab(vcsim.address)?, Arc::new(Mutex::new(BTreeMap::<String, usize>::new())));
+fn rest(vcsim: &Vcsim, fleet: &mut Fleet) -> Result<()> {
+    let upstream = Upstream::in_lab(vcsim.address)?;
+    let calls = Arc::new(Mutex::new(BTreeMap::<String, usize>::new()));
     let counted = calls.clone();
     let (_, address) = Proxy::https(
         |_| Call::Other,
@@ -81,7 +81,7 @@ fn rest(vcsim: &Vcsim, estate: &mut Estate) -> Result<()> {
             upstream.send(request)
         },
     )?;
-    estate.kubectl().patch("provider/bench", &json!({"spec": provider(address)?}))?;
+    fleet.kubectl().patch("provider/bench", &json!({"spec": provider(address)?}))?;
     thread::sleep(Duration::from_secs(45));
     calls.lock().clear();
     thread::sleep(REST);

@@ -54,7 +54,7 @@ impl Upstream {
         Ok(response)
     }
 
-    /// Opens one connection, and gives what sends requests on it in turn.
+    /// Opens one connection, and returns what sends requests on it in turn.
     pub fn keep_alive(&self) -> Result<impl FnMut(Request) -> Result<Response>> {
         let mut stream = self.connect()?;
         Ok(move |mut request: Request| {

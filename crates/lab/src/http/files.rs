@@ -54,7 +54,7 @@ impl FileServer {
         format!("http://{}{path}", self.address)
     }
 
-    /// Gives its URL.
+    /// Returns its URL.
     pub fn put(&self, path: &str, page: Page) -> String {
         self.pages.lock().insert(path.into(), page);
         self.url(path)

@@ -35,17 +35,25 @@ pub trait Service: Send + Sync + 'static {
 
 /// Serves each connection on a thread of its own, until the process ends.
 pub fn serve<S: Service>(listener: TcpListener, service: S) -> Result<()> {
-    let (config, service) = (certificates()?.server.clone(), Arc::new(service));
+    let config = certificates()?.server.clone();
+    let service = Arc::new(service);
     thread::spawn(move || {
         for stream in listener.incoming().flatten().filter(|stream| service.accepts(stream)) {
-            let (config, service) = (config.clone(), service.clone());
-            thread::spawn(move || converse(ServerConnection::new(config)?, stream, &*service));
+            let config = config.clone();
+            let service = service.clone();
+            thread::spawn(move || {
+                serve_connection(ServerConnection::new(config)?, stream, &*service)
+            });
         }
     });
     Ok(())
 }
 
-fn converse<S: Service>(tls: ServerConnection, stream: TcpStream, service: &S) -> Result<()> {
+fn serve_connection<S: Service>(
+    tls: ServerConnection,
+    stream: TcpStream,
+    service: &S,
+) -> Result<()> {
     stream.set_nodelay(true)?;
     stream.set_read_timeout(S::IDLE)?;
     let mut stream = BufReader::new(StreamOwned::new(tls, stream));

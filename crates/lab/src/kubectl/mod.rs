@@ -148,7 +148,7 @@ impl<S: Server> Kubectl<S> {
         self.watch(what)?.until(holds)
     }
 
-    /// Waits until a condition of the current generation has this status or this reason, and gives
+    /// Waits until a condition of the current generation has this status or this reason, and returns
     /// its message.
     pub fn await_condition(
         &self,

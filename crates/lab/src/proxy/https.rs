@@ -18,7 +18,8 @@ impl Proxy {
         classify: fn(&Request) -> Call,
         forward: impl Fn(Request) -> Result<Response> + Send + Sync + 'static,
     ) -> Result<(Self, SocketAddr)> {
-        let (listener, proxy) = (TcpListener::bind("127.0.0.1:0")?, Self::default());
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let proxy = Self::default();
         let address = listener.local_addr()?;
         serve(listener, Relay { proxy: proxy.clone(), classify, forward })?;
         Ok((proxy, address))
@@ -33,15 +34,15 @@ impl Proxy {
         if self.is_cut() {
             return None;
         }
-        let Some(trap) = self.count(call) else {
+        let Some(fault) = self.count(call) else {
             return forward().ok().filter(|_| !self.is_cut());
         };
-        if trap.loss == Loss::Reply {
+        if fault.loss == Loss::Reply {
             let _ = forward();
         }
-        self.strike(&trap.effect);
+        self.apply_effect(&fault.effect);
         let error = Response { status: 500, reason: INJECTED.into(), ..Response::default() };
-        matches!(trap.effect, Effect::Error).then_some(error)
+        matches!(fault.effect, Effect::Error).then_some(error)
     }
 }
 

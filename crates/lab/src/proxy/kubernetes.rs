@@ -16,7 +16,8 @@ use crate::kubectl::text;
 impl Proxy {
     /// Rewrites `kubeconfig` so that it leads through the proxy.
     pub fn kubernetes(kubeconfig: &Path) -> Result<Self> {
-        let (listener, proxy) = (TcpListener::bind("127.0.0.1:0")?, Self::default());
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let proxy = Self::default();
         let mut config: Value = serde_json::from_slice(&fs::read(kubeconfig)?)?;
         let through_proxy = json!({"server": format!("http://{}", listener.local_addr()?)});
         let cluster = std::mem::replace(&mut config["clusters"][0]["cluster"], through_proxy);
@@ -26,8 +27,9 @@ impl Proxy {
         let shared = proxy.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let (proxy, server) = (shared.clone(), server.clone());
-                thread::spawn(move || proxy.converse(client, &server));
+                let proxy = shared.clone();
+                let server = server.clone();
+                thread::spawn(move || proxy.serve_connection(client, &server));
             }
         });
         Ok(proxy)
@@ -44,9 +46,10 @@ impl Proxy {
         self.0.0.lock().stalled = Some(format!("/{plural}?"));
     }
 
-    fn converse(&self, client: TcpStream, server: &Upstream) -> Result<()> {
+    fn serve_connection(&self, client: TcpStream, server: &Upstream) -> Result<()> {
         client.set_nodelay(true)?;
-        let (mut client, mut server) = (BufReader::new(client), server.connect()?);
+        let mut client = BufReader::new(client);
+        let mut server = server.connect()?;
         loop {
             let request = Request::read(&mut client)?;
             let is_of = |resource| request.target.contains(resource);

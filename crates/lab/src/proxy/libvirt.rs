@@ -16,16 +16,17 @@ const CALL: u32 = 0;
 const REPLY: u32 = 1;
 const LIST_DOMAINS: u32 = 273;
 /// Those that make, start, stop or remove a domain or a volume, then those that attach, detach or
-/// grow a disk, those of snapshots, and those of moves.
+/// grow a disk, those of snapshots, and those of migrations.
 const CHANGING: [u32; 20] =
     [9, 12, 93, 94, 208, 231, 264, 350, 160, 161, 251, 260, 185, 192, 193, 335, 336, 29, 196, 305];
 
 /// The serial of the call whose reply is to be lost.
-type Doomed = OnceLock<(u32, Effect)>;
+type LostReply = OnceLock<(u32, Effect)>;
 
 impl Proxy {
     pub fn libvirt(socket: &Path, target: PathBuf) -> Result<Self> {
-        let (listener, proxy) = (UnixListener::bind(socket)?, Self::default());
+        let listener = UnixListener::bind(socket)?;
+        let proxy = Self::default();
         let shared = proxy.clone();
         thread::spawn(move || {
             listener.incoming().flatten().for_each(|client| drop(shared.connect(client, &target)))
@@ -41,11 +42,12 @@ impl Proxy {
         let server = UnixStream::connect(target)?;
         state.counts.connections += 1;
         state.open.extend([client.try_clone()?, server.try_clone()?]);
-        let doomed_serial = Arc::new(OnceLock::new());
+        let lost_reply = Arc::new(OnceLock::new());
         for (from, to) in [(client.try_clone()?, server.try_clone()?), (server, client)] {
-            let (proxy, doomed_serial) = (self.clone(), doomed_serial.clone());
+            let proxy = self.clone();
+            let lost_reply = lost_reply.clone();
             thread::spawn(move || {
-                let _ = proxy.relay(&from, &to, &doomed_serial);
+                let _ = proxy.relay(&from, &to, &lost_reply);
                 to.shutdown(Shutdown::Both)
             });
         }
@@ -56,7 +58,7 @@ impl Proxy {
         &self,
         mut from: &UnixStream,
         mut to: &UnixStream,
-        doomed_serial: &Doomed,
+        lost_reply: &LostReply,
     ) -> io::Result<()> {
         loop {
             let mut header = [0; 28];
@@ -65,7 +67,7 @@ impl Proxy {
             let mut payload = vec![0; (word(0) as usize).saturating_sub(header.len())];
             from.read_exact(&mut payload)?;
             let sprung = (word(1) == REMOTE_PROGRAM)
-                .then(|| self.spring(word(3), word(4), word(5), doomed_serial));
+                .then(|| self.spring(word(3), word(4), word(5), lost_reply));
             match sprung.flatten() {
                 None => to.write_all(&[&header[..], &payload].concat())?,
                 Some(Effect::Error) => {
@@ -73,7 +75,7 @@ impl Proxy {
                     caller.write_all(&internal_error(word(3), word(5)))?;
                 }
                 Some(effect) => {
-                    self.strike(&effect);
+                    self.apply_effect(&effect);
                     let _ = from.shutdown(Shutdown::Both);
                     return Ok(());
                 }
@@ -86,27 +88,31 @@ impl Proxy {
         procedure: u32,
         kind: u32,
         serial: u32,
-        doomed_serial: &Doomed,
+        lost_reply: &LostReply,
     ) -> Option<Effect> {
         if kind != CALL {
-            let (doomed, effect) = doomed_serial.get()?;
+            let (doomed, effect) = lost_reply.get()?;
             return (kind == REPLY && *doomed == serial).then(|| effect.clone());
         }
-        let trap = self.count(match procedure {
-            LIST_DOMAINS => Call::Look,
+        let fault = self.count(match procedure {
+            LIST_DOMAINS => Call::Poll,
             _ if CHANGING.contains(&procedure) => Call::Change,
             _ => Call::Other,
         })?;
-        if trap.loss == Loss::Request {
-            return Some(trap.effect);
+        if fault.loss == Loss::Request {
+            return Some(fault.effect);
         }
-        let _ = doomed_serial.set((serial, trap.effect));
+        let _ = lost_reply.set((serial, fault.effect));
         None
     }
 }
 
 fn internal_error(procedure: u32, serial: u32) -> Vec<u8> {
-    let (version, failed, code, origin, is_present) = (1, 1, 1, 0, 1);
+    let version = 1;
+    let failed = 1;
+    let code = 1;
+    let origin = 0;
+    let is_present = 1;
     let words = [
         REMOTE_PROGRAM,
         version,

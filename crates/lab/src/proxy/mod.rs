@@ -1,4 +1,4 @@
-//! Stands between a role and a server, to count calls and to spoil a chosen one.
+//! Stands between a role and a server, to count calls and to fail a chosen one.
 
 mod https;
 mod kubernetes;
@@ -17,16 +17,16 @@ const INJECTED: &str = "a fault was injected";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Loss {
-    /// The backend never hears of the change.
+    /// The backend never receives the change.
     Request,
-    /// The backend makes the change, and the provider never hears of that.
+    /// The backend makes the change, and the provider never gets the reply.
     Reply,
 }
 
 /// What the caller gets in place of its reply.
 #[derive(Clone)]
 pub enum Effect {
-    /// The line is down until [`Proxy::mend`].
+    /// The link is down until [`Proxy::reconnect`].
     Cut,
     /// Only this connection ends.
     HangUp,
@@ -37,7 +37,7 @@ pub enum Effect {
 }
 
 #[derive(Clone)]
-pub struct Trap {
+pub struct Fault {
     pub call: Call,
     /// How many such calls go through first.
     pub spared: usize,
@@ -48,7 +48,7 @@ pub struct Trap {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
     /// One that a provider at rest makes every few seconds.
-    Look,
+    Poll,
     Change,
     Other,
 }
@@ -56,14 +56,14 @@ pub enum Call {
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub changes: usize,
-    pub looks: usize,
+    pub polls: usize,
     pub connections: usize,
 }
 
 #[derive(Default)]
 struct State {
     counts: Counts,
-    trap: Option<Trap>,
+    fault: Option<Fault>,
     /// Watches whose URL holds this text are held back.
     stalled: Option<String>,
     is_cut: bool,
@@ -78,29 +78,29 @@ impl Proxy {
         self.0.0.lock().counts
     }
 
-    /// Cuts the line after `spared` more changes have gone through.
-    pub fn set_trap(&self, spared: usize, loss: Loss) {
-        self.arm(Trap { call: Call::Change, spared, loss, effect: Effect::Cut });
+    /// Cuts the link after `spared` more changes have gone through.
+    pub fn cut_after(&self, spared: usize, loss: Loss) {
+        self.arm(Fault { call: Call::Change, spared, loss, effect: Effect::Cut });
     }
 
-    pub fn arm(&self, trap: Trap) {
-        self.0.0.lock().trap = Some(trap);
+    pub fn arm(&self, fault: Fault) {
+        self.0.0.lock().fault = Some(fault);
     }
 
-    /// Says whether the trap had sprung.
+    /// Says whether the fault was injected.
     pub fn disarm(&self) -> bool {
-        self.0.0.lock().trap.take().is_none()
+        self.0.0.lock().fault.take().is_none()
     }
 
-    /// Ends every connection, and refuses new ones until [`Proxy::mend`].
+    /// Ends every connection, and refuses new ones until [`Proxy::reconnect`].
     pub fn cut(&self) {
         let mut state = self.0.0.lock();
-        (state.is_cut, state.trap) = (true, None);
+        (state.is_cut, state.fault) = (true, None);
         state.open.drain(..).for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
         self.0.1.notify_all();
     }
 
-    pub fn mend(&self) {
+    pub fn reconnect(&self) {
         self.0.0.lock().is_cut = false;
     }
 
@@ -108,9 +108,9 @@ impl Proxy {
         self.await_that(|state| state.is_cut)
     }
 
-    pub fn await_looks(&self, more: usize) -> Result<()> {
-        let goal = self.counts().looks + more;
-        self.await_that(|state| state.counts.looks >= goal)
+    pub fn await_polls(&self, more: usize) -> Result<()> {
+        let goal = self.counts().polls + more;
+        self.await_that(|state| state.counts.polls >= goal)
     }
 
     fn await_that(&self, holds: impl Fn(&State) -> bool) -> Result<()> {
@@ -124,7 +124,7 @@ impl Proxy {
         self.0.0.lock().is_cut
     }
 
-    fn strike(&self, effect: &Effect) {
+    fn apply_effect(&self, effect: &Effect) {
         match effect {
             Effect::Cut => self.cut(),
             Effect::Crash(kill) => kill(),
@@ -132,15 +132,15 @@ impl Proxy {
         }
     }
 
-    /// Counts a call, and gives the trap that it springs.
-    fn count(&self, call: Call) -> Option<Trap> {
+    /// Counts a call, and returns the fault that it triggers.
+    fn count(&self, call: Call) -> Option<Fault> {
         let mut state = self.0.0.lock();
-        state.counts.looks += usize::from(call == Call::Look);
+        state.counts.polls += usize::from(call == Call::Poll);
         state.counts.changes += usize::from(call == Call::Change);
         self.0.1.notify_all();
-        state.trap.take_if(|trap| {
-            trap.call == call
-                && trap.spared.checked_sub(1).map(|fewer| trap.spared = fewer).is_none()
+        state.fault.take_if(|fault| {
+            fault.call == call
+                && fault.spared.checked_sub(1).map(|fewer| fault.spared = fewer).is_none()
         })
     }
 }

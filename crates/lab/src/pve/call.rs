@@ -127,7 +127,7 @@ impl<'a> Call<'a> {
         format!("/etc/pve/nodes/{}/qemu-server/{vmid}.conf", self.node)
     }
 
-    /// Makes the VM if there is none. The cluster's file system keeps VMIDs unique, and is
+    /// Creates the VM if there is none. The cluster's file system keeps VMIDs unique, and is
     /// read-only without a quorum.
     pub fn save(&mut self, vmid: u32, config: &Config) -> Outcome {
         let path = self.config_path(vmid);

@@ -21,7 +21,8 @@ impl Simulator {
             let privilege = access::privileges(version).find(|known| known == name);
             privilege.with_context(|| format!("{version:?} has no privilege {name}"))
         });
-        let (known, path) = (known.collect::<Result<_>>()?, access::normal_path(path));
+        let known = known.collect::<Result<_>>()?;
+        let path = access::normal_path(path);
         self.change(|state| match privileges {
             [] => drop(state.acl.remove(&path)),
             _ => drop(state.acl.insert(path, known)),

@@ -1,4 +1,4 @@
-//! Faults that a test injects. Several of one sort queue up, for one task or request each.
+//! Faults that a test injects. Several of one kind queue up, for one task or request each.
 
 use anyhow::{Result, ensure};
 

@@ -132,7 +132,7 @@ impl Simulator {
             .context("no port is free on every node's address")?;
         let state = Mutex::new(State::new(options));
         let cluster = Arc::new(Cluster { state, stepped: Condvar::new() });
-        seed::furnish(&mut Call::by_root(&cluster))?;
+        seed::populate(&mut Call::by_root(&cluster))?;
         for (number, listener) in (1..).zip(listeners) {
             let node = server::Node { cluster: cluster.clone(), name: format!("pve{number}") };
             crate::http::serve(listener, node)?;
@@ -175,7 +175,8 @@ impl Simulator {
     pub fn await_that(&self, holds: impl Fn(&Simulator) -> bool) -> Result<()> {
         let deadline = Instant::now() + wait_timeout();
         loop {
-            let (seen, asked) = (self.cluster.state.lock().steps, Instant::now());
+            let seen = self.cluster.state.lock().steps;
+            let asked = Instant::now();
             if holds(self) {
                 return Ok(());
             }
@@ -215,7 +216,8 @@ fn node_address(node: &str) -> Ipv4Addr {
 }
 
 fn listen(nodes: usize) -> Option<(u16, Vec<TcpListener>)> {
-    let (mut port, mut listeners) = (0, Vec::new());
+    let mut port = 0;
+    let mut listeners = Vec::new();
     for number in 1..=nodes {
         let listener = TcpListener::bind((node_address(&format!("pve{number}")), port)).ok()?;
         port = listener.local_addr().ok()?.port();

@@ -9,7 +9,8 @@ pub fn read(decoded: &mut Decoded, content_type: &str, body: &[u8]) {
         return decoded.reject(501, "upload without boundary");
     };
     let delimiter = format!("\r\n--{}", boundary.trim_matches('"'));
-    let (mut rest, mut expected) = (body, FIELDS.iter());
+    let mut rest = body;
+    let mut expected = FIELDS.iter();
     while let Some((head, content)) = split(rest, "\r\n\r\n") {
         let head = String::from_utf8_lossy(head);
         if !head.contains("Content-Disposition: ") {

@@ -160,6 +160,8 @@ pub fn random<const N: usize>() -> [u8; N] {
 }
 
 pub fn uuid() -> String {
-    let (a, b, c) = (hex(&random::<4>()), hex(&random::<2>()), hex(&random::<3>()));
+    let a = hex(&random::<4>());
+    let b = hex(&random::<2>());
+    let c = hex(&random::<3>());
     format!("{a}-{b}-4{}-a{}-{}", &c[..3], &c[3..], hex(&random::<6>()))
 }

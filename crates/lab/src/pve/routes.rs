@@ -123,7 +123,8 @@ pub fn segments(path: &str) -> impl Iterator<Item = &str> {
 
 /// The parameters in a path, if it fits. A volume's name may have slashes.
 pub fn capture<'a>(pattern: impl Iterator<Item = &'a str>, path: &[&str]) -> Option<Values> {
-    let (mut params, mut rest) = (Values::new(), path);
+    let mut params = Values::new();
+    let mut rest = path;
     for segment in pattern {
         let taken = if segment == "{volume}" { rest.len().max(1) } else { 1 };
         let (given, after) = rest.split_at_checked(taken)?;

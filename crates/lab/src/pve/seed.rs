@@ -8,7 +8,7 @@ use super::storage::Wanted;
 
 const TEMPLATE: u32 = 9000;
 
-pub fn furnish(call: &mut Call) -> Outcome {
+pub fn populate(call: &mut Call) -> Outcome {
     let shared = call.state.options.shared_storage;
     let storages = &mut call.state.storages;
     storages.add("local", "dir", false, "iso,vztmpl,backup,import", 100 * GIB);

@@ -33,13 +33,15 @@ impl Service for Node {
     }
 
     fn answer(&self, request: Request) -> Option<Response> {
-        let (at, options) = (Instant::now(), self.cluster.state.lock().options.clone());
+        let at = Instant::now();
+        let options = self.cluster.state.lock().options.clone();
         let mut decoded = Decoded::of(&request, if options.bare_errors { 64 } else { 512 } << 10);
         if decoded.rejection.is_none() {
             judge(&mut decoded, &request, options.version);
         }
         let Decoded { path, params, upload, misuses, rejection, invalid } = decoded;
-        let (method, node) = (&request.method, self.name.clone());
+        let method = &request.method;
+        let node = self.name.clone();
         let mut call = Call { over_http: true, node, upload, ..Call::by_root(&self.cluster) };
         if !call.state.is_online(&self.name) {
             return None;
@@ -73,7 +75,8 @@ impl Service for Node {
 
 /// Either version's objection is a violation, but only this version's is an error.
 fn judge(decoded: &mut Decoded, request: &Request, own: Version) {
-    let (method, path) = (&request.method, &decoded.path);
+    let method = &request.method;
+    let path = &decoded.path;
     let mut known = true;
     // HA is the one part for which a client must know the version.
     let versions = [Version::V8, Version::V9].into_iter();

@@ -167,7 +167,8 @@ impl State {
 
     /// Lets the statistics follow a change to this VM, late.
     pub fn collect(&mut self, vmid: u32) {
-        let (now, pace) = (Instant::now(), self.options.pace);
+        let now = Instant::now();
+        let pace = self.options.pace;
         let sample = self.vms.get(&vmid).map(|vm| Statistics::of(vmid, vm));
         let due = now + pace * if sample.is_some() { STATISTICS_LAG } else { STATISTICS_LIFE };
         self.statistics_due = now + pace * STATISTICS_LAG;

@@ -106,7 +106,8 @@ impl Storage {
     }
 
     pub fn check_room(&self, node: &str, name: &str, size: u64) -> Outcome {
-        let (id, free) = (&self.id, self.total.saturating_sub(self.used(node)));
+        let id = &self.id;
+        let free = self.total.saturating_sub(self.used(node));
         if free >= size.max(1) {
             return Ok(());
         }
@@ -141,7 +142,8 @@ impl Storage {
     }
 
     fn volid_for(&self, node: &str, wanted: &Wanted) -> String {
-        let (id, owner) = (&self.id, wanted.owner);
+        let id = &self.id;
+        let owner = wanted.owner;
         let name = wanted.name.map(String::from).unwrap_or_else(|| {
             let stem = match wanted.cloud_init {
                 true => format!("vm-{owner}-cloudinit"),
@@ -194,7 +196,8 @@ impl Storages {
 
     pub fn allocate(&mut self, node: &str, id: &str, wanted: Wanted) -> Outcome<String> {
         let storage = self.get(id)?;
-        let (volid, linked) = (storage.volid_for(node, &wanted), wanted.base.is_some());
+        let volid = storage.volid_for(node, &wanted);
+        let linked = wanted.base.is_some();
         let name = leaf(&volid);
         if storage.has_image(node, name) {
             return Err(already_exists(storage, name));
@@ -235,7 +238,8 @@ impl Storages {
         if is_base(volid) || !self.get(volid)?.links() {
             return Ok(volid.into());
         }
-        let (volume, name) = (self.take(node, volid)?, leaf(volid));
+        let volume = self.take(node, volid)?;
+        let name = leaf(volid);
         let volid = volid.replace(name, &name.replacen("vm-", "base-", 1));
         self.put(node, Volume { volid, ..volume })
     }

@@ -51,11 +51,16 @@ impl Call<'_> {
         id: impl ToString,
         work: impl FnOnce(&mut Call) -> Outcome + Send + 'static,
     ) -> Outcome<Value> {
-        let (index, id, start_time) = (self.state.tasks.len(), id.to_string(), epoch());
-        let (node, user, pid) = (self.node.clone(), self.user.clone(), FIRST_PID + index);
+        let index = self.state.tasks.len();
+        let id = id.to_string();
+        let start_time = epoch();
+        let node = self.node.clone();
+        let user = self.user.clone();
+        let pid = FIRST_PID + index;
         let upid = format!("UPID:{node}:{pid:08X}:{pid:08X}:{start_time:08X}:{kind}:{id}:{user}:");
-        let (cluster, params, over_http) =
-            (self.cluster.clone(), self.params.clone(), self.over_http);
+        let cluster = self.cluster.clone();
+        let params = self.params.clone();
+        let over_http = self.over_http;
         let worker = move || {
             let root = Call::by_root(&cluster);
             Call { user, over_http, node, params, task: Some(index), ..root }.run(index, work);
@@ -64,7 +69,9 @@ impl Call<'_> {
             .spawn(worker)
             .map_err(|_| error!("got no worker upid - start worker failed"))?;
         let plan = if over_http { self.state.faults.take(kind) } else { Plan::default() };
-        let (kind, node, started) = (kind.into(), self.node.clone(), Instant::now());
+        let kind = kind.into();
+        let node = self.node.clone();
+        let started = Instant::now();
         self.state.tasks.push(Task {
             record: TaskRecord { kind, node, id, started, ended: None, exit: None },
             upid: upid.clone(),
@@ -104,7 +111,8 @@ impl Call<'_> {
     fn pass(&mut self, gate: Option<usize>) -> Outcome {
         let Some(gate) = gate else { return self.wait_for_signal(Duration::ZERO) };
         self.state.faults.gates[gate].reached = true;
-        let (task, is_open) = (self.task, |gates: &[Gate]| gates[gate].open);
+        let task = self.task;
+        let is_open = |gates: &[Gate]| gates[gate].open;
         self.wait(wait_timeout(), |state| {
             is_open(&state.faults.gates) || state.is_interrupted(task)
         });
@@ -124,7 +132,7 @@ impl Call<'_> {
 
     /// Takes a task's time, up to the point where a test may hold it or make it fail. Outside a
     /// task it does nothing.
-    pub fn toil(&mut self, paces: u32) -> Outcome {
+    pub fn take_time(&mut self, paces: u32) -> Outcome {
         let Some(index) = self.task else { return Ok(()) };
         self.pause(paces);
         let Plan { midway, failure, .. } = self.state.tasks[index].plan.clone();

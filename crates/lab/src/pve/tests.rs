@@ -28,7 +28,8 @@ impl Lab {
     }
 
     fn raw(&self, method: &str, path: &str, headers: Pairs, body: &str) -> Result<Response> {
-        let (method, target) = (method.into(), format!("/api2/json{path}"));
+        let method = method.into();
+        let target = format!("/api2/json{path}");
         let mut request = Request { method, target, body: body.into(), ..Request::default() };
         request.headers.set("Authorization", format!("PVEAPIToken={TOKEN_ID}={TOKEN_SECRET}"));
         headers.iter().for_each(|(name, value)| request.headers.set(name, *value));

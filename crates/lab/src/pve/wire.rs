@@ -30,7 +30,8 @@ impl Decoded {
         let path = unescape(path);
         let inner = path.strip_prefix("/api2/json");
         let mut decoded = Self { path: inner.unwrap_or(&path).into(), ..Self::default() };
-        let (method, body) = (&*request.method, &request.body);
+        let method = &*request.method;
+        let body = &request.body;
         let kind = request.headers.get("content-type").unwrap_or_default();
         let writes = matches!(method, "POST" | "PUT");
         if inner.is_none() {
@@ -111,7 +112,8 @@ fn bare(content_type: &str) -> &str {
 }
 
 pub fn unescape(text: &str) -> String {
-    let (mut bytes, mut index) = (Vec::new(), 0);
+    let mut bytes = Vec::new();
+    let mut index = 0;
     while let Some(&byte) = text.as_bytes().get(index) {
         let digits = text.get(index + 1..index + 3).filter(|_| byte == b'%');
         let escaped = digits.and_then(|digits| u8::from_str_radix(digits, 16).ok());

@@ -80,7 +80,7 @@ impl Front {
 
     pub fn classify(request: &Request) -> Call {
         match method(request).as_str() {
-            "WaitForUpdatesEx" => Call::Look,
+            "WaitForUpdatesEx" => Call::Poll,
             "SearchDatastore_Task" | "SearchDatastoreSubFolders_Task" => Call::Other,
             name if name.ends_with("_Task")
                 || [
@@ -212,7 +212,8 @@ impl Front {
             self.state.0.lock().uploads.push((request.target.clone(), request.body.clone()));
             return self.upstream.send(request);
         }
-        let (method, body) = (method(&request), String::from_utf8(request.body.clone())?);
+        let method = method(&request);
+        let body = String::from_utf8(request.body.clone())?;
         let verdict =
             if request.target.starts_with("/rest") { Ok(()) } else { check_request(&body) };
         let mut state = self.state.0.lock();
@@ -279,8 +280,8 @@ impl Front {
         if self.is_simulated && method == "CreateSnapshot_Task" {
             missing::forget_snapshot_files(&self.upstream, &request, field(&body, "_this"))?;
         }
-        let (mut answer, mut state) =
-            (String::from_utf8_lossy(&response.body).into_owned(), self.state.0.lock());
+        let mut answer = String::from_utf8_lossy(&response.body).into_owned();
+        let mut state = self.state.0.lock();
         state.disks.note(&method, &body, &answer);
         if let Some(uuid) = state.uuid.as_ref().filter(|_| method == "RetrieveServiceContent") {
             response.body = answer.replace(field(&answer, "instanceUuid"), uuid).into();
@@ -344,7 +345,7 @@ impl State {
         )
     }
 
-    /// Gives the first page, and keeps the others.
+    /// Returns the first page, and keeps the others.
     fn chain(&mut self, count: usize, page: impl Fn(usize, Option<&str>) -> String) -> String {
         let series = self.calls.len();
         let key = |index: usize| (index < count).then(|| format!("page-{series}-{index}"));
@@ -367,7 +368,9 @@ impl State {
             _ => "<state>success</state>".into(),
         }).collect();
         self.chain(ids.len(), |index, next| {
-            let (token, id, info) = (next.map(|key| format!("<token>{key}</token>")).unwrap_or_default(), ids[index], &infos[index]);
+            let token = next.map(|key| format!("<token>{key}</token>")).unwrap_or_default();
+            let id = ids[index];
+            let info = &infos[index];
             format!(r#"<returnval>{token}<objects><obj type="Task">{id}</obj><propSet><name>info</name><val xsi:type="TaskInfo">{info}</val></propSet></objects></returnval>"#)
         })
     }
@@ -376,7 +379,8 @@ impl State {
         let updates = elements(answer, "objectSet");
         let pages: Vec<_> = updates.chunks(UPDATES_PER_PAGE).collect();
         self.chain(pages.len(), |index, next| {
-            let (version, updates) = (next.unwrap_or(field(answer, "version")), pages[index].concat());
+            let version = next.unwrap_or(field(answer, "version"));
+            let updates = pages[index].concat();
             format!("<returnval><version>{version}</version><filterSet>{updates}</filterSet><truncated>{}</truncated></returnval>", next.is_some())
         })
     }

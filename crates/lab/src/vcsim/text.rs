@@ -12,7 +12,8 @@ pub fn field<'a>(xml: &'a str, name: &str) -> &'a str {
 
 /// For elements that never hold one of their own name.
 pub fn elements<'a>(xml: &'a str, name: &str) -> Vec<&'a str> {
-    let (open, close) = (format!("<{name}"), format!("</{name}>"));
+    let open = format!("<{name}");
+    let close = format!("</{name}>");
     let starts = xml
         .match_indices(&open)
         .map(|(at, _)| &xml[at..])

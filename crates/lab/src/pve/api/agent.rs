@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::pve::call::Call;
 use crate::pve::failure::{Outcome, refuse_if};
 
-/// Gives the VMID, if its agent can be asked.
+/// Returns the VMID, if its agent can be asked.
 fn reach(call: &Call, privilege: &str) -> Outcome<u32> {
     let vmid: u32 = call.required("vmid")?;
     let v9 = format!("{privilege}|VM.GuestAgent.Unrestricted");
@@ -19,7 +19,8 @@ fn reach(call: &Call, privilege: &str) -> Outcome<u32> {
 }
 
 pub fn read_file(call: &mut Call) -> Outcome<Value> {
-    let (vmid, path) = (reach(call, "VM.GuestAgent.FileRead")?, call.required::<String>("file")?);
+    let vmid = reach(call, "VM.GuestAgent.FileRead")?;
+    let path = call.required::<String>("file")?;
     let content = call.state.guest(vmid).file.filter(|file| file.0 == path).map(|file| file.1);
     refuse_if!(
         content.is_none(),

@@ -15,7 +15,8 @@ pub fn can_link(storage: &Storage, volid: &str) -> bool {
 }
 
 pub fn clone(call: &mut Call) -> Outcome<Value> {
-    let (source, vmid) = (call.required("vmid")?, call.required("newid")?);
+    let source = call.required("vmid")?;
+    let vmid = call.required("newid")?;
     call.demand_on_vm(vmid, "VM.Allocate").map_err(|_| Failure::forbidden(""))?;
     check(call, source, vmid)?;
     let lock = if call.is_running(source) { Lock::Exclusive } else { Lock::Shared };
@@ -40,7 +41,8 @@ fn is_always_copied(key: &str, drive: &Properties) -> bool {
 }
 
 fn check(call: &Call, source: u32, vmid: u32) -> Outcome<Config> {
-    let (storages, target) = (&call.state.storages, target(call));
+    let storages = &call.state.storages;
+    let target = target(call);
     call.vm(source)?;
     call.check_pool()?;
     target.as_ref().map_or(Ok(()), |target| call.state.check_node(target))?;
@@ -57,7 +59,8 @@ fn check(call: &Call, source: u32, vmid: u32) -> Outcome<Config> {
         let given = call.param(name).is_some();
         refuse_if!(given && !full, "parameter '{name}' not allowed for linked clones");
     }
-    let (drives, mut shared) = (config.drives(), true);
+    let drives = config.drives();
+    let mut shared = true;
     for (_, drive) in &drives {
         let Some(id) = drive.storage() else { continue };
         shared &= storages.get(id)?.shared;
@@ -128,7 +131,7 @@ fn fill(
     made: &mut Vec<String>,
 ) -> Outcome {
     let full = is_full(call, original);
-    call.toil(if full { 3 } else { 2 })?;
+    call.take_time(if full { 3 } else { 2 })?;
     let mut rest = Some(if full { 4 } else { 1 });
     for (key, drive) in original.drives().into_iter().filter(|(_, drive)| !drive.is_cd()) {
         let drive = match full || is_always_copied(&key, &drive) {
@@ -152,7 +155,8 @@ fn fill(
 }
 
 fn link(call: &mut Call, drive: Properties, vmid: u32) -> Outcome<Properties> {
-    let (node, storages) = (&call.node, &mut call.state.storages);
+    let node = &call.node;
+    let storages = &mut call.state.storages;
     let size = storages.find(node, &drive.head)?.size;
     let wanted = Wanted { base: Some(&drive.head), ..Wanted::disk(vmid, size) };
     Ok(Properties { head: storages.allocate(node, &drive.head, wanted)?, ..drive })

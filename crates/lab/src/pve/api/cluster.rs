@@ -49,7 +49,8 @@ pub fn nodes(call: &mut Call) -> Outcome<Value> {
 }
 
 pub fn status(call: &mut Call) -> Outcome<Value> {
-    let (nodes, quorate) = (&call.state.nodes, u8::from(call.state.quorate));
+    let nodes = &call.state.nodes;
+    let quorate = u8::from(call.state.quorate);
     let cluster = json!({
         "id": "cluster", "type": "cluster", "name": "lab", "nodes": nodes.len(),
         "quorate": quorate, "version": nodes.len(),
@@ -83,7 +84,8 @@ fn vm_row(call: &Call, vmid: u32, vm: &Vm, now: Instant) -> Value {
     }
     let pool = vm.pool.as_deref().filter(|pool| call.may(&format!("/pool/{pool}"), "Pool.Audit"));
     let ha = call.state.ha.get(&vmid).and_then(|it| it.get("state")).map(String::as_str);
-    let (tags, lock) = (vm.config.get("tags"), vm.config.get("lock"));
+    let tags = vm.config.get("tags");
+    let lock = vm.config.get("lock");
     for (key, value) in [("tags", tags), ("lock", lock), ("pool", pool), ("hastate", ha)] {
         if let Some(value) = value {
             put(key, value.into());
@@ -94,7 +96,9 @@ fn vm_row(call: &Call, vmid: u32, vm: &Vm, now: Instant) -> Value {
 
 pub fn resources(call: &mut Call) -> Outcome<Value> {
     let wants = |kind| call.param("type").is_none_or(|wanted| wanted == kind);
-    let (state, now, mut rows) = (&*call.state, Instant::now(), Vec::new());
+    let state = &*call.state;
+    let now = Instant::now();
+    let mut rows = Vec::new();
     if wants("pool") {
         let pools = visible_pools(call).map(|(pool, _)| pool);
         rows.extend(
@@ -116,7 +120,8 @@ pub fn resources(call: &mut Call) -> Outcome<Value> {
                 "node": node, "plugintype": storage.kind, "content": storage.content,
                 "shared": u8::from(storage.shared), "status": "unknown",
             });
-            let (used, total) = (storage.used(node), storage.total);
+            let used = storage.used(node);
+            let total = storage.total;
             let live = json!({"status": "available", "disk": used, "maxdisk": total});
             let is_known =
                 state.is_online(node) && !state.nodes[node].lacks_statistics && !storage.is_offline;

@@ -14,7 +14,8 @@ use crate::pve::volid::{content_of, format_of, leaf, owner_of};
 pub fn list(call: &mut Call) -> Outcome<Value> {
     let storage = call.state.storages.get(&call.required::<String>("storage")?)?;
     storage.check_online()?;
-    let (content, vmid) = (call.param("content"), call.optional::<u32>("vmid"));
+    let content = call.param("content");
+    let vmid = call.optional::<u32>("vmid");
     let volumes = storage.volumes(&call.node).filter(|Volume { volid, .. }| {
         content.is_none_or(|kinds| property::list(kinds).any(|it| it == content_of(volid)))
             && (vmid.is_none() || vmid == owner_of(volid))
@@ -33,10 +34,14 @@ pub fn list(call: &mut Call) -> Outcome<Value> {
 
 pub fn allocate(call: &mut Call) -> Outcome<Value> {
     let [id, name, size] = ["storage", "filename", "size"].map(|it| call.required::<String>(it));
-    let (id, name, size, owner) = (id?, name?, size?, call.required("vmid")?);
+    let id = id?;
+    let name = name?;
+    let size = size?;
+    let owner = call.required("vmid")?;
     let bytes = parse_size(&format!("{size}K")).or(parse_size(&size));
     let bytes = bytes.ok_or_else(|| Failure::parameter("size", "unable to parse size"))?;
-    let (storage, format) = (call.state.storages.get(&id)?, format_of(&name));
+    let storage = call.state.storages.get(&id)?;
+    let format = format_of(&name);
     let asked = call.param("format").unwrap_or(format);
     if storage.holds_files() {
         let readable = fits(r"(vm|base)-\d+-[^/\s]+\.(raw|qcow2|vmdk)", &name);
@@ -56,14 +61,14 @@ pub fn delete(call: &mut Call) -> Outcome<Value> {
     let (id, name): (String, String) = (call.required("storage")?, call.required("volume")?);
     let (named, name) = name.split_once(':').unwrap_or((&id, &name));
     refuse_if!(named != id, "volume" => "storage ID mismatch ({named} != {id})");
-    let (volid, holds_files) =
-        (format!("{id}:{name}"), call.state.storages.get(&id)?.holds_files());
+    let volid = format!("{id}:{name}");
+    let holds_files = call.state.storages.get(&id)?.holds_files();
     let readable = owner_of(&volid).is_some() || holds_files && content_of(&volid) != "images";
     refuse_if!(!readable, "unable to parse volume name '{name}'");
     call.demand(&format!("/storage/{id}"), "Datastore.Allocate")?;
     let task_id = owner_of(&volid).map_or(id.clone(), |owner| format!("{owner}@{id}"));
     let upid = call.fork("imgdel", task_id, move |call| {
-        call.toil(1)?;
+        call.take_time(1)?;
         if holds_files && call.state.storages.find(&call.node, &volid).is_err() {
             return Ok(());
         }
@@ -76,7 +81,10 @@ pub fn delete(call: &mut Call) -> Outcome<Value> {
 pub fn upload(call: &mut Call) -> Outcome<Value> {
     let [node, id, content, name] =
         ["node", "storage", "content", "filename"].map(|it| call.required::<String>(it));
-    let (node, id, content, name) = (node?, id?, content?, name?);
+    let node = node?;
+    let id = id?;
+    let content = content?;
+    let name = name?;
     let storage = call.state.storages.get(&id)?;
     refuse_if!(!storage.holds_files(), "can't upload to storage type '{}'", storage.kind);
     let name = name.rsplit(['/', '\\']).next().unwrap_or_default();
@@ -90,9 +98,10 @@ pub fn upload(call: &mut Call) -> Outcome<Value> {
     refuse_if!(!storage.takes(&content), "storage '{id}' does not support '{content}' content");
     let unreachable = call.over_http && !call.state.is_online(&node);
     refuse_if!(unreachable, "can't activate storage '{id}' on node '{node}': No route to host");
-    let (volid, bytes) = (format!("{id}:{content}/{name}"), std::mem::take(&mut call.upload));
+    let volid = format!("{id}:{content}/{name}");
+    let bytes = std::mem::take(&mut call.upload);
     call.fork("imgcopy", "", move |call| {
-        call.toil(1)?;
+        call.take_time(1)?;
         verify(call, &bytes)?;
         let size = bytes.len() as u64;
         let fits = call.state.storages.get(&id)?.check_room(&node, leaf(&volid), size).is_ok();
@@ -115,8 +124,8 @@ fn verify(call: &mut Call, bytes: &[u8]) -> Outcome {
             return Ok(());
         }
     };
-    let (got, expected) =
-        (hex(digest(algorithm, bytes).as_ref()), call.required::<String>("checksum")?);
+    let got = hex(digest(algorithm, bytes).as_ref());
+    let expected = call.required::<String>("checksum")?;
     refuse_if!(
         got != expected.to_lowercase(),
         "checksum mismatch: got '{got}' != expect '{expected}'"

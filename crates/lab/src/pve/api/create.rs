@@ -35,7 +35,8 @@ pub fn create(call: &mut Call) -> Outcome<Value> {
     }
     call.save(vmid, &Config::of(&[("lock", "create")]))?;
     call.fork("qmcreate", vmid, move |call| {
-        let (config, mut made) = (Config { values, ..Config::default() }, Vec::new());
+        let config = Config { values, ..Config::default() };
+        let mut made = Vec::new();
         let built =
             call.locking_as(vmid, Lock::Exclusive, 1, |it| build(it, vmid, config, &mut made));
         if let Err(failure) = built {
@@ -56,7 +57,7 @@ pub fn create(call: &mut Call) -> Outcome<Value> {
 }
 
 fn build(call: &mut Call, vmid: u32, mut config: Config, made: &mut Vec<String>) -> Outcome {
-    call.toil(1)?;
+    call.take_time(1)?;
     for (key, asked) in config.drives() {
         let drive = drives::provide(call, vmid, &config, &key, &asked.print())?;
         made.extend(Some(drive.head.clone()).filter(|volid| *volid != asked.head));
@@ -112,7 +113,7 @@ pub fn template(call: &mut Call) -> Outcome<Value> {
     load(call)?;
     call.fork("qmtemplate", vmid, move |call| {
         call.locking(vmid, |call| {
-            call.toil(1)?;
+            call.take_time(1)?;
             let mut config = load(call)?;
             config.set("template", "1");
             for (key, mut drive) in config.drives() {

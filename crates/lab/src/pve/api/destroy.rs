@@ -28,7 +28,7 @@ fn check(call: &Call, vmid: u32) -> Outcome {
 }
 
 fn run(call: &mut Call, vmid: u32) -> Outcome {
-    call.toil(2)?;
+    call.take_time(2)?;
     check(call, vmid)?;
     let drives = call.load_unlocked(vmid)?.all_drives().into_iter().map(|(_, drive)| drive);
     let mut volids: BTreeSet<_> =

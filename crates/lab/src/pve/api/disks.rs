@@ -19,7 +19,7 @@ pub fn resize(call: &mut Call) -> Outcome<Value> {
 }
 
 fn grow(call: &mut Call, vmid: u32, key: &str, asked: &str) -> Outcome {
-    call.toil(1)?;
+    call.take_time(1)?;
     call.vm(vmid)?.config.check_digest(call.param("digest"))?;
     let mut config = call.load_unlocked(vmid)?;
     let mut drive = drive(&config, key)?;
@@ -81,7 +81,7 @@ fn to_storage(call: &mut Call, vmid: u32, key: String, storage: &str) -> Outcome
     call.fork("qmmove", vmid, move |call| {
         call.locking(vmid, |call| {
             let failed = |failure: Failure| failure.prefixed("storage migration failed: ");
-            call.toil(1).map_err(failed)?;
+            call.take_time(1).map_err(failed)?;
             let (mut config, old) = load(call, &key)?;
             let mut new = drives::copy(call, &old, vmid).map_err(failed)?;
             if config.is_on("template") && !new.is_optical() {
@@ -106,7 +106,7 @@ fn to_vm(call: &mut Call, vmid: u32, key: String, target: u32) -> Outcome<Value>
     call.demand_space(drive.storage().unwrap_or_default())?;
     let id = format!("{vmid}-{key}>{target}-{slot}");
     let reassign = move |call: &mut Call| {
-        call.toil(1)?;
+        call.take_time(1)?;
         let (mut source, mut drive) = check_reassignment(call, vmid, &key, target, &slot)?;
         drive.head = call.state.storages.give(&call.node, &drive.head, target)?;
         let mut boot = source.boot_order();

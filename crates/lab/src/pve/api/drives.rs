@@ -63,7 +63,8 @@ pub fn provide(
         let other = other.map_or("", |(other, _)| other);
         refuse_if!(!other.is_empty(), "{key} - cloud-init drive is already attached at '{other}'");
     }
-    let (node, storages) = (&call.node, &mut call.state.storages);
+    let node = &call.node;
+    let storages = &mut call.state.storages;
     if drive.head.ends_with(":cloudinit") {
         let wanted = Wanted { cloud_init: true, ..Wanted::disk(vmid, 4 * MIB) };
         drive.head = storages.allocate(node, &id, wanted)?;
@@ -102,7 +103,8 @@ pub fn provide(
 pub fn copy(call: &mut Call, drive: &Properties, owner: u32) -> Outcome<Properties> {
     let id = call.param("storage").or(drive.storage()).unwrap_or_default().to_owned();
     let format = call.param("format").unwrap_or(format_of(&drive.head)).to_owned();
-    let (node, storages) = (&call.node, &mut call.state.storages);
+    let node = &call.node;
+    let storages = &mut call.state.storages;
     let cloud_init = drive.is_cloud_init();
     let size = if cloud_init { 4 * MIB } else { storages.find(node, &drive.head)?.size };
     let wanted = Wanted { format: Some(&format), cloud_init, ..Wanted::disk(owner, size) };

@@ -48,7 +48,7 @@ pub fn enforce_later(call: &Call, vmid: u32) {
 /// The task ends once the request is queued.
 pub fn request(call: &mut Call, kind: &str, vmid: u32, state: &'static str) -> Outcome<Value> {
     call.fork(kind, vmid, move |call| {
-        call.toil(1)?;
+        call.take_time(1)?;
         call.state.check_quorum()?;
         if let Some(resource) = call.state.ha.get_mut(&vmid) {
             resource.insert("state".into(), state.into());
@@ -61,7 +61,7 @@ pub fn request(call: &mut Call, kind: &str, vmid: u32, state: &'static str) -> O
 /// Of the request's parameters, only the target gets through.
 pub fn request_migration(call: &mut Call, vmid: u32, target: String) -> Outcome<Value> {
     call.fork("hamigrate", vmid, move |call| {
-        call.toil(1)?;
+        call.take_time(1)?;
         call.state.check_ha_allows(vmid, &target)?;
         later(call, vmid, move |call| {
             call.params.insert("with-local-disks".into(), "1".into());
@@ -108,7 +108,8 @@ pub fn add(call: &mut Call) -> Outcome<Value> {
 }
 
 pub fn set(call: &mut Call) -> Outcome<Value> {
-    let (vmid, mut settings) = (named_vmid(call)?, call.params.clone());
+    let vmid = named_vmid(call)?;
+    let mut settings = call.params.clone();
     let group = call
         .param("group")
         .filter(|group| call.is_v9() || !call.state.ha_rules.contains_key(*group));
@@ -130,7 +131,8 @@ pub fn remove(call: &mut Call) -> Outcome<Value> {
 }
 
 pub fn status(call: &mut Call) -> Outcome<Value> {
-    let (state, here) = (&*call.state, &call.node);
+    let state = &*call.state;
+    let here = &call.node;
     let mut rows = vec![json!({
         "id": "quorum", "type": "quorum", "node": here, "quorate": u8::from(state.quorate),
         "status": if state.quorate { "OK".into() } else { format!("No quorum on node '{here}'!") },
@@ -156,7 +158,8 @@ pub fn status(call: &mut Call) -> Outcome<Value> {
         rows.push(manager(&format!("lrm:{name}"), "lrm", name, mode));
     }
     for (vmid, vm) in services() {
-        let (sid, node) = (sid(call, vmid), &vm.node);
+        let sid = sid(call, vmid);
+        let node = &vm.node;
         let now = if vm.process.is_some() { "started" } else { "stopped" };
         rows.push(json!({
             "id": format!("service:{sid}"), "type": "service", "sid": sid, "node": node,

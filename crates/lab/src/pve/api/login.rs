@@ -21,9 +21,10 @@ pub fn ticket(call: &mut Call) -> Outcome<Value> {
     if !renews && !matches!((&*user, &*password), (ROOT, ROOT_PASSWORD) | (USER, PASSWORD)) {
         return Err(Failure::new(401, "authentication failure"));
     }
-    let (now, sign) = (epoch(), || BASE64_STANDARD.encode(random::<64>()));
-    let (ticket, csrf) =
-        (format!("PVE:{user}:{now:08X}::{}", sign()), format!("{now:08X}:{}", sign()));
+    let now = epoch();
+    let sign = || BASE64_STANDARD.encode(random::<64>());
+    let ticket = format!("PVE:{user}:{now:08X}::{}", sign());
+    let csrf = format!("{now:08X}:{}", sign());
     call.state.tickets.insert(ticket.clone(), (user.clone(), csrf.clone()));
     Ok(json!({
         "username": user, "ticket": ticket, "CSRFPreventionToken": csrf, "clustername": "lab",

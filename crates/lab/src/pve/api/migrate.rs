@@ -42,7 +42,7 @@ pub fn fork(call: &mut Call, vmid: u32, target: String) -> Outcome<Value> {
             call.save(vmid, &config)
         })?;
         // The exit status does not say why: only the log does.
-        let moved = call.toil(8).and_then(|()| {
+        let moved = call.take_time(8).and_then(|()| {
             transfer(call, vmid, &target).map_err(|failure| {
                 call.log(format!("ERROR: migration aborted (duration 00:00:01): {failure}"));
                 error!("migration aborted")
@@ -145,9 +145,11 @@ fn send(
     key: &str,
     drive: &Properties,
 ) -> Outcome<String> {
-    let (storages, volid) = (&call.state.storages, &drive.head);
+    let storages = &call.state.storages;
+    let volid = &drive.head;
     let id = mapped_storage(call, drive.storage().unwrap_or_default());
-    let (from, to) = (storages.get(volid)?, storages.get(&id)?);
+    let from = storages.get(volid)?;
+    let to = storages.get(&id)?;
     let keeps_name = !is_copied_live(call, vmid, key, drive)
         && from.holds_files() == to.holds_files()
         && !to.has_image(target, leaf(volid));

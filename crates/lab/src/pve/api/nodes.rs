@@ -55,7 +55,8 @@ pub fn network(call: &mut Call) -> Outcome<Value> {
 }
 
 fn usage(storage: &Storage, node: &str) -> Value {
-    let (total, used) = (storage.total, storage.used(node));
+    let total = storage.total;
+    let used = storage.used(node);
     json!({
         "type": storage.kind, "content": storage.content, "shared": u8::from(storage.shared),
         "active": u8::from(!storage.is_offline), "enabled": 1, "total": total, "used": used,

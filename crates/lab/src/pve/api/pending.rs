@@ -34,7 +34,8 @@ pub fn hot_plug(
     config: &mut Config,
     touched: &BTreeSet<String>,
 ) -> Outcome {
-    let (before, mut errors) = (config.clone(), Values::new());
+    let before = config.clone();
+    let mut errors = Values::new();
     let deletions = before.deletions.keys().map(|key| (key, None));
     let changes = before.pending.iter().map(|(key, value)| (key, Some(value.as_str())));
     for (key, value) in deletions.chain(changes) {
@@ -111,7 +112,8 @@ fn is_live(config: &Config, key: &str, value: Option<&str>) -> Outcome<bool> {
             true
         }
         "net" => {
-            let (old, new) = (old.map(Properties::nic), value.map(Properties::nic));
+            let old = old.map(Properties::nic);
+            let new = value.map(Properties::nic);
             let in_place = old.zip(new.as_ref()).is_some_and(|(old, new)| {
                 old.head == new.head && !old.differs(new, "macaddr mtu queues")
             });
@@ -142,7 +144,8 @@ pub fn check_bridge_exists(nic: &Properties) -> Outcome {
 /// Above a fixed 1024 MiB come 32 modules of 512 MiB, then 32 of twice that, and so on.
 pub fn check_dimms(mib: u64) -> Outcome {
     refuse_if!(mib > 4 << 20, "you cannot add more memory than max mem 4194304 MB!");
-    let (mut start, mut module) = (1024, 512);
+    let mut start = 1024;
+    let mut module = 512;
     while mib > start + 32 * module {
         (start, module) = (start + 32 * module, module * 2);
     }

@@ -45,7 +45,7 @@ pub fn fork_start(call: &mut Call, vmid: u32) -> Outcome<Value> {
 }
 
 fn boot(call: &mut Call, vmid: u32) -> Outcome {
-    call.toil(4)?;
+    call.take_time(4)?;
     let mut config = call.load(vmid)?;
     refuse_if!(config.is_on("template"), "you can't start a vm if it's a template");
     if config.get("lock") == Some("suspended") {
@@ -68,7 +68,7 @@ fn check_hardware(call: &mut Call, config: &Config) -> Outcome {
         refuse_if!(config.memory_mib() < 1024, "minimum memory must be 1024MB");
         pending::check_dimms(config.memory_mib())?;
     }
-    // A cloud-init image is made anew at each start.
+    // A cloud-init image is recreated at each start.
     for (_, drive) in config.drives() {
         if drive.storage().is_some() && !drive.is_cloud_init() {
             call.state.storages.find(&call.node, &drive.head)?;
@@ -84,7 +84,8 @@ fn check_hardware(call: &mut Call, config: &Config) -> Outcome {
 }
 
 pub fn stop(call: &mut Call) -> Outcome<Value> {
-    let (vmid, overrules) = (vmid(call)?, call.flag("overrule-shutdown"));
+    let vmid = vmid(call)?;
+    let overrules = call.flag("overrule-shutdown");
     if ha::manages(call, vmid) {
         refuse_if!(overrules, "overrule-shutdown" => "Not applicable for HA resources.");
         return ha::request(call, "hastop", vmid, "stopped");
@@ -94,14 +95,15 @@ pub fn stop(call: &mut Call) -> Outcome<Value> {
             abort_shutdowns(call, vmid);
         }
         call.locking(vmid, |call| {
-            call.toil(1)?;
+            call.take_time(1)?;
             if needs_stopping(call, vmid)? { halt(call, vmid) } else { Ok(()) }
         })
     })
 }
 
 fn abort_shutdowns(call: &mut Call, vmid: u32) {
-    let (id, any) = (vmid.to_string(), call.may(&format!("/nodes/{}", call.node), "Sys.Modify"));
+    let id = vmid.to_string();
+    let any = call.may(&format!("/nodes/{}", call.node), "Sys.Modify");
     for index in 0..call.state.tasks.len() {
         let task = &call.state.tasks[index];
         if task.record.kind == "qmshutdown" && task.record.id == id {
@@ -144,7 +146,7 @@ pub fn fork_shutdown(call: &mut Call, vmid: u32) -> Outcome<Value> {
 
 /// Holds the file lock for as long as it waits for the guest.
 fn power_down(call: &mut Call, vmid: u32) -> Outcome {
-    call.toil(4)?;
+    call.take_time(4)?;
     if !needs_stopping(call, vmid)? {
         return Ok(());
     }
@@ -182,7 +184,7 @@ pub fn suspend(call: &mut Call) -> Outcome<Value> {
     refuse_if!(ha::manages(call, vmid), "Cannot suspend HA managed VM to disk");
     call.demand_on_vm(vmid, "VM.Config.Disk")?;
     fork_locking(call, "qmsuspend", vmid, |call, vmid| {
-        call.toil(1)?;
+        call.take_time(1)?;
         let mut config = call.load_unlocked(vmid)?;
         config.set("lock", "suspended");
         call.save(vmid, &config)?;
@@ -201,7 +203,7 @@ pub fn resume(call: &mut Call) -> Outcome<Value> {
 }
 
 fn set_running_state(call: &mut Call, vmid: u32, qmp_status: &str) -> Outcome {
-    call.toil(1)?;
+    call.take_time(1)?;
     call.load_unlocked(vmid)?;
     refuse_if!(!call.is_running(vmid), "VM {vmid} not running");
     call.state.set_process(vmid, Some(qmp_status));

@@ -46,7 +46,8 @@ pub fn config(call: &mut Call) -> Outcome<Value> {
 }
 
 pub fn container_config(call: &mut Call) -> Outcome<Value> {
-    let (vmid, node) = (call.required("vmid")?, &call.node);
+    let vmid = call.required("vmid")?;
+    let node = &call.node;
     let container = call.state.vms.get(&vmid).filter(|vm| vm.container && vm.node == *node);
     let missing = || error!("Configuration file 'nodes/{node}/lxc/{vmid}.conf' does not exist");
     let config = &container.ok_or_else(missing)?.config;
@@ -66,8 +67,10 @@ pub fn pending(call: &mut Call) -> Outcome<Value> {
 }
 
 pub fn feature(call: &mut Call) -> Outcome<Value> {
-    let (config, storages) = (call.load(call.required("vmid")?)?, &call.state.storages);
-    let (mut has, mut shared) = (true, true);
+    let config = call.load(call.required("vmid")?)?;
+    let storages = &call.state.storages;
+    let mut has = true;
+    let mut shared = true;
     for (_, drive) in config.drives().iter().filter(|(_, drive)| drive.storage().is_some()) {
         let storage = storages.get(&drive.head)?;
         shared &= storage.shared;
@@ -84,7 +87,8 @@ pub fn feature(call: &mut Call) -> Outcome<Value> {
 }
 
 fn summary(vmid: u32, vm: &Vm, full: bool) -> Value {
-    let (now, process) = (Statistics::of(vmid, vm), vm.process.as_ref());
+    let now = Statistics::of(vmid, vm);
+    let process = vm.process.as_ref();
     let always = json!({
         "vmid": vmid, "name": now.name, "status": now.status(), "cpus": now.cpus,
         "maxmem": now.memory, "maxdisk": now.disk,

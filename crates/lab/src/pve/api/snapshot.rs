@@ -43,7 +43,7 @@ fn under_lock(
             config.set("lock", lock);
             call.save(vmid, &config)
         })?;
-        let toiled = call.toil(3);
+        let toiled = call.take_time(3);
         let mut config = call.load(vmid)?;
         config.values.remove("lock");
         toiled.iter().for_each(|()| commit(call, &mut config, &name));
@@ -106,7 +106,8 @@ pub fn roll_back(call: &mut Call) -> Outcome<Value> {
         for (_, drive) in
             existing(call, vmid, name)?.drives().iter().filter(|(_, drive)| !drive.is_optical())
         {
-            let (volid, storage) = (&drive.head, call.state.storages.get(&drive.head)?);
+            let volid = &drive.head;
+            let storage = call.state.storages.get(&drive.head)?;
             let is_linear = storage.kind == "zfspool" || storage.chains_snapshots;
             call.state.storages.find(&call.node, volid)?;
             refuse_if!(
@@ -119,8 +120,8 @@ pub fn roll_back(call: &mut Call) -> Outcome<Value> {
         Ok(())
     };
     under_lock(call, "qmrollback", "rollback", prepare, |_, config, name| {
-        let (drives, mut values) =
-            (config.drives(), config.snapshots.get(name).cloned().unwrap_or_default().values);
+        let drives = config.drives();
+        let mut values = config.snapshots.get(name).cloned().unwrap_or_default().values;
         values.remove("description");
         config.values.retain(|key, _| among("description unused", family(key)));
         config.values.extend(values);

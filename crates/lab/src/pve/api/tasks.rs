@@ -39,10 +39,12 @@ pub fn list(call: &mut Call) -> Outcome<Value> {
     let auditor = call.may(&format!("/nodes/{}", call.node), "Sys.Audit");
     let [source, kind, vmid, user, statuses] =
         ["source", "typefilter", "vmid", "userfilter", "statusfilter"].map(|it| call.param(it));
-    let (since, until) = (call.optional("since").unwrap_or(0), call.optional("until"));
+    let since = call.optional("since").unwrap_or(0);
+    let until = call.optional("until");
     let only_errors = call.flag("errors");
     let tasks = call.state.tasks.iter().rev().filter(|task| {
-        let (record, running) = (&task.record, task.end_time.is_none());
+        let record = &task.record;
+        let running = task.end_time.is_none();
         (source == Some("all") || running == (source == Some("active")))
             && record.node == call.node
             && kind.is_none_or(|kind| kind == record.kind)

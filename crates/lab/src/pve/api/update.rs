@@ -50,7 +50,9 @@ impl Update {
             let keys = list(call.param(name).unwrap_or_default());
             keys.map(|key| if key == "cdrom" { "ide2" } else { key }.into()).collect()
         };
-        let (vmid, deletions, reverts) = (call.required("vmid")?, keys("delete"), keys("revert"));
+        let vmid = call.required("vmid")?;
+        let deletions = keys("delete");
+        let reverts = keys("revert");
         let settings =
             drives::settings(call, "background_delay delete digest force revert skiplock")?;
         let is_empty = settings.is_empty() && deletions.is_empty() && reverts.is_empty();
@@ -97,7 +99,7 @@ impl Update {
     }
 
     fn run(self, call: &mut Call) -> Outcome {
-        call.toil(2)?;
+        call.take_time(2)?;
         let config = self.load(call)?;
         self.write(call, config)
     }
@@ -141,7 +143,8 @@ impl Update {
             call.log(format!("cannot delete '{key}' - not set in current configuration!"));
             return Ok(());
         };
-        let (drive, is_unused) = (Properties::drive(&value), family(key) == "unused");
+        let drive = Properties::drive(&value);
+        let is_unused = family(key) == "unused";
         if is_unused {
             config.check_unprotected(&format!("can't remove unused disk '{value}'"))?;
         } else if is_drive(key) {

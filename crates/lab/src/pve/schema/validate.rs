@@ -82,7 +82,8 @@ fn value(rule: &Value, text: &str) -> Verdict {
     if let Some(pattern) = rule["pattern"].as_str() {
         require(fits(pattern, text), || "value does not match the regex pattern".into())?;
     }
-    let (number, length) = (text.parse::<f64>().ok(), Some(text.chars().count() as f64));
+    let number = text.parse::<f64>().ok();
+    let length = Some(text.chars().count() as f64);
     for (name, measure, sign, before, after) in [
         ("minimum", number, -1.0, "must have a minimum value of", ""),
         ("maximum", number, 1.0, "must have a maximum value of", ""),

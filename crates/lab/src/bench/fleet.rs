@@ -10,7 +10,7 @@ use banlieue_lab::process::Daemon;
 use banlieue_lab::roles::Installation;
 use serde_json::{Value, json};
 
-pub struct Estate {
+pub struct Fleet {
     provider: Option<Daemon>,
     installation: Installation,
 }
@@ -19,7 +19,7 @@ pub fn object(kind: &str, name: &str, spec: Value) -> Value {
     json!({"apiVersion": "banlieue.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec})
 }
 
-impl Estate {
+impl Fleet {
     /// `targets` are those of the one storage class and the one network class.
     pub fn start(
         binary: PathBuf,
@@ -35,8 +35,8 @@ impl Estate {
         provider["capabilities"] = json!({"storageClasses": storage, "networkClasses": network});
         let source = json!({"providerClass": provider["providerClassRef"]["name"], "kind": "Template", "ref": template});
         let disk = json!({"name": "os", "sizeGiB": 20, "storageClass": "standard"});
-        let mut estate = Self { provider: None, installation: Installation::start(binary)? };
-        estate.kubectl().apply(&json!([
+        let mut fleet = Self { provider: None, installation: Installation::start(binary)? };
+        fleet.kubectl().apply(&json!([
             {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "login"}, "stringData": login},
             object("Provider", "bench", provider),
             object("VMImage", "bench", json!({
@@ -47,10 +47,10 @@ impl Estate {
                 "network": {"interfaces": [{"name": "lan", "networkClass": "standard", "ipam": {}}]},
             })),
         ]))?;
-        estate.restart_provider()?;
-        estate.kubectl().await_condition("vmi/bench", "Ready", "True")?;
-        estate.kubectl().await_condition("provider/bench", "Ready", "True")?;
-        Ok(estate)
+        fleet.restart_provider()?;
+        fleet.kubectl().await_condition("vmi/bench", "Ready", "True")?;
+        fleet.kubectl().await_condition("provider/bench", "Ready", "True")?;
+        Ok(fleet)
     }
 
     pub fn kubectl(&self) -> &Kubectl {
@@ -76,7 +76,8 @@ impl Estate {
     }
 
     pub fn await_all(&self, count: usize, condition: &str) -> Result<()> {
-        let (watch, mut done) = (self.kubectl().watch("vm")?, HashSet::new());
+        let watch = self.kubectl().watch("vm")?;
+        let mut done = HashSet::new();
         while done.len() < count {
             done.insert(text(
                 &watch.until(|vm| has_condition(vm, condition, "True"))?["metadata"]["name"],

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::api::{Api, number};
 use crate::conformance::SeenVm;
 
-pub struct Share {
+pub struct TestScope {
     pub api: Api,
     pub namespace: String,
     vmids: RangeInclusive<u64>,
@@ -17,7 +17,7 @@ pub struct Share {
     earlier_vms: Vec<u64>,
     earlier_files: Vec<String>,
     /// Whether what the test leaves is removed after it.
-    pub tidies: bool,
+    pub cleans_up: bool,
 }
 
 pub struct Guest {
@@ -37,20 +37,20 @@ impl Guest {
     }
 }
 
-impl Share {
+impl TestScope {
     pub fn new(api: Api, namespace: &str, vmids: RangeInclusive<u64>) -> Result<Self> {
         let (earlier_vms, earlier_files) = Default::default();
-        let mut share = Self {
+        let mut scope = Self {
             api,
             namespace: namespace.into(),
             vmids,
             earlier_vms,
             earlier_files,
-            tidies: false,
+            cleans_up: false,
         };
-        share.earlier_vms = share.guests()?.iter().map(|guest| guest.vmid).collect();
-        share.earlier_files = share.files()?;
-        Ok(share)
+        scope.earlier_vms = scope.guests()?.iter().map(|guest| guest.vmid).collect();
+        scope.earlier_files = scope.files()?;
+        Ok(scope)
     }
 
     /// Every VM in the range that has appeared since the test began, on the nodes that are online.
@@ -74,7 +74,7 @@ impl Share {
         Ok(guests)
     }
 
-    /// Gives `None` if the VM has left its node since it was listed, as a clone does once it is made.
+    /// Gives `None` if the VM has left its node since it was listed, as a clone does once it is created.
     fn read(&self, guest: &Guest, part: &str) -> Result<Option<Value>> {
         let is_it = |row: &Value| number(&row["vmid"]) == guest.vmid && row["node"] == guest.node;
         match self.api.get(&format!("{}/{part}", guest.path())) {
@@ -87,7 +87,7 @@ impl Share {
     fn is_own(&self, guest: &Guest) -> bool {
         guest.config["name"]
             .as_str()
-            .map_or(!self.tidies, |name| name.ends_with(&format!(".{}", self.namespace)))
+            .map_or(!self.cleans_up, |name| name.ends_with(&format!(".{}", self.namespace)))
     }
 
     pub fn guest(&self, vm: &SeenVm) -> Result<Guest> {
@@ -123,7 +123,8 @@ impl Share {
             self.guests()?.into_iter().filter(|guest| !self.is_own(guest)).collect();
         let mut files = Vec::new();
         for storage in self.api.list("/cluster/resources?type=storage")? {
-            let (node, content) = (text(&storage["node"]), text(&storage["content"]));
+            let node = text(&storage["node"]);
+            let content = text(&storage["content"]);
             if storage["status"] != "available"
                 || !(content.contains("images") || content.contains("iso"))
             {
@@ -134,7 +135,8 @@ impl Share {
                 .api
                 .list(&format!("/nodes/{node}/storage/{}/content", text(&storage["storage"])))?
             {
-                let (id, vmid) = (text(&volume["volid"]), number(&volume["vmid"]));
+                let id = text(&volume["volid"]);
+                let vmid = number(&volume["vmid"]);
                 let is_in_scope = (self.vmids.contains(&vmid) && !self.earlier_vms.contains(&vmid))
                     || id.contains(":iso/banlieue-");
                 if is_in_scope
@@ -152,7 +154,7 @@ impl Share {
         Ok(files)
     }
 
-    /// Makes a VM by hand, on the first node.
+    /// Creates a VM by hand, on the first node.
     pub fn make(&self, name: &str, settings: &[(&str, &str)]) -> Result<SeenVm> {
         let is_free = |vmid: &u64| self.api.get(&format!("/cluster/nextid?vmid={vmid}")).is_ok();
         let id = self.vmids.clone().find(is_free).context("no VMID is free")?.to_string();
@@ -171,7 +173,7 @@ impl Share {
         Ok(SeenVm { name: name.into(), id, power: "PoweredOff" })
     }
 
-    fn tidy(&self) -> Result<()> {
+    fn clean_up(&self) -> Result<()> {
         for guest in self.guests()?.iter().filter(|guest| self.is_own(guest)) {
             self.api.call("POST", &format!("{}/status/stop", guest.path()), &[])?;
             self.api.call("DELETE", &guest.path(), &[])?;
@@ -179,8 +181,8 @@ impl Share {
             for seed in values.filter_map(|value| {
                 value.as_str()?.split(',').find(|part| part.contains(":iso/banlieue-"))
             }) {
-                let (storage, seed) =
-                    (seed.split(':').next().unwrap_or_default(), seed.replace('/', "%2F"));
+                let storage = seed.split(':').next().unwrap_or_default();
+                let seed = seed.replace('/', "%2F");
                 self.api.call(
                     "DELETE",
                     &format!("/nodes/{}/storage/{storage}/content/{seed}", guest.node),
@@ -192,9 +194,9 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for TestScope {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.tidies.then(|| self.tidy()) {
+        if let Some(Err(error)) = self.cleans_up.then(|| self.clean_up()) {
             eprintln!("remove the VMs called *.{} by hand: {error:#}", self.namespace);
         }
     }

@@ -6,9 +6,9 @@ use banlieue_lab::kubectl::{condition, has_condition, text};
 use banlieue_lab::process::{poll, shell};
 use serde_json::{Value, json};
 
-use super::moves::Hosts;
+use super::migrations::Hosts;
 use crate::conformance::Hypervisor;
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::conformance::volumes::{volume, with_data};
 use crate::facts::{assert_contains, assert_mentions};
 use crate::rig::{merged, secret};
@@ -33,13 +33,13 @@ fn a_host_without_certificates_takes_a_vm_only_if_both_allow_plain() -> Result<(
     for index in [0, 1] {
         assert_contains(hosts.refusal(1)?, "migrationTransport");
         assert_eq!(
-            (hosts.census()?, hosts.host(1).files()?),
+            (hosts.vms_by_domain()?, hosts.host(1).files()?),
             ([vec!["PoweredOff"], vec![]], vec![])
         );
         hosts.configure(index, json!({"libvirt": {"migrationTransport": "Plain"}}))?;
     }
     hosts.migrate(1)?;
-    assert_eq!(hosts.census()?, [vec![], vec!["PoweredOff"]]);
+    assert_eq!(hosts.vms_by_domain()?, [vec![], vec!["PoweredOff"]]);
 
     let [equipped, bare] = [hosts.discovery_warnings(0)?, hosts.discovery_warnings(1)?];
     assert!(!equipped.contains("/etc/pki"), "{equipped}");
@@ -54,7 +54,8 @@ fn a_guest_on_a_host_only_network_migrates_at_a_restart_and_gets_a_new_address()
     for index in [0, 1] {
         hosts.set_network(index, json!({"network": "default"}))?;
     }
-    let (kubectl, boot_id) = (&hosts.rig.kubectl, hosts.boot(json!({}))?);
+    let kubectl = &hosts.rig.kubectl;
+    let boot_id = hosts.boot(json!({}))?;
     let await_address_on = |index: usize| {
         let subnet = format!("10.214.{}.", hosts.host(index).host.number);
         let address = |vm: &Value| text(&vm["status"]["addresses"][0]["address"]);
@@ -69,7 +70,7 @@ fn a_guest_on_a_host_only_network_migrates_at_a_restart_and_gets_a_new_address()
     let vm = kubectl.await_that("vm/db", |vm| {
         has_condition(vm, "Migrating", "MoveNeedsRestart") || hosts.is_placed_on(vm, 1)
     })?;
-    assert_eq!(hosts.census()?, [vec!["PoweredOn"], vec![]]);
+    assert_eq!(hosts.vms_by_domain()?, [vec!["PoweredOn"], vec![]]);
     assert_mentions(text(&condition(&vm, "Migrating")["message"]), &["network", "default"]);
     hosts.assert_runs_only_on(0, &boot_id)?;
 
@@ -98,14 +99,18 @@ fn a_running_vm_stays_rather_than_lose_its_checkpoints_or_its_network() -> Resul
     // The bridge is that of the target's own network.
     hosts.set_network(1, json!({"bridge": "virbr0"}))?;
     assert_contains(hosts.refusal(1)?, "virbr0");
-    assert_eq!((hosts.census()?, hosts.host(1).files()?), ([vec!["PoweredOn"], vec![]], vec![]));
+    assert_eq!(
+        (hosts.vms_by_domain()?, hosts.host(1).files()?),
+        ([vec!["PoweredOn"], vec![]], vec![])
+    );
     hosts.rig.kubectl.delete("vm/db")
 }
 
 #[test]
 fn marks_follow_a_migration_and_removed_user_data_stays_removed() -> Result<()> {
     let hosts = Hosts::prepare("marks")?;
-    let (rig, domain) = (&hosts.rig, hosts.guest(0).domain);
+    let rig = &hosts.rig;
+    let domain = hosts.guest(0).domain;
     let user_data = secret("boot", json!({"user-data": "#cloud-config\npassword: marzipan\n"}));
     rig.kubectl.apply(&json!([user_data, volume("data", 1)]))?;
     let spec = json!({"migrationPolicy": "manual", "userData": {"secretRef": {"name": "boot"}}});

@@ -1,4 +1,4 @@
-//! Moves between clusters.
+//! Migrations between clusters.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::VSphere;
 use crate::conformance::Hypervisor;
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::facts::assert_contains;
 use crate::rig::{PROVIDER, Rig, merged};
 
@@ -24,8 +24,8 @@ impl TwoDomains for Clusters {
 
     fn prepare_in(installation: Arc<Installation>, name: &str) -> Result<Self> {
         let name = format!("vsphere-{name}");
-        let rig =
-            Rig::on(installation, VSphere::simulated(&name, "-cluster 2")?, &name)?.furnished()?;
+        let rig = Rig::on(installation, VSphere::simulated(&name, "-cluster 2")?, &name)?
+            .with_provider()?;
         rig.offer_in_all_clusters(json!({}))?;
         Ok(Self(rig))
     }
@@ -38,14 +38,15 @@ impl TwoDomains for Clusters {
         [(PROVIDER, "host-dc0-dc0-c0"), (PROVIDER, "host-dc0-dc0-c1")]
     }
 
-    fn census(&self) -> Result<[Vec<&'static str>; 2]> {
-        let (vsphere, mut census) = (&self.0.hypervisor, [Vec::new(), Vec::new()]);
+    fn vms_by_domain(&self) -> Result<[Vec<&'static str>; 2]> {
+        let vsphere = &self.0.hypervisor;
+        let mut vms_by_domain = [Vec::new(), Vec::new()];
         let second = vsphere.govc("object.collect -s /DC0/host/DC0_C1 resourcePool")?;
         for vm in vsphere.vms()? {
             let pool = text(&vsphere.property(&vm, "resourcePool")?["Value"]);
-            census[usize::from(second == format!("ResourcePool:{pool}"))].push(vm.power);
+            vms_by_domain[usize::from(second == format!("ResourcePool:{pool}"))].push(vm.power);
         }
-        Ok(census)
+        Ok(vms_by_domain)
     }
 
     fn files(&self) -> Result<usize> {
@@ -56,7 +57,8 @@ impl TwoDomains for Clusters {
 #[test]
 fn a_failed_relocation_leaves_the_vm_and_a_killed_provider_starts_no_second() -> Result<()> {
     let mut clusters = Clusters::prepare("move-faults")?;
-    let (front, kubectl) = (clusters.0.hypervisor.front.clone(), clusters.0.kubectl.clone());
+    let front = clusters.0.hypervisor.front.clone();
+    let kubectl = clusters.0.kubectl.clone();
     clusters.0.create(
         &clusters.0.vm("db", merged(clusters.only_in(0), json!({"migrationPolicy": "manual"}))),
     )?;
@@ -68,17 +70,17 @@ fn a_failed_relocation_leaves_the_vm_and_a_killed_provider_starts_no_second() ->
         kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?,
         "the CPUs differ",
     );
-    assert_eq!(clusters.census()?, [vec!["PoweredOn"], vec![]]);
+    assert_eq!(clusters.vms_by_domain()?, [vec!["PoweredOn"], vec![]]);
 
     let hold = front.hold_task("<RelocateVM_Task");
     kubectl.run("annotate vm/db banlieue.io/migrate=true")?;
     hold.reached()?;
     clusters.0.start_provider()?;
-    clusters.0.hypervisor.proxy().await_looks(3)?;
+    clusters.0.hypervisor.proxy().await_polls(3)?;
     hold.release()?;
     clusters.await_arrival("db", 1)?;
     assert_eq!(
-        (clusters.census()?, front.count("RelocateVM_Task")),
+        (clusters.vms_by_domain()?, front.count("RelocateVM_Task")),
         ([vec![], vec!["PoweredOn"]], 2)
     );
     clusters.0.delete_last("db")
@@ -105,7 +107,7 @@ fn a_relocation_that_fails_after_the_vm_has_arrived_is_reported() -> Result<()> 
 
 #[test]
 fn a_migration_keeps_the_folder_and_drops_no_administrators_rule() -> Result<()> {
-    let rig = Rig::<VSphere>::with_vcsim("datacenters", "-dc 2")?.furnished()?;
+    let rig = Rig::<VSphere>::with_vcsim("datacenters", "-dc 2")?.with_provider()?;
     let vsphere = &rig.hypervisor;
     let only_in = |name| json!({"placement": {"failureDomainSelector": {"matchLabels": {"datacenter": name}}}});
     let spec = json!({"folder": "apps/prod", "migrationPolicy": "manual"});

@@ -1,4 +1,4 @@
-//! Nodes that refuse a VM for lack of room.
+//! Nodes that refuse a VM for lack of capacity.
 
 use anyhow::Result;
 use banlieue_lab::kubectl::{has_condition, text};
@@ -32,7 +32,8 @@ fn a_refused_first_start_goes_to_each_other_node_and_then_waits() -> Result<()> 
     // Once it has run, no refusal takes it anywhere.
     rig.delete_last("db")?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
-    let (files, watch) = (rig.hypervisor.files()?, rig.kubectl.watch("vm/db")?);
+    let files = rig.hypervisor.files()?;
+    let watch = rig.kubectl.watch("vm/db")?;
     rig.set_power("db", "PoweredOff")?;
     rig.simulator()?.fail_next_task("qmstart", NO_MEMORY);
     rig.set_power("db", "PoweredOn")?;
@@ -42,7 +43,7 @@ fn a_refused_first_start_goes_to_each_other_node_and_then_waits() -> Result<()> 
 }
 
 #[test]
-fn the_moves_are_bounded_and_a_vm_started_by_hand_is_not_destroyed() -> Result<()> {
+fn rescheduling_is_bounded_and_a_vm_started_by_hand_is_not_destroyed() -> Result<()> {
     let mut rig = Rig::<Proxmox<SharedStorage>>::new("bounded")?;
     // Ids hold only for the name that they were issued to.
     let id = rig
@@ -52,11 +53,11 @@ fn the_moves_are_bounded_and_a_vm_started_by_hand_is_not_destroyed() -> Result<(
         .and_then(|_| rig.kubectl.get("vm/weary"))?;
     rig.delete_last("weary")?;
     let refusal = json!({"id": id["metadata"]["annotations"]["banlieue.io/machine-id"], "provider": "elsewhere", "failureDomain": "elsewhere"});
-    let mut weary = rig.vm("weary", json!({}));
-    weary["metadata"]["annotations"] =
+    let mut refused = rig.vm("weary", json!({}));
+    refused["metadata"]["annotations"] =
         json!({"banlieue.io/refusals": json!([refusal, refusal, refusal]).to_string()});
     rig.simulator()?.fail_next_task("qmstart", NO_MEMORY);
-    rig.create(&weary)?;
+    rig.create(&refused)?;
     assert_eq!([rig.count_tasks("qmstart")?, rig.count_tasks("qmdestroy")?], [2, 1]);
     rig.delete_last("weary")?;
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::conformance::SeenVm;
 
-pub struct Share {
+pub struct TestScope {
     pub govc: Govc,
     /// As in the file for `make test-live`.
     pub settings: Value,
@@ -19,7 +19,7 @@ pub struct Share {
     is_live: bool,
 }
 
-impl Share {
+impl TestScope {
     pub fn new(mut govc: Govc, settings: Value, namespace: &str, is_live: bool) -> Result<Self> {
         let network = settings["network"]
             .get("portGroup")
@@ -31,7 +31,7 @@ impl Share {
             ("GOVC_NETWORK", text(network)),
         ]);
         let (earlier_vms, earlier_files) = Default::default();
-        let mut share = Self {
+        let mut scope = Self {
             govc,
             settings,
             namespace: namespace.into(),
@@ -39,10 +39,10 @@ impl Share {
             earlier_files,
             is_live: false,
         };
-        share.earlier_vms = share.all()?.iter().map(|vm| vm["self"].clone()).collect();
-        (share.earlier_files, share.is_live) =
-            (share.disks_on(&text(&share.settings["storage"]["datastore"]))?, is_live);
-        Ok(share)
+        scope.earlier_vms = scope.all()?.iter().map(|vm| vm["self"].clone()).collect();
+        (scope.earlier_files, scope.is_live) =
+            (scope.disks_on(&text(&scope.settings["storage"]["datastore"]))?, is_live);
+        Ok(scope)
     }
 
     fn all(&self) -> Result<Vec<Value>> {
@@ -92,10 +92,8 @@ impl Share {
             text(&file["Path"]).ends_with(".vmdk") && !text(&file["Path"]).contains("-flat.")
         });
         let describe = |(folder, file): (&Value, &Value)| {
-            let (folder, made) = (
-                text(&folder["FolderPath"]),
-                if self.is_live { String::new() } else { text(&file["Modification"]) },
-            );
+            let folder = text(&folder["FolderPath"]);
+            let made = if self.is_live { String::new() } else { text(&file["Modification"]) };
             format!(
                 "{}/{} {made}",
                 folder.rsplit(']').next().unwrap_or_default().trim_matches([' ', '/']),
@@ -116,10 +114,8 @@ impl Share {
             .collect();
         let mut files = self.disks_on(&text(&self.settings["storage"]["datastore"]))?;
         files.retain(|file| {
-            let (path, folder) = (
-                file.rsplit_once(' ').map_or("", |(path, _)| path),
-                file.split('/').next().unwrap_or_default(),
-            );
+            let path = file.rsplit_once(' ').map_or("", |(path, _)| path);
+            let folder = file.split('/').next().unwrap_or_default();
             !self.earlier_files.iter().any(|earlier| earlier.starts_with(path))
                 && !others.iter().any(|home| home.contains(&format!("] {folder}/")))
         });
@@ -131,7 +127,7 @@ impl Share {
         self.vms()?.into_iter().find(|vm| vm.name == name).context("no such VM")
     }
 
-    fn tidy(&self) -> Result<()> {
+    fn clean_up(&self) -> Result<()> {
         self.all()?
             .iter()
             .filter(|vm| self.is_own(vm))
@@ -140,9 +136,9 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for TestScope {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.is_live.then(|| self.tidy()) {
+        if let Some(Err(error)) = self.is_live.then(|| self.clean_up()) {
             eprintln!("remove the VMs called *.{} by hand: {error:#}", self.namespace);
         }
     }

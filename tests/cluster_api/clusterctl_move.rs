@@ -80,9 +80,10 @@ fn delete_for_move<H: ClusterBackend>(objects: &[Value], source: &Core<H>) -> Re
 pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
     let mut home = Rig::<H>::without_boots("relocate")?;
     let mut away =
-        Rig::on(second_installation()?, home.hypervisor.clone(), &home.name)?.furnished()?;
-    let (source, target, backend) =
-        (Core::new(&home)?.with_cluster()?, Core::new(&away)?, home.hypervisor.clone());
+        Rig::on(second_installation()?, home.hypervisor.clone(), &home.name)?.with_provider()?;
+    let source = Core::new(&home)?.with_cluster()?;
+    let target = Core::new(&away)?;
+    let backend = home.hypervisor.clone();
     source
         .kubectl
         .apply(&home.template("worker", json!({H::NICS: [ipam::interface("lan", "four")]})))?;
@@ -99,7 +100,7 @@ pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
     let state = |core: &Core<H>| -> Result<_> {
         let ids = ids(core)?;
         // Whatever a provider was going to do, it has had the time.
-        backend.proxy().await_looks(2)?;
+        backend.proxy().await_polls(2)?;
         let claims: Vec<_> = core
             .kubectl
             .list(CLAIMS)?
@@ -108,7 +109,8 @@ pub fn a_move_and_a_restore_touch_no_vm<H: ClusterBackend>() -> Result<()> {
             .collect();
         Ok((ids, claims, backend.vms()?, backend.files()?))
     };
-    let (before, changes) = (state(&source)?, backend.proxy().counts().changes);
+    let before = state(&source)?;
+    let changes = backend.proxy().counts().changes;
 
     // clusterctl waits only for the annotation, so it must stay for as long as the provider cannot act.
     let provider = home.provider_process.as_ref().context("no provider")?;
@@ -178,7 +180,8 @@ fn machines_that_are_restored_with_their_old_owner_references_keep_their_vms() -
         core.await_machine(name)?;
     }
     let state = || Ok::<_, anyhow::Error>((rig.hypervisor.vms()?, rig.hypervisor.files()?));
-    let (before, backup) = (state()?, objects(&core)?);
+    let before = state()?;
+    let backup = objects(&core)?;
     delete_for_move(&backup, &core)?;
 
     // One machine comes back after its Machine, and the other without it.

@@ -1,4 +1,4 @@
-//! Moves between two real hosts.
+//! Migrations between two real hosts.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -8,12 +8,12 @@ use anyhow::{Context, Result};
 use banlieue_lab::guest::Guest;
 use banlieue_lab::kubectl::{condition, has_condition, text};
 use banlieue_lab::process::Daemon;
-use banlieue_lab::proxy::{Call, Effect, Loss, Trap};
+use banlieue_lab::proxy::{Call, Effect, Fault, Loss};
 use banlieue_lab::roles::Installation;
 use serde_json::{Value, json};
 
 use super::Libvirt;
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::conformance::{Hypervisor, SeenVm};
 use crate::facts::assert_mentions;
 use crate::rig::{PROVIDER, Rig, merged};
@@ -36,9 +36,9 @@ impl TwoDomains for Hosts {
 
     fn prepare_in(installation: Arc<Installation>, name: &str) -> Result<Self> {
         let name = format!("libvirt-{name}");
-        let (first, second) =
-            (Libvirt::prepare_alone(&name)?, Libvirt::prepare_alone(&format!("{name}-2"))?);
-        let rig = Rig::on(installation, first, &name)?.furnished()?;
+        let first = Libvirt::prepare_alone(&name)?;
+        let second = Libvirt::prepare_alone(&format!("{name}-2"))?;
+        let rig = Rig::on(installation, first, &name)?.with_provider()?;
         for (provider, libvirt) in [(PROVIDER, &rig.hypervisor), (SECOND, &second)] {
             let joined = json!({
                 "libvirt": {"migrationURI": format!("qemu+tcp://{}/system", libvirt.host.address())},
@@ -61,7 +61,7 @@ impl TwoDomains for Hosts {
         [(PROVIDER, PROVIDER), (SECOND, SECOND)]
     }
 
-    fn census(&self) -> Result<[Vec<&'static str>; 2]> {
+    fn vms_by_domain(&self) -> Result<[Vec<&'static str>; 2]> {
         let on = |index| anyhow::Ok(self.vms_on(index)?.iter().map(|vm| vm.power).collect());
         Ok([on(0)?, on(1)?])
     }
@@ -103,7 +103,7 @@ impl Hosts {
         }
     }
 
-    /// A booted VM on the first host, with a word on its disk. Gives its boot id.
+    /// A booted VM on the first host, with a word on its disk. Returns its boot id.
     pub fn boot(&self, spec: Value) -> Result<String> {
         self.set_maintenance(1, Some("Cordon"))?;
         self.rig.create(&self.rig.vm("db", spec))?;
@@ -113,9 +113,13 @@ impl Hosts {
     }
 
     pub fn assert_runs_only_on(&self, index: usize, boot_id: &str) -> Result<()> {
-        let census = self.census()?;
+        let vms_by_domain = self.vms_by_domain()?;
         assert_eq!(
-            (&census[index][..], census[1 - index].len(), self.host(1 - index).files()?),
+            (
+                &vms_by_domain[index][..],
+                vms_by_domain[1 - index].len(),
+                self.host(1 - index).files()?
+            ),
             (&["PoweredOn"][..], 0, vec![])
         );
         let read = "dd if=/dev/vda bs=1M skip=500 count=1 iflag=direct 2>/dev/null | head -n 1";
@@ -147,10 +151,11 @@ impl Hosts {
         self.rig.kubectl.patch("vm/db", &json!({"metadata": approval, "spec": self.only_in(to)}))
     }
 
-    /// Approves one migration, and gives the cause if it fails.
+    /// Approves one migration, and returns the cause if it fails.
     fn try_migration(&self, to: usize) -> Result<Option<String>> {
         // The VM still shows the last failure for a moment, but the machine gives each attempt an id.
-        let (kubectl, machine) = (&self.rig.kubectl, self.rig.machine("db"));
+        let kubectl = &self.rig.kubectl;
+        let machine = self.rig.machine("db");
         let earlier = kubectl.get(&machine)?["status"]["move"]["id"].take();
         let has_arrived = |it: &Value| it["spec"]["providerRef"]["name"] == self.domains()[to].0;
         self.approve(to)?;
@@ -179,8 +184,8 @@ impl Hosts {
         self.try_migration(to)?.context("the VM has migrated")
     }
 
-    /// Begins a move so slow that it does not end by itself, and waits until it copies.
-    fn begin_slow_move(&self, from: usize) -> Result<()> {
+    /// Begins a migration so slow that it does not end by itself, and waits until it copies.
+    fn begin_slow_migration(&self, from: usize) -> Result<()> {
         self.configure(from, json!({"libvirt": {"migrationMiBps": 1}}))?;
         self.approve(1 - from)?;
         let is_copying = |vm: &Value| {
@@ -190,7 +195,7 @@ impl Hosts {
         self.rig.kubectl.await_that("vm/db", is_copying).map(drop)
     }
 
-    /// Kills the first host's provider, and lets the slow move from there run to its end.
+    /// Kills the first host's provider, and lets the slow migration from there run to its end.
     fn finish_unattended(&mut self) -> Result<()> {
         self.rig.provider_process = None;
         let domain = self.guest(0).domain;
@@ -203,7 +208,7 @@ impl Hosts {
         })?;
         self.host(0).virsh(&format!("migrate-setspeed {domain} 10000"))?;
         banlieue_lab::process::poll(|| {
-            anyhow::ensure!(self.census()? == [["PoweredOff"], ["PoweredOn"]]);
+            anyhow::ensure!(self.vms_by_domain()? == [["PoweredOff"], ["PoweredOn"]]);
             Ok(())
         })
     }
@@ -212,7 +217,8 @@ impl Hosts {
 #[test]
 fn a_guest_is_resized_given_a_disk_and_drained_and_never_notices() -> Result<()> {
     let hosts = Hosts::prepare("day-two")?;
-    let (rig, hot) = (&hosts.rig, json!({"maxCPUs": 2, "maxMemoryMiB": 1024}));
+    let rig = &hosts.rig;
+    let hot = json!({"maxCPUs": 2, "maxMemoryMiB": 1024});
     rig.kubectl.apply(&rig.class(json!({"hardware": hot})))?;
     let boot_id = hosts.boot(json!({"updatePolicy": {"class": "Follow"}}))?;
 
@@ -256,16 +262,17 @@ fn a_cut_link_or_a_killed_provider_leaves_exactly_one_copy() -> Result<()> {
     let mut hosts = Hosts::prepare("mishaps")?;
     let boot_id = hosts.boot(json!({"migrationPolicy": "manual"}))?;
 
-    hosts.begin_slow_move(0)?;
+    hosts.begin_slow_migration(0)?;
     let ask = json!({"execute": "query-migrate-parameters"});
     let reply =
         hosts.host(0).virsh(&format!("qemu-monitor-command {} {ask}", hosts.guest(0).domain))?;
     assert_ne!(text(&serde_json::from_str::<Value>(&reply)?["return"]["tls-creds"]), "");
-    let (source, target) = (hosts.host(0).host.clone(), hosts.host(1).host.address());
+    let source = hosts.host(0).host.clone();
+    let target = hosts.host(1).host.address();
     source.ip(&format!("route add unreachable {target}"))?;
     // The target gives up. The source's QEMU may wait on a write until the link is back.
     banlieue_lab::process::poll(|| {
-        anyhow::ensure!(hosts.census()? == [vec!["PoweredOn"], vec![]]);
+        anyhow::ensure!(hosts.vms_by_domain()? == [vec!["PoweredOn"], vec![]]);
         Ok(())
     })?;
     source.ip(&format!("route del unreachable {target}"))?;
@@ -275,8 +282,8 @@ fn a_cut_link_or_a_killed_provider_leaves_exactly_one_copy() -> Result<()> {
     );
     hosts.assert_runs_only_on(0, &boot_id)?;
 
-    // The move ends while neither provider lives.
-    hosts.begin_slow_move(0)?;
+    // The migration ends while neither provider lives.
+    hosts.begin_slow_migration(0)?;
     hosts.second_process = None;
     hosts.finish_unattended()?;
     hosts.start_second()?;
@@ -285,12 +292,12 @@ fn a_cut_link_or_a_killed_provider_leaves_exactly_one_copy() -> Result<()> {
     hosts.assert_runs_only_on(1, &boot_id)?;
 
     // Both die and come back while it copies, and then the VM is deleted.
-    hosts.begin_slow_move(1)?;
+    hosts.begin_slow_migration(1)?;
     hosts.start_second()?;
     hosts.rig.start_provider()?;
-    assert_eq!(hosts.census()?, [["Suspended"], ["PoweredOn"]]);
+    assert_eq!(hosts.vms_by_domain()?, [["Suspended"], ["PoweredOn"]]);
     hosts.rig.kubectl.delete("vm/db")?;
-    assert_eq!((hosts.census()?, hosts.files()?), ([vec![], vec![]], 0));
+    assert_eq!((hosts.vms_by_domain()?, hosts.files()?), ([vec![], vec![]], 0));
     Ok(())
 }
 
@@ -298,11 +305,12 @@ fn a_cut_link_or_a_killed_provider_leaves_exactly_one_copy() -> Result<()> {
 fn a_running_guest_arrives_though_a_connection_is_lost() -> Result<()> {
     let hosts = Hosts::prepare("hang-up")?;
     let boot_id = hosts.boot(json!({"migrationPolicy": "manual"}))?;
-    let (kubectl, proxy) = (&hosts.rig.kubectl, hosts.host(1).proxy());
+    let kubectl = &hosts.rig.kubectl;
+    let proxy = hosts.host(1).proxy();
     // As the target, the second host makes a volume first. As the source, it is asked to migrate
     // once the mark and autostart are written.
     for (to, spared, loss) in [(1, 0, Loss::Reply), (0, 2, Loss::Request)] {
-        proxy.arm(Trap { call: Call::Change, spared, loss, effect: Effect::HangUp });
+        proxy.arm(Fault { call: Call::Change, spared, loss, effect: Effect::HangUp });
         hosts.migrate(to)?;
         hosts.await_arrival("db", to)?;
         assert!(proxy.disarm(), "no connection was lost");
@@ -314,7 +322,7 @@ fn a_running_guest_arrives_though_a_connection_is_lost() -> Result<()> {
 }
 
 #[test]
-fn a_move_to_a_host_that_stays_away_is_called_off() -> Result<()> {
+fn a_migration_to_a_host_that_stays_down_is_cancelled() -> Result<()> {
     let mut hosts = Hosts::prepare("away")?;
     let spec = json!({"migrationPolicy": "manual", "desiredPowerState": "PoweredOff"});
     hosts.rig.create(&hosts.rig.vm("db", merged(hosts.only_in(0), spec)))?;
@@ -324,14 +332,15 @@ fn a_move_to_a_host_that_stays_away_is_called_off() -> Result<()> {
 
     assert_mentions(hosts.refusal(1)?, &["target"]);
     hosts.host(1).host.start_libvirtd()?;
-    assert_eq!(hosts.census()?, [vec!["PoweredOff"], vec![]]);
+    assert_eq!(hosts.vms_by_domain()?, [vec!["PoweredOff"], vec![]]);
     hosts.rig.kubectl.delete("vm/db")
 }
 
 #[test]
 fn a_stopped_vm_never_runs_and_takes_its_efi_variables_and_autostart_along() -> Result<()> {
     let hosts = Hosts::prepare("efi")?;
-    let (rig, domain) = (&hosts.rig, hosts.guest(0).domain);
+    let rig = &hosts.rig;
+    let domain = hosts.guest(0).domain;
     rig.kubectl.apply(&rig.class(json!({"firmware": "efi"})))?;
     hosts.boot(json!({}))?;
     rig.set_power("db", "PoweredOff")?;
@@ -348,15 +357,16 @@ fn a_stopped_vm_never_runs_and_takes_its_efi_variables_and_autostart_along() -> 
         "the firmware has stored nothing"
     );
 
-    // The target creates the disk and the seed, and fills the seed. The line is cut at the next
+    // The target creates the disk and the seed, and fills the seed. The link is cut at the next
     // change, which comes once the domain has arrived.
-    let (proxy, pools) = (hosts.host(1).proxy(), || hosts.host(1).virsh("pool-list --all --name"));
+    let proxy = hosts.host(1).proxy();
+    let pools = || hosts.host(1).virsh("pool-list --all --name");
     let old_pools = pools()?;
-    proxy.set_trap(3, Loss::Request);
+    proxy.cut_after(3, Loss::Request);
     hosts.set_maintenance(0, Some("Drain"))?;
     proxy.await_cut()?;
-    assert_eq!(hosts.census()?, [["PoweredOff"], ["Suspended"]]);
-    proxy.mend();
+    assert_eq!(hosts.vms_by_domain()?, [["PoweredOff"], ["Suspended"]]);
+    proxy.reconnect();
     hosts.await_arrival("db", 1)?;
     assert!(variables(1)? == before);
     assert_eq!(pools()?, old_pools);
@@ -367,20 +377,20 @@ fn a_stopped_vm_never_runs_and_takes_its_efi_variables_and_autostart_along() -> 
 #[test]
 fn when_both_copies_have_run_a_person_chooses() -> Result<()> {
     let mut hosts = Hosts::prepare("diverged")?;
-    let (boot_id, domain) =
-        (hosts.boot(json!({"migrationPolicy": "manual"}))?, hosts.guest(0).domain);
+    let boot_id = hosts.boot(json!({"migrationPolicy": "manual"}))?;
+    let domain = hosts.guest(0).domain;
     let files = hosts.host(0).files()?;
-    hosts.begin_slow_move(0)?;
+    hosts.begin_slow_migration(0)?;
     hosts.finish_unattended()?;
     hosts.host(0).virsh(&format!("start {domain}"))?;
     hosts.rig.start_provider()?;
     hosts.rig.kubectl.await_that("vm/db", |vm| {
         text(&condition(vm, "Migrating")["message"]).contains("undefine")
     })?;
-    assert_eq!(hosts.census()?, [["Suspended"], ["PoweredOn"]]);
+    assert_eq!(hosts.vms_by_domain()?, [["Suspended"], ["PoweredOn"]]);
 
     hosts.host(0).virsh(&format!("destroy {domain}"))?;
-    hosts.rig.hypervisor.proxy().await_looks(4)?;
+    hosts.rig.hypervisor.proxy().await_polls(4)?;
     hosts.host(0).virsh(&format!("undefine {domain}"))?;
     hosts.await_arrival("db", 1)?;
     assert_eq!((hosts.guest(1).boot_id()?, hosts.host(0).files()?), (boot_id, files));

@@ -1,4 +1,4 @@
-//! Moving between two failure domains. A backend joins by implementing [`TwoDomains`].
+//! Migrating between two failure domains. A backend joins by implementing [`TwoDomains`].
 
 use anyhow::Result;
 use banlieue_lab::kubectl::{has_condition, text};
@@ -29,7 +29,7 @@ pub trait TwoDomains: Sized {
     /// Each as its Provider and its name.
     fn domains(&self) -> [(&str, &str); 2];
     /// The power state of every VM in each domain, by the backend's own tools.
-    fn census(&self) -> Result<[Vec<&'static str>; 2]>;
+    fn vms_by_domain(&self) -> Result<[Vec<&'static str>; 2]>;
     /// How many disks and CDs there are in all.
     fn files(&self) -> Result<usize>;
 
@@ -64,12 +64,12 @@ pub trait TwoDomains: Sized {
     }
 }
 
-pub fn a_move_follows_the_policy_and_takes_the_disks<T: TwoDomains>() -> Result<()> {
+pub fn a_migration_follows_the_policy_and_takes_the_disks<T: TwoDomains>() -> Result<()> {
     let lab = T::prepare("move")?;
     let rig = lab.rig();
     rig.create(&rig.vm("db", merged(lab.only_in(0), json!({"migrationPolicy": "manual"}))))?;
-    let (files, provider_id) =
-        (lab.files()?, rig.kubectl.get(&rig.machine("db"))?["spec"]["providerID"].take());
+    let files = lab.files()?;
+    let provider_id = rig.kubectl.get(&rig.machine("db"))?["spec"]["providerID"].take();
 
     rig.edit(
         json!({"placement": {"failureDomainSelector": {"matchLabels": {"name": "nowhere"}}}}),
@@ -81,7 +81,7 @@ pub fn a_move_follows_the_policy_and_takes_the_disks<T: TwoDomains>() -> Result<
     );
     rig.edit(lab.only_in(1))?;
     rig.kubectl.await_condition("vm/db", "Migrating", "MoveNeedsApproval")?;
-    assert_eq!(lab.census()?, [vec!["PoweredOn"], vec![]]);
+    assert_eq!(lab.vms_by_domain()?, [vec!["PoweredOn"], vec![]]);
 
     let watch = rig.kubectl.watch("vm/db")?;
     watch.until(|_| true)?;
@@ -91,16 +91,16 @@ pub fn a_move_follows_the_policy_and_takes_the_disks<T: TwoDomains>() -> Result<
             && vm["status"]["pendingChanges"][0]["class"] == "Migrate"
     })?;
     let arrived = lab.await_arrival("db", 1)?;
-    assert_eq!((lab.census()?, lab.files()?), ([vec![], vec!["PoweredOn"]], files));
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), ([vec![], vec!["PoweredOn"]], files));
     assert!(arrived["metadata"]["annotations"]["banlieue.io/migrate"].is_null());
 
     rig.set_power("db", "PoweredOff")?;
     rig.edit(merged(lab.only_in(0), json!({"migrationPolicy": "automatic"})))?;
     lab.await_arrival("db", 0)?;
-    assert_eq!((lab.census()?, lab.files()?), ([vec!["PoweredOff"], vec![]], files));
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), ([vec!["PoweredOff"], vec![]], files));
     assert_eq!(rig.kubectl.get(&rig.machine("db"))?["spec"]["providerID"], provider_id);
     rig.kubectl.delete("vm/db")?;
-    assert_eq!((lab.census()?, lab.files()?), ([vec![], vec![]], 0));
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), ([vec![], vec![]], 0));
     Ok(())
 }
 
@@ -109,7 +109,8 @@ pub fn a_volume_comes_along_and_a_vm_goes_to_its_volume<T: TwoDomains>() -> Resu
     let rig = lab.rig();
     rig.kubectl.apply(&volume("data", 2))?;
     rig.create(&rig.vm("db", merged(lab.only_in(0), with_data())))?;
-    let (files, serial) = (lab.files()?, rig.await_holder(Some("db"))?["serial"].take());
+    let files = lab.files()?;
+    let serial = rig.await_holder(Some("db"))?["serial"].take();
     lab.write_to_volume()?;
     if !T::SHARES_STORAGE {
         rig.take_snapshot("nightly")?;
@@ -124,7 +125,7 @@ pub fn a_volume_comes_along_and_a_vm_goes_to_its_volume<T: TwoDomains>() -> Resu
     rig.edit(lab.only_in(1))?;
     rig.kubectl.run("annotate vm/db banlieue.io/migrate=true")?;
     lab.await_arrival("db", 1)?;
-    assert_eq!((lab.census()?, lab.files()?), ([vec![], vec!["PoweredOn"]], files));
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), ([vec![], vec!["PoweredOn"]], files));
     rig.kubectl.delete("vm/db")?;
     assert_eq!(rig.await_holder(None)?["failureDomain"], lab.domains()[1].1);
 
@@ -143,7 +144,8 @@ pub fn a_volume_comes_along_and_a_vm_goes_to_its_volume<T: TwoDomains>() -> Resu
 
 pub fn a_drain_keeps_anti_affinity_and_names_what_stays<T: TwoDomains>() -> Result<()> {
     let lab = T::prepare("drain")?;
-    let (rig, (provider, domain)) = (lab.rig(), lab.domains()[0]);
+    let rig = lab.rig();
+    let (provider, domain) = lab.domains()[0];
     let provider = format!("provider/{provider}");
     let stopped = |name, spec| {
         merged(rig.vm(name, spec), json!({"spec": {"desiredPowerState": "PoweredOff"}}))
@@ -177,11 +179,11 @@ pub fn a_drain_keeps_anti_affinity_and_names_what_stays<T: TwoDomains>() -> Resu
         json!([domain, "fixed", "left"])
     );
     assert_contains(text(&drain["stuck"][1]["message"]), "anti-affinity");
-    assert_eq!(lab.census()?.map(|vms| vms.len()), [2, 3]);
+    assert_eq!(lab.vms_by_domain()?.map(|vms| vms.len()), [2, 3]);
 
     rig.kubectl.delete("vm/right vm/fixed")?;
     watch.until(|provider| provider["status"]["drains"][0]["remaining"] == 0)?;
-    assert_eq!(lab.census()?.map(|vms| vms.len()), [0, 3]);
+    assert_eq!(lab.vms_by_domain()?.map(|vms| vms.len()), [0, 3]);
     lab.set_maintenance(0, None)?;
     watch.until(|provider| provider["status"]["drains"] == json!([]))?;
     rig.kubectl.delete("vm --all")?;
@@ -191,7 +193,8 @@ pub fn a_drain_keeps_anti_affinity_and_names_what_stays<T: TwoDomains>() -> Resu
 
 pub fn a_lost_label_or_an_outage_costs_no_disk<T: TwoDomains>() -> Result<()> {
     let lab = T::prepare("flap")?;
-    let (rig, (provider, domain)) = (lab.rig(), lab.domains()[0]);
+    let rig = lab.rig();
+    let (provider, domain) = lab.domains()[0];
     let label = |labels: Value| {
         let entries = json!([{"name": domain, "labels": labels}]);
         rig.kubectl.patch(
@@ -215,8 +218,11 @@ pub fn a_lost_label_or_an_outage_costs_no_disk<T: TwoDomains>() -> Result<()> {
     rig.await_ready("db", "Unknown")?;
     rig.kubectl.await_condition("vm/db", "Migrating", "MoveImpossible")?;
     rig.edit(lab.only_in(0))?;
-    rig.hypervisor.proxy().mend();
+    rig.hypervisor.proxy().reconnect();
     lab.await_arrival("db", 0)?;
-    assert_eq!((lab.census()?, rig.hypervisor.files()?), ([vec!["PoweredOff"], vec![]], files));
+    assert_eq!(
+        (lab.vms_by_domain()?, rig.hypervisor.files()?),
+        ([vec!["PoweredOff"], vec![]], files)
+    );
     rig.delete_last("db")
 }

@@ -1,4 +1,4 @@
-//! Moves between nodes.
+//! Migrations between nodes.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::{LocalStorage, Proxmox, Setting, SharedStorage};
 use crate::conformance::Hypervisor;
-use crate::conformance::moves::TwoDomains;
+use crate::conformance::migrations::TwoDomains;
 use crate::facts::assert_contains;
 use crate::rig::{PROVIDER, Rig, merged};
 
@@ -31,7 +31,7 @@ impl<S: Setting> TwoDomains for Nodes<S> {
         let name = format!("{}-{name}", S::NAME);
         let rig = Rig::on(installation, Proxmox::<S>::prepare(&name)?, &name)?;
         rig.simulator()?.set_maintenance("pve3", true);
-        Ok(Self(rig.furnished()?))
+        Ok(Self(rig.with_provider()?))
     }
 
     fn rig(&self) -> &Rig<Proxmox<S>> {
@@ -42,12 +42,13 @@ impl<S: Setting> TwoDomains for Nodes<S> {
         [(PROVIDER, "host-pve1"), (PROVIDER, "host-pve2")]
     }
 
-    fn census(&self) -> Result<[Vec<&'static str>; 2]> {
-        let mut census = [Vec::new(), Vec::new()];
+    fn vms_by_domain(&self) -> Result<[Vec<&'static str>; 2]> {
+        let mut vms_by_domain = [Vec::new(), Vec::new()];
         for vm in self.0.hypervisor.vms()? {
-            census[usize::from(self.0.hypervisor.share.guest(&vm)?.node == "pve2")].push(vm.power);
+            vms_by_domain[usize::from(self.0.hypervisor.scope.guest(&vm)?.node == "pve2")]
+                .push(vm.power);
         }
-        Ok(census)
+        Ok(vms_by_domain)
     }
 
     fn files(&self) -> Result<usize> {
@@ -56,12 +57,13 @@ impl<S: Setting> TwoDomains for Nodes<S> {
 }
 
 #[test]
-fn the_guests_cd_is_back_in_its_drive_however_a_move_ends() -> Result<()> {
+fn the_guests_cd_is_back_in_its_drive_however_a_migration_ends() -> Result<()> {
     let mut nodes = Nodes::<LocalStorage>::prepare("move-faults")?;
     nodes.0.create(
         &nodes.0.vm("db", merged(nodes.only_in(0), json!({"migrationPolicy": "manual"}))),
     )?;
-    let (cd, files) = (text(&nodes.0.guest("db")?.config["scsi30"]), nodes.0.hypervisor.files()?);
+    let cd = text(&nodes.0.guest("db")?.config["scsi30"]);
+    let files = nodes.0.hypervisor.files()?;
     let cd = cd.split(',').next().unwrap();
     let approve = |nodes: &Nodes<_>| nodes.0.kubectl.run("annotate vm/db banlieue.io/migrate=true");
     nodes.0.edit(nodes.only_in(1))?;
@@ -70,7 +72,7 @@ fn the_guests_cd_is_back_in_its_drive_however_a_move_ends() -> Result<()> {
     approve(&nodes)?;
     nodes.0.kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?;
     assert_eq!(
-        (nodes.census()?, nodes.0.hypervisor.files()?),
+        (nodes.vms_by_domain()?, nodes.0.hypervisor.files()?),
         ([vec!["PoweredOn"], vec![]], files)
     );
     assert_contains(text(&nodes.0.guest("db")?.config["scsi30"]), cd);
@@ -88,7 +90,7 @@ fn the_guests_cd_is_back_in_its_drive_however_a_move_ends() -> Result<()> {
 }
 
 #[test]
-fn a_vm_with_a_hosts_device_moves_at_its_restart_and_a_move_by_hand_stands() -> Result<()> {
+fn a_vm_with_a_hosts_device_migrates_at_its_restart_and_a_migration_by_hand_stands() -> Result<()> {
     let nodes = Nodes::<SharedStorage>::prepare("move-restart")?;
     let rig = &nodes.0;
     let vm = rig.create(
@@ -105,7 +107,10 @@ fn a_vm_with_a_hosts_device_moves_at_its_restart_and_a_move_by_hand_stands() -> 
     assert_eq!(rig.count_tasks("qmigrate")?, 0);
     rig.edit(json!({"updatePolicy": {"restart": "Automatic"}}))?;
     nodes.await_arrival("db", 1)?;
-    assert_eq!((nodes.census()?, rig.count_tasks("qmstart")?), ([vec![], vec!["PoweredOn"]], 2));
+    assert_eq!(
+        (nodes.vms_by_domain()?, rig.count_tasks("qmstart")?),
+        ([vec![], vec!["PoweredOn"]], 2)
+    );
 
     rig.edit(json!({"placement": null}))?;
     rig.hypervisor.call("PUT", &vm, "/config", &[("delete", "scsi30")])?;
@@ -118,12 +123,14 @@ fn a_vm_with_a_hosts_device_moves_at_its_restart_and_a_move_by_hand_stands() -> 
 #[test]
 fn a_shared_cd_stays_when_its_storage_has_no_status() -> Result<()> {
     let nodes = Nodes::<SharedStorage>::prepare("no-status")?;
-    let (rig, simulator) = (&nodes.0, nodes.0.simulator()?);
+    let rig = &nodes.0;
+    let simulator = nodes.0.simulator()?;
     rig.create(&rig.vm("db", json!({"migrationPolicy": "automatic"})))?;
-    let (guest, files) = (rig.guest("db")?, rig.hypervisor.files()?);
+    let guest = rig.guest("db")?;
+    let files = rig.hypervisor.files()?;
     let source = usize::from(guest.node == "pve2");
     simulator.set_storage_statistics(&guest.node, false);
-    rig.hypervisor.proxy().await_looks(2)?;
+    rig.hypervisor.proxy().await_polls(2)?;
     nodes.set_maintenance(source, Some("Drain"))?;
     nodes.await_arrival("db", 1 - source)?;
     assert_eq!(rig.hypervisor.files()?, files);
@@ -149,7 +156,8 @@ fn a_migration_that_fails_at_its_end_is_reported() -> Result<()> {
 #[test]
 fn a_migration_is_followed_though_its_machine_is_edited_as_it_begins() -> Result<()> {
     let nodes = Nodes::<LocalStorage>::prepare("move-edited")?;
-    let (rig, simulator) = (&nodes.0, nodes.0.simulator()?);
+    let rig = &nodes.0;
+    let simulator = nodes.0.simulator()?;
     rig.create(&rig.vm("db", merged(nodes.only_in(0), json!({"migrationPolicy": "manual"}))))?;
     rig.edit(nodes.only_in(1))?;
     // The CD is uploaded in the pass that starts the task, so that pass cannot write its status.
@@ -170,10 +178,11 @@ fn a_migration_is_followed_though_its_machine_is_edited_as_it_begins() -> Result
 #[test]
 fn a_spare_cd_on_a_node_that_went_offline_is_named_when_the_vm_is_deleted() -> Result<()> {
     let nodes = Nodes::<LocalStorage>::prepare("move-spare")?;
-    let (rig, simulator) = (&nodes.0, nodes.0.simulator()?);
+    let rig = &nodes.0;
+    let simulator = nodes.0.simulator()?;
     rig.create(&rig.vm("db", nodes.only_in(0)))?;
-    let (cd, hold) =
-        (rig.guest("db")?.volume("scsi30"), simulator.hold_next_task_midway("qmigrate"));
+    let cd = rig.guest("db")?.volume("scsi30");
+    let hold = simulator.hold_next_task_midway("qmigrate");
     rig.edit(nodes.only_in(1))?;
     hold.reached()?;
     simulator.set_node_online("pve2", false);

@@ -24,16 +24,19 @@ MANIFESTS = { echo '\# Written by `make generate` from the chart. Apply crds/ fi
 	$(TOOLS) helm template banlieue $(CHART) --namespace banlieue-system --no-hooks; } | sed '/^ *$$/d'
 
 .PHONY: help check test sim e2e chaos test-live upgrade-check upgrade-fixtures setup generate demo demo-down bench static-binary image release release-check
+.PHONY: e2e-libvirt e2e-others
+ifndef TWO_LABS
 .NOTPARALLEL:
+endif
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
-check: ## Format, clippy, unit tests and generated files; needs only Rust
+check: ## Format, clippy, unit and simulated tests, and generated files; needs only Rust
 	cargo fmt --all --check
 	cargo clippy $(WORKSPACE) --all-targets -- -D warnings
 	cargo test $(WORKSPACE) --lib --bins
-	cargo test $(WORKSPACE) --test e2e --no-run
+	cargo test $(WORKSPACE) --test e2e -- simulated::
 	$(TARGET)/debug/banlieue crdgen --check
 
 test: setup check ## Everything, after installing what it needs
@@ -54,10 +57,17 @@ e2e: setup ## The end-to-end tests; ONLY=word picks some
 ifdef ONLY
 	$(E2E) $(THREADS) $(ONLY)
 else
-# An emulated Debian needs minutes of a processor, so it boots while nothing else runs.
-	$(E2E) $(THREADS) debian
-	$(E2E) $(THREADS) --skip debian
+	cargo test $(WORKSPACE) --test e2e --no-run
+	$(MAKE) TWO_LABS=1 --jobs=2 --keep-going e2e-libvirt e2e-others
 endif
+
+# Tests start in alphabetical order. libvirt's need the processors and the others mostly wait for
+# timers, so the two groups run side by side, each in a lab of its own.
+e2e-libvirt:
+	BANLIEUE_LAB_NAME=test-libvirt $(E2E) $(THREADS) libvirt::
+
+e2e-others:
+	$(E2E) --test-threads=10 --skip libvirt:: --skip simulated::
 
 chaos: setup static-binary ## The whole fault campaign; ONLY=word picks a part, and SEED=number other storms
 	BANLIEUE_LAB_NAME=chaos BANLIEUE_BINARY=$(BINARY) $(E2E) $(THREADS) --ignored --skip ::live:: $(or $(ONLY),chaos)

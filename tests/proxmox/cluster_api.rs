@@ -9,6 +9,12 @@ use crate::cluster_api::ClusterBackend;
 use crate::conformance::{Hypervisor, SeenVm};
 
 cluster_api_suite!(Proxmox<SharedStorage>);
+// This case does not depend on the backend, so it runs only here.
+cases!(
+    Proxmox<SharedStorage>,
+    cfg(test),
+    cluster_api::lifecycle { a_machine_goes_when_its_owners_have_gone }
+);
 
 impl ClusterBackend for Proxmox<SharedStorage> {
     const KIND: &str = "Proxmox";

@@ -55,9 +55,10 @@ mod neutral {
     controller_suite!(Proxmox<SharedStorage>);
     neutral_migration_suite!(Nodes<SharedStorage>);
     cases!(Nodes<SharedStorage>, cfg(test), cli::plan { a_planned_migration_runs_on_command });
-    cases!(Proxmox<SharedStorage>, cfg(test),
+    cases!(
+        Proxmox<SharedStorage>,
+        cfg(test),
         conformance::images { a_bad_download_leaves_nothing_and_is_tried_again }
-        cluster_api::lifecycle { a_machine_goes_when_its_owners_have_gone }
     );
 }
 

@@ -76,6 +76,8 @@ impl<M: Machine> MachineReconciler<'_, M> {
         stored::read::<SeenOwner>(self.machine.annotations(), "")?;
         self.pass_on_pause().await?;
         if is_deleting(&self.machine) {
+            // Only the Provider that has the VM can delete it.
+            self.follow_backend().await?;
             self.decide_deletion().await?;
             return self.release_addresses().await;
         }
@@ -271,16 +273,31 @@ impl<M: Machine> MachineReconciler<'_, M> {
 
     /// A VM that the backend or an administrator has migrated counts where it is now.
     async fn follow_backend(&mut self) -> Result<(), Error> {
-        let Some((mut pin, seen)) =
-            Pin::of(&self.machine).zip(self.machine.report().0.failure_domain)
-        else {
-            return Ok(());
-        };
-        if pin.placement.failure_domain == seen {
+        let machine = MachineView::of(&self.machine);
+        // An outdated status could undo the change that was last made here.
+        if !machine.is_current() {
             return Ok(());
         }
-        pin.placement.failure_domain = seen;
-        self.annotate(json!({annotation::PLACEMENT: stored::write(&pin.placement)})).await
+        let Some(mut placement) = machine.pin.clone().map(|pin| pin.placement) else {
+            return Ok(());
+        };
+        if let Some(found) = machine.found_elsewhere() {
+            placement.provider.clone_from(&found.provider_name);
+            placement.failure_domain.clone_from(&found.failure_domain);
+            // The intent names the old Provider's host, and would make the new provider refuse to go on.
+            let annotations =
+                json!({annotation::PLACEMENT: stored::write(&placement), annotation::INTENT: null});
+            let spec = json!({"providerRef": {"name": placement.provider}, "failureDomain": placement.failure_domain});
+            return self
+                .patch(json!({"metadata": {"annotations": annotations}, "spec": spec}))
+                .await;
+        }
+        let reported = machine.status.failure_domain;
+        let Some(domain) = reported.filter(|domain| *domain != placement.failure_domain) else {
+            return Ok(());
+        };
+        placement.failure_domain = domain;
+        self.annotate(json!({annotation::PLACEMENT: stored::write(&placement)})).await
     }
 
     async fn identity(&mut self) -> Result<Identity, Error> {

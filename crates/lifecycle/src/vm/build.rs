@@ -166,6 +166,7 @@ pub fn metadata(
     // A machine that is new, or created again, has no restart to catch up on.
     let restarted = existing.is_none().then(|| (annotation::RESTARTED, restart.cloned()));
     let copied = [
+        (annotation::INTENT, record.traces.intent.clone()),
         (annotation::RESTART, restart.cloned()),
         (annotation::USER_DATA_FORMAT, record.user_data_format()),
     ];
@@ -175,8 +176,6 @@ pub fn metadata(
             None => annotations.remove(key),
         };
     }
-    annotations
-        .extend(record.traces.intent.clone().map(|intent| (annotation::INTENT.into(), intent)));
     // The VM is wanted and not paused, whatever an earlier reconcile has told the machine.
     annotations.retain(|key, value| {
         key != annotation::DESTROY

@@ -16,7 +16,7 @@ pub fn decide(
     seen: &Observation<'_>,
     scheduler: &impl Scheduler,
     mut pin: Pin,
-    traces: Traces,
+    mut traces: Traces,
 ) -> Decision {
     let mut decision = Decision::default();
     let mut wanted = wanted_class(seen, &pin.class).unwrap_or_else(|problem| {
@@ -39,7 +39,7 @@ pub fn decide(
         }
 
         wanted.volumes = volumes::available(seen, &pin.class.volumes, estate, &mut decision);
-        follow_backend(seen, &mut pin, estate);
+        follow_backend(seen, &mut pin, &mut traces, estate);
         if let Some(here) = estate.candidate(&Place::of(&pin.placement)) {
             let is_created = traces.provider_id.is_some();
             let fits = apply_class(seen, &mut pin, &wanted, here, &mut decision);
@@ -95,10 +95,15 @@ fn unknown_place(seen: &Observation<'_>, placement: &Placement) -> Problem {
 }
 
 /// A VM that the backend or an administrator has migrated counts where it is now.
-fn follow_backend(seen: &Observation<'_>, pin: &mut Pin, estate: &Estate) {
+fn follow_backend(seen: &Observation<'_>, pin: &mut Pin, traces: &mut Traces, estate: &Estate) {
     let actual = actual_place(seen, &pin.placement, estate)
         .filter(|actual| pin.moving.is_none() && *actual != Place::of(&pin.placement));
     let Some(place) = actual.and_then(|actual| estate.candidate(&actual)) else { return };
+    // The intent names the old Provider's host. The new provider would take that for an endpoint
+    // that has been repointed, and refuse to go on.
+    if place.site().name() != pin.placement.provider {
+        traces.intent = None;
+    }
     let Placement { mut storage, mut networks, scheduled_at, image, .. } = pin.placement.clone();
     let mut there = targets::resolve(&pin.class.effective(), image, place, seen.now);
     // A class that has no target there keeps the one that it had.

@@ -124,3 +124,14 @@ fn a_dry_run_describes_the_decision_and_assumes_approval() {
     assert_eq!(plan.blueprint.cpus, 2);
     assert_eq!(plan.not_applied, []);
 }
+
+#[test]
+fn a_vm_that_is_followed_to_another_provider_loses_the_old_intent() {
+    let mut world = World::running();
+    world.machine["status"]["foundOn"] = json!({"providerName": "b", "failureDomain": "b"});
+    let followed = world.applied();
+    let seen = followed.observe();
+    assert_eq!(seen.record.traces.intent, None);
+    assert_eq!(seen.machine.unwrap().traces, seen.record.traces);
+    assert!(seen.record.traces.provider_id.is_some());
+}

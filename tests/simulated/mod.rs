@@ -160,7 +160,7 @@ impl Hypervisor for Simulated {
     }
 
     fn create_foreign_vm(&self, vm_name: &str) -> Result<SeenVm> {
-        self.with_id(&self.site.add_stranger(&format!("{}_{vm_name}", self.namespace)))
+        self.with_id(&self.site.add_foreign_vm(&format!("{}_{vm_name}", self.namespace)))
     }
 }
 

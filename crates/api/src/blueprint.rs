@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::binding::Claimed;
 use crate::common::{
     AddressPool, Architecture, GuestAgent, Ipam, Labels, OsFamily, Provisioning, ReadySignal,
     StaticAddress, Target, is_default,
@@ -14,7 +15,6 @@ use crate::infrastructure::cluster::InfraCluster;
 use crate::infrastructure::machine::{MachineSettings, MachineStatus};
 use crate::infrastructure::template::MachineTemplate;
 use crate::moving::MoveTarget;
-use crate::pin::Claimed;
 use crate::volume::DISK_PREFIX;
 
 #[derive(Clone, Debug, PartialEq)]

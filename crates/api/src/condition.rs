@@ -179,19 +179,19 @@ impl Conditions {
         }
     }
 
-    pub fn affirm(&mut self, kind: ConditionType, reason: Reason, message: &str) {
+    pub fn set_true(&mut self, kind: ConditionType, reason: Reason, message: &str) {
         self.set(kind, Status::True, reason.as_str(), message);
     }
 
-    pub fn deny(&mut self, kind: ConditionType, problem: &Problem) {
+    pub fn set_false(&mut self, kind: ConditionType, problem: &Problem) {
         self.set(kind, Status::False, problem.reason.as_str(), &problem.message);
     }
 
     /// True with `Reconciled` unless there is a problem.
-    pub fn judge(&mut self, kind: ConditionType, problem: Option<&Problem>) {
+    pub fn set_from(&mut self, kind: ConditionType, problem: Option<&Problem>) {
         match problem {
-            Some(problem) => self.deny(kind, problem),
-            None => self.affirm(kind, Reason::Reconciled, ""),
+            Some(problem) => self.set_false(kind, problem),
+            None => self.set_true(kind, Reason::Reconciled, ""),
         }
     }
 
@@ -206,7 +206,7 @@ impl Conditions {
     /// `Paused` is true with this message, or absent.
     pub fn set_paused(&mut self, message: Option<&str>) {
         match message {
-            Some(message) => self.affirm(ConditionType::Paused, Reason::Paused, message),
+            Some(message) => self.set_true(ConditionType::Paused, Reason::Paused, message),
             None => self.remove(ConditionType::Paused),
         }
     }
@@ -215,7 +215,7 @@ impl Conditions {
     pub fn state_paused(&mut self, message: Option<&str>) {
         match message {
             Some(_) => self.set_paused(message),
-            None => self.deny(ConditionType::Paused, &Problem::new(Reason::NotPaused, "")),
+            None => self.set_false(ConditionType::Paused, &Problem::new(Reason::NotPaused, "")),
         }
     }
 
@@ -248,12 +248,12 @@ mod tests {
     fn the_transition_time_moves_only_with_the_status() {
         let long_ago = Time(Timestamp::UNIX_EPOCH);
         let mut conditions = Conditions::default();
-        conditions.deny(ConditionType::Ready, &Problem::new(Reason::Pending, "a"));
+        conditions.set_false(ConditionType::Ready, &Problem::new(Reason::Pending, "a"));
         conditions.0[0].last_transition_time = long_ago.clone();
 
-        conditions.deny(ConditionType::Ready, &Problem::new(Reason::Provisioning, "b"));
+        conditions.set_false(ConditionType::Ready, &Problem::new(Reason::Provisioning, "b"));
         assert_eq!(conditions.0[0].last_transition_time, long_ago);
-        conditions.judge(ConditionType::Ready, None);
+        conditions.set_from(ConditionType::Ready, None);
         assert_ne!(conditions.0[0].last_transition_time, long_ago);
         assert_eq!(conditions.0.len(), 1);
     }
@@ -274,7 +274,7 @@ mod tests {
     #[test]
     fn a_long_message_is_cut_between_characters() {
         let mut conditions = Conditions::default();
-        conditions.affirm(ConditionType::Ready, Reason::Reconciled, &"€".repeat(2000));
+        conditions.set_true(ConditionType::Ready, Reason::Reconciled, &"€".repeat(2000));
         assert_eq!(conditions.0[0].message, "€".repeat(MESSAGE_LIMIT / 3));
     }
 }

@@ -61,7 +61,7 @@ impl Identity {
     }
 
     /// Whether `object` has leave, for this very id, to destroy its VM or to give it up.
-    pub fn is_doomed_by(&self, object: &impl ResourceExt) -> bool {
+    pub fn is_deletion_authorized(&self, object: &impl ResourceExt) -> bool {
         object.annotations().get(annotation::DESTROY) == Some(&self.id)
             || self.is_retained_by(object)
     }
@@ -71,7 +71,7 @@ impl Identity {
     }
 
     /// Whether it has the same namespace and name, whatever its id.
-    pub fn is_namesake_of(&self, other: &Self) -> bool {
+    pub fn has_same_name(&self, other: &Self) -> bool {
         (&self.namespace, &self.name) == (&other.namespace, &other.name)
     }
 

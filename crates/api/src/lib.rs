@@ -7,6 +7,7 @@
 
 pub mod availability;
 pub mod backends;
+pub mod binding;
 pub mod blueprint;
 pub mod change;
 pub mod class;
@@ -23,7 +24,6 @@ pub mod moving;
 pub mod names;
 pub mod objects;
 pub mod ownership;
-pub mod pin;
 pub mod placeholders;
 pub mod pool;
 pub mod provider;

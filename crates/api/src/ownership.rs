@@ -3,12 +3,12 @@
 
 use kube::ResourceExt;
 
+use crate::binding::{Binding, CreationRecord, claimed_by};
 use crate::blueprint::Machine;
 use crate::change::DeletionPolicy;
 use crate::cluster_api;
 use crate::identity::{Identity, shorten};
 use crate::names::{annotation, label};
-use crate::pin::{Pin, Traces, claimed_by};
 
 /// Whether the controller created this machine for a VirtualMachine.
 pub fn is_made_by_controller(machine: &impl ResourceExt) -> bool {
@@ -39,12 +39,13 @@ pub fn is_of_cluster_api(machine: &impl Machine) -> bool {
 /// Whether a machine with no VirtualMachine lacks its place or an address. Until it has both, the
 /// controller writes its status, and its provider leaves it alone.
 pub fn awaits_controller(machine: &impl Machine) -> bool {
-    let has_begun = Identity::of(machine).is_some() && !Traces::of_machine(machine).is_empty();
+    let has_begun =
+        Identity::of(machine).is_some() && !CreationRecord::of_machine(machine).is_empty();
     if has_begun || is_made_by_controller(machine) {
         return false;
     }
     let (claimed, blueprint) = (claimed_by(machine), machine.blueprint());
-    (is_of_cluster_api(machine) && Pin::of(machine).is_none())
+    (is_of_cluster_api(machine) && Binding::of(machine).is_none())
         || blueprint.pools().any(|(name, _)| !claimed.contains_key(name))
 }
 

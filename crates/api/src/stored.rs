@@ -6,10 +6,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::binding::{Claimed, Move, Placement, Refusal};
 use crate::common::Labels;
 use crate::condition::{Problem, Reason};
 use crate::names::annotation;
-use crate::pin::{Claimed, Move, Placement, Refusal};
 use crate::sizing::PinnedClass;
 
 const VERSION: u64 = 2;

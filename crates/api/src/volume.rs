@@ -164,5 +164,5 @@ pub fn in_use(volume: &str, vm: &str) -> Problem {
 /// A volume with no VM is as far as it can get, so tools that wait for `Ready` must not wait for it.
 pub fn await_first_vm(conditions: &mut Conditions) {
     let message = "the disk is made when a VM first has it among its volumes";
-    conditions.affirm(ConditionType::Ready, Reason::WaitingForVirtualMachine, message);
+    conditions.set_true(ConditionType::Ready, Reason::WaitingForVirtualMachine, message);
 }

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use banlieue_cli::Backends;
 use banlieue_controller::Controller;
 use banlieue_operator::Settings;
-use banlieue_runtime::{Role, RoleOptions, Scope};
+use banlieue_runtime::{Manager, RoleOptions, Scope};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::backends::{LINKED, ProviderTask};
@@ -115,15 +115,15 @@ async fn run(command: Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
             std::io::stdout().write_all(&script)?;
         }
         Command::Controller { watch_filter, options } => {
-            let work = |role| {
+            let work = |manager| {
                 let controller =
-                    Controller::new(role, watch_filter.filter(|value| !value.is_empty()));
+                    Controller::new(manager, watch_filter.filter(|value| !value.is_empty()));
                 LINKED
                     .iter()
                     .fold(controller, |all, backend| (backend.add_to_controller)(all))
                     .run()
             };
-            Role::run("controller", Scope::Cluster, &options, work).await?;
+            Manager::run("controller", Scope::Cluster, &options, work).await?;
         }
         Command::Provider { backend, provider_name, options, task } => {
             let linked = LINKED.into_iter().find(|linked| linked.name == backend);
@@ -131,8 +131,8 @@ async fn run(command: Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
                 .await?;
         }
         Command::Imagebuilder { settings, options } => {
-            Role::run("imagebuilder", Scope::Cluster, &options, |role| {
-                banlieue_imagebuilder::run(role, settings)
+            Manager::run("imagebuilder", Scope::Cluster, &options, |manager| {
+                banlieue_imagebuilder::run(manager, settings)
             })
             .await?;
         }
@@ -141,8 +141,8 @@ async fn run(command: Command) -> Result<ExitCode, Box<dyn std::error::Error>> {
                 default_image: provider_image,
                 otlp_endpoint: options.otlp_endpoint.clone(),
             };
-            Role::run("operator", Scope::Cluster, &options, |role| {
-                banlieue_operator::run(role, settings)
+            Manager::run("operator", Scope::Cluster, &options, |manager| {
+                banlieue_operator::run(manager, settings)
             })
             .await?;
         }

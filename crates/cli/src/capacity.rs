@@ -57,7 +57,9 @@ impl Arguments {
             objects.providers.iter().filter_map(ResourceExt::namespace).collect();
         let preview = cluster.preview(backends, &scope, objects).await?;
         let domains = namespaces.iter().flat_map(|name| {
-            preview.look_at(name, |estate| Vec::from_iter(estate.candidates().map(describe)))
+            preview.look_at(name, |cluster_state| {
+                Vec::from_iter(cluster_state.candidates().map(describe))
+            })
         });
         let domains: Vec<_> = domains.collect();
         let place =
@@ -74,7 +76,7 @@ impl Arguments {
 }
 
 fn describe(place: Candidate<'_>) -> Domain {
-    let provider = &place.site().provider;
+    let provider = &place.provider_info().provider;
     let domain = place.domain();
     let usage = Usage::of(place);
     let allocation = |name: &str, unit, room: Room| Allocation {

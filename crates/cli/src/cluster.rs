@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use banlieue_controller::{Objects, Preview, Previewer};
-use banlieue_runtime::Role;
+use banlieue_runtime::Manager;
 use banlieue_runtime::objects::Object;
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::ListParams;
@@ -27,22 +27,23 @@ pub struct Flags {
 }
 
 pub struct Cluster {
-    pub role: Role,
+    pub manager: Manager,
     pub namespace: String,
 }
 
 impl Flags {
     pub async fn connect(&self) -> Result<Cluster> {
-        let role = Role::for_command(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
+        let manager =
+            Manager::for_command(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
         let namespace =
-            self.namespace.clone().unwrap_or_else(|| role.client.default_namespace().into());
-        Ok(Cluster { role, namespace })
+            self.namespace.clone().unwrap_or_else(|| manager.client.default_namespace().into());
+        Ok(Cluster { manager, namespace })
     }
 }
 
 impl Cluster {
     pub fn api<K: Object<Scope = NamespaceResourceScope>>(&self) -> Api<K> {
-        self.role.api(&self.namespace)
+        self.manager.api(&self.namespace)
     }
 
     /// `name` may be written as kubectl prints it, after its kind and a slash.
@@ -75,7 +76,7 @@ impl Cluster {
                 list(
                     namespace
                         .as_ref()
-                        .map_or_else(|| self.role.served(), |name| self.role.api(name)),
+                        .map_or_else(|| self.manager.served(), |name| self.manager.api(name)),
                 )
                 .await?,
             );
@@ -86,7 +87,7 @@ impl Cluster {
     /// Every object that the controller's decisions depend on, except the machines.
     pub async fn objects(&self, namespaces: &[Option<String>]) -> Result<Objects> {
         let provider_classes = async {
-            match list(self.role.cluster_api()).await {
+            match list(self.manager.cluster_api()).await {
                 // Without them, only a class that is not named after its backend is unknown.
                 Err(error) if is_forbidden(&error) => Ok(Vec::new()),
                 listed => listed,
@@ -96,8 +97,8 @@ impl Cluster {
             self.list_in(namespaces),
             self.list_in(namespaces),
             self.list_in(namespaces),
-            list(self.role.cluster_api()),
-            list(self.role.cluster_api()),
+            list(self.manager.cluster_api()),
+            list(self.manager.cluster_api()),
             provider_classes,
         )?;
         Ok(Objects { vms, classes, images, providers, provider_classes, volumes })
@@ -109,7 +110,7 @@ impl Cluster {
         namespaces: &[Option<String>],
         objects: Objects,
     ) -> Result<Preview> {
-        let mut previewer = Previewer::new(&self.role, objects);
+        let mut previewer = Previewer::new(&self.manager, objects);
         for driver in &backends.0 {
             driver.add_machines(self, namespaces, &mut previewer).await?;
         }

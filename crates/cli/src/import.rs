@@ -45,14 +45,14 @@ impl Arguments {
         let provider: Provider = cluster.get(&self.provider).await?;
         let class_name = &provider.spec.provider_class_ref.name;
         let class =
-            cluster.role.cluster_api::<ProviderClass>().get_opt(class_name).await.ok().flatten();
+            cluster.manager.cluster_api::<ProviderClass>().get_opt(class_name).await.ok().flatten();
         let driver = backends.named(
             provider
                 .backend(class.as_ref())
                 .with_context(|| format!("cannot read ProviderClass {class_name}"))?,
         )?;
         let access = Access::fetch(
-            &cluster.role,
+            &cluster.manager,
             &provider,
             driver.needs_credentials(&provider.spec.connection.endpoint),
         )

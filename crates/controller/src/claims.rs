@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use banlieue_api::binding::Claimed;
 use banlieue_api::blueprint::Blueprint;
 use banlieue_api::cluster_api::{self, ClaimSpec, IPAddress, IPAddressClaim};
 use banlieue_api::common::{AddressPool, StaticAddress, Subnet, TypedRef};
@@ -9,9 +10,8 @@ use banlieue_api::condition::ConditionType::AddressesHeld;
 use banlieue_api::condition::{Conditions, Problem, Reason};
 use banlieue_api::identity::{Identity, shorten};
 use banlieue_api::names::{annotation, label};
-use banlieue_api::pin::Claimed;
 use banlieue_runtime::objects::{Object, if_found, is_deleting};
-use banlieue_runtime::{Cache, Change, Error, Role, Watch, key};
+use banlieue_runtime::{Cache, Change, Error, Manager, Watch, key};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ListParams;
 use kube::runtime::watcher;
@@ -19,7 +19,7 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 
 pub struct Claims {
-    role: Role,
+    manager: Manager,
     cache: Cache<IPAddressClaim>,
 }
 
@@ -93,18 +93,18 @@ fn claim_name(identity: &Identity, interface: &str) -> String {
 
 pub fn note_loss(conditions: &mut Conditions, loss: Option<&Problem>) {
     match loss {
-        Some(loss) => conditions.deny(AddressesHeld, loss),
+        Some(loss) => conditions.set_false(AddressesHeld, loss),
         None => conditions.remove(AddressesHeld),
     }
 }
 
 impl Claims {
-    pub fn watch(role: &Role) -> Watch<IPAddressClaim> {
-        Watch::filtered(role.served(), watcher::Config::default().labels(label::OWNED_BY))
+    pub fn watch(manager: &Manager) -> Watch<IPAddressClaim> {
+        Watch::filtered(manager.served(), watcher::Config::default().labels(label::OWNED_BY))
     }
 
-    pub fn new(role: &Role, cache: Cache<IPAddressClaim>) -> Self {
-        Self { role: role.clone(), cache }
+    pub fn new(manager: &Manager, cache: Cache<IPAddressClaim>) -> Self {
+        Self { manager: manager.clone(), cache }
     }
 
     /// Returns `known` with an address added for each pool that it lacks. Until all pools have
@@ -165,7 +165,9 @@ impl Claims {
             )
         };
         let Some(claim) = self.cache.get(&key(&claimant.namespace, name)) else {
-            return match api.create(&self.role.post_params(), &claimant.claim(name, pool_ref)).await
+            return match api
+                .create(&self.manager.post_params(), &claimant.claim(name, pool_ref))
+                .await
             {
                 Err(kube::Error::Api(status)) if status.code == 409 => waiting(),
                 Err(error) => Err(error.into()),
@@ -181,7 +183,8 @@ impl Claims {
         }
         let status = claim.status.clone().unwrap_or_default();
         if let Some(answer) = status.address_ref.filter(|answer| !answer.name.is_empty()) {
-            let address = self.role.api::<IPAddress>(&claimant.namespace).get(&answer.name).await?;
+            let address =
+                self.manager.api::<IPAddress>(&claimant.namespace).get(&answer.name).await?;
             return Ok(read_address(&address, name)?.or(&pool.subnet));
         }
         let refusal =
@@ -223,7 +226,7 @@ impl Claims {
                         continue;
                     };
                     let found = self
-                        .role
+                        .manager
                         .api::<IPAddress>(&claimant.namespace)
                         .get_opt(&answer.name)
                         .await?;
@@ -252,7 +255,7 @@ impl Claims {
         let is_stray =
             |claim: &IPAddressClaim| claimant.made(claim) && claim.owner_references().is_empty();
         for claim in self.cache.state().iter().filter(|claim| is_stray(claim)) {
-            self.role
+            self.manager
                 .patch(
                     &self.api(claimant),
                     &claim.metadata,
@@ -273,7 +276,7 @@ impl Claims {
         for claim in listed.into_iter().flatten().filter(|claim| claimant.made(claim)) {
             if lives_on {
                 let patch = json!({"metadata": {"labels": {label::OWNED_BY: null}, "annotations": {annotation::PROTECTED_BY: null}, "ownerReferences": null}});
-                self.role.patch(&api, &claim.metadata, patch).await?;
+                self.manager.patch(&api, &claim.metadata, patch).await?;
                 continue;
             }
             if !is_deleting(&claim) {
@@ -292,19 +295,19 @@ impl Claims {
     async fn protect(&self, claimant: &Claimant, claim: &IPAddressClaim) -> Result<(), Error> {
         if claimant.made(claim) && !claim.annotations().contains_key(annotation::PROTECTED_BY) {
             let patch = json!({"metadata": {"annotations": {annotation::PROTECTED_BY: claimant.kind_and_name}}});
-            self.role.patch(&self.api(claimant), &claim.metadata, patch).await?;
+            self.manager.patch(&self.api(claimant), &claim.metadata, patch).await?;
         }
         Ok(())
     }
 
     async fn delete(&self, api: &Api<IPAddressClaim>, claim: &IPAddressClaim) -> Result<(), Error> {
         let patch = json!({"metadata": {"annotations": {annotation::PROTECTED_BY: null}}});
-        if_found(self.role.patch(api, &claim.metadata, patch).await)?;
-        Ok(self.role.delete(api, &claim.metadata).await?)
+        if_found(self.manager.patch(api, &claim.metadata, patch).await)?;
+        Ok(self.manager.delete(api, &claim.metadata).await?)
     }
 
     fn api(&self, claimant: &Claimant) -> Api<IPAddressClaim> {
-        self.role.api(&claimant.namespace)
+        self.manager.api(&claimant.namespace)
     }
 }
 

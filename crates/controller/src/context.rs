@@ -7,7 +7,7 @@ use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_api::volume::VMVolume;
-use banlieue_runtime::{Cache, Role, Waker};
+use banlieue_runtime::{Cache, Manager, Waker};
 use kube::ResourceExt;
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::placements::Placements;
 use crate::sources::Sources;
 
 pub struct Context {
-    pub role: Role,
+    pub manager: Manager,
     pub vms: Cache<VirtualMachine>,
     pub classes: Cache<VMClass>,
     pub images: Cache<VMImage>,

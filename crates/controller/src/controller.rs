@@ -8,7 +8,7 @@ use banlieue_api::names::annotation;
 use banlieue_api::provider::Provider;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_runtime::objects::is_deleting;
-use banlieue_runtime::{Change, Queue, Role, Watch};
+use banlieue_runtime::{Change, Manager, Queue, Watch};
 use kube::ResourceExt;
 
 use crate::claims::{Claims, claimant_of};
@@ -38,10 +38,10 @@ pub struct Controller {
 
 impl Controller {
     /// With a `watch_filter`, only VMs and Cluster API's objects that are labelled with it are reconciled.
-    pub fn new(mut role: Role, watch_filter: Option<String>) -> Self {
-        role.events = role.events.deferred();
-        let mut watches = Watches::new(&role);
-        let queue = Queue::new(&role, "virtualmachine", VM_CONCURRENCY);
+    pub fn new(mut manager: Manager, watch_filter: Option<String>) -> Self {
+        manager.events = manager.events.deferred();
+        let mut watches = Watches::new(&manager);
+        let queue = Queue::new(&manager, "virtualmachine", VM_CONCURRENCY);
         let vms = Trigger { waker: queue.waker(), store: watches.vms.store() };
 
         // These two listen first, because the reconcilers that later listeners wake read them.
@@ -50,7 +50,7 @@ impl Controller {
         let placements = Placements::new(&mut watches, queue.waker());
         watches.vms.on_change(queue.waker().listener());
 
-        let mut loops = Loops::new(role);
+        let mut loops = Loops::new(manager);
         loops.push(|context| async move {
             queue.run(&context.vms, context.clone(), vm::reconcile).await
         });
@@ -72,13 +72,13 @@ impl Controller {
 
     /// Lets the controller place VMs on the backend of the machine kind `M`.
     pub fn with<M: Machine>(mut self) -> Self {
-        let role = self.loops.role.clone();
-        let mut machines = Watch::<M>::new(role.served());
-        let standalone = Queue::new(&role, "machine", DEFAULT_CONCURRENCY);
+        let manager = self.loops.manager.clone();
+        let mut machines = Watch::<M>::new(manager.served());
+        let standalone = Queue::new(&manager, "machine", DEFAULT_CONCURRENCY);
         self.placements.add_kind(&mut machines, standalone.waker());
         cluster_api::wire(&mut self.loops, &mut self.watches, &mut machines, standalone);
 
-        let queue = Queue::new(&role, "machine-release", DEFAULT_CONCURRENCY);
+        let queue = Queue::new(&manager, "machine-release", DEFAULT_CONCURRENCY);
         let releases = Trigger { waker: queue.waker(), store: machines.store() };
         // A machine has the namespace and name of its VirtualMachine.
         releases.on(&mut self.watches.vms, |releases, Change { object: vm, .. }| {
@@ -100,7 +100,7 @@ impl Controller {
             }
         });
         self.tasks.follow(&mut machines);
-        self.machines.add(Client::watch(&role, machines, self.vms.clone()));
+        self.machines.add(Client::watch(&manager, machines, self.vms.clone()));
         self.loops.push(|context| async move {
             queue.run(&releases.store, context, release::reconcile).await
         });
@@ -108,7 +108,7 @@ impl Controller {
     }
 
     pub async fn run(mut self) {
-        let role = self.loops.role.clone();
+        let manager = self.loops.manager.clone();
         self.wire_vms();
         let Self { loops, watches, vms, .. } = &mut self;
         let source_changed = pools::wire(loops, watches);
@@ -118,22 +118,22 @@ impl Controller {
         images.on(&mut watches.providers, |images, change| {
             images.wake_where(|_| change.old.is_none() || change.new.is_none());
         });
-        watches.vms.on_change(metrics::listener(&role));
-        let sources = Sources::start(&role, vms.waker.clone(), source_changed);
+        watches.vms.on_change(metrics::listener(&manager));
+        let sources = Sources::start(&manager, vms.waker.clone(), source_changed);
         watches.vms.on_change(sources.listener());
 
         let watches = self.watches;
         let context = Arc::new(Context {
-            vms: watches.vms.start(&role),
-            classes: watches.classes.start(&role),
-            images: watches.images.start(&role),
-            providers: watches.providers.start(&role),
-            provider_classes: watches.provider_classes.start(&role),
-            volumes: watches.volumes.start(&role),
-            claims: Claims::new(&role, watches.claims.start(&role)),
+            vms: watches.vms.start(&manager),
+            classes: watches.classes.start(&manager),
+            images: watches.images.start(&manager),
+            providers: watches.providers.start(&manager),
+            provider_classes: watches.provider_classes.start(&manager),
+            volumes: watches.volumes.start(&manager),
+            claims: Claims::new(&manager, watches.claims.start(&manager)),
             core: Core {
-                clusters: watches.clusters.start(&role),
-                machines: watches.core_machines.start(&role),
+                clusters: watches.clusters.start(&manager),
+                machines: watches.core_machines.start(&manager),
             },
             finalizer_races: self.finalizer_races,
             watch_filter: self.watch_filter,
@@ -141,7 +141,7 @@ impl Controller {
             machines: self.machines,
             placements: self.placements,
             sources,
-            role,
+            manager,
         });
         // Nothing is placed until the ledger holds every earlier placement.
         tokio::join!(

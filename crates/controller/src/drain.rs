@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use banlieue_api::binding::Binding;
 use banlieue_api::condition::{ConditionType, Status, clip};
 use banlieue_api::moving::{DrainReport, StuckVM};
-use banlieue_api::pin::Pin;
 use banlieue_api::provider::{Provider, figure};
 use banlieue_api::vm::{MigrationPolicy, VirtualMachine};
 use banlieue_runtime::{Error, Next, key};
@@ -35,8 +35,9 @@ async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result<Nex
     let report = |domain: &str| {
         let mut vms = context.placements.vms_in(&namespace, &name, domain);
         vms.sort_by_key(|vm| vm.name_any());
-        let moving =
-            vms.iter().filter(|vm| Pin::of(&***vm).is_some_and(|pin| pin.moving.is_some()));
+        let moving = vms
+            .iter()
+            .filter(|vm| Binding::of(&***vm).is_some_and(|binding| binding.moving.is_some()));
         let stuck = vms.iter().filter_map(|vm| {
             Some(StuckVM {
                 name: vm.name_any(),
@@ -52,14 +53,15 @@ async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result<Nex
     };
     let drains: Vec<_> = provider.draining().map(report).collect();
     if drains != provider.status.as_ref().map_or(&[][..], |status| &status.drains) {
-        let role = &context.role;
-        role.apply_status(
-            &role.api(&namespace),
-            &*provider,
-            &role.field_manager,
-            json!({"drains": drains}),
-        )
-        .await?;
+        let manager = &context.manager;
+        manager
+            .apply_status(
+                &manager.api(&namespace),
+                &*provider,
+                &manager.field_manager,
+                json!({"drains": drains}),
+            )
+            .await?;
     }
     Ok(Next::OnChange)
 }

@@ -14,25 +14,25 @@ use serde_json::json;
 use crate::context::Context;
 
 pub async fn reconcile(image: Arc<VMImage>, context: Arc<Context>) -> Result<Next, Error> {
-    let role = &context.role;
-    let api = role.cluster_api::<VMImage>();
+    let manager = &context.manager;
+    let api = manager.cluster_api::<VMImage>();
     let is_abandoned = |row: &&ProviderRow| {
         let served =
-            role.namespace.as_ref().is_none_or(|namespace| *namespace == row.provider_namespace);
+            manager.namespace.as_ref().is_none_or(|namespace| *namespace == row.provider_namespace);
         served && context.providers.get(&key(&row.provider_namespace, &row.provider_name)).is_none()
     };
     let (abandoned, rows): (Vec<_>, Vec<_>) = image.rows().iter().partition(is_abandoned);
     for row in abandoned {
         if let Some(problem) = left_behind(row) {
-            role.events.warning(&*image, &problem).await;
+            manager.events.warning(&*image, &problem).await;
         }
-        let manager = image_row_manager(&row.provider_namespace, &row.provider_name);
-        role.apply_status(&api, &image, &manager, json!({})).await?;
+        let field_manager = image_row_manager(&row.provider_namespace, &row.provider_name);
+        manager.apply_status(&api, &image, &field_manager, json!({})).await?;
     }
 
     let held = rows.iter().any(|row| row.imported)
-        && !(is_deleting(&*image) && role.is_uninstalling::<VMImage>().await?);
-    role.set_finalizer(&api, &*image, finalizer::IMPORTED, held).await?;
+        && !(is_deleting(&*image) && manager.is_uninstalling::<VMImage>().await?);
+    manager.set_finalizer(&api, &*image, finalizer::IMPORTED, held).await?;
 
     let old = image.status.as_ref().map(|status| status.conditions.clone()).unwrap_or_default();
     let mut conditions = old.clone();
@@ -41,7 +41,7 @@ pub async fn reconcile(image: Arc<VMImage>, context: Arc<Context>) -> Result<Nex
     if conditions != old {
         let status =
             json!({"conditions": conditions, "observedGeneration": image.metadata.generation});
-        role.apply_status(&api, &image, &role.field_manager, status).await?;
+        manager.apply_status(&api, &image, &manager.field_manager, status).await?;
     }
     Ok(Next::OnChange)
 }
@@ -74,7 +74,7 @@ fn summarise(conditions: &mut Conditions, image: &VMImage, rows: &[&ProviderRow]
                     row.message.as_ref()?
                 ))
             };
-            conditions.affirm(
+            conditions.set_true(
                 ready,
                 Reason::Reconciled,
                 &Vec::from_iter(rows.iter().filter_map(remark)).join(". "),

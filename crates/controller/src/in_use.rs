@@ -4,10 +4,10 @@
 use kube::runtime::reflector::ObjectRef;
 use std::sync::Arc;
 
+use banlieue_api::binding::Binding;
 use banlieue_api::class::VMClass;
 use banlieue_api::image::VMImage;
 use banlieue_api::names::{annotation, finalizer};
-use banlieue_api::pin::Pin;
 use banlieue_api::provider::Provider;
 use banlieue_api::record::Recorded;
 use banlieue_api::vm::VirtualMachine;
@@ -31,10 +31,10 @@ pub fn wire(loops: &mut Loops, watches: &mut Watches) -> Trigger<Provider> {
             (&vm.metadata.uid, &vm.spec.class_ref, vm.finalizers(), places)
         });
         for vm in versions(change).filter(|_| is_relevant) {
-            let Some(pin) = Pin::of(vm) else { continue };
+            let Some(binding) = Binding::of(vm) else { continue };
             classes.waker.wake(ObjectRef::new(&vm.spec.class_ref.name));
             vm.spec.image_name().inspect(|name| images.waker.wake(ObjectRef::new(name)));
-            pin.placements().for_each(|placement| providers.wake(vm, &placement.provider));
+            binding.placements().for_each(|placement| providers.wake(vm, &placement.provider));
         }
     });
     providers.on(&mut watches.volumes, |providers, change| {
@@ -48,13 +48,13 @@ pub fn wire(loops: &mut Loops, watches: &mut Watches) -> Trigger<Provider> {
 async fn class(class: Arc<VMClass>, context: Arc<Context>) -> Result<Next, Error> {
     let name = class.name_any();
     let used = any_placed(&context, |vm| vm.spec.class_ref.name == name);
-    set_in_use(&context, context.role.cluster_api(), &*class, used).await
+    set_in_use(&context, context.manager.cluster_api(), &*class, used).await
 }
 
 async fn image(image: Arc<VMImage>, context: Arc<Context>) -> Result<Next, Error> {
     let name = image.name_any();
     let used = any_placed(&context, |vm| vm.spec.image_name() == Some(&name));
-    set_in_use(&context, context.role.cluster_api(), &*image, used).await
+    set_in_use(&context, context.manager.cluster_api(), &*image, used).await
 }
 
 async fn provider(provider: Arc<Provider>, context: Arc<Context>) -> Result<Next, Error> {
@@ -67,10 +67,11 @@ async fn provider(provider: Arc<Provider>, context: Arc<Context>) -> Result<Next
         || context.volumes.find(is_kept_there).is_some()
         || any_placed(&context, |vm| {
             vm.metadata.namespace == provider.metadata.namespace
-                && Pin::of(vm)
-                    .is_some_and(|pin| pin.placements().any(|placement| placement.provider == name))
+                && Binding::of(vm).is_some_and(|binding| {
+                    binding.placements().any(|placement| placement.provider == name)
+                })
         });
-    set_in_use(&context, context.role.api(&namespace), &*provider, used).await
+    set_in_use(&context, context.manager.api(&namespace), &*provider, used).await
 }
 
 fn any_placed(context: &Context, uses: impl Fn(&VirtualMachine) -> bool) -> bool {
@@ -83,7 +84,7 @@ async fn set_in_use<K: Object>(
     object: &K,
     used: bool,
 ) -> Result<Next, Error> {
-    let held = used && !(is_deleting(object) && context.role.is_uninstalling::<K>().await?);
-    context.role.set_finalizer(&api, object, finalizer::IN_USE, held).await?;
+    let held = used && !(is_deleting(object) && context.manager.is_uninstalling::<K>().await?);
+    context.manager.set_finalizer(&api, object, finalizer::IN_USE, held).await?;
     Ok(Next::OnChange)
 }

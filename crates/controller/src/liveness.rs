@@ -44,9 +44,9 @@ fn renewed_at(lease: &Lease) -> Option<MicroTime> {
 
 pub fn wire(loops: &mut Loops, watches: &mut Watches) {
     let (queue, _) = loops.queue("provider-liveness", DEFAULT_CONCURRENCY, &mut watches.providers);
-    let role = &loops.role;
+    let manager = &loops.manager;
     let ours = watcher::Config::default().labels(label::LEASE);
-    let mut leases = Watch::<Lease>::filtered(role.cluster_api(), ours);
+    let mut leases = Watch::<Lease>::filtered(manager.cluster_api(), ours);
     let renewals = Renewals::default();
     leases.on_change({
         let renewals = renewals.clone();
@@ -63,7 +63,7 @@ pub fn wire(loops: &mut Loops, watches: &mut Watches) {
             }
         }
     });
-    let leases = leases.start(role);
+    let leases = leases.start(manager);
     loops.push(|context| async move {
         let liveness =
             Liveness { context: context.clone(), leases, renewals, reported: Mutex::default() };
@@ -80,7 +80,7 @@ async fn reconcile(provider: Arc<Provider>, liveness: Arc<Liveness>) -> Result<N
         reported.lock().remove(&provider.uid());
         return Ok(Next::After(rest));
     }
-    let role = &context.role;
+    let manager = &context.manager;
     let namespace = provider.namespace().unwrap_or_default();
     let name = provider.name_any();
     let message = format!(
@@ -93,7 +93,7 @@ async fn reconcile(provider: Arc<Provider>, liveness: Arc<Liveness>) -> Result<N
     if !is_reported {
         // The silence could be that of our own watch.
         let (home, lease) = lease.split_once('/').unwrap_or_default();
-        let live = role.api::<Lease>(home).get_opt(lease).await?;
+        let live = manager.api::<Lease>(home).get_opt(lease).await?;
         let cached = leases.get(&key(home, lease));
         if live.as_ref().and_then(renewed_at) != cached.as_deref().and_then(renewed_at) {
             return Ok(Next::After(SILENCE / 4));
@@ -104,9 +104,9 @@ async fn reconcile(provider: Arc<Provider>, liveness: Arc<Liveness>) -> Result<N
         }
         conditions.stamp(provider.metadata.generation);
         let status = json!({"conditions": conditions});
-        role.apply_status(&role.api(&namespace), &*provider, FIELD_MANAGER, status).await?;
+        manager.apply_status(&manager.api(&namespace), &*provider, FIELD_MANAGER, status).await?;
         reported.lock().insert(provider.uid());
-        role.events.warning(&*provider, &problem).await;
+        manager.events.warning(&*provider, &problem).await;
     }
     for client in context.machines.clients() {
         client.report_unattended(&namespace, &name, &problem).await?;

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use banlieue_api::binding::CreationRecord;
 use banlieue_api::blueprint::{Blueprint, Machine};
 use banlieue_api::condition::ConditionType::{GuestReady, Ready};
 use banlieue_api::condition::{Problem, Reason, Status};
 use banlieue_api::infrastructure::machine::MachineState;
 use banlieue_api::ownership::awaits_controller;
-use banlieue_api::pin::Traces;
 use banlieue_lifecycle::vm::{Authorization, MachineKind, MachineView};
 use banlieue_runtime::objects::if_found;
-use banlieue_runtime::{Cache, Error, Role, Watch, key};
+use banlieue_runtime::{Cache, Error, Manager, Watch, key};
 use futures::future::try_join_all;
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
@@ -57,29 +57,29 @@ pub trait MachineClient: Send + Sync {
 }
 
 pub struct Client<M: Machine> {
-    role: Role,
+    manager: Manager,
     cache: Cache<M>,
     just_created: Arc<Mutex<HashMap<ObjectRef<M>, Instant>>>,
 }
 
 impl<M: Machine> Client<M> {
     /// Starts `watch`, and wakes each machine's VirtualMachine when the machine changes.
-    pub fn watch(role: &Role, mut watch: Watch<M>, vms: Trigger<VirtualMachine>) -> Self {
+    pub fn watch(manager: &Manager, mut watch: Watch<M>, vms: Trigger<VirtualMachine>) -> Self {
         let just_created = Arc::<Mutex<HashMap<_, _>>>::default();
         let shown = just_created.clone();
         watch.on_change(move |change| {
             shown.lock().remove(&ObjectRef::from_obj(change.object));
             vms.wake(change.object, &change.object.name_any());
         });
-        Self { role: role.clone(), cache: watch.start(role), just_created }
+        Self { manager: manager.clone(), cache: watch.start(manager), just_created }
     }
 
-    pub fn frozen(role: &Role, cache: Cache<M>) -> Self {
-        Self { role: role.clone(), cache, just_created: Arc::default() }
+    pub fn frozen(manager: &Manager, cache: Cache<M>) -> Self {
+        Self { manager: manager.clone(), cache, just_created: Arc::default() }
     }
 
     fn api(&self, meta: &ObjectMeta) -> kube::Api<M> {
-        self.role.api(meta.namespace.as_deref().unwrap_or_default())
+        self.manager.api(meta.namespace.as_deref().unwrap_or_default())
     }
 }
 
@@ -114,12 +114,14 @@ impl<M: Machine> MachineClient for Client<M> {
     }
 
     async fn fetch(&self, namespace: &str, name: &str) -> Result<Option<MachineView>, Error> {
-        Ok(if_found(self.role.api::<M>(namespace).get(name).await)?.as_ref().map(MachineView::of))
+        Ok(if_found(self.manager.api::<M>(namespace).get(name).await)?
+            .as_ref()
+            .map(MachineView::of))
     }
 
     async fn write(&self, meta: ObjectMeta, blueprint: &Blueprint) -> Result<MachineView, Error> {
         let api = self.api(&meta);
-        let params = self.role.post_params();
+        let params = self.manager.post_params();
         let mut machine = M::from_blueprint(blueprint)?;
         *machine.meta_mut() = meta;
         if machine.resource_version().is_some() {
@@ -138,12 +140,12 @@ impl<M: Machine> MachineClient for Client<M> {
 
     async fn annotate(&self, meta: &ObjectMeta, annotations: Value) -> Result<(), Error> {
         let patch = json!({"metadata": {"annotations": annotations}});
-        self.role.patch(&self.api(meta), meta, patch).await?;
+        self.manager.patch(&self.api(meta), meta, patch).await?;
         Ok(())
     }
 
     async fn delete(&self, meta: &ObjectMeta) -> Result<(), Error> {
-        Ok(self.role.delete(&self.api(meta), meta).await?)
+        Ok(self.manager.delete(&self.api(meta), meta).await?)
     }
 
     async fn report_unattended(
@@ -154,12 +156,12 @@ impl<M: Machine> MachineClient for Client<M> {
     ) -> Result<(), Error> {
         let mut machines = self.cache.in_namespace(namespace);
         machines.retain(|machine| is_on(&**machine, provider));
-        let api = self.role.api::<M>(namespace);
+        let api = self.manager.api::<M>(namespace);
         for batch in machines.chunks(STATUS_WRITES) {
             let changed = Vec::from_iter(
                 batch.iter().filter_map(|machine| as_unattended(&**machine, problem)),
             );
-            try_join_all(changed.iter().map(|machine| self.role.replace_status(&api, machine)))
+            try_join_all(changed.iter().map(|machine| self.manager.replace_status(&api, machine)))
                 .await?;
         }
         Ok(())
@@ -176,12 +178,12 @@ fn as_unattended<M: Machine>(machine: &M, problem: &Problem) -> Option<M> {
     if status.state == Some(MachineState::ProviderNotAlive) || awaits_controller(machine) {
         return None;
     }
-    if Traces::of_machine(machine).is_empty() {
+    if CreationRecord::of_machine(machine).is_empty() {
         // Any other finding, such as an earlier VM of this name, holds whether or not a provider runs.
         if status.conditions.get(Ready).is_some() && status.state != Some(MachineState::Pending) {
             return None;
         }
-        status.conditions.deny(Ready, problem);
+        status.conditions.set_false(Ready, problem);
     } else {
         for kind in [Ready, GuestReady] {
             status.conditions.set(kind, Status::Unknown, problem.reason.as_str(), &problem.message);

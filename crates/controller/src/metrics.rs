@@ -3,15 +3,15 @@
 use banlieue_api::condition::{ConditionType, Status};
 use banlieue_api::vm::VirtualMachine;
 use banlieue_runtime::objects::is_deleting;
-use banlieue_runtime::{Change, Role};
+use banlieue_runtime::{Change, Manager};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 const STATES: [&str; 6] = ["unplaced", "provisioning", "ready", "not_ready", "paused", "deleting"];
 
-pub fn listener(role: &Role) -> impl Fn(&Change<'_, VirtualMachine>) + use<> {
-    let counts = role.metric(
+pub fn listener(manager: &Manager) -> impl Fn(&Change<'_, VirtualMachine>) + use<> {
+    let counts = manager.metric(
         "vms",
         "VirtualMachines, by state",
         Family::<[(&str, &str); 1], Gauge>::default(),
@@ -20,7 +20,7 @@ pub fn listener(role: &Role) -> impl Fn(&Change<'_, VirtualMachine>) + use<> {
     for state in STATES {
         count(state).set(0);
     }
-    let time_to_ready = role.metric(
+    let time_to_ready = manager.metric(
         "vm_time_to_ready_seconds",
         "From the creation of a VirtualMachine until it is first Ready",
         Histogram::new(exponential_buckets(1.0, 2.0, 12)),

@@ -11,8 +11,8 @@ use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_api::volume::VMVolume;
-use banlieue_runtime::{Queue, Role, Watch};
-use banlieue_scheduler::{Estate, Place};
+use banlieue_runtime::{Manager, Queue, Watch};
+use banlieue_scheduler::{ClusterState, Place};
 
 use crate::claims::Claims;
 use crate::cluster_api::Core;
@@ -39,24 +39,24 @@ pub struct Previewer(Context);
 pub struct Preview(Context);
 
 impl Previewer {
-    pub fn new(role: &Role, objects: Objects) -> Self {
-        let vm_waker = Queue::new(role, "virtualmachine", 1).waker();
-        let mut watches = Watches::new(role);
+    pub fn new(manager: &Manager, objects: Objects) -> Self {
+        let vm_waker = Queue::new(manager, "virtualmachine", 1).waker();
+        let mut watches = Watches::new(manager);
         let placements = Placements::new(&mut watches, vm_waker.clone());
         Self(Context {
-            role: role.clone(),
+            manager: manager.clone(),
             providers: watches.providers.frozen(objects.providers),
             provider_classes: watches.provider_classes.frozen(objects.provider_classes),
             vms: watches.vms.frozen(objects.vms),
             classes: watches.classes.frozen(objects.classes),
             images: watches.images.frozen(objects.images),
             volumes: watches.volumes.frozen(objects.volumes),
-            claims: Claims::new(role, watches.claims.frozen(Vec::new())),
+            claims: Claims::new(manager, watches.claims.frozen(Vec::new())),
             core: Core {
                 clusters: watches.clusters.frozen(Vec::new()),
                 machines: watches.core_machines.frozen(Vec::new()),
             },
-            sources: Sources::unwatched(role),
+            sources: Sources::unwatched(manager),
             machines: Machines::default(),
             finalizer_races: Default::default(),
             watch_filter: None,
@@ -66,10 +66,10 @@ impl Previewer {
     }
 
     pub fn add<M: Machine>(&mut self, machines: Vec<M>) {
-        let Context { role, placements, .. } = &self.0;
-        let mut watch = Watch::<M>::new(role.served());
-        placements.add_kind(&mut watch, Queue::new(role, "machine", 1).waker());
-        self.0.machines.add(Client::frozen(role, watch.frozen(machines)));
+        let Context { manager, placements, .. } = &self.0;
+        let mut watch = Watch::<M>::new(manager.served());
+        placements.add_kind(&mut watch, Queue::new(manager, "machine", 1).waker());
+        self.0.machines.add(Client::frozen(manager, watch.frozen(machines)));
     }
 
     pub fn finish(self) -> Preview {
@@ -86,16 +86,16 @@ impl Preview {
     /// Why each failure domain would reject the VM, if it would.
     pub fn rejections(&self, vm: &VirtualMachine) -> Result<Vec<(Place, Option<String>)>, Problem> {
         let seen = observe(&self.0, Arc::new(vm.clone()));
-        self.0
-            .placements
-            .look_without(&seen.namespace, &seen.name, |estate| rejections(&seen, estate))
+        self.0.placements.look_without(&seen.namespace, &seen.name, |cluster_state| {
+            rejections(&seen, cluster_state)
+        })
     }
 
     pub fn machine(&self, namespace: &str, name: &str) -> Option<MachineView> {
         self.0.machines.cached(namespace, name)
     }
 
-    pub fn look_at<T>(&self, namespace: &str, look: impl FnOnce(&Estate) -> T) -> T {
+    pub fn look_at<T>(&self, namespace: &str, look: impl FnOnce(&ClusterState) -> T) -> T {
         self.0.placements.look_at(namespace, look)
     }
 }

@@ -21,7 +21,7 @@ const RECHECK: Duration = Duration::from_secs(30);
 
 pub async fn reconcile<M: Machine>(machine: Arc<M>, context: Arc<Context>) -> Result<Next, Error> {
     let machine = &*machine;
-    let role = &context.role;
+    let manager = &context.manager;
     let Some(Identity { namespace, name, id }) = Identity::of(machine)
         .filter(|_| is_deleting(machine) && has_finalizer(machine, M::FINALIZER))
     else {
@@ -41,17 +41,19 @@ pub async fn reconcile<M: Machine>(machine: Arc<M>, context: Arc<Context>) -> Re
         match release::decide(&seen) {
             Ok(decision) => break decision,
             Err(Query::Uninstalling) => {
-                seen.is_uninstalling = Some(role.is_uninstalling::<M>().await?)
+                seen.is_uninstalling = Some(manager.is_uninstalling::<M>().await?)
             }
             Err(Query::Owner) => {
-                seen.owner = Some(match if_found(role.api(&namespace).get(&name).await)? {
+                seen.owner = Some(match if_found(manager.api(&namespace).get(&name).await)? {
                     Some(vm) => Owner::Exists(Box::new(vm)),
-                    None if role.is_uninstalling::<VirtualMachine>().await? => Owner::Uninstalled,
+                    None if manager.is_uninstalling::<VirtualMachine>().await? => {
+                        Owner::Uninstalled
+                    }
                     None => Owner::Gone,
                 });
             }
             Err(Query::Namespace) => {
-                let live = role.cluster_api::<Namespace>().get_metadata(&namespace).await?;
+                let live = manager.cluster_api::<Namespace>().get_metadata(&namespace).await?;
                 seen.is_namespace_deleting = Some(is_deleting(&live));
             }
         }
@@ -70,10 +72,10 @@ pub async fn reconcile<M: Machine>(machine: Arc<M>, context: Arc<Context>) -> Re
                 seen.machine.blueprint.backend_name
             );
             tracing::warn!(namespace, name, "{note}");
-            role.events.warn_owners(machine, Reason::LeftBehind.as_str(), &note).await;
+            manager.events.warn_owners(machine, Reason::LeftBehind.as_str(), &note).await;
         }
         Release::Now => {}
     }
-    role.set_finalizer(&role.api::<M>(&namespace), machine, M::FINALIZER, false).await?;
+    manager.set_finalizer(&manager.api::<M>(&namespace), machine, M::FINALIZER, false).await?;
     Ok(Next::OnChange)
 }

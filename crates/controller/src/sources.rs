@@ -11,7 +11,7 @@ use std::sync::Arc;
 use banlieue_api::common::KeyRef;
 use banlieue_api::vm::{VirtualMachine, VirtualMachineSpec};
 use banlieue_runtime::objects::{Object, data_of_config_map, data_of_secret};
-use banlieue_runtime::{Change, Error, Role, Task, Waker, Watch, key};
+use banlieue_runtime::{Change, Error, Manager, Task, Waker, Watch, key};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
@@ -51,15 +51,15 @@ impl SourceKey {
     }
 
     /// Asks the API server.
-    pub async fn fetch(&self, role: &Role) -> Result<Option<Content>, Error> {
+    pub async fn fetch(&self, manager: &Manager) -> Result<Option<Content>, Error> {
         let Self { kind, namespace, name } = self;
         Ok(match kind {
-            SourceKind::Secret => role
+            SourceKind::Secret => manager
                 .api::<Secret>(namespace)
                 .get_opt(name)
                 .await?
                 .map(|it| Content { data: data_of_secret(&it), meta: it.metadata }),
-            SourceKind::ConfigMap => role
+            SourceKind::ConfigMap => manager
                 .api::<ConfigMap>(namespace)
                 .get_opt(name)
                 .await?
@@ -87,30 +87,30 @@ struct Entry {
 type Entries = Arc<Mutex<BTreeMap<SourceKey, Entry>>>;
 
 pub struct Sources {
-    role: Role,
+    manager: Manager,
     entries: Entries,
     _watches: Vec<Task>,
 }
 
 impl Sources {
-    pub fn start(role: &Role, waker: Waker<VirtualMachine>, listener: Listener) -> Self {
+    pub fn start(manager: &Manager, waker: Waker<VirtualMachine>, listener: Listener) -> Self {
         let entries = Entries::default();
         let watches = vec![
             watch::<Secret>(
-                role,
+                manager,
                 SourceKind::Secret,
                 entries.clone(),
                 waker.clone(),
                 listener.clone(),
             ),
-            watch::<ConfigMap>(role, SourceKind::ConfigMap, entries.clone(), waker, listener),
+            watch::<ConfigMap>(manager, SourceKind::ConfigMap, entries.clone(), waker, listener),
         ];
-        Self { role: role.clone(), entries, _watches: watches }
+        Self { manager: manager.clone(), entries, _watches: watches }
     }
 
     /// Reads each object once, and ignores later changes.
-    pub fn unwatched(role: &Role) -> Self {
-        Self { role: role.clone(), entries: Entries::default(), _watches: Vec::new() }
+    pub fn unwatched(manager: &Manager) -> Self {
+        Self { manager: manager.clone(), entries: Entries::default(), _watches: Vec::new() }
     }
 
     /// The content of an object in the VM's namespace. The VM is woken when it changes or appears.
@@ -130,7 +130,7 @@ impl Sources {
         if let Some(kept) = content.get() {
             return Ok(kept.clone());
         }
-        let fetched = source.fetch(&self.role).await?.map(|Content { data, meta }| {
+        let fetched = source.fetch(&self.manager).await?.map(|Content { data, meta }| {
             // The rest can be large, and `kubectl apply` keeps a second copy of the data in it.
             let meta =
                 ObjectMeta { owner_references: meta.owner_references, ..ObjectMeta::default() };
@@ -164,13 +164,13 @@ impl Sources {
 }
 
 fn watch<K: Object<Scope = NamespaceResourceScope>>(
-    role: &Role,
+    manager: &Manager,
     kind: SourceKind,
     entries: Entries,
     waker: Waker<VirtualMachine>,
     listener: Listener,
 ) -> Task {
-    Watch::<PartialObjectMeta<K>>::uncached(role, role.served(), move |event| {
+    Watch::<PartialObjectMeta<K>>::uncached(manager, manager.served(), move |event| {
         let changed = match event {
             Event::Apply(it) | Event::Delete(it) => Some(SourceKey::new(kind, &it, &it.name_any())),
             // Anything may have changed while the watch was down.

@@ -67,9 +67,9 @@ fn wire_tasks<K: VmTask, F: Future<Output = Result<Next, Error>> + Send + 'stati
     name: &'static str,
     reconcile: fn(Arc<K>, Arc<Context>) -> F,
 ) -> Trigger<K> {
-    let mut watch = Watch::<K>::new(loops.role.served());
+    let mut watch = Watch::<K>::new(loops.manager.served());
     let (queue, tasks) = loops.queue(name, DEFAULT_CONCURRENCY, &mut watch);
-    let cache = watch.start(&loops.role);
+    let cache = watch.start(&loops.manager);
     loops.push(move |context| async move { queue.run(&cache, context, reconcile).await });
     tasks
 }
@@ -98,10 +98,10 @@ async fn task<K: VmTask>(
     context: &Context,
     without_vm: Option<Problem>,
 ) -> Result<Next, Error> {
-    let role = &context.role;
+    let manager = &context.manager;
     let mut task = task.clone();
     if let Some(problem) = task.invalid_record() {
-        role.report_on(&mut task, |conditions| conditions.deny(Ready, &problem)).await?;
+        manager.report_on(&mut task, |conditions| conditions.set_false(Ready, &problem)).await?;
         return Ok(Next::OnChange);
     }
     let (namespace, name) = (task.namespace().unwrap_or_default(), task.vm_name().to_owned());
@@ -109,8 +109,8 @@ async fn task<K: VmTask>(
     // An orphaned machine has no VirtualMachine, and its provider still serves the tasks.
     let machine = context.machines.cached(&namespace, &name).filter(|it| it.made_by_controller);
     let is_missing = vm.is_none() && machine.is_none();
-    if is_deleting(&task) && role.is_only_leaving(&task).await? {
-        return Ok(role.let_go(&task).await.map(|()| Next::OnChange)?);
+    if is_deleting(&task) && manager.is_only_leaving(&task).await? {
+        return Ok(manager.remove_finalizer(&task).await.map(|()| Next::OnChange)?);
     }
     let Some(record) = task.record() else {
         let waiting = match is_missing {
@@ -124,13 +124,13 @@ async fn task<K: VmTask>(
         let is_ours_to_report =
             task.report().is_none_or(|it| it.awaits_vm || it.conditions.get(Ready).is_none());
         if is_deleting(&task) {
-            role.let_go(&task).await?;
+            manager.remove_finalizer(&task).await?;
         } else if is_missing || is_ours_to_report {
             let report = |status: &mut RecordStatus<_>| {
                 status.awaits_vm = is_missing;
-                status.conditions.deny(Ready, &waiting);
+                status.conditions.set_false(Ready, &waiting);
             };
-            role.edit_report(&mut task, report).await?;
+            manager.edit_report(&mut task, report).await?;
         }
         return Ok(Next::OnChange);
     };
@@ -146,15 +146,17 @@ async fn task<K: VmTask>(
     }
     if !is_deleting(&task) {
         if let Some(problem) = without_vm {
-            role.report_on(&mut task, |conditions| conditions.deny(Ready, &problem)).await?;
+            manager
+                .report_on(&mut task, |conditions| conditions.set_false(Ready, &problem))
+                .await?;
         }
-    } else if !role
+    } else if !manager
         .api::<VirtualMachine>(&namespace)
         .get_opt(&name)
         .await?
         .is_some_and(|live| is_the_vm(&live))
     {
-        role.let_go(&task).await?;
+        manager.remove_finalizer(&task).await?;
     }
     Ok(Next::OnChange)
 }
@@ -166,7 +168,7 @@ async fn record_protection<K: Recorded>(
     object: &K,
     vm: Option<&str>,
 ) -> Result<K, Error> {
-    let role = &context.role;
+    let manager = &context.manager;
     let namespace = object.namespace().unwrap_or_default();
     let is_protected = |name: &&str| {
         context.vms.get(&key(&namespace, name)).is_some_and(|vm| vm.spec.deletion_protection)
@@ -176,28 +178,28 @@ async fn record_protection<K: Recorded>(
         return Ok(object.clone());
     }
     let patch = json!({"metadata": {"annotations": {annotation::PROTECTED_BY: protector}}});
-    Ok(role.patch(&role.api(&namespace), object.meta(), patch).await?)
+    Ok(manager.patch(&manager.api(&namespace), object.meta(), patch).await?)
 }
 
 async fn volume(volume: Arc<VMVolume>, context: Arc<Context>) -> Result<Next, Error> {
-    let role = &context.role;
+    let manager = &context.manager;
     let record = volume.record();
     let holder = record.as_ref().and_then(|record| Some(&*record.holder.as_ref()?.name));
     let mut volume = record_protection(&context, &*volume, holder).await?;
     if let Some(problem) = volume.invalid_record() {
-        role.report_on(&mut volume, |conditions| conditions.deny(Ready, &problem)).await?;
+        manager.report_on(&mut volume, |conditions| conditions.set_false(Ready, &problem)).await?;
     } else if is_deleting(&volume) {
-        if record.is_none() || role.is_only_leaving(&volume).await? {
-            role.let_go(&volume).await?;
+        if record.is_none() || manager.is_only_leaving(&volume).await? {
+            manager.remove_finalizer(&volume).await?;
         }
     } else if record.is_none() {
         let conflict =
             earlier_record(&*context, &volume).map(|earlier| volume.conflict_with(&earlier));
         let report = |conditions: &mut Conditions| match &conflict {
-            Some(conflict) => conditions.deny(Ready, conflict),
+            Some(conflict) => conditions.set_false(Ready, conflict),
             None => await_first_vm(conditions),
         };
-        role.report_on(&mut volume, report).await?;
+        manager.report_on(&mut volume, report).await?;
     }
     Ok(Next::OnChange)
 }

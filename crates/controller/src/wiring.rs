@@ -10,7 +10,7 @@ use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_api::volume::VMVolume;
 use banlieue_runtime::objects::Object;
-use banlieue_runtime::{Change, Error, Next, Queue, Role, Store, Waker, Watch, key};
+use banlieue_runtime::{Change, Error, Manager, Next, Queue, Store, Waker, Watch, key};
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 use kube::runtime::reflector::ObjectRef;
@@ -35,17 +35,17 @@ pub struct Watches {
 }
 
 impl Watches {
-    pub fn new(role: &Role) -> Self {
+    pub fn new(manager: &Manager) -> Self {
         Self {
-            vms: Watch::new(role.served()),
-            classes: Watch::new(role.cluster_api()),
-            images: Watch::new(role.cluster_api()),
-            providers: Watch::new(role.served()),
-            provider_classes: Watch::new(role.cluster_api()),
-            volumes: Watch::new(role.served()),
-            clusters: Watch::new(role.served()).optional(),
-            core_machines: Watch::new(role.served()).optional(),
-            claims: Claims::watch(role).optional(),
+            vms: Watch::new(manager.served()),
+            classes: Watch::new(manager.cluster_api()),
+            images: Watch::new(manager.cluster_api()),
+            providers: Watch::new(manager.served()),
+            provider_classes: Watch::new(manager.cluster_api()),
+            volumes: Watch::new(manager.served()),
+            clusters: Watch::new(manager.served()).optional(),
+            core_machines: Watch::new(manager.served()).optional(),
+            claims: Claims::watch(manager).optional(),
         }
     }
 }
@@ -54,13 +54,13 @@ type Loop = Box<dyn FnOnce(Arc<Context>) -> BoxFuture<'static, ()> + Send>;
 
 /// The reconcile loops, which start once the shared caches are full.
 pub struct Loops {
-    pub role: Role,
+    pub manager: Manager,
     loops: Vec<Loop>,
 }
 
 impl Loops {
-    pub fn new(role: Role) -> Self {
-        Self { role, loops: Vec::new() }
+    pub fn new(manager: Manager) -> Self {
+        Self { manager, loops: Vec::new() }
     }
 
     pub fn push<F>(&mut self, run: impl FnOnce(Arc<Context>) -> F + Send + 'static)
@@ -90,7 +90,7 @@ impl Loops {
         concurrency: u16,
         watch: &mut Watch<K>,
     ) -> (Queue<K>, Trigger<K>) {
-        let queue = Queue::new(&self.role, name, concurrency);
+        let queue = Queue::new(&self.manager, name, concurrency);
         watch.on_change(queue.waker().listener());
         let trigger = Trigger { waker: queue.waker(), store: watch.store() };
         (queue, trigger)

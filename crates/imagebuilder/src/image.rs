@@ -50,13 +50,15 @@ pub async fn reconcile(image: Arc<VMImage>, context: Arc<Context>) -> Result<Nex
         report.imports =
             jobs.as_ref().ok().or(old.map(|old| &old.imports)).cloned().unwrap_or_default();
     }
-    let role = &context.role;
+    let manager = &context.manager;
     if new.as_ref() != old {
         let status = new.as_ref().map_or(json!({}), |report| json!({"buildArtifact": report}));
-        role.apply_status(&role.cluster_api(), &*image, &role.field_manager, status).await?;
+        manager
+            .apply_status(&manager.cluster_api(), &*image, &manager.field_manager, status)
+            .await?;
     }
     if let Err(error) = &jobs {
-        role.events.warning(&*image, &error.problem()).await;
+        manager.events.warning(&*image, &error.problem()).await;
     }
     // Providers are not watched, and one that is paused gets no Job.
     let is_awaited = image.rows().iter().any(|row| row.built && !row.ready);
@@ -156,8 +158,8 @@ async fn build(
         }
         Some(artifact) if !is_deleting(&*artifact) => {
             context
-                .role
-                .delete(&context.role.api::<OSArtifact>(namespace), &artifact.metadata)
+                .manager
+                .delete(&context.manager.api::<OSArtifact>(namespace), &artifact.metadata)
                 .await?
         }
         // Kairos would build onto the old volume.
@@ -178,9 +180,9 @@ async fn begin(context: &Context, image: &VMImage, recipe: BuildSpec) -> Result<
     let artifact: OSArtifact =
         artifact.map_err(|error| Problem::new(Reason::BuildFailed, error.to_string()))?;
     context
-        .role
+        .manager
         .api(&context.settings.build_namespace)
-        .create(&context.role.post_params(), &artifact)
+        .create(&context.manager.post_params(), &artifact)
         .await?;
     Ok(())
 }
@@ -210,7 +212,10 @@ async fn clear(context: &Context, image: &VMImage) -> Result<(), Error> {
     if let Some(artifact) =
         artifact.filter(|artifact| is_made_for(&**artifact, image) && !is_deleting(&**artifact))
     {
-        context.role.delete(&context.role.api::<OSArtifact>(namespace), &artifact.metadata).await?;
+        context
+            .manager
+            .delete(&context.manager.api::<OSArtifact>(namespace), &artifact.metadata)
+            .await?;
     }
     keep_cloud_config(context, image, None).await
 }

@@ -104,7 +104,7 @@ async fn start(
 ) -> Result<(), Error> {
     let settings = &context.settings;
     let home = &row.provider_namespace;
-    let Some(provider) = context.role.api::<Provider>(home).get_opt(&row.provider_name).await?
+    let Some(provider) = context.manager.api::<Provider>(home).get_opt(&row.provider_name).await?
     else {
         return Ok(());
     };
@@ -145,7 +145,7 @@ async fn start(
 async fn delete_import(context: &Context, account: &ServiceAccount) -> Result<bool, Error> {
     let namespace = &context.settings.build_namespace;
     let name = account.name_any();
-    if let Some(job) = context.role.api::<Job>(namespace).get_metadata_opt(&name).await? {
+    if let Some(job) = context.manager.api::<Job>(namespace).get_metadata_opt(&name).await? {
         if !is_deleting(&job) {
             context.delete::<Job>(namespace, &name, true).await?;
         }

@@ -7,7 +7,7 @@ use banlieue_api::image::VMImage;
 use banlieue_api::names::label;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_runtime::objects::{Object, if_found};
-use banlieue_runtime::{Cache, Error, Queue, Role, Watch};
+use banlieue_runtime::{Cache, Error, Manager, Queue, Watch};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret, ServiceAccount};
@@ -22,7 +22,7 @@ const CONCURRENCY: u16 = 2;
 
 /// The namespaced caches are of the build namespace.
 pub struct Context {
-    pub role: Role,
+    pub manager: Manager,
     pub settings: Settings,
     pub classes: Cache<ProviderClass>,
     pub artifacts: Cache<OSArtifact>,
@@ -44,8 +44,11 @@ impl Context {
     ) -> Result<(), Error> {
         (object["apiVersion"], object["kind"]) = (K::api_version(&()).into(), K::kind(&()).into());
         let name = object["metadata"]["name"].as_str().unwrap_or_default();
-        let params = PatchParams::apply(&self.role.field_manager).force();
-        self.role.api::<K>(namespace).patch_metadata(name, &params, &Patch::Apply(&object)).await?;
+        let params = PatchParams::apply(&self.manager.field_manager).force();
+        self.manager
+            .api::<K>(namespace)
+            .patch_metadata(name, &params, &Patch::Apply(&object))
+            .await?;
         Ok(())
     }
 
@@ -57,43 +60,43 @@ impl Context {
     ) -> Result<(), Error> {
         let params =
             if after_dependants { DeleteParams::foreground() } else { DeleteParams::background() };
-        if_found(self.role.api::<K>(namespace).delete(name, &params).await)?;
+        if_found(self.manager.api::<K>(namespace).delete(name, &params).await)?;
         Ok(())
     }
 }
 
 /// Builds are few and slow, so any change in their namespace wakes them all.
 fn follow<K: Object>(
-    role: &Role,
+    manager: &Manager,
     mut watch: Watch<K>,
     wake: &(impl Fn() + Clone + Send + Sync + 'static),
 ) -> Cache<K> {
     let wake = wake.clone();
     watch.on_change(move |_| wake());
-    watch.start(role)
+    watch.start(manager)
 }
 
-pub async fn run(role: Role, settings: Settings) {
-    let mut images = Watch::<VMImage>::new(role.cluster_api());
-    let queue = Queue::new(&role, "vmimage-build", CONCURRENCY);
+pub async fn run(manager: Manager, settings: Settings) {
+    let mut images = Watch::<VMImage>::new(manager.cluster_api());
+    let queue = Queue::new(&manager, "vmimage-build", CONCURRENCY);
     images.on_change(queue.waker().listener());
     let waker = queue.waker();
     let store = images.store();
     let namespace = &settings.build_namespace;
     let wake = move || waker.wake_where(&store, |_| true);
-    let mut artifacts = Watch::new(role.api(namespace)).optional();
+    let mut artifacts = Watch::new(manager.api(namespace)).optional();
     artifacts.on_install(wake.clone());
     let context = Arc::new(Context {
-        classes: follow(&role, Watch::new(role.cluster_api()), &wake),
-        artifacts: follow(&role, artifacts, &wake),
-        claims: follow(&role, Watch::new(role.api(namespace)), &wake),
-        secrets: follow(&role, Watch::new(role.api(namespace)), &wake),
-        jobs: follow(&role, Watch::new(role.api(namespace)), &wake),
-        accounts: follow(&role, Watch::new(role.api(namespace)), &wake),
+        classes: follow(&manager, Watch::new(manager.cluster_api()), &wake),
+        artifacts: follow(&manager, artifacts, &wake),
+        claims: follow(&manager, Watch::new(manager.api(namespace)), &wake),
+        secrets: follow(&manager, Watch::new(manager.api(namespace)), &wake),
+        jobs: follow(&manager, Watch::new(manager.api(namespace)), &wake),
+        accounts: follow(&manager, Watch::new(manager.api(namespace)), &wake),
         settings,
-        role,
+        manager,
     });
-    let images = images.start(&context.role);
+    let images = images.start(&context.manager);
     let Context { classes, artifacts, claims, secrets, jobs, accounts, .. } = &*context;
     tokio::join!(
         images.synced(),

@@ -7,7 +7,7 @@ use crate::backend::Libvirt;
 use crate::domain::{AdoptedFile, Definition, DomainMark, Drive, disk_named_in, file_name};
 use crate::rpc::Domain;
 use crate::session::Session;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 #[async_trait]
 impl Adoption<Self> for Libvirt {
@@ -19,7 +19,7 @@ impl Adoption<Self> for Libvirt {
         }))
     }
 
-    async fn adopt(&self, subject: &Subject<'_>, id: &str) -> Result<()> {
+    async fn adopt(&self, scope: &MachineScope<'_>, id: &str) -> Result<()> {
         // libvirt has no guarded write, so two machines must not both find a domain unmarked.
         let _alone = self.storage.lock().await;
         let session = &*self.session().await?;
@@ -31,15 +31,15 @@ impl Adoption<Self> for Libvirt {
         if !session.rpc.is_persistent(&domain).await? {
             bail!(Invalid, "the domain {} is transient; define it first", domain.name);
         }
-        let definition = definition.resolve(&session.rpc, subject).await?;
+        let definition = definition.resolve(&session.rpc, scope).await?;
         let macs = definition.nics.iter().map(|nic| nic.mac_address.clone()).collect();
-        let mut mark = DomainMark::new(subject.adoption_mark(&domain.uuid.to_string(), macs));
-        let disks = named_disks(definition.disks_to_adopt(), subject.blueprint.disks.len());
+        let mut mark = DomainMark::new(scope.adoption_mark(&domain.uuid.to_string(), macs));
+        let disks = named_disks(definition.disks_to_adopt(), scope.blueprint.disks.len());
         let shown: Vec<_> = disks
             .iter()
             .map(|drive| drive.files().map(file_name).find_map(disk_named_in))
             .collect();
-        for (drive, name) in disks.iter().zip(subject.adopted_disk_names(&shown)) {
+        for (drive, name) in disks.iter().zip(scope.adopted_disk_names(&shown)) {
             if drive.is_private_disk() {
                 let path = drive.path.clone();
                 let serial = drive.serial.clone();

@@ -21,7 +21,8 @@ use crate::rpc::Domain;
 use crate::session::{Session, Sessions};
 use crate::transport::Transport;
 use crate::{
-    Result, Subject, base_image, create, destroy, discover, edit, leftovers, observe, user_data,
+    MachineScope, Result, base_image, create, destroy, discover, edit, leftovers, observe,
+    user_data,
 };
 
 /// One libvirt host.
@@ -78,12 +79,12 @@ impl Backend for Libvirt {
         base_image::find(&*self.session().await?, provider, source).await
     }
 
-    async fn observe(&self, subject: &Subject<'_>) -> Result<Observation<Self>> {
-        observe::machine(&*self.session().await?, subject).await
+    async fn observe(&self, scope: &MachineScope<'_>) -> Result<Observation<Self>> {
+        observe::machine(&*self.session().await?, scope).await
     }
 
     /// The UUID follows from the id, so there is nothing to race for. Only the host is recorded.
-    async fn choose_intent(&self, _: &Subject<'_>) -> Result<String> {
+    async fn choose_intent(&self, _: &MachineScope<'_>) -> Result<String> {
         Ok(self.session().await?.host_identity().await?.into())
     }
 
@@ -91,25 +92,25 @@ impl Backend for Libvirt {
         Ok(Some(vm.handle.host.clone()))
     }
 
-    fn future_provider_id(subject: &Subject<'_>) -> Option<String> {
-        Some(subject.provider_id(subject.identity.uuid()))
+    fn future_provider_id(scope: &MachineScope<'_>) -> Option<String> {
+        Some(scope.provider_id(scope.identity.uuid()))
     }
 
     async fn create(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         unfinished: Option<&Vm<Self>>,
         guest: &GuestData,
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
         let session = self.session().await?;
         if let Some(vm) = unfinished {
-            destroy::machine(&session, subject, Some(&vm.handle.domain)).await?;
+            destroy::machine(&session, scope, Some(&vm.handle.domain)).await?;
         }
-        create::machine(&session, subject, guest).await
+        create::machine(&session, scope, guest).await
     }
 
-    async fn power(&self, _: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
+    async fn power(&self, _: &MachineScope<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
         let session = self.session().await?;
         let domain = &vm.handle.domain;
         let rpc = &session.rpc;
@@ -125,46 +126,46 @@ impl Backend for Libvirt {
         result.during(format!("{step} the domain"))
     }
 
-    async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
+    async fn edit(&self, scope: &MachineScope<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
         let _storage = self.storage.lock().await;
-        edit::apply(&self.own(subject, vm).await?, edit).await
+        edit::apply(&self.own(scope, vm).await?, edit).await
     }
 
-    async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        let own = self.own(subject, vm).await?;
+    async fn remove_mark(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {
+        let own = self.own(scope, vm).await?;
         own.session.write_mark(&own.domain, None).await
     }
 
     async fn write_mark_state(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
-        let OwnVm { session, domain, mut mark, .. } = self.own(subject, vm).await?;
+        let OwnVm { session, domain, mut mark, .. } = self.own(scope, vm).await?;
         mark.common.state = state.clone();
         session.write_mark(&domain, Some(&mark)).await
     }
 
     async fn remove_user_data(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         rest: &GuestData,
     ) -> Result<()> {
         let _storage = self.storage.lock().await;
-        user_data::remove(&self.own(subject, vm).await?, rest).await
+        user_data::remove(&self.own(scope, vm).await?, rest).await
     }
 
     async fn leftovers(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: Option<&Vm<Self>>,
     ) -> Result<Vec<Leftover>> {
         let _storage = self.storage.lock().await;
         match vm {
-            Some(vm) => leftovers::of_domain(&self.own(subject, vm).await?).await,
-            None => leftovers::without_domain(&*self.session().await?, subject).await,
+            Some(vm) => leftovers::of_domain(&self.own(scope, vm).await?).await,
+            None => leftovers::without_domain(&*self.session().await?, scope).await,
         }
     }
 
@@ -173,9 +174,9 @@ impl Backend for Libvirt {
         leftovers::is_still_there(&*self.session().await?, file).await
     }
 
-    async fn destroy(&self, subject: &Subject<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
+    async fn destroy(&self, scope: &MachineScope<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
         let _storage = self.storage.lock().await;
-        destroy::machine(&self.session().await?, subject, vm.map(|vm| &vm.handle.domain)).await
+        destroy::machine(&self.session().await?, scope, vm.map(|vm| &vm.handle.domain)).await
     }
 
     fn migrations(&self) -> Result<&dyn Migrations<Self>> {

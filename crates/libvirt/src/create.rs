@@ -17,17 +17,17 @@ use crate::host::{Platform, check_network};
 use crate::rpc::Connection;
 use crate::session::Session;
 use crate::storage::{Content, FilePool, NewVolume, Pools, VolumeInfo, pools_in};
-use crate::{Result, Subject, base_image, destroy};
+use crate::{MachineScope, Result, base_image, destroy};
 
 pub async fn machine(
     session: &Arc<Session>,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     guest: &GuestData,
 ) -> Result<()> {
     let rpc = &session.rpc;
-    let spec = &subject.machine.spec;
-    let platform = Platform::probe(rpc, subject.provider).await?;
-    check_host(session, subject, &platform).await?;
+    let spec = &scope.machine.spec;
+    let platform = Platform::probe(rpc, scope.provider).await?;
+    check_host(session, scope, &platform).await?;
     let pools = FilePool::all_refreshed(rpc, pools_in(spec)).await?;
     let reference = &spec.boot_source.volume;
     let image =
@@ -43,42 +43,41 @@ pub async fn machine(
         return Err(BackendError::new(ErrorKind::Invalid, cause));
     }
     let cd = guest.cd_image()?;
-    let (volumes, layout) = lay_out(subject, &pools, &image, guest, cd.as_deref());
+    let (volumes, layout) = lay_out(scope, &pools, &image, guest, cd.as_deref());
     check_volumes(rpc, &pools, &volumes).await?;
 
-    let xml = domain_xml(
-        spec,
-        subject.blueprint,
-        &platform,
-        &layout,
-        &DomainMark::new(subject.mark(false)),
-    );
+    let xml =
+        domain_xml(spec, scope.blueprint, &platform, &layout, &DomainMark::new(scope.mark(false)));
     let domain = rpc.define(&xml).await.during("define the domain")?;
     for volume in &volumes {
         if let Err(error) = volume.create(rpc).await {
             // If this fails too, the unfinished mark makes the next reconcile try again.
             if !error.is_outage() {
-                destroy::machine(session, subject, Some(&domain)).await?;
+                destroy::machine(session, scope, Some(&domain)).await?;
             }
             return Err(error);
         }
     }
-    session.write_mark(&domain, Some(&DomainMark::new(subject.mark(true)))).await
+    session.write_mark(&domain, Some(&DomainMark::new(scope.mark(true)))).await
 }
 
-async fn check_host(session: &Session, subject: &Subject<'_>, platform: &Platform) -> Result<()> {
-    let spec = &subject.machine.spec;
+async fn check_host(
+    session: &Session,
+    scope: &MachineScope<'_>,
+    platform: &Platform,
+) -> Result<()> {
+    let spec = &scope.machine.spec;
     if let Some(wanted) =
         spec.settings.architecture.filter(|wanted| *wanted != platform.architecture)
     {
         bail!(Invalid, "the guest is {wanted}, but the host is {}", platform.architecture);
     }
     // Defining over a UUID would replace that domain.
-    let uuid = subject.identity.uuid();
+    let uuid = scope.identity.uuid();
     let domains = session.rpc.domains().await?;
     if let Some(other) = domains
         .iter()
-        .find(|domain| domain.name == subject.blueprint.backend_name || domain.uuid == uuid)
+        .find(|domain| domain.name == scope.blueprint.backend_name || domain.uuid == uuid)
     {
         return Err(BackendError::name_taken(format_args!("the domain {}", other.name)));
     }
@@ -89,14 +88,14 @@ async fn check_host(session: &Session, subject: &Subject<'_>, platform: &Platfor
 }
 
 fn lay_out<'a>(
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     pools: &'a Pools<'_>,
     image: &'a VolumeInfo,
     guest: &'a GuestData,
     cd: Option<&'a [u8]>,
 ) -> (Vec<NewVolume<'a>>, Layout) {
-    let spec = &subject.machine.spec;
-    let identity = subject.identity;
+    let spec = &scope.machine.spec;
+    let identity = scope.identity;
     let installs = spec.boot_source.kind == BootKind::InstallMedia;
     let disks = spec.disks.iter().enumerate().map(|(index, disk)| {
         let bytes = u64::from(disk.size_gib) << 30;

@@ -13,7 +13,7 @@ use crate::own_vm::OwnVm;
 use crate::rpc::{Connection, Domain, Volume};
 use crate::session::Session;
 use crate::storage::delete_files;
-use crate::{Result, Subject, volume};
+use crate::{MachineScope, Result, volume};
 
 /// What is to be removed.
 #[derive(Default)]
@@ -29,47 +29,55 @@ struct Removal<'a> {
 /// Everything is checked before anything is removed.
 pub async fn machine(
     session: &Arc<Session>,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     domain: Option<&Domain>,
 ) -> Result<()> {
-    let prefix = subject.identity.file_prefix();
-    let Some(domain) = domain else { return volumes_named(session, subject, &prefix).await };
-    let own = read_unless_migrated(session, subject, domain).await?;
-    Removal::of_machine(&own, &prefix).run(session, subject).await
+    let prefix = scope.identity.file_prefix();
+    let Some(domain) = domain else { return volumes_named(session, scope, &prefix).await };
+    let own = read_unless_migrated(session, scope, domain).await?;
+    Removal::of_machine(&own, &prefix).run(session, scope).await
 }
 
 /// Fails if [`machine`] would.
-pub async fn check(session: &Arc<Session>, subject: &Subject<'_>, domain: &Domain) -> Result<()> {
-    let own = read_unless_migrated(session, subject, domain).await?;
-    let prefix = subject.identity.file_prefix();
-    Removal::of_machine(&own, &prefix).check(&session.rpc, subject).await.map(drop)
+pub async fn check(
+    session: &Arc<Session>,
+    scope: &MachineScope<'_>,
+    domain: &Domain,
+) -> Result<()> {
+    let own = read_unless_migrated(session, scope, domain).await?;
+    let prefix = scope.identity.file_prefix();
+    Removal::of_machine(&own, &prefix).check(&session.rpc, scope).await.map(drop)
 }
 
-pub async fn volumes_named(session: &Session, subject: &Subject<'_>, prefix: &str) -> Result<()> {
+pub async fn volumes_named(
+    session: &Session,
+    scope: &MachineScope<'_>,
+    prefix: &str,
+) -> Result<()> {
     let tags = Vec::from_iter(volume_tag_in(prefix));
-    Removal { prefix: Some(prefix), tags, ..Removal::default() }.run(session, subject).await
+    Removal { prefix: Some(prefix), tags, ..Removal::default() }.run(session, scope).await
 }
 
 /// Removes a domain that another host has taken over, with only those files that were copied.
 pub async fn migrated(own: &OwnVm<'_>) -> Result<()> {
-    Removal::of_copied(own).run(&own.session, own.subject).await
+    Removal::of_copied(own).run(&own.session, own.scope).await
 }
 
 /// Fails if [`migrated`] would.
 pub async fn check_migrated(own: &OwnVm<'_>) -> Result<()> {
-    Removal::of_copied(own).check(&own.session.rpc, own.subject).await.map(drop)
+    Removal::of_copied(own).check(&own.session.rpc, own.scope).await.map(drop)
 }
 
 async fn read_unless_migrated<'a>(
     session: &Arc<Session>,
-    subject: &'a Subject<'a>,
+    scope: &'a MachineScope<'a>,
     domain: &Domain,
 ) -> Result<OwnVm<'a>> {
     if session.rpc.domain_state(domain).await? == (state::SHUT_OFF, state::MIGRATED) {
         let cause = "the domain was migrated, and another host may use its disks";
         return Err(BackendError::deletion_blocked(cause, "migrate it back, or undefine it here"));
     }
-    OwnVm::read(session.clone(), subject, domain).await
+    OwnVm::read(session.clone(), scope, domain).await
 }
 
 /// The machine's files that the domain uses, with the overlays on them, which are of no use alone.
@@ -110,20 +118,20 @@ impl<'a> Removal<'a> {
     async fn check(
         &self,
         rpc: &Connection,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
     ) -> Result<(Vec<Volume>, Listing)> {
         let domain = self.own.map(|own| &own.domain);
         // Domains are read before the pools as well as after, or one that gives way to an overlay
         // meanwhile would be missed along with the overlay.
         let paths = Vec::from_iter(self.paths.iter().map(String::as_str));
         let earlier = domain_using(rpc, &paths, None, domain).await?;
-        let listing = list_storage(rpc, subject, &self.paths).await?;
+        let listing = list_storage(rpc, scope, &self.paths).await?;
         let (mut files, others): (Vec<_>, Vec<_>) =
             listing.volumes().cloned().partition(|volume| {
                 let has_prefix = self.prefix.is_some_and(|prefix| volume.name.starts_with(prefix));
                 self.paths.contains(&volume.key)
                     || has_prefix
-                        && (domain.is_none() || is_in_own_pool(subject, &self.paths, volume))
+                        && (domain.is_none() || is_in_own_pool(scope, &self.paths, volume))
             });
         let found: Vec<_> = files.iter().map(|volume| volume.key.as_str()).collect();
         if let Some((other, path)) = earlier.filter(|(_, path)| found.contains(&path.as_str())) {
@@ -153,9 +161,9 @@ impl<'a> Removal<'a> {
         Ok((files, listing))
     }
 
-    async fn run(&self, session: &Session, subject: &Subject<'_>) -> Result<()> {
+    async fn run(&self, session: &Session, scope: &MachineScope<'_>) -> Result<()> {
         let rpc = &session.rpc;
-        let (files, listing) = self.check(rpc, subject).await?;
+        let (files, listing) = self.check(rpc, scope).await?;
         if let Some(OwnVm { domain, mark, .. }) = self.own {
             let present = unless_gone(rpc.domain_state(domain).await)?;
             // libvirtd forgets that it migrated a domain away when it restarts, or fails to start it.
@@ -188,25 +196,25 @@ fn expects_files(mark: &DomainMark) -> bool {
     mark.common.finished && !mark.is_being_deleted
 }
 
-pub fn is_pool_of(subject: &Subject<'_>, name: &str) -> bool {
-    let spec = &subject.machine.spec;
+pub fn is_pool_of(scope: &MachineScope<'_>, name: &str) -> bool {
+    let spec = &scope.machine.spec;
     spec.pool == name || spec.disks.iter().any(|disk| spec.pool_for(disk) == name)
 }
 
 /// Whether the spec names the volume's pool, or one of the domain's `files` is in it. Any other pool
 /// may hold someone's backup under the name of the original.
-pub fn is_in_own_pool(subject: &Subject<'_>, files: &[String], volume: &Volume) -> bool {
-    is_pool_of(subject, &volume.pool)
+pub fn is_in_own_pool(scope: &MachineScope<'_>, files: &[String], volume: &Volume) -> bool {
+    is_pool_of(scope, &volume.pool)
         || files.iter().any(|file| directory(file) == directory(&volume.key))
 }
 
 /// Every pool of files is listed, since the spec may have named others when the volumes were created.
 pub async fn list_storage(
     rpc: &Connection,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     paths: &[String],
 ) -> Result<Listing> {
-    if let Some(pool) = rpc.pools(false).await?.iter().find(|it| is_pool_of(subject, &it.name)) {
+    if let Some(pool) = rpc.pools(false).await?.iter().find(|it| is_pool_of(scope, &it.name)) {
         bail!(
             MissingReference,
             "storage pool {} is not active, so its volumes cannot be removed; run virsh pool-start",
@@ -214,7 +222,7 @@ pub async fn list_storage(
         );
     }
     Listing::read(rpc, |pool| {
-        is_pool_of(subject, &pool.pool.name) || paths.iter().any(|path| pool.holds(path))
+        is_pool_of(scope, &pool.pool.name) || paths.iter().any(|path| pool.holds(path))
     })
     .await
 }

@@ -13,9 +13,9 @@ use crate::xml::element;
 use crate::{Result, volume};
 
 pub async fn apply(own: &OwnVm<'_>, edit: &Edit) -> Result<()> {
-    let OwnVm { session, subject, domain, stored_xml: xml, .. } = own;
+    let OwnVm { session, scope, domain, stored_xml: xml, .. } = own;
     let rpc = &session.rpc;
-    let spec = &subject.machine.spec;
+    let spec = &scope.machine.spec;
     let redefine = async |xml: Result<String>| rpc.define(&xml?).await.map(drop);
     let result = match edit {
         Edit::Processor if domain.is_active() => rpc.set_vcpus(domain, spec.vcpus).await,
@@ -29,22 +29,22 @@ pub async fn apply(own: &OwnVm<'_>, edit: &Edit) -> Result<()> {
         Edit::Memory => redefine(amend::memory(xml, spec)).await,
         Edit::GrowDisk(name) => {
             let is_it = |drive: &Drive| drive.disk.as_ref() == Some(name);
-            grow_disk(own, is_it, subject.disk(name)?.1.size_gib).await
+            grow_disk(own, is_it, scope.disk(name)?.1.size_gib).await
         }
         Edit::GrowVolume(tag) => {
             let is_it = |drive: &Drive| drive.volume_tag() == Some(tag);
-            grow_disk(own, is_it, subject.volume(tag)?.size_gib).await
+            grow_disk(own, is_it, scope.volume(tag)?.size_gib).await
         }
-        Edit::AttachVolume(tag) => volume::attach(own, subject.volume(tag)?).await,
+        Edit::AttachVolume(tag) => volume::attach(own, scope.volume(tag)?).await,
         Edit::DetachVolume(tag) => volume::detach(own, tag).await,
         Edit::HighAvailability => {
-            rpc.set_autostart(domain, crate::hardware::should_autostart(subject)).await
+            rpc.set_autostart(domain, crate::hardware::should_autostart(scope)).await
         }
-        Edit::AddDisk(name) => add_disk(own, subject.disk(name)?.0).await,
+        Edit::AddDisk(name) => add_disk(own, scope.disk(name)?.0).await,
         Edit::TuneDisk(_) | Edit::Firewall => Ok(()),
         Edit::RemoveNic { mac } => redefine(amend::without_interface(xml, mac)).await,
         Edit::SetNic { name, mac } => {
-            let (index, resolved) = subject.nic(name)?;
+            let (index, resolved) = scope.nic(name)?;
             let nic = &spec.network[index];
             check_network(rpc, &nic.source).await?;
             if let Some(group) = amend::carried_port_group(xml, mac, &nic.source)? {
@@ -53,7 +53,7 @@ pub async fn apply(own: &OwnVm<'_>, edit: &Edit) -> Result<()> {
             redefine(amend::interface(xml, mac, nic, resolved)).await
         }
         Edit::AddNic(name) => {
-            let (index, resolved) = subject.nic(name)?;
+            let (index, resolved) = scope.nic(name)?;
             check_network(rpc, &spec.network[index].source).await?;
             let mac = resolved.mac_address.as_ref();
             let is_stored = own.stored.nics.iter().any(|nic| Some(&nic.mac_address) == mac);
@@ -61,7 +61,7 @@ pub async fn apply(own: &OwnVm<'_>, edit: &Edit) -> Result<()> {
             rpc.attach_where_missing(domain, &device, is_stored).await
         }
         Edit::EjectInstaller => {
-            let Some(drive) = crate::hardware::installer(subject, &own.present) else {
+            let Some(drive) = crate::hardware::installer(scope, &own.present) else {
                 return Ok(());
             };
             change_medium(own, drive, None).await
@@ -116,7 +116,7 @@ async fn grow_disk(own: &OwnVm<'_>, is_it: impl Fn(&Drive) -> bool, gib: u32) ->
 /// A volume that an interrupted try has left is used.
 async fn add_disk(own: &OwnVm<'_>, index: usize) -> Result<()> {
     let rpc = &own.session.rpc;
-    let spec = &own.subject.machine.spec;
+    let spec = &own.scope.machine.spec;
     let disk = &spec.disks[index];
     let is_it = |drive: &&Drive| drive.disk.as_ref() == Some(&disk.name);
     if own.present.drives.iter().any(|drive| is_it(&drive)) {
@@ -132,7 +132,7 @@ async fn add_disk(own: &OwnVm<'_>, index: usize) -> Result<()> {
         if disk.provisioning == Provisioning::Thin { Content::Thin } else { Content::Thick };
     let volume = NewVolume {
         pool: &pool,
-        name: disk_file(own.subject.identity, &disk.name),
+        name: disk_file(own.scope.identity, &disk.name),
         capacity: u64::from(disk.size_gib) << 30,
         content,
     };

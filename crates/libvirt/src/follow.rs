@@ -8,14 +8,14 @@ use banlieue_api::identity::volume_tag_in;
 use crate::domain::{Definition, DomainMark, Drive, Source, is_machine_file, serial_of};
 use crate::rpc::Connection;
 use crate::storage::{FilePool, VolumeInfo};
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// libvirt opens no deeper chain. The limit also ends a chain that loops.
 const DEEPEST_CHAIN: usize = 200;
 
 impl Definition {
-    /// Fills in the paths of volumes, and which of the subject's disks each drive is.
-    pub async fn resolve(mut self, rpc: &Connection, subject: &Subject<'_>) -> Result<Self> {
+    /// Fills in the paths of volumes, and which of the machine's disks each drive is.
+    pub async fn resolve(mut self, rpc: &Connection, scope: &MachineScope<'_>) -> Result<Self> {
         for drive in &mut self.drives {
             drive.find_files(rpc).await?;
         }
@@ -25,7 +25,7 @@ impl Definition {
                 drive.read_chain(rpc).await?;
             }
         }
-        let names = subject.blueprint.disks.iter().map(|disk| disk.name.as_str());
+        let names = scope.blueprint.disks.iter().map(|disk| disk.name.as_str());
         name_disks(&mut self.drives, mark, &Vec::from_iter(names));
         Ok(self)
     }

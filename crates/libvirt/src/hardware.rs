@@ -4,12 +4,12 @@ use banlieue_api::change::{Headroom, HotPlug};
 use banlieue_api::common::{PowerState, Target};
 use banlieue_api::device::Bus;
 use banlieue_api::provider::figure;
-use banlieue_provider::{Edit, Hardware, ObservedDisk, Remedy, Setting, best_effort};
+use banlieue_provider::{ApplyMode, Edit, Hardware, ObservedDisk, Setting, best_effort};
 
 use crate::domain::{Definition, DomainMark, Drive, file_name};
 use crate::rpc::{Connection, Domain};
 use crate::storage::VolumeInfo;
-use crate::{Result, Subject, volume};
+use crate::{MachineScope, Result, volume};
 
 /// Linux takes memory in blocks of this size.
 const MODULE_MIB: u32 = 128;
@@ -17,7 +17,7 @@ const MODULE_MIB: u32 = 128;
 /// `stored` is the definition for the next start, and `present` that of the running domain, if it runs.
 pub async fn read(
     rpc: &Connection,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     domain: &Domain,
     mark: &DomainMark,
     [stored, present]: [&Definition; 2],
@@ -45,22 +45,22 @@ pub async fn read(
         let own = stored.nics.iter().find(|own| own.mac_address == nic.mac_address);
         nic.mtu.take_if(|_| own.is_some_and(|own| own.mtu.is_none()));
     }
-    let spec = &subject.machine.spec;
+    let spec = &scope.machine.spec;
     let mut settings = Vec::new();
     if let Some(wanted) = &spec.machine_type {
         // libvirt spells out an alias such as q35 as pc-q35-9.2.
         let actual =
             if present.machine_type.contains(wanted) { wanted } else { &present.machine_type };
-        settings.push(Setting::new("machineType", actual, wanted, Remedy::Recreate));
+        settings.push(Setting::new("machineType", actual, wanted, ApplyMode::Recreate));
     }
     // A LibvirtMachine may name a model that no class can, and that the planner does not know.
-    for (nic, resolved) in spec.network.iter().zip(&subject.blueprint.nics) {
+    for (nic, resolved) in spec.network.iter().zip(&scope.blueprint.nics) {
         let mac = mark.common.mac_of(resolved);
         if let (Some(wanted), None) = (&nic.model, resolved.model)
             && let Some(seen) = nics.iter_mut().find(|seen| seen.mac_address == mac)
         {
             let field = format!("interfaces[{}].model", nic.name);
-            let remedy = Remedy::Stopped(Edit::SetNic { name: nic.name.clone(), mac });
+            let remedy = ApplyMode::Stopped(Edit::SetNic { name: nic.name.clone(), mac });
             settings.push(Setting::new(
                 field,
                 seen.model.take().unwrap_or_default(),
@@ -69,14 +69,14 @@ pub async fn read(
             ));
         }
     }
-    if subject.manages_failover() {
-        let [current, desired] = [rpc.autostart(domain).await?, should_autostart(subject)]
+    if scope.manages_failover() {
+        let [current, desired] = [rpc.autostart(domain).await?, should_autostart(scope)]
             .map(|is_on| if is_on { "autostart" } else { "" });
         settings.push(Setting::high_availability(current, desired));
     }
     Ok(Hardware {
         volumes: volume::observe(rpc, domain, [stored, present]).await?,
-        high_availability: subject.failover().map(|_| Ok(subject.unranked_remark())),
+        high_availability: scope.failover().map(|_| Ok(scope.unranked_remark())),
 
         cpus: present.cpus,
         sockets: Some(present.sockets),
@@ -86,7 +86,7 @@ pub async fn read(
         firmware: stored.firmware,
         tpm: present.tpm,
         tags: stored.tags.clone(),
-        has_spent_installer: subject.is_installed() && installer(subject, present).is_some(),
+        has_spent_installer: scope.is_installed() && installer(scope, present).is_some(),
         nics,
         disks,
         settings,
@@ -99,17 +99,17 @@ pub async fn read(
             volumes: volume::bus(present) != Bus::Sata,
             disks: true,
         },
-        bound_to_host: crate::network::host_bound_network(rpc, subject, mark, present).await?,
+        bound_to_host: crate::network::host_bound_network(rpc, scope, mark, present).await?,
         ..Hardware::default()
     })
 }
 
-pub fn should_autostart(subject: &Subject<'_>) -> bool {
-    let settings = &subject.blueprint.settings;
+pub fn should_autostart(scope: &MachineScope<'_>) -> bool {
+    let settings = &scope.blueprint.settings;
     settings.high_availability.is_some() && settings.desired_power_state != PowerState::PoweredOff
 }
 
-pub fn installer<'a>(subject: &Subject<'_>, present: &'a Definition) -> Option<&'a Drive> {
-    let image = file_name(&subject.machine.spec.boot_source.volume);
+pub fn installer<'a>(scope: &MachineScope<'_>, present: &'a Definition) -> Option<&'a Drive> {
+    let image = file_name(&scope.machine.spec.boot_source.volume);
     present.drives.iter().find(|drive| drive.is_cd && file_name(&drive.path) == image)
 }

@@ -10,7 +10,8 @@ use banlieue_api::image::VMImage;
 use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_api::provider::FailureDomain;
 use banlieue_provider::{
-    During, Edition, ErrorKind, Format, ImageFile, ImageStore, Order, bail, failure, task_poll,
+    During, ErrorKind, Format, ImageFile, ImageRevision, ImageStore, ImportRequest, bail, failure,
+    task_poll,
 };
 
 use crate::Result;
@@ -63,11 +64,14 @@ impl ImageStore<Self> for Libvirt {
         Ok(file.is_some_and(|file| !file.is_iso))
     }
 
-    async fn editions(&self, order: &Order) -> Result<Vec<Edition<Stored>>> {
+    async fn revisions(
+        &self,
+        import_request: &ImportRequest,
+    ) -> Result<Vec<ImageRevision<Stored>>> {
         let rpc = &self.session().await?.rpc;
         let mut found = BTreeMap::<_, Stored>::new();
-        for volume in self.pool_files(rpc, order, false).await? {
-            let Some((id, extension)) = order.split(&volume.name) else { continue };
+        for volume in self.pool_files(rpc, import_request, false).await? {
+            let Some((id, extension)) = import_request.split(&volume.name) else { continue };
             let is_image = [Format::Qcow2, Format::Raw, Format::Iso]
                 .iter()
                 .any(|format| extension.strip_prefix('.') == Some(format.extension()));
@@ -77,49 +81,56 @@ impl ImageStore<Self> for Libvirt {
                 continue;
             }
             let stored = found.entry((id.to_owned(), volume.pool.clone())).or_default();
-            (stored.pool, stored.name) = (volume.pool.clone(), order.stem() + id);
+            (stored.pool, stored.name) = (volume.pool.clone(), import_request.stem() + id);
             match (is_mark, is_done) {
                 (true, _) => stored.marks.push(volume),
                 (_, true) => stored.done = Some(volume),
                 _ => stored.image = Some(volume),
             }
         }
-        let mut editions = Vec::new();
+        let mut revisions = Vec::new();
         for ((id, _), stored) in found {
             // libvirt goes on listing a file that was removed behind its back.
             let image = match stored.image.clone() {
                 Some(volume) => VolumeInfo::read(rpc, volume).await?,
                 None => None,
             };
-            editions.push(Edition {
-                installation: stored.installation(&order.installation),
+            revisions.push(ImageRevision {
+                installation: stored.installation(&import_request.installation),
                 finished: image.is_some() && stored.done.is_some(),
-                reference: image.map_or_else(|| order.stem() + &id, |image| image.path),
-                zones: order.zones_where(|_| true),
+                reference: image.map_or_else(|| import_request.stem() + &id, |image| image.path),
+                zones: import_request.zones_where(|_| true),
                 folder: None,
                 id,
                 stored,
             });
         }
-        Ok(editions)
+        Ok(revisions)
     }
 
-    async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()> {
+    async fn store(
+        &self,
+        import_request: &ImportRequest,
+        zone: &FailureDomain,
+        file: &ImageFile,
+    ) -> Result<()> {
         let rpc = self.sessions.spare().await?;
-        let pool = pool_of(order.storage_in(zone, None)?)?;
+        let pool = pool_of(import_request.storage_in(zone, None)?)?;
         let alone = self.storage.lock().await;
-        let others = self.pool_files(&rpc, order, false).await?;
+        let others = self.pool_files(&rpc, import_request, false).await?;
         let pool = FilePool::refreshed(&rpc, pool).await?;
         let image = NewVolume {
             pool: &pool,
-            name: format!("{}.{}", order.name(), file.format.extension()),
+            name: format!("{}.{}", import_request.name(), file.format.extension()),
             capacity: file.length,
             content: Content::Hole,
         };
         // The holes of a sparse image take no room, but counting them means reading all of it.
-        let _room = match self.reserve.claim(&order.provider, &pool, file.length) {
+        let _room = match self.reserve.claim(&import_request.provider, &pool, file.length) {
             Ok(claim) => claim,
-            Err(_) => self.reserve.claim(&order.provider, &pool, data_bytes(file).await?)?,
+            Err(_) => {
+                self.reserve.claim(&import_request.provider, &pool, data_bytes(file).await?)?
+            }
         };
         // Other bytes under the name of a base that someone removed would corrupt its overlays.
         if let Some(cause) = dependant(&rpc, &[&image.path()], others, None).await? {
@@ -128,8 +139,11 @@ impl ImageStore<Self> for Libvirt {
                 "{cause}, so that is not written again; annotate the image with banlieue.io/force-reimport"
             );
         }
-        pool.create_empty(&rpc, &format!("{}{HELD_BY}{}", order.name(), order.installation))
-            .await?;
+        pool.create_empty(
+            &rpc,
+            &format!("{}{HELD_BY}{}", import_request.name(), import_request.installation),
+        )
+        .await?;
         image.create(&rpc).await?;
         let volume = rpc.volume_named(&pool.pool, &image.name).await?;
         drop(alone);
@@ -137,20 +151,20 @@ impl ImageStore<Self> for Libvirt {
         rpc.upload_image(&volume, file).await.during(format!("upload to {}", image.path()))?;
         let _alone = self.storage.lock().await;
         check_content(&rpc, &pool, volume, file.format).await?;
-        pool.create_empty(&rpc, &(order.name() + DONE)).await
+        pool.create_empty(&rpc, &(import_request.name() + DONE)).await
     }
 
-    async fn mark_edition(&self, order: &Order, stored: &Stored) -> Result<()> {
+    async fn mark_revision(&self, import_request: &ImportRequest, stored: &Stored) -> Result<()> {
         let _alone = self.storage.lock().await;
         let rpc = &self.session().await?.rpc;
-        let name = format!("{}{HELD_BY}{}", stored.name, order.installation);
+        let name = format!("{}{HELD_BY}{}", stored.name, import_request.installation);
         FilePool::named(rpc, &stored.pool).await?.replace_mark(rpc, &name, &stored.marks).await
     }
 
-    async fn discard(&self, order: &Order, stored: &Stored) -> Result<bool> {
+    async fn discard(&self, import_request: &ImportRequest, stored: &Stored) -> Result<bool> {
         let _alone = self.storage.lock().await;
         let rpc = &self.session().await?.rpc;
-        let others = self.pool_files(rpc, order, stored.done.is_some()).await?;
+        let others = self.pool_files(rpc, import_request, stored.done.is_some()).await?;
         if let Some(image) = &stored.image
             && dependant(rpc, &[&image.key], others, None).await?.is_some()
         {
@@ -167,10 +181,10 @@ impl Libvirt {
     async fn pool_files(
         &self,
         rpc: &Connection,
-        order: &Order,
+        import_request: &ImportRequest,
         refresh: bool,
     ) -> Result<Vec<Volume>> {
-        let own = pools_of(&order.provider);
+        let own = pools_of(&import_request.provider);
         if let Some(pool) = rpc.pools(false).await?.iter().find(|pool| own.contains(&&*pool.name)) {
             bail!(
                 MissingReference,

@@ -11,15 +11,15 @@ use crate::listing::Listing;
 use crate::own_vm::OwnVm;
 use crate::session::Session;
 use crate::snapshot_files::SnapshotFiles;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// For a machine whose domain is gone, and may run on another host.
-pub async fn without_domain(session: &Session, subject: &Subject<'_>) -> Result<Vec<Leftover>> {
-    let listing = list_storage(&session.rpc, subject, &[]).await?;
+pub async fn without_domain(session: &Session, scope: &MachineScope<'_>) -> Result<Vec<Leftover>> {
+    let listing = list_storage(&session.rpc, scope, &[]).await?;
     // An image stays while a machine uses it, so its directory cannot really be empty.
-    let image = &subject.machine.spec.boot_source.volume;
+    let image = &scope.machine.spec.boot_source.volume;
     if let Ok(pool) = listing.pool_holding(image)
-        && is_pool_of(subject, &pool.pool.name)
+        && is_pool_of(scope, &pool.pool.name)
         && listing.beside(image).next().is_none()
     {
         bail!(
@@ -28,14 +28,14 @@ pub async fn without_domain(session: &Session, subject: &Subject<'_>) -> Result<
             pool.pool.name
         );
     }
-    let prefix = subject.identity.file_prefix();
+    let prefix = scope.identity.file_prefix();
     let host = session.host_identity().await?;
     let own = listing.volumes().filter(|volume| volume.name.starts_with(&prefix));
-    Ok(own.map(|volume| leftover(subject, host, &volume.key, true)).collect())
+    Ok(own.map(|volume| leftover(scope, host, &volume.key, true)).collect())
 }
 
 pub async fn of_domain(own: &OwnVm<'_>) -> Result<Vec<Leftover>> {
-    let OwnVm { session, subject, .. } = own;
+    let OwnVm { session, scope, .. } = own;
     let rpc = &session.rpc;
     let mut paths = of_disks(own).await?;
     // An adopted file that is no longer attached may have been given to another VM since.
@@ -48,22 +48,21 @@ pub async fn of_domain(own: &OwnVm<'_>) -> Result<Vec<Leftover>> {
     paths.retain(|path| {
         !(path.is_empty()
             || removed.contains(path)
-            || subject.volume_files.contains(path)
+            || scope.volume_files.contains(path)
             || volumes.iter().any(|drive| drive.files().any(|file| file == path))
             || own.mark.has_made(path))
     });
     let listing = Listing::read(rpc, |pool| paths.iter().any(|path| pool.holds(path))).await?;
     paths.retain(|path| may_exist(&listing, path));
     let same_name = listing.volumes().filter(|volume| {
-        own.mark.has_made(&volume.key) && !is_in_own_pool(subject, &removed, volume)
+        own.mark.has_made(&volume.key) && !is_in_own_pool(scope, &removed, volume)
     });
     paths.extend(same_name.map(|volume| volume.key.clone()));
     paths.extend(own.drives().filter(|it| is_own_device(it)).map(|it| it.source.to_string()));
     paths.sort();
     paths.dedup();
     let host = session.host_identity().await?;
-    let describe =
-        |path: &String| leftover(subject, host, path, listing.pool_holding(path).is_ok());
+    let describe = |path: &String| leftover(scope, host, path, listing.pool_holding(path).is_ok());
     Ok(paths.iter().map(describe).collect())
 }
 
@@ -74,7 +73,7 @@ fn is_own_device(drive: &Drive) -> bool {
 
 /// The layers of the machine's disks, without the images below them.
 async fn of_disks(own: &OwnVm<'_>) -> Result<Vec<String>> {
-    let OwnVm { session, subject, .. } = own;
+    let OwnVm { session, scope, .. } = own;
     // An adopted disk with no serial number cannot be followed to a copy, so any unknown disk may be it.
     let is_lost = |name: &String| own.drives().all(|drive| drive.disk.as_ref() != Some(name));
     let has_lost_disk = own.mark.adopted.iter().filter_map(|file| file.disk.as_ref()).any(is_lost);
@@ -93,7 +92,7 @@ async fn of_disks(own: &OwnVm<'_>) -> Result<Vec<String>> {
         let host = session.host_disks().await?;
         let is_image = |above: &str, file: &str| {
             is_machine_file(above) && !is_machine_file(file)
-                || file == subject.machine.spec.boot_source.volume
+                || file == scope.machine.spec.boot_source.volume
                 || host.use_of(file) == Use::Image
         };
         let layers = drive.files().zip(drive.backing.iter().filter_map(Source::file));
@@ -126,8 +125,8 @@ fn may_exist(listing: &Listing, path: &str) -> bool {
     listing.file(path).is_some() || listing.beside(path).next().is_none()
 }
 
-fn leftover(subject: &Subject<'_>, host: &str, path: &str, is_in_pool: bool) -> Leftover {
-    subject.leftover(failure_domain_name(subject.provider), path, command(host, path, is_in_pool))
+fn leftover(scope: &MachineScope<'_>, host: &str, path: &str, is_in_pool: bool) -> Leftover {
+    scope.leftover(failure_domain_name(scope.provider), path, command(host, path, is_in_pool))
 }
 
 fn command(host: &str, path: &str, is_in_pool: bool) -> String {

@@ -39,4 +39,4 @@ pub use backend::Libvirt;
 
 use banlieue_provider::Result;
 
-type Subject<'a> = banlieue_provider::Subject<'a, Libvirt>;
+type MachineScope<'a> = banlieue_provider::MachineScope<'a, Libvirt>;

@@ -6,7 +6,7 @@ use banlieue_provider::{bail, best_effort};
 use crate::domain::{Definition, DomainMark};
 use crate::rpc::Connection;
 use crate::xml::{self, Query};
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// A network that libvirt defines.
 pub struct Network {
@@ -63,13 +63,13 @@ pub async fn is_host_only(rpc: &Connection, source: &NetworkSource) -> Result<bo
 /// migration is waiting to begin.
 pub async fn host_bound_network(
     rpc: &Connection,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     mark: &DomainMark,
     present: &Definition,
 ) -> Result<Option<String>> {
     // A stopped domain is paused once its migration has begun. If it passed for one that awaits a
     // restart, it would be resumed.
-    if subject.blueprint.settings.move_to.is_none() || mark.migration.is_some() {
+    if scope.blueprint.settings.move_to.is_none() || mark.migration.is_some() {
         return Ok(None);
     }
     for nic in &present.nics {

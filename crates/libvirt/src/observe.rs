@@ -13,29 +13,29 @@ use crate::discover::failure_domain_name;
 use crate::domain::Definition;
 use crate::rpc::{AddressQuery, Connection, Domain};
 use crate::session::Session;
-use crate::{Result, Subject, hardware};
+use crate::{MachineScope, Result, hardware};
 
-pub async fn machine(session: &Session, subject: &Subject<'_>) -> Result<Observation<Libvirt>> {
-    let identity = subject.identity;
+pub async fn machine(session: &Session, scope: &MachineScope<'_>) -> Result<Observation<Libvirt>> {
+    let identity = scope.identity;
     let mut vms = Vec::new();
     for (domain, mark) in session.survey().await? {
-        let has_same_name = mark.is_some_and(|mark| mark.identity.is_namesake_of(identity));
+        let has_same_name = mark.is_some_and(|mark| mark.identity.has_same_name(identity));
         // The event for a change that we have just made may come after its reply.
-        if has_same_name || may_be_of(subject, &domain) {
-            vms.extend(unless_gone(read(session, subject, domain).await)?.flatten());
+        if has_same_name || may_be_of(scope, &domain) {
+            vms.extend(unless_gone(read(session, scope, domain).await)?.flatten());
         }
     }
-    if let Some(intent) = subject.intent.filter(|_| vms.is_empty()) {
+    if let Some(intent) = scope.intent.filter(|_| vms.is_empty()) {
         check_same_host(intent, session.host_identity().await?)?;
     }
     Ok(Observation { vms, in_flight: None })
 }
 
-/// Whether the domain concerns the subject even if its mark is new, or cannot be read.
-fn may_be_of(subject: &Subject<'_>, domain: &Domain) -> bool {
-    domain.uuid == subject.identity.uuid()
-        || domain.name == subject.blueprint.backend_name
-        || subject.blueprint.settings.provider_id == Some(subject.provider_id(domain.uuid))
+/// Whether the domain concerns the machine even if its mark is new, or cannot be read.
+fn may_be_of(scope: &MachineScope<'_>, domain: &Domain) -> bool {
+    domain.uuid == scope.identity.uuid()
+        || domain.name == scope.blueprint.backend_name
+        || scope.blueprint.settings.provider_id == Some(scope.provider_id(domain.uuid))
 }
 
 /// Many hosts are called localhost, and cloned ones share a UUID, so both halves must agree. A host
@@ -49,16 +49,16 @@ fn check_same_host(recorded: &str, current: &str) -> Result<()> {
 
 async fn read(
     session: &Session,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     domain: Domain,
 ) -> Result<Option<Vm<Libvirt>>> {
     let rpc = &session.rpc;
     let Some(definition) = session.definition(&domain).await? else { return Ok(None) };
     let Some(mark) = definition.checked_mark()?.cloned() else { return Ok(None) };
-    let definition = definition.resolve(rpc, subject).await?;
+    let definition = definition.resolve(rpc, scope).await?;
     let (code, reason) = rpc.domain_state(&domain).await?;
     let is_saved = code == state::SHUT_OFF && rpc.has_managed_save(&domain).await?;
-    let named = subject.blueprint.settings.move_to.as_ref().map(|target| &target.id);
+    let named = scope.blueprint.settings.move_to.as_ref().map(|target| &target.id);
     let state = match &mark.migration {
         // The other host may have it, and may have run it.
         Some(record) if Some(&record.id) != named && code != state::RUNNING => {
@@ -70,7 +70,7 @@ async fn read(
     let live = match code {
         state::SHUT_OFF => None,
         _ => Some(
-            Definition::parse(&rpc.live_domain_xml(&domain).await?)?.resolve(rpc, subject).await?,
+            Definition::parse(&rpc.live_domain_xml(&domain).await?)?.resolve(rpc, scope).await?,
         ),
     };
     let present = live.as_ref().unwrap_or(&definition);
@@ -80,11 +80,11 @@ async fn read(
         }
         _ => Default::default(),
     };
-    if guest.agent_answers && subject.awaits_marker() {
+    if guest.agent_answers && scope.awaits_marker() {
         let phase = best_effort(rpc.guest_file_start(&domain, marker::FILE).await)?;
         guest.has_marker = phase.is_some_and(|phase| phase.trim() == marker::VALUE);
     }
-    if let Some(proof) = subject.user_data_proof(&mark.common).filter(|_| guest.agent_answers) {
+    if let Some(proof) = scope.user_data_proof(&mark.common).filter(|_| guest.agent_answers) {
         // The agent reports a file that is not there yet as an error.
         guest.has_read_user_data =
             best_effort(rpc.guest_file_start(&domain, &proof).await)?.is_some();
@@ -98,9 +98,9 @@ async fn read(
             && !session.inventory.was_stopped_by_host(domain.uuid),
         may_have_left: state == RunState::Off && matches!(reason, state::FORGOTTEN | state::FAILED),
         name: domain.name.clone(),
-        provider_id: subject.provider_id(&uuid),
-        failure_domain: failure_domain_name(subject.provider),
-        hardware: hardware::read(rpc, subject, &domain, &mark, [&definition, present]).await?,
+        provider_id: scope.provider_id(&uuid),
+        failure_domain: failure_domain_name(scope.provider),
+        hardware: hardware::read(rpc, scope, &domain, &mark, [&definition, present]).await?,
         is_unannounced: false,
         hardware_uuid: uuid,
         mark: mark.common,

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, During, ErrorKind, News, Notify, RetryPause, failure};
+use banlieue_provider::{
+    BackendError, BackendEvent, During, ErrorKind, Notify, RetryPause, failure,
+};
 use tokio::sync::{Mutex, OnceCell};
 
 use crate::Result;
@@ -61,7 +63,7 @@ impl Sessions {
             self.pause.start(error, if is_denied { DENIED_SPACING } else { RetryPause::OUTAGE })
         })?;
         tracing::info!("connected to libvirt");
-        (self.notify)(News::Connected);
+        (self.notify)(BackendEvent::Connected);
         Ok(last.insert(session).clone())
     }
 
@@ -78,7 +80,9 @@ impl Sessions {
         let notify = self.notify.clone();
         let rpc = Connection::start(stream, move |event| {
             let uuid = match event {
-                Event::PoolOrNetwork | Event::Closed => return notify(News::Infrastructure),
+                Event::PoolOrNetwork | Event::Closed => {
+                    return notify(BackendEvent::Infrastructure);
+                }
                 Event::DomainState(uuid) => uuid,
                 Event::DomainShutdown { uuid, is_by_host } => {
                     known.note_shutdown(uuid, is_by_host);
@@ -90,7 +94,7 @@ impl Sessions {
                 }
             };
             if let Some(mark) = known.last_mark(uuid) {
-                notify(News::Vm(&mark.identity));
+                notify(BackendEvent::Vm(&mark.identity));
             }
         });
         rpc.open(&self.transport.driver_uri)

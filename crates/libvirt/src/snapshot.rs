@@ -15,7 +15,7 @@ use crate::reserve::Claim;
 use crate::snapshot_files::SnapshotFiles;
 use crate::storage::FilePool;
 use crate::xml::element;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 fn is_ours(drive: &Drive) -> bool {
     drive.is_private_disk() && (drive.disk.is_some() || drive.volume_tag().is_some())
@@ -51,7 +51,7 @@ impl Libvirt {
             // libvirt cannot tell the free space of a directory that is no pool.
             if let Some(pool) = FilePool::holding(rpc, &drive.path).await? {
                 let pool = FilePool::refreshed(rpc, &pool.pool.name).await?;
-                claims.push(self.reserve.claim(own.subject.provider, &pool, bytes)?);
+                claims.push(self.reserve.claim(own.scope.provider, &pool, bytes)?);
             }
         }
         Ok(claims)
@@ -73,10 +73,10 @@ impl Snapshots<Self> for Libvirt {
 
     async fn snapshot_obstacle(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
     ) -> Result<Option<SnapshotObstacle>> {
-        let own = self.own(subject, vm).await?;
+        let own = self.own(scope, vm).await?;
         for drive in own.drives().filter(|drive| !drive.is_read_only) {
             let cause = if !is_ours(drive) {
                 "is not this machine's alone, and libvirt leaves no disk out".into()
@@ -104,12 +104,12 @@ impl Snapshots<Self> for Libvirt {
 
     async fn take_snapshot(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         name: &str,
         description: &str,
     ) -> Result<Consistency> {
-        let own = self.own(subject, vm).await?;
+        let own = self.own(scope, vm).await?;
         let rpc = &own.session.rpc;
         let domain = &own.domain;
         // Another VM's snapshot may have taken the room since the check. Any other kind of error
@@ -149,8 +149,8 @@ impl Snapshots<Self> for Libvirt {
     /// libvirt would also bring back the memory, which is that of a frozen guest and fails to load
     /// after a CPU was added, and the old definition. So it is told that the snapshot is one of the
     /// present definition, and of a domain that was off.
-    async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
-        let own = self.own(subject, vm).await?;
+    async fn revert(&self, scope: &MachineScope<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
+        let own = self.own(scope, vm).await?;
         let rpc = &own.session.rpc;
         let domain = &own.domain;
         if domain.is_active() {
@@ -181,11 +181,11 @@ impl Snapshots<Self> for Libvirt {
 
     async fn remove_snapshot(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         name: &str,
     ) -> Result<()> {
-        let OwnVm { session, domain, .. } = &self.own(subject, vm).await?;
+        let OwnVm { session, domain, .. } = &self.own(scope, vm).await?;
         let rpc = &session.rpc;
         // We take no external snapshots, so this is someone else's, and the VM is being deleted.
         // libvirt 8 cannot delete one. It goes with the domain, and a volume keeps its overlay.

@@ -18,7 +18,7 @@ pub async fn remove(own: &OwnVm<'_>, rest: &GuestData) -> Result<()> {
     let attached = own.present.read_only_files().chain(own.stored.read_only_files());
     let mut paths: Vec<_> = attached.filter(is_it).collect();
     let listing = Listing::read(rpc, |pool| {
-        pool.pool.name == own.subject.machine.spec.pool || paths.iter().any(|path| pool.holds(path))
+        pool.pool.name == own.scope.machine.spec.pool || paths.iter().any(|path| pool.holds(path))
     })
     .await?;
     // The guest may have ejected its seed.

@@ -11,4 +11,4 @@ pub mod vm;
 pub mod volume;
 
 pub use model::*;
-pub use plan::{Edit, HIGH_AVAILABILITY, Remedy, SECURITY_GROUPS, Setting};
+pub use plan::{ApplyMode, Edit, HIGH_AVAILABILITY, SECURITY_GROUPS, Setting};

@@ -22,14 +22,16 @@ pub async fn reconcile(class: Arc<ProviderClass>, context: Arc<Context>) -> Resu
         .count();
     let mut new = old.clone();
     new.providers = Some(users as u32);
-    new.conditions.judge(ConditionType::Ready, check(&class.spec).err().as_ref());
+    new.conditions.set_from(ConditionType::Ready, check(&class.spec).err().as_ref());
     new.conditions
         .set_paused(class.spec.paused.then_some("the class's workloads are left as they are"));
     new.observed_generation = class.metadata.generation;
     new.conditions.stamp(class.metadata.generation);
     if new != old {
-        let role = &context.role;
-        role.apply_status(&role.cluster_api(), &*class, &role.field_manager, json!(new)).await?;
+        let manager = &context.manager;
+        manager
+            .apply_status(&manager.cluster_api(), &*class, &manager.field_manager, json!(new))
+            .await?;
     }
     Ok(Next::OnChange)
 }

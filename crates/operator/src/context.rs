@@ -2,7 +2,7 @@
 
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
-use banlieue_runtime::{Cache, Role};
+use banlieue_runtime::{Cache, Manager};
 use k8s_openapi::api::apps::v1::Deployment;
 
 use crate::credentials::CredentialFinalizers;
@@ -16,7 +16,7 @@ pub struct Settings {
 }
 
 pub struct Context {
-    pub role: Role,
+    pub manager: Manager,
     pub settings: Settings,
     pub providers: Cache<Provider>,
     pub classes: Cache<ProviderClass>,

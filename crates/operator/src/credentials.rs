@@ -6,7 +6,7 @@ use banlieue_api::names::{finalizer, label};
 use banlieue_api::provider::Provider;
 use banlieue_runtime::Store;
 use banlieue_runtime::objects::{Object, finalizers, has_finalizer, if_found, is_deleting};
-use banlieue_runtime::{Cache, Error, Role, Waker, Watch, key};
+use banlieue_runtime::{Cache, Error, Manager, Waker, Watch, key};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
@@ -27,10 +27,10 @@ pub fn finalizer_of(provider: &Provider) -> String {
 }
 
 impl CredentialFinalizers {
-    pub fn start(role: &Role, waker: Waker<Provider>, providers: Store<Provider>) -> Self {
+    pub fn start(manager: &Manager, waker: Waker<Provider>, providers: Store<Provider>) -> Self {
         Self {
-            secrets: Finalizers::start(role, waker.clone(), providers.clone()),
-            config_maps: Finalizers::start(role, waker, providers),
+            secrets: Finalizers::start(manager, waker.clone(), providers.clone()),
+            config_maps: Finalizers::start(manager, waker, providers),
         }
     }
 
@@ -54,14 +54,14 @@ impl CredentialFinalizers {
 }
 
 struct Finalizers<K: Object<Scope = NamespaceResourceScope>> {
-    role: Role,
+    manager: Manager,
     cache: Cache<PartialObjectMeta<K>>,
 }
 
 impl<K: Object<Scope = NamespaceResourceScope>> Finalizers<K> {
-    fn start(role: &Role, waker: Waker<Provider>, providers: Store<Provider>) -> Self {
+    fn start(manager: &Manager, waker: Waker<Provider>, providers: Store<Provider>) -> Self {
         let mut watch = Watch::<PartialObjectMeta<K>>::filtered(
-            role.served(),
+            manager.served(),
             watcher::Config::default().labels(label::HELD),
         );
         watch.on_change(move |change| {
@@ -69,7 +69,7 @@ impl<K: Object<Scope = NamespaceResourceScope>> Finalizers<K> {
                 provider.metadata.namespace == change.object.metadata.namespace
             });
         });
-        Self { role: role.clone(), cache: watch.start(role) }
+        Self { manager: manager.clone(), cache: watch.start(manager) }
     }
 
     async fn update(&self, provider: &Provider, names: &[String]) -> Result<(), Error> {
@@ -83,7 +83,7 @@ impl<K: Object<Scope = NamespaceResourceScope>> Finalizers<K> {
             {
                 continue;
             }
-            let object = self.role.api::<K>(&namespace).get_metadata_opt(name).await?;
+            let object = self.manager.api::<K>(&namespace).get_metadata_opt(name).await?;
             if let Some(object) = object.filter(|object| !is_deleting(object)) {
                 self.write(&object, finalizers(&object, &ours, true)).await?;
             }
@@ -113,8 +113,8 @@ impl<K: Object<Scope = NamespaceResourceScope>> Finalizers<K> {
     ) -> Result<(), Error> {
         let is_held = finalizers.iter().any(|held| held.starts_with(finalizer::CREDENTIALS_PREFIX));
         let patch = json!({"metadata": {"finalizers": finalizers, "labels": {label::HELD: is_held.then_some("true")}}});
-        let api = self.role.api::<PartialObjectMeta<K>>(&object.namespace().unwrap_or_default());
-        if_found(self.role.patch(&api, &object.metadata, patch).await)?;
+        let api = self.manager.api::<PartialObjectMeta<K>>(&object.namespace().unwrap_or_default());
+        if_found(self.manager.patch(&api, &object.metadata, patch).await)?;
         Ok(())
     }
 }

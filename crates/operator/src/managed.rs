@@ -9,7 +9,7 @@ use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::{annotation, finalizer, label};
 use banlieue_api::provider::Provider;
 use banlieue_runtime::objects::{Object, finalizers, is_deleting};
-use banlieue_runtime::{Cache, Error, Role, Waker, Watch, key};
+use banlieue_runtime::{Cache, Error, Manager, Waker, Watch, key};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::ServiceAccount;
@@ -36,16 +36,18 @@ pub enum Protection {
 pub struct Managed(Vec<Box<dyn AnyKind>>);
 
 impl Managed {
-    pub fn start(role: &Role, waker: Waker<Provider>) -> (Self, Cache<Deployment>) {
-        let deployments = Kind::<Deployment>::start(role, &waker, Role::api);
+    pub fn start(manager: &Manager, waker: Waker<Provider>) -> (Self, Cache<Deployment>) {
+        let deployments = Kind::<Deployment>::start(manager, &waker, Manager::api);
         let cache = deployments.cache.clone();
         let kinds: Vec<Box<dyn AnyKind>> = vec![
             Box::new(deployments),
-            Box::new(Kind::<ClusterRoleBinding>::start(role, &waker, |role, _| role.cluster_api())),
-            Box::new(Kind::<RoleBinding>::start(role, &waker, Role::api)),
-            Box::new(Kind::<rbac::Role>::start(role, &waker, Role::api)),
-            Box::new(Kind::<Lease>::start(role, &waker, Role::api)),
-            Box::new(Kind::<ServiceAccount>::start(role, &waker, Role::api)),
+            Box::new(Kind::<ClusterRoleBinding>::start(manager, &waker, |manager, _| {
+                manager.cluster_api()
+            })),
+            Box::new(Kind::<RoleBinding>::start(manager, &waker, Manager::api)),
+            Box::new(Kind::<rbac::Role>::start(manager, &waker, Manager::api)),
+            Box::new(Kind::<Lease>::start(manager, &waker, Manager::api)),
+            Box::new(Kind::<ServiceAccount>::start(manager, &waker, Manager::api)),
         ];
         (Self(kinds), cache)
     }
@@ -88,21 +90,25 @@ trait AnyKind: Send + Sync {
 }
 
 struct Kind<K: Object> {
-    role: Role,
-    api: fn(&Role, &str) -> Api<K>,
+    manager: Manager,
+    api: fn(&Manager, &str) -> Api<K>,
     cache: Cache<K>,
     /// What was last asked for, and what the API server made of it with its defaults.
     applied: Mutex<HashMap<ObjectRef<K>, (Value, Value)>>,
 }
 
 impl<K: Object> Kind<K> {
-    fn start(role: &Role, waker: &Waker<Provider>, api: fn(&Role, &str) -> Api<K>) -> Self {
+    fn start(
+        manager: &Manager,
+        waker: &Waker<Provider>,
+        api: fn(&Manager, &str) -> Api<K>,
+    ) -> Self {
         let ours = watcher::Config::default().labels(&format!(
             "{}={}",
             label::MANAGED_BY,
             label::OPERATOR
         ));
-        let mut watch = Watch::<K>::filtered(role.cluster_api(), ours);
+        let mut watch = Watch::<K>::filtered(manager.cluster_api(), ours);
         let waker = waker.clone();
         watch.on_change(move |change| {
             let is_renewal = K::kind(&()) == "Lease" && change.is_status_only();
@@ -114,9 +120,14 @@ impl<K: Object> Kind<K> {
                 .filter_map(owner_of);
             owners
                 .filter_map(|owner| owner.split_once('/'))
-                .for_each(|(namespace, name)| waker.nudge(key(namespace, name)));
+                .for_each(|(namespace, name)| waker.enqueue(key(namespace, name)));
         });
-        Self { role: role.clone(), api, cache: watch.start(role), applied: Mutex::default() }
+        Self {
+            manager: manager.clone(),
+            api,
+            cache: watch.start(manager),
+            applied: Mutex::default(),
+        }
     }
 
     fn key_of(wanted: &Value) -> Option<ObjectRef<K>> {
@@ -136,8 +147,8 @@ impl<K: Object> AnyKind for Kind<K> {
 
     async fn apply(&self, wanted: &Value, protection: Protection) -> Result<(), Error> {
         let Some(key) = Self::key_of(wanted) else { return Ok(()) };
-        let api = (self.api)(&self.role, key.namespace.as_deref().unwrap_or_default());
-        let params = self.role.post_params();
+        let api = (self.api)(&self.manager, key.namespace.as_deref().unwrap_or_default());
+        let params = self.manager.post_params();
         let request = json!([wanted, protection as u8]);
         let existing = match self.cache.get(&key) {
             Some(cached)
@@ -182,11 +193,11 @@ impl<K: Object> AnyKind for Kind<K> {
         for object in self.cache.state() {
             let key = ObjectRef::from_obj(&*object);
             if owner_of(&*object).is_some_and(is_owner) && !kept.contains(&key) {
-                let api = (self.api)(&self.role, key.namespace.as_deref().unwrap_or_default());
-                self.role
+                let api = (self.api)(&self.manager, key.namespace.as_deref().unwrap_or_default());
+                self.manager
                     .set_finalizer(&api, &*object, finalizer::PROVIDER_WORKLOAD, false)
                     .await?;
-                self.role.delete(&api, object.meta()).await?;
+                self.manager.delete(&api, object.meta()).await?;
                 self.applied.lock().remove(&key);
             }
         }

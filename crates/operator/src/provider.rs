@@ -22,9 +22,9 @@ use crate::manifests::{Workload, owner, workload_name};
 use crate::{class, credentials};
 
 pub async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result<Next, Error> {
-    let role = &context.role;
+    let manager = &context.manager;
     let provider = &*provider;
-    let api = role.api::<Provider>(&provider.namespace().unwrap_or_default());
+    let api = manager.api::<Provider>(&provider.namespace().unwrap_or_default());
     let class = context.classes.get(&ObjectRef::new(&provider.spec.provider_class_ref.name));
     let is_paused = class.as_ref().is_some_and(|class| class.spec.paused);
     // The controller holds a Provider for exactly as long as it has machines or volumes.
@@ -33,14 +33,14 @@ pub async fn reconcile(provider: Arc<Provider>, context: Arc<Context>) -> Result
 
     if is_deleting(provider) && !in_use {
         context.managed.prune(&|of| of == owner(provider), &[]).await?;
-        role.set_finalizer(&api, provider, finalizer::PROVIDER_WORKLOAD, false).await?;
+        manager.set_finalizer(&api, provider, finalizer::PROVIDER_WORKLOAD, false).await?;
         return Ok(Next::OnChange);
     }
     if !is_paused
         && !is_deleting(provider)
         && !has_finalizer(provider, finalizer::PROVIDER_WORKLOAD)
     {
-        role.set_finalizer(&api, provider, finalizer::PROVIDER_WORKLOAD, true).await?;
+        manager.set_finalizer(&api, provider, finalizer::PROVIDER_WORKLOAD, true).await?;
         return Ok(Next::OnChange);
     }
 
@@ -72,7 +72,7 @@ async fn deploy(
         None => default_class(context, provider)?,
     };
     let backend = class::check(&class)?;
-    let own_namespace = context.role.client.default_namespace();
+    let own_namespace = context.manager.client.default_namespace();
     let served = provider.namespace().unwrap_or_default();
     let mut namespace = class.workload_namespace.as_deref().unwrap_or(own_namespace);
     // No pod can start in a namespace that is being deleted, and its VMs still have to be destroyed.
@@ -135,7 +135,7 @@ fn deployment_of(context: &Context, provider: &Provider) -> Option<Arc<Deploymen
 }
 
 async fn is_terminating(context: &Context, namespace: &str) -> Result<bool, Error> {
-    Ok(is_deleting(&context.role.cluster_api::<Namespace>().get_metadata(namespace).await?))
+    Ok(is_deleting(&context.manager.cluster_api::<Namespace>().get_metadata(namespace).await?))
 }
 
 async fn report(
@@ -176,22 +176,23 @@ async fn report(
     let kind = ConditionType::WorkloadReady;
     let old: Conditions = status.conditions.only(kind);
     let mut conditions = old.clone();
-    conditions.judge(kind, problem.as_ref());
+    conditions.set_from(kind, problem.as_ref());
     conditions.stamp(provider.metadata.generation);
     if (&conditions, &workload) != (&old, &status.workload) {
-        let role = &context.role;
+        let manager = &context.manager;
         let mut status = json!({"conditions": conditions});
         if let Some(workload) = workload {
             status["workload"] = json!(workload);
         }
-        role.apply_status(
-            &role.api(&provider.namespace().unwrap_or_default()),
-            provider,
-            &role.field_manager,
-            status,
-        )
-        .await?;
-        role.events.transitions(provider, &old, &conditions, &[kind]).await;
+        manager
+            .apply_status(
+                &manager.api(&provider.namespace().unwrap_or_default()),
+                provider,
+                &manager.field_manager,
+                status,
+            )
+            .await?;
+        manager.events.transitions(provider, &old, &conditions, &[kind]).await;
     }
     Ok(())
 }
@@ -200,7 +201,7 @@ async fn report(
 pub async fn sweep(context: &Context) -> Result<(), Error> {
     let is_gone = |of: &str| {
         of.split_once('/').is_some_and(|(namespace, name)| {
-            let is_served = context.role.namespace.as_ref().is_none_or(|it| it == namespace);
+            let is_served = context.manager.namespace.as_ref().is_none_or(|it| it == namespace);
             is_served && context.providers.get(&key(namespace, name)).is_none()
         })
     };

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
-use banlieue_runtime::{Queue, Role, Watch};
+use banlieue_runtime::{Manager, Queue, Watch};
 use kube::ResourceExt;
 use kube::runtime::reflector::ObjectRef;
 use tokio::sync::Notify;
@@ -18,11 +18,11 @@ use crate::{class, provider};
 const CONCURRENCY: u16 = 4;
 const SWEEP_RETRY: Duration = Duration::from_secs(10);
 
-pub async fn run(role: Role, settings: Settings) {
-    let mut providers = Watch::<Provider>::new(role.served());
-    let mut classes = Watch::<ProviderClass>::new(role.cluster_api());
-    let provider_queue = Queue::new(&role, "provider-workload", CONCURRENCY);
-    let class_queue = Queue::new(&role, "providerclass", CONCURRENCY);
+pub async fn run(manager: Manager, settings: Settings) {
+    let mut providers = Watch::<Provider>::new(manager.served());
+    let mut classes = Watch::<ProviderClass>::new(manager.cluster_api());
+    let provider_queue = Queue::new(&manager, "provider-workload", CONCURRENCY);
+    let class_queue = Queue::new(&manager, "providerclass", CONCURRENCY);
     let provider_gone = Arc::new(Notify::new());
 
     providers.on_change(provider_queue.waker().listener());
@@ -30,7 +30,7 @@ pub async fn run(role: Role, settings: Settings) {
         let waker = class_queue.waker();
         let gone = provider_gone.clone();
         move |change| {
-            waker.nudge(ObjectRef::new(&change.object.spec.provider_class_ref.name));
+            waker.enqueue(ObjectRef::new(&change.object.spec.provider_class_ref.name));
             if change.new.is_none() {
                 gone.notify_one();
             }
@@ -48,15 +48,19 @@ pub async fn run(role: Role, settings: Settings) {
         }
     });
 
-    let (managed, deployments) = Managed::start(&role, provider_queue.waker());
+    let (managed, deployments) = Managed::start(&manager, provider_queue.waker());
     let context = Arc::new(Context {
-        credentials: CredentialFinalizers::start(&role, provider_queue.waker(), providers.store()),
-        providers: providers.start(&role),
-        classes: classes.start(&role),
+        credentials: CredentialFinalizers::start(
+            &manager,
+            provider_queue.waker(),
+            providers.store(),
+        ),
+        providers: providers.start(&manager),
+        classes: classes.start(&manager),
         deployments,
         managed,
         settings,
-        role,
+        manager,
     });
     tokio::join!(
         context.providers.synced(),

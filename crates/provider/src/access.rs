@@ -8,7 +8,7 @@ use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::key::CA_BUNDLE;
 use banlieue_api::provider::{Connection, Provider};
 use banlieue_runtime::objects::{Object, data_of_config_map, data_of_secret};
-use banlieue_runtime::{Cache, Error, Role, Waker, Watch, key};
+use banlieue_runtime::{Cache, Error, Manager, Waker, Watch, key};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
@@ -39,12 +39,12 @@ impl Access {
 
     /// Reads once what `AccessWatches` would follow.
     pub async fn fetch(
-        role: &Role,
+        manager: &Manager,
         provider: &Provider,
         needs_credentials: bool,
     ) -> Result<Self, Problem> {
         AccessWatches::default()
-            .gather(&Follower { role, waker: None, provider }, needs_credentials)
+            .gather(&Follower { manager, waker: None, provider }, needs_credentials)
             .await
     }
 
@@ -85,12 +85,12 @@ impl AccessWatches {
     /// From now on, `waker` wakes the Provider when one of the objects that were read changes.
     pub async fn read(
         &mut self,
-        role: &Role,
+        manager: &Manager,
         waker: &Waker<Provider>,
         provider: &Provider,
         needs_credentials: bool,
     ) -> Result<Access, Problem> {
-        self.gather(&Follower { role, waker: Some(waker), provider }, needs_credentials).await
+        self.gather(&Follower { manager, waker: Some(waker), provider }, needs_credentials).await
     }
 
     async fn gather(
@@ -126,7 +126,7 @@ impl AccessWatches {
 }
 
 struct Follower<'a> {
-    role: &'a Role,
+    manager: &'a Manager,
     /// Without one, nothing is watched.
     waker: Option<&'a Waker<Provider>>,
     provider: &'a Provider,
@@ -150,18 +150,18 @@ impl<K: Object<Scope = NamespaceResourceScope>> NamedWatch<K> {
             )
         };
         let Some(waker) = follower.waker else {
-            let object = follower.role.api::<K>(&namespace).get(name).await;
+            let object = follower.manager.api::<K>(&namespace).get(name).await;
             return object
                 .map(|object| data(&object))
                 .map_err(|error| missing(Error::from(error).to_string()));
         };
         self.0.take_if(|(watched, _)| watched != name);
         let (_, cache) = self.0.get_or_insert_with(|| {
-            let mut watch = Watch::named(follower.role.api(&namespace), name);
+            let mut watch = Watch::named(follower.manager.api(&namespace), name);
             let waker = waker.clone();
             let provider = ObjectRef::from_obj(follower.provider);
             watch.on_change(move |_| waker.wake(provider.clone()));
-            (name.into(), watch.start(follower.role))
+            (name.into(), watch.start(follower.manager))
         });
         let _ = tokio::time::timeout(FIRST_LIST, cache.synced()).await;
         let object = cache

@@ -16,7 +16,7 @@ use banlieue_api::volume::VMVolume;
 use banlieue_lifecycle::machine::Memory;
 use banlieue_runtime::Store;
 use banlieue_runtime::logging::AUDIT;
-use banlieue_runtime::{Cache, Role, Waker, key};
+use banlieue_runtime::{Cache, Manager, Waker, key};
 use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -30,10 +30,10 @@ use crate::image::Imports;
 use crate::machine::slots::Slots;
 use crate::sweep::Sweep;
 use crate::volume::marks::KnownMarks;
-use crate::{Backend, BackendError, News};
+use crate::{Backend, BackendError, BackendEvent};
 
 pub struct Context<B: Backend> {
-    pub role: Role,
+    pub manager: Manager,
     /// The id of this cluster.
     pub installation: String,
     pub providers: Cache<Provider>,
@@ -154,16 +154,16 @@ impl<M: Machine> Wakers<M> {
         self.images.0.wake_where(&self.images.1, |_| true);
     }
 
-    pub fn handle(&self, news: News<'_>) {
-        match news {
-            News::Vm(owner) => self.machines.0.nudge(key(&owner.namespace, &owner.name)),
-            News::Infrastructure => self.provider.nudge(self.provider_key()),
+    pub fn handle(&self, event: BackendEvent<'_>) {
+        match event {
+            BackendEvent::Vm(owner) => self.machines.0.enqueue(key(&owner.namespace, &owner.name)),
+            BackendEvent::Infrastructure => self.provider.enqueue(self.provider_key()),
             // A backend that accepts connections and drops them must not defeat the back-off. What
             // is backing off is woken when the Provider's status changes.
-            News::Connected => {
-                self.provider.nudge(self.provider_key());
+            BackendEvent::Connected => {
+                self.provider.enqueue(self.provider_key());
                 for machine in self.machines.1.state() {
-                    self.machines.0.nudge(ObjectRef::from_obj(&machine));
+                    self.machines.0.enqueue(ObjectRef::from_obj(&machine));
                 }
             }
         }
@@ -176,15 +176,15 @@ pub struct CallMetrics {
 }
 
 impl CallMetrics {
-    pub fn register(role: &Role) -> Self {
+    pub fn register(manager: &Manager) -> Self {
         let histogram: fn() -> Histogram = || Histogram::new(exponential_buckets(0.005, 4.0, 9));
         Self {
-            count: role.metric(
+            count: manager.metric(
                 "backend_calls",
                 "Calls to the backend, by result",
                 Family::default(),
             ),
-            seconds: role.metric(
+            seconds: manager.metric(
                 "backend_call_seconds",
                 "How long they take",
                 Family::new_with_constructor(histogram),

@@ -54,7 +54,7 @@ async fn edit<B: Backend>(
     context: &Context<B>,
     change: impl FnOnce(&mut Vec<Leftover>),
 ) -> Result<(), Error> {
-    let api = context.role.served::<Provider>();
+    let api = context.manager.served::<Provider>();
     let name = &context.wakers.provider_name;
     let provider = api.get(name).await?;
     let mut list = listed(&provider).to_vec();

@@ -12,9 +12,9 @@ mod leftovers;
 mod machine;
 mod pace;
 mod provider;
+mod scope;
 mod settings;
 mod storage_selector;
-mod subject;
 mod sweep;
 pub mod tls;
 mod usage;
@@ -27,15 +27,15 @@ pub use access::Access;
 pub use backend::*;
 pub use banlieue_lifecycle::model::*;
 pub use banlieue_lifecycle::plan::{
-    Edit, HIGH_AVAILABILITY, Remedy, SECURITY_GROUPS, Setting, dry_run, target_text,
+    ApplyMode, Edit, HIGH_AVAILABILITY, SECURITY_GROUPS, Setting, dry_run, target_text,
 };
 pub use banlieue_lifecycle::{bail, failure};
 pub use findings::{Findings, target_of};
 pub use guest::{GuestData, IGNITION_FILE, SEED_FILE, ignition_cd, is_guest_data};
-pub use image::{Edition, Format, ImageFile, ImageStore, Order, import_built};
+pub use image::{Format, ImageFile, ImageRevision, ImageStore, ImportRequest, import_built};
 pub use pace::{RetryPause, task_poll};
+pub use scope::{MachineScope, quoted};
 pub use storage_selector::{StorageFacts, StorageSelector};
-pub use subject::{Subject, quoted};
 pub use usage::Resident;
 pub use vm::{Observation, Vm};
 pub use wiring::{run, serve};

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use banlieue_api::binding::CreationRecord;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::ConditionType::{ProviderReachable, Ready, WorkloadReady};
 use banlieue_api::condition::{Problem, Reason, Status};
 use banlieue_api::identity::Identity;
-use banlieue_api::pin::Traces;
 use banlieue_api::provider::{Provider, ProviderStatus, UNCLAIMED_LIMIT, Unavailable};
 use banlieue_runtime::{Error, Next, key};
 use kube::runtime::reflector::ObjectRef;
@@ -53,7 +53,7 @@ pub async fn reconcile<B: Backend>(
         None if !matches!(context.backend(), Some(Ok(_))) => {
             let message = format!("waiting for ProviderClass {class_name}");
             let problem = Problem::new(Reason::ProviderClassNotFound, message);
-            new.conditions.deny(Ready, &problem);
+            new.conditions.set_false(Ready, &problem);
             *context.link.lock() = Some(Err(problem));
         }
         _ if provider.is_paused() => {
@@ -73,25 +73,25 @@ pub async fn reconcile<B: Backend>(
             }
             // The failure domains stay as they were last seen.
             (_, Err(problem)) => {
-                new.conditions.deny(Ready, &problem);
-                new.conditions.deny(ProviderReachable, &problem);
+                new.conditions.set_false(Ready, &problem);
+                new.conditions.set_false(ProviderReachable, &problem);
                 next = Err(problem.into());
             }
         },
     }
 
     new.installation = Some(context.installation.clone());
-    new.lease.clone_from(&context.role.lease);
+    new.lease.clone_from(&context.manager.lease);
     new.observed_generation = provider.metadata.generation;
     new.conditions.stamp(provider.metadata.generation);
     if new != old {
-        let role = &context.role;
+        let manager = &context.manager;
         let mut status = json!(new);
         // Left out, these would stay if another manager, such as a restore, had written them.
         status["unclaimedVMs"] = json!(new.unclaimed_vms);
         status["unclaimedVolumes"] = json!(new.unclaimed_volumes);
-        role.apply_status(&role.served(), &*provider, &role.field_manager, status).await?;
-        role.events.transitions(&*provider, &old.conditions, &new.conditions, &[Ready]).await;
+        manager.apply_status(&manager.served(), &*provider, &manager.field_manager, status).await?;
+        manager.events.transitions(&*provider, &old.conditions, &new.conditions, &[Ready]).await;
     }
     next
 }
@@ -105,9 +105,13 @@ async fn discover<B: Backend>(
     provider: &Provider,
 ) -> Result<(Arc<B>, Discovery), Problem> {
     let needs_credentials = B::needs_credentials(&provider.spec.connection.endpoint);
-    let Context { role, wakers, .. } = context;
-    let access =
-        context.access.lock().await.read(role, &wakers.provider, provider, needs_credentials).await;
+    let Context { manager, wakers, .. } = context;
+    let access = context
+        .access
+        .lock()
+        .await
+        .read(manager, &wakers.provider, provider, needs_credentials)
+        .await;
     let backend = reconnect(context, provider, access)?;
     let discovery = context.read("discover", backend.discover(provider)).await?;
     // New VMs wait for a Provider's first report, which must not pass over volumes that could not be listed.
@@ -155,7 +159,7 @@ fn reconnect<B: Backend>(
     }
     let opened = access.and_then(|access| {
         let wakers = context.wakers.clone();
-        let backend = Arc::new(B::open(&access, Arc::new(move |news| wakers.handle(news)))?);
+        let backend = Arc::new(B::open(&access, Arc::new(move |event| wakers.handle(event)))?);
         Ok(Link { access, backend })
     });
     let result = opened.as_ref().map(|link| link.backend.clone()).map_err(Clone::clone);
@@ -196,7 +200,7 @@ fn publish<B: Backend>(
     let namespace = &context.wakers.namespace;
     // A machine that has created nothing, such as one that waits to take the VM back, does not claim it yet.
     let is_unclaimed = |owner: &Identity| match context.machines.get(&key(namespace, &owner.name)) {
-        Some(machine) => Traces::of_machine(&*machine).is_empty(),
+        Some(machine) => CreationRecord::of_machine(&*machine).is_empty(),
         None => !placed.has(owner),
     };
     let owners = residents.into_iter().filter_map(|resident| resident.owner);
@@ -208,11 +212,11 @@ fn publish<B: Backend>(
     names.truncate(UNCLAIMED_LIMIT);
     status.unclaimed_vms = names;
 
-    status.conditions.judge(ProviderReachable, None);
+    status.conditions.set_from(ProviderReachable, None);
     if shortfalls.is_empty() {
-        status.conditions.affirm(Ready, Reason::Reconciled, &warnings.join(". "));
+        status.conditions.set_true(Ready, Reason::Reconciled, &warnings.join(". "));
     } else {
         let message = [shortfalls, warnings].concat().join(". ");
-        status.conditions.deny(Ready, &Problem::new(Reason::CapabilitiesIncomplete, message));
+        status.conditions.set_false(Ready, &Problem::new(Reason::CapabilitiesIncomplete, message));
     }
 }

@@ -94,7 +94,7 @@ fn invalid(text: &str, cause: &str) -> BackendError {
 mod tests {
     use super::*;
 
-    fn judge(text: &str) -> Result<bool, BackendError> {
+    fn matches(text: &str) -> Result<bool, BackendError> {
         let name = "local-lvm".into();
         let kind = "lvmthin".into();
         let storage = StorageFacts { name, kind, free_bytes: 50 << 30, ..Default::default() };
@@ -110,7 +110,7 @@ mod tests {
             ("type == 'lvmthin' && freeGiB >= 50 && totalGiB == 0", true),
         ];
         for (text, expected) in cases {
-            assert_eq!(judge(text), Ok(expected), "{text}");
+            assert_eq!(matches(text), Ok(expected), "{text}");
         }
     }
 
@@ -127,7 +127,7 @@ mod tests {
         let plain =
             ["name ==", "nmae == 'a'", "name", "", "name matches '^a'", "'\\u", "1 / 0 > 1", "é"];
         for text in plain.into_iter().chain(deep.iter().map(String::as_str)) {
-            assert!(judge(text).unwrap_err().message.contains(&format!("`{text}`")), "{text}");
+            assert!(matches(text).unwrap_err().message.contains(&format!("`{text}`")), "{text}");
         }
     }
 }

@@ -51,7 +51,7 @@ pub async fn run<B: Backend>(context: &Context<B>) {
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let visit = |names: Vec<String>, last: &mut String| {
         if let Some(name) = next_after(last, names) {
-            context.wakers.machines.0.nudge(key(&context.wakers.namespace, &name));
+            context.wakers.machines.0.enqueue(key(&context.wakers.namespace, &name));
             *last = name;
         }
     };

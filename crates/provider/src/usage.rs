@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
+use banlieue_api::binding::Binding;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::identity::Identity;
-use banlieue_api::pin::Pin;
 use banlieue_api::provider::{FailureDomain, figure};
 
 /// A guest of anyone's, running or not. Templates are no guests.
@@ -28,23 +28,23 @@ struct Share {
 impl Placed {
     pub fn among<'a, M: Machine>(machines: impl Iterator<Item = &'a M>) -> Self {
         let share = |machine: &M| {
-            let pin = Pin::of(machine)?;
+            let binding = Binding::of(machine)?;
             let blueprint = machine.blueprint();
-            let disks = pin.class.spec.hardware.disks.into_iter().filter_map(|of_class| {
+            let disks = binding.class.spec.hardware.disks.into_iter().filter_map(|of_class| {
                 let disk = blueprint.disks.iter().find(|disk| disk.name == of_class.name)?;
                 Some((of_class.storage_class, disk.size_gib))
             });
             let baseline = machine.report().0.baseline;
-            let volumes = pin.class.volumes.into_iter().filter_map(|volume| {
+            let volumes = binding.class.volumes.into_iter().filter_map(|volume| {
                 let size = baseline.get(&format!("volumes[{}].sizeGiB", volume.name))?;
                 Some((volume.storage_class, size.parse().ok()?))
             });
             let made = disks.chain(volumes).filter(|_| blueprint.settings.provider_id.is_some());
             let share = Share {
-                failure_domain: pin.placement.failure_domain,
+                failure_domain: binding.placement.failure_domain,
                 created_disks: made.collect(),
             };
-            Some((pin.identity.id, share))
+            Some((binding.identity.id, share))
         };
         Self(machines.filter_map(share).collect())
     }

@@ -8,7 +8,7 @@ use crate::{Backend, ObservedVm};
 
 pub struct Observation<B: Backend> {
     pub vms: Vec<Vm<B>>,
-    /// A task or a locked stub that may yet become, or remove, the subject's VM.
+    /// A task or a locked stub that may yet become, or remove, the machine's VM.
     pub in_flight: Option<String>,
 }
 

@@ -12,7 +12,7 @@ use banlieue_api::record::Recorded;
 use banlieue_api::snapshot::VmTask;
 use banlieue_api::volume::VMVolume;
 use banlieue_runtime::{
-    Cache, Change, Queue, Role, RoleOptions, Scope, StartError, Store, Waker, Watch, key,
+    Cache, Change, Manager, Queue, RoleOptions, Scope, StartError, Store, Waker, Watch, key,
 };
 use futures::StreamExt;
 use kube::ResourceExt;
@@ -35,8 +35,8 @@ pub async fn serve<B: Backend>(
 ) -> Result<(), StartError> {
     let name = format!("provider-{}", B::Machine::BACKEND);
     let link = SharedLink::<B>::default();
-    let work = |role| run(role, provider_name, link.clone());
-    let result = Role::run(&name, Scope::Provider(provider_name), options, work).await;
+    let work = |manager| run(manager, provider_name, link.clone());
+    let result = Manager::run(&name, Scope::Provider(provider_name), options, work).await;
     let last = link.lock().take();
     if let Some(Ok(link)) = last {
         let _ = tokio::time::timeout(CLOSING, link.backend.close()).await;
@@ -45,16 +45,16 @@ pub async fn serve<B: Backend>(
 }
 
 /// Runs the reconcilers for ever. `link` is where they keep the open backend.
-pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B>) {
-    let namespace = role.namespace.clone().unwrap_or_default();
+pub async fn run<B: Backend>(manager: Manager, provider_name: &str, link: SharedLink<B>) {
+    let namespace = manager.namespace.clone().unwrap_or_default();
     let ours = watcher::Config::default().fields(&format!("spec.providerRef.name={provider_name}"));
-    let mut machines = Watch::<B::Machine>::filtered(role.served(), ours);
-    let mut providers = Watch::<Provider>::named(role.served(), provider_name);
-    let mut provider_classes = Watch::<ProviderClass>::new(role.cluster_api());
-    let mut images = Watch::<VMImage>::new(role.cluster_api());
-    let machine_queue = Queue::new(&role, "machine", B::WORKERS).with_deadline(DEADLINE);
-    let provider_queue = Queue::new(&role, "provider", 1).with_deadline(DEADLINE);
-    let image_queue = Queue::new(&role, "vmimage", IMAGE_CONCURRENCY).with_deadline(DEADLINE);
+    let mut machines = Watch::<B::Machine>::filtered(manager.served(), ours);
+    let mut providers = Watch::<Provider>::named(manager.served(), provider_name);
+    let mut provider_classes = Watch::<ProviderClass>::new(manager.cluster_api());
+    let mut images = Watch::<VMImage>::new(manager.cluster_api());
+    let machine_queue = Queue::new(&manager, "machine", B::WORKERS).with_deadline(DEADLINE);
+    let provider_queue = Queue::new(&manager, "provider", 1).with_deadline(DEADLINE);
+    let image_queue = Queue::new(&manager, "vmimage", IMAGE_CONCURRENCY).with_deadline(DEADLINE);
     let wakers = Arc::new(Wakers {
         namespace,
         provider_name: provider_name.into(),
@@ -63,8 +63,8 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
         images: (image_queue.waker(), images.store()),
     });
 
-    let mut volumes = Watch::<VMVolume>::new(role.served());
-    let volume_queue = Queue::new(&role, "vmvolume", VOLUME_CONCURRENCY).with_deadline(DEADLINE);
+    let mut volumes = Watch::<VMVolume>::new(manager.served());
+    let volume_queue = Queue::new(&manager, "vmvolume", VOLUME_CONCURRENCY).with_deadline(DEADLINE);
     wire_volumes(&mut volumes, &mut machines, providers.store(), volume_queue.waker(), &wakers);
     machines.on_change(wake_neighbours(wakers.clone()));
 
@@ -98,7 +98,7 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
             let is_listed = status
                 .is_some_and(|status| status.unclaimed_vms.contains(&change.object.name_any()));
             if is_listed || change.new.is_none() {
-                wakers.provider.nudge(wakers.provider_key());
+                wakers.provider.enqueue(wakers.provider_key());
             }
             let booted_from = |machine: &B::Machine| machine.blueprint().image;
             if change.new.is_none()
@@ -145,14 +145,14 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
     });
 
     let context = Arc::new(Context::<B> {
-        installation: crate::installation::read(&role).await,
-        providers: providers.start(&role),
-        provider_classes: provider_classes.start(&role),
-        machines: machines.start(&role),
-        images: images.start(&role),
-        snapshots: watch_tasks(&role, &wakers),
-        restores: watch_tasks(&role, &wakers),
-        volumes: volumes.start(&role),
+        installation: crate::installation::read(&manager).await,
+        providers: providers.start(&manager),
+        provider_classes: provider_classes.start(&manager),
+        machines: machines.start(&manager),
+        images: images.start(&manager),
+        snapshots: watch_tasks(&manager, &wakers),
+        restores: watch_tasks(&manager, &wakers),
+        volumes: volumes.start(&manager),
         access: Default::default(),
         link,
         imports,
@@ -163,9 +163,9 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
         peers: Mutex::default(),
         volume_marks: Mutex::default(),
         next_leftover: Default::default(),
-        calls: CallMetrics::register(&role),
+        calls: CallMetrics::register(&manager),
         wakers,
-        role,
+        manager,
     });
     tokio::join!(
         context.providers.synced(),
@@ -190,15 +190,15 @@ pub async fn run<B: Backend>(role: Role, provider_name: &str, link: SharedLink<B
     );
 }
 
-fn watch_tasks<K: VmTask, M: Machine>(role: &Role, wakers: &Arc<Wakers<M>>) -> Cache<K> {
-    let mut tasks = Watch::<K>::new(role.served());
+fn watch_tasks<K: VmTask, M: Machine>(manager: &Manager, wakers: &Arc<Wakers<M>>) -> Cache<K> {
+    let mut tasks = Watch::<K>::new(manager.served());
     let wakers = wakers.clone();
     tasks.on_change(move |change| {
         if !change.is_status_only() {
             wakers.machines.0.wake(key(&wakers.namespace, change.object.vm_name()));
         }
     });
-    tasks.start(role)
+    tasks.start(manager)
 }
 
 fn wire_volumes<M: Machine>(
@@ -221,7 +221,7 @@ fn wire_volumes<M: Machine>(
         if change.new.is_none()
             || (listed > Some(0) && change.old.map(is_recorded) != change.new.map(is_recorded))
         {
-            wakers.provider.nudge(wakers.provider_key());
+            wakers.provider.enqueue(wakers.provider_key());
         }
         let name = change.object.name_any();
         let holder = holder(change.object);

@@ -7,7 +7,7 @@ use crate::api::Place;
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::mark::{MachineMark, MarkedDisk, SeedPlace};
-use crate::{Proxmox, Result, Subject, hardware, notes};
+use crate::{MachineScope, Proxmox, Result, hardware, notes};
 
 #[async_trait]
 impl Adoption<Self> for Proxmox {
@@ -19,7 +19,7 @@ impl Adoption<Self> for Proxmox {
         Ok(find(cluster, id).await?.map_or(VmOwner::NoSuchVm, holder))
     }
 
-    async fn adopt(&self, subject: &Subject<'_>, id: &str) -> Result<()> {
+    async fn adopt(&self, scope: &MachineScope<'_>, id: &str) -> Result<()> {
         let cluster = &*self.cluster;
         let unmarked = find(cluster, id)
             .await?
@@ -31,7 +31,7 @@ impl Adoption<Self> for Proxmox {
         let disks = own_disks(&config, place.vmid);
         let shown: Vec<_> = disks.iter().map(|drive| drive.properties.get("serial")).collect();
         let listed =
-            disks.iter().zip(subject.adopted_disk_names(&shown)).map(|(drive, name)| MarkedDisk {
+            disks.iter().zip(scope.adopted_disk_names(&shown)).map(|(drive, name)| MarkedDisk {
                 name: Some(name),
                 slot: drive.slot.clone(),
                 volume: drive.volume().into(),
@@ -43,7 +43,7 @@ impl Adoption<Self> for Proxmox {
         let mark = MachineMark {
             disks: listed.collect(),
             seed: config.drives().iter().find_map(|drive| earlier_seed(drive, &place)),
-            common: subject.adoption_mark(&config.uuid(), macs.collect()).into(),
+            common: scope.adoption_mark(&config.uuid(), macs.collect()).into(),
             ..MachineMark::default()
         };
         cluster.api.annotate(&place, &config, mark.written_into(&config)).await

@@ -21,7 +21,8 @@ use crate::intent::Intent;
 use crate::mark::{ImageMark, MachineMark, without_mark};
 use crate::template_copy::Copying;
 use crate::{
-    Result, Subject, create, destroy, discover, edit, leftovers, observe, power, seed, template,
+    MachineScope, Result, create, destroy, discover, edit, leftovers, observe, power, seed,
+    template,
 };
 
 /// One cluster, or a node that stands alone.
@@ -68,18 +69,17 @@ impl Backend for Proxmox {
         template::find(&self.cluster, source).await
     }
 
-    async fn observe(&self, subject: &Subject<'_>) -> Result<Observation<Self>> {
-        observe::machine(&self.cluster, subject).await
+    async fn observe(&self, scope: &MachineScope<'_>) -> Result<Observation<Self>> {
+        observe::machine(&self.cluster, scope).await
     }
 
-    async fn choose_intent(&self, subject: &Subject<'_>) -> Result<String> {
+    async fn choose_intent(&self, scope: &MachineScope<'_>) -> Result<String> {
         let cluster = self.cluster.identify().await?;
-        let vmid = match subject.blueprint.settings.adopt_id.as_ref().and_then(|id| id.parse().ok())
-        {
+        let vmid = match scope.blueprint.settings.adopt_id.as_ref().and_then(|id| id.parse().ok()) {
             Some(adopted) => adopted,
-            None => self.cluster.pick_vmid(subject.provider.spec.proxmox.vmids()).await?,
+            None => self.cluster.pick_vmid(scope.provider.spec.proxmox.vmids()).await?,
         };
-        Ok(Intent { vmid, node: subject.machine.spec.node.clone(), cluster }.to_string())
+        Ok(Intent { vmid, node: scope.machine.spec.node.clone(), cluster }.to_string())
     }
 
     async fn current_intent(&self, vm: &Vm<Self>) -> Result<Option<String>> {
@@ -89,41 +89,46 @@ impl Backend for Proxmox {
         Ok(cluster.map(|cluster| Intent { vmid, node, cluster }.to_string()))
     }
 
-    fn future_provider_id(subject: &Subject<'_>) -> Option<String> {
-        Some(subject.provider_id(Intent::of(subject)?.vmid))
+    fn future_provider_id(scope: &MachineScope<'_>) -> Option<String> {
+        Some(scope.provider_id(Intent::of(scope)?.vmid))
     }
 
     async fn create(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         unfinished: Option<&Vm<Self>>,
         guest: &GuestData,
     ) -> Result<()> {
-        create::machine(self, subject, unfinished, guest).await
+        create::machine(self, scope, unfinished, guest).await
     }
 
-    async fn power(&self, subject: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
-        power::switch(&self.cluster, subject, &vm.handle, action).await
+    async fn power(
+        &self,
+        scope: &MachineScope<'_>,
+        vm: &Vm<Self>,
+        action: PowerAction,
+    ) -> Result<()> {
+        power::switch(&self.cluster, scope, &vm.handle, action).await
     }
 
-    async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
-        edit::apply(self.own(subject, vm), vm.handle.status.is_stopped(), edit).await
+    async fn edit(&self, scope: &MachineScope<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
+        edit::apply(self.own(scope, vm), vm.handle.status.is_stopped(), edit).await
     }
 
-    async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        self.cluster.migrations.lock().remove(&subject.identity.id);
-        let own = self.own(subject, vm);
+    async fn remove_mark(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {
+        self.cluster.migrations.lock().remove(&scope.identity.id);
+        let own = self.own(scope, vm);
         let config = own.config().await?;
         own.annotate(&config, without_mark(&config)).await
     }
 
     async fn write_mark_state(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
-        let own = self.own(subject, vm);
+        let own = self.own(scope, vm);
         let (config, mut mark) = own.read().await?;
         mark.common.state = state.clone();
         own.write_mark(&config, &mark).await
@@ -131,21 +136,21 @@ impl Backend for Proxmox {
 
     async fn remove_user_data(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         rest: &GuestData,
     ) -> Result<()> {
-        seed::remove_user_data(self.own(subject, vm), rest).await
+        seed::remove_user_data(self.own(scope, vm), rest).await
     }
 
     async fn leftovers(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: Option<&Vm<Self>>,
     ) -> Result<Vec<Leftover>> {
         match vm {
-            Some(vm) => leftovers::of_vm(&self.cluster, subject, &vm.handle).await,
-            None => leftovers::without_vm(&self.cluster, subject).await,
+            Some(vm) => leftovers::of_vm(&self.cluster, scope, &vm.handle).await,
+            None => leftovers::without_vm(&self.cluster, scope).await,
         }
     }
 
@@ -153,10 +158,10 @@ impl Backend for Proxmox {
         leftovers::is_still_there(&self.cluster, provider, file).await
     }
 
-    async fn destroy(&self, subject: &Subject<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
-        destroy::machine(&self.cluster, subject, vm.map(|vm| &vm.handle.place)).await?;
-        self.cluster.migrations.lock().remove(&subject.identity.id);
-        Intent::of(subject).inspect(|intent| self.cluster.unreserve(intent.vmid));
+    async fn destroy(&self, scope: &MachineScope<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
+        destroy::machine(&self.cluster, scope, vm.map(|vm| &vm.handle.place)).await?;
+        self.cluster.migrations.lock().remove(&scope.identity.id);
+        Intent::of(scope).inspect(|intent| self.cluster.unreserve(intent.vmid));
         Ok(())
     }
 

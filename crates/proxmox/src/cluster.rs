@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use banlieue_provider::{News, Notify, bail, failure, unless_gone};
+use banlieue_provider::{BackendEvent, Notify, bail, failure, unless_gone};
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -70,7 +70,7 @@ impl Cluster {
             tokio::time::sleep(POLL).await;
             let is_reachable = self.list().await.is_ok();
             if std::mem::replace(&mut was_reachable, is_reachable) != is_reachable {
-                (self.notify)(News::Infrastructure);
+                (self.notify)(BackendEvent::Infrastructure);
             }
             let oldest = {
                 let inventory = self.inventory.lock();
@@ -100,9 +100,9 @@ impl Cluster {
             let asked_at = Instant::now();
             let rows = self.api.resources().await?;
             let changes = self.inventory.lock().merge(rows, asked_at);
-            changes.owners.iter().for_each(|owner| (self.notify)(News::Vm(owner)));
+            changes.owners.iter().for_each(|owner| (self.notify)(BackendEvent::Vm(owner)));
             if changes.infrastructure {
-                (self.notify)(News::Infrastructure);
+                (self.notify)(BackendEvent::Infrastructure);
             }
         }
         self.read_guests(|guest| guest.read_at.is_none()).await
@@ -161,7 +161,7 @@ impl Cluster {
         match unless_gone(read) {
             Ok(Some(config)) => {
                 let owner = self.inventory.lock().learn(&place, &config);
-                owner.inspect(|owner| (self.notify)(News::Vm(owner)));
+                owner.inspect(|owner| (self.notify)(BackendEvent::Vm(owner)));
             }
             Err(error) if error.is_outage() && !self.api.is_silent(&place.node) => {
                 return Err(error);
@@ -212,7 +212,7 @@ impl Cluster {
         for task in self.api.untracked_tasks(&place.node).await? {
             // A disk that changes owner is named as `SOURCE-SLOT>TARGET-SLOT`.
             let is_on_it =
-                task.upid.subject.split('>').any(|side| side.split('-').next() == Some(&vmid));
+                task.upid.scope.split('>').any(|side| side.split('-').next() == Some(&vmid));
             if kinds.contains(&task.upid.kind.as_str())
                 && (is_on_it || (task.is_ours && task.upid.kind == "qmcreate"))
             {

@@ -14,7 +14,7 @@ use crate::config::{Config, Drive, Properties};
 use crate::drives::DriveLayout;
 use crate::mark::serial;
 use crate::storage::Storages;
-use crate::{Result, Subject, hardware};
+use crate::{MachineScope, Result, hardware};
 
 /// What Proxmox's own wizard picks. With no model, it gives one that current guests refuse.
 const PORTABLE_CPU: &str = "x86-64-v2-AES";
@@ -62,14 +62,14 @@ impl Changes {
 
 /// What must go in a step of its own: protection, which forbids removing any drive, and then the
 /// template's TPM and any EFI variables that do not suit. None once that is done.
-pub fn clearing(subject: &Subject<'_>, config: &Config) -> Option<Params> {
+pub fn clearing(scope: &MachineScope<'_>, config: &Config) -> Option<Params> {
     let mut changes = Changes::freeing();
     if config.is_on("protection") {
         changes.set("protection", 0);
         return Some(changes.into_params());
     }
-    let is_ours = config.uuid() == subject.identity.uuid().to_string();
-    let wanted = subject.blueprint.settings.firmware;
+    let is_ours = config.uuid() == scope.identity.uuid().to_string();
+    let wanted = scope.blueprint.settings.firmware;
     let has_wrong_keys = wanted == Firmware::Bios || hardware::firmware(config) != wanted;
     let unwanted = ["tpmstate0"].into_iter().chain(has_wrong_keys.then_some("efidisk0"));
     changes
@@ -80,21 +80,21 @@ pub fn clearing(subject: &Subject<'_>, config: &Config) -> Option<Params> {
 
 /// `seed` is the volume of the guest's CD.
 pub fn building(
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     config: &Config,
     storages: &Storages,
     seed: Option<&str>,
 ) -> Result<Params> {
     let mut changes = Changes::freeing();
-    system(&mut changes, subject, config);
-    interfaces(&mut changes, subject, config);
-    drives(&mut changes, subject, config, storages, seed)?;
+    system(&mut changes, scope, config);
+    interfaces(&mut changes, scope, config);
+    drives(&mut changes, scope, config, storages, seed)?;
     Ok(changes.into_params())
 }
 
 /// The CPU's flags stay.
-pub fn processor(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
-    let spec = &subject.machine.spec;
+pub fn processor(changes: &mut Changes, scope: &MachineScope<'_>, config: &Config) {
+    let spec = &scope.machine.spec;
     changes.set("sockets", spec.sockets);
     changes.set("cores", spec.cores);
     changes.set_or_delete(config, "vcpus", spec.vcpus);
@@ -108,8 +108,8 @@ pub fn processor(changes: &mut Changes, subject: &Subject<'_>, config: &Config) 
 
 /// Writes only what differs. CPU hot-plug that someone switched on stays, unless it came with a
 /// `vcpus` that now goes.
-pub fn hot_plugging(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
-    let spec = &subject.machine.spec;
+pub fn hot_plugging(changes: &mut Changes, scope: &MachineScope<'_>, config: &Config) {
+    let spec = &scope.machine.spec;
     let mut parts = config.hot_plugged();
     let loses_vcpus = changes.delete.iter().any(|key| key == "vcpus");
     let plugs_cpus = spec.vcpus.is_some() || (config.hot_plugs("cpu") && !loses_vcpus);
@@ -125,9 +125,8 @@ pub fn hot_plugging(changes: &mut Changes, subject: &Subject<'_>, config: &Confi
     }
 }
 
-pub fn tags(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
-    let tags: BTreeSet<_> =
-        subject.machine.spec.tags.iter().map(|tag| tag.to_lowercase()).collect();
+pub fn tags(changes: &mut Changes, scope: &MachineScope<'_>, config: &Config) {
+    let tags: BTreeSet<_> = scope.machine.spec.tags.iter().map(|tag| tag.to_lowercase()).collect();
     changes.set_or_delete(
         config,
         "tags",
@@ -136,16 +135,16 @@ pub fn tags(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
 }
 
 /// The least memory in MiB that ballooning leaves, if the Provider allows ballooning.
-pub fn balloon_floor(subject: &Subject<'_>) -> Option<u32> {
-    let percent = subject.provider.spec.proxmox.balloon_floor_percent?;
-    Some(subject.blueprint.settings.memory_mib * percent / 100)
+pub fn balloon_floor(scope: &MachineScope<'_>) -> Option<u32> {
+    let percent = scope.provider.spec.proxmox.balloon_floor_percent?;
+    Some(scope.blueprint.settings.memory_mib * percent / 100)
 }
 
-fn system(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
-    let spec = &subject.machine.spec;
-    let provider = &subject.provider.spec.proxmox;
+fn system(changes: &mut Changes, scope: &MachineScope<'_>, config: &Config) {
+    let spec = &scope.machine.spec;
+    let provider = &scope.provider.spec.proxmox;
     let settings = &spec.settings;
-    processor(changes, subject, config);
+    processor(changes, scope, config);
     if spec.cpu_type.is_none()
         && config.get("cpu").is_none()
         && settings.architecture != Some(Architecture::Arm64)
@@ -153,7 +152,7 @@ fn system(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
         changes.set("cpu", PORTABLE_CPU);
     }
     changes.set("memory", settings.memory_mib);
-    changes.set("balloon", balloon_floor(subject).unwrap_or(0));
+    changes.set("balloon", balloon_floor(scope).unwrap_or(0));
     let plugs = [spec.vcpus.map(|_| ",cpu"), spec.memory_hot_plug.then_some(",memory")];
     changes.set(
         "hotplug",
@@ -162,7 +161,7 @@ fn system(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
     changes.set("numa", u8::from(spec.numa || spec.memory_hot_plug));
     changes.set("bios", if settings.firmware == Firmware::Bios { "seabios" } else { "ovmf" });
     changes.set("onboot", u8::from(provider.start_on_boot));
-    tags(changes, subject, config);
+    tags(changes, scope, config);
 
     match (config.get("ostype"), settings.os_family) {
         (None | Some("other"), OsFamily::Linux) => changes.set("ostype", "l26"),
@@ -173,25 +172,25 @@ fn system(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
         changes.set("agent", 1);
     }
     let mut smbios = config.properties("smbios1");
-    smbios.set("uuid", Some(subject.identity.uuid()));
+    smbios.set("uuid", Some(scope.identity.uuid()));
     changes.set("smbios1", smbios);
 }
 
-fn interfaces(changes: &mut Changes, subject: &Subject<'_>, config: &Config) {
-    let nics = subject.machine.spec.nics.iter().zip(&subject.blueprint.nics);
+fn interfaces(changes: &mut Changes, scope: &MachineScope<'_>, config: &Config) {
+    let nics = scope.machine.spec.nics.iter().zip(&scope.blueprint.nics);
     let mut inherited: BTreeSet<_> =
         config.numbered("net").map(|(key, _)| key.to_owned()).collect();
     for (index, (nic, resolved)) in nics.enumerate() {
         let key = format!("net{index}");
         inherited.remove(&key);
-        changes.set(&key, interface(subject, nic, resolved, &Properties::default()));
+        changes.set(&key, interface(scope, nic, resolved, &Properties::default()));
     }
     changes.delete.extend(inherited);
 }
 
 /// What the spec does not speak of is kept from `old`.
 pub fn interface(
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     nic: &ProxmoxNic,
     resolved: &Nic,
     old: &Properties,
@@ -208,7 +207,7 @@ pub fn interface(
     properties.set("tag", nic.attachment.vlan);
     properties.set(
         "firewall",
-        (nic.attachment.firewall || !subject.blueprint.security_groups.is_empty()).then_some(1),
+        (nic.attachment.firewall || !scope.blueprint.security_groups.is_empty()).then_some(1),
     );
     properties.set("mtu", carried_mtu(nic));
     properties.set("trunks", Some(trunk_list(&nic.trunks)).filter(|trunks| !trunks.is_empty()));
@@ -221,15 +220,15 @@ pub fn carried_mtu(nic: &ProxmoxNic) -> Option<u32> {
 
 fn drives(
     changes: &mut Changes,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     config: &Config,
     storages: &Storages,
     seed: Option<&str>,
 ) -> Result<()> {
-    let settings = &subject.blueprint.settings;
+    let settings = &scope.blueprint.settings;
     let existing = config.drives();
     let (Some(boot_disk), Some((os_disk, data_disks))) =
-        (config.boot_disk(), subject.blueprint.disks.split_first())
+        (config.boot_disk(), scope.blueprint.disks.split_first())
     else {
         bail!(Invalid, "the template has no disk");
     };

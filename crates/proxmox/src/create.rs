@@ -22,73 +22,73 @@ use crate::observe::STUB_LOCKS;
 use crate::own_vm::OwnVm;
 use crate::seed::guest_cd;
 use crate::storage::{Content, Storages};
-use crate::{Result, Subject, configure, destroy, template};
+use crate::{MachineScope, Result, configure, destroy, template};
 
 const FAILURE_LIMIT: usize = 512;
 
-pub fn pool(subject: &Subject<'_>) -> Params {
-    let pool = subject.machine.spec.pool.as_ref().or(subject.provider.spec.proxmox.pool.as_ref());
+pub fn pool(scope: &MachineScope<'_>) -> Params {
+    let pool = scope.machine.spec.pool.as_ref().or(scope.provider.spec.proxmox.pool.as_ref());
     pool.map(|pool| params([("pool", pool)])).unwrap_or_default()
 }
 
 pub async fn machine(
     backend: &Proxmox,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     unfinished: Option<&Vm<Proxmox>>,
     guest: &GuestData,
 ) -> Result<()> {
     let cluster = &*backend.cluster;
-    let spec = &subject.machine.spec;
+    let spec = &scope.machine.spec;
     if let Some(vm) = unfinished
-        && !is_worth_finishing(subject, vm)?
+        && !is_worth_finishing(scope, vm)?
     {
-        return destroy::machine(cluster, subject, Some(&vm.handle.place)).await;
+        return destroy::machine(cluster, scope, Some(&vm.handle.place)).await;
     }
-    let intent = Intent::of(subject).filter(|intent| intent.node == spec.node);
+    let intent = Intent::of(scope).filter(|intent| intent.node == spec.node);
     let Some(vmid) = unfinished.map(|vm| vm.handle.place.vmid).or(intent.map(|intent| intent.vmid))
     else {
         bail!(IntentLost, "the machine's node has changed");
     };
     let place = Place { node: spec.node.clone(), vmid };
-    let cd = guest_cd(subject, guest)?;
+    let cd = guest_cd(scope, guest)?;
 
-    let storages = check_node(cluster, subject).await?;
+    let storages = check_node(cluster, scope).await?;
     let seed = cd
         .as_ref()
-        .map(|_| storages.for_seed(subject.provider, spec.iso_storage.as_deref()))
+        .map(|_| storages.for_seed(scope.provider, spec.iso_storage.as_deref()))
         .transpose()?;
     let seed = seed.map(|storage| SeedPlace::new(&spec.node, &storage.facts.name));
     let mark = unfinished
-        .map_or_else(|| MachineMark::building(subject, vmid, seed), |vm| vm.handle.mark.clone());
+        .map_or_else(|| MachineMark::building(scope, vmid, seed), |vm| vm.handle.mark.clone());
     let _claim = backend.addresses.claim(cluster, &mark).await?;
     if unfinished.is_none() {
-        if !is_vmid_open(cluster, subject, vmid).await? {
+        if !is_vmid_open(cluster, scope, vmid).await? {
             return Ok(());
         }
-        check_name(cluster, subject).await?;
-        check_no_unknown_guests(cluster, subject.provider)?;
-        match clone(backend, subject, &storages, &mark, vmid).await {
+        check_name(cluster, scope).await?;
+        check_no_unknown_guests(cluster, scope.provider)?;
+        match clone(backend, scope, &storages, &mark, vmid).await {
             // It may be our own, from a request whose reply was lost. The next observation tells.
             Err(error) if error.kind == ErrorKind::NameTaken => return Ok(()),
             cloned => cloned?,
         }
     }
-    let own = OwnVm { cluster, subject, place: &place };
+    let own = OwnVm { cluster, scope, place: &place };
     match finish(own, &storages, &mark, cd.as_deref()).await {
         Err(error) if error.is_definite() => fail_creation(own, &mark, error).await,
         finished => finished,
     }
 }
 
-fn is_worth_finishing(subject: &Subject<'_>, vm: &Vm<Proxmox>) -> Result<bool> {
+fn is_worth_finishing(scope: &MachineScope<'_>, vm: &Vm<Proxmox>) -> Result<bool> {
     let place = &vm.handle.place;
     let mark = &vm.handle.mark;
     match &mark.failure {
-        Some(failure) if subject.provider.spec.proxmox.keep_failed_vms => {
+        Some(failure) if scope.provider.spec.proxmox.keep_failed_vms => {
             Err(BackendError::new(ErrorKind::Invalid, kept(failure, place)))
         }
         Some(_) => Ok(false),
-        None => Ok(subject.can_finish(&vm.mark) && place.node == subject.machine.spec.node),
+        None => Ok(scope.can_finish(&vm.mark) && place.node == scope.machine.spec.node),
     }
 }
 
@@ -99,9 +99,9 @@ fn kept(failure: &str, place: &Place) -> String {
 }
 
 async fn fail_creation(own: OwnVm<'_>, mark: &MachineMark, error: BackendError) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
-    if !subject.provider.spec.proxmox.keep_failed_vms {
-        destroy::machine(cluster, subject, Some(place)).await?;
+    let OwnVm { cluster, scope, place } = own;
+    if !scope.provider.spec.proxmox.keep_failed_vms {
+        destroy::machine(cluster, scope, Some(place)).await?;
         return Err(error);
     }
     let failure = clip(&error.message, FAILURE_LIMIT);
@@ -112,8 +112,8 @@ async fn fail_creation(own: OwnVm<'_>, mark: &MachineMark, error: BackendError) 
 }
 
 /// What can be known to fail before anything is created.
-async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages> {
-    let spec = &subject.machine.spec;
+async fn check_node(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<Storages> {
+    let spec = &scope.machine.spec;
     if !cluster.has_node(&spec.node) {
         bail!(MissingReference, "the cluster has no node {}", spec.node);
     }
@@ -133,7 +133,7 @@ async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages
     }
     let storages = Storages::on(cluster, &spec.node);
     let mut needed = HashMap::new();
-    for disk in &subject.blueprint.disks {
+    for disk in &scope.blueprint.disks {
         let storage =
             storages.choose(&StorageChoice::from_target(&disk.storage)?, Content::Disks, None)?;
         let name = &storage.facts.name;
@@ -147,7 +147,7 @@ async fn check_node(cluster: &Cluster, subject: &Subject<'_>) -> Result<Storages
 }
 
 /// Fails if another VM is proven to have the VMID. False if that cannot be told yet.
-async fn is_vmid_open(cluster: &Cluster, subject: &Subject<'_>, vmid: u32) -> Result<bool> {
+async fn is_vmid_open(cluster: &Cluster, scope: &MachineScope<'_>, vmid: u32) -> Result<bool> {
     let Some(holder) = cluster
         .inventory
         .lock()
@@ -160,7 +160,7 @@ async fn is_vmid_open(cluster: &Cluster, subject: &Subject<'_>, vmid: u32) -> Re
     if let (place, false) = holder {
         let Some(config) = unless_gone(cluster.config(&place).await)? else { return Ok(false) };
         let is_ours = MachineMark::on(vmid, &config)
-            .is_some_and(|mark| mark.common.identity() == *subject.identity);
+            .is_some_and(|mark| mark.common.identity() == *scope.identity);
         if is_ours || STUB_LOCKS.contains(&config.text("lock")) {
             return Ok(false);
         }
@@ -169,8 +169,8 @@ async fn is_vmid_open(cluster: &Cluster, subject: &Subject<'_>, vmid: u32) -> Re
 }
 
 /// Proxmox allows two VMs of one name, but people and the cloud controller manager go by it.
-async fn check_name(cluster: &Cluster, subject: &Subject<'_>) -> Result<()> {
-    let name = &subject.blueprint.backend_name;
+async fn check_name(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<()> {
+    let name = &scope.blueprint.backend_name;
     let has_name = |guest: &Guest| !guest.is_container() && guest.name() == name;
     cluster.read_guests(has_name).await?;
     let other = cluster.first_place(has_name);
@@ -179,25 +179,24 @@ async fn check_name(cluster: &Cluster, subject: &Subject<'_>) -> Result<()> {
 
 async fn clone(
     backend: &Proxmox,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     storages: &Storages,
     mark: &MachineMark,
     vmid: u32,
 ) -> Result<()> {
     let cluster = &*backend.cluster;
-    let spec = &subject.machine.spec;
-    let template = template::read(cluster, subject).await?;
+    let spec = &scope.machine.spec;
+    let template = template::read(cluster, scope).await?;
     let boot_disk = template.config.boot_disk();
     let storage = storages.choose(
         &spec.storage,
         Content::Disks,
         boot_disk.as_ref().and_then(|disk| disk.storage()),
     )?;
-    let template = template.within_reach(cluster, &backend.copying, subject, storage).await?;
+    let template = template.within_reach(cluster, &backend.copying, scope, storage).await?;
     let source = &template.place;
     let storage_name = &storage.facts.name;
-    let is_linked = match (subject.provider.spec.proxmox.clone_mode, template.can_link_on(storage))
-    {
+    let is_linked = match (scope.provider.spec.proxmox.clone_mode, template.can_link_on(storage)) {
         (CloneMode::Linked, false) => {
             bail!(
                 Invalid,
@@ -209,14 +208,14 @@ async fn clone(
     };
     let mut request = params([
         ("newid", vmid.to_string()),
-        ("name", subject.blueprint.backend_name.clone()),
+        ("name", scope.blueprint.backend_name.clone()),
         ("description", mark.description()),
         ("full", u8::from(!is_linked).to_string()),
     ]);
     request.extend((!is_linked).then(|| ("storage".into(), storage_name.clone())));
     request.extend((source.node != spec.node).then(|| ("target".into(), spec.node.clone())));
-    request.extend(pool(subject));
-    let _slot = cluster.acquire_slot(&source.node, subject.in_flight_limit()).await;
+    request.extend(pool(scope));
+    let _slot = cluster.acquire_slot(&source.node, scope.in_flight_limit()).await;
     cluster
         .api
         .act(source, "clone", request)
@@ -230,8 +229,8 @@ async fn finish(
     mark: &MachineMark,
     cd: Option<&[u8]>,
 ) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
-    let _slot = cluster.acquire_slot(&place.node, subject.in_flight_limit()).await;
+    let OwnVm { cluster, scope, place } = own;
+    let _slot = cluster.acquire_slot(&place.node, scope.in_flight_limit()).await;
 
     let (mut config, found) = own.read().await?;
     // Another process has finished it, and the guest may have run.
@@ -242,21 +241,21 @@ async fn finish(
     if let (Some(image), Some(home)) = (cd, &mark.seed) {
         cluster
             .api
-            .upload_iso(&home.node, &home.storage, &home.file(subject), image)
+            .upload_iso(&home.node, &home.storage, &home.file(scope), image)
             .await
             .during("upload the guest's CD")?;
-        seed = Some(home.volume(subject));
+        seed = Some(home.volume(scope));
     }
     for _ in 0..2 {
-        let Some(changes) = configure::clearing(subject, &config) else { break };
+        let Some(changes) = configure::clearing(scope, &config) else { break };
         own.annotate(&config, changes).await.during("clear the clone")?;
         config = own.config().await?;
     }
-    let changes = configure::building(subject, &config, storages, seed.as_deref())?;
+    let changes = configure::building(scope, &config, storages, seed.as_deref())?;
     own.configure(&config, changes).await.during("set the hardware")?;
     config = own.config().await?;
 
-    let wanted = subject.machine.spec.os_disk_size_gib;
+    let wanted = scope.machine.spec.os_disk_size_gib;
     if let Some(disk) =
         config.boot_disk().filter(|disk| disk.bytes() < Some(u64::from(wanted) << 30))
     {
@@ -264,7 +263,7 @@ async fn finish(
         config = own.config().await?;
     }
     let finished =
-        MachineMark { building: None, disks: list_disks(subject, &config), ..mark.clone() };
+        MachineMark { building: None, disks: list_disks(scope, &config), ..mark.clone() };
     // A finished mark on another UUID would disown the VM.
     if !own.live_config().await?.uuid().eq_ignore_ascii_case(&finished.common.uuid) {
         bail!(Busy, "the changes to {place} have not been applied");
@@ -274,10 +273,10 @@ async fn finish(
     own.annotate(&config, changes).await
 }
 
-fn list_disks(subject: &Subject<'_>, config: &Config) -> Vec<MarkedDisk> {
+fn list_disks(scope: &MachineScope<'_>, config: &Config) -> Vec<MarkedDisk> {
     let drives = config.drives().into_iter().filter(|drive| drive.owner().is_some());
     let listed = drives.map(|drive| {
-        let mut names = subject.blueprint.disks.iter().map(|disk| &disk.name);
+        let mut names = scope.blueprint.disks.iter().map(|disk| &disk.name);
         let name =
             names.find(|name| drive.properties.get("serial") == Some(&serial(name))).cloned();
         MarkedDisk { name, volume: drive.volume().into(), slot: drive.slot, by_slot: false }

@@ -16,15 +16,15 @@ use crate::seed::{self, remove_leftover_seeds, remove_seeds};
 use crate::sharing::check_unshared;
 use crate::storage::Storages;
 use crate::volume_marks::VolumeNotes;
-use crate::{Result, Subject, ha, power, volume};
+use crate::{MachineScope, Result, ha, power, volume};
 
 /// How old the configs of the Provider's own VMs may be in a deletion that has been waiting.
 const LONGEST_AGE_SECONDS: i64 = 60;
 
 /// Reads the guests that may use the VM's disks. The Provider's own must have been read since the
 /// deletion was asked for, so that many VMs that are deleted together share one read.
-async fn read_other_guests(cluster: &Cluster, subject: &Subject<'_>) -> Result<()> {
-    let own_age = subject.machine.metadata.deletion_timestamp.as_ref().map(|asked| {
+async fn read_other_guests(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<()> {
+    let own_age = scope.machine.metadata.deletion_timestamp.as_ref().map(|asked| {
         // Both times are in whole seconds.
         let waited = now().0.as_second() - asked.0.as_second() - 1;
         Duration::from_secs(waited.clamp(0, LONGEST_AGE_SECONDS).unsigned_abs())
@@ -35,26 +35,26 @@ async fn read_other_guests(cluster: &Cluster, subject: &Subject<'_>) -> Result<(
 /// Everything is checked before anything is removed.
 pub async fn machine(
     cluster: &Cluster,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     place: Option<&Place>,
 ) -> Result<()> {
-    read_other_guests(cluster, subject).await?;
+    read_other_guests(cluster, scope).await?;
     let Some(place) = place else {
-        let nodes = Intent::of(subject).map(|intent| intent.node).into_iter().chain([subject
+        let nodes = Intent::of(scope).map(|intent| intent.node).into_iter().chain([scope
             .machine
             .spec
             .node
             .clone()]);
         for node in nodes.collect::<BTreeSet<_>>() {
-            remove_leftover_seeds(cluster, subject, node).await?;
+            remove_leftover_seeds(cluster, scope, node).await?;
         }
-        if subject.manages_failover() {
-            ha::remove(cluster, subject, None).await?;
+        if scope.manages_failover() {
+            ha::remove(cluster, scope, None).await?;
         }
         return Ok(());
     };
-    let _slot = cluster.acquire_slot(&place.node, subject.in_flight_limit()).await;
-    let own = OwnVm { cluster, subject, place };
+    let _slot = cluster.acquire_slot(&place.node, scope.in_flight_limit()).await;
+    let own = OwnVm { cluster, scope, place };
     let mut checked = check(own).await?;
     if checked.mark.building.is_none() {
         check_storages(cluster, place, &checked.owned).await?;
@@ -74,8 +74,8 @@ pub async fn machine(
         power::force_off(cluster, place, &status).await?;
         checked = check(own).await?;
     }
-    if status.ha.managed || subject.manages_failover() {
-        ha::remove(cluster, subject, Some(place.vmid)).await?;
+    if status.ha.managed || scope.manages_failover() {
+        ha::remove(cluster, scope, Some(place.vmid)).await?;
     }
     if checked.config.is_on("protection") {
         own.annotate(&checked.config, params([("protection", 0)])).await?;
@@ -89,7 +89,7 @@ pub async fn machine(
             .during("free the disks")?;
     }
     for copy in &seeds {
-        remove_seeds(cluster, subject, copy, Some(place.vmid)).await?;
+        remove_seeds(cluster, scope, copy, Some(place.vmid)).await?;
     }
     check(own).await?;
     cluster.api.destroy(place).await.during(format!("destroy {place}"))

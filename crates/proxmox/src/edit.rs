@@ -15,20 +15,20 @@ use crate::{Result, boot, firewall, ha, hardware, volume};
 const MOST_INTERFACES: usize = 32;
 
 pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
-    let spec = &subject.machine.spec;
-    let _slot = cluster.acquire_slot(&place.node, subject.in_flight_limit()).await;
+    let OwnVm { cluster, scope, place } = own;
+    let spec = &scope.machine.spec;
+    let _slot = cluster.acquire_slot(&place.node, scope.in_flight_limit()).await;
     let (config, mark) = own.read().await?;
     let mut changes = Changes::default();
     let slot_of = |mac: &str| {
         config.numbered("net").find(|(_, old)| hardware::interface(old).mac_address == mac)
     };
     match edit {
-        Edit::Processor if is_stopped => configure::processor(&mut changes, subject, &config),
-        Edit::Processor => changes.set("vcpus", subject.blueprint.cpus),
+        Edit::Processor if is_stopped => configure::processor(&mut changes, scope, &config),
+        Edit::Processor => changes.set("vcpus", scope.blueprint.cpus),
         Edit::Memory => {
             changes.set("memory", spec.settings.memory_mib);
-            let balloon = configure::balloon_floor(subject)
+            let balloon = configure::balloon_floor(scope)
                 .or(config.text("balloon").parse().ok())
                 .map(|floor: u32| floor.min(spec.settings.memory_mib));
             if let Some(balloon) = balloon.filter(|_| is_stopped) {
@@ -36,15 +36,15 @@ pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> 
             }
         }
         Edit::AttachVolume(tag) => {
-            return volume::attach(own, subject.volume(tag)?).await;
+            return volume::attach(own, scope.volume(tag)?).await;
         }
         Edit::DetachVolume(tag) => return volume::detach(own, tag).await,
         Edit::Firewall => return firewall::apply(own).await,
         Edit::HighAvailability => return ha::apply(own).await,
         Edit::GrowDisk(name) | Edit::GrowVolume(name) => {
             let (drive, gib) = match volume::locate(&config, &mark, name) {
-                Some(drive) => (drive, subject.volume(name)?.size_gib),
-                None => (own_drive(&config, &mark, name)?, subject.disk(name)?.1.size_gib),
+                Some(drive) => (drive, scope.volume(name)?.size_gib),
+                None => (own_drive(&config, &mark, name)?, scope.disk(name)?.1.size_gib),
             };
             return if drive.bytes() < Some(u64::from(gib) << 30) {
                 own.resize(&config, &drive.slot, gib).await
@@ -55,17 +55,17 @@ pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> 
         Edit::TuneDisk(name) => {
             let mut drive = own_drive(&config, &mark, name)?;
             let no_limits = DISK_LIMITS.map(|key| (key, ""));
-            set_options(&mut drive, &no_limits, subject.disk(name)?.1, config.has_virtio_scsi());
+            set_options(&mut drive, &no_limits, scope.disk(name)?.1, config.has_virtio_scsi());
             changes.set(&drive.slot, &drive.properties);
         }
         Edit::AddDisk(name) => {
-            return add_disk(own, subject.disk(name)?.1).await;
+            return add_disk(own, scope.disk(name)?.1).await;
         }
         Edit::RemoveNic { mac } => {
             slot_of(mac).into_iter().for_each(|(key, _)| changes.delete(key))
         }
         Edit::SetNic { name, .. } | Edit::AddNic(name) => {
-            let (index, resolved) = subject.nic(name)?;
+            let (index, resolved) = scope.nic(name)?;
             let mac = match edit {
                 Edit::SetNic { mac, .. } => Some(mac),
                 _ => resolved.mac_address.as_ref(),
@@ -79,16 +79,16 @@ pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> 
             };
             cluster.read_bridges(&place.node).await?;
             check_bridge(cluster, &place.node, &spec.nics[index].attachment.bridge)?;
-            changes.set(&key, configure::interface(subject, &spec.nics[index], resolved, &old));
+            changes.set(&key, configure::interface(scope, &spec.nics[index], resolved, &old));
         }
         Edit::EjectInstaller => {
             let Some(drive) = crate::image::installer(&config) else { return Ok(()) };
             return boot::change_cd(own, &config, (&drive.slot, "none")).await;
         }
-        Edit::Tags => configure::tags(&mut changes, subject, &config),
+        Edit::Tags => configure::tags(&mut changes, scope, &config),
     }
     if is_stopped && matches!(edit, Edit::Processor | Edit::Memory) {
-        configure::hot_plugging(&mut changes, subject, &config);
+        configure::hot_plugging(&mut changes, scope, &config);
     }
     match changes.into_params() {
         nothing if nothing.is_empty() => Ok(()),

@@ -8,13 +8,13 @@ use crate::api::{Params, params};
 use crate::config::Config;
 use crate::mark::MachineMark;
 use crate::own_vm::OwnVm;
-use crate::{Result, Subject, hardware};
+use crate::{MachineScope, Result, hardware};
 
 /// The comment that marks our rules. It is a stored format.
 const MARK: &str = "Managed by banlieue";
 
-pub fn is_concerned(subject: &Subject<'_>) -> bool {
-    !subject.blueprint.security_groups.is_empty() || subject.has_had(SECURITY_GROUPS)
+pub fn is_concerned(scope: &MachineScope<'_>) -> bool {
+    !scope.blueprint.security_groups.is_empty() || scope.has_had(SECURITY_GROUPS)
 }
 
 /// A clone has its template's policy.
@@ -37,12 +37,12 @@ fn in_force(rules: &[Config]) -> Vec<&str> {
 }
 
 /// The change that sets the interfaces' switches.
-fn switching(subject: &Subject<'_>, config: &Config) -> Params {
+fn switching(scope: &MachineScope<'_>, config: &Config) -> Params {
     let mark = MachineMark::within(config).unwrap_or_default().neutral();
-    let filters = !subject.blueprint.security_groups.is_empty();
+    let filters = !scope.blueprint.security_groups.is_empty();
     let wrong = config.numbered("net").filter_map(|(key, mut properties)| {
         let mac = hardware::interface(&properties).mac_address;
-        let mut nics = subject.machine.spec.nics.iter().zip(&subject.blueprint.nics);
+        let mut nics = scope.machine.spec.nics.iter().zip(&scope.blueprint.nics);
         let own = nics
             .find(|(_, resolved)| mark.mac_of(resolved) == mac)
             .map(|(nic, _)| nic.attachment.firewall);
@@ -55,18 +55,18 @@ fn switching(subject: &Subject<'_>, config: &Config) -> Params {
 }
 
 pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
-    if !is_concerned(subject) {
+    let OwnVm { cluster, scope, place } = own;
+    if !is_concerned(scope) {
         return Ok(());
     }
     let api = &cluster.api;
-    let wanted = &subject.blueprint.security_groups;
+    let wanted = &scope.blueprint.security_groups;
     let mut current = in_force(&api.firewall_rules(place).await?).join(",");
     if !wanted.is_empty() {
         let options = api.firewall_options(place).await?;
         let is_on = options.is_on("enable")
             && !accepts_all(&options)
-            && switching(subject, config).is_empty();
+            && switching(scope, config).is_empty();
         current += if is_on || current.is_empty() { "" } else { " (switched off)" };
         let message = "the datacenter's firewall is off, so no traffic is filtered; switch it on under Datacenter, Firewall, Options";
         hardware.firewall = Some(
@@ -82,9 +82,9 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
 
 /// New rules are in place before the old ones go, and the last to go shows that work is left.
 pub async fn apply(own: OwnVm<'_>) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
+    let OwnVm { cluster, scope, place } = own;
     let api = &cluster.api;
-    let wanted = &subject.blueprint.security_groups;
+    let wanted = &scope.blueprint.security_groups;
     let known = api.security_groups().await?;
     if let Some(missing) = wanted.iter().find(|name| !known.contains(name)) {
         bail!(MissingReference, "the cluster has no security group {missing}; create it");
@@ -117,7 +117,7 @@ pub async fn apply(own: OwnVm<'_>) -> Result<()> {
         api.set_firewall_options(place, params([("enable", 0)])).await?;
     }
     let config = own.config().await?;
-    let switches = switching(subject, &config);
+    let switches = switching(scope, &config);
     if !switches.is_empty() {
         own.configure(&config, switches).await?;
     }

@@ -17,7 +17,7 @@ use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::discover::failure_domain_name;
 use crate::own_vm::OwnVm;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// The comment that marks our resources. It is a stored format.
 const MARK: &str = "Managed by banlieue";
@@ -65,7 +65,7 @@ struct HaConfig {
 }
 
 impl HaConfig {
-    async fn read(cluster: &Cluster, subject: &Subject<'_>, vmid: Option<u32>) -> Result<Self> {
+    async fn read(cluster: &Cluster, scope: &MachineScope<'_>, vmid: Option<u32>) -> Result<Self> {
         let known = *cluster.major_version.lock();
         let has_rules = match known {
             Some(major) => major >= 9,
@@ -75,7 +75,7 @@ impl HaConfig {
             has_rules,
             resources: cluster.api.ha_list(Resources).await?,
             rules: cluster.api.ha_list(if has_rules { Rules } else { Groups }).await?,
-            name: subject.identity.rule_name(),
+            name: scope.identity.rule_name(),
             sid: vmid.map(|vmid| format!("vm:{vmid}")).unwrap_or_default(),
         })
     }
@@ -132,8 +132,8 @@ impl HaConfig {
 
     /// With why it is less than was asked for.
     fn wanted(&self, own: OwnVm<'_>, config: &Config) -> (HaSettings, Option<Problem>) {
-        let OwnVm { cluster, subject, place } = own;
-        let Some(failover) = subject.failover() else { return Default::default() };
+        let OwnVm { cluster, scope, place } = own;
+        let Some(failover) = scope.failover() else { return Default::default() };
         let drives = config.drives();
         let rows = cluster.inventory.lock().storages.clone();
         // A storage that is away for a moment has not become a local one.
@@ -154,22 +154,21 @@ impl HaConfig {
         }
         let inventory = cluster.inventory.lock();
         let is_allowed = |node: &String| {
-            failover.failure_domains.contains(&failure_domain_name(subject.provider, node))
+            failover.failure_domains.contains(&failure_domain_name(scope.provider, node))
         };
         let mut nodes: BTreeSet<_> =
             inventory.nodes.iter().map(|row| row.node.clone()).filter(is_allowed).collect();
         // HA would migrate a VM off a node that the rule lacks.
         nodes.extend((!failover.failure_domains.is_empty()).then(|| place.node.clone()));
 
-        let required =
-            subject.neighbours.iter().filter(|(_, mode)| *mode == AffinityMode::Required);
+        let required = scope.neighbours.iter().filter(|(_, mode)| *mode == AffinityMode::Required);
         let pairs = required.clone().filter(|_| self.has_rules).filter_map(|(other, _)| {
             let there = inventory
                 .guests
                 .values()
                 .find(|guest| guest.summary.owner.as_ref() == Some(other))?
                 .place();
-            let name = subject.identity.rule_name_against(other);
+            let name = scope.identity.rule_name_against(other);
             let sid = format!("vm:{}", there.vmid);
             // Separating two VMs is up to their migration policies.
             let is_kept =
@@ -286,17 +285,17 @@ impl HaConfig {
 }
 
 pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
-    if !subject.manages_failover() {
+    let OwnVm { cluster, scope, place } = own;
+    if !scope.manages_failover() {
         return Ok(());
     }
-    let failover = subject.failover();
-    let manager = HaConfig::read(cluster, subject, Some(place.vmid)).await?;
+    let failover = scope.failover();
+    let manager = HaConfig::read(cluster, scope, Some(place.vmid)).await?;
     let (wanted, shortfall) = manager.wanted(own, config);
     let shortfall = manager.inactive_problem().or(shortfall);
     hardware.settings.push(Setting::high_availability(manager.current(&wanted), wanted));
-    let mut remarks = vec![subject.unranked_remark()];
-    if subject.blueprint.settings.on_guest_shutdown == OnGuestShutdown::Stay {
+    let mut remarks = vec![scope.unranked_remark()];
+    if scope.blueprint.settings.on_guest_shutdown == OnGuestShutdown::Stay {
         remarks.push(
             "onGuestShutdown has no effect, because HA restarts a guest that shuts down".into(),
         );
@@ -308,18 +307,18 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
 }
 
 pub async fn apply(own: OwnVm<'_>) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
+    let OwnVm { cluster, scope, place } = own;
     let config = own.config().await?;
-    let manager = HaConfig::read(cluster, subject, Some(place.vmid)).await?;
+    let manager = HaConfig::read(cluster, scope, Some(place.vmid)).await?;
     let wanted = manager.wanted(own, &config).0;
     manager.converge(cluster, &wanted, own.status().await?.is_stopped()).await
 }
 
 /// Also the rules that other VMs keep with this one, which Proxmox would leave with one member.
-pub async fn remove(cluster: &Cluster, subject: &Subject<'_>, vmid: Option<u32>) -> Result<()> {
-    let manager = HaConfig::read(cluster, subject, vmid).await?;
+pub async fn remove(cluster: &Cluster, scope: &MachineScope<'_>, vmid: Option<u32>) -> Result<()> {
+    let manager = HaConfig::read(cluster, scope, vmid).await?;
     let names = manager.rules.iter().map(|rule| rule.text("rule"));
-    for name in names.filter(|name| subject.identity.is_avoided_by(name)) {
+    for name in names.filter(|name| scope.identity.is_avoided_by(name)) {
         cluster.api.ha_remove(Rules, name).await?;
     }
     manager.converge(cluster, &HaSettings::default(), true).await

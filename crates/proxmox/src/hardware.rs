@@ -5,9 +5,9 @@ use banlieue_api::common::Firmware;
 use banlieue_api::infrastructure::proxmox::{Attachment, StorageChoice};
 use banlieue_api::names::feature;
 use banlieue_api::provider::figure;
-use banlieue_provider::{Edit, Hardware, ObservedDisk, ObservedNic, Remedy, Setting};
+use banlieue_provider::{ApplyMode, Edit, Hardware, ObservedDisk, ObservedNic, Setting};
 
-use crate::Subject;
+use crate::MachineScope;
 use crate::config::{Config, Properties};
 use crate::configure::carried_mtu;
 use crate::drives::{unsupported_options, usual_bus};
@@ -55,25 +55,25 @@ pub fn basics(config: &Config) -> Hardware {
 }
 
 /// `config` must be the live one, since a pending value is not in effect.
-pub fn read(subject: &Subject<'_>, config: &Config, mark: &MachineMark) -> Hardware {
-    let spec = &subject.machine.spec;
+pub fn read(scope: &MachineScope<'_>, config: &Config, mark: &MachineMark) -> Hardware {
+    let spec = &scope.machine.spec;
     let mut all = basics(config);
     all.volumes = crate::volume::observe(config, mark);
-    all.has_spent_installer = subject.is_installed() && installer(config).is_some();
+    all.has_spent_installer = scope.is_installed() && installer(config).is_some();
     all.switches.push((feature::HOT_ADD_MEMORY, config.hot_plugs("memory")));
     all.switches.extend(spec.vcpus.map(|_| (feature::HOT_ADD_CPU, config.hot_plugs("cpu"))));
     if spec.numa {
-        let remedy = Remedy::Stopped(Edit::Memory);
+        let remedy = ApplyMode::Stopped(Edit::Memory);
         all.settings.push(Setting::new("numa", config.is_on("numa"), true, remedy));
     }
-    all.settings.push(subject.first_only("pool", spec.pool.as_deref()));
+    all.settings.push(scope.first_only("pool", spec.pool.as_deref()));
 
     for drive in config.drives().iter().filter(|drive| drive.is_disk()) {
         let Some(name) = mark.entry_for(drive).and_then(|entry| entry.name.clone()) else {
             continue;
         };
         // That a selector would pick another storage now is no reason to move the disk.
-        let is_named = subject.disk(&name).is_ok_and(|(_, it)| it.storage.contains_key("storage"));
+        let is_named = scope.disk(&name).is_ok_and(|(_, it)| it.storage.contains_key("storage"));
         let storage = drive.storage().filter(|_| is_named);
         let options = drive.properties.pairs().map(|(key, value)| (key.into(), value.into()));
         all.disks.push(ObservedDisk {
@@ -85,17 +85,17 @@ pub fn read(subject: &Subject<'_>, config: &Config, mark: &MachineMark) -> Hardw
             unsupported_options: unsupported_options(config.has_virtio_scsi(), drive),
         });
     }
-    for (wanted, resolved) in spec.nics.iter().zip(&subject.blueprint.nics) {
+    for (wanted, resolved) in spec.nics.iter().zip(&scope.blueprint.nics) {
         let mac = mark.neutral().mac_of(resolved);
         let Some(nic) = all.nics.iter_mut().find(|nic| nic.mac_address == mac) else { continue };
         // With security groups, the interface's switch is compared as a part of them.
-        if crate::firewall::is_concerned(subject) {
+        if crate::firewall::is_concerned(scope) {
             nic.network.remove("firewall");
             nic.network.extend(wanted.attachment.target().remove_entry("firewall"));
         }
         if let Some(mtu) = wanted.mtu.filter(|_| carried_mtu(wanted).is_none()) {
             let field = format!("interfaces[{}].hostMTU", wanted.name);
-            let remedy = Remedy::Manual("only the model virtio takes an MTU, up to 65520");
+            let remedy = ApplyMode::Manual("only the model virtio takes an MTU, up to 65520");
             all.settings.push(Setting::new(field, "", mtu, remedy));
             nic.mtu = Some(mtu);
         }

@@ -10,8 +10,8 @@ use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::names::location;
 use banlieue_api::provider::FailureDomain;
 use banlieue_provider::{
-    During, Edition, Format, ImageFile, ImageStore, Order, bail, check_reserve, failure,
-    unless_gone,
+    During, Format, ImageFile, ImageRevision, ImageStore, ImportRequest, bail, check_reserve,
+    failure, unless_gone,
 };
 
 use crate::Result;
@@ -47,9 +47,12 @@ impl ImageStore<Self> for Proxmox {
         }
     }
 
-    async fn editions(&self, order: &Order) -> Result<Vec<Edition<(Place, ImageMark)>>> {
+    async fn revisions(
+        &self,
+        import_request: &ImportRequest,
+    ) -> Result<Vec<ImageRevision<(Place, ImageMark)>>> {
         let cluster = &*self.cluster;
-        let stem = order.stem();
+        let stem = import_request.stem();
         let is_ours = |guest: &Guest| {
             guest.summary.image.as_ref().is_some_and(|mark| mark.name.starts_with(&stem))
         };
@@ -61,7 +64,7 @@ impl ImageStore<Self> for Proxmox {
             })
             .await?;
         cluster.inventory.lock().check_marks_of(&stem)?;
-        if order.edition.is_empty() {
+        if import_request.revision.is_empty() {
             check_all_read(cluster)?;
         }
         let found: Vec<_> = {
@@ -73,7 +76,7 @@ impl ImageStore<Self> for Proxmox {
                 .map(|guest| (guest.place(), guest.summary.clone()))
                 .collect()
         };
-        let editions = found.into_iter().filter_map(|(place, summary)| {
+        let revisions = found.into_iter().filter_map(|(place, summary)| {
             let mark = *summary.image?;
             let reaches = |node: &str| {
                 let there = Storages::on(cluster, node);
@@ -83,45 +86,51 @@ impl ImageStore<Self> for Proxmox {
                 can_clone
                     && (node == place.node || storages.all(|(storage, _)| there.is_shared(storage)))
             };
-            Some(Edition {
+            Some(ImageRevision {
                 installation: mark.installation.clone(),
-                id: order.split(&mark.name)?.0.into(),
+                id: import_request.split(&mark.name)?.0.into(),
                 finished: mark.finished,
                 reference: place.vmid.to_string(),
-                zones: order.zones_where(|zone| reaches(&node_of(zone))),
+                zones: import_request.zones_where(|zone| reaches(&node_of(zone))),
                 folder: None,
                 stored: (place, mark),
             })
         });
-        Ok(editions.collect())
+        Ok(revisions.collect())
     }
 
-    async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()> {
+    async fn store(
+        &self,
+        import_request: &ImportRequest,
+        zone: &FailureDomain,
+        file: &ImageFile,
+    ) -> Result<()> {
         let cluster = &*self.cluster;
         let node = node_of(zone);
-        let settings = &order.provider.spec.proxmox;
+        let settings = &import_request.provider.spec.proxmox;
         let api = &cluster.api;
         let storages = Storages::on(cluster, &node);
-        let choice = StorageChoice::from_target(order.storage_in(zone, Some(SEED_CLASS))?)?;
+        let choice =
+            StorageChoice::from_target(import_request.storage_in(zone, Some(SEED_CLASS))?)?;
         let home = storages.choose(&choice, Content::Disks, None)?;
         let (content, landing) = match file.format {
-            Format::Iso => (Content::Isos, storages.for_seed(&order.provider, None)?),
+            Format::Iso => (Content::Isos, storages.for_seed(&import_request.provider, None)?),
             _ => (
                 Content::Imports,
                 storages.choose(&StorageChoice::default(), Content::Imports, None)?,
             ),
         };
         let landing = &landing.facts;
-        check_room(cluster, order, &node, file, &landing.name, home).await?;
+        check_room(cluster, import_request, &node, file, &landing.name, home).await?;
 
         let place = Place { vmid: cluster.pick_vmid(settings.vmids()).await?, node };
-        let name = format!("{}-{}.{}", order.name(), place.vmid, file.format.extension());
+        let name = format!("{}-{}.{}", import_request.name(), place.vmid, file.format.extension());
         let mark = ImageMark {
-            name: order.name(),
+            name: import_request.name(),
             vmid: place.vmid,
             upload: format!("{}:{}/{name}", landing.name, content.name()),
             finished: false,
-            installation: Some(order.installation.clone()),
+            installation: Some(import_request.installation.clone()),
         };
         // Cloud images write to a serial console, and some hang without one.
         let mut request = params([
@@ -144,7 +153,7 @@ impl ImageStore<Self> for Proxmox {
         uploaded.during(format!("upload to storage {}", landing.name))?;
         file.announce("creating the template");
         let read = || read_own(cluster, &place, &mark);
-        let size = order.template().disk.and_then(|disk| disk.size);
+        let size = import_request.template().disk.and_then(|disk| disk.size);
         api.configure(&place, &read().await?, drives(file.format, home, &mark.upload, size))
             .await
             .during("create the template's disk")?;
@@ -166,21 +175,25 @@ impl ImageStore<Self> for Proxmox {
         .await
     }
 
-    async fn mark_edition(&self, order: &Order, (place, mark): &(Place, ImageMark)) -> Result<()> {
+    async fn mark_revision(
+        &self,
+        import_request: &ImportRequest,
+        (place, mark): &(Place, ImageMark),
+    ) -> Result<()> {
         let config = read_own(&self.cluster, place, mark).await?;
         let present = ImageMark::on(place.vmid, &config).unwrap_or_else(|| mark.clone());
-        let held = ImageMark { installation: Some(order.installation.clone()), ..present };
+        let held = ImageMark { installation: Some(import_request.installation.clone()), ..present };
         self.cluster.api.annotate(place, &config, held.replacing_line_in(&config)).await
     }
 
-    async fn discard(&self, _: &Order, (place, mark): &(Place, ImageMark)) -> Result<bool> {
+    async fn discard(&self, _: &ImportRequest, (place, mark): &(Place, ImageMark)) -> Result<bool> {
         let cluster = &*self.cluster;
         let api = &self.cluster.api;
         let Some(config) = unless_gone(read_own(cluster, place, mark).await)? else {
             return Ok(true);
         };
         let is_at_work = api.untracked_tasks(&place.node).await?.iter().any(|task| {
-            task.upid.subject == place.vmid.to_string()
+            task.upid.scope == place.vmid.to_string()
                 || (task.is_ours && task.upid.kind == "imgcopy")
         });
         if is_at_work || config.get("lock").is_some() {
@@ -223,14 +236,14 @@ impl ImageStore<Self> for Proxmox {
 /// Fails if the upload or the template's disk would take a storage below its reserve.
 async fn check_room(
     cluster: &Cluster,
-    order: &Order,
+    import_request: &ImportRequest,
     node: &str,
     file: &ImageFile,
     landing: &str,
     home: &Storage,
 ) -> Result<()> {
     let content = if file.format == Format::Iso { 0 } else { disk_bytes(file)? };
-    let asked = order.template().disk.and_then(|disk| disk.size).unwrap_or(1);
+    let asked = import_request.template().disk.and_then(|disk| disk.size).unwrap_or(1);
     let disk = if home.is_thin() { content } else { content.max(u64::from(asked) << 30) };
     let needs = match &*home.facts.name {
         home if home == landing => vec![(home, disk.saturating_add(file.length))],
@@ -238,7 +251,12 @@ async fn check_room(
     };
     for (storage, bytes) in needs {
         let space = cluster.api.space(node, storage).await?;
-        check_reserve(&order.provider, format!("storage {storage} on node {node}"), space, bytes)?;
+        check_reserve(
+            &import_request.provider,
+            format!("storage {storage} on node {node}"),
+            space,
+            bytes,
+        )?;
     }
     Ok(())
 }

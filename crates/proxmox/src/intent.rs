@@ -6,7 +6,7 @@ use banlieue_provider::BackendError;
 
 use crate::api::Member;
 use crate::cluster::Cluster;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// Which cluster it is.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,8 +37,8 @@ pub fn cluster_name(members: &[Member]) -> &str {
 }
 
 impl Intent {
-    pub fn of(subject: &Subject<'_>) -> Option<Self> {
-        Self::parse(subject.intent?)
+    pub fn of(scope: &MachineScope<'_>) -> Option<Self> {
+        Self::parse(scope.intent?)
     }
 
     pub fn parse(text: &str) -> Option<Self> {

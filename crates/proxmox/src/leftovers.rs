@@ -11,13 +11,13 @@ use crate::config::{Drive, Properties};
 use crate::discover::failure_domain_name;
 use crate::intent::Intent;
 use crate::mark::SeedPlace;
-use crate::{Result, Subject, seed};
+use crate::{MachineScope, Result, seed};
 
-fn leftover(subject: &Subject<'_>, node: &str, volume: &str) -> Leftover {
+fn leftover(scope: &MachineScope<'_>, node: &str, volume: &str) -> Leftover {
     let storage = volume.split(':').next().unwrap_or_default();
     let route = format!("/nodes/{node}/storage/{storage}/content/{volume}");
     let command = format!("pvesh delete {}", quoted(&route));
-    subject.leftover(failure_domain_name(subject.provider, node), volume, command)
+    scope.leftover(failure_domain_name(scope.provider, node), volume, command)
 }
 
 /// Whether it is an ISO image, a backup or the like, whose name may hold any number.
@@ -28,7 +28,11 @@ fn is_plain_file(volume: &str) -> bool {
 
 /// What destroying the VM leaves: its disks that have another VMID in their names, a CD that another
 /// guest has in its drive, and a spare CD on a node that is offline.
-pub async fn of_vm(cluster: &Cluster, subject: &Subject<'_>, vm: &Handle) -> Result<Vec<Leftover>> {
+pub async fn of_vm(
+    cluster: &Cluster,
+    scope: &MachineScope<'_>,
+    vm: &Handle,
+) -> Result<Vec<Leftover>> {
     let Handle { place, mark, drives, .. } = vm;
     cluster.list().await?;
     let is_kept = |drive: &&Drive| {
@@ -38,28 +42,28 @@ pub async fn of_vm(cluster: &Cluster, subject: &Subject<'_>, vm: &Handle) -> Res
     };
     let disks = drives.iter().filter(is_kept);
     let mut kept: Vec<_> =
-        disks.map(|drive| leftover(subject, &place.node, drive.volume())).collect();
+        disks.map(|drive| leftover(scope, &place.node, drive.volume())).collect();
     for spare in &mark.spare_seeds {
         if cluster.check_online(&spare.node).is_err() {
-            kept.push(leftover(subject, &spare.node, &spare.volume(subject)));
+            kept.push(leftover(scope, &spare.node, &spare.volume(scope)));
         }
     }
     if let Some(seed) = &mark.seed {
-        let names = [seed.volume(subject), seed.volume_of(&SeedPlace::bare_file(subject))];
+        let names = [seed.volume(scope), seed.volume_of(&SeedPlace::bare_file(scope))];
         let used =
             names.iter().filter(|name| seed::other_user(cluster, name, Some(place.vmid)).is_some());
-        kept.extend(used.map(|name| leftover(subject, &seed.node, name)));
+        kept.extend(used.map(|name| leftover(scope, &seed.node, name)));
     }
     Ok(kept)
 }
 
 /// With the VM went its mark, so its files are known by their names: the CD's has the machine's
 /// prefix, and a disk's has the VMID.
-pub async fn without_vm(cluster: &Cluster, subject: &Subject<'_>) -> Result<Vec<Leftover>> {
+pub async fn without_vm(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<Vec<Leftover>> {
     cluster.list().await?;
-    let intent = Intent::of(subject);
-    let prefix = format!(":iso/{}", subject.identity.file_prefix());
-    let has_run = subject.blueprint.settings.provider_id.is_some();
+    let intent = Intent::of(scope);
+    let prefix = format!(":iso/{}", scope.identity.file_prefix());
+    let has_run = scope.blueprint.settings.provider_id.is_some();
     let vmid = intent.as_ref().map(|intent| intent.vmid);
     let (vmid, rows) = {
         let inventory = cluster.inventory.lock();
@@ -67,7 +71,7 @@ pub async fn without_vm(cluster: &Cluster, subject: &Subject<'_>) -> Result<Vec<
         (vmid.filter(|vmid| !inventory.guests.contains_key(vmid)), inventory.storages.clone())
     };
     let homes: BTreeSet<_> =
-        intent.iter().map(|intent| &intent.node).chain([&subject.machine.spec.node]).collect();
+        intent.iter().map(|intent| &intent.node).chain([&scope.machine.spec.node]).collect();
     let is_ours = |volume: &&String| {
         let drive = Drive { slot: String::new(), properties: Properties::parse(volume) };
         let is_disk = vmid.is_some() && drive.owner() == vmid && !is_plain_file(volume);
@@ -91,7 +95,7 @@ pub async fn without_vm(cluster: &Cluster, subject: &Subject<'_>) -> Result<Vec<
                 .await
                 .during(format!("look for the VM's files on storage {}", row.storage))?;
             let ours = volumes.iter().filter(is_ours);
-            found.extend(ours.map(|volume| leftover(subject, &row.node, volume)));
+            found.extend(ours.map(|volume| leftover(scope, &row.node, volume)));
         }
     }
     Ok(found)

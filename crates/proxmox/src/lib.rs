@@ -42,4 +42,4 @@ pub use backend::Proxmox;
 
 use banlieue_provider::Result;
 
-type Subject<'a> = banlieue_provider::Subject<'a, Proxmox>;
+type MachineScope<'a> = banlieue_provider::MachineScope<'a, Proxmox>;

@@ -19,7 +19,7 @@ use crate::mark::{MachineMark, SeedPlace, SeedTransit};
 use crate::own_vm::OwnVm;
 use crate::seed::{bare_cd, guest_cd, remove_seeds};
 use crate::storage::{Content, Storages};
-use crate::{Result, Subject, boot, ha, sharing};
+use crate::{MachineScope, Result, boot, ha, sharing};
 
 /// HA's task ends as soon as the request is queued. By then, HA has acted on it or never will.
 const HA_SECONDS: i64 = 120;
@@ -32,7 +32,7 @@ impl Migrations<Self> for Proxmox {
 
     async fn migrate(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: Option<&Vm<Self>>,
         migration: &Migration<'_, Self>,
     ) -> Result<MigrationProgress> {
@@ -40,8 +40,8 @@ impl Migrations<Self> for Proxmox {
         let Some(place) = vm.map(|vm| &vm.handle.place) else {
             return Ok(MigrationProgress::Failed("the VM is not on the cluster".into()));
         };
-        let own = OwnVm { cluster, subject, place };
-        let machine_id = &subject.identity.id;
+        let own = OwnVm { cluster, scope, place };
+        let machine_id = &scope.identity.id;
         let migration_id = &migration.target.id;
         let remembered = cluster.migrations.lock().get(machine_id).cloned();
         let remembered = remembered.filter(|(id, _)| id == migration_id).map(|(_, task)| task);
@@ -68,7 +68,7 @@ impl Migrations<Self> for Proxmox {
         };
         let others = api.untracked_tasks(&place.node).await?;
         let running = others.into_iter().find(|task| {
-            task.upid.kind.ends_with("migrate") && task.upid.subject == place.vmid.to_string()
+            task.upid.kind.ends_with("migrate") && task.upid.scope == place.vmid.to_string()
         });
         let status = own.status().await?;
         let config = own.config().await?;
@@ -95,7 +95,7 @@ impl Migrations<Self> for Proxmox {
             );
         }
 
-        let is_at = |there: &Subject<'_>| there.machine.spec.node == place.node;
+        let is_at = |there: &MachineScope<'_>| there.machine.spec.node == place.node;
         let is_queued = outcome == Some(Ok(()))
             && task.as_ref().is_some_and(|(started, upid)| {
                 upid.kind == "hamigrate" && now().0.as_second() - started < HA_SECONDS
@@ -130,11 +130,11 @@ fn read_task(text: &str) -> Option<(i64, Upid)> {
 
 async fn begin(
     own: OwnVm<'_>,
-    there: &Subject<'_>,
+    there: &MachineScope<'_>,
     migration: &Migration<'_, Proxmox>,
     is_running: bool,
 ) -> Result<Upid> {
-    let OwnVm { cluster, subject, place } = own;
+    let OwnVm { cluster, scope, place } = own;
     let node = &there.machine.spec.node;
     cluster.check_online(node)?;
     let (config, mark) = own.read().await?;
@@ -158,7 +158,7 @@ async fn begin(
         sharing::check_unshared(cluster, place, &local_disks).await?;
     }
     // HA refuses a node that its rules do not have yet.
-    if subject.manages_failover() {
+    if scope.manages_failover() {
         ha::apply(own).await?;
     }
     let mut request = params([("target", node)]);
@@ -171,14 +171,13 @@ async fn begin(
         .seed
         .as_ref()
         .filter(|seed| !from.is_shared(&seed.storage) && seed.adopted_file.is_none());
-    let drive = local_seed.and_then(|seed| seed.drive_in(subject, &config));
+    let drive = local_seed.and_then(|seed| seed.drive_in(scope, &config));
     let mut noted = mark.keeping_unverified(&config);
     if let Some(drive) = drive {
         let guest =
             migration.guest.as_ref().map_err(|problem| BackendError::from(problem.clone()))?;
         let is_bare = mark.common.state.user_data == Some(UserDataState::Removed);
-        let Some(image) =
-            (if is_bare { bare_cd(subject, guest)? } else { guest_cd(subject, guest)? })
+        let Some(image) = (if is_bare { bare_cd(scope, guest)? } else { guest_cd(scope, guest)? })
         else {
             bail!(
                 Invalid,
@@ -193,7 +192,7 @@ async fn begin(
             ejected: Some(drive.volume().into()),
         });
         own.write_mark(&config, &noted).await?;
-        cluster.api.upload_iso(node, &copy.storage, &copy.file(subject), &image).await?;
+        cluster.api.upload_iso(node, &copy.storage, &copy.file(scope), &image).await?;
         let config = own.config().await?;
         boot::change_cd(own, &config, (&drive.slot, "none")).await?;
     } else if noted != mark {
@@ -204,7 +203,7 @@ async fn begin(
 
 /// Where the disks go that are on a storage of the node's own. Proxmox takes one target for each source.
 fn storage_map(
-    there: &Subject<'_>,
+    there: &MachineScope<'_>,
     config: &Config,
     mark: &MachineMark,
     from: &Storages,
@@ -244,16 +243,16 @@ fn storage_map(
 
 /// Puts back whichever CD is on the VM's node, removes the other, and notes the volumes' new names.
 async fn finish(own: OwnVm<'_>, has_arrived: bool) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
+    let OwnVm { cluster, scope, place } = own;
     let (mut config, found) = own.read().await?;
     let mut mark = found.with_volumes_of(&config, has_arrived);
     if let (Some(SeedTransit { slot, to, ejected }), Some(from)) =
         (mark.seed_transit.take(), mark.seed.clone())
     {
         let (volume, kept, spare) = if to.node == place.node {
-            (to.volume(subject), to, from)
+            (to.volume(scope), to, from)
         } else {
-            (ejected.unwrap_or_else(|| from.volume(subject)), from, to)
+            (ejected.unwrap_or_else(|| from.volume(scope)), from, to)
         };
         if kept.node == place.node && config.properties(&slot).main("file") == "none" {
             boot::change_cd(own, &config, (&slot, &volume)).await?;
@@ -271,7 +270,7 @@ async fn finish(own: OwnVm<'_>, has_arrived: bool) -> Result<()> {
         if is_in_use {
             continue;
         }
-        match remove_seeds(cluster, subject, &spare, Some(place.vmid)).await {
+        match remove_seeds(cluster, scope, &spare, Some(place.vmid)).await {
             // A node that is down must not keep the VM from being looked after.
             Err(_) if cluster.check_online(&spare.node).is_err() => mark.spare_seeds.push(spare),
             removed => removed?,

@@ -19,7 +19,7 @@ use crate::intent::Intent;
 use crate::mark::MachineMark;
 use crate::own_vm::OwnVm;
 use crate::privileges::{Privileges, missing_privileges};
-use crate::{Result, Subject, firewall, ha, hardware, notes};
+use crate::{MachineScope, Result, firewall, ha, hardware, notes};
 
 /// The locks under which a config may have no description yet, or none any more.
 pub const STUB_LOCKS: [&str; 3] = ["clone", "create", "destroyed"];
@@ -29,10 +29,10 @@ const CLAIMING: Duration = Duration::from_secs(30);
 const AGENT_START_SECONDS: u64 = 2;
 const LISTING_TRIES: usize = 3;
 
-pub async fn machine(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observation<Proxmox>> {
-    let is_ours = |vm: &Vm<Proxmox>| vm.mark.identity == *subject.identity;
+pub async fn machine(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<Observation<Proxmox>> {
+    let is_ours = |vm: &Vm<Proxmox>| vm.mark.identity == *scope.identity;
     if cluster.inventory.lock().listed_at.is_some()
-        && let Ok(known) = read_candidates(cluster, subject).await
+        && let Ok(known) = read_candidates(cluster, scope).await
         && known.vms.iter().any(|vm| is_ours(vm) && vm.mark.finished)
     {
         return Ok(known);
@@ -40,18 +40,18 @@ pub async fn machine(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observa
     // The tasks come first. One that has ended by now has left its result for the listing to show.
     let members = cluster.api.members().await?;
     let asked = members.iter().find(|member| member.local).map(|member| member.name.clone());
-    let task = untracked_task(cluster, subject, asked).await?;
+    let task = untracked_task(cluster, scope, asked).await?;
     for _ in 0..LISTING_TRIES {
         cluster.list().await?;
-        let mut found = match read_candidates(cluster, subject).await {
+        let mut found = match read_candidates(cluster, scope).await {
             Err(error) if error.kind == ErrorKind::Gone => continue,
             found => found?,
         };
         if !found.vms.iter().any(is_ours) {
-            if let Some(intent) = Intent::of(subject) {
+            if let Some(intent) = Intent::of(scope) {
                 intent.check_same_cluster(cluster, &members).await?;
             }
-            if !is_listing_whole(cluster, subject).await? {
+            if !is_listing_whole(cluster, scope).await? {
                 continue;
             }
         }
@@ -64,7 +64,7 @@ pub async fn machine(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observa
     )
 }
 
-async fn is_listing_whole(cluster: &Cluster, subject: &Subject<'_>) -> Result<bool> {
+async fn is_listing_whole(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<bool> {
     let lacking = cluster.privileges.lock().as_ref().map(|privileges| privileges.lacking_to_see());
     let lacking = match lacking {
         Some(lacking) => lacking,
@@ -73,7 +73,7 @@ async fn is_listing_whole(cluster: &Cluster, subject: &Subject<'_>) -> Result<bo
     if !lacking.is_empty() {
         return Err(BackendError::new(ErrorKind::Denied, missing_privileges(&lacking)));
     }
-    match Intent::of(subject)
+    match Intent::of(scope)
         .filter(|intent| !cluster.inventory.lock().guests.contains_key(&intent.vmid))
     {
         Some(intent) => cluster.api.is_vmid_free(intent.vmid).await,
@@ -84,18 +84,17 @@ async fn is_listing_whole(cluster: &Cluster, subject: &Subject<'_>) -> Result<bo
 /// A task whose reply was lost, or that an earlier process started, and that may be building the VM.
 async fn untracked_task(
     cluster: &Cluster,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     asked: Option<String>,
 ) -> Result<Option<String>> {
-    let Some(intent) =
-        Intent::of(subject).filter(|_| subject.blueprint.settings.provider_id.is_none())
+    let Some(intent) = Intent::of(scope).filter(|_| scope.blueprint.settings.provider_id.is_none())
     else {
         return Ok(None);
     };
     if cluster.inventory.lock().listed_at.is_none() {
         cluster.list().await?;
     }
-    let template = cluster.inventory.lock().place_of(subject.machine.spec.template_vmid);
+    let template = cluster.inventory.lock().place_of(scope.machine.spec.template_vmid);
     // An upload is a task of the node that was asked.
     let nodes = [Some(intent.node), template.map(|place| place.node), asked].into_iter().flatten();
     let nodes: BTreeSet<_> =
@@ -106,7 +105,7 @@ async fn untracked_task(
                 task.is_ours && ["qmclone", "imgcopy"].contains(&task.upid.kind.as_str());
             let builds = ["qmconfig", "resize", "qmdestroy"].contains(&task.upid.kind.as_str());
             (may_be_for_it && task.age < CLAIMING)
-                || (builds && task.upid.subject == intent.vmid.to_string())
+                || (builds && task.upid.scope == intent.vmid.to_string())
         });
         if let Some(task) = task {
             return Ok(Some(format!("a {} task on node {node}", task.upid.kind)));
@@ -115,14 +114,17 @@ async fn untracked_task(
     Ok(None)
 }
 
-async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Observation<Proxmox>> {
-    let identity = subject.identity;
-    let intended = Intent::of(subject).map(|intent| intent.vmid);
+async fn read_candidates(
+    cluster: &Cluster,
+    scope: &MachineScope<'_>,
+) -> Result<Observation<Proxmox>> {
+    let identity = scope.identity;
+    let intended = Intent::of(scope).map(|intent| intent.vmid);
     let places = cluster.places(|guest| {
         let owner = guest.summary.owner.as_ref();
-        let has_same_name = owner.is_some_and(|owner| owner.is_namesake_of(identity));
+        let has_same_name = owner.is_some_and(|owner| owner.has_same_name(identity));
         // On a node that is away, the name is all that can be known.
-        let may_be = (guest.read_at.is_none() && guest.row.name == subject.blueprint.backend_name)
+        let may_be = (guest.read_at.is_none() && guest.row.name == scope.blueprint.backend_name)
             || guest.summary.has_damaged_mark_of(&identity.id)
             || guest
                 .summary
@@ -140,7 +142,7 @@ async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Obs
         let lock = config.text("lock");
         match mark {
             Some(mark) if mark.building.is_none() || lock.is_empty() => {
-                vms.push(describe(cluster, subject, place, &config, mark).await?);
+                vms.push(describe(cluster, scope, place, &config, mark).await?);
             }
             _ if mark.is_some() || STUB_LOCKS.contains(&lock) => {
                 let vmid = place.vmid;
@@ -161,19 +163,19 @@ async fn read_candidates(cluster: &Cluster, subject: &Subject<'_>) -> Result<Obs
 
 async fn describe(
     cluster: &Cluster,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     place: Place,
     config: &Config,
     mark: MachineMark,
 ) -> Result<Vm<Proxmox>> {
-    let own = OwnVm { cluster, subject, place: &place };
+    let own = OwnVm { cluster, scope, place: &place };
     let status = own.status().await?;
     if let Some(guest) = cluster.inventory.lock().guests.get_mut(&place.vmid) {
         let seen = if status.qmpstatus.is_empty() { &status.status } else { &status.qmpstatus };
         guest.seen = Some((seen.clone(), Instant::now()));
     }
     let state =
-        run_state(&status, config.text("lock"), subject.blueprint.settings.desired_power_state);
+        run_state(&status, config.text("lock"), scope.blueprint.settings.desired_power_state);
     let has_agent =
         state == RunState::Running && config.has_agent() && status.uptime >= AGENT_START_SECONDS;
     let guest = if has_agent { ask_agent(own, &mark).await? } else { Guest::default() };
@@ -182,7 +184,7 @@ async fn describe(
         RunState::Running if !mark.addresses.is_empty() => Some(ProxmoxAddressSource::Static),
         _ => None,
     };
-    let mut hardware = hardware::read(subject, config, &mark);
+    let mut hardware = hardware::read(scope, config, &mark);
     ha::compare(own, config, &mut hardware).await?;
     firewall::compare(own, config, &mut hardware).await?;
     let observed = ObservedVm {
@@ -192,8 +194,8 @@ async fn describe(
         name: format!("{} ({})", config.text("name"), place.vmid),
         hardware_uuid: mark.common.uuid.clone(),
         // As the cloud controller manager has it, with the Provider's name as the region.
-        provider_id: subject.provider_id(place.vmid),
-        failure_domain: failure_domain_name(subject.provider, &place.node),
+        provider_id: scope.provider_id(place.vmid),
+        failure_domain: failure_domain_name(scope.provider, &place.node),
         hardware,
         is_unannounced: false,
         mark: mark.neutral(),
@@ -206,7 +208,7 @@ async fn describe(
 }
 
 async fn ask_agent(own: OwnVm<'_>, mark: &MachineMark) -> Result<Guest> {
-    let OwnVm { cluster, subject, place } = own;
+    let OwnVm { cluster, scope, place } = own;
     let interfaces = match cluster.api.guest_interfaces(place).await {
         Err(error) if error.kind == ErrorKind::Unreachable => return Err(error),
         Err(_) => return Ok(Guest::default()),
@@ -218,14 +220,14 @@ async fn ask_agent(own: OwnVm<'_>, mark: &MachineMark) -> Result<Guest> {
         addresses.map(|address| (interface.hardware_address.to_lowercase(), address))
     });
     let addresses = addresses.collect();
-    let has_marker = subject.awaits_marker()
+    let has_marker = scope.awaits_marker()
         && cluster
             .api
             .guest_file(place, marker::FILE)
             .await
             .is_ok_and(|phase| phase.trim() == marker::VALUE);
     // A read that fails, for whatever cause, is no proof.
-    let has_read_user_data = match subject.user_data_proof(&mark.neutral()) {
+    let has_read_user_data = match scope.user_data_proof(&mark.neutral()) {
         Some(proof) => cluster.api.guest_file(place, &proof).await.is_ok(),
         None => false,
     };

@@ -7,18 +7,18 @@ use crate::api::{Params, Place, VmStatus};
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::mark::MachineMark;
-use crate::{Proxmox, Result, Subject, notes};
+use crate::{MachineScope, Proxmox, Result, notes};
 
 #[derive(Clone, Copy)]
 pub struct OwnVm<'a> {
     pub cluster: &'a Cluster,
-    pub subject: &'a Subject<'a>,
+    pub scope: &'a MachineScope<'a>,
     pub place: &'a Place,
 }
 
 impl Proxmox {
-    pub(crate) fn own<'a>(&'a self, subject: &'a Subject<'a>, vm: &'a Vm<Self>) -> OwnVm<'a> {
-        OwnVm { cluster: &self.cluster, subject, place: &vm.handle.place }
+    pub(crate) fn own<'a>(&'a self, scope: &'a MachineScope<'a>, vm: &'a Vm<Self>) -> OwnVm<'a> {
+        OwnVm { cluster: &self.cluster, scope, place: &vm.handle.place }
     }
 }
 
@@ -28,7 +28,7 @@ impl OwnVm<'_> {
         let config = self.cluster.config(self.place).await?;
         notes::check_undamaged(self.place, &config)?;
         match MachineMark::on(self.place.vmid, &config) {
-            Some(mark) if mark.common.identity() == *self.subject.identity => Ok((config, mark)),
+            Some(mark) if mark.common.identity() == *self.scope.identity => Ok((config, mark)),
             _ => Err(BackendError::mark_lost(self.place)),
         }
     }

@@ -20,7 +20,7 @@ use crate::mark::ParkingMark;
 use crate::notes::{self, Line};
 use crate::sharing::is_same_volume;
 use crate::volume_marks::{self, StoredMark};
-use crate::{Result, Subject, create, destroy};
+use crate::{MachineScope, Result, create, destroy};
 
 pub const SLOT: &str = "unused0";
 
@@ -140,7 +140,7 @@ pub async fn with_disk(cluster: &Cluster, tag: &str) -> Result<Option<Parking>> 
 /// An empty parking VM on `node` that has the volume's mark already.
 pub async fn empty_parking(
     cluster: &Cluster,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     tag: &str,
     mark: Option<StoredMark>,
     node: &str,
@@ -160,7 +160,7 @@ pub async fn empty_parking(
     }
     let place = Place {
         node: node.into(),
-        vmid: cluster.pick_vmid(subject.provider.spec.proxmox.vmids()).await?,
+        vmid: cluster.pick_vmid(scope.provider.spec.proxmox.vmids()).await?,
     };
     let description = ParkingMark { volume: tag.into(), vmid: place.vmid, mark }.description();
     let settings = params([
@@ -169,7 +169,7 @@ pub async fn empty_parking(
         ("memory", "16"),
         ("protection", "1"),
     ]);
-    let created = cluster.api.create_vm(&place, [settings, create::pool(subject)].concat()).await;
+    let created = cluster.api.create_vm(&place, [settings, create::pool(scope)].concat()).await;
     cluster.unreserve(place.vmid);
     created.during("create a VM to park the volume in")?;
     Parking::expect(cluster, place, tag).await
@@ -220,12 +220,17 @@ async fn remove(cluster: &Cluster, Parking { place, config, .. }: &Parking) -> R
 #[async_trait]
 impl Volumes<Self> for Proxmox {
     /// Proxmox names the disk, and it is found by its tag.
-    async fn choose_volume(&self, _: &Subject<'_>, _: &Vm<Self>, _: &Volume) -> Result<String> {
+    async fn choose_volume(
+        &self,
+        _: &MachineScope<'_>,
+        _: &Vm<Self>,
+        _: &Volume,
+    ) -> Result<String> {
         Ok(String::new())
     }
 
-    async fn check_destroy(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        destroy::check_without_volumes(self.own(subject, vm)).await
+    async fn check_destroy(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {
+        destroy::check_without_volumes(self.own(scope, vm)).await
     }
 
     async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>> {

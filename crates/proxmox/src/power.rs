@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, During, ErrorKind, News, PowerAction, bail};
+use banlieue_provider::{BackendError, BackendEvent, During, ErrorKind, PowerAction, bail};
 
 use crate::api::{Place, VmStatus, params};
 use crate::backend::Handle;
 use crate::cluster::Cluster;
 use crate::own_vm::OwnVm;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// A waiting shutdown holds the VM's lock, so the guest can be asked again only after this.
 const SHUTDOWN_TASK: Duration = Duration::from_secs(30);
@@ -19,20 +19,20 @@ const HA_POLL: Duration = Duration::from_millis(500);
 
 pub async fn switch(
     cluster: &Arc<Cluster>,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     vm: &Handle,
     action: PowerAction,
 ) -> Result<()> {
     let api = &cluster.api;
     let Handle { place, status, .. } = vm;
-    let _slot = cluster.acquire_slot(&place.node, subject.in_flight_limit()).await;
-    OwnVm { cluster, subject, place }.read().await?;
+    let _slot = cluster.acquire_slot(&place.node, scope.in_flight_limit()).await;
+    OwnVm { cluster, scope, place }.read().await?;
     let (step, result) = match action {
         PowerAction::Run if status.is_stopped() => ("start", start(cluster, place, status).await),
         PowerAction::Run => ("resume", api.switch(place, "resume", Vec::new()).await),
         PowerAction::Suspend => ("suspend", api.switch(place, "suspend", Vec::new()).await),
         PowerAction::Shutdown | PowerAction::RepeatShutdown => {
-            ("shut down", shut_down(cluster, subject, vm).await)
+            ("shut down", shut_down(cluster, scope, vm).await)
         }
         PowerAction::ForceOff => return force_off(cluster, place, status).await,
     };
@@ -73,7 +73,7 @@ async fn await_ha(cluster: &Cluster, place: &Place, stopped: bool) -> Result<()>
     bail!(Busy, "HA has yet to act; see ha-manager status")
 }
 
-async fn shut_down(cluster: &Arc<Cluster>, subject: &Subject<'_>, vm: &Handle) -> Result<()> {
+async fn shut_down(cluster: &Arc<Cluster>, scope: &MachineScope<'_>, vm: &Handle) -> Result<()> {
     let place = &vm.place;
     if vm.status.ha.state == "request_stop" || !cluster.shutting_down.lock().insert(place.vmid) {
         return Ok(());
@@ -81,12 +81,12 @@ async fn shut_down(cluster: &Arc<Cluster>, subject: &Subject<'_>, vm: &Handle) -
     let waiting = ShuttingDown(cluster.clone(), place.vmid);
     // HA cuts the power itself when the time is up.
     let timeout =
-        if vm.status.ha.managed { subject.provider.shutdown_timeout() } else { SHUTDOWN_TASK };
+        if vm.status.ha.managed { scope.provider.shutdown_timeout() } else { SHUTDOWN_TASK };
     let upid = cluster.api.begin_shutdown(place, timeout.as_secs().max(1)).await?;
-    let identity = subject.identity.clone();
+    let identity = scope.identity.clone();
     tokio::spawn(async move {
         if waiting.0.api.follow(&upid).await.is_ok() {
-            (waiting.0.notify)(News::Vm(&identity));
+            (waiting.0.notify)(BackendEvent::Vm(&identity));
         }
     });
     Ok(())

@@ -8,44 +8,42 @@ use crate::cluster::Cluster;
 use crate::mark::{MachineMark, SeedPlace};
 use crate::own_vm::OwnVm;
 use crate::storage::{Content, Storages};
-use crate::{Result, Subject, boot};
+use crate::{MachineScope, Result, boot};
 
 const EMPTY_IGNITION: &str = r#"{"ignition":{"version":"3.0.0"}}"#;
 
-pub fn guest_cd(subject: &Subject<'_>, guest: &GuestData) -> Result<Option<Vec<u8>>> {
+pub fn guest_cd(scope: &MachineScope<'_>, guest: &GuestData) -> Result<Option<Vec<u8>>> {
     Ok(match guest {
-        GuestData::Ignition(config) => {
-            Some(ignition_cd(subject.identity, subject.blueprint, config)?)
-        }
+        GuestData::Ignition(config) => Some(ignition_cd(scope.identity, scope.blueprint, config)?),
         other => other.cd_image()?,
     })
 }
 
 /// The CD for guest data that has no user data any more. Afterburn reads an Ignition guest's at
 /// each boot, so that guest keeps one too.
-pub fn bare_cd(subject: &Subject<'_>, rest: &GuestData) -> Result<Option<Vec<u8>>> {
-    match (rest, subject.blueprint.settings.guest_agent) {
+pub fn bare_cd(scope: &MachineScope<'_>, rest: &GuestData) -> Result<Option<Vec<u8>>> {
+    match (rest, scope.blueprint.settings.guest_agent) {
         (GuestData::None, GuestAgent::Ignition) => {
-            guest_cd(subject, &GuestData::Ignition(EMPTY_IGNITION.into()))
+            guest_cd(scope, &GuestData::Ignition(EMPTY_IGNITION.into()))
         }
-        _ => guest_cd(subject, rest),
+        _ => guest_cd(scope, rest),
     }
 }
 
 /// An upload that fails deletes the file that it was to replace. So the new CD has another name,
 /// and is in the drive before the old one goes: the VM can boot after every step.
 pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
+    let OwnVm { cluster, scope, place } = own;
     let (config, mark) = own.read().await?;
     let Some(seed) = &mark.seed else { return Ok(()) };
     if mark.seed_transit.is_some() {
         bail!(Busy, "waiting for a migration to put the guest's CD back");
     }
     let api = &cluster.api;
-    let image = bare_cd(subject, rest)?;
-    let drive = seed.drive_in(subject, &config);
-    if let Some(drive) = drive.filter(|drive| drive.volume() == seed.volume(subject)) {
-        let file = SeedPlace::bare_file(subject);
+    let image = bare_cd(scope, rest)?;
+    let drive = seed.drive_in(scope, &config);
+    if let Some(drive) = drive.filter(|drive| drive.volume() == seed.volume(scope)) {
+        let file = SeedPlace::bare_file(scope);
         let mut volume = String::from("none");
         if let Some(image) = &image {
             api.upload_iso(&place.node, &seed.storage, &file, image).await?;
@@ -59,14 +57,14 @@ pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
     for copy in copies(cluster, &mark, place) {
         cluster.check_online(&copy.node).during("delete the guest's CD")?;
         let SeedPlace { node, storage, .. } = &copy;
-        let volume = copy.volume(subject);
+        let volume = copy.volume(scope);
         if !api.iso_images(node, storage).await?.contains(&volume) {
             continue;
         }
         match (other_user(cluster, &volume, Some(place.vmid)), &image) {
             // A clone that was created by hand needs a CD of this name to start.
             (Some(_), Some(image)) => {
-                api.upload_iso(node, storage, &copy.file(subject), image).await?
+                api.upload_iso(node, storage, &copy.file(scope), image).await?
             }
             _ => api.delete_volume(node, storage, &volume).await?,
         }
@@ -105,26 +103,26 @@ pub fn other_user(cluster: &Cluster, volume: &str, own: Option<u32>) -> Option<u
 /// With the VM went its mark, so the CD is looked for wherever it may have been put.
 pub async fn remove_leftover_seeds(
     cluster: &Cluster,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     node: String,
 ) -> Result<()> {
     // A VM that never ran can be given up whatever is down, since that may be why.
     for storage in Storages::on(cluster, &node).taking(Content::Isos) {
         let seed = SeedPlace::new(&node, &storage.facts.name);
-        remove_seeds(cluster, subject, &seed, None).await?;
+        remove_seeds(cluster, scope, &seed, None).await?;
     }
     Ok(())
 }
 
 pub async fn remove_seeds(
     cluster: &Cluster,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     seed: &SeedPlace,
     own: Option<u32>,
 ) -> Result<()> {
     let SeedPlace { node, storage, .. } = seed;
     let images = cluster.api.iso_images(node, storage).await?;
-    for volume in images.iter().filter(|volume| seed.holds(subject, volume)) {
+    for volume in images.iter().filter(|volume| seed.holds(scope, volume)) {
         // The other guest would not start without it.
         match other_user(cluster, volume, own) {
             Some(vmid) => tracing::warn!(volume, vmid, "another VM uses this CD, so it is left"),

@@ -14,7 +14,7 @@ use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::own_vm::OwnVm;
 use crate::storage::Storages;
-use crate::{Result, Subject, power, volume};
+use crate::{MachineScope, Result, power, volume};
 
 const TASKS: [&str; 3] = ["qmsnapshot", "qmrollback", "qmdelsnapshot"];
 
@@ -69,7 +69,7 @@ fn snapshotted(config: &Config) -> Vec<Drive> {
 
 /// A snapshot grows with the guest's writes, except on thick LVM, where it takes the disks' sizes at once.
 async fn lack_of_room(own: OwnVm<'_>, config: &Config) -> Result<Option<SnapshotObstacle>> {
-    let OwnVm { cluster, subject, place } = own;
+    let OwnVm { cluster, scope, place } = own;
     let storages = Storages::on(cluster, &place.node);
     let mut needed = BTreeMap::new();
     for drive in snapshotted(config) {
@@ -80,8 +80,7 @@ async fn lack_of_room(own: OwnVm<'_>, config: &Config) -> Result<Option<Snapshot
     }
     for (name, bytes) in needed {
         let space = cluster.api.space(&place.node, &name).await?;
-        if let Err(error) = check_reserve(subject.provider, format!("storage {name}"), space, bytes)
-        {
+        if let Err(error) = check_reserve(scope.provider, format!("storage {name}"), space, bytes) {
             return Ok(Some(SnapshotObstacle::NoRoom(error.message)));
         }
     }
@@ -99,10 +98,10 @@ impl Snapshots<Self> for Proxmox {
 
     async fn snapshot_obstacle(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
     ) -> Result<Option<SnapshotObstacle>> {
-        let own @ OwnVm { cluster, place, .. } = self.own(subject, vm);
+        let own @ OwnVm { cluster, place, .. } = self.own(scope, vm);
         let (config, mark) = own.read().await?;
         let drives = config.drives();
         let foreign = drives.iter().find(|drive| {
@@ -118,12 +117,12 @@ impl Snapshots<Self> for Proxmox {
 
     async fn take_snapshot(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         name: &str,
         description: &str,
     ) -> Result<Consistency> {
-        let own @ OwnVm { cluster, place, .. } = self.own(subject, vm);
+        let own @ OwnVm { cluster, place, .. } = self.own(scope, vm);
         let agent = own.config().await?.properties("agent");
         let consistency = vm.confirm_consistency(own.status().await?.is_stopped())?;
         let may_be_frozen = cluster.api.take_snapshot(place, name, description).await?
@@ -134,8 +133,8 @@ impl Snapshots<Self> for Proxmox {
         })
     }
 
-    async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
-        let own @ OwnVm { cluster, place, .. } = self.own(subject, vm);
+    async fn revert(&self, scope: &MachineScope<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
+        let own @ OwnVm { cluster, place, .. } = self.own(scope, vm);
         check_unlocked(own).await?;
         // Someone may have taken a later snapshot since the restore was accepted.
         let listed = list(cluster, place).await?;
@@ -156,11 +155,11 @@ impl Snapshots<Self> for Proxmox {
 
     async fn remove_snapshot(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         name: &str,
     ) -> Result<()> {
-        let own @ OwnVm { cluster, place, .. } = self.own(subject, vm);
+        let own @ OwnVm { cluster, place, .. } = self.own(scope, vm);
         check_unlocked(own).await?;
         let rows = cluster.api.snapshots(place).await?;
         match rows.iter().find(|row| row.text("name") == name) {

@@ -9,7 +9,7 @@ use crate::config::{Config, Drive};
 use crate::inventory::Guest;
 use crate::storage::Storage;
 use crate::template_copy::copies;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 pub struct Template {
     pub place: Place,
@@ -56,9 +56,9 @@ pub async fn find(cluster: &Cluster, source: &ImageSource) -> Result<ImageLookup
 }
 
 /// The machine's template or, while the node of that is offline, the copy on the machine's own.
-pub async fn read(cluster: &Cluster, subject: &Subject<'_>) -> Result<Template> {
-    let vmid = subject.machine.spec.template_vmid;
-    let node = &subject.machine.spec.node;
+pub async fn read(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<Template> {
+    let vmid = scope.machine.spec.template_vmid;
+    let node = &scope.machine.spec.node;
     let Some(mut place) = cluster.inventory.lock().place_of(vmid) else {
         bail!(MissingReference, "there is no template {vmid}");
     };

@@ -14,7 +14,7 @@ use crate::config::{Config, Drive};
 use crate::mark::CopyMark;
 use crate::storage::{Storage, Storages};
 use crate::template::Template;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// What can change in a template without changing its clones.
 const INCIDENTAL: [&str; 7] =
@@ -55,23 +55,17 @@ impl Template {
         self,
         cluster: &Cluster,
         copying: &Copying,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         storage: &Storage,
     ) -> Result<Self> {
-        let node = &subject.machine.spec.node;
+        let node = &scope.machine.spec.node;
         let there = Storages::on(cluster, node);
         let is_shared = self.volumes().all(|drive| there.shares(&drive));
         if self.place.node == *node || (is_shared && storage.facts.shared) {
             return Ok(self);
         }
-        let copy = Copy {
-            cluster,
-            subject,
-            source: &self,
-            there,
-            storage,
-            fingerprint: self.fingerprint(),
-        };
+        let copy =
+            Copy { cluster, scope, source: &self, there, storage, fingerprint: self.fingerprint() };
         let gate = copying.0.lock().entry((self.place.vmid, node.clone())).or_default().clone();
         let is_finished = || copy.known().is_some_and(|(_, mark)| mark.finished);
         let _alone = if is_finished() { None } else { Some(gate.lock().await) };
@@ -79,7 +73,7 @@ impl Template {
         let _slot = if is_finished() {
             None
         } else {
-            cluster.acquire_slot(&self.place.node, subject.in_flight_limit()).await
+            cluster.acquire_slot(&self.place.node, scope.in_flight_limit()).await
         };
         for _ in 0..COPY_STEPS {
             let step = copy.advance().await;
@@ -97,7 +91,7 @@ impl Template {
 
 struct Copy<'a> {
     cluster: &'a Cluster,
-    subject: &'a Subject<'a>,
+    scope: &'a MachineScope<'a>,
     source: &'a Template,
     fingerprint: String,
     there: Storages,
@@ -107,7 +101,7 @@ struct Copy<'a> {
 
 impl Copy<'_> {
     fn node(&self) -> &str {
-        &self.subject.machine.spec.node
+        &self.scope.machine.spec.node
     }
 
     fn known(&self) -> Option<(Place, CopyMark)> {
@@ -153,7 +147,7 @@ impl Copy<'_> {
 
     async fn check_idle(&self, place: &Place, lock: Option<&str>) -> Result<()> {
         let untracked_tasks = self.cluster.api.untracked_tasks(&place.node).await?;
-        let task = untracked_tasks.iter().find(|task| task.upid.subject == place.vmid.to_string());
+        let task = untracked_tasks.iter().find(|task| task.upid.scope == place.vmid.to_string());
         match task.map(|task| task.upid.kind.as_str()).or(lock) {
             Some(work) => Err(failure!(Busy, "{place} is busy with {work}")),
             None => Ok(()),
@@ -203,7 +197,7 @@ impl Copy<'_> {
         if self.known().is_some() {
             return Ok(());
         }
-        let vmid = cluster.pick_vmid(self.subject.provider.spec.proxmox.vmids()).await?;
+        let vmid = cluster.pick_vmid(self.scope.provider.spec.proxmox.vmids()).await?;
         let mark = CopyMark {
             source: source.vmid,
             fingerprint: self.fingerprint.clone(),
@@ -218,7 +212,7 @@ impl Copy<'_> {
             ("name", name),
             ("description", mark.description()),
         ]);
-        request.extend(crate::create::pool(self.subject));
+        request.extend(crate::create::pool(self.scope));
         tracing::info!(target: banlieue_runtime::logging::AUDIT, template = source.vmid, vmid, node = self.node(), "copying a template");
         let cloned = cluster.api.act(source, "clone", request).await;
         cluster.unreserve(vmid);

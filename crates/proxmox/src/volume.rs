@@ -161,7 +161,7 @@ pub async fn restore_protection(own: OwnVm<'_>) -> Result<()> {
 }
 
 pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
+    let OwnVm { cluster, scope, place } = own;
     let tag = &volume.tag;
     cluster.check_idle(place, &TASKS).await?;
     for _ in 0..STEPS {
@@ -207,7 +207,7 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
                 continue;
             }
             None => {
-                check_no_unknown_guests(cluster, subject.provider)?;
+                check_no_unknown_guests(cluster, scope.provider)?;
                 layout.new_disk(&as_disk(volume))?
             }
         };
@@ -217,7 +217,7 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
 }
 
 pub async fn detach(own: OwnVm<'_>, tag: &str) -> Result<()> {
-    let OwnVm { cluster, subject, place } = own;
+    let OwnVm { cluster, scope, place } = own;
     cluster.check_idle(place, &TASKS).await?;
     for _ in 0..STEPS {
         let (config, mark) = own.read().await?;
@@ -249,7 +249,7 @@ pub async fn detach(own: OwnVm<'_>, tag: &str) -> Result<()> {
                 sharing::check_unshared(cluster, place, std::slice::from_ref(&unused)).await?;
                 let volume_mark = VolumeNotes::on(&config).mark(tag).cloned();
                 let parking =
-                    parking::empty_parking(cluster, subject, tag, volume_mark, &place.node).await?;
+                    parking::empty_parking(cluster, scope, tag, volume_mark, &place.node).await?;
                 parking::hand_over(
                     cluster,
                     (place, &unused.slot, &config),

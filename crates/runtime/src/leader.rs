@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::{Cache, Error, Role, StartError, Watch};
+use crate::{Cache, Error, Manager, StartError, Watch};
 
 const LEASE_SECONDS: i32 = 15;
 const RENEW_INTERVAL: Duration = Duration::from_secs(5);
@@ -20,7 +20,7 @@ const RENEW_DEADLINE: Duration = Duration::from_secs(12);
 const RETRY: Duration = Duration::from_secs(1);
 
 pub struct Election {
-    role: Role,
+    manager: Manager,
     api: Api<Lease>,
     name: String,
     seen: watch::Receiver<Option<Lease>>,
@@ -28,11 +28,11 @@ pub struct Election {
 }
 
 impl Election {
-    pub fn join(role: &Role, namespace: &str, name: &str) -> Self {
-        let (api, (sender, seen)) = (role.api::<Lease>(namespace), watch::channel(None));
+    pub fn join(manager: &Manager, namespace: &str, name: &str) -> Self {
+        let (api, (sender, seen)) = (manager.api::<Lease>(namespace), watch::channel(None));
         let mut watch = Watch::named(api.clone(), name);
         watch.on_change(move |change| drop(sender.send_replace(change.new.cloned())));
-        Self { role: role.clone(), api, name: name.into(), seen, cache: watch.start(role) }
+        Self { manager: manager.clone(), api, name: name.into(), seen, cache: watch.start(manager) }
     }
 
     /// As `NAMESPACE/NAME`.
@@ -116,11 +116,13 @@ impl Election {
             None => {
                 let metadata =
                     ObjectMeta { name: Some(self.name.clone()), ..ObjectMeta::default() };
-                self.api.create(&self.role.post_params(), &Lease { metadata, spec: None }).await?
+                self.api
+                    .create(&self.manager.post_params(), &Lease { metadata, spec: None })
+                    .await?
             }
         };
         let now = MicroTime(banlieue_api::env::now());
-        let term = json!({"holderIdentity": self.role.identity, "leaseDurationSeconds": LEASE_SECONDS, "acquireTime": now, "renewTime": now});
+        let term = json!({"holderIdentity": self.manager.identity, "leaseDurationSeconds": LEASE_SECONDS, "acquireTime": now, "renewTime": now});
         self.write(&lease, term).await
     }
 
@@ -148,11 +150,11 @@ impl Election {
 
     async fn write(&self, lease: &Lease, spec: Value) -> Result<Lease, Error> {
         let patch = json!({"metadata": {"labels": {label::LEASE: "true"}}, "spec": spec});
-        Ok(self.role.patch(&self.api, &lease.metadata, patch).await?)
+        Ok(self.manager.patch(&self.api, &lease.metadata, patch).await?)
     }
 
     fn is_ours(&self, lease: &Lease) -> bool {
-        holder(lease) == Some(&self.role.identity)
+        holder(lease) == Some(&self.manager.identity)
     }
 }
 

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::Role;
+use crate::Manager;
 
 /// What the helpers here need of a kind.
 pub trait Object:
@@ -62,7 +62,7 @@ pub fn if_found<T>(result: kube::Result<T>) -> kube::Result<Option<T>> {
     }
 }
 
-impl Role {
+impl Manager {
     pub fn post_params(&self) -> PostParams {
         PostParams { field_manager: Some(self.field_manager.clone()), ..PostParams::default() }
     }
@@ -108,18 +108,18 @@ impl Role {
         if_found(api.replace_status(&object.name_any(), &self.post_params(), object).await)
     }
 
-    /// Applies the part of a shared status that `manager` owns. It is not version-checked, since
+    /// Applies the part of a shared status that `field_manager` owns. It is not version-checked, since
     /// the other writers' changes do not matter to it.
     pub async fn apply_status<K: Object>(
         &self,
         api: &Api<K>,
         object: &K,
-        manager: &str,
+        field_manager: &str,
         status: Value,
     ) -> kube::Result<()> {
         let patch =
             json!({"apiVersion": K::api_version(&()), "kind": K::kind(&()), "status": status});
-        let params = PatchParams::apply(manager).force();
+        let params = PatchParams::apply(field_manager).force();
         if_found(api.patch_status(&object.name_any(), &params, &Patch::Apply(patch)).await)
             .map(drop)
     }

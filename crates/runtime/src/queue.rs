@@ -19,7 +19,7 @@ use tracing::Instrument;
 
 use crate::health::Check;
 use crate::objects::Object;
-use crate::{Change, Error, Role, Store};
+use crate::{Change, Error, Manager, Store};
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
@@ -81,7 +81,7 @@ impl<K: Object> Waker<K> {
     }
 
     /// Reconciles soon, or when the back-off ends. For news that a failed attempt itself may cause.
-    pub fn nudge(&self, key: ObjectRef<K>) {
+    pub fn enqueue(&self, key: ObjectRef<K>) {
         self.push(key, false);
     }
 
@@ -131,11 +131,11 @@ pub struct Queue<K: Object> {
 }
 
 impl<K: Object> Queue<K> {
-    pub fn new(role: &Role, name: &'static str, concurrency: u16) -> Self {
-        let metrics = role.queue_metrics.clone();
+    pub fn new(manager: &Manager, name: &'static str, concurrency: u16) -> Self {
+        let metrics = manager.queue_metrics.clone();
         let depth = metrics.depth.get_or_create(&[("controller", name)]).clone();
         let shared = Shared::new(name, depth);
-        role.health.live.add(&shared);
+        manager.health.live.add(&shared);
         Self { waker: Waker(shared), metrics, concurrency, deadline: DEFAULT_DEADLINE }
     }
 
@@ -352,7 +352,7 @@ mod tests {
         waker.wrote(&version("2"), &version("2"));
         waker.wake(key.clone());
         assert!(!begins(&waker, "1"));
-        waker.nudge(key.clone());
+        waker.enqueue(key.clone());
         assert!(begins(&waker, "2"));
         waker.0.end(key, Some(Next::OnChange));
         assert!(waker.0.state.lock().entries.is_empty());
@@ -361,7 +361,7 @@ mod tests {
     #[test]
     fn only_a_wake_cuts_the_back_off_short() {
         let (waker, key) = failing();
-        waker.nudge(key.clone());
+        waker.enqueue(key.clone());
         assert!(!begins(&waker, "1"));
         waker.wake(key.clone());
         assert_eq!(waker.0.depth.get(), 1);

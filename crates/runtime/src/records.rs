@@ -8,10 +8,10 @@ use banlieue_api::stored;
 use kube::ResourceExt;
 use serde_json::json;
 
-use crate::Role;
+use crate::Manager;
 use crate::objects::{finalizers, has_finalizer, is_deleting};
 
-impl Role {
+impl Manager {
     /// Fails if the object has changed since it was read, even if the record is the same.
     pub async fn write_record<K: Recorded>(
         &self,
@@ -30,7 +30,7 @@ impl Role {
         Ok(())
     }
 
-    /// As [`Role::write_record`], if that would change anything.
+    /// As [`Manager::write_record`], if that would change anything.
     pub async fn keep_record<K: Recorded>(
         &self,
         object: &mut K,
@@ -45,16 +45,16 @@ impl Role {
         self.write_record(object, record, is_held).await
     }
 
-    /// Puts the record into the status, with the conditions as `judge` leaves them.
+    /// Puts the record into the status, with the conditions as `set_from` leaves them.
     pub async fn report_on<K: Recorded>(
         &self,
         object: &mut K,
-        judge: impl FnOnce(&mut Conditions),
+        set_from: impl FnOnce(&mut Conditions),
     ) -> kube::Result<()> {
-        self.edit_report(object, |status| judge(&mut status.conditions)).await
+        self.edit_report(object, |status| set_from(&mut status.conditions)).await
     }
 
-    /// As [`Role::report_on`], for a caller that sets more than conditions.
+    /// As [`Manager::report_on`], for a caller that sets more than conditions.
     pub async fn edit_report<K: Recorded>(
         &self,
         object: &mut K,
@@ -84,7 +84,7 @@ impl Role {
         Ok(())
     }
 
-    pub async fn let_go<K: Recorded>(&self, object: &K) -> kube::Result<()> {
+    pub async fn remove_finalizer<K: Recorded>(&self, object: &K) -> kube::Result<()> {
         let api = self.api::<K>(&object.namespace().unwrap_or_default());
         self.set_finalizer(&api, object, K::FINALIZER, false).await
     }

@@ -13,7 +13,7 @@ use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
-use crate::{Role, StartError, Task};
+use crate::{Manager, StartError, Task};
 
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -21,10 +21,10 @@ const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=
 type Reply = Response<Full<Bytes>>;
 
 pub(crate) async fn serve(
-    role: &Role,
+    manager: &Manager,
     flag: &'static str,
     port: u16,
-    route: fn(&Role, &str) -> Reply,
+    route: fn(&Manager, &str) -> Reply,
 ) -> Result<Task, StartError> {
     let listener = match TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).await {
         Ok(listener) => Ok(listener),
@@ -34,7 +34,7 @@ pub(crate) async fn serve(
     let port = listener.local_addr().map_or(port, |address| address.port());
     tracing::info!(flag, port, "listening");
 
-    let role = role.clone();
+    let manager = manager.clone();
     Ok(Task::spawn(async move {
         loop {
             let Ok((stream, _)) = listener.accept().await else {
@@ -42,9 +42,9 @@ pub(crate) async fn serve(
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let role = role.clone();
+            let manager = manager.clone();
             let service = service_fn(move |request| {
-                std::future::ready(Ok::<_, Infallible>(route(&role, request.uri().path())))
+                std::future::ready(Ok::<_, Infallible>(route(&manager, request.uri().path())))
             });
             let connection = http1::Builder::new()
                 .keep_alive(false)
@@ -54,10 +54,10 @@ pub(crate) async fn serve(
     }))
 }
 
-pub(crate) fn probes(role: &Role, path: &str) -> Reply {
+pub(crate) fn probes(manager: &Manager, path: &str) -> Reply {
     let faults = match path {
-        "/livez" => role.health.live.faults(),
-        "/readyz" => role.health.ready.faults(),
+        "/livez" => manager.health.live.faults(),
+        "/readyz" => manager.health.ready.faults(),
         _ => return reply(StatusCode::NOT_FOUND, "try /livez or /readyz\n".into()),
     };
     if faults.is_empty() {
@@ -67,12 +67,13 @@ pub(crate) fn probes(role: &Role, path: &str) -> Reply {
     }
 }
 
-pub(crate) fn metrics(role: &Role, path: &str) -> Reply {
+pub(crate) fn metrics(manager: &Manager, path: &str) -> Reply {
     if path != "/metrics" {
         return reply(StatusCode::NOT_FOUND, "try /metrics\n".into());
     }
     let mut text = String::new();
-    if let Err(error) = prometheus_client::encoding::text::encode(&mut text, &role.registry.lock())
+    if let Err(error) =
+        prometheus_client::encoding::text::encode(&mut text, &manager.registry.lock())
     {
         return reply(StatusCode::INTERNAL_SERVER_ERROR, error.to_string());
     }

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use crate::error::describe;
 use crate::health::Check;
 use crate::objects::Object;
-use crate::{Role, Store, Task, guarded};
+use crate::{Manager, Store, Task, guarded};
 
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 /// A watch that has resumed may have nothing to deliver, so silence this long counts as health.
@@ -116,10 +116,11 @@ impl<K: Object> Watch<K> {
         self.listeners.push(Box::new(listener));
     }
 
-    pub fn start(mut self, role: &Role) -> Cache<K> {
+    pub fn start(mut self, manager: &Manager) -> Cache<K> {
         let (store, api, config) = (self.store(), self.api.clone(), self.config.clone());
         let on_install = self.on_install.take();
-        let (state, task) = follow(role, api, config, on_install, move |event| self.absorb(event));
+        let (state, task) =
+            follow(manager, api, config, on_install, move |event| self.absorb(event));
         Cache { store, state, _task: Arc::new(task) }
     }
 
@@ -141,11 +142,11 @@ impl<K: Object> Watch<K> {
 
     /// Passes events on and keeps nothing.
     pub fn uncached(
-        role: &Role,
+        manager: &Manager,
         api: Api<K>,
         listener: impl FnMut(Event<K>) + Send + 'static,
     ) -> Task {
-        follow(role, api, watcher::Config::default(), None, listener).1
+        follow(manager, api, watcher::Config::default(), None, listener).1
     }
 
     fn absorb(&mut self, mut event: Event<K>) {
@@ -233,7 +234,7 @@ impl Check for State {
 }
 
 fn follow<K: Object>(
-    role: &Role,
+    manager: &Manager,
     api: Api<K>,
     config: watcher::Config,
     on_install: OnInstall,
@@ -246,9 +247,9 @@ fn follow<K: Object>(
         is_absent: AtomicBool::new(false),
         last_failure: Mutex::default(),
     });
-    role.health.ready.add(&state);
+    manager.health.ready.add(&state);
     let shared = state.clone();
-    let client = role.client.clone();
+    let client = manager.client.clone();
     let task = Task::spawn(async move {
         let set_absent = |is_absent| {
             if state.is_absent.swap(is_absent, Ordering::Relaxed) != is_absent {

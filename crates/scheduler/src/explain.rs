@@ -6,21 +6,25 @@ use banlieue_api::condition::{ConditionType, Problem, Reason, Status};
 
 use crate::rejection::Rejection;
 use crate::rules::{Rules, selects_provider};
-use crate::{Candidate, Estate, Request, Site, Unschedulable, Wait};
+use crate::{Candidate, ClusterState, ProviderInfo, Request, Unschedulable, Wait};
 
 /// How many Providers may add their own problem to a message.
 const MOST_HINTS: usize = 3;
 
 /// Counts the rejections. The reason is that of the failure domain that came closest.
-pub fn nothing_fits(request: &Request<'_>, estate: &Estate, rules: &Rules<'_>) -> Unschedulable {
-    if estate.sites().is_empty() {
+pub fn nothing_fits(
+    request: &Request<'_>,
+    cluster_state: &ClusterState,
+    rules: &Rules<'_>,
+) -> Unschedulable {
+    if cluster_state.provider_infos().is_empty() {
         let message = format!("waiting for a Provider in namespace {}", request.namespace);
         let problem = Problem::new(Reason::NoProviderMatched, message);
-        return Unschedulable { problem, wait: Wait::new(request.tenant) };
+        return Unschedulable { problem, wait: Wait::new(request.vm_info) };
     }
     let reject =
         |place| Some((place, rules.suits(place).and_then(|()| rules.has_room(place)).err()?));
-    let rejections: Vec<_> = estate.candidates().filter_map(reject).collect();
+    let rejections: Vec<_> = cluster_state.candidates().filter_map(reject).collect();
     let mut counts = BTreeMap::<_, usize>::new();
     for (_, rejection) in &rejections {
         *counts.entry(*rejection).or_default() += 1;
@@ -35,12 +39,15 @@ pub fn nothing_fits(request: &Request<'_>, estate: &Estate, rules: &Rules<'_>) -
         0 => "there is no failure domain yet".into(),
         total => format!("0/{total} failure domains fit: {}", reasons.join(", ")),
     };
-    let selected = estate.sites().iter().filter(|site| selects_provider(request, site));
-    let hints = selected.filter_map(|site| hint(request, site)).take(MOST_HINTS);
+    let selected = cluster_state
+        .provider_infos()
+        .iter()
+        .filter(|provider_info| selects_provider(request, provider_info));
+    let hints = selected.filter_map(|provider_info| hint(request, provider_info)).take(MOST_HINTS);
     let message = std::iter::once(summary).chain(hints).collect::<Vec<_>>().join(". ");
     Unschedulable {
         problem: Problem::new(reason, message),
-        wait: Wait::after(request.tenant, &rejections),
+        wait: Wait::after(request.vm_info, &rejections),
     }
 }
 
@@ -54,7 +61,7 @@ pub fn no_longer_fits(
         place.domain().name,
         rejection.describe(1)
     );
-    let wait = Wait::after(request.tenant, &[(place, rejection)]);
+    let wait = Wait::after(request.vm_info, &[(place, rejection)]);
     Unschedulable { problem: Problem::new(Reason::PlacementInvalid, message), wait }
 }
 
@@ -70,16 +77,16 @@ pub fn cannot_change(
     );
     Unschedulable {
         problem: Problem::new(rejection.reason(), message),
-        wait: Wait::after(request.tenant, &[(place, rejection)]),
+        wait: Wait::after(request.vm_info, &[(place, rejection)]),
     }
 }
 
 /// What the Provider itself says is wrong, so that the user need not go and look.
-fn hint(request: &Request<'_>, site: &Site) -> Option<String> {
-    let name = site.name();
-    let status = site.provider.status.as_ref();
+fn hint(request: &Request<'_>, provider_info: &ProviderInfo) -> Option<String> {
+    let name = provider_info.name();
+    let status = provider_info.provider.status.as_ref();
     let Some(ready) = status.and_then(|status| status.conditions.get(ConditionType::Ready)) else {
-        let is_silent = site.provider.failure_domains().is_empty();
+        let is_silent = provider_info.provider.failure_domains().is_empty();
         return is_silent
             .then(|| format!("Provider {name} has not reported; check that its provider runs"));
     };

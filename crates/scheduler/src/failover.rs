@@ -1,36 +1,40 @@
 //! A VM's placement rules, as far as a hypervisor can keep them when it restarts the VM elsewhere.
 
 use banlieue_api::availability::{Failover, NEIGHBOUR_LIMIT, Neighbour};
-use banlieue_api::pin::Pin;
+use banlieue_api::binding::Binding;
 
-use crate::{Estate, Request, rules};
+use crate::{ClusterState, Request, rules};
 
 /// The VM's present place and its migration target are always allowed, or the hypervisor would
 /// migrate it to satisfy our rules.
-pub fn failover(request: &Request<'_>, pin: &Pin, estate: &Estate) -> Failover {
-    let provider = &pin.placement.provider;
-    let tenant = request.tenant;
-    let allowed = estate
+pub fn failover(
+    request: &Request<'_>,
+    binding: &Binding,
+    cluster_state: &ClusterState,
+) -> Failover {
+    let provider = &binding.placement.provider;
+    let vm_info = request.vm_info;
+    let allowed = cluster_state
         .candidates()
         .filter(|place| {
-            place.site().name() == provider && rules::may_receive(request, *place).is_ok()
+            place.provider_info().name() == provider && rules::may_receive(request, *place).is_ok()
         })
         .map(|place| place.domain().name.clone());
-    let own = pin.placements().filter(|placement| placement.provider == *provider);
+    let own = binding.placements().filter(|placement| placement.provider == *provider);
     let mut failure_domains: Vec<_> =
         allowed.chain(own.map(|placement| placement.failure_domain.clone())).collect();
     failure_domains.sort();
     failure_domains.dedup();
 
     // A rule needs only one owner, so of each pair the VM with the later name has it.
-    let earlier = estate
-        .occupants()
-        .filter(|other| other.place.provider == *provider && other.tenant.name < tenant.name);
+    let earlier = cluster_state
+        .placed_vms()
+        .filter(|other| other.place.provider == *provider && other.vm_info.name < vm_info.name);
     let mut apart_from: Vec<_> = earlier
         .filter_map(|other| {
             Some(Neighbour {
-                name: other.tenant.name.clone(),
-                mode: tenant.separation(&other.tenant)?,
+                name: other.vm_info.name.clone(),
+                mode: vm_info.separation(&other.vm_info)?,
             })
         })
         .collect();

@@ -10,7 +10,7 @@ use banlieue_api::common::Labels;
 use banlieue_api::selector::Selector;
 use banlieue_api::vm::AffinityMode;
 
-use crate::Tenant;
+use crate::VmInfo;
 use crate::ledger::PlaceId;
 
 /// A count for each key. Keys whose count is 0 are removed.
@@ -36,7 +36,7 @@ fn keys(labels: &Labels) -> impl Iterator<Item = LabelKey> {
 
 #[derive(Default)]
 pub struct Groups {
-    members: HashMap<Arc<str>, (PlaceId, Arc<Tenant>)>,
+    members: HashMap<Arc<str>, (PlaceId, Arc<VmInfo>)>,
     by_label: HashMap<LabelKey, HashSet<Arc<str>>>,
     groups: HashMap<Arc<Selector>, Group>,
     /// Each selector, indexed by one label that it requires, so that a VM is tested only against
@@ -54,25 +54,25 @@ struct Group {
 }
 
 impl Groups {
-    pub fn insert(&mut self, id: &str, place: PlaceId, tenant: &Arc<Tenant>) {
-        tenant.selectors().for_each(|selector| self.add_rule(selector));
-        self.each_counter(tenant, |counts| count_up(counts, place));
+    pub fn insert(&mut self, id: &str, place: PlaceId, vm_info: &Arc<VmInfo>) {
+        vm_info.selectors().for_each(|selector| self.add_rule(selector));
+        self.each_counter(vm_info, |counts| count_up(counts, place));
         let id = Arc::<str>::from(id);
-        for key in keys(&tenant.labels) {
+        for key in keys(&vm_info.labels) {
             self.by_label.entry(key).or_default().insert(id.clone());
         }
-        self.members.insert(id, (place, tenant.clone()));
+        self.members.insert(id, (place, vm_info.clone()));
     }
 
     pub fn remove(&mut self, id: &str) {
-        let Some((place, tenant)) = self.members.remove(id) else { return };
-        for key in keys(&tenant.labels) {
+        let Some((place, vm_info)) = self.members.remove(id) else { return };
+        for key in keys(&vm_info.labels) {
             if self.by_label.get_mut(&key).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
                 self.by_label.remove(&key);
             }
         }
-        self.each_counter(&tenant, |counts| count_down(counts, &place));
-        tenant.selectors().for_each(|selector| self.remove_rule(selector));
+        self.each_counter(&vm_info, |counts| count_down(counts, &place));
+        vm_info.selectors().for_each(|selector| self.remove_rule(selector));
     }
 
     /// Where the VMs are that `selector` matches.
@@ -93,12 +93,12 @@ impl Groups {
         groups.flat_map(|group| &group.avoiding)
     }
 
-    /// Applies `count` to every counter that includes `tenant`.
-    fn each_counter(&mut self, tenant: &Tenant, count: impl Fn(&mut Counts)) {
-        for selector in matching(&self.by_index_label, &tenant.labels) {
+    /// Applies `count` to every counter that includes `vm_info`.
+    fn each_counter(&mut self, vm_info: &VmInfo, count: impl Fn(&mut Counts)) {
+        for selector in matching(&self.by_index_label, &vm_info.labels) {
             self.groups.get_mut(selector).into_iter().for_each(|group| count(&mut group.matched));
         }
-        for rule in &tenant.rules.anti_affinity {
+        for rule in &vm_info.rules.anti_affinity {
             if let Some(group) = self.groups.get_mut(&rule.label_selector) {
                 count(group.avoiding.entry((rule.topology_key.clone(), rule.mode)).or_default());
             }
@@ -112,7 +112,7 @@ impl Groups {
             None => self.members.values().collect(),
         };
         let mut counts = Counts::new();
-        let matched = possible.into_iter().filter(|(_, tenant)| selector.matches(&tenant.labels));
+        let matched = possible.into_iter().filter(|(_, vm_info)| selector.matches(&vm_info.labels));
         matched.for_each(|(place, _)| count_up(&mut counts, *place));
         counts
     }

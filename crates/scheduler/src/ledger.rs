@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use crate::groups::{Counts, Groups, count_down, count_up};
-use crate::{Occupant, Place, Size};
+use crate::{Place, PlacedVm, Size};
 
 /// Identifies one place for as long as the ledger lives, even if its Provider stops reporting it.
 pub type PlaceId = usize;
@@ -22,7 +22,7 @@ pub struct Load {
 /// Keyed by machine id, so a VM that is both reserved and seen in a cache counts once.
 #[derive(Default)]
 pub struct Ledger {
-    pub occupants: BTreeMap<String, Occupant>,
+    pub placed_vms: BTreeMap<String, PlacedVm>,
     pub place_ids: HashMap<Place, PlaceId>,
     /// By [`PlaceId`].
     pub loads: Vec<Load>,
@@ -40,32 +40,32 @@ impl Ledger {
     }
 
     /// `id` must not be in the ledger.
-    pub fn insert(&mut self, id: &str, occupant: Occupant) {
-        let place = self.id_of(&occupant.place);
-        let tenant = &occupant.tenant;
-        self.loads[place].add(&tenant.size, 1);
-        self.groups.insert(id, place, tenant);
-        tenant.addresses.iter().for_each(|address| count_up(&mut self.addresses, address.clone()));
-        self.occupants.insert(id.into(), occupant);
+    pub fn insert(&mut self, id: &str, placed_vm: PlacedVm) {
+        let place = self.id_of(&placed_vm.place);
+        let vm_info = &placed_vm.vm_info;
+        self.loads[place].add(&vm_info.size, 1);
+        self.groups.insert(id, place, vm_info);
+        vm_info.addresses.iter().for_each(|address| count_up(&mut self.addresses, address.clone()));
+        self.placed_vms.insert(id.into(), placed_vm);
     }
 
-    pub fn remove(&mut self, id: &str) -> Option<Occupant> {
-        let occupant = self.occupants.remove(id)?;
-        let place = self.id_of(&occupant.place);
-        let tenant = &occupant.tenant;
-        self.loads[place].add(&tenant.size, -1);
+    pub fn remove(&mut self, id: &str) -> Option<PlacedVm> {
+        let placed_vm = self.placed_vms.remove(id)?;
+        let place = self.id_of(&placed_vm.place);
+        let vm_info = &placed_vm.vm_info;
+        self.loads[place].add(&vm_info.size, -1);
         self.groups.remove(id);
-        tenant.addresses.iter().for_each(|address| count_down(&mut self.addresses, address));
-        Some(occupant)
+        vm_info.addresses.iter().for_each(|address| count_down(&mut self.addresses, address));
+        Some(placed_vm)
     }
 
     /// The name of a VM that has this address on this network class.
     pub fn holder_of(&self, address: &(String, IpAddr)) -> Option<&str> {
         self.addresses.get(address)?;
-        let tenants = self.occupants.values().map(|occupant| &occupant.tenant);
-        tenants
-            .filter(|tenant| tenant.addresses.contains(address))
-            .map(|tenant| &*tenant.name)
+        let vm_infos = self.placed_vms.values().map(|placed_vm| &placed_vm.vm_info);
+        vm_infos
+            .filter(|vm_info| vm_info.addresses.contains(address))
+            .map(|vm_info| &*vm_info.name)
             .min()
     }
 }

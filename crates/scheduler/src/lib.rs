@@ -1,7 +1,7 @@
 //! Decides where a VM runs. It does no I/O: a request and the state of a namespace go in, and a
 //! failure domain or the reasons against each come out.
 
-mod estate;
+mod cluster_state;
 mod explain;
 mod failover;
 mod groups;
@@ -10,34 +10,34 @@ mod map;
 mod rejection;
 mod rules;
 mod score;
-mod tenant;
 #[cfg(test)]
 mod tests;
+mod vm_info;
 mod wait;
 
 use std::collections::BinaryHeap;
 use std::sync::Arc;
 
+use banlieue_api::binding::Placement;
 use banlieue_api::class::VMClassSpec;
 use banlieue_api::common::Architecture;
 use banlieue_api::condition::Problem;
 use banlieue_api::image::VMImage;
-use banlieue_api::pin::Placement;
 
-pub use crate::estate::{Candidate, Estate};
+pub use crate::cluster_state::{Candidate, ClusterState};
 pub use crate::failover::failover;
-pub use crate::map::Site;
+pub use crate::map::ProviderInfo;
 use crate::rules::Rules;
 pub use crate::rules::capacity::{Room, Usage};
 pub use crate::rules::volumes::check_free as check_volume_is_free;
-pub use crate::tenant::{Occupant, Place, Size, Tenant, VolumeLocation};
+pub use crate::vm_info::{Place, PlacedVm, Size, VmInfo, VolumeLocation};
 pub use crate::wait::{PlacementChange, Wait};
 
-/// One VM to place. The estate must not hold it; see [`Estate::without`].
+/// One VM to place. The cluster state must not hold it; see [`ClusterState::without`].
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub namespace: &'a str,
-    pub tenant: &'a Arc<Tenant>,
+    pub vm_info: &'a Arc<VmInfo>,
     /// With the VM's overrides in it.
     pub class: &'a VMClassSpec,
     pub origin: Origin<'a>,
@@ -92,33 +92,36 @@ pub struct Unschedulable {
 /// The best failure domain for a new VM.
 pub fn place<'a>(
     request: &Request<'_>,
-    estate: &'a Estate,
+    cluster_state: &'a ClusterState,
 ) -> Result<Candidate<'a>, Unschedulable> {
     if !matches!(request.origin, Origin::Placed { .. }) {
-        rules::address::check(request, estate)?;
-        for volume in &request.tenant.volumes {
-            check_volume_is_free(volume, estate)
-                .map_err(|problem| Unschedulable { problem, wait: Wait::new(request.tenant) })?;
+        rules::address::check(request, cluster_state)?;
+        for volume in &request.vm_info.volumes {
+            check_volume_is_free(volume, cluster_state)
+                .map_err(|problem| Unschedulable { problem, wait: Wait::new(request.vm_info) })?;
         }
     }
-    let rules = Rules::new(request, estate);
+    let rules = Rules::new(request, cluster_state);
     // The rules that compare text cost the most, so they are checked last, from the best place
     // down.
     let with_room =
-        estate.candidates().enumerate().filter(|(_, place)| rules.has_room(*place).is_ok());
+        cluster_state.candidates().enumerate().filter(|(_, place)| rules.has_room(*place).is_ok());
     let mut ranking: BinaryHeap<_> =
         with_room.map(|(index, place)| score::rank(request, &rules, place, index)).collect();
     std::iter::from_fn(|| ranking.pop())
-        .filter_map(|rank| estate.candidate_at(rank.index()))
+        .filter_map(|rank| cluster_state.candidate_at(rank.index()))
         .find(|place| rules.suits(*place).is_ok())
-        .ok_or_else(|| explain::nothing_fits(request, estate, &rules))
+        .ok_or_else(|| explain::nothing_fits(request, cluster_state, &rules))
 }
 
 /// Why each failure domain would reject a VM, such as "lacks storage class gold".
-pub fn rejections(request: &Request<'_>, estate: &Estate) -> Vec<(Place, Option<String>)> {
-    let rules = Rules::new(request, estate);
+pub fn rejections(
+    request: &Request<'_>,
+    cluster_state: &ClusterState,
+) -> Vec<(Place, Option<String>)> {
+    let rules = Rules::new(request, cluster_state);
     let reject = |place| rules.suits(place).and_then(|()| rules.has_room(place)).err();
-    estate
+    cluster_state
         .candidates()
         .map(|place| (place.place(), reject(place).map(|rejection| rejection.describe(1))))
         .collect()

@@ -13,12 +13,12 @@ use crate::score::Weighting;
 
 /// A Provider in the VM's namespace.
 #[derive(Clone)]
-pub struct Site {
+pub struct ProviderInfo {
     pub provider: Arc<Provider>,
     pub backend: String,
 }
 
-impl Site {
+impl ProviderInfo {
     pub fn name(&self) -> &str {
         self.provider.metadata.name.as_deref().unwrap_or_default()
     }
@@ -38,7 +38,7 @@ pub type SpaceId = usize;
 #[derive(Default)]
 pub struct Map {
     /// By name.
-    pub sites: Vec<Site>,
+    pub provider_infos: Vec<ProviderInfo>,
     /// By Provider, and then by name.
     pub domains: Vec<Domain>,
     pub spaces: Vec<Space>,
@@ -51,7 +51,7 @@ pub struct Map {
 
 pub struct Domain {
     pub id: PlaceId,
-    /// The Provider's index in `sites`, and the domain's in that Provider's status.
+    /// The Provider's index in `provider_infos`, and the domain's in that Provider's status.
     pub origin: (usize, usize),
     pub labels: Labels,
     pub zones: Vec<(KeyId, ZoneId)>,
@@ -70,7 +70,7 @@ struct Names {
 
 #[derive(PartialEq, Eq, Hash)]
 struct SpaceName {
-    site: usize,
+    provider_info: usize,
     /// `None` if the space is shared.
     place: Option<PlaceId>,
     on_backend: Option<String>,
@@ -79,43 +79,45 @@ struct SpaceName {
 }
 
 impl Map {
-    pub fn new(mut sites: Vec<Site>, ledger: &mut Ledger) -> Self {
-        sites.sort_by(|a, b| a.name().cmp(b.name()));
+    pub fn new(mut provider_infos: Vec<ProviderInfo>, ledger: &mut Ledger) -> Self {
+        provider_infos.sort_by(|a, b| a.name().cmp(b.name()));
         let mut map = Self::default();
         let mut names = Names::default();
-        for (site_index, site) in sites.iter().enumerate() {
-            let mut reported: Vec<_> = site.provider.failure_domains().iter().enumerate().collect();
+        for (provider_info_index, provider_info) in provider_infos.iter().enumerate() {
+            let mut reported: Vec<_> =
+                provider_info.provider.failure_domains().iter().enumerate().collect();
             reported.sort_by_key(|(_, domain)| &domain.name);
             for (index, domain) in reported {
-                map.add(&mut names, ledger, site, domain, (site_index, index));
+                map.add(&mut names, ledger, provider_info, domain, (provider_info_index, index));
             }
         }
         map.indices = vec![None; ledger.loads.len()];
         for (index, domain) in map.domains.iter().enumerate() {
             map.indices[domain.id] = Some(index);
         }
-        Self { sites, ..map }
+        Self { provider_infos, ..map }
     }
 
     fn add(
         &mut self,
         names: &mut Names,
         ledger: &mut Ledger,
-        site: &Site,
+        provider_info: &ProviderInfo,
         domain: &FailureDomain,
         origin: (usize, usize),
     ) {
-        let id = ledger.id_of(&Place { provider: site.name().into(), domain: domain.name.clone() });
-        let labels = site.provider.labels_of(domain);
+        let id = ledger
+            .id_of(&Place { provider: provider_info.name().into(), domain: domain.name.clone() });
+        let labels = provider_info.provider.labels_of(domain);
         let zones = labels.iter().map(|(key, value)| self.zone(names, key, value)).collect();
-        let settings = &site.provider.spec.scheduling;
+        let settings = &provider_info.provider.spec.scheduling;
         let capacity = domain.attributes.capacity.as_ref();
 
         let mut spaces = Vec::new();
         for storage in capacity.iter().flat_map(|capacity| &capacity.storage) {
             let class = &storage.storage_class;
             let name = SpaceName {
-                site: origin.0,
+                provider_info: origin.0,
                 place: (!storage.shared).then_some(id),
                 on_backend: storage.name.clone(),
                 class: storage.name.is_none().then(|| class.clone()),

@@ -51,7 +51,7 @@ impl Rank {
 
 pub fn rank(request: &Request<'_>, rules: &Rules<'_>, place: Candidate<'_>, index: usize) -> Rank {
     let weighting = &place.layout.weighting;
-    let size = &request.tenant.size;
+    let size = &request.vm_info.size;
     let guests = place.load().vms + place.layout.limits.other_vms;
     let emptiness = 1.0 / (1 + guests) as f64;
     // Where a figure is not reported, the number of guests is all that there is to go by.

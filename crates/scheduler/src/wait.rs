@@ -7,45 +7,45 @@ use kube::ResourceExt;
 
 use crate::ledger::PlaceId;
 use crate::rejection::Rejection;
-use crate::{Candidate, Estate, Occupant, Place, Tenant};
+use crate::{Candidate, ClusterState, Place, PlacedVm, VmInfo};
 
 #[derive(Debug)]
 pub struct Wait {
-    tenant: Arc<Tenant>,
+    vm_info: Arc<VmInfo>,
     /// Where room that comes free would help. Sorted.
     short_of_room: Vec<PlaceId>,
     has_conflict: bool,
     is_skewed: bool,
 }
 
-/// One VM's entry in an estate, before and after a change.
+/// One VM's entry in a cluster state, before and after a change.
 #[derive(Debug)]
 pub struct PlacementChange {
-    pub before: Option<Occupant>,
-    pub after: Option<Occupant>,
+    pub before: Option<PlacedVm>,
+    pub after: Option<PlacedVm>,
 }
 
 impl PlacementChange {
     /// The placed VMs that an edit or a migration may have brought into conflict with this one.
-    pub fn conflicting_vms<'a>(&self, estate: &'a Estate) -> Vec<&'a str> {
+    pub fn conflicting_vms<'a>(&self, cluster_state: &'a ClusterState) -> Vec<&'a str> {
         let altered =
             self.after.as_ref().filter(|_| self.before.is_some() && self.affects_neighbours());
-        let Some(Occupant { tenant, .. }) = altered else { return Vec::new() };
-        let others = estate.occupants().map(|occupant| &occupant.tenant);
-        others.filter(|other| other.conflicts_with(tenant)).map(|other| &*other.name).collect()
+        let Some(PlacedVm { vm_info, .. }) = altered else { return Vec::new() };
+        let others = cluster_state.placed_vms().map(|placed_vm| &placed_vm.vm_info);
+        others.filter(|other| other.conflicts_with(vm_info)).map(|other| &*other.name).collect()
     }
 
     /// The highly available VMs whose failover rules change because this one came, changed or went.
-    pub fn failover_neighbours<'a>(&self, estate: &'a Estate) -> Vec<&'a str> {
+    pub fn failover_neighbours<'a>(&self, cluster_state: &'a ClusterState) -> Vec<&'a str> {
         let versions = [&self.before, &self.after].map(|version| {
-            version.as_ref().map(|it| &it.tenant).filter(|it| it.is_highly_available)
+            version.as_ref().map(|it| &it.vm_info).filter(|it| it.is_highly_available)
         });
         if versions == [None, None]
             || (versions[0].is_some() == versions[1].is_some() && !self.affects_neighbours())
         {
             return Vec::new();
         }
-        let others = estate.occupants().map(|occupant| &occupant.tenant);
+        let others = cluster_state.placed_vms().map(|placed_vm| &placed_vm.vm_info);
         let concerned = others
             .filter(|other| versions.iter().flatten().any(|own| own.separation(other).is_some()));
         concerned.map(|other| &*other.name).collect()
@@ -54,7 +54,7 @@ impl PlacementChange {
     /// Whether the change matters to the placement rules of other VMs.
     fn affects_neighbours(&self) -> bool {
         self.before.as_ref().zip(self.after.as_ref()).is_none_or(|(before, after)| {
-            let (old, new) = (&before.tenant, &after.tenant);
+            let (old, new) = (&before.vm_info, &after.vm_info);
             (&before.place, before.is_leaving, &old.labels, &old.rules.anti_affinity)
                 != (&after.place, after.is_leaving, &new.labels, &new.rules.anti_affinity)
         })
@@ -63,9 +63,9 @@ impl PlacementChange {
 
 impl Wait {
     /// For a VM that only a change to a Provider, or to the holder of its address or volume, can help.
-    pub fn new(tenant: &Arc<Tenant>) -> Self {
+    pub fn new(vm_info: &Arc<VmInfo>) -> Self {
         Self {
-            tenant: tenant.clone(),
+            vm_info: vm_info.clone(),
             short_of_room: Vec::new(),
             has_conflict: false,
             is_skewed: false,
@@ -73,15 +73,15 @@ impl Wait {
     }
 
     /// For a VM that waits until another has left `place`.
-    pub fn behind(tenant: &Arc<Tenant>, place: Candidate<'_>) -> Self {
-        Self { short_of_room: vec![place.layout.id], has_conflict: true, ..Self::new(tenant) }
+    pub fn behind(vm_info: &Arc<VmInfo>, place: Candidate<'_>) -> Self {
+        Self { short_of_room: vec![place.layout.id], has_conflict: true, ..Self::new(vm_info) }
     }
 
     pub(crate) fn after(
-        tenant: &Arc<Tenant>,
+        vm_info: &Arc<VmInfo>,
         rejections: &[(Candidate<'_>, Rejection<'_>)],
     ) -> Self {
-        let mut wait = Self::new(tenant);
+        let mut wait = Self::new(vm_info);
         let mut full = Vec::new();
         for (place, rejection) in rejections {
             match rejection {
@@ -102,30 +102,30 @@ impl Wait {
         wait
     }
 
-    pub fn may_end_with(&self, change: &PlacementChange, estate: &Estate) -> bool {
+    pub fn may_end_with(&self, change: &PlacementChange, cluster_state: &ClusterState) -> bool {
         let (before, after) = (change.before.as_ref(), change.after.as_ref());
         let frees_room = before.is_some_and(|before| {
-            self.is_short_in(&before.place, estate)
+            self.is_short_in(&before.place, cluster_state)
                 && after.is_none_or(|after| {
-                    (&after.place, &after.tenant.size) != (&before.place, &before.tenant.size)
+                    (&after.place, &after.vm_info.size) != (&before.place, &before.vm_info.size)
                         || (before.is_leaving && !after.is_leaving)
                 })
         });
-        let frees_address = self.tenant.addresses.iter().any(|address| {
-            let holds = |occupant: &Occupant| occupant.tenant.addresses.contains(address);
+        let frees_address = self.vm_info.addresses.iter().any(|address| {
+            let holds = |placed_vm: &PlacedVm| placed_vm.vm_info.addresses.contains(address);
             before.is_some_and(holds) && !after.is_some_and(holds)
         });
-        let frees_volume = self.tenant.volumes.iter().any(|volume| {
-            let holds = |occupant: &Occupant| occupant.tenant.volumes.contains(volume);
+        let frees_volume = self.vm_info.volumes.iter().any(|volume| {
+            let holds = |placed_vm: &PlacedVm| placed_vm.vm_info.volumes.contains(volume);
             before.is_some_and(holds) && !after.is_some_and(holds)
         });
         let was_in_the_way = self.has_conflict
-            && before.is_some_and(|before| before.tenant.conflicts_with(&self.tenant));
+            && before.is_some_and(|before| before.vm_info.conflicts_with(&self.vm_info));
         // An arrival can help too, by filling the emptiest zone.
         let is_counted = self.is_skewed
-            && before.into_iter().chain(after).any(|occupant| {
-                let mut rules = self.tenant.rules.topology_spread.iter();
-                rules.any(|rule| rule.label_selector.matches(&occupant.tenant.labels))
+            && before.into_iter().chain(after).any(|placed_vm| {
+                let mut rules = self.vm_info.rules.topology_spread.iter();
+                rules.any(|rule| rule.label_selector.matches(&placed_vm.vm_info.labels))
             });
         frees_room
             || frees_address
@@ -134,25 +134,25 @@ impl Wait {
     }
 
     /// Whether new figures for a place's capacity could help.
-    pub fn is_short_in(&self, place: &Place, estate: &Estate) -> bool {
+    pub fn is_short_in(&self, place: &Place, cluster_state: &ClusterState) -> bool {
         !self.short_of_room.is_empty()
-            && estate
+            && cluster_state
                 .ledger
                 .place_ids
                 .get(place)
                 .is_some_and(|id| self.short_of_room.binary_search(id).is_ok())
     }
 
-    pub fn is_short_on(&self, provider: &str, estate: &Estate) -> bool {
+    pub fn is_short_on(&self, provider: &str, cluster_state: &ClusterState) -> bool {
         let mut places = self
             .short_of_room
             .iter()
-            .filter_map(|id| estate.candidate_at(estate.map.index_of(*id)?));
-        places.any(|place| place.site().name() == provider)
+            .filter_map(|id| cluster_state.candidate_at(cluster_state.map.index_of(*id)?));
+        places.any(|place| place.provider_info().name() == provider)
     }
 
     /// Whether the VM could go to this Provider at all.
     pub fn selects(&self, provider: &Provider) -> bool {
-        self.tenant.rules.provider_selector.matches(provider.labels())
+        self.vm_info.rules.provider_selector.matches(provider.labels())
     }
 }

@@ -54,7 +54,8 @@ impl Cluster {
     /// Kills the one that runs, if one does.
     pub fn start_controller(&self) {
         let world = self.simulation.world.clone();
-        let work = |role| Controller::new(role, None).with::<SimMachine>().run().boxed_local();
+        let work =
+            |manager| Controller::new(manager, None).with::<SimMachine>().run().boxed_local();
         let start = || Process::start(world, self.index, "controller".into(), None, work);
         self.controller.replace(Some(self.simulation.with(|_| start())));
     }
@@ -70,9 +71,9 @@ impl Cluster {
     pub fn start_provider(&self, namespace: &str, name: &str) -> Process {
         let world = self.simulation.world.clone();
         let provider = name.to_owned();
-        let work = move |role| {
+        let work = move |manager| {
             let name = provider.clone();
-            async move { banlieue_provider::run::<Sim>(role, &name, Default::default()).await }
+            async move { banlieue_provider::run::<Sim>(manager, &name, Default::default()).await }
                 .boxed_local()
         };
         let name = format!("{namespace}/{name}");

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_runtime::{Election, Role};
+use banlieue_runtime::{Election, Manager};
 use futures::future::LocalBoxFuture;
 use tokio::sync::SetOnce;
 use tokio::task::{JoinHandle, spawn_local};
@@ -56,7 +56,7 @@ impl Process {
         cluster: usize,
         name: String,
         namespace: Option<String>,
-        work: impl Fn(Role) -> LocalBoxFuture<'static, ()> + Clone + 'static,
+        work: impl Fn(Manager) -> LocalBoxFuture<'static, ()> + Clone + 'static,
     ) -> Self {
         let supervisor = async move {
             loop {
@@ -64,12 +64,13 @@ impl Process {
                 world.lock().lives.insert((cluster, name.clone()), life.clone());
                 let client = kubernetes::client(world.clone(), life.clone());
                 let kind = if namespace.is_some() { "provider-sim" } else { "controller" };
-                let role = Role::with_client(kind, client, namespace.clone(), name.clone());
+                let manager = Manager::with_client(kind, client, namespace.clone(), name.clone());
                 let lease = namespace.as_ref().map(|_| name.replace('/', "."));
                 let work = work.clone();
                 let task = spawn_local(async move {
-                    let election = lease.map(|lease| Election::join(&role, "kube-system", &lease));
-                    let _ = role.lead(election.as_ref(), work).await;
+                    let election =
+                        lease.map(|lease| Election::join(&manager, "kube-system", &lease));
+                    let _ = manager.lead(election.as_ref(), work).await;
                 });
                 let mut running = Running(life.clone(), task);
                 tokio::select! {

@@ -12,7 +12,7 @@ use crate::observe::read;
 use crate::own_vm::OwnVm;
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject, VSphere};
+use crate::{MachineScope, Result, VSphere};
 
 #[async_trait]
 impl Adoption<Self> for VSphere {
@@ -22,7 +22,7 @@ impl Adoption<Self> for VSphere {
         Ok(VmOwner::of(MachineMark::read(&vm)?.map(|mark| mark.common.identity())))
     }
 
-    async fn adopt(&self, subject: &Subject<'_>, id: &str) -> Result<()> {
+    async fn adopt(&self, scope: &MachineScope<'_>, id: &str) -> Result<()> {
         let vcenter = &*self.vcenter;
         let Some(vm) = find(vcenter, id).await? else { return Ok(()) };
         if MachineMark::read(&vm)?.is_some() {
@@ -31,14 +31,14 @@ impl Adoption<Self> for VSphere {
         let devices = Devices::of(&vm);
         let volumes = listed_volumes(&vm);
         let disks = own_disks(&vm);
-        let names = subject.adopted_disk_names(&vec![None; disks.len()]);
+        let names = scope.adopted_disk_names(&vec![None; disks.len()]);
         let listed = disks.iter().zip(names).map(|(disk, name)| MarkedDisk {
             name: Some(name),
             slot: disk.slot.clone(),
             uuid: disk.uuid().into(),
         });
         let macs = devices.nics().map(|nic| nic.text_at("macAddress").to_lowercase()).collect();
-        let common = subject.adoption_mark(vm.text("config.instanceUuid"), macs);
+        let common = scope.adoption_mark(vm.text("config.instanceUuid"), macs);
         let mark = MachineMark {
             stage: Stage::Finished,
             disks: listed.collect(),

@@ -18,7 +18,7 @@ use crate::mark::{Intent, MachineMark};
 use crate::soap::{Client, Ref};
 use crate::watch::VCenter;
 use crate::{
-    Result, Subject, adopt, create, destroy, discover, edit, leftovers, mark_state, observe,
+    MachineScope, Result, adopt, create, destroy, discover, edit, leftovers, mark_state, observe,
     template, user_data,
 };
 
@@ -61,15 +61,15 @@ impl Backend for VSphere {
         Ok(template::look_up(&self.vcenter.inventory(), &source.reference))
     }
 
-    async fn observe(&self, subject: &Subject<'_>) -> Result<Observation<Self>> {
-        observe::machine(&self.vcenter, subject).await
+    async fn observe(&self, scope: &MachineScope<'_>) -> Result<Observation<Self>> {
+        observe::machine(&self.vcenter, scope).await
     }
 
-    async fn choose_intent(&self, subject: &Subject<'_>) -> Result<String> {
+    async fn choose_intent(&self, scope: &MachineScope<'_>) -> Result<String> {
         let vcenter = self.vcenter.uuid().await?;
-        let template = match &subject.blueprint.settings.adopt_id {
+        let template = match &scope.blueprint.settings.adopt_id {
             Some(id) => adopt::find(&self.vcenter, id).await?.map(|vm| vm.this).unwrap_or_default(),
-            None => create::find_template(&self.vcenter.inventory(), subject)?,
+            None => create::find_template(&self.vcenter.inventory(), scope)?,
         };
         Ok(Intent { vcenter, template, files: Vec::new() }.text())
     }
@@ -84,24 +84,29 @@ impl Backend for VSphere {
         Ok(files.map(|files| Intent { vcenter, template: vm.handle.clone(), files }.text()))
     }
 
-    fn future_provider_id(subject: &Subject<'_>) -> Option<String> {
-        Some(observe::provider_id(&subject.identity.uuid().to_string()))
+    fn future_provider_id(scope: &MachineScope<'_>) -> Option<String> {
+        Some(observe::provider_id(&scope.identity.uuid().to_string()))
     }
 
     async fn create(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         unfinished: Option<&Vm<Self>>,
         guest: &GuestData,
     ) -> Result<()> {
-        create::machine(&self.vcenter, subject, unfinished, guest).await
+        create::machine(&self.vcenter, scope, unfinished, guest).await
     }
 
-    async fn power(&self, subject: &Subject<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
+    async fn power(
+        &self,
+        scope: &MachineScope<'_>,
+        vm: &Vm<Self>,
+        action: PowerAction,
+    ) -> Result<()> {
         let soap = &self.vcenter.soap;
         let this = &vm.handle;
         if action == PowerAction::Run && vm.state == RunState::Off {
-            user_data::prepare_start(self.own(subject, vm), &vm.mark).await?;
+            user_data::prepare_start(self.own(scope, vm), &vm.mark).await?;
         }
         let (step, result) = match action {
             PowerAction::Run => ("start", soap.power_on(this).await),
@@ -114,48 +119,48 @@ impl Backend for VSphere {
         result.during(format!("{step} the VM"))
     }
 
-    async fn edit(&self, subject: &Subject<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
-        edit::apply(self.own(subject, vm), edit).await
+    async fn edit(&self, scope: &MachineScope<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
+        edit::apply(self.own(scope, vm), edit).await
     }
 
-    async fn remove_mark(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        adopt::release(self.own(subject, vm)).await
+    async fn remove_mark(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {
+        adopt::release(self.own(scope, vm)).await
     }
 
     async fn write_mark_state(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
-        mark_state::write(self.own(subject, vm), state).await
+        mark_state::write(self.own(scope, vm), state).await
     }
 
     async fn remove_user_data(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         _: &GuestData,
     ) -> Result<()> {
-        user_data::remove(self.own(subject, vm)).await
+        user_data::remove(self.own(scope, vm)).await
     }
 
     async fn leftovers(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: Option<&Vm<Self>>,
     ) -> Result<Vec<Leftover>> {
-        leftovers::list(&self.vcenter, subject, vm.map(|vm| &vm.handle)).await
+        leftovers::list(&self.vcenter, scope, vm.map(|vm| &vm.handle)).await
     }
 
     async fn leftover_exists(&self, provider: &Provider, leftover: &Leftover) -> Result<bool> {
         leftovers::is_still_there(&self.vcenter, provider, leftover).await
     }
 
-    async fn destroy(&self, subject: &Subject<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
+    async fn destroy(&self, scope: &MachineScope<'_>, vm: Option<&Vm<Self>>) -> Result<()> {
         match vm {
-            Some(vm) => destroy::machine(self.own(subject, vm)).await,
-            None => leftovers::remove(&self.vcenter, subject).await,
+            Some(vm) => destroy::machine(self.own(scope, vm)).await,
+            None => leftovers::remove(&self.vcenter, scope).await,
         }
     }
 

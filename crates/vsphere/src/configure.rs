@@ -9,7 +9,7 @@ use crate::devices::{Devices, HOME, TPM};
 use crate::mark::{MachineMark, MarkedDisk, Stage};
 use crate::plan::Placement;
 use crate::soap::{Object, Xml, el};
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// A change that fails if the VM has changed since it was read.
 pub fn guarded(vm: &Object) -> Xml {
@@ -22,13 +22,13 @@ pub fn adding_tpm(vm: &Object) -> Xml {
 }
 
 /// A full clone, since a disk with a parent cannot grow.
-pub fn cloning(subject: &Subject<'_>, plan: &Placement, template: &Object) -> Result<Xml> {
+pub fn cloning(scope: &MachineScope<'_>, plan: &Placement, template: &Object) -> Result<Xml> {
     let devices = Devices::of(template);
     if devices.has(TPM) {
         bail!(Invalid, "the template has a TPM, whose secrets every clone would share; remove it");
     }
     let (Some(disk), Some(wanted)) =
-        (devices.disks().into_iter().next(), subject.machine.spec.disks.first())
+        (devices.disks().into_iter().next(), scope.machine.spec.disks.first())
     else {
         bail!(Invalid, "the template has no disk");
     };
@@ -40,7 +40,7 @@ pub fn cloning(subject: &Subject<'_>, plan: &Placement, template: &Object) -> Re
         .to("pool", &plan.pool)
         .to("host", &plan.host)
         .child(os_disk.child(disk_backing("diskBackingInfo", "", wanted.provisioning)));
-    let mark = MachineMark::new(subject);
+    let mark = MachineMark::new(scope);
     // With vApp settings, cloud-init would read those and not ours.
     let config = el("config")
         .with("instanceUuid", &mark.common.uuid)
@@ -50,17 +50,17 @@ pub fn cloning(subject: &Subject<'_>, plan: &Placement, template: &Object) -> Re
 }
 
 pub fn building(
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     plan: &Placement,
     vm: &Object,
     mark: &MachineMark,
     guestinfo: Vec<Xml>,
 ) -> Result<Xml> {
-    let spec = &subject.machine.spec;
+    let spec = &scope.machine.spec;
     let devices = Devices::of(vm);
     let mut changes = DeviceChanges::on(vm);
     changes.all.extend(devices.nics().map(removal));
-    (0..spec.network.len()).for_each(|index| changes.add_interface(subject, plan, index));
+    (0..spec.network.len()).for_each(|index| changes.add_interface(scope, plan, index));
 
     let inherited = devices.disks();
     let mut names = spec.disks.iter().take(1).map(|disk| disk.name.clone());

@@ -11,10 +11,10 @@ use crate::own_vm::OwnVm;
 use crate::plan::{Placement, plan_on};
 use crate::soap::{Ref, Xml, escape_name};
 use crate::watch::VCenter;
-use crate::{Result, Subject, configure, destroy, guest, hardware, template};
+use crate::{MachineScope, Result, configure, destroy, guest, hardware, template};
 
-pub fn find_template(inventory: &Inventory, subject: &Subject<'_>) -> Result<Ref> {
-    let spec = &subject.machine.spec;
+pub fn find_template(inventory: &Inventory, scope: &MachineScope<'_>) -> Result<Ref> {
+    let spec = &scope.machine.spec;
     let folder = spec
         .template_folder
         .iter()
@@ -27,20 +27,20 @@ pub fn find_template(inventory: &Inventory, subject: &Subject<'_>) -> Result<Ref
 
 pub async fn machine(
     vcenter: &VCenter,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     unfinished: Option<&Vm<VSphere>>,
     guest: &GuestData,
 ) -> Result<()> {
-    if let Some(vm) = unfinished.filter(|vm| !subject.can_finish(&vm.mark)) {
-        return destroy::machine(OwnVm { vcenter, subject, this: &vm.handle }).await;
+    if let Some(vm) = unfinished.filter(|vm| !scope.can_finish(&vm.mark)) {
+        return destroy::machine(OwnVm { vcenter, scope, this: &vm.handle }).await;
     }
-    let guestinfo = guest::guestinfo(subject, guest)?;
-    let plan = plan_on(vcenter, subject, unfinished.map(|vm| &vm.handle)).await?;
+    let guestinfo = guest::guestinfo(scope, guest)?;
+    let plan = plan_on(vcenter, scope, unfinished.map(|vm| &vm.handle)).await?;
     let vm = match unfinished {
         Some(vm) => vm.handle.clone(),
-        None => clone(vcenter, subject, &plan).await?,
+        None => clone(vcenter, scope, &plan).await?,
     };
-    let own = OwnVm { vcenter, subject, this: &vm };
+    let own = OwnVm { vcenter, scope, this: &vm };
     match finish(own, &plan, guest, guestinfo).await {
         Err(error) if error.is_definite() => {
             destroy::machine(own).await?;
@@ -50,15 +50,15 @@ pub async fn machine(
     }
 }
 
-async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Placement) -> Result<Ref> {
+async fn clone(vcenter: &VCenter, scope: &MachineScope<'_>, plan: &Placement) -> Result<Ref> {
     let soap = &vcenter.soap;
-    let name = &subject.blueprint.backend_name;
-    let template = find_template(&vcenter.inventory(), subject)?;
-    if Intent::of(subject).is_none_or(|intent| intent.template != template) {
+    let name = &scope.blueprint.backend_name;
+    let template = find_template(&vcenter.inventory(), scope)?;
+    if Intent::of(scope).is_none_or(|intent| intent.template != template) {
         bail!(IntentLost, "the machine's template has changed");
     }
-    let spec = configure::cloning(subject, plan, &soap.read(&template, &[DEVICES]).await?)?;
-    let placed = &subject.machine.spec;
+    let spec = configure::cloning(scope, plan, &soap.read(&template, &[DEVICES]).await?)?;
+    let placed = &scope.machine.spec;
     let of_import = {
         let inventory = vcenter.inventory();
         let imported =
@@ -68,7 +68,7 @@ async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Placement) -> Re
     let path =
         placed.folder.clone().or(placed.template_folder.clone()).or(of_import).unwrap_or_default();
     let folder = folder(vcenter, &path, &plan.vm_folder).await?;
-    let uuid = subject.identity.uuid().to_string();
+    let uuid = scope.identity.uuid().to_string();
     let has_uuid = vcenter.inventory().vms.values().find_map(|vm| {
         (vm.owner.is_none() && vm.object.text("config.instanceUuid") == uuid)
             .then(|| vm.object.name())
@@ -76,7 +76,7 @@ async fn clone(vcenter: &VCenter, subject: &Subject<'_>, plan: &Placement) -> Re
     if let Some(other) = has_uuid.or(soap.find_child(&folder, name).await?.map(|_| name.clone())) {
         return Err(BackendError::name_taken(format_args!("the VM {other}")));
     }
-    let cloned = soap.clone_vm(&template, &folder, &working_name(subject.identity), spec).await;
+    let cloned = soap.clone_vm(&template, &folder, &working_name(scope.identity), spec).await;
     // Only an earlier clone of ours has that name, and the next observation finds it.
     let cloned = cloned.map_err(|error| error.reclassified(ErrorKind::NameTaken, ErrorKind::Busy));
     cloned.during(format!("clone the template {}", placed.template))
@@ -111,11 +111,11 @@ async fn finish(
     guest: &GuestData,
     guestinfo: Vec<Xml>,
 ) -> Result<()> {
-    let OwnVm { vcenter, subject, this } = own;
-    let settings = &subject.blueprint.settings;
+    let OwnVm { vcenter, scope, this } = own;
+    let settings = &scope.blueprint.settings;
     let (mut vm, mut mark) = own.read().await?;
     if mark.stage == Stage::Cloned {
-        let spec = configure::building(subject, plan, &vm, &mark, guestinfo)?;
+        let spec = configure::building(scope, plan, &vm, &mark, guestinfo)?;
         own.reconfigure(spec).await.during("set the hardware")?;
         (vm, mark) = own.read().await?;
     }
@@ -131,7 +131,7 @@ async fn finish(
     if let GuestData::Sysprep(answers) = guest
         && vm.text("config.tools.pendingCustomization").is_empty()
     {
-        let spec = guest::customization(subject.blueprint, answers);
+        let spec = guest::customization(scope.blueprint, answers);
         vcenter.soap.customize(this, spec).await.during("customize the guest")?;
         (vm, mark) = own.read().await?;
     }
@@ -149,7 +149,7 @@ async fn finish(
     mark.learn_uuids(&disks);
     let finished = MachineMark { stage: Stage::Finished, ..mark };
     let spec = configure::guarded(&vm)
-        .with("name", escape_name(&subject.blueprint.backend_name))
+        .with("name", escape_name(&scope.blueprint.backend_name))
         .child(finished.option());
-    own.reconfigure(spec).await.during(format!("name the VM {}", subject.blueprint.backend_name))
+    own.reconfigure(spec).await.during(format!("name the VM {}", scope.blueprint.backend_name))
 }

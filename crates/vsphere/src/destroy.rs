@@ -20,7 +20,7 @@ const STEPS: usize = 6;
 /// Destroying deletes every disk that the VM or one of its snapshots has, so it comes only straight
 /// after a read that shows none but ours.
 pub async fn machine(own: OwnVm<'_>) -> Result<()> {
-    let OwnVm { vcenter, subject, this } = own;
+    let OwnVm { vcenter, scope, this } = own;
     let soap = &vcenter.soap;
     for _ in 0..STEPS {
         let (vm, mark) = own.read().await?;
@@ -41,7 +41,7 @@ pub async fn machine(own: OwnVm<'_>) -> Result<()> {
             let spec = guarded(&vm).and(foreign.iter().map(|disk| removal(disk.device)));
             ("detach other people's disks from", own.reconfigure(spec).await)
         } else {
-            if subject.manages_failover() {
+            if scope.manages_failover() {
                 ha::remove(own, &vm).await?;
             }
             return soap.destroy(this).await.during(format!("destroy {}", vm.name()));

@@ -12,7 +12,7 @@ use crate::mark::{MachineMark, MarkedDisk};
 use crate::plan::Placement;
 use crate::site::Datastore;
 use crate::soap::{Object, Xml, el};
-use crate::{Result, Subject, boot_order};
+use crate::{MachineScope, Result, boot_order};
 
 const SCSI_BUSES: u32 = 4;
 const SCSI_UNITS: u32 = 16;
@@ -89,9 +89,9 @@ impl<'a> DeviceChanges<'a> {
     }
 
     /// `index` is the interface's place in the spec.
-    pub fn add_interface(&mut self, subject: &Subject<'_>, plan: &Placement, index: usize) {
+    pub fn add_interface(&mut self, scope: &MachineScope<'_>, plan: &Placement, index: usize) {
         let connection = connectable(true, self.is_running);
-        let kind = adapter_kind(subject.machine.spec.network[index].model);
+        let kind = adapter_kind(scope.machine.spec.network[index].model);
         // The slot decides what the guest calls the interface.
         let replaced = self
             .devices
@@ -101,7 +101,7 @@ impl<'a> DeviceChanges<'a> {
         let slot = replaced.and_then(|nic| nic.at("slotInfo")).cloned();
         let device =
             self.new_device(kind).child(plan.backings[index].clone()).child(connection).and(slot);
-        let mac = &subject.blueprint.nics[index].mac_address;
+        let mac = &scope.blueprint.nics[index].mac_address;
         self.all
             .push(change("add", device.with("addressType", "manual").with_each("macAddress", mac)));
     }

@@ -12,24 +12,24 @@ use crate::own_vm::OwnVm;
 use crate::plan::plan_on;
 use crate::site::network_of;
 use crate::soap::{Object, Xml, el};
-use crate::{Result, Subject, ha, volume};
+use crate::{MachineScope, Result, ha, volume};
 
 pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
-    let OwnVm { vcenter, subject, this } = own;
-    let spec = &subject.machine.spec;
+    let OwnVm { vcenter, scope, this } = own;
+    let spec = &scope.machine.spec;
     let (vm, mark) = own.read().await?;
     let devices = Devices::of(&vm);
     let mut changes = DeviceChanges::on(&vm);
     let is_off = vm.text("runtime.powerState") == "poweredOff";
     // What the template has switched on stays, unless the spec has had a say.
     let switch = |field, is_wanted: bool| {
-        (is_off && (is_wanted || subject.has_had(field))).then_some(is_wanted)
+        (is_off && (is_wanted || scope.has_had(field))).then_some(is_wanted)
     };
     let request = guarded(&vm);
     let request = match edit {
         Edit::Processor => request
             .with("numCPUs", spec.num_cpus)
-            .with_each("numCoresPerSocket", is_off.then(|| kept_cores(subject, &vm)))
+            .with_each("numCoresPerSocket", is_off.then(|| kept_cores(scope, &vm)))
             .with_each("cpuHotAddEnabled", switch(feature::HOT_ADD_CPU, spec.cpu_hot_add))
             .with_each(
                 "nestedHVEnabled",
@@ -39,15 +39,15 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
             .with("memoryMB", spec.settings.memory_mib)
             .with_each("memoryHotAddEnabled", switch(feature::HOT_ADD_MEMORY, spec.memory_hot_add)),
         Edit::GrowDisk(name) => {
-            let gib = subject.disk(name)?.1.size_gib;
+            let gib = scope.disk(name)?.1.size_gib;
             request.and(changes.growing(gib, |disk| mark.name_of(disk) == Some(name)))
         }
         Edit::GrowVolume(tag) => {
-            let gib = subject.volume(tag)?.size_gib;
+            let gib = scope.volume(tag)?.size_gib;
             request.and(changes.growing(gib, |disk| volume::tag_of(&mark, disk) == Some(tag)))
         }
         Edit::AttachVolume(tag) => {
-            return volume::attach(own, subject.volume(tag)?).await;
+            return volume::attach(own, scope.volume(tag)?).await;
         }
         Edit::DetachVolume(tag) => return volume::detach(own, &vm, &mark, tag).await,
         Edit::HighAvailability => return ha::apply(own, &vm).await,
@@ -55,8 +55,8 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
         Edit::AddDisk(name) => return add_disk(own, &vm, mark, name).await,
         Edit::RemoveNic { mac } => request.and(devices.nic_with(mac).map(removal)),
         Edit::SetNic { name, mac } => {
-            let (index, resolved) = subject.nic(name)?;
-            let plan = plan_on(vcenter, subject, Some(this)).await?;
+            let (index, resolved) = scope.nic(name)?;
+            let plan = plan_on(vcenter, scope, Some(this)).await?;
             let Some(old) = devices.nic_with(mac) else {
                 bail!(Gone, "the interface {name} has gone");
             };
@@ -77,13 +77,9 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
             }
         }
         Edit::AddNic(name) => {
-            let (index, resolved) = subject.nic(name)?;
+            let (index, resolved) = scope.nic(name)?;
             if resolved.mac_address.as_ref().is_none_or(|mac| devices.nic_with(mac).is_none()) {
-                changes.add_interface(
-                    subject,
-                    &plan_on(vcenter, subject, Some(this)).await?,
-                    index,
-                );
+                changes.add_interface(scope, &plan_on(vcenter, scope, Some(this)).await?, index);
             }
             request.and(changes.all)
         }
@@ -107,10 +103,10 @@ pub fn rewiring(inventory: &Inventory, nic: &Xml, backing: &Xml) -> Option<Xml> 
 }
 
 /// Guests are licensed by their sockets, so a VM keeps its layout as far as the spec allows.
-fn kept_cores(subject: &Subject<'_>, vm: &Object) -> u32 {
-    let spec = &subject.machine.spec;
+fn kept_cores(scope: &MachineScope<'_>, vm: &Object) -> u32 {
+    let spec = &scope.machine.spec;
     let is_switched = spec.cpu_hot_add != vm.is("config.cpuHotAddEnabled")
-        && (spec.cpu_hot_add || subject.has_had(feature::HOT_ADD_CPU));
+        && (spec.cpu_hot_add || scope.has_had(feature::HOT_ADD_CPU));
     if spec.sockets.is_some() || is_switched {
         return cores_per_socket(spec);
     }
@@ -124,15 +120,15 @@ fn kept_cores(subject: &Subject<'_>, vm: &Object) -> u32 {
 }
 
 async fn add_disk(own: OwnVm<'_>, vm: &Object, mut mark: MachineMark, name: &String) -> Result<()> {
-    let OwnVm { vcenter, subject, this } = own;
+    let OwnVm { vcenter, scope, this } = own;
     let disks = Devices::of(vm).disks();
     if disks.iter().any(|disk| mark.name_of(disk) == Some(name)) {
         return Ok(());
     }
-    let index = subject.disk(name)?.0;
-    let plan = plan_on(vcenter, subject, Some(this)).await?;
+    let index = scope.disk(name)?.0;
+    let plan = plan_on(vcenter, scope, Some(this)).await?;
     let mut changes = DeviceChanges::on(vm);
-    let wanted = (&subject.machine.spec.disks[index], &plan.datastores[index]);
+    let wanted = (&scope.machine.spec.disks[index], &plan.datastores[index]);
     mark.disks.retain(|entry| entry.name.as_ref() != Some(name));
     mark.disks.extend(changes.add_disks([wanted].into_iter(), vm.text(HOME))?);
     own.reconfigure(changes.with_mark(&mark)).await?;

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::mark::option;
 use crate::soap::{Xml, el};
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// The most that a guest can read of one value.
 const VALUE_LIMIT: usize = 64 << 10;
@@ -22,9 +22,9 @@ const VALUE_LIMIT: usize = 64 << 10;
 const PLAIN_LIMIT: usize = 16 << 10;
 
 /// The entries for the VM's extraConfig.
-pub fn guestinfo(subject: &Subject<'_>, guest: &GuestData) -> Result<Vec<Xml>> {
-    let blueprint = subject.blueprint;
-    let host_name = shorten(&subject.identity.name, 63);
+pub fn guestinfo(scope: &MachineScope<'_>, guest: &GuestData) -> Result<Vec<Xml>> {
+    let blueprint = scope.blueprint;
+    let host_name = shorten(&scope.identity.name, 63);
     let mut options = match guest {
         GuestData::CloudInit { meta_data, user_data, network_config } => {
             let mut meta_data: Value = serde_json::from_str(meta_data).unwrap_or_default();

@@ -13,7 +13,7 @@ use crate::own_vm::OwnVm;
 use crate::site::CLUSTER;
 use crate::soap::{Object, Ref, Xml, el};
 use crate::watch::VCenter;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 pub const CONFIGURATION: &str = "configurationEx";
 /// The priority of a VM that has none of its own.
@@ -47,7 +47,7 @@ struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     async fn of(own: OwnVm<'_>, vm: &'a Object) -> Result<Option<Self>> {
-        let OwnVm { vcenter, subject, .. } = own;
+        let OwnVm { vcenter, scope, .. } = own;
         let compute = vcenter.inventory().compute_of(vm).map(|compute| compute.this.clone());
         let Some(this) = compute.filter(|compute| compute.kind == CLUSTER) else { return Ok(None) };
         let configuration = vcenter
@@ -57,7 +57,7 @@ impl<'a> Cluster<'a> {
             .properties
             .remove(CONFIGURATION)
             .unwrap_or_default();
-        Ok(Some(Self { this, configuration, vm: &vm.this, prefix: subject.identity.rule_name() }))
+        Ok(Some(Self { this, configuration, vm: &vm.this, prefix: scope.identity.rule_name() }))
     }
 
     fn own_settings(&self) -> Option<&Xml> {
@@ -89,12 +89,12 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn wanted(&self, vcenter: &VCenter, subject: &Subject<'_>) -> HaSettings {
-        let Some(failover) = subject.failover() else { return HaSettings::default() };
+    fn wanted(&self, vcenter: &VCenter, scope: &MachineScope<'_>) -> HaSettings {
+        let Some(failover) = scope.failover() else { return HaSettings::default() };
         let inventory = vcenter.inventory();
-        let apart = subject.neighbours.iter().filter_map(|(other, _)| {
+        let apart = scope.neighbours.iter().filter_map(|(other, _)| {
             let vm = &inventory.vms.values().find(|vm| vm.owner.as_ref() == Some(other))?.object;
-            let name = subject.identity.rule_name_against(other);
+            let name = scope.identity.rule_name_against(other);
             (inventory.compute_of(vm)?.this == self.this).then(|| (name, Some(vm.this.clone())))
         });
         let priority =
@@ -143,18 +143,18 @@ pub fn affected_vms(old: &Xml, new: &Xml) -> Option<HashSet<String>> {
 }
 
 pub async fn compare(own: OwnVm<'_>, vm: &Object, hardware: &mut Hardware) -> Result<()> {
-    let OwnVm { vcenter, subject, .. } = own;
-    if !subject.manages_failover() {
+    let OwnVm { vcenter, scope, .. } = own;
+    if !scope.manages_failover() {
         return Ok(());
     }
-    let failover = subject.failover();
+    let failover = scope.failover();
     let off = |message: &str| Err(Problem::new(Reason::HighAvailabilityOff, message));
     let Some(cluster) = Cluster::of(own, vm).await? else {
         hardware.high_availability =
             failover.map(|_| off("the VM's host is in no cluster; move it into one"));
         return Ok(());
     };
-    let wanted = cluster.wanted(vcenter, subject);
+    let wanted = cluster.wanted(vcenter, scope);
     let is_on = |path| cluster.configuration.text_at(path) == "true";
     let behaviour = cluster.configuration.text_at("drsConfig.defaultVmBehavior");
     let migrates_vms =
@@ -176,10 +176,10 @@ pub async fn compare(own: OwnVm<'_>, vm: &Object, hardware: &mut Hardware) -> Re
 }
 
 pub async fn apply(own: OwnVm<'_>, vm: &Object) -> Result<()> {
-    let OwnVm { vcenter, subject, .. } = own;
+    let OwnVm { vcenter, scope, .. } = own;
     let Some(cluster) = Cluster::of(own, vm).await? else { return Ok(()) };
     let current = cluster.current();
-    let wanted = cluster.wanted(vcenter, subject);
+    let wanted = cluster.wanted(vcenter, scope);
     let differs = |name: &str| current.apart.get(name) != wanted.apart.get(name);
     cluster.remove_rules(vcenter, |name| current.apart.contains_key(name) && differs(name)).await?;
 
@@ -230,7 +230,7 @@ pub async fn foreign_settings(own: OwnVm<'_>, vm: &Object) -> Result<Vec<String>
     });
     let groups = all.all("group").filter(has_vm);
     let has_drs_override = all.all("drsVmConfig").any(|entry| entry.text_at("key") == id);
-    let has_priority = !own.subject.manages_failover() && cluster.current().priority.is_some();
+    let has_priority = !own.scope.manages_failover() && cluster.current().priority.is_some();
     Ok(rules
         .map(|rule| format!("the DRS rule {}", rule.text_at("name")))
         .chain(groups.map(|group| format!("the VM group {}", group.text_at("name"))))
@@ -244,7 +244,7 @@ pub async fn remove(own: OwnVm<'_>, vm: &Object) -> Result<()> {
     let Some(cluster) = Cluster::of(own, vm).await? else { return Ok(()) };
     cluster
         .remove_rules(own.vcenter, |name| {
-            name.starts_with(&cluster.prefix) || own.subject.identity.is_avoided_by(name)
+            name.starts_with(&cluster.prefix) || own.scope.identity.is_avoided_by(name)
         })
         .await
 }

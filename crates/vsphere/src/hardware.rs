@@ -4,9 +4,9 @@ use banlieue_api::blueprint::Machine;
 use banlieue_api::change::{Headroom, HotPlug};
 use banlieue_api::common::{Firmware, GuestAgent, Target};
 use banlieue_api::names::feature;
-use banlieue_provider::{Hardware, ObservedDisk, ObservedNic, Remedy, Setting, target_text};
+use banlieue_provider::{ApplyMode, Hardware, ObservedDisk, ObservedNic, Setting, target_text};
 
-use crate::Subject;
+use crate::MachineScope;
 use crate::devices::{Devices, TPM};
 use crate::inventory::Inventory;
 use crate::mark::MachineMark;
@@ -26,11 +26,11 @@ pub fn firmware(vm: &Object) -> Firmware {
 
 pub fn read(
     inventory: &Inventory,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     vm: &Object,
     mark: &MachineMark,
 ) -> Hardware {
-    let spec = &subject.machine.spec;
+    let spec = &scope.machine.spec;
     let devices = Devices::of(vm);
     let cpus: u32 = vm.number("config.hardware.numCPU");
     let cores = vm.number::<u32>("config.hardware.numCoresPerSocket").max(1);
@@ -40,14 +40,14 @@ pub fn read(
         (feature::NESTED_VIRTUALIZATION, vm.is("config.nestedHVEnabled")),
     ];
     // What the template has switched on stays, unless the spec asks for it or once did.
-    switches.retain(|(name, _)| subject.blueprint.has_feature(name) || subject.has_had(name));
-    let mut settings = vec![subject.first_only("resourcePool", spec.resource_pool.as_deref())];
+    switches.retain(|(name, _)| scope.blueprint.has_feature(name) || scope.has_had(name));
+    let mut settings = vec![scope.first_only("resourcePool", spec.resource_pool.as_deref())];
 
     let mut nics = Vec::new();
     for device in devices.nics() {
         let mac_address = device.text_at("macAddress").to_lowercase();
         let actual = network_of(inventory, device);
-        let mut wanted = spec.network.iter().zip(&subject.blueprint.nics);
+        let mut wanted = spec.network.iter().zip(&scope.blueprint.nics);
         let wanted = wanted.find(|(_, it)| mark.neutral().mac_of(it) == mac_address).map(|it| it.0);
         let network = match (wanted, actual) {
             (Some(nic), Some(actual)) if is_port_group(inventory, actual, &nic.network) => {
@@ -58,11 +58,11 @@ pub fn read(
         // The MTU is the guest's own setting, which cloud-init is told once.
         if let Some(nic) = wanted {
             let field = format!("interfaces[{}].guestMTU", nic.name);
-            let remedy = Remedy::Manual("only cloud-init is told it; set it in the guest");
+            let remedy = ApplyMode::Manual("only cloud-init is told it; set it in the guest");
             let is_told = spec.settings.guest_agent == GuestAgent::CloudInit;
             settings.push(match nic.mtu.map(|mtu| mtu.to_string()) {
                 Some(mtu) if !is_told => Setting::new(field, "", mtu, remedy),
-                mtu => subject.first_only(&field, mtu.as_deref()),
+                mtu => scope.first_only(&field, mtu.as_deref()),
             });
         }
         let mtu = wanted.and_then(|nic| nic.mtu);
@@ -79,10 +79,10 @@ pub fn read(
         switches,
         firmware: firmware(vm),
         tpm: devices.has(TPM),
-        disks: disks(subject, vm, mark),
+        disks: disks(scope, vm, mark),
         volumes: crate::volume::observe(vm, mark),
         nics,
-        has_spent_installer: subject.is_installed() && devices.installer().is_some(),
+        has_spent_installer: scope.is_installed() && devices.installer().is_some(),
         settings,
         hot_plug: HotPlug {
             // CPUs are added a socket at a time.
@@ -107,13 +107,13 @@ pub fn model_of(nic: &Xml) -> String {
 }
 
 /// Storage DRS and administrators move disks, so only a new storage in the spec is a difference.
-fn disks(subject: &Subject<'_>, vm: &Object, mark: &MachineMark) -> Vec<ObservedDisk> {
-    let spec = &subject.machine.spec;
+fn disks(scope: &MachineScope<'_>, vm: &Object, mark: &MachineMark) -> Vec<ObservedDisk> {
+    let spec = &scope.machine.spec;
     let all = Devices::of(vm).disks();
-    let baseline = subject.machine.report().0.baseline;
+    let baseline = scope.machine.report().0.baseline;
     let disks = all.iter().filter_map(|disk| {
         let name = mark.name_of(disk)?.clone();
-        let storage = subject.disk(&name).ok().map(|(index, wanted)| {
+        let storage = scope.disk(&name).ok().map(|(index, wanted)| {
             let agreed = baseline.get(&format!("disks[{name}].storage"));
             let named = spec.storage_for(&spec.disks[index]).datastore.as_deref();
             let is_edited = agreed.is_some_and(|agreed| *agreed != target_text(&wanted.storage));

@@ -12,7 +12,7 @@ use crate::own_vm::OwnVm;
 use crate::site::HostCluster;
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject, plan, sharing, volume};
+use crate::{MachineScope, Result, plan, sharing, volume};
 
 /// Ends each command, before the UUID of the vCenter that has the file.
 const VCENTER_REMARK: &str = " # in vCenter ";
@@ -37,27 +37,27 @@ pub fn files_of(vm: &Object, mark: &MachineMark) -> Vec<String> {
 
 pub async fn list(
     vcenter: &VCenter,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     vm: Option<&Ref>,
 ) -> Result<Vec<Leftover>> {
     let paths = match vm {
-        Some(vm) => detached_disks(OwnVm { vcenter, subject, this: vm }).await?,
-        None => all_files(vcenter, subject).await?,
+        Some(vm) => detached_disks(OwnVm { vcenter, scope, this: vm }).await?,
+        None => all_files(vcenter, scope).await?,
     };
     let uuid = vcenter.uuid().await?;
-    let domain = domain_of(subject);
+    let domain = domain_of(scope);
     let describe = |path: String| {
-        let location = Location::of(&vcenter.inventory(), subject.provider, &domain, &path);
+        let location = Location::of(&vcenter.inventory(), scope.provider, &domain, &path);
         let datacenter = match location {
             Ok(Some(location)) => location.datacenter_path,
-            _ => subject.machine.spec.datacenter.clone(),
+            _ => scope.machine.spec.datacenter.clone(),
         };
         let [datacenter, datastore, file] =
             [&datacenter, datastore_in(&path), relative(&path)].map(quoted);
         let command = format!(
             "govc datastore.rm -dc {datacenter} -ds {datastore} -- {file}{VCENTER_REMARK}{uuid}"
         );
-        subject.leftover(domain.clone(), &path, command)
+        scope.leftover(domain.clone(), &path, command)
     };
     Ok(paths.into_iter().map(describe).collect())
 }
@@ -93,18 +93,18 @@ async fn detached_disks(own: OwnVm<'_>) -> Result<Vec<String>> {
 }
 
 /// The files that were last seen in the VM, and those that are named after the machine.
-async fn all_files(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<String>> {
+async fn all_files(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<Vec<String>> {
     let mut paths = BTreeSet::new();
-    for Directory { path, files, .. } in named_directories(vcenter, subject).await? {
+    for Directory { path, files, .. } in named_directories(vcenter, scope).await? {
         paths.extend(files.iter().map(|file| join_path(&path, file)));
     }
-    let seen = Intent::of(subject).map(|intent| intent.files).unwrap_or_default();
+    let seen = Intent::of(scope).map(|intent| intent.files).unwrap_or_default();
     let directories: BTreeSet<_> = seen.iter().map(|path| split_path(path).0).collect();
     for directory in directories {
         let names = seen.iter().map(|path| split_path(path)).filter(|(own, _)| *own == directory);
         let names: Vec<_> = names.map(|(_, name)| name).collect();
         let location =
-            Location::of(&vcenter.inventory(), subject.provider, &domain_of(subject), directory)?;
+            Location::of(&vcenter.inventory(), scope.provider, &domain_of(scope), directory)?;
         let files = match location {
             Some(it) => vcenter.soap.list_directory(&it.datastore, directory).await?,
             // The datastore has left this vCenter, perhaps together with the VM.
@@ -113,7 +113,7 @@ async fn all_files(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<Strin
         let own = files.iter().flatten().filter(|file| names.iter().any(|it| goes_with(file, it)));
         paths.extend(own.map(|file| join_path(directory, file)));
     }
-    paths.retain(|path| !is_volume(subject, path) && !EXTENTS.iter().any(|it| path.ends_with(it)));
+    paths.retain(|path| !is_volume(scope, path) && !EXTENTS.iter().any(|it| path.ends_with(it)));
     let mut paths = Vec::from_iter(paths);
     // The list may be truncated, and the disks matter most.
     paths.sort_by_key(|path| !path.ends_with(".vmdk"));
@@ -138,8 +138,8 @@ fn is_log(file: &str) -> bool {
     file.starts_with("vmware") && file.ends_with(".log")
 }
 
-fn is_volume(subject: &Subject<'_>, path: &str) -> bool {
-    subject.volume_files.iter().any(|disk| is_part_of(path, disk))
+fn is_volume(scope: &MachineScope<'_>, path: &str) -> bool {
+    scope.volume_files.iter().any(|disk| is_part_of(path, disk))
 }
 
 /// A Storage vMotion can give a volume the VM's name. Its extents add `-flat` or the like to that.
@@ -149,8 +149,8 @@ fn is_part_of(path: &str, disk: &str) -> bool {
 }
 
 /// For a machine that never ran.
-pub async fn remove(vcenter: &VCenter, subject: &Subject<'_>) -> Result<()> {
-    let directories = named_directories(vcenter, subject).await?;
+pub async fn remove(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<()> {
+    let directories = named_directories(vcenter, scope).await?;
     for directory in &directories {
         check_unused(vcenter, directory).await?;
     }
@@ -168,18 +168,17 @@ pub async fn remove(vcenter: &VCenter, subject: &Subject<'_>) -> Result<()> {
 ///
 /// Destroying a VM takes its definition along and leaves only other people's disks. So without the
 /// definition there are none, and it comes last, to be removed last.
-async fn named_directories(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<Directory>> {
-    let name = working_name(subject.identity);
+async fn named_directories(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<Vec<Directory>> {
+    let name = working_name(scope.identity);
     let definition = format!("{name}.vmx");
     let mut directories = Vec::new();
-    for location in possible_datastores(vcenter, subject).await? {
+    for location in possible_datastores(vcenter, scope).await? {
         let path = location.path(&name);
         let Some(all) = vcenter.soap.list_directory(&location.datastore, &path).await? else {
             continue;
         };
         let (mut files, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|file| {
-            (file.starts_with(&name) || is_log(file))
-                && !is_volume(subject, &join_path(&path, file))
+            (file.starts_with(&name) || is_log(file)) && !is_volume(scope, &join_path(&path, file))
         });
         files.sort_by_key(|file| *file == definition);
         directories.push(Directory { location, path, files, has_other_files: !others.is_empty() });
@@ -191,9 +190,9 @@ async fn named_directories(vcenter: &VCenter, subject: &Subject<'_>) -> Result<V
 
 /// Those that the machine's disks can have been created on. If its cluster was renamed or removed, any
 /// other may have them.
-async fn possible_datastores(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Vec<Location>> {
-    let spec = &subject.machine.spec;
-    let tagged = plan::tagged(vcenter, subject).await?;
+async fn possible_datastores(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<Vec<Location>> {
+    let spec = &scope.machine.spec;
+    let tagged = plan::tagged(vcenter, scope).await?;
     let inventory = vcenter.inventory();
     let mut found = Vec::<Location>::new();
     let sites = match HostCluster::named(&inventory, &spec.datacenter, &spec.cluster) {

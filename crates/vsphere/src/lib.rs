@@ -42,4 +42,4 @@ pub use backend::VSphere;
 
 use banlieue_provider::Result;
 
-type Subject<'a> = banlieue_provider::Subject<'a, VSphere>;
+type MachineScope<'a> = banlieue_provider::MachineScope<'a, VSphere>;

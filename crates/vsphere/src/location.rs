@@ -9,7 +9,7 @@ use crate::inventory::Inventory;
 use crate::site::{HostCluster, is_accessible};
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// A datastore, with what vCenter's calls on its files need.
 #[derive(Clone)]
@@ -22,9 +22,9 @@ pub struct Location {
 }
 
 /// The failure domain that the machine's spec names.
-pub fn domain_of(subject: &Subject<'_>) -> String {
-    let spec = &subject.machine.spec;
-    failure_domain_name(subject.provider, &spec.datacenter, &spec.cluster)
+pub fn domain_of(scope: &MachineScope<'_>) -> String {
+    let spec = &scope.machine.spec;
+    failure_domain_name(scope.provider, &spec.datacenter, &spec.cluster)
 }
 
 /// A file that is not found on an inaccessible datastore may well exist.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::devices::Disk;
 use crate::soap::{Object, Ref, Xml, el};
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// The guest cannot read or write a key outside `guestinfo`.
 pub const KEY: &str = "banlieue.machine.v1";
@@ -72,8 +72,8 @@ pub fn option(key: &str, value: &str) -> Xml {
 }
 
 impl MachineMark {
-    pub fn new(subject: &Subject<'_>) -> Self {
-        let common = subject.mark(false).into();
+    pub fn new(scope: &MachineScope<'_>) -> Self {
+        let common = scope.mark(false).into();
         Self { common, stage: Stage::Cloned, disks: Vec::new(), volumes: Vec::new() }
     }
 
@@ -171,8 +171,8 @@ pub struct Intent {
 }
 
 impl Intent {
-    pub fn of(subject: &Subject<'_>) -> Option<Self> {
-        Self::parse(subject.intent?)
+    pub fn of(scope: &MachineScope<'_>) -> Option<Self> {
+        Self::parse(scope.intent?)
     }
 
     pub fn parse(text: &str) -> Option<Self> {

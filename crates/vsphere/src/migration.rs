@@ -16,13 +16,13 @@ use crate::plan::{plan_on, tagged_with};
 use crate::site::HostCluster;
 use crate::soap::{Object, Ref, TaskState, Xml, el};
 use crate::watch::VCenter;
-use crate::{Result, Subject, ha, volume};
+use crate::{MachineScope, Result, ha, volume};
 
 #[async_trait]
 impl Migrations<Self> for VSphere {
     async fn migrate(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: Option<&Vm<Self>>,
         migration: &Migration<'_, Self>,
     ) -> Result<MigrationProgress> {
@@ -43,7 +43,7 @@ impl Migrations<Self> for VSphere {
             },
             None => None,
         };
-        let own = OwnVm { vcenter, subject, this };
+        let own = OwnVm { vcenter, scope, this };
         let (vm, mark) = own.read().await?;
         if let Some(other) = vcenter.soap.untracked_tasks(&vm).await?.pop() {
             return under_way(format!("waiting for the task {}", other.what), task);
@@ -63,7 +63,7 @@ impl Migrations<Self> for VSphere {
             }
             let request = relocation(vcenter, there, &vm, &mark).await?;
             // Rules belong to a cluster. They are created again wherever the VM ends up.
-            if subject.manages_failover() {
+            if scope.manages_failover() {
                 ha::remove(own, &vm).await?;
             }
             vcenter.soap.begin_relocation(this, request).await
@@ -76,7 +76,7 @@ impl Migrations<Self> for VSphere {
     }
 }
 
-fn is_there(vcenter: &VCenter, there: &Subject<'_>, vm: &Object) -> bool {
+fn is_there(vcenter: &VCenter, there: &MachineScope<'_>, vm: &Object) -> bool {
     let inventory = vcenter.inventory();
     let spec = &there.machine.spec;
     let site = HostCluster::named(&inventory, &spec.datacenter, &spec.cluster);
@@ -88,7 +88,7 @@ fn is_there(vcenter: &VCenter, there: &Subject<'_>, vm: &Object) -> bool {
 /// A disk stays on its datastore if its class allows that there, and so does one that is not ours alone.
 async fn relocation(
     vcenter: &VCenter,
-    there: &Subject<'_>,
+    there: &MachineScope<'_>,
     vm: &Object,
     mark: &MachineMark,
 ) -> Result<Xml> {

@@ -17,7 +17,7 @@ use crate::mark::{EXTRA_CONFIG, Intent, MachineMark, Stage, extra_config, workin
 use crate::own_vm::OwnVm;
 use crate::soap::{Object, Ref};
 use crate::watch::VCenter;
-use crate::{Result, Subject, ha, hardware, mark_state, user_data};
+use crate::{MachineScope, Result, ha, hardware, mark_state, user_data};
 
 const PROPERTIES: [&str; 28] = [
     HOME,
@@ -69,19 +69,19 @@ pub async fn check_idle(vcenter: &VCenter, vm: &Object) -> Result<()> {
     }
 }
 
-pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Observation<VSphere>> {
+pub async fn machine(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<Observation<VSphere>> {
     vcenter.synced().await?;
-    let identity = subject.identity;
-    let stub_name = working_name(subject.identity);
-    let last_seen = subject.machine.report().1.vm_ref.map(|id| Ref::new("VirtualMachine", &id));
+    let identity = scope.identity;
+    let stub_name = working_name(scope.identity);
+    let last_seen = scope.machine.report().1.vm_ref.map(|id| Ref::new("VirtualMachine", &id));
     let known: BTreeSet<_> = {
         let inventory = vcenter.inventory();
         let candidates = inventory.vms.iter().filter(|(_, vm)| match &vm.owner {
-            Some(owner) => owner.is_namesake_of(identity),
+            Some(owner) => owner.has_same_name(identity),
             None => vm.object.text("name") == stub_name,
         });
         // A VM that is hidden from us leaves the watch as if it were gone, but cannot be read.
-        let adopted = Intent::of(subject).filter(|_| subject.blueprint.settings.adopt_id.is_some());
+        let adopted = Intent::of(scope).filter(|_| scope.blueprint.settings.adopt_id.is_some());
         candidates
             .map(|(this, _)| this.clone())
             .chain(last_seen)
@@ -90,23 +90,23 @@ pub async fn machine(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Observa
     };
     let mut found = Observation { vms: Vec::new(), in_flight: None };
     for this in &known {
-        observe_vm(vcenter, subject, this, &mut found).await?;
+        observe_vm(vcenter, scope, this, &mut found).await?;
     }
     let own = found.vms.iter().find(|vm| vm.mark.identity == *identity).map(|vm| vm.mark.finished);
     if own == Some(true) {
         return Ok(found);
     }
     // The tasks come first. One that has ended by now has left its VM for the search to find.
-    if let Some(intent) = Intent::of(subject) {
+    if let Some(intent) = Intent::of(scope) {
         check_same_vcenter(vcenter, &intent).await?;
-        if subject.blueprint.settings.provider_id.is_none() {
+        if scope.blueprint.settings.provider_id.is_none() {
             found.in_flight = found.in_flight.or(untracked_clone(vcenter, &intent.template).await?);
         }
     }
     if own.is_none()
         && let Some(this) = vcenter.soap.find_vm(&identity.uuid().to_string()).await?
     {
-        observe_vm(vcenter, subject, &this, &mut found).await?;
+        observe_vm(vcenter, scope, &this, &mut found).await?;
     }
     Ok(found)
 }
@@ -135,7 +135,7 @@ async fn untracked_clone(vcenter: &VCenter, template: &Ref) -> Result<Option<Str
 
 async fn observe_vm(
     vcenter: &VCenter,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     this: &Ref,
     found: &mut Observation<VSphere>,
 ) -> Result<()> {
@@ -153,14 +153,13 @@ async fn observe_vm(
     {
         found.in_flight = Some(format!("the task {} on the unfinished VM", task.what));
     }
-    let tags = tags(vcenter, subject, this).await?;
-    let mut hardware =
-        Hardware { tags, ..hardware::read(&vcenter.inventory(), subject, &vm, &mark) };
-    ha::compare(OwnVm { vcenter, subject, this }, &vm, &mut hardware).await?;
+    let tags = tags(vcenter, scope, this).await?;
+    let mut hardware = Hardware { tags, ..hardware::read(&vcenter.inventory(), scope, &vm, &mark) };
+    ha::compare(OwnVm { vcenter, scope, this }, &vm, &mut hardware).await?;
     let inventory = vcenter.inventory();
     let compute = inventory.compute_of(&vm);
     let datacenter = compute.and_then(|compute| inventory.datacenter_of(compute));
-    let spec = &subject.machine.spec;
+    let spec = &scope.machine.spec;
     let datacenter = datacenter.map_or(spec.datacenter.clone(), Object::name);
     let cluster = compute.map_or(spec.cluster.clone(), Object::name);
     let observed = ObservedVm {
@@ -171,10 +170,10 @@ async fn observe_vm(
         name: vm.name(),
         hardware_uuid: mark.common.uuid.clone(),
         provider_id: provider_id(&mark.common.uuid),
-        failure_domain: failure_domain_name(subject.provider, &datacenter, &cluster),
+        failure_domain: failure_domain_name(scope.provider, &datacenter, &cluster),
         state: run_state(&vm),
         hardware,
-        guest: guest(subject, &vm, &mark),
+        guest: guest(scope, &vm, &mark),
         is_unannounced: inventory.vms.get(this).is_none_or(|shown| shown.owner.is_none()),
         mark: mark.neutral(),
     };
@@ -187,9 +186,9 @@ async fn observe_vm(
 }
 
 /// Tags have no watch, so they are read only for a VM that has had some. A deletion needs none.
-async fn tags(vcenter: &VCenter, subject: &Subject<'_>, this: &Ref) -> Result<Vec<String>> {
-    let has_tags = !subject.blueprint.tags.is_empty() || subject.has_had("tags");
-    if !has_tags || subject.machine.metadata.deletion_timestamp.is_some() {
+async fn tags(vcenter: &VCenter, scope: &MachineScope<'_>, this: &Ref) -> Result<Vec<String>> {
+    let has_tags = !scope.blueprint.tags.is_empty() || scope.has_had("tags");
+    if !has_tags || scope.machine.metadata.deletion_timestamp.is_some() {
         return Ok(Vec::new());
     }
     // The tag service's "not found" says nothing about the VM.
@@ -220,7 +219,7 @@ pub fn run_state(vm: &Object) -> RunState {
 }
 
 /// The guest's bridges and containers belong to no device, and are left out.
-fn guest(subject: &Subject<'_>, vm: &Object, mark: &MachineMark) -> Guest {
+fn guest(scope: &MachineScope<'_>, vm: &Object, mark: &MachineMark) -> Guest {
     let mut addresses = Vec::new();
     for interface in vm.list("guest.net") {
         let device = Devices::of(vm)
@@ -238,13 +237,13 @@ fn guest(subject: &Subject<'_>, vm: &Object, mark: &MachineMark) -> Guest {
         addresses.extend(texts.filter_map(|text| Some((mac.clone(), text.parse().ok()?))));
     }
     if vm.list("guest.net").is_empty() {
-        let first = subject.blueprint.nics.first().and_then(|nic| nic.mac_address.clone());
+        let first = scope.blueprint.nics.first().and_then(|nic| nic.mac_address.clone());
         addresses.extend(first.zip(vm.text("guest.ipAddress").parse().ok()));
     }
     Guest {
-        has_read_user_data: user_data::is_read(subject, &mark.neutral(), vm),
+        has_read_user_data: user_data::is_read(scope, &mark.neutral(), vm),
         agent_answers: vm.text("guest.toolsRunningStatus") == "guestToolsRunning",
-        has_marker: subject.awaits_marker()
+        has_marker: scope.awaits_marker()
             && extra_config(vm, marker::GUESTINFO).trim() == marker::VALUE,
         addresses,
     }

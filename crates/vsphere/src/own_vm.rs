@@ -7,18 +7,18 @@ use crate::configure::guarded;
 use crate::mark::MachineMark;
 use crate::soap::{Object, Ref, Xml};
 use crate::watch::VCenter;
-use crate::{Result, Subject, VSphere, mark_state, observe};
+use crate::{MachineScope, Result, VSphere, mark_state, observe};
 
 #[derive(Clone, Copy)]
 pub struct OwnVm<'a> {
     pub vcenter: &'a VCenter,
-    pub subject: &'a Subject<'a>,
+    pub scope: &'a MachineScope<'a>,
     pub this: &'a Ref,
 }
 
 impl VSphere {
-    pub(crate) fn own<'a>(&'a self, subject: &'a Subject<'a>, vm: &'a Vm<Self>) -> OwnVm<'a> {
-        OwnVm { vcenter: &self.vcenter, subject, this: &vm.handle }
+    pub(crate) fn own<'a>(&'a self, scope: &'a MachineScope<'a>, vm: &'a Vm<Self>) -> OwnVm<'a> {
+        OwnVm { vcenter: &self.vcenter, scope, this: &vm.handle }
     }
 }
 
@@ -26,8 +26,7 @@ impl OwnVm<'_> {
     /// Fails unless the VM still has the machine's mark.
     pub async fn read(self) -> Result<(Object, MachineMark)> {
         let vm = observe::read(self.vcenter, self.this).await?;
-        match mark_state::read(&vm)?.filter(|mark| mark.common.identity() == *self.subject.identity)
-        {
+        match mark_state::read(&vm)?.filter(|mark| mark.common.identity() == *self.scope.identity) {
             Some(mark) => Ok((vm, mark)),
             None => Err(BackendError::mark_lost(format_args!("the VM {}", vm.name()))),
         }

@@ -10,7 +10,7 @@ use crate::site::{Datastore, HostCluster, backing};
 use crate::soap::{Ref, Xml};
 use crate::tags::Tagged;
 use crate::watch::VCenter;
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// Where everything goes.
 pub struct Placement {
@@ -25,16 +25,16 @@ pub struct Placement {
     pub backings: Vec<Xml>,
 }
 
-pub async fn tagged(vcenter: &VCenter, subject: &Subject<'_>) -> Result<Tagged> {
-    tagged_with(vcenter, subject, &[]).await
+pub async fn tagged(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<Tagged> {
+    tagged_with(vcenter, scope, &[]).await
 }
 
 pub async fn tagged_with(
     vcenter: &VCenter,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     more: &[DatastoreChoice],
 ) -> Result<Tagged> {
-    let spec = &subject.machine.spec;
+    let spec = &scope.machine.spec;
     let choices = spec.disks.iter().map(|disk| spec.storage_for(disk)).chain(more);
     vcenter
         .tags
@@ -44,22 +44,22 @@ pub async fn tagged_with(
 
 pub async fn plan_on(
     vcenter: &VCenter,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     existing: Option<&Ref>,
 ) -> Result<Placement> {
-    let tagged = tagged(vcenter, subject).await?;
-    plan(&vcenter.inventory(), subject, &tagged, existing)
+    let tagged = tagged(vcenter, scope).await?;
+    plan(&vcenter.inventory(), scope, &tagged, existing)
 }
 
 /// Picks the least loaded host that reaches everything. Without DRS vCenter picks none, and with it
 /// the VM is migrated when it starts. An `existing` VM keeps its host.
 fn plan(
     inventory: &Inventory,
-    subject: &Subject<'_>,
+    scope: &MachineScope<'_>,
     tagged: &Tagged,
     existing: Option<&Ref>,
 ) -> Result<Placement> {
-    let spec = &subject.machine.spec;
+    let spec = &scope.machine.spec;
     let site = HostCluster::named(inventory, &spec.datacenter, &spec.cluster)?;
     let on = |site: &HostCluster<'_>| -> Result<Placement> {
         let datastores = spec

@@ -11,7 +11,7 @@ use crate::devices::{DEVICES, Devices, Disk};
 use crate::location::check_room;
 use crate::observe::{check_idle, read};
 use crate::soap::{Object, Ref, Xml};
-use crate::{Result, Subject, mark_state, volume};
+use crate::{MachineScope, Result, mark_state, volume};
 
 pub fn tree(vm: &Object) -> Vec<&Xml> {
     let mut all: Vec<_> =
@@ -68,10 +68,10 @@ impl Snapshots<Self> for VSphere {
 
     async fn snapshot_obstacle(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
     ) -> Result<Option<SnapshotObstacle>> {
-        let (read, mark) = self.own(subject, vm).read().await?;
+        let (read, mark) = self.own(scope, vm).read().await?;
         let disks = Devices::of(&read).disks();
         let is_ours = |disk: &Disk<'_>| {
             mark.entry_for(disk).is_some() || volume::tag_of(&mark, disk).is_some()
@@ -90,7 +90,7 @@ impl Snapshots<Self> for VSphere {
         let own = disks.iter().filter(|disk| is_ours(disk));
         let datastores = own.filter_map(|disk| disk.device.at("backing.datastore"));
         let datastores = Vec::from_iter(BTreeSet::from_iter(datastores.map(Xml::reference)));
-        match check_room(&self.vcenter, subject.provider, &datastores, 0).await {
+        match check_room(&self.vcenter, scope.provider, &datastores, 0).await {
             Err(error) if error.kind == ErrorKind::OutOfCapacity => {
                 return Ok(Some(SnapshotObstacle::NoRoom(error.message)));
             }
@@ -106,12 +106,12 @@ impl Snapshots<Self> for VSphere {
 
     async fn take_snapshot(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         name: &str,
         description: &str,
     ) -> Result<Consistency> {
-        let (read, _) = self.own(subject, vm).read().await?;
+        let (read, _) = self.own(scope, vm).read().await?;
         let consistency =
             vm.confirm_consistency(read.text("runtime.powerState") == "poweredOff")?;
         self.vcenter
@@ -121,9 +121,9 @@ impl Snapshots<Self> for VSphere {
         Ok(consistency)
     }
 
-    async fn revert(&self, subject: &Subject<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
+    async fn revert(&self, scope: &MachineScope<'_>, vm: &Vm<Self>, name: &str) -> Result<()> {
         let soap = &self.vcenter.soap;
-        let (read, mark) = self.own(subject, vm).read().await?;
+        let (read, mark) = self.own(scope, vm).read().await?;
         check_idle(&self.vcenter, &read).await?;
         let Some(snapshot) = named(&read, name).into_iter().next() else {
             bail!(MissingReference, "the snapshot is no longer on the backend");
@@ -135,17 +135,17 @@ impl Snapshots<Self> for VSphere {
         if reverted.as_ref().is_err_and(|error| error.kind == ErrorKind::OutcomeUnknown) {
             return reverted;
         }
-        let written = mark_state::write(self.own(subject, vm), &mark.common.state).await;
+        let written = mark_state::write(self.own(scope, vm), &mark.common.state).await;
         reverted.and(written)
     }
 
     async fn remove_snapshot(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         name: &str,
     ) -> Result<()> {
-        for snapshot in named(&self.own(subject, vm).read().await?.0, name) {
+        for snapshot in named(&self.own(scope, vm).read().await?.0, name) {
             self.vcenter.soap.remove_snapshot(&snapshot).await?;
         }
         Ok(())

@@ -12,7 +12,7 @@ use crate::devices::Devices;
 use crate::mark::{extra_config, option};
 use crate::own_vm::OwnVm;
 use crate::soap::{Object, Xml};
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 /// Each key, and what is written over it: by cloud-init when the metadata says `redact`, and by
 /// Ignition's `ignition-delete-config` service.
@@ -21,8 +21,8 @@ const KEYS: [(&str, &str); 2] =
 const METADATA: &str = "guestinfo.metadata";
 const REDACT: &str = "redact";
 
-pub fn is_read(subject: &Subject<'_>, mark: &Mark, vm: &Object) -> bool {
-    subject.user_data_proof(mark).is_some()
+pub fn is_read(scope: &MachineScope<'_>, mark: &Mark, vm: &Object) -> bool {
+    scope.user_data_proof(mark).is_some()
         && KEYS.iter().any(|(key, proof)| extra_config(vm, key).trim() == *proof)
 }
 
@@ -33,9 +33,8 @@ pub async fn prepare_start(own: OwnVm<'_>, mark: &Mark) -> Result<()> {
     }
     let (vm, _) = own.read().await?;
     // An installer would redact what the installed system has yet to read.
-    let is_installing =
-        !own.subject.is_installed() && Devices::of(&vm).0.iter().any(is_inserted_cd);
-    match with_redaction(&vm, own.subject.removes_user_data() && !is_installing) {
+    let is_installing = !own.scope.is_installed() && Devices::of(&vm).0.iter().any(is_inserted_cd);
+    match with_redaction(&vm, own.scope.removes_user_data() && !is_installing) {
         Some(metadata) => own.reconfigure(guarded(&vm).child(metadata)).await,
         None => Ok(()),
     }

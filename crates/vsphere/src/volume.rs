@@ -20,7 +20,7 @@ use crate::own_vm::OwnVm;
 use crate::site::HostCluster;
 use crate::soap::Object;
 use crate::volume_disk::{self, VolumeDisk};
-use crate::{Result, Subject, plan, volume_marks};
+use crate::{MachineScope, Result, plan, volume_marks};
 
 pub fn tag_of<'a>(mark: &'a MachineMark, disk: &'a Disk<'_>) -> Option<&'a str> {
     tag_among(&mark.volumes, disk)
@@ -54,19 +54,14 @@ fn entry(tag: &str, disk: &Disk<'_>) -> MarkedDisk {
 }
 
 pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
-    let OwnVm { vcenter, subject, .. } = own;
+    let OwnVm { vcenter, scope, .. } = own;
     let tag = &*volume.tag;
     let (mut vm, mut mark) = own.read().await?;
     check_idle(vcenter, &vm).await?;
     if observe(&vm, &mark).iter().all(|seen| seen.tag != tag) {
-        let disk = VolumeDisk::find(
-            vcenter,
-            subject.provider,
-            &domain_of(subject),
-            &volume.backend_ref,
-            tag,
-        )
-        .await?;
+        let disk =
+            VolumeDisk::find(vcenter, scope.provider, &domain_of(scope), &volume.backend_ref, tag)
+                .await?;
         if let Some(user) = disk.user(vcenter, tag).await? {
             bail!(Busy, "the VM {user} has {}; detach it there", disk.path);
         } else if !disk.exists && volume.has_existed {
@@ -98,7 +93,7 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
 
 /// The file stays.
 pub async fn detach(own: OwnVm<'_>, vm: &Object, mark: &MachineMark, tag: &str) -> Result<()> {
-    let OwnVm { vcenter, subject, .. } = own;
+    let OwnVm { vcenter, scope, .. } = own;
     let disks = Devices::of(vm).disks();
     let mut left = mark.clone();
     left.volumes.retain(|entry| entry.name.as_deref() != Some(tag));
@@ -111,7 +106,7 @@ pub async fn detach(own: OwnVm<'_>, vm: &Object, mark: &MachineMark, tag: &str) 
         );
     }
     if let Some(path) = attached.first().map(|disk| disk.base_file()) {
-        let home = Location::of(&vcenter.inventory(), subject.provider, &domain_of(subject), path)?;
+        let home = Location::of(&vcenter.inventory(), scope.provider, &domain_of(scope), path)?;
         if let Some(home) = home {
             volume_marks::follow(vcenter, &home, path, tag).await?;
         }
@@ -124,15 +119,14 @@ pub async fn detach(own: OwnVm<'_>, vm: &Object, mark: &MachineMark, tag: &str) 
 impl Volumes<Self> for VSphere {
     async fn choose_volume(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: &Vm<Self>,
         volume: &Volume,
     ) -> Result<String> {
         volume_marks::check_none_skipped(&self.vcenter)?;
-        let spec = &subject.machine.spec;
+        let spec = &scope.machine.spec;
         let choice = DatastoreChoice::from_target(&volume.storage)?;
-        let tagged =
-            plan::tagged_with(&self.vcenter, subject, std::slice::from_ref(&choice)).await?;
+        let tagged = plan::tagged_with(&self.vcenter, scope, std::slice::from_ref(&choice)).await?;
         let inventory = self.vcenter.inventory();
         let mut site = HostCluster::named(&inventory, &spec.datacenter, &spec.cluster)?;
         let host = inventory.vms.get(&vm.handle).and_then(|vm| vm.object.reference("runtime.host"));
@@ -141,8 +135,8 @@ impl Volumes<Self> for VSphere {
         Ok(format!("[{datastore}] {}", volume_marks::usual_path(&volume.tag)))
     }
 
-    async fn check_destroy(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
-        let (vm, mark) = self.own(subject, vm).read().await?;
+    async fn check_destroy(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {
+        let (vm, mark) = self.own(scope, vm).read().await?;
         crate::destroy::check(&self.vcenter, &vm, &mark).await
     }
 

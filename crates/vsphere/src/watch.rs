@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, News, Notify, failure};
+use banlieue_provider::{BackendError, BackendEvent, Notify, failure};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch::Sender;
 
@@ -85,7 +85,7 @@ impl VCenter {
             }
             self.health.send_replace(Some(Err(BackendError::from(failure).into_outage())));
             if was_healthy {
-                (self.notify)(News::Infrastructure);
+                (self.notify)(BackendEvent::Infrastructure);
             }
             tokio::time::sleep(delay).await;
             delay = (delay * 2).min(LONGEST_RETRY);
@@ -109,15 +109,15 @@ impl VCenter {
         }
         *self.inventory() = fresh;
         self.health.send_replace(Some(Ok(())));
-        (self.notify)(News::Connected);
+        (self.notify)(BackendEvent::Connected);
         loop {
             for change in watch.next(&self.soap).await?.0 {
                 let concern = self.inventory().apply(change);
                 match concern {
                     Concern::Machines(owners) => {
-                        owners.iter().for_each(|owner| (self.notify)(News::Vm(owner)))
+                        owners.iter().for_each(|owner| (self.notify)(BackendEvent::Vm(owner)))
                     }
-                    Concern::Infrastructure => (self.notify)(News::Infrastructure),
+                    Concern::Infrastructure => (self.notify)(BackendEvent::Infrastructure),
                     Concern::Nobody => {}
                 }
             }

@@ -32,7 +32,7 @@ impl VMImage {
 
     /// A digest of all that goes into what a backend stores. Volumes and templates are named by it, so
     /// it must not change between releases. `None` until there is something to import.
-    pub fn edition_of(&self, source: &ImageSource) -> Option<String> {
+    pub fn revision_for(&self, source: &ImageSource) -> Option<String> {
         let origin = match source.url() {
             Some(url) => url,
             None => self
@@ -72,7 +72,7 @@ mod tests {
             json!({"metadata": {"generation": generation, "annotations": forced}, "spec": spec}),
         )
         .unwrap();
-        image.edition_of(&image.spec.sources[0]).unwrap()
+        image.revision_for(&image.spec.sources[0]).unwrap()
     }
 
     #[test]

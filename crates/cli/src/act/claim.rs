@@ -53,7 +53,7 @@ impl Arguments {
             (self.name, Some(format!("{}-", clip(&pool, 57))));
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
-        let created = cluster.api().create(&cluster.role.post_params(), &claim).await?;
+        let created = cluster.api().create(&cluster.manager.post_params(), &claim).await?;
         self.common.is_quiet = self.output.is_for_programs();
         if !self.common.is_quiet {
             print_line(
@@ -108,7 +108,7 @@ async fn delete_if_pending(
         if !matches!(progress_of(&claim), Progress::Waiting(_)) {
             return Ok(Some(claim));
         }
-        match cluster.role.delete_unchanged(&api, &claim.metadata).await {
+        match cluster.manager.delete_unchanged(&api, &claim.metadata).await {
             Err(kube::Error::Api(status)) if status.code == 409 => {}
             deleted => return Ok(deleted.map(|()| None)?),
         }

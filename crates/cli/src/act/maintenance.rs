@@ -109,11 +109,11 @@ async fn check_no_machine_remains(
 ) -> Result<()> {
     let scope = [Some(cluster.namespace.clone())];
     let preview = cluster.preview(backends, &scope, cluster.objects(&scope).await?).await?;
-    let staying: Vec<_> = preview.look_at(&cluster.namespace, |estate| {
-        let there = estate
-            .occupants()
+    let staying: Vec<_> = preview.look_at(&cluster.namespace, |cluster_state| {
+        let there = cluster_state
+            .placed_vms()
             .filter(|it| it.place.provider == provider && domains.contains(&it.place.domain));
-        there.map(|occupant| occupant.tenant.name.clone()).collect()
+        there.map(|placed_vm| placed_vm.vm_info.name.clone()).collect()
     });
     anyhow::ensure!(
         staying.is_empty(),

@@ -59,7 +59,7 @@ async fn edit<K: Object<Scope = NamespaceResourceScope>>(
 ) -> kube::Result<K> {
     let mut meta = object.meta().clone();
     meta.resource_version.take_if(|_| !checks_version);
-    cluster.role.patch(&cluster.api(), &meta, patch).await
+    cluster.manager.patch(&cluster.api(), &meta, patch).await
 }
 
 /// The condition, once it describes the edited generation of the spec or a later one.

@@ -30,7 +30,7 @@ impl Taken {
     pub async fn read(flags: &Flags, provider: &str) -> Result<Self> {
         let read = async {
             let cluster = flags.connect().await?;
-            let images = cluster.role.cluster_api().list(&ListParams::default()).await?.items;
+            let images = cluster.manager.cluster_api().list(&ListParams::default()).await?.items;
             Ok(Self { images, provider: cluster.api().get_opt(provider).await? })
         };
         tokio::time::timeout(TIMEOUT, read).await.context("it did not answer in time")?

@@ -24,7 +24,7 @@ pub async fn apply(
     manifest: &Manifest,
     namespace: Option<&str>,
 ) -> Result<Applied> {
-    let client = cluster.role.client.clone();
+    let client = cluster.manager.client.clone();
     let name = manifest.name();
     let mut object = manifest.object.clone();
     object["metadata"]["namespace"] = json!(namespace);

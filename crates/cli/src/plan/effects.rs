@@ -12,15 +12,15 @@ use super::power::{self, Present};
 use super::report::Entry;
 
 pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
-    let DryRun { pin, needs_approval, blueprint, not_applied, stranded } = match preview.decide(vm)
-    {
-        Ok(decided) => decided,
-        Err(problem) => return entry.obstacles.push(problem.message),
-    };
+    let DryRun { binding, needs_approval, blueprint, not_applied, stranded } =
+        match preview.decide(vm) {
+            Ok(decided) => decided,
+            Err(problem) => return entry.obstacles.push(problem.message),
+        };
     let spec = &vm.spec;
-    let here = &pin.placement.failure_domain;
+    let here = &binding.placement.failure_domain;
     let machine = preview
-        .machine(&pin.identity.namespace, &pin.identity.name)
+        .machine(&binding.identity.namespace, &binding.identity.name)
         .filter(|machine| machine.status.hardware.is_some());
     let obstacles = not_applied.into_iter().chain(stranded).map(|problem| problem.message);
     let notes = &mut entry.notes;
@@ -39,7 +39,8 @@ pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
     let reported: Vec<_> = conditions.map(|condition| &condition.message).collect();
     entry.obstacles.extend(obstacles.filter(|new| !reported.iter().any(|old| old.contains(new))));
     let present = &machine.blueprint.settings;
-    if let Some(moving) = pin.moving.filter(|moving| !moving.cancelled && present.move_to.is_none())
+    if let Some(moving) =
+        binding.moving.filter(|moving| !moving.cancelled && present.move_to.is_none())
     {
         let is_approved =
             vm.annotations().get(annotation::MIGRATE).is_some_and(|value| value == "true");
@@ -65,7 +66,11 @@ pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
         restart: machine.annotation(annotation::RESTART).cloned(),
     };
     entry.changes.extend(power::on_edit(vm, &power));
-    entry.changes.extend(dry_run(&pin.identity, [&machine.blueprint, &blueprint], &machine.status));
+    entry.changes.extend(dry_run(
+        &binding.identity,
+        [&machine.blueprint, &blueprint],
+        &machine.status,
+    ));
     if entry.fields.iter().any(|field| field.starts_with("spec.userData")) {
         entry.obstacles.push("user data is delivered only when a VM is created".into());
     }

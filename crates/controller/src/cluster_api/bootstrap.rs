@@ -47,7 +47,7 @@ pub async fn read(
     if context.is_provider_login(&namespace, name) {
         return fail(Reason::BootstrapSecretForbidden, "is what a Provider logs in with");
     }
-    let api = context.role.api::<Secret>(&namespace);
+    let api = context.manager.api::<Secret>(&namespace);
     let Some(secret) = api.get_opt(name).await? else {
         return fail(Reason::WaitingForBootstrapData, "does not exist yet");
     };

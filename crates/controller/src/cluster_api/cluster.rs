@@ -56,11 +56,11 @@ pub(super) async fn reconcile<M: Machine>(
     status.conditions.state_paused(is_paused.then_some("this object or its Cluster is paused"));
     status.conditions.stamp(infra.meta().generation);
     if status != old {
-        let role = &context.role;
+        let manager = &context.manager;
         let conditions = status.conditions.clone();
         *infra.status_mut() = Some(status);
-        role.replace_status(&role.api(&namespace), &infra).await?;
-        role.events.transitions(&infra, &old.conditions, &conditions, &[Ready]).await;
+        manager.replace_status(&manager.api(&namespace), &infra).await?;
+        manager.events.transitions(&infra, &old.conditions, &conditions, &[Ready]).await;
     }
     Ok(Next::OnChange)
 }
@@ -92,15 +92,17 @@ fn update_status(
         ));
         return status
             .conditions
-            .deny(Ready, &Problem::new(Reason::NoFailureDomains, notes.join(". ")));
+            .set_false(Ready, &Problem::new(Reason::NoFailureDomains, notes.join(". ")));
     }
     status.failure_domains = domains;
     if status.control_plane_endpoint.is_none() {
         let message = "waiting for controlPlaneEndpoint, here or on the Cluster";
-        return status.conditions.deny(Ready, &Problem::new(Reason::WaitingForEndpoint, message));
+        return status
+            .conditions
+            .set_false(Ready, &Problem::new(Reason::WaitingForEndpoint, message));
     }
     status.initialization = Some(Initialization { provisioned: Some(true) });
-    status.conditions.affirm(Ready, Reason::Reconciled, &notes.join(". "));
+    status.conditions.set_true(Ready, Reason::Reconciled, &notes.join(". "));
 }
 
 /// Those for the control plane come first. A cordoned one is not offered to it, as it would take no machine.

@@ -7,6 +7,7 @@ use banlieue_lifecycle::vm::{Catalog, Grounds, MachineView, authorize_deletion};
 use std::sync::Arc;
 use std::time::Duration;
 
+use banlieue_api::binding::{Binding, CreationRecord, claimed_by};
 use banlieue_api::blueprint::Machine;
 use banlieue_api::cluster_api::annotation::{BLOCK_MOVE, SEEN_OWNER};
 use banlieue_api::cluster_api::label::CONTROL_PLANE;
@@ -20,7 +21,6 @@ use banlieue_api::names::{annotation, finalizer, label};
 use banlieue_api::ownership::{
     awaits_controller, is_made_by_controller, is_moving_out, is_of_cluster_api, retains,
 };
-use banlieue_api::pin::{Pin, Traces, claimed_by};
 use banlieue_api::selector::Selector;
 use banlieue_api::stored;
 use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
@@ -89,7 +89,7 @@ impl<M: Machine> MachineReconciler<'_, M> {
             self.follow_backend().await?;
             return self.check_addresses().await;
         }
-        let is_unplaced = is_of_cluster_api(&self.machine) && Pin::of(&self.machine).is_none();
+        let is_unplaced = is_of_cluster_api(&self.machine) && Binding::of(&self.machine).is_none();
         let request = if is_unplaced { Some(self.read_request().await?) } else { None };
         self.claim_addresses().await?;
         match request {
@@ -120,13 +120,13 @@ impl<M: Machine> MachineReconciler<'_, M> {
 
     /// The provider destroys the VM of a Machine only once we have authorized that.
     async fn decide_deletion(&mut self) -> Result<(), Error> {
-        let role = &self.shared.context.role;
+        let manager = &self.shared.context.manager;
         let machine = &self.machine;
-        let traces = Traces::of_machine(machine);
+        let creation = CreationRecord::of_machine(machine);
         let Some(identity) = Identity::of(machine).filter(|_| self.lacks_authorization()) else {
             return Ok(());
         };
-        if traces.is_empty()
+        if creation.is_empty()
             || !has_finalizer(machine, M::FINALIZER)
             || self.annotation(annotation::DELETE_FOR_MOVE).is_some()
         {
@@ -134,12 +134,12 @@ impl<M: Machine> MachineReconciler<'_, M> {
         }
         // The cache may not yet show a Machine that has just been restored.
         let found = match deletion::owner_name(machine) {
-            Some(name) => role.api::<CoreMachine>(&identity.namespace).get_opt(&name).await?,
+            Some(name) => manager.api::<CoreMachine>(&identity.namespace).get_opt(&name).await?,
             None => None,
         };
         match deletion::decide(machine, found.as_ref(), banlieue_api::env::now()) {
             Verdict::Wait => Ok(()),
-            Verdict::Destroy if !role.is_uninstalling::<CoreMachine>().await? => {
+            Verdict::Destroy if !manager.is_uninstalling::<CoreMachine>().await? => {
                 let patch = authorize_deletion(Grounds::ClusterApiMachineDeleted).and_then(
                     |authorization| authorization.patch(&MachineView::of(machine), &identity.id),
                 );
@@ -154,7 +154,7 @@ impl<M: Machine> MachineReconciler<'_, M> {
                      back, restore this machine without its old owner references; otherwise delete the VM there",
                     machine.blueprint().backend_name
                 );
-                role.events.warning(machine, &Problem::new(Reason::LeftBehind, message)).await;
+                manager.events.warning(machine, &Problem::new(Reason::LeftBehind, message)).await;
                 let rest = finalizers(machine, M::FINALIZER, false);
                 self.patch(json!({"metadata": {"finalizers": rest}})).await
             }
@@ -163,7 +163,8 @@ impl<M: Machine> MachineReconciler<'_, M> {
 
     fn lacks_authorization(&self) -> bool {
         belongs_to_machine(&self.machine)
-            && !Identity::of(&self.machine).is_some_and(|id| id.is_doomed_by(&self.machine))
+            && !Identity::of(&self.machine)
+                .is_some_and(|id| id.is_deletion_authorized(&self.machine))
     }
 
     async fn read_request(&mut self) -> Result<MachineRequest, Error> {
@@ -251,23 +252,23 @@ impl<M: Machine> MachineReconciler<'_, M> {
             self.identity().await?;
         }
         let context = &self.shared.context;
-        let Some(pin) = context
-            .placements
-            .reserve_machine(&self.machine, |estate| request.decide(&self.machine, estate))?
+        let Some(binding) = context.placements.reserve_machine(&self.machine, |cluster_state| {
+            request.decide(&self.machine, cluster_state)
+        })?
         else {
             self.next = Next::After(Duration::from_secs(1));
             return Ok(());
         };
-        let mut placed = request.placed(&self.machine, &pin)?;
+        let mut placed = request.placed(&self.machine, &binding)?;
         placed.annotations_mut().entry(BLOCK_MOVE.into()).or_insert(pause::NOT_PAUSED.into());
         let written =
-            self.api().replace(&placed.name_any(), &context.role.post_params(), &placed).await?;
+            self.api().replace(&placed.name_any(), &context.manager.post_params(), &placed).await?;
         self.take_written(written);
         let note = format!(
             "placed in failure domain {} of Provider {}",
-            pin.placement.failure_domain, pin.placement.provider
+            binding.placement.failure_domain, binding.placement.provider
         );
-        self.shared.context.role.events.normal(&self.machine, "Scheduled", &note).await;
+        self.shared.context.manager.events.normal(&self.machine, "Scheduled", &note).await;
         Ok(())
     }
 
@@ -278,7 +279,7 @@ impl<M: Machine> MachineReconciler<'_, M> {
         if !machine.is_current() {
             return Ok(());
         }
-        let Some(mut placement) = machine.pin.clone().map(|pin| pin.placement) else {
+        let Some(mut placement) = machine.binding.clone().map(|binding| binding.placement) else {
             return Ok(());
         };
         if let Some(found) = machine.found_elsewhere() {
@@ -352,13 +353,16 @@ impl<M: Machine> MachineReconciler<'_, M> {
         if self.annotation(annotation::DELETE_FOR_MOVE).is_none() {
             let is_kept = retains(machine)
                 || self.lacks_authorization()
-                || context.role.is_uninstalling::<M>().await?;
+                || context.manager.is_uninstalling::<M>().await?;
             context
                 .claims
-                .release(&self.claimant(), is_kept && !Traces::of_machine(machine).is_empty())
+                .release(
+                    &self.claimant(),
+                    is_kept && !CreationRecord::of_machine(machine).is_empty(),
+                )
                 .await?;
         }
-        Ok(context.role.set_finalizer(&self.api(), machine, finalizer::ADDRESSES, false).await?)
+        Ok(context.manager.set_finalizer(&self.api(), machine, finalizer::ADDRESSES, false).await?)
     }
 
     async fn report(&mut self, problem: &Problem) -> Result<(), Error> {
@@ -374,11 +378,11 @@ impl<M: Machine> MachineReconciler<'_, M> {
             status.observed_generation = generation;
             status.state = Some(problem.reason.into());
             let conditions = &mut status.conditions;
-            conditions.deny(Ready, problem);
+            conditions.set_false(Ready, problem);
             conditions
                 .state_paused(Some(&*problem.message).filter(|_| problem.reason == Reason::Paused));
             match bootstrap::REASONS.contains(&problem.reason) {
-                true => conditions.deny(BootstrapDataReady, problem),
+                true => conditions.set_false(BootstrapDataReady, problem),
                 false => conditions.remove(BootstrapDataReady),
             }
             conditions.stamp(generation);
@@ -393,11 +397,12 @@ impl<M: Machine> MachineReconciler<'_, M> {
         if status == old {
             return Ok(());
         }
-        let role = &self.shared.context.role;
+        let manager = &self.shared.context.manager;
         let conditions = status.conditions.clone();
         self.machine.set_report(status, details);
-        role.replace_status(&self.api(), &self.machine).await?;
-        role.events
+        manager.replace_status(&self.api(), &self.machine).await?;
+        manager
+            .events
             .transitions(&self.machine, &old.conditions, &conditions, &[Ready, AddressesHeld])
             .await;
         Ok(())
@@ -412,7 +417,7 @@ impl<M: Machine> MachineReconciler<'_, M> {
     }
 
     fn api(&self) -> Api<M> {
-        self.shared.context.role.api(&self.machine.namespace().unwrap_or_default())
+        self.shared.context.manager.api(&self.machine.namespace().unwrap_or_default())
     }
 
     async fn annotate(&mut self, annotations: Value) -> Result<(), Error> {
@@ -421,7 +426,7 @@ impl<M: Machine> MachineReconciler<'_, M> {
 
     async fn patch(&mut self, patch: Value) -> Result<(), Error> {
         let written =
-            self.shared.context.role.patch(&self.api(), self.machine.meta(), patch).await?;
+            self.shared.context.manager.patch(&self.api(), self.machine.meta(), patch).await?;
         self.take_written(written);
         Ok(())
     }

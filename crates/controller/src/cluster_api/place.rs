@@ -3,6 +3,7 @@
 use banlieue_lifecycle::vm::targets;
 use std::sync::Arc;
 
+use banlieue_api::binding::{Binding, claimed_by};
 use banlieue_api::blueprint::{Image, Machine};
 use banlieue_api::class::{ClassDisk, ClassInterface, Hardware, Interfaces, VMClassSpec};
 use banlieue_api::cluster_api::label as core_label;
@@ -11,12 +12,11 @@ use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::Identity;
 use banlieue_api::image::VMImage;
 use banlieue_api::names::{annotation, label};
-use banlieue_api::pin::{Pin, claimed_by};
 use banlieue_api::selector::Selector;
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::{PlacementRules, TopologySpread, WhenUnsatisfiable};
 use banlieue_runtime::objects::finalizers;
-use banlieue_scheduler::{Candidate, Estate, Origin, Request, Tenant, Unschedulable, Wait};
+use banlieue_scheduler::{Candidate, ClusterState, Origin, Request, Unschedulable, VmInfo, Wait};
 use kube::ResourceExt;
 
 use super::bootstrap::BootstrapData;
@@ -31,12 +31,19 @@ pub struct MachineRequest {
 }
 
 impl MachineRequest {
-    pub fn decide<M: Machine>(&self, machine: &M, estate: &Estate) -> Result<Pin, Unschedulable> {
+    pub fn decide<M: Machine>(
+        &self,
+        machine: &M,
+        cluster_state: &ClusterState,
+    ) -> Result<Binding, Unschedulable> {
         let namespace = machine.namespace().unwrap_or_default();
         let class = class_of(machine);
-        let tenant = Tenant::of_machine(machine, &class);
-        let tenant =
-            Arc::new(Tenant { labels: self.labels(machine), rules: self.rules(machine), ..tenant });
+        let vm_info = VmInfo::of_machine(machine, &class);
+        let vm_info = Arc::new(VmInfo {
+            labels: self.labels(machine),
+            rules: self.rules(machine),
+            ..vm_info
+        });
         let origin = Origin::Machine {
             backend: M::BACKEND,
             providers: &self.providers,
@@ -45,14 +52,14 @@ impl MachineRequest {
         };
         let request = Request {
             namespace: &namespace,
-            tenant: &tenant,
+            vm_info: &vm_info,
             class: &class,
             origin,
             refused_by: &[],
         };
-        let place = banlieue_scheduler::place(&request, estate)?;
-        self.pin(machine, class, place)
-            .map_err(|problem| Unschedulable { problem, wait: Wait::new(&tenant) })
+        let place = banlieue_scheduler::place(&request, cluster_state)?;
+        self.binding(machine, class, place)
+            .map_err(|problem| Unschedulable { problem, wait: Wait::new(&vm_info) })
     }
 
     fn labels(&self, machine: &impl Machine) -> Labels {
@@ -81,12 +88,12 @@ impl MachineRequest {
         }
     }
 
-    fn pin<M: Machine>(
+    fn binding<M: Machine>(
         &self,
         machine: &M,
         class: VMClassSpec,
         place: Candidate<'_>,
-    ) -> Result<Pin, Problem> {
+    ) -> Result<Binding, Problem> {
         let namespace = machine.namespace().unwrap_or_default();
         let blueprint = machine.blueprint();
         let settings = &blueprint.settings;
@@ -108,7 +115,7 @@ impl MachineRequest {
         };
         // An IPAddress has no DNS servers. The network's class has, even where it is not named.
         let mut addresses = claimed_by(machine);
-        let offered = &place.site().provider.spec.capabilities;
+        let offered = &place.provider_info().provider.spec.capabilities;
         for (nic, named) in blueprint.nics.iter().zip(machine.classes().networks) {
             let class = offered.network_classes.iter().find(|class| match &named {
                 Some(name) => class.mapping.name == *name,
@@ -121,7 +128,7 @@ impl MachineRequest {
                 *address = address.clone().or(subnet);
             }
         }
-        let pin = Pin {
+        let binding = Binding {
             identity: Identity::of(machine)
                 .unwrap_or_else(|| Identity::issue(&namespace, &machine.name_any())),
             placement: targets::resolve(&class, image, place, banlieue_api::env::now()),
@@ -129,14 +136,14 @@ impl MachineRequest {
             moving: None,
             addresses,
         };
-        self.placed(machine, &pin).map(|_| pin)
+        self.placed(machine, &binding).map(|_| binding)
     }
 
     /// The machine as its provider can create it.
-    pub fn placed<M: Machine>(&self, machine: &M, pin: &Pin) -> Result<M, Problem> {
+    pub fn placed<M: Machine>(&self, machine: &M, binding: &Binding) -> Result<M, Problem> {
         let mut blueprint = machine.blueprint();
         let classes = machine.classes();
-        let placement = &pin.placement;
+        let placement = &binding.placement;
         for (disk, class) in blueprint.disks.iter_mut().zip(classes.storage) {
             class
                 .and_then(|class| placement.storage.get(&class))
@@ -159,11 +166,12 @@ impl MachineRequest {
         settings.user_data_secret_ref = Some(self.bootstrap.secret.clone());
         (blueprint.image, blueprint.installs) = (image.reference.clone(), image.installs);
         blueprint.location.clone_from(&placement.location);
-        blueprint.backend_name = M::backend_name(&pin.identity.namespace, &pin.identity.name);
+        blueprint.backend_name =
+            M::backend_name(&binding.identity.namespace, &binding.identity.name);
 
         let mut placed = machine.clone();
         placed.take_placement(M::from_blueprint(&blueprint)?);
-        let pinned = Pin::annotations(Some(pin))
+        let pinned = Binding::annotations(Some(binding))
             .into_iter()
             .filter_map(|(key, value)| Some((key.into(), value?)));
         placed

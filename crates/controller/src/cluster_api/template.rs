@@ -41,8 +41,11 @@ pub(super) async fn reconcile<M: Machine>(
     let status = TemplateStatus { capacity: capacity.into(), node_info };
     if template.status_mut().replace(status.clone()) != Some(status) {
         context
-            .role
-            .replace_status(&context.role.api(&template.namespace().unwrap_or_default()), &template)
+            .manager
+            .replace_status(
+                &context.manager.api(&template.namespace().unwrap_or_default()),
+                &template,
+            )
             .await?;
     }
     Ok(Next::OnChange)

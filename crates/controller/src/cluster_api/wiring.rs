@@ -19,9 +19,9 @@ pub fn wire<M: Machine>(
     machines: &mut Watch<M>,
     queue: Queue<M>,
 ) {
-    let role = loops.role.clone();
-    let mut infra_clusters = Watch::<M::Cluster>::new(role.served());
-    let mut templates = Watch::<M::Template>::new(role.served());
+    let manager = loops.manager.clone();
+    let mut infra_clusters = Watch::<M::Cluster>::new(manager.served());
+    let mut templates = Watch::<M::Template>::new(manager.served());
     let (cluster_queue, clusters) =
         loops.queue("cluster", DEFAULT_CONCURRENCY, &mut infra_clusters);
     let listener = queue.waker().listener();
@@ -74,8 +74,8 @@ pub fn wire<M: Machine>(
         templates.wake_where(|template| names(&template.machine(), change.object));
     });
 
-    let infra_clusters = infra_clusters.start(&role);
-    let templates = templates.start(&role);
+    let infra_clusters = infra_clusters.start(&manager);
+    let templates = templates.start(&manager);
     loops.push(|context| async move {
         let core = &context.core;
         tokio::join!(core.clusters.synced(), core.machines.synced());

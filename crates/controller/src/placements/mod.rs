@@ -4,7 +4,7 @@
 //! One lock covers deciding, counting the result and recording who waits. So no two VMs take the
 //! same room, and no change can slip in between a rejection and the wait for that change.
 
-mod occupants;
+mod placed_vms;
 mod provider_change;
 mod waiting;
 
@@ -12,20 +12,20 @@ use banlieue_lifecycle::vm::{Decision, Observation, Outcome, Scheduler, Schedule
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use banlieue_api::binding::Binding;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::Problem;
-use banlieue_api::pin::Pin;
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_runtime::objects::Object;
 use banlieue_runtime::{Change, Store, Waker, Watch, key};
-use banlieue_scheduler::{Estate, PlacementChange, Site, Tenant, Unschedulable};
+use banlieue_scheduler::{ClusterState, PlacementChange, ProviderInfo, Unschedulable, VmInfo};
 use kube::ResourceExt;
 use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 
-use self::occupants::MachineStores;
+use self::placed_vms::MachineStores;
 use self::provider_change::ProviderChange;
 use self::waiting::Waiting;
 use crate::wiring::{Watches, differs};
@@ -46,7 +46,7 @@ struct State {
 
 #[derive(Default)]
 struct Namespace {
-    estate: Estate,
+    cluster_state: ClusterState,
     /// Why some Providers cannot be used, or `None` if the Providers must be read again.
     unusable_providers: Option<Vec<String>>,
     /// The machine ids that are counted, by VM name.
@@ -55,13 +55,13 @@ struct Namespace {
     waiting: Waiting,
 }
 
-/// A pin that is being written over one version of a VM. The write is version-checked, so the
+/// A binding that is being written over one version of a VM. The write is version-checked, so the
 /// next version that the watch shows settles it, whether or not its reply arrived.
 struct Reservation {
     base_version: Option<String>,
-    pin: Pin,
+    binding: Binding,
     /// Set if it is written on a machine that has no VM.
-    machine: Option<Tenant>,
+    machine: Option<VmInfo>,
 }
 
 impl Placements {
@@ -79,7 +79,7 @@ impl Placements {
         placements
     }
 
-    /// Lets VMs be placed on the backend of `M`, and counts the machines that outlive their VM's pin.
+    /// Lets VMs be placed on the backend of `M`, and counts the machines that outlive their VM's binding.
     pub fn add_kind<M: Machine>(self: &Arc<Self>, machines: &mut Watch<M>, waker: Waker<M>) {
         self.state.lock().machines.add(machines.store(), waker);
         self.follow(machines, Self::machine_changed);
@@ -98,8 +98,8 @@ impl Placements {
     pub fn reserve_machine<M: Machine>(
         &self,
         machine: &M,
-        decide: impl FnOnce(&Estate) -> Result<Pin, Unschedulable>,
-    ) -> Result<Option<Pin>, Problem> {
+        decide: impl FnOnce(&ClusterState) -> Result<Binding, Unschedulable>,
+    ) -> Result<Option<Binding>, Problem> {
         let namespace = machine.namespace().unwrap_or_default();
         let name = machine.name_any();
         let mut state = self.state.lock();
@@ -107,10 +107,12 @@ impl Placements {
         if base_version != machine.resource_version() {
             return Ok(None);
         }
-        let here = self.with_sites(&mut state, &namespace);
+        let here = self.with_provider_infos(&mut state, &namespace);
         let decided = here.decide(&name, &base_version, |state| match state.reserved {
-            Some(pin) => Ok(pin.clone()),
-            None => decide(state.estate).map_err(|unschedulable| state.explain(unschedulable)),
+            Some(binding) => Ok(binding.clone()),
+            None => {
+                decide(state.cluster_state).map_err(|unschedulable| state.explain(unschedulable))
+            }
         });
         match decided {
             None => Ok(None),
@@ -118,12 +120,14 @@ impl Placements {
                 here.waiting.add(machine, wait);
                 Err(problem)
             }
-            Some(Ok(pin)) => {
-                let machine = Some(Tenant::of_machine(machine, &pin.class.spec));
-                here.reservations
-                    .insert(name.clone(), Reservation { base_version, pin: pin.clone(), machine });
+            Some(Ok(binding)) => {
+                let machine = Some(VmInfo::of_machine(machine, &binding.class.spec));
+                here.reservations.insert(
+                    name.clone(),
+                    Reservation { base_version, binding: binding.clone(), machine },
+                );
                 self.recount_in(&mut state, &namespace, &name);
-                Ok(Some(pin))
+                Ok(Some(binding))
             }
         }
     }
@@ -135,12 +139,17 @@ impl Placements {
         domain: &str,
     ) -> Vec<Arc<VirtualMachine>> {
         let state = self.state.lock();
-        let occupants =
-            state.namespaces.get(namespace).into_iter().flat_map(|here| here.estate.occupants());
-        let there = occupants.filter(|occupant| {
-            occupant.place.provider == provider && occupant.place.domain == domain
+        let placed_vms = state
+            .namespaces
+            .get(namespace)
+            .into_iter()
+            .flat_map(|here| here.cluster_state.placed_vms());
+        let there = placed_vms.filter(|placed_vm| {
+            placed_vm.place.provider == provider && placed_vm.place.domain == domain
         });
-        there.filter_map(|occupant| self.vms.get(&key(namespace, &occupant.tenant.name))).collect()
+        there
+            .filter_map(|placed_vm| self.vms.get(&key(namespace, &placed_vm.vm_info.name)))
+            .collect()
     }
 
     /// As [`Placements::look_at`], without the VM called `name`.
@@ -148,15 +157,15 @@ impl Placements {
         &self,
         namespace: &str,
         name: &str,
-        look: impl FnOnce(&Estate) -> T,
+        look: impl FnOnce(&ClusterState) -> T,
     ) -> T {
         let mut state = self.state.lock();
-        let here = self.with_sites(&mut state, namespace);
-        here.estate.without(here.ids.get(name).map_or(&[], Vec::as_slice), look)
+        let here = self.with_provider_infos(&mut state, namespace);
+        here.cluster_state.without(here.ids.get(name).map_or(&[], Vec::as_slice), look)
     }
 
-    pub fn look_at<T>(&self, namespace: &str, look: impl FnOnce(&Estate) -> T) -> T {
-        look(&self.with_sites(&mut self.state.lock(), namespace).estate)
+    pub fn look_at<T>(&self, namespace: &str, look: impl FnOnce(&ClusterState) -> T) -> T {
+        look(&self.with_provider_infos(&mut self.state.lock(), namespace).cluster_state)
     }
 
     /// Each reconcile begins with this, and then records again whatever it still waits for.
@@ -167,7 +176,7 @@ impl Placements {
     }
 
     fn vm_changed(&self, change: &Change<'_, VirtualMachine>) {
-        let has_new_usage = !change.is_status_only() || differs(change, occupants::reported);
+        let has_new_usage = !change.is_status_only() || differs(change, placed_vms::reported);
         self.recount(change.object, has_new_usage);
     }
 
@@ -194,9 +203,9 @@ impl Placements {
             self.wake(
                 machines,
                 &namespace,
-                here.waiting.woken(|wait| change.may_end(wait, &here.estate)),
+                here.waiting.woken(|wait| change.may_end(wait, &here.cluster_state)),
             );
-            self.wake(machines, &namespace, change.affected_occupants(&here.estate));
+            self.wake(machines, &namespace, change.affected_placed_vms(&here.cluster_state));
         }
     }
 
@@ -214,13 +223,13 @@ impl Placements {
                 here.unusable_providers = None;
                 self.wake(machines, &namespace, here.waiting.woken(|_| true));
                 let placed = here
-                    .estate
-                    .occupants()
-                    .filter(|occupant| occupant.place.provider == provider.name_any());
+                    .cluster_state
+                    .placed_vms()
+                    .filter(|placed_vm| placed_vm.place.provider == provider.name_any());
                 self.wake(
                     machines,
                     &namespace,
-                    placed.map(|occupant| &*occupant.tenant.name).collect(),
+                    placed.map(|placed_vm| &*placed_vm.vm_info.name).collect(),
                 );
             }
         }
@@ -231,10 +240,10 @@ impl Placements {
         let here = state.namespaces.entry(namespace.into()).or_default();
         let vm = self.vms.get(&key(namespace, name));
         let machines = &state.machines;
-        let is_settled = |Reservation { base_version, pin, machine }: &Reservation| {
+        let is_settled = |Reservation { base_version, binding, machine }: &Reservation| {
             *base_version
                 != match machine {
-                    Some(_) => machines.version(Some(&pin.placement.backend), namespace, name),
+                    Some(_) => machines.version(Some(&binding.placement.backend), namespace, name),
                     None => vm.as_ref().and_then(|vm| vm.resource_version()),
                 }
         };
@@ -244,20 +253,20 @@ impl Placements {
         if vm.is_none() && machines.version(None, namespace, name).is_none() {
             here.waiting.remove(name);
         }
-        let now = machines.occupants(namespace, name, vm.as_deref(), here.reservations.get(name));
+        let now = machines.placed_vms(namespace, name, vm.as_deref(), here.reservations.get(name));
 
         let ids: Vec<_> = now.iter().map(|(id, _)| id.clone()).collect();
         let gone = here.ids.remove(name).into_iter().flatten().filter(|id| !ids.contains(id));
         let mut changes: Vec<_> = gone
-            .map(|id| PlacementChange { before: here.estate.remove(&id), after: None })
+            .map(|id| PlacementChange { before: here.cluster_state.remove(&id), after: None })
             .collect();
-        for (id, occupant) in now {
-            if here.estate.get(&id) != Some(&occupant) {
+        for (id, placed_vm) in now {
+            if here.cluster_state.get(&id) != Some(&placed_vm) {
                 changes.push(PlacementChange {
-                    before: here.estate.remove(&id),
-                    after: Some(occupant.clone()),
+                    before: here.cluster_state.remove(&id),
+                    after: Some(placed_vm.clone()),
                 });
-                here.estate.insert(&id, occupant);
+                here.cluster_state.insert(&id, placed_vm);
             }
         }
         here.ids.extend((!ids.is_empty()).then(|| (name.into(), ids)));
@@ -265,22 +274,22 @@ impl Placements {
             self.wake(
                 machines,
                 namespace,
-                here.waiting.woken(|wait| wait.may_end_with(change, &here.estate)),
+                here.waiting.woken(|wait| wait.may_end_with(change, &here.cluster_state)),
             );
-            self.wake(machines, namespace, change.conflicting_vms(&here.estate));
-            self.wake(machines, namespace, change.failover_neighbours(&here.estate));
+            self.wake(machines, namespace, change.conflicting_vms(&here.cluster_state));
+            self.wake(machines, namespace, change.failover_neighbours(&here.cluster_state));
         }
         if here.ids.is_empty() && here.waiting.is_empty() {
             state.namespaces.remove(namespace);
         }
     }
 
-    fn with_sites<'a>(&self, state: &'a mut State, namespace: &str) -> &'a mut Namespace {
+    fn with_provider_infos<'a>(&self, state: &'a mut State, namespace: &str) -> &'a mut Namespace {
         let here = state.namespaces.entry(namespace.into()).or_default();
         if here.unusable_providers.is_some() {
             return here;
         }
-        let mut sites = Vec::new();
+        let mut provider_infos = Vec::new();
         let mut unusable_providers = Vec::new();
         for provider in self.providers.in_namespace(namespace) {
             let name = provider.name_any();
@@ -288,7 +297,7 @@ impl Placements {
             let class = self.provider_classes.get(&ObjectRef::new(class_name));
             match provider.backend(class.as_deref()).map(String::from) {
                 Some(backend) if state.machines.knows(&backend) => {
-                    sites.push(Site { provider, backend })
+                    provider_infos.push(ProviderInfo { provider, backend })
                 }
                 Some(backend) => unusable_providers
                     .push(format!("Provider {name}: this release has no backend {backend}")),
@@ -296,7 +305,7 @@ impl Placements {
                     .push(format!("Provider {name} waits for ProviderClass {class_name}")),
             }
         }
-        here.estate.set_sites(sites);
+        here.cluster_state.set_provider_infos(provider_infos);
         here.unusable_providers = Some(unusable_providers);
         here
     }
@@ -326,13 +335,15 @@ impl Scheduler for Placements {
         {
             return outdated();
         }
-        let here = self.with_sites(&mut state, namespace);
+        let here = self.with_provider_infos(&mut state, namespace);
         let mut decision = here.decide(name, &base_version, decide).unwrap_or_else(outdated);
         decision.waits.drain(..).for_each(|wait| here.waiting.add(&**vm, wait));
-        if let Some(pin) = decision.pin().filter(|pin| Some(*pin) != seen.record.pin.as_ref()) {
+        if let Some(binding) =
+            decision.binding().filter(|binding| Some(*binding) != seen.record.binding.as_ref())
+        {
             here.reservations.insert(
                 name.clone(),
-                Reservation { base_version, pin: pin.clone(), machine: None },
+                Reservation { base_version, binding: binding.clone(), machine: None },
             );
             self.recount_in(&mut state, namespace, name);
         }
@@ -341,7 +352,7 @@ impl Scheduler for Placements {
 }
 
 impl Namespace {
-    /// Returns `None` while a pin that was written over another version is still to be settled.
+    /// Returns `None` while a binding that was written over another version is still to be settled.
     fn decide<T>(
         &mut self,
         name: &str,
@@ -350,12 +361,12 @@ impl Namespace {
     ) -> Option<T> {
         let reserved = match self.reservations.get(name) {
             Some(earlier) if earlier.base_version != *version => return None,
-            earlier => earlier.map(|earlier| &earlier.pin),
+            earlier => earlier.map(|earlier| &earlier.binding),
         };
         let unusable_providers = self.unusable_providers.as_deref().unwrap_or_default();
         let own = self.ids.get(name).map_or(&[][..], Vec::as_slice);
-        Some(self.estate.without(own, |estate| {
-            decide(&SchedulerState { estate, reserved, unusable_providers })
+        Some(self.cluster_state.without(own, |cluster_state| {
+            decide(&SchedulerState { cluster_state, reserved, unusable_providers })
         }))
     }
 }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use banlieue_api::condition::ConditionType::{ProviderReachable, Ready};
 use banlieue_api::provider::{Attributes, FailureDomain, Provider};
 use banlieue_runtime::Change;
-use banlieue_scheduler::{Estate, Occupant, Place, Wait};
+use banlieue_scheduler::{ClusterState, Place, PlacedVm, Wait};
 use kube::ResourceExt;
 
 pub struct ProviderChange<'a> {
@@ -78,25 +78,27 @@ impl<'a> ProviderChange<'a> {
         }
     }
 
-    pub fn may_end(&self, wait: &Wait, estate: &Estate) -> bool {
+    pub fn may_end(&self, wait: &Wait, cluster_state: &ClusterState) -> bool {
         let is_selected = || self.versions.iter().any(|provider| wait.selects(provider));
         // A VM that waits to grow or to leave depends on its own Provider, selected or not.
-        let is_selected = || is_selected() || wait.is_short_on(&self.name, estate);
+        let is_selected = || is_selected() || wait.is_short_on(&self.name, cluster_state);
         // Other VMs are in the way by the labels of their own places, selected or not.
         self.summary
             || self.topology
             || ((self.offer || self.health) && is_selected())
-            || self.resized.iter().any(|place| wait.is_short_in(place, estate))
+            || self.resized.iter().any(|place| wait.is_short_in(place, cluster_state))
     }
 
     /// The placed VMs that may have stopped fitting, or begun to fit again.
-    pub fn affected_occupants<'e>(&self, estate: &'e Estate) -> Vec<&'e str> {
-        let is_here = |occupant: &&Occupant| occupant.place.provider == self.name;
-        if !(self.offer || self.topology) || !estate.occupants().any(|occupant| is_here(&occupant))
+    pub fn affected_placed_vms<'e>(&self, cluster_state: &'e ClusterState) -> Vec<&'e str> {
+        let is_here = |placed_vm: &&PlacedVm| placed_vm.place.provider == self.name;
+        if !(self.offer || self.topology)
+            || !cluster_state.placed_vms().any(|placed_vm| is_here(&placed_vm))
         {
             return Vec::new();
         }
-        let affected = estate.occupants().filter(|occupant| self.topology || is_here(occupant));
-        affected.map(|occupant| &*occupant.tenant.name).collect()
+        let affected =
+            cluster_state.placed_vms().filter(|placed_vm| self.topology || is_here(placed_vm));
+        affected.map(|placed_vm| &*placed_vm.vm_info.name).collect()
     }
 }

@@ -33,7 +33,7 @@ pub(super) async fn reconcile(
     claim: Arc<VirtualMachineClaim>,
     shared: Arc<Pools>,
 ) -> Result<Next, Error> {
-    let role = &shared.context.role;
+    let manager = &shared.context.manager;
     let namespace = claim.namespace().unwrap_or_default();
     if !shared.context.serves(&*claim) {
         return Ok(Next::OnChange);
@@ -41,8 +41,8 @@ pub(super) async fn reconcile(
     let mut reconciler = ClaimReconciler {
         shared: &shared,
         claim: (*claim).clone(),
-        claims: role.api(&namespace),
-        vms: role.api(&namespace),
+        claims: manager.api(&namespace),
+        vms: manager.api(&namespace),
     };
     reconciler.recover().await?;
     match (reconciler.bound_vm().await?, phase_of(&claim)) {
@@ -94,7 +94,7 @@ impl ClaimReconciler<'_> {
     async fn annotate(&mut self, annotations: Value) -> Result<(), Error> {
         let patch = json!({"metadata": {"finalizers": finalizers(&self.claim, finalizer::CLAIM, true), "annotations": annotations}});
         let written =
-            self.shared.context.role.patch(&self.claims, &self.claim.metadata, patch).await?;
+            self.shared.context.manager.patch(&self.claims, &self.claim.metadata, patch).await?;
         self.take_written(written);
         Ok(())
     }
@@ -143,7 +143,7 @@ impl ClaimReconciler<'_> {
         });
         let labels = json!({label::CLAIM: shorten(&self.claim.name_any(), 63)});
         let patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
-        Ok(self.shared.context.role.patch(&self.vms, &vm.metadata, patch).await?)
+        Ok(self.shared.context.manager.patch(&self.vms, &vm.metadata, patch).await?)
     }
 
     async fn keep_bound(&mut self, mut vm: VirtualMachine) -> Result<Next, Error> {
@@ -163,7 +163,7 @@ impl ClaimReconciler<'_> {
         let name = vm.name_any();
         if ending.is_some() {
             self.report(ClaimPhase::Releasing, Some(&vm), ending).await?;
-            self.shared.context.role.delete(&self.claims, &self.claim.metadata).await?;
+            self.shared.context.manager.delete(&self.claims, &self.claim.metadata).await?;
         } else if is_deleting(&vm) {
             self.fail(format!("VM {name} was deleted; delete the claim, and make another")).await?;
         } else if machine_state(&vm) == Some(MachineState::BackendMissing) {
@@ -188,7 +188,7 @@ impl ClaimReconciler<'_> {
     }
 
     async fn release(&mut self, vm: Option<VirtualMachine>) -> Result<Next, Error> {
-        let role = &self.shared.context.role;
+        let manager = &self.shared.context.manager;
         if !has_finalizer(&self.claim, finalizer::CLAIM) {
             return Ok(Next::OnChange);
         }
@@ -199,7 +199,7 @@ impl ClaimReconciler<'_> {
                 && vm.metadata.namespace == self.claim.metadata.namespace
         };
         match vm.or_else(|| self.shared.context.vms.find(has_our_id).map(|vm| (*vm).clone())) {
-            Some(vm) if !role.is_uninstalling::<VirtualMachineClaim>().await? => {
+            Some(vm) if !manager.is_uninstalling::<VirtualMachineClaim>().await? => {
                 let name = vm.name_any();
                 if vm.spec.deletion_protection && !is_deleting(&vm) {
                     let message = format!(
@@ -210,7 +210,7 @@ impl ClaimReconciler<'_> {
                     return Ok(Next::OnChange);
                 }
                 if !is_deleting(&vm) {
-                    role.delete(&self.vms, &vm.metadata).await?;
+                    manager.delete(&self.vms, &vm.metadata).await?;
                 }
                 // A claim that ended by itself keeps reporting why.
                 if !self.claim.status.as_ref().is_some_and(|status| status.ended_automatically) {
@@ -219,7 +219,7 @@ impl ClaimReconciler<'_> {
                     self.report(ClaimPhase::Releasing, Some(&vm), Some(problem)).await?;
                 }
             }
-            _ => role.set_finalizer(&self.claims, &self.claim, finalizer::CLAIM, false).await?,
+            _ => manager.set_finalizer(&self.claims, &self.claim, finalizer::CLAIM, false).await?,
         }
         Ok(Next::OnChange)
     }
@@ -235,12 +235,13 @@ impl ClaimReconciler<'_> {
         if status == old {
             return Ok(());
         }
-        let role = &self.shared.context.role;
+        let manager = &self.shared.context.manager;
         let conditions = status.conditions.clone();
         self.claim.status = Some(status);
-        if let Some(written) = role.replace_status(&self.claims, &self.claim).await? {
+        if let Some(written) = manager.replace_status(&self.claims, &self.claim).await? {
             self.take_written(written);
-            role.events
+            manager
+                .events
                 .transitions(&self.claim, &old.conditions, &conditions, &[Bound, Synced])
                 .await;
         }

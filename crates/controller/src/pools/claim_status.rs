@@ -1,12 +1,12 @@
 //! What a claim says about itself and its VM.
 
+use banlieue_api::binding::Binding;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::common::{NameRef, OnGuestShutdown};
 use banlieue_api::condition::ConditionType::{Bound, Ready, Synced};
 use banlieue_api::condition::{Conditions, Problem, Reason, Status};
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
 use banlieue_api::names::annotation;
-use banlieue_api::pin::Pin;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_api::vm_claim::{ClaimPhase, VirtualMachineClaim, VirtualMachineClaimStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -53,13 +53,13 @@ pub fn compose(
     }
     let conditions = &mut status.conditions;
     if let Some(problem) = problem {
-        conditions.deny(Bound, problem);
-        conditions.deny(Ready, problem);
+        conditions.set_false(Bound, problem);
+        conditions.set_false(Ready, problem);
     } else if let Some(vm) = vm {
-        conditions.affirm(Bound, Reason::Bound, "");
+        conditions.set_true(Bound, Reason::Bound, "");
         set_ready(conditions, vm);
         if claim.spec.release_on_shutdown {
-            conditions.judge(Synced, obstacle_to_release(vm).as_ref());
+            conditions.set_from(Synced, obstacle_to_release(vm).as_ref());
         }
     }
     conditions.stamp(claim.metadata.generation);
@@ -76,9 +76,8 @@ fn set_ready(conditions: &mut Conditions, vm: &VirtualMachine) {
             conditions.set(Ready, Status::False, &ready.reason, &message);
         }
         Some(ready) => conditions.mirror(Ready, Some(ready)),
-        None => {
-            conditions.deny(Ready, &Problem::new(Reason::Pending, format!("waiting for VM {name}")))
-        }
+        None => conditions
+            .set_false(Ready, &Problem::new(Reason::Pending, format!("waiting for VM {name}"))),
     }
 }
 
@@ -89,7 +88,7 @@ fn obstacle_to_release(vm: &VirtualMachine) -> Option<Problem> {
         let message = format!("the VM's onGuestShutdown is not Stay, {remedy}");
         return Some(Problem::new(Reason::NotApplied, message));
     }
-    let backend = Pin::of(vm)?.placement.backend;
+    let backend = Binding::of(vm)?.placement.backend;
     let message = format!("{backend} cannot tell a guest's shutdown from a crash, {remedy}");
     (!REPORT_SHUTDOWNS.contains(&backend.as_str()))
         .then(|| Problem::new(Reason::Unsupported, message))

@@ -81,8 +81,8 @@ fn phase_of(claim: &VirtualMachineClaim) -> ClaimPhase {
 
 /// Returns what must be told when a Secret or a ConfigMap changes.
 pub fn wire(loops: &mut Loops, watches: &mut Watches) -> Listener {
-    let mut pool_watch = Watch::<VirtualMachinePool>::new(loops.role.served());
-    let mut claim_watch = Watch::<VirtualMachineClaim>::new(loops.role.served());
+    let mut pool_watch = Watch::<VirtualMachinePool>::new(loops.manager.served());
+    let mut claim_watch = Watch::<VirtualMachineClaim>::new(loops.manager.served());
     let (pool_queue, pools) = loops.queue("pool", DEFAULT_CONCURRENCY, &mut pool_watch);
     let (claim_queue, claims) = loops.queue("claim", CLAIM_CONCURRENCY, &mut claim_watch);
     let user_data = UserDataCache::default();
@@ -111,7 +111,7 @@ pub fn wire(loops: &mut Loops, watches: &mut Watches) -> Listener {
                 .wake_beside(vm, |claim| claim.annotations().get(annotation::CLAIM_ID) == Some(id));
         }
         let Some(pool) = versions(change).find_map(member::pool_of) else { return };
-        pool_waker.nudge(key(&vm.namespace().unwrap_or_default(), pool));
+        pool_waker.enqueue(key(&vm.namespace().unwrap_or_default(), pool));
         if versions(change).any(|vm| !member::is_claimed(vm)) {
             claims.wake_beside(vm, is_pending);
         }
@@ -124,8 +124,8 @@ pub fn wire(loops: &mut Loops, watches: &mut Watches) -> Listener {
     });
 
     let claim_waker = claims.waker;
-    let pools = pool_watch.start(&loops.role);
-    let claims = claim_watch.start(&loops.role);
+    let pools = pool_watch.start(&loops.manager);
+    let claims = claim_watch.start(&loops.manager);
     loops.push(|context| async move {
         tokio::join!(pools.synced(), claims.synced());
         let memory = Mutex::default();

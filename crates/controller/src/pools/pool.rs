@@ -70,7 +70,7 @@ pub(super) async fn reconcile(
     let user_data = shared.user_data.read(&pool, context).await?;
     let mut memory = shared.memory.lock().await;
     let Memory { unseen, backoffs } = &mut *memory;
-    let vms = context.role.api(&pool.namespace().unwrap_or_default());
+    let vms = context.manager.api(&pool.namespace().unwrap_or_default());
     let mut reconciler = PoolReconciler {
         shared: &shared,
         source: MemberSource::of(&pool, user_data, context),
@@ -92,7 +92,12 @@ impl PoolReconciler<'_> {
         let namespace = pool.namespace().unwrap_or_default();
         while let Some((home, name)) = self.unseen.last() {
             if context.vms.get(&key(home, name)).is_none()
-                && context.role.api::<VirtualMachine>(home).get_metadata_opt(name).await?.is_some()
+                && context
+                    .manager
+                    .api::<VirtualMachine>(home)
+                    .get_metadata_opt(name)
+                    .await?
+                    .is_some()
             {
                 return Ok(Next::After(CACHE_LAG));
             }
@@ -105,9 +110,9 @@ impl PoolReconciler<'_> {
         }
         if !has_finalizer(pool, finalizer::POOL) {
             context
-                .role
+                .manager
                 .set_finalizer(
-                    &context.role.api::<VirtualMachinePool>(&namespace),
+                    &context.manager.api::<VirtualMachinePool>(&namespace),
                     pool,
                     finalizer::POOL,
                     true,
@@ -164,7 +169,7 @@ impl PoolReconciler<'_> {
         let Some((_, vm)) = self.members.iter().find(|member| member.0.name == name) else {
             return Ok(String::new());
         };
-        self.shared.context.role.delete_unchanged(&self.vms, &vm.metadata).await?;
+        self.shared.context.manager.delete_unchanged(&self.vms, &vm.metadata).await?;
         Ok(unready_message(vm))
     }
 
@@ -183,7 +188,7 @@ impl PoolReconciler<'_> {
             self.unseen.push((self.source.pool.namespace().unwrap_or_default(), vm.name_any()));
             if let Err(error) = self
                 .vms
-                .create(&self.shared.context.role.post_params(), &vm)
+                .create(&self.shared.context.manager.post_params(), &vm)
                 .await
                 .map_err(Error::from)
             {
@@ -196,7 +201,7 @@ impl PoolReconciler<'_> {
 
     /// Claimed members stay, and so do all when banlieue is being uninstalled.
     async fn delete_members(&self) -> Result<(), Error> {
-        let role = &self.shared.context.role;
+        let manager = &self.shared.context.manager;
         let pool = self.source.pool;
         let unclaimed: Vec<_> = self
             .members
@@ -204,9 +209,9 @@ impl PoolReconciler<'_> {
             .filter(|(member, vm)| member.state != State::Claimed && !is_claimed(vm))
             .map(|member| &member.0)
             .collect();
-        if unclaimed.is_empty() || role.is_uninstalling::<VirtualMachinePool>().await? {
-            let api = role.api::<VirtualMachinePool>(&pool.namespace().unwrap_or_default());
-            return Ok(role.set_finalizer(&api, pool, finalizer::POOL, false).await?);
+        if unclaimed.is_empty() || manager.is_uninstalling::<VirtualMachinePool>().await? {
+            let api = manager.api::<VirtualMachinePool>(&pool.namespace().unwrap_or_default());
+            return Ok(manager.set_finalizer(&api, pool, finalizer::POOL, false).await?);
         }
         for member in unclaimed.iter().filter(|member| member.state != State::Leaving) {
             self.delete(&member.name).await?;
@@ -215,7 +220,7 @@ impl PoolReconciler<'_> {
     }
 
     async fn report(&self, plan: &Plan, bad_range: Option<Problem>) -> Result<(), Error> {
-        let role = &self.shared.context.role;
+        let manager = &self.shared.context.manager;
         let mut pool = self.source.pool.clone();
         let count = |states: &[State]| {
             figure(self.members.iter().filter(|member| states.contains(&member.0.state)).count()
@@ -236,8 +241,8 @@ impl PoolReconciler<'_> {
         let current = self.members.iter().filter(|member| is_current(&member.0)).count();
         for (kind, members) in [(Warm, status.available), (Ready, figure(current as u64))] {
             match members < pool.spec.warm_replicas {
-                true => status.conditions.deny(kind, &self.shortfall()),
-                false => status.conditions.affirm(kind, Reason::Warm, ""),
+                true => status.conditions.set_false(kind, &self.shortfall()),
+                false => status.conditions.set_true(kind, Reason::Warm, ""),
             }
         }
         match &self.source.ignored_keys[..] {
@@ -247,7 +252,7 @@ impl PoolReconciler<'_> {
                     "members are not given {}; remove that from the template",
                     keys.join(", ")
                 );
-                status.conditions.deny(Synced, &Problem::new(Reason::NotApplied, message));
+                status.conditions.set_false(Synced, &Problem::new(Reason::NotApplied, message));
             }
         }
         let limit = plan.limit.map(|reason| match reason {
@@ -263,13 +268,16 @@ impl PoolReconciler<'_> {
                 "an address is held until its VM is gone; add more to addressing",
             ),
         });
-        status.conditions.judge(Capacity, bad_range.or(limit).as_ref());
+        status.conditions.set_from(Capacity, bad_range.or(limit).as_ref());
         status.conditions.stamp(pool.metadata.generation);
         if status != old {
             let conditions = status.conditions.clone();
             pool.status = Some(status);
-            role.replace_status(&role.api(&pool.namespace().unwrap_or_default()), &pool).await?;
-            role.events
+            manager
+                .replace_status(&manager.api(&pool.namespace().unwrap_or_default()), &pool)
+                .await?;
+            manager
+                .events
                 .transitions(&pool, &old.conditions, &conditions, &[Warm, Capacity, Synced])
                 .await;
         }

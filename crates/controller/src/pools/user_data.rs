@@ -125,7 +125,7 @@ impl UserDataCache {
         }
         let entry = self.0.lock().entry(source.clone()).or_default().clone();
         let fetched = async {
-            let content = source.object.fetch(&context.role).await?;
+            let content = source.object.fetch(&context.manager).await?;
             let (meta, data) = content.map(|content| (content.meta, content.data)).unzip();
             Ok(version_of(source, &meta.unwrap_or_default(), data.as_ref()))
         };

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use banlieue_api::availability::Failover;
+use banlieue_api::binding::Binding;
 use banlieue_api::blueprint::Blueprint;
 use banlieue_api::identity::shorten;
 use banlieue_api::names::{finalizer, key, label};
-use banlieue_api::pin::Pin;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_lifecycle::vm::{
     Action, AddressCheck, DesiredMachine, MachineView, Record, desired_machine, user_data,
@@ -26,25 +26,26 @@ use crate::sources::SourceKind;
 impl Executor<'_> {
     pub(super) async fn perform(&mut self, action: Action) -> Result<Progress, Error> {
         let context = self.context;
-        let role = &context.role;
+        let manager = &context.manager;
         let machines = &context.machines;
         let claims = &context.claims;
         let vm = self.seen.vm.clone();
-        match (action, &self.seen.record.pin, &self.seen.machine) {
+        match (action, &self.seen.record.binding, &self.seen.machine) {
             (Action::WriteRecord(record), ..) => self.write_record(*record).await?,
             (Action::RemoveFinalizer, ..) => {
-                role.set_finalizer(&self.api(), &*vm, finalizer::VIRTUAL_MACHINE, false).await?;
+                manager.set_finalizer(&self.api(), &*vm, finalizer::VIRTUAL_MACHINE, false).await?;
             }
             (Action::AnnounceRescheduling(note), ..) => {
-                role.events.normal(&*vm, "Rescheduling", &note).await;
+                manager.events.normal(&*vm, "Rescheduling", &note).await;
             }
 
-            (Action::ClaimAddresses(blueprint), Some(pin), _) => {
-                self.claim_addresses(pin.clone(), &blueprint).await?;
+            (Action::ClaimAddresses(blueprint), Some(binding), _) => {
+                self.claim_addresses(binding.clone(), &blueprint).await?;
             }
-            (Action::CheckAddresses, Some(pin), _) => {
+            (Action::CheckAddresses, Some(binding), _) => {
                 let claimant = Claimant::of(&*vm, None);
-                let loss = claims.find_loss(&claimant, &pin.identity, &pin.addresses).await?;
+                let loss =
+                    claims.find_loss(&claimant, &binding.identity, &binding.addresses).await?;
                 self.findings.addresses = loss.map_or(AddressCheck::Held, AddressCheck::Lost);
             }
             (Action::ReleaseAddresses { lives_on, is_expected }, ..) => {
@@ -80,7 +81,7 @@ impl Executor<'_> {
                 }
             }
 
-            // No decision lists these without the pin or the machine that they act on.
+            // No decision lists these without the binding or the machine that they act on.
             (Action::ClaimAddresses(_) | Action::CheckAddresses, None, _)
             | (
                 Action::AnnotateMachine(..) | Action::AuthorizeDeletion(..) | Action::DeleteMachine,
@@ -92,21 +93,22 @@ impl Executor<'_> {
     }
 
     fn api(&self) -> Api<VirtualMachine> {
-        self.context.role.api(&self.seen.namespace)
+        self.context.manager.api(&self.seen.namespace)
     }
 
-    /// A pin and our finalizer are written together, so that no placed VM can vanish unnoticed.
+    /// A binding and our finalizer are written together, so that no placed VM can vanish unnoticed.
     async fn write_record(&mut self, record: Record) -> Result<(), Error> {
         let vm = &*self.seen.vm;
         let annotations = record.patch(vm);
-        let adds_finalizer = record.pin.is_some() && !has_finalizer(vm, finalizer::VIRTUAL_MACHINE);
+        let adds_finalizer =
+            record.binding.is_some() && !has_finalizer(vm, finalizer::VIRTUAL_MACHINE);
         if !annotations.is_empty() || adds_finalizer {
             let mut patch = json!({"metadata": {"annotations": annotations}});
             if adds_finalizer {
                 patch["metadata"]["finalizers"] =
                     json!(finalizers(vm, finalizer::VIRTUAL_MACHINE, true));
             }
-            let written = self.context.role.patch(&self.api(), &vm.metadata, patch).await?;
+            let written = self.context.manager.patch(&self.api(), &vm.metadata, patch).await?;
             self.context.vm_waker.wrote(vm, &written);
             self.seen.vm = Arc::new(written);
             self.is_vm_current = true;
@@ -115,25 +117,30 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// The pin must have been written, because a claim is named after its id.
-    async fn claim_addresses(&mut self, mut pin: Pin, blueprint: &Blueprint) -> Result<(), Error> {
+    /// The binding must have been written, because a claim is named after its id.
+    async fn claim_addresses(
+        &mut self,
+        mut binding: Binding,
+        blueprint: &Blueprint,
+    ) -> Result<(), Error> {
         let claimant = Claimant::of(&*self.seen.vm, None);
         let claims = &self.context.claims;
-        pin.addresses = claims.complete(&claimant, &pin.identity, blueprint, pin.addresses).await?;
-        self.write_record(Record { pin: Some(pin), ..self.seen.record.clone() }).await
+        binding.addresses =
+            claims.complete(&claimant, &binding.identity, blueprint, binding.addresses).await?;
+        self.write_record(Record { binding: Some(binding), ..self.seen.record.clone() }).await
     }
 
     async fn apply_machine(&mut self, failover: Option<Failover>) -> Result<Progress, Error> {
         let seen = &self.seen;
-        let Some(pin) = &seen.record.pin else { return Ok(Progress::Outdated) };
-        let client = self.context.machines.client(&pin.placement.backend)?;
+        let Some(binding) = &seen.record.binding else { return Ok(Progress::Outdated) };
+        let client = self.context.machines.client(&binding.placement.backend)?;
         let existing = seen.machine.as_ref();
         if existing.is_none() && client.was_just_created(&seen.namespace, &seen.name) {
             return Ok(Progress::Outdated);
         }
         let DesiredMachine { meta, blueprint, secret } =
-            desired_machine(seen, pin, failover, &mut self.findings)?;
-        let secret = secret.map(|text| (user_data::secret_name(pin), text));
+            desired_machine(seen, binding, failover, &mut self.findings)?;
+        let secret = secret.map(|text| (user_data::secret_name(binding), text));
 
         if existing.is_none_or(|machine| machine.meta != meta || machine.blueprint != blueprint) {
             // With an outdated VM, this write could undo an orphaning, or leave a machine with no owner.
@@ -178,9 +185,9 @@ impl Executor<'_> {
             },
             "data": {key::USER_DATA: ByteString(content.to_vec())},
         });
-        let role = &self.context.role;
-        let params = PatchParams::apply(&role.field_manager).force();
-        role.api::<Secret>(&seen.namespace).patch(name, &params, &Patch::Apply(secret)).await?;
+        let manager = &self.context.manager;
+        let params = PatchParams::apply(&manager.field_manager).force();
+        manager.api::<Secret>(&seen.namespace).patch(name, &params, &Patch::Apply(secret)).await?;
         Ok(())
     }
 }

@@ -89,13 +89,14 @@ impl Executor<'_> {
             spec: seen.vm.spec.clone(),
             status: Some(status),
         };
-        let role = &context.role;
-        let Some(written) = role.replace_status(&role.api(&seen.namespace), &vm).await? else {
+        let manager = &context.manager;
+        let Some(written) = manager.replace_status(&manager.api(&seen.namespace), &vm).await?
+        else {
             return Ok(());
         };
         context.vm_waker.wrote(&vm, &written);
         // Until the VM is placed, the other conditions only repeat `Scheduled`.
-        let announced = match seen.record.pin {
+        let announced = match seen.record.binding {
             None => &[Scheduled][..],
             Some(_) => &[
                 Scheduled,
@@ -109,7 +110,7 @@ impl Executor<'_> {
                 Firewalled,
             ],
         };
-        role.events.transitions(&vm, &old, &new, announced).await;
+        manager.events.transitions(&vm, &old, &new, announced).await;
         Ok(())
     }
 }

@@ -36,7 +36,7 @@ pub async fn answer(
 ) -> Result<(), Error> {
     match query {
         Query::Uninstalling => {
-            seen.is_uninstalling = Some(context.role.is_uninstalling::<VirtualMachine>().await?);
+            seen.is_uninstalling = Some(context.manager.is_uninstalling::<VirtualMachine>().await?);
         }
         Query::Machine => {
             seen.machine = context.machines.fetch(&seen.namespace, &seen.name).await?;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use banlieue_api::class::VMClass;
 use banlieue_api::vm::VirtualMachine;
-use banlieue_scheduler::{Estate, Occupant, Origin, Request, Site, Tenant};
+use banlieue_scheduler::{ClusterState, Origin, PlacedVm, ProviderInfo, Request, VmInfo};
 use serde_json::{Value, from_value, json};
 
 use super::fleet::object;
@@ -84,7 +84,10 @@ pub fn run(_: PathBuf) -> Result<()> {
     let class: VMClass = from_value(class())?;
     let image = from_value(image((0..DOMAINS).map(|number| format!("host{number}"))))?;
     let site = |number| {
-        Ok(Site { provider: Arc::new(from_value(provider(number))?), backend: "libvirt".into() })
+        Ok(ProviderInfo {
+            provider: Arc::new(from_value(provider(number))?),
+            backend: "libvirt".into(),
+        })
     };
     let sites = (0..DOMAINS).map(site).collect::<Result<Vec<_>>>()?;
 
@@ -94,13 +97,13 @@ pub fn run(_: PathBuf) -> Result<()> {
         let vms = (0..VMS).map(|number| from_value(vm(number, group_size, key, mode)));
         let vms: Vec<VirtualMachine> = vms.collect::<Result<_, _>>()?;
         let started = Instant::now();
-        let mut estate = Estate::default();
-        estate.set_sites(sites.clone());
+        let mut estate = ClusterState::default();
+        estate.set_provider_infos(sites.clone());
         for vm in &vms {
-            let tenant = Arc::new(Tenant::of(vm, &class.spec));
+            let vm_info = Arc::new(VmInfo::of(vm, &class.spec));
             let request = Request {
                 namespace: "default",
-                tenant: &tenant,
+                vm_info: &vm_info,
                 class: &class.spec,
                 origin: Origin::Image(&image),
                 refused_by: &[],
@@ -109,8 +112,8 @@ pub fn run(_: PathBuf) -> Result<()> {
                 .map_err(|unfit| anyhow!(unfit.problem))?
                 .place();
             estate.insert(
-                &tenant.name,
-                Occupant { place, tenant: tenant.clone(), is_leaving: false },
+                &vm_info.name,
+                PlacedVm { place, vm_info: vm_info.clone(), is_leaving: false },
             );
         }
         println!("groups of {group_size}, {mode} apart by {key}: {:.2?}", started.elapsed());

@@ -58,8 +58,8 @@ impl<'a> Shape<'a> {
 }
 
 pub(super) async fn pools<'a>(target: &Target<'a>) -> Result<Pools<'a>> {
-    let mut names = pools_in(&target.subject.machine.spec);
-    for volume in target.subject.volumes {
+    let mut names = pools_in(&target.scope.machine.spec);
+    for volume in target.scope.volumes {
         names.push(pool_of(&volume.storage)?);
     }
     FilePool::all_refreshed(&target.session.rpc, names).await
@@ -71,10 +71,10 @@ pub(super) async fn create(this: &Transfer<'_>, target: &Target<'_>) -> Result<R
     let own = &this.own;
     let here = &this.source.rpc;
     let there = &target.session.rpc;
-    let spec = &target.subject.machine.spec;
+    let spec = &target.scope.machine.spec;
     let id = &this.migration.target.id;
     let pools = pools(target).await?;
-    let prefix = migration_prefix(this.subject.identity, id);
+    let prefix = migration_prefix(this.scope.identity, id);
     let (mut read_only_files, seeds) = find_read_only_files(this, target, &pools).await?;
 
     let mut volumes = Vec::new();
@@ -93,7 +93,7 @@ pub(super) async fn create(this: &Transfer<'_>, target: &Target<'_>) -> Result<R
     for drive in &own.present.drives {
         let (pool, stem, is_thick) = match (drive.volume_tag(), &drive.disk) {
             (Some(tag), _) => {
-                let pool = pool_of(&target.subject.volume(tag)?.storage)?;
+                let pool = pool_of(&target.scope.volume(tag)?.storage)?;
                 tags.push((tag, &pools[pool]));
                 (pool, volume::migration_prefix(tag, id), false)
             }

@@ -27,13 +27,13 @@ use crate::observe::state;
 use crate::own_vm::OwnVm;
 use crate::rpc::{Domain, Job};
 use crate::session::Session;
-use crate::{Result, Subject, destroy, volume};
+use crate::{MachineScope, Result, destroy, volume};
 
 #[async_trait]
 impl Migrations<Self> for Libvirt {
     async fn migrate(
         &self,
-        subject: &Subject<'_>,
+        scope: &MachineScope<'_>,
         vm: Option<&Vm<Self>>,
         migration: &Migration<'_, Self>,
     ) -> Result<MigrationProgress> {
@@ -49,9 +49,9 @@ impl Migrations<Self> for Libvirt {
                 None => MigrationProgress::Failed("the VM is on neither host".into()),
             });
         };
-        let own = self.own(subject, vm).await?;
+        let own = self.own(scope, vm).await?;
         let source = own.session.clone();
-        let mut transfer = Transfer { migration, subject, backend: self, source, own };
+        let mut transfer = Transfer { migration, scope, backend: self, source, own };
         let progress = match transfer.own.mark.migration.clone() {
             Some(record) if record.id == migration.target.id => transfer.resume(&record).await?,
             Some(other) => {
@@ -69,12 +69,12 @@ impl Migrations<Self> for Libvirt {
 
 struct Target<'a> {
     session: Arc<Session>,
-    subject: &'a Subject<'a>,
+    scope: &'a MachineScope<'a>,
 }
 
 struct Transfer<'a> {
     migration: &'a Migration<'a, Libvirt>,
-    subject: &'a Subject<'a>,
+    scope: &'a MachineScope<'a>,
     backend: &'a Libvirt,
     source: Arc<Session>,
     own: OwnVm<'a>,
@@ -82,21 +82,21 @@ struct Transfer<'a> {
 
 impl<'a> Target<'a> {
     async fn reach(migration: &'a Migration<'a, Libvirt>) -> Result<Self> {
-        let Destination { backend, subject } =
+        let Destination { backend, scope } =
             migration.destination.as_ref().map_err(Clone::clone)?;
         let session = backend.session().await.map_err(|mut error| {
             // Deleting its Provider is how a person says that the host will not be back.
-            if subject.provider.metadata.deletion_timestamp.is_some() {
+            if scope.provider.metadata.deletion_timestamp.is_some() {
                 error.kind = ErrorKind::Gone;
             }
             error.during("reach the target host")
         })?;
-        Ok(Self { session, subject })
+        Ok(Self { session, scope })
     }
 
     /// The VM on this host. Its UUID is not known once the source has no domain.
     async fn domain(&self, uuid: Option<Uuid>) -> Result<Option<Domain>> {
-        let is_ours = |mark: &Mark| mark.identity == *self.subject.identity;
+        let is_ours = |mark: &Mark| mark.identity == *self.scope.identity;
         for domain in self.session.rpc.domains().await? {
             let may_be_it = match uuid {
                 Some(uuid) => domain.uuid == uuid,
@@ -107,7 +107,7 @@ impl<'a> Target<'a> {
             }
             let Some(definition) = self.session.definition(&domain).await? else { continue };
             // If its mark cannot be read, taking it for absent would delete its disks.
-            let is_expected = uuid.is_some() || domain.uuid == self.subject.identity.uuid();
+            let is_expected = uuid.is_some() || domain.uuid == self.scope.identity.uuid();
             let mark =
                 if is_expected { definition.checked_mark()? } else { definition.mark.as_ref() };
             if mark
@@ -158,7 +158,7 @@ impl Transfer<'_> {
         }
 
         // With no job left, the source stays as it is now, and so does the outcome.
-        self.own = OwnVm::read(self.source.clone(), self.subject, &self.own.domain).await?;
+        self.own = OwnVm::read(self.source.clone(), self.scope, &self.own.domain).await?;
         let at_source = source.rpc.domain_state(&self.own.domain).await?;
         let has_left = at_source == (state::SHUT_OFF, state::MIGRATED)
             || record.outcome == Some(Outcome::Arrived);
@@ -183,8 +183,8 @@ impl Transfer<'_> {
 
         let tags = self.own.present.drives.iter().filter_map(Drive::volume_tag);
         let copies: Vec<_> = tags.map(|tag| volume::migration_prefix(tag, &record.id)).collect();
-        for prefix in copies.iter().chain([&migration_prefix(self.subject.identity, &record.id)]) {
-            destroy::volumes_named(&target.session, target.subject, prefix).await?;
+        for prefix in copies.iter().chain([&migration_prefix(self.scope.identity, &record.id)]) {
+            destroy::volumes_named(&target.session, target.scope, prefix).await?;
         }
         let cause = match attempt {
             _ if is_cancelled => "it was cancelled".into(),
@@ -239,7 +239,7 @@ impl Transfer<'_> {
     }
 
     fn is_to_be_suspended(&self) -> bool {
-        self.subject.blueprint.settings.desired_power_state == PowerState::Suspended
+        self.scope.blueprint.settings.desired_power_state == PowerState::Suspended
     }
 
     /// The call outlives the reconcile, and libvirt's job outlives the call.

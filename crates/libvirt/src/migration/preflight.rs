@@ -19,7 +19,7 @@ pub(super) async fn check(this: &Transfer<'_>, target: &Target<'_>, is_off: bool
     let own = &this.own;
     let here = &this.source.rpc;
     let there = &target.session.rpc;
-    addresses(target.subject.provider)?;
+    addresses(target.scope.provider)?;
     let clashes = |other: &&crate::rpc::Domain| {
         other.uuid == own.domain.uuid || other.name == own.domain.name
     };
@@ -58,12 +58,12 @@ fn check_disks(this: &Transfer<'_>, target: &Target<'_>) -> Result<()> {
     let present = disks(&own.present);
     let stored = disks(&own.stored);
     let is_attached = |tag: &str| present.iter().any(|drive| drive.volume_tag() == Some(tag));
-    if let Some(volume) = target.subject.volumes.iter().find(|volume| !is_attached(&volume.tag)) {
+    if let Some(volume) = target.scope.volumes.iter().find(|volume| !is_attached(&volume.tag)) {
         bail!(Invalid, "volume {} is not attached, so it would not come along", volume.name);
     }
     for drive in present.iter().chain(&stored) {
         let is_own = drive.disk.is_some()
-            || drive.volume_tag().is_some_and(|tag| target.subject.volume(tag).is_ok());
+            || drive.volume_tag().is_some_and(|tag| target.scope.volume(tag).is_ok());
         if !(is_own && drive.is_private_disk()) {
             bail!(
                 Invalid,
@@ -116,16 +116,15 @@ async fn check_interfaces(
 }
 
 fn rewired(this: &Transfer<'_>, target: &Target<'_>, xml: &str) -> Result<String> {
-    let here = &this.subject.machine.spec.network;
-    let there = &target.subject.machine.spec.network;
-    let rewirings =
-        target.subject.blueprint.nics.iter().zip(there).filter_map(|(resolved, nic)| {
-            Some(Rewiring {
-                mac: this.own.mark.common.mac_of(resolved),
-                here: here.iter().find(|old| old.name == nic.name)?.source.clone(),
-                there: nic.source.clone(),
-            })
-        });
+    let here = &this.scope.machine.spec.network;
+    let there = &target.scope.machine.spec.network;
+    let rewirings = target.scope.blueprint.nics.iter().zip(there).filter_map(|(resolved, nic)| {
+        Some(Rewiring {
+            mac: this.own.mark.common.mac_of(resolved),
+            here: here.iter().find(|old| old.name == nic.name)?.source.clone(),
+            there: nic.source.clone(),
+        })
+    });
     amend::rewired(xml, &Vec::from_iter(rewirings))
 }
 
@@ -171,13 +170,13 @@ pub(super) async fn prepare(
     let on_target = |xml: &str, receives_copy| {
         amend::relocated(&rewired(this, target, xml)?, &relocation, receives_copy)
     };
-    let (daemon_uri, data_uri) = addresses(target.subject.provider)?;
+    let (daemon_uri, data_uri) = addresses(target.scope.provider)?;
     Ok(MigrationRequest {
         daemon_uri,
         data_uri,
         running_xml: on_target(&here.migratable_xml(&own.domain).await?, true)?,
         stored_xml: on_target(&own.stored_xml, false)?,
-        mibps: this.subject.provider.spec.libvirt.migration_mibps,
-        uses_tls: [this.subject, target.subject].iter().any(|it| tls::is_required_by(it.provider)),
+        mibps: this.scope.provider.spec.libvirt.migration_mibps,
+        uses_tls: [this.scope, target.scope].iter().any(|it| tls::is_required_by(it.provider)),
     })
 }

@@ -17,13 +17,13 @@ use crate::follow::backing_files;
 use crate::listing::Listing;
 use crate::rpc::{self, Connection};
 use crate::storage::{FilePool, delete_files, pools_of};
-use crate::{Result, Subject};
+use crate::{MachineScope, Result};
 
 #[async_trait]
 impl Volumes<Self> for Libvirt {
     async fn choose_volume(
         &self,
-        _: &Subject<'_>,
+        _: &MachineScope<'_>,
         _: &Vm<Self>,
         volume: &Volume,
     ) -> Result<String> {
@@ -31,9 +31,9 @@ impl Volumes<Self> for Libvirt {
         Ok(pool.path_of(&format!("banlieue-{}.qcow2", volume.tag)))
     }
 
-    async fn check_destroy(&self, subject: &Subject<'_>, vm: &Vm<Self>) -> Result<()> {
+    async fn check_destroy(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {
         let _storage = self.storage.lock().await;
-        crate::destroy::check(&self.session().await?, subject, &vm.handle.domain).await
+        crate::destroy::check(&self.session().await?, scope, &vm.handle.domain).await
     }
 
     async fn marked_volumes(&self, provider: &Provider) -> Result<Vec<MarkedVolume>> {

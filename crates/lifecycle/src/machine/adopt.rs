@@ -16,7 +16,7 @@ pub(super) fn adopt(state: &mut State) -> Flow {
             let message = format!("Provider {provider} has no VM {id}; fix spec.adopt.id");
             return fail(Reason::AdoptionRefused, message);
         }
-        VmOwner::Machine(other) if !other.is_namesake_of(&state.spec.identity) => {
+        VmOwner::Machine(other) if !other.has_same_name(&state.spec.identity) => {
             let message = format!(
                 "the VM {id} belongs to {}/{}; delete that with deletionPolicy Retain first",
                 other.namespace, other.name

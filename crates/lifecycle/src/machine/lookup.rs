@@ -34,7 +34,7 @@ impl Lookup {
     fn among(identity: &Identity, vms: &[&ObservedVm], in_flight: Option<String>) -> Self {
         // A clone has our mark, but the mark was written on another UUID.
         let same_name = vms.iter().filter(|vm| {
-            vm.mark.is_on(&vm.hardware_uuid) && vm.mark.identity.is_namesake_of(identity)
+            vm.mark.is_on(&vm.hardware_uuid) && vm.mark.identity.has_same_name(identity)
         });
         let (ours, earlier): (Vec<&ObservedVm>, Vec<_>) =
             same_name.partition(|vm| vm.mark.identity.id == identity.id);

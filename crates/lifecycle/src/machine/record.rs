@@ -37,7 +37,7 @@ impl Record {
             restarted: read(annotation::RESTARTED),
             restarted_for: read(annotation::RESTARTED_FOR).map(|it| it.parse().unwrap_or_default()),
             handover: read(annotation::HANDOVER),
-            is_deletion_authorized: identity.is_doomed_by(machine),
+            is_deletion_authorized: identity.is_deletion_authorized(machine),
             retains_vm: retains(machine),
         }
     }

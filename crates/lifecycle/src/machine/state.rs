@@ -5,6 +5,7 @@ use std::ops::ControlFlow::Continue;
 use std::sync::Arc;
 use std::time::Duration;
 
+use banlieue_api::binding::claimed_by;
 use banlieue_api::blueprint::{Blueprint, Machine};
 use banlieue_api::change::PendingChange;
 use banlieue_api::cluster_api::belongs_to_machine;
@@ -16,7 +17,6 @@ use banlieue_api::moving::MoveReport;
 use banlieue_api::names::annotation;
 use banlieue_api::objects::{has_finalizer, is_deleting};
 use banlieue_api::ownership::{is_made_by_controller, is_of_cluster_api};
-use banlieue_api::pin::claimed_by;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_api::snapshot::{Consistency, VirtualMachineRestore, VirtualMachineSnapshot};
 use banlieue_api::stored;

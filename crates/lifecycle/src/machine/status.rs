@@ -70,10 +70,10 @@ pub fn report(state: &State, problem: Option<&Problem>) -> Report {
         Some(problem) if has_existed && is_unknown => {
             conditions.set(Ready, Status::Unknown, problem.reason.as_str(), &problem.message);
         }
-        Some(problem) => conditions.deny(Ready, problem),
+        Some(problem) => conditions.set_false(Ready, problem),
         None => {
             let message = status.observed_power_state.map(|power| format!("the VM is {power}"));
-            conditions.affirm(Ready, Reason::Reconciled, &message.unwrap_or_default());
+            conditions.set_true(Ready, Reason::Reconciled, &message.unwrap_or_default());
         }
     }
     conditions.stamp(state.spec.generation);
@@ -85,11 +85,11 @@ pub fn report(state: &State, problem: Option<&Problem>) -> Report {
 fn describe_bootstrap_data(state: &State, conditions: &mut Conditions) {
     if !state.spec.has_bootstrap_data {
         let message = "the VM was created before a Machine owned it, and has no bootstrap data; delete this, and apply it with the label cluster.x-k8s.io/cluster-name";
-        conditions.deny(BootstrapDataReady, &Problem::new(Reason::NotApplied, message));
+        conditions.set_false(BootstrapDataReady, &Problem::new(Reason::NotApplied, message));
     } else if state.record.provider_id.is_some() {
-        conditions.affirm(BootstrapDataReady, Reason::BootstrapDataDelivered, "");
+        conditions.set_true(BootstrapDataReady, Reason::BootstrapDataDelivered, "");
     } else {
-        conditions.affirm(BootstrapDataReady, Reason::Reconciled, "");
+        conditions.set_true(BootstrapDataReady, Reason::Reconciled, "");
     }
 }
 
@@ -128,12 +128,12 @@ fn describe(state: &State, vm: &ObservedVm, status: &mut MachineStatus) -> Shown
             "the guest has not said that it is {}, or we may not read that through its agent; the image's readySignal is Marker",
             marker::VALUE
         );
-        status.conditions.deny(GuestReady, &Problem::new(Reason::GuestNotAnnounced, message));
+        status.conditions.set_false(GuestReady, &Problem::new(Reason::GuestNotAnnounced, message));
     } else if is_running && vm.guest.agent_answers && !status.addresses.is_empty() {
-        status.conditions.affirm(GuestReady, Reason::GuestAnnounced, "");
+        status.conditions.set_true(GuestReady, Reason::GuestAnnounced, "");
     } else {
         let message = "the guest agent does not answer, or reports no address";
-        status.conditions.deny(GuestReady, &Problem::new(Reason::GuestNotAnnounced, message));
+        status.conditions.set_false(GuestReady, &Problem::new(Reason::GuestNotAnnounced, message));
     }
     user_data::describe(state, vm, &mut status.conditions);
     describe_changes(state, vm, status);
@@ -162,7 +162,7 @@ fn describe_changes(state: &State, vm: &ObservedVm, status: &mut MachineStatus) 
 
     let fields = restart::awaiting(state, &plan).join(", ");
     if fields.is_empty() {
-        conditions.deny(RestartRequired, &Problem::new(Reason::Reconciled, ""));
+        conditions.set_false(RestartRequired, &Problem::new(Reason::Reconciled, ""));
     } else {
         let remark = match restart::has_restarted_automatically(state) {
             true => ", which the automatic restart left undone (see the machine's Events)",
@@ -172,7 +172,7 @@ fn describe_changes(state: &State, vm: &ObservedVm, status: &mut MachineStatus) 
             "for {fields}{remark}; give the annotation {} a new value",
             annotation::RESTART
         );
-        conditions.affirm(RestartRequired, Reason::ChangesPending, &message);
+        conditions.set_true(RestartRequired, Reason::ChangesPending, &message);
     }
 
     let changes = plan.changes.iter().zip(&status.pending_changes).map(|(change, pending)| {
@@ -186,10 +186,10 @@ fn describe_changes(state: &State, vm: &ObservedVm, status: &mut MachineStatus) 
         match (verdict, changes.clone().find(|(pending, _)| *pending == Some(&edit))) {
             (None, _) => conditions.remove(kind),
             (Some(_), Some((_, note))) => {
-                conditions.deny(kind, &Problem::new(Reason::ChangesPending, note));
+                conditions.set_false(kind, &Problem::new(Reason::ChangesPending, note));
             }
-            (Some(Ok(remark)), None) => conditions.affirm(kind, Reason::Reconciled, remark),
-            (Some(Err(problem)), None) => conditions.deny(kind, problem),
+            (Some(Ok(remark)), None) => conditions.set_true(kind, Reason::Reconciled, remark),
+            (Some(Err(problem)), None) => conditions.set_false(kind, problem),
         }
     }
 
@@ -198,7 +198,7 @@ fn describe_changes(state: &State, vm: &ObservedVm, status: &mut MachineStatus) 
     let notes = Vec::from_iter(notes);
     let reason = if plan.changes.is_empty() { Reason::NotApplied } else { Reason::ChangesPending };
     let problem = (!notes.is_empty()).then(|| Problem::new(reason, notes.join(". ")));
-    conditions.judge(Synced, problem.as_ref());
+    conditions.set_from(Synced, problem.as_ref());
 }
 
 /// What the spec asks for and no edit can bring about, one sentence each.

@@ -57,12 +57,12 @@ fn try_to_remove(state: &mut State) -> Flow<Answer> {
 
 pub(super) fn describe(state: &State, vm: &ObservedVm, conditions: &mut Conditions) {
     if vm.mark.state.user_data == Some(UserDataState::Removed) {
-        conditions.judge(UserDataRemoved, None);
+        conditions.set_from(UserDataRemoved, None);
     } else if is_exposed(state, vm) {
         let unproven = "the guest has given no proof that it has read it";
         let cause = state.findings.user_data_obstacle.as_deref().unwrap_or(unproven);
         let message = format!("the user data is still on the backend: {cause}");
-        conditions.deny(UserDataRemoved, &Problem::new(Reason::UserDataNotRead, message));
+        conditions.set_false(UserDataRemoved, &Problem::new(Reason::UserDataNotRead, message));
     } else {
         conditions.remove(UserDataRemoved);
     }

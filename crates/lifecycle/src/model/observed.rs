@@ -65,9 +65,9 @@ pub enum RunState {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Guest {
     pub agent_answers: bool,
-    /// Looked for only while the subject awaits it.
+    /// Looked for only while the machine awaits it.
     pub has_marker: bool,
-    /// Looked for only while the subject names a proof.
+    /// Looked for only while the machine names a proof.
     pub has_read_user_data: bool,
     /// Each with its interface's MAC address in lower case. Unfiltered and in any order.
     pub addresses: Vec<(String, IpAddr)>,

@@ -9,8 +9,8 @@ use banlieue_api::common::{Labels, Target};
 use banlieue_api::device::Bus;
 use banlieue_api::names::feature;
 
-use super::Remedy::{Live, Manual, Recreate, Stopped};
-use super::{ABSENT, Edit, PlanInput, Remedy, SECURITY_GROUPS, Setting};
+use super::ApplyMode::{Live, Manual, Recreate, Stopped};
+use super::{ABSENT, ApplyMode, Edit, PlanInput, SECURITY_GROUPS, Setting};
 use crate::{DISK_LIMITS, Hardware, ObservedDisk, ObservedNic, Volume, disk_options, trunk_list};
 
 const PRESENT: &str = "present";
@@ -37,7 +37,7 @@ pub fn all(wanted: &Blueprint, actual: &Hardware, input: &PlanInput<'_>) -> Vec<
 }
 
 impl Comparison<'_> {
-    fn add(&mut self, field: &str, now: impl ToString, wanted: impl ToString, remedy: Remedy) {
+    fn add(&mut self, field: &str, now: impl ToString, wanted: impl ToString, remedy: ApplyMode) {
         self.settings.push(Setting::new(field, now, wanted, remedy));
     }
 
@@ -46,7 +46,7 @@ impl Comparison<'_> {
         &mut self,
         field: &str,
         both: Option<(impl ToString, impl ToString)>,
-        remedy: Remedy,
+        remedy: ApplyMode,
     ) {
         self.settings.extend(both.map(|(now, wanted)| Setting::new(field, now, wanted, remedy)));
     }
@@ -56,10 +56,10 @@ impl Comparison<'_> {
         let memory = wanted.settings.memory_mib;
         let plugs =
             actual.hot_plug.cpus.is_some_and(|it| it.reaches(actual.cpus.into(), wanted.cpus));
-        self.add("cpus", actual.cpus, wanted.cpus, Remedy::live_if(plugs, Edit::Processor));
+        self.add("cpus", actual.cpus, wanted.cpus, ApplyMode::live_if(plugs, Edit::Processor));
         let plugs =
             actual.hot_plug.memory_mib.is_some_and(|it| it.reaches(actual.memory_mib, memory));
-        self.add("memoryMiB", actual.memory_mib, memory, Remedy::live_if(plugs, Edit::Memory));
+        self.add("memoryMiB", actual.memory_mib, memory, ApplyMode::live_if(plugs, Edit::Memory));
         self.add("firmware", actual.firmware, wanted.settings.firmware, Recreate);
         self.add("tpmEnabled", actual.tpm, wanted.settings.tpm_enabled, Recreate);
         self.add("tags", tags(&actual.tags), tags(&wanted.tags), Live(Edit::Tags));
@@ -102,7 +102,7 @@ impl Comparison<'_> {
             let field = format!("disks[{}]", disk.name);
             let seen = actual.disks.iter().find(|seen| seen.name == disk.name);
             let plugs = disk.bus.map_or(hot.volumes, |bus| hot.disks && bus != Bus::Sata);
-            let remedy = Remedy::live_if(plugs, Edit::AddDisk(disk.name.clone()));
+            let remedy = ApplyMode::live_if(plugs, Edit::AddDisk(disk.name.clone()));
             self.add(&field, seen.map_or(ABSENT, |_| PRESENT), PRESENT, remedy);
             seen.inspect(|seen| self.disk(&field, disk, seen));
         }
@@ -143,9 +143,10 @@ impl Comparison<'_> {
         for (key, value) in asked.iter().cloned().chain(dropped) {
             let remedy = match seen.unsupported_options.contains(&key) {
                 true => Manual("its bus has no such option; choose another bus"),
-                false => {
-                    Remedy::live_if(DISK_LIMITS.contains(&key), Edit::TuneDisk(disk.name.clone()))
-                }
+                false => ApplyMode::live_if(
+                    DISK_LIMITS.contains(&key),
+                    Edit::TuneDisk(disk.name.clone()),
+                ),
             };
             self.add(
                 &format!("{field}.{key}"),
@@ -177,7 +178,7 @@ impl Comparison<'_> {
                     &field(nic),
                     ABSENT,
                     mac,
-                    Remedy::live_if(actual.hot_plug.interfaces, add),
+                    ApplyMode::live_if(actual.hot_plug.interfaces, add),
                 );
             }
         }
@@ -215,7 +216,7 @@ impl Comparison<'_> {
             seen(tag)
                 .map_or(ABSENT, |seen| if seen.is_attached { ATTACHED } else { "partly attached" })
         };
-        let plug = |edit| Remedy::live_if(actual.hot_plug.volumes, edit);
+        let plug = |edit| ApplyMode::live_if(actual.hot_plug.volumes, edit);
         for Volume { name, tag, size_gib, .. } in input.volumes {
             let field = format!("volumes[{name}]");
             self.add(&field, state(tag), ATTACHED, plug(Edit::AttachVolume(tag.clone())));

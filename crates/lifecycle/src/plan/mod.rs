@@ -71,7 +71,7 @@ impl Edit {
 
 /// What it takes to change a setting.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Remedy {
+pub enum ApplyMode {
     Live(Edit),
     Stopped(Edit),
     /// Only a person can change it. With advice for them.
@@ -85,7 +85,7 @@ pub struct Setting {
     pub field: String,
     pub current: String,
     pub desired: String,
-    pub remedy: Remedy,
+    pub remedy: ApplyMode,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -116,7 +116,7 @@ pub struct Plan {
     pub baseline: Labels,
 }
 
-impl Remedy {
+impl ApplyMode {
     pub fn live_if(is_live: bool, edit: Edit) -> Self {
         if is_live { Self::Live(edit) } else { Self::Stopped(edit) }
     }
@@ -127,7 +127,7 @@ impl Setting {
         field: impl Into<String>,
         current: impl ToString,
         desired: impl ToString,
-        remedy: Remedy,
+        remedy: ApplyMode,
     ) -> Self {
         let shown = |value: String| if value.is_empty() { ABSENT.into() } else { value };
         Self {
@@ -148,7 +148,7 @@ impl Setting {
             field,
             first,
             desired,
-            Remedy::Manual(
+            ApplyMode::Manual(
                 "it is applied only when a VM is created; undo the edit, and change it on the hypervisor",
             ),
         )
@@ -156,13 +156,13 @@ impl Setting {
 
     /// Each backend has its own words for what is set, and for what should be.
     pub fn high_availability(current: impl ToString, desired: impl ToString) -> Self {
-        Self::new(HIGH_AVAILABILITY, current, desired, Remedy::Live(Edit::HighAvailability))
+        Self::new(HIGH_AVAILABILITY, current, desired, ApplyMode::Live(Edit::HighAvailability))
     }
 
     pub fn edit(&self) -> Option<&Edit> {
         match &self.remedy {
-            Remedy::Live(edit) | Remedy::Stopped(edit) => Some(edit),
-            Remedy::Manual(_) | Remedy::Recreate => None,
+            ApplyMode::Live(edit) | ApplyMode::Stopped(edit) => Some(edit),
+            ApplyMode::Manual(_) | ApplyMode::Recreate => None,
         }
     }
 }
@@ -213,15 +213,15 @@ impl Plan {
             let is_drift = input.is_drift(field, desired);
             let is_held = input.holds(field, desired);
             if is_drift && matches!(setting.edit(), Some(Edit::AddDisk(_))) {
-                setting.remedy = Remedy::Manual(
+                setting.remedy = ApplyMode::Manual(
                     "a disk is not created again empty; attach it, or drop it from the class and add it again",
                 );
             }
             let class = match &setting.remedy {
-                Remedy::Manual(_) => ChangeClass::Manual,
-                Remedy::Recreate => ChangeClass::Recreate,
+                ApplyMode::Manual(_) => ChangeClass::Manual,
+                ApplyMode::Recreate => ChangeClass::Recreate,
                 _ if input.is_off => ChangeClass::InPlace,
-                Remedy::Live(edit) if !input.refused_live.contains(edit) => ChangeClass::InPlace,
+                ApplyMode::Live(edit) if !input.refused_live.contains(edit) => ChangeClass::InPlace,
                 _ => ChangeClass::Restart,
             };
             plan.changes.push(Change { setting, class, is_drift, is_held });
@@ -263,8 +263,8 @@ impl Change {
     /// `failure` is what the hypervisor said when the change was tried.
     pub fn pending(&self, failure: Option<&str>) -> PendingChange {
         let advice = match (&self.setting.remedy, self.class) {
-            (Remedy::Manual(advice), _) => advice,
-            (Remedy::Recreate, _) => "only a new VM can have this",
+            (ApplyMode::Manual(advice), _) => advice,
+            (ApplyMode::Recreate, _) => "only a new VM can have this",
             _ if self.is_held => "the drift policy is Report, so it is left as it is",
             (_, ChangeClass::Restart) => "it is applied at the next restart",
             _ if failure.is_some() => "it is tried again",

@@ -56,7 +56,7 @@ pub fn authorize_deletion(grounds: Grounds<'_>) -> Option<Authorization> {
             let wants_another =
                 seen.record.identity.is_some() && seen.record.identity != machine.identity;
             // A provider writes the providerID before the first start.
-            (wants_another && machine.traces.provider_id.is_none(), is_retained(machine))
+            (wants_another && machine.creation.provider_id.is_none(), is_retained(machine))
         }
         Grounds::AlreadyAuthorized(machine) => {
             (machine.is_deletion_authorized, is_retained(machine))
@@ -78,13 +78,13 @@ fn is_refused_and_empty(seen: &Observation<'_>, machine: &MachineView) -> bool {
         return false;
     }
     // An edit may have removed the providerID from the machine, so all three must agree.
-    let is_uncreated = machine.traces.provider_id.is_none()
-        && seen.record.traces.provider_id.is_none()
+    let is_uncreated = machine.creation.provider_id.is_none()
+        && seen.record.creation.provider_id.is_none()
         && machine.status.initialization.is_none();
     match machine.status.state {
         // Nobody is there to clean up, but a provider records an intent before it creates anything.
         Some(MachineState::ProviderNotAlive) => {
-            is_uncreated && machine.traces.is_empty() && seen.record.traces.is_empty()
+            is_uncreated && machine.creation.is_empty() && seen.record.creation.is_empty()
         }
         // A volume that was created for the VM there would not come along.
         Some(MachineState::OutOfCapacity) => {

@@ -1,14 +1,14 @@
-//! Builds a machine's spec and metadata from the VM's spec and its pin.
+//! Builds a machine's spec and metadata from the VM's spec and its binding.
 
 use banlieue_api::blueprint::{Blueprint, Disk, Nic};
 use banlieue_api::class::{ClassInterface, VMClassSpec};
 use banlieue_api::common::{Ipam, NameRef, StaticAddress};
 use banlieue_api::moving::MoveTarget;
 
+use banlieue_api::binding::{Binding, CreationRecord, Move};
 use banlieue_api::identity::shorten;
 use banlieue_api::infrastructure::machine::MachineSettings;
 use banlieue_api::names::{annotation, label};
-use banlieue_api::pin::{Move, Pin, Traces};
 use banlieue_api::vm::{VirtualMachine, VirtualMachineSpec};
 use banlieue_api::volume::{DISK_PREFIX, MachineVolume};
 use kube::api::ObjectMeta;
@@ -21,13 +21,13 @@ use super::record::Record;
 /// `resolve` reports them.
 pub fn blueprint(
     spec: &VirtualMachineSpec,
-    pin: &Pin,
-    traces: &Traces,
+    binding: &Binding,
+    creation: &CreationRecord,
     backend_name: String,
 ) -> Blueprint {
-    let class = &pin.class.effective();
-    let placement = &pin.placement;
-    let volumes = pin.class.volumes.iter().map(|volume| MachineVolume {
+    let class = &binding.class.effective();
+    let placement = &binding.placement;
+    let volumes = binding.class.volumes.iter().map(|volume| MachineVolume {
         name: volume.name.clone(),
         size_gib: volume.size_gib,
         storage: placement.storage.get(&volume.storage_class).cloned().unwrap_or_default(),
@@ -42,7 +42,7 @@ pub fn blueprint(
         performance: disk.performance.clone(),
     });
     let nics = class.network.interfaces.iter().map(|interface| {
-        let fixed = static_address(spec, pin, interface);
+        let fixed = static_address(spec, binding, interface);
         Nic {
             name: interface.name.clone(),
             network: placement
@@ -63,7 +63,7 @@ pub fn blueprint(
         image_ref: None,
         storage_class: None,
         provider_ref: NameRef { name: placement.provider.clone() },
-        provider_id: traces.provider_id.clone(),
+        provider_id: creation.provider_id.clone(),
         failure_domain: Some(placement.failure_domain.clone()),
         memory_mib: class.hardware.memory_mib,
         firmware: class.firmware,
@@ -82,7 +82,7 @@ pub fn blueprint(
         volumes: volumes.collect(),
         high_availability: class.high_availability.enabled.then(Default::default),
         adopt_id: spec.adopt.as_ref().map(|adopt| adopt.id.clone()),
-        move_to: pin.moving.as_ref().map(|moving| migration_target(class, moving)),
+        move_to: binding.moving.as_ref().map(|moving| migration_target(class, moving)),
     };
     Blueprint {
         settings,
@@ -123,14 +123,14 @@ fn migration_target(class: &VMClassSpec, Move { id, to, cancelled }: &Move) -> M
 
 fn static_address(
     spec: &VirtualMachineSpec,
-    pin: &Pin,
+    binding: &Binding,
     interface: &ClassInterface,
 ) -> Option<StaticAddress> {
     let given = spec.override_of(&interface.name).and_then(|wanted| wanted.fixed.as_ref());
-    let address = given.or(pin.addresses.get(&interface.name))?.clone();
+    let address = given.or(binding.addresses.get(&interface.name))?.clone();
     let of_class = interface.ipam.fixed.as_ref().map(|shared| &shared.subnet);
     let of_provider =
-        pin.placement.networks.get(&interface.network_class).map(|network| &network.subnet);
+        binding.placement.networks.get(&interface.network_class).map(|network| &network.subnet);
     Some(of_class.into_iter().chain(of_provider).fold(address, StaticAddress::or))
 }
 
@@ -149,7 +149,7 @@ pub fn first_address<'a>(
 pub fn metadata(
     vm: &VirtualMachine,
     record: &Record,
-    pin: &Pin,
+    binding: &Binding,
     finalizer: &str,
     existing: Option<&ObjectMeta>,
 ) -> ObjectMeta {
@@ -166,11 +166,13 @@ pub fn metadata(
     // A machine that is new, or created again, has no restart to catch up on.
     let restarted = existing.is_none().then(|| (annotation::RESTARTED, restart.cloned()));
     let copied = [
-        (annotation::INTENT, record.traces.intent.clone()),
+        (annotation::INTENT, record.creation.intent.clone()),
         (annotation::RESTART, restart.cloned()),
         (annotation::USER_DATA_FORMAT, record.user_data_format()),
     ];
-    for (key, value) in Pin::annotations(Some(pin)).into_iter().chain(copied).chain(restarted) {
+    for (key, value) in
+        Binding::annotations(Some(binding)).into_iter().chain(copied).chain(restarted)
+    {
         match value {
             Some(value) => annotations.insert(key.into(), value),
             None => annotations.remove(key),
@@ -207,7 +209,7 @@ mod tests {
     use super::*;
     use crate::vm::resolve::check_overrides;
 
-    fn pin() -> Pin {
+    fn binding() -> Binding {
         let shared = json!({"static": {"nameservers": ["10.0.0.53"]}});
         let class = json!({"name": "small", "spec": {
             "hardware": {"cpus": 1, "memoryMiB": 128, "disks": [{"name": "os", "sizeGiB": 5, "storageClass": "s"}]},
@@ -224,7 +226,7 @@ mod tests {
             "networks": {"n": {"target": {"network": "n"}, "subnet": subnet}},
             "image": {"reference": "i", "installs": false, "architecture": "amd64", "osFamily": "linux", "guestAgent": "none"},
         });
-        Pin {
+        Binding {
             identity: Identity::issue("a", "b"),
             class: from_value(class).unwrap(),
             placement: from_value(placement).unwrap(),
@@ -240,7 +242,10 @@ mod tests {
 
     fn address_of_back(address: Value) -> Value {
         let spec = spec(json!({"networkOverrides": [{"name": "back", "static": address}]}));
-        json!(first_address(&spec, &blueprint(&spec, &pin(), &Traces::default(), "b".into())))
+        json!(first_address(
+            &spec,
+            &blueprint(&spec, &binding(), &CreationRecord::default(), "b".into())
+        ))
     }
 
     #[test]
@@ -265,8 +270,13 @@ mod tests {
         let spec = spec(
             json!({"hardwareOverride": {"cpus": 4, "diskOverrides": [{"name": "os", "sizeGiB": 9}]}}),
         );
-        let class = PinnedClass::new("small", &pin().class.spec, &spec);
-        let built = blueprint(&spec, &Pin { class, ..pin() }, &Traces::default(), "b".into());
+        let class = PinnedClass::new("small", &binding().class.spec, &spec);
+        let built = blueprint(
+            &spec,
+            &Binding { class, ..binding() },
+            &CreationRecord::default(),
+            "b".into(),
+        );
         assert_eq!((built.cpus, built.settings.memory_mib, built.disks[0].size_gib), (4, 128, 9));
     }
 
@@ -281,7 +291,8 @@ mod tests {
             (json!({}), "interface back of VMClass small is static"),
         ];
         for (fields, expected) in cases {
-            let message = check_overrides(&spec(fields), &pin().class.spec).unwrap_err().message;
+            let message =
+                check_overrides(&spec(fields), &binding().class.spec).unwrap_err().message;
             assert!(message.contains(expected), "{message}");
         }
     }

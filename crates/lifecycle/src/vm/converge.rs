@@ -1,13 +1,13 @@
-//! Brings the record, the addresses and the machine in line with a pin, and handles the phases in
+//! Brings the record, the addresses and the machine in line with a binding, and handles the phases in
 //! which something stands in the way of that.
 
 use banlieue_api::availability::Failover;
+use banlieue_api::binding::{Binding, CreationRecord};
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::Identity;
 use banlieue_api::names::annotation;
-use banlieue_api::pin::{Pin, Traces};
 use banlieue_api::stored;
-use banlieue_scheduler::Estate;
+use banlieue_scheduler::ClusterState;
 
 use super::authorize::Authorization;
 use super::build;
@@ -17,38 +17,40 @@ use super::observation::Observation;
 use super::record::Record;
 use super::request::Demand;
 
-/// Adds the actions that make `pin` real. The record comes first, so that after a crash nothing
+/// Adds the actions that make `binding` real. The record comes first, so that after a crash nothing
 /// exists that the VirtualMachine does not know of.
 pub fn apply(
     seen: &Observation<'_>,
-    estate: &Estate,
-    pin: Pin,
-    traces: Traces,
+    cluster_state: &ClusterState,
+    binding: Binding,
+    creation: CreationRecord,
     mut decision: Decision,
 ) -> Decision {
     let old = &seen.record;
-    let begins_migration = pin.moving.is_some() && !old.is_migrating();
+    let begins_migration = binding.moving.is_some() && !old.is_migrating();
     let blocked = decision.findings.migration_blocked.as_ref();
-    let migration_target =
-        old.migration_target.clone().filter(|target| !is_target_spent(seen, &pin, target, blocked));
-    let failover = failover(seen, estate, &pin, migration_target.is_some());
-    let addresses = match traces.provider_id {
+    let migration_target = old
+        .migration_target
+        .clone()
+        .filter(|target| !is_target_spent(seen, &binding, target, blocked));
+    let failover = failover(seen, cluster_state, &binding, migration_target.is_some());
+    let addresses = match creation.provider_id {
         Some(_) => Some(Action::CheckAddresses),
-        None => names_a_pool(&pin).then(|| {
+        None => names_a_pool(&binding).then(|| {
             Action::ClaimAddresses(Box::new(build::blueprint(
                 &seen.vm.spec,
-                &pin,
-                &traces,
+                &binding,
+                &creation,
                 String::new(),
             )))
         }),
     };
     let record = Record {
-        identity: Some(pin.identity.clone()),
-        pin: Some(pin),
-        has_first_format_user_data: traces.provider_id.is_some()
+        identity: Some(binding.identity.clone()),
+        binding: Some(binding),
+        has_first_format_user_data: creation.provider_id.is_some()
             && has_first_format_user_data(seen),
-        traces,
+        creation,
         refusals: old.refusals.clone(),
         deletion_passed_to: None,
         migration_approval: old.migration_approval.clone().filter(|_| !begins_migration),
@@ -64,32 +66,34 @@ pub fn apply(
 /// gives way to a drain, which it would otherwise block.
 fn is_target_spent(
     seen: &Observation<'_>,
-    pin: &Pin,
+    binding: &Binding,
     target: &str,
     blocked: Option<&MigrationBlocked>,
 ) -> bool {
     let blocks_drain = matches!(blocked, Some(MigrationBlocked::Impossible(_)))
-        && seen.is_draining(&pin.placement);
-    pin.moving.is_none()
-        && (target == pin.placement.failure_domain || seen.record.is_migrating() || blocks_drain)
+        && seen.is_draining(&binding.placement);
+    binding.moving.is_none()
+        && (target == binding.placement.failure_domain
+            || seen.record.is_migrating()
+            || blocks_drain)
 }
 
 /// What the hypervisor must know to restart a highly available VM.
 fn failover(
     seen: &Observation<'_>,
-    estate: &Estate,
-    pin: &Pin,
+    cluster_state: &ClusterState,
+    binding: &Binding,
     has_target: bool,
 ) -> Option<Failover> {
-    if !pin.class.spec.high_availability.enabled {
+    if !binding.class.spec.high_availability.enabled {
         return None;
     }
-    let mut demand = Demand::held(seen, &pin.class);
+    let mut demand = Demand::held(seen, &binding.class);
     if !has_target {
         // A request to migrate narrows the rules, and this decision may be the one that removes it.
-        std::sync::Arc::make_mut(&mut demand.tenant).rules = seen.vm.spec.placement.clone();
+        std::sync::Arc::make_mut(&mut demand.vm_info).rules = seen.vm.spec.placement.clone();
     }
-    Some(banlieue_scheduler::failover(&demand.at(seen, &pin.placement), pin, estate))
+    Some(banlieue_scheduler::failover(&demand.at(seen, &binding.placement), binding, cluster_state))
 }
 
 fn has_first_format_user_data(seen: &Observation<'_>) -> bool {
@@ -99,13 +103,15 @@ fn has_first_format_user_data(seen: &Observation<'_>) -> bool {
             || of_machine.is_some_and(stored::has_first_format_user_data))
 }
 
-fn names_a_pool(pin: &Pin) -> bool {
-    pin.class.spec.network.interfaces.iter().any(|interface| interface.ipam.pool.is_some())
+fn names_a_pool(binding: &Binding) -> bool {
+    binding.class.spec.network.interfaces.iter().any(|interface| interface.ipam.pool.is_some())
 }
 
 pub fn release_addresses(record: &Record, lives_on: bool) -> Action {
-    let is_expected =
-        record.pin.as_ref().is_some_and(|pin| names_a_pool(pin) || !pin.addresses.is_empty());
+    let is_expected = record
+        .binding
+        .as_ref()
+        .is_some_and(|binding| names_a_pool(binding) || !binding.addresses.is_empty());
     Action::ReleaseAddresses { lives_on, is_expected }
 }
 
@@ -126,15 +132,23 @@ pub fn name_conflict() -> Decision {
 
 /// The VM keeps its earlier id, because its files are named after that.
 pub fn take_earlier_id(seen: &Observation<'_>, identity: Identity) -> Decision {
-    let pin = seen.record.pin.clone().map(|pin| Pin { identity: identity.clone(), ..pin });
-    let record = Record { identity: Some(identity), pin, ..seen.record.clone() };
+    let binding = seen
+        .record
+        .binding
+        .clone()
+        .map(|binding| Binding { identity: identity.clone(), ..binding });
+    let record = Record { identity: Some(identity), binding, ..seen.record.clone() };
     Decision::new(vec![Action::WriteRecord(Box::new(record))], Outcome::Outdated)
 }
 
-pub fn replace_machine(machine: &MachineView, pin: &Pin, authorization: Authorization) -> Decision {
+pub fn replace_machine(
+    machine: &MachineView,
+    binding: &Binding,
+    authorization: Authorization,
+) -> Decision {
     // A machine that has created nothing needs no authorization to go.
-    let authorize = (!machine.traces.is_empty())
-        .then(|| Action::AuthorizeDeletion(authorization, pin.identity.id.clone()));
+    let authorize = (!machine.creation.is_empty())
+        .then(|| Action::AuthorizeDeletion(authorization, binding.identity.id.clone()));
     let actions = authorize.into_iter().chain([Action::DeleteMachine]).collect();
     let problem =
         Problem::new(Reason::Pending, "waiting for an earlier machine of this name to go");

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use banlieue_api::availability::Failover;
+use banlieue_api::binding::Binding;
 use banlieue_api::blueprint::Blueprint;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::annotation;
-use banlieue_api::pin::Pin;
 use banlieue_scheduler::Wait;
 use kube::api::ObjectMeta;
 
@@ -157,7 +157,7 @@ impl Decision {
         })
     }
 
-    pub fn pin(&self) -> Option<&Pin> {
-        self.record()?.pin.as_ref()
+    pub fn binding(&self) -> Option<&Binding> {
+        self.record()?.binding.as_ref()
     }
 }

@@ -1,8 +1,8 @@
 //! Deletion. The VirtualMachine keeps its finalizer until the machine has deleted the VM and gone.
 
+use banlieue_api::binding::Binding;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::annotation;
-use banlieue_api::pin::Pin;
 
 use super::authorize::{Authorization, Grounds, authorize_deletion, retains};
 use super::decision::{Action, Decision, Outcome};
@@ -11,7 +11,11 @@ use super::observation::Observation;
 use super::record::Record;
 use super::{build, converge};
 
-pub fn delete_machine(seen: &Observation<'_>, machine: &MachineView, pin: &Pin) -> Decision {
+pub fn delete_machine(
+    seen: &Observation<'_>,
+    machine: &MachineView,
+    binding: &Binding,
+) -> Decision {
     let Some(authorization) = authorize_deletion(Grounds::VmDeleted(&seen.vm)) else {
         return Decision::new(Vec::new(), Outcome::Outdated);
     };
@@ -20,34 +24,34 @@ pub fn delete_machine(seen: &Observation<'_>, machine: &MachineView, pin: &Pin) 
         let remove = Action::AnnotateMachine(annotation::NEVER_RAN, None);
         return Decision::new(vec![remove], Outcome::Outdated);
     }
-    let authorize = Action::AuthorizeDeletion(authorization, pin.identity.id.clone());
-    pass_on(seen, pin, authorization, authorize)
+    let authorize = Action::AuthorizeDeletion(authorization, binding.identity.id.clone());
+    pass_on(seen, binding, authorization, authorize)
 }
 
 /// Only a machine can delete a VM, so one that was lost is created again for that.
-pub fn recreate_machine(seen: &Observation<'_>, pin: &Pin) -> Decision {
+pub fn recreate_machine(seen: &Observation<'_>, binding: &Binding) -> Decision {
     let Some(authorization) = authorize_deletion(Grounds::VmDeleted(&seen.vm)) else {
         return Decision::new(Vec::new(), Outcome::Outdated);
     };
-    let kind = match seen.catalog.kind(&pin.placement.backend) {
+    let kind = match seen.catalog.kind(&binding.placement.backend) {
         Ok(kind) => kind,
         Err(problem) => return Decision::blocked(problem),
     };
     let backend_name = (kind.backend_name)(&seen.namespace, &seen.name);
-    let blueprint = build::blueprint(&seen.vm.spec, pin, &seen.record.traces, backend_name);
-    let mut meta = build::metadata(&seen.vm, &seen.record, pin, kind.finalizer, None);
+    let blueprint = build::blueprint(&seen.vm.spec, binding, &seen.record.creation, backend_name);
+    let mut meta = build::metadata(&seen.vm, &seen.record, binding, kind.finalizer, None);
     meta.annotations
         .get_or_insert_default()
-        .insert(authorization.key().into(), pin.identity.id.clone());
+        .insert(authorization.key().into(), binding.identity.id.clone());
     let recreate = Action::RecreateMachine {
         backend: kind.backend,
         meta: Box::new(meta),
         blueprint: Box::new(blueprint),
     };
-    match pin.moving {
+    match binding.moving {
         // The new machine wakes the VM, which then waits for the migration like any other.
         Some(_) => Decision::new(vec![recreate], Outcome::Converged),
-        None => pass_on(seen, pin, authorization, recreate),
+        None => pass_on(seen, binding, authorization, recreate),
     }
 }
 
@@ -55,23 +59,23 @@ pub fn recreate_machine(seen: &Observation<'_>, pin: &Pin) -> Decision {
 /// first, a crash and a lost machine together would pass for a finished deletion.
 fn pass_on(
     seen: &Observation<'_>,
-    pin: &Pin,
+    binding: &Binding,
     authorization: Authorization,
     first: Action,
 ) -> Decision {
     let mut actions = vec![first, Action::DeleteMachine];
     if seen.record.deletion_passed_to.is_none() {
         let record =
-            Record { deletion_passed_to: Some(pin.identity.id.clone()), ..seen.record.clone() };
+            Record { deletion_passed_to: Some(binding.identity.id.clone()), ..seen.record.clone() };
         actions.push(Action::WriteRecord(Box::new(record)));
     }
     let verb = if authorization.retains() { "take its mark off" } else { "destroy" };
-    let message = format!("waiting for Provider {} to {verb} the VM", pin.placement.provider);
+    let message = format!("waiting for Provider {} to {verb} the VM", binding.placement.provider);
     Decision::new(actions, Outcome::AwaitingProvider(Problem::new(Reason::Deleting, message)))
 }
 
 pub fn finish(seen: &Observation<'_>) -> Decision {
-    let lives_on = retains(&seen.vm) && !seen.record.traces.is_empty();
+    let lives_on = retains(&seen.vm) && !seen.record.creation.is_empty();
     let actions =
         vec![converge::release_addresses(&seen.record, lives_on), Action::RemoveFinalizer];
     Decision::new(actions, Outcome::Released).with_foreign_machine()

@@ -1,11 +1,11 @@
 //! Tries each field of VMClass and VirtualMachine, as their schemas list them, on each backend.
 
+use banlieue_api::binding::{Binding, CreationRecord};
 use banlieue_api::blueprint::Machine;
 use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
 use banlieue_api::infrastructure::proxmox::ProxmoxMachine;
 use banlieue_api::infrastructure::vsphere::VSphereMachine;
-use banlieue_api::pin::{Pin, Traces};
 use banlieue_api::sizing::PinnedClass;
 use serde_json::{Value, from_value, json};
 
@@ -89,14 +89,14 @@ fn outcome<M: Machine>(targets: [&str; 2], class: &Value, vm: &Value) -> Option<
         "image": {"reference": "9000", "installs": false, "architecture": "amd64", "osFamily": "linux", "guestAgent": "cloud-init"},
     });
     let vm = from_value(vm.clone()).unwrap();
-    let pin = Pin {
+    let binding = Binding {
         identity: Identity::issue("a", "b"),
         class: PinnedClass::new("a", &from_value(class.clone()).unwrap(), &vm),
         placement: from_value(placement).unwrap(),
         moving: None,
         addresses: Default::default(),
     };
-    let wanted = build::blueprint(&vm, &pin, &Traces::default(), "a".into());
+    let wanted = build::blueprint(&vm, &binding, &CreationRecord::default(), "a".into());
     let machine = M::from_blueprint(&wanted).unwrap();
     unsupported::fields(&wanted, &machine.blueprint(), M::BACKEND).is_none().then(|| json!(machine))
 }

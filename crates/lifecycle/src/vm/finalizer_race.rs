@@ -7,9 +7,9 @@
 //! then its VM must stay. So only one that was watched from the moment it got a new id, and that
 //! has never been provisioned, counts as deleted. It cannot hold any data.
 
+use banlieue_api::binding::CreationRecord;
 use banlieue_api::identity::Identity;
 use banlieue_api::names::finalizer;
-use banlieue_api::pin::Traces;
 use banlieue_api::vm::VirtualMachine;
 use kube::ResourceExt;
 
@@ -34,7 +34,7 @@ impl FinalizerRace {
         let has_finalizer =
             |vm: &VirtualMachine| vm.finalizers().iter().any(|it| it == finalizer::VIRTUAL_MACHINE);
         let is_new = match Identity::of(old) {
-            None => !has_finalizer(old) && Traces::of_vm(vm).is_empty(),
+            None => !has_finalizer(old) && CreationRecord::of_vm(vm).is_empty(),
             known => previous.is_some() && known == Identity::of(vm),
         };
         let provisioned = vm.status.as_ref().and_then(|it| it.initialization.as_ref()?.provisioned);

@@ -1,9 +1,9 @@
 //! The machine that a placed VM should have.
 
 use banlieue_api::availability::Failover;
+use banlieue_api::binding::Binding;
 use banlieue_api::blueprint::Blueprint;
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_api::pin::Pin;
 use kube::api::ObjectMeta;
 
 use super::decision::Findings;
@@ -17,15 +17,15 @@ pub struct DesiredMachine {
     pub secret: Option<String>,
 }
 
-/// `seen` must hold the record as it has been written, and `pin` is that record's. Whatever the
+/// `seen` must hold the record as it has been written, and `binding` is that record's. Whatever the
 /// machine cannot carry is added to `findings`.
 pub fn desired_machine(
     seen: &Observation<'_>,
-    pin: &Pin,
+    binding: &Binding,
     failover: Option<Failover>,
     findings: &mut Findings,
 ) -> Result<DesiredMachine, Problem> {
-    let kind = seen.catalog.kind(&pin.placement.backend)?;
+    let kind = seen.catalog.kind(&binding.placement.backend)?;
     let existing = seen.machine.as_ref();
     // A machine that is migrating must still hear how that ends, and where its VM was found.
     if existing.is_some_and(|machine| machine.is_deleting && !machine.is_between_places()) {
@@ -35,12 +35,12 @@ pub fn desired_machine(
 
     let spec = &seen.vm.spec;
     let not_applied = &mut findings.not_applied;
-    let is_created = seen.record.traces.provider_id.is_some();
+    let is_created = seen.record.creation.provider_id.is_some();
     let backend_name = (kind.backend_name)(&seen.namespace, &seen.name);
-    let mut wanted = build::blueprint(spec, pin, &seen.record.traces, backend_name);
+    let mut wanted = build::blueprint(spec, binding, &seen.record.creation, backend_name);
     wanted.settings.high_availability = failover;
-    let delivered = resolve::check_overrides(spec, &pin.class.spec)
-        .and_then(|()| user_data::deliver(seen, pin, &mut wanted));
+    let delivered = resolve::check_overrides(spec, &binding.class.spec)
+        .and_then(|()| user_data::deliver(seen, binding, &mut wanted));
     let secret = match delivered {
         Ok(secret) => secret,
         Err(problem) if existing.is_none() && !is_created => return Err(problem),
@@ -65,9 +65,9 @@ pub fn desired_machine(
 
     let blueprint = (kind.normalise)(&wanted)?;
     not_applied.extend(unsupported::fields(&wanted, &blueprint, kind.backend));
-    not_applied.extend(unsupported::prefixes(&pin.class.spec, &blueprint));
+    not_applied.extend(unsupported::prefixes(&binding.class.spec, &blueprint));
     let old_meta = existing.map(|machine| &machine.meta);
-    let meta = build::metadata(&seen.vm, &seen.record, pin, kind.finalizer, old_meta);
+    let meta = build::metadata(&seen.vm, &seen.record, binding, kind.finalizer, old_meta);
     Ok(DesiredMachine { meta, blueprint, secret })
 }
 

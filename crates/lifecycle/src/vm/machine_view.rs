@@ -1,5 +1,6 @@
 //! Machines and their kinds, in a form that is the same for every backend.
 
+use banlieue_api::binding::{Binding, CreationRecord};
 use banlieue_api::blueprint::{Blueprint, Machine};
 use banlieue_api::common::TypedRef;
 use banlieue_api::condition::Problem;
@@ -7,7 +8,6 @@ use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::machine::{FoundOn, MachineState, MachineStatus};
 use banlieue_api::names::annotation;
 use banlieue_api::ownership::is_made_by_controller;
-use banlieue_api::pin::{Pin, Traces};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::ObjectMeta;
 
@@ -56,10 +56,10 @@ pub struct MachineView {
     pub status: MachineStatus,
     pub made_by_controller: bool,
     pub identity: Option<Identity>,
-    pub pin: Option<Pin>,
+    pub binding: Option<Binding>,
     /// Why its copy of the record cannot be read.
     pub invalid_record: Option<Problem>,
-    pub traces: Traces,
+    pub creation: CreationRecord,
     /// Whether its provider may destroy the VM, or remove our mark from it.
     pub is_deletion_authorized: bool,
     pub is_deleting: bool,
@@ -69,18 +69,20 @@ pub struct MachineView {
 impl MachineView {
     pub fn of<M: Machine>(machine: &M) -> Self {
         let identity = Identity::of(machine);
-        let pin = Pin::read(machine);
+        let binding = Binding::read(machine);
         Self {
             backend: M::BACKEND,
             meta: machine.meta().clone(),
             blueprint: machine.blueprint(),
             status: machine.report().0,
             made_by_controller: is_made_by_controller(machine),
-            is_deletion_authorized: identity.as_ref().is_some_and(|own| own.is_doomed_by(machine)),
+            is_deletion_authorized: identity
+                .as_ref()
+                .is_some_and(|own| own.is_deletion_authorized(machine)),
             identity,
-            invalid_record: pin.as_ref().err().cloned(),
-            pin: pin.unwrap_or_default(),
-            traces: Traces::of_machine(machine),
+            invalid_record: binding.as_ref().err().cloned(),
+            binding: binding.unwrap_or_default(),
+            creation: CreationRecord::of_machine(machine),
             is_deleting: machine.meta().deletion_timestamp.is_some(),
             as_owner: machine.owner_ref(&()).unwrap_or_default(),
         }

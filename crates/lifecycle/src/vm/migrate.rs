@@ -3,13 +3,13 @@
 
 use std::time::Duration;
 
+use banlieue_api::binding::{Binding, Move};
 use banlieue_api::condition::ConditionType::{Migrating, Ready};
 use banlieue_api::condition::Status;
 use banlieue_api::moving::{MovePhase, MoveReport};
-use banlieue_api::pin::{Move, Pin};
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::{MigrationPolicy, VirtualMachineSpec};
-use banlieue_scheduler::{Candidate, Tenant, Unschedulable, Wait};
+use banlieue_scheduler::{Candidate, Unschedulable, VmInfo, Wait};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::decision::{Decision, MigrationBlocked};
@@ -28,24 +28,24 @@ const DEFAULT_CONCURRENCY: u32 = 2;
 /// Begins a migration unless the VM `may_stay`, and cancels one that is no longer needed.
 pub fn reconcile(
     seen: &Observation<'_>,
-    pin: &mut Pin,
+    binding: &mut Binding,
     wanted: &PinnedClass,
     here: Candidate<'_>,
     may_stay: bool,
     decision: &mut Decision,
 ) {
-    match &mut pin.moving {
+    match &mut binding.moving {
         Some(migration) => migration.cancelled |= may_stay,
         None if may_stay || is_forbidden(seen) => {}
-        None => match begin(seen, pin, wanted, here, decision) {
-            Ok(migration) => pin.moving = Some(migration),
+        None => match begin(seen, binding, wanted, here, decision) {
+            Ok(migration) => binding.moving = Some(migration),
             Err(blocked) => decision.findings.migration_blocked = Some(blocked),
         },
     }
 }
 
-pub fn cancel_if_forbidden(seen: &Observation<'_>, pin: &mut Pin) {
-    if let Some(migration) = &mut pin.moving {
+pub fn cancel_if_forbidden(seen: &Observation<'_>, binding: &mut Binding) {
+    if let Some(migration) = &mut binding.moving {
         migration.cancelled |= is_forbidden(seen);
     }
 }
@@ -62,7 +62,7 @@ pub fn needs_approval(spec: &VirtualMachineSpec, is_draining: bool) -> bool {
 
 fn begin(
     seen: &Observation<'_>,
-    pin: &Pin,
+    binding: &Binding,
     wanted: &PinnedClass,
     here: Candidate<'_>,
     decision: &mut Decision,
@@ -70,14 +70,14 @@ fn begin(
     let machine = seen.machine.as_ref().filter(|machine| machine.is_at_rest());
     let machine = machine.ok_or(MigrationBlocked::Waiting("waiting for the provider"))?;
     let failure = machine.status.last_move.as_ref().filter(|last| last.phase == MovePhase::Failed);
-    let held = Demand::held(seen, &pin.class);
+    let held = Demand::held(seen, &binding.class);
     let target =
-        choose_target(seen, pin, wanted, &held, here, failure).map_err(|unschedulable| {
+        choose_target(seen, binding, wanted, &held, here, failure).map_err(|unschedulable| {
             decision.waits.push(unschedulable.wait);
             MigrationBlocked::Impossible(format!("it cannot migrate: {}", unschedulable.problem))
         })?;
 
-    let is_draining = seen.is_draining(&pin.placement);
+    let is_draining = seen.is_draining(&binding.placement);
     if !seen.record.is_migration_approved() {
         check_automatic(seen, failure, is_draining, &mut decision.requeue)?;
     }
@@ -86,33 +86,38 @@ fn begin(
         let message = format!("it cannot migrate while it is not Ready: {}", ready.message);
         return Err(MigrationBlocked::Impossible(message));
     }
-    if must_queue(seen, &held.tenant, here, is_draining) {
-        decision.waits.push(Wait::behind(&held.tenant, here));
+    if must_queue(seen, &held.vm_info, here, is_draining) {
+        decision.waits.push(Wait::behind(&held.vm_info, here));
         // Nothing wakes this VM when one of the others begins to wait for a restart.
         decision.requeue = Some(FIRST_RETRY);
         return Err(MigrationBlocked::Waiting("waiting for other VMs' migrations to end"));
     }
-    let to = targets::resolve(&held.class, pin.placement.image.clone(), target, seen.now);
+    let to = targets::resolve(&held.class, binding.placement.image.clone(), target, seen.now);
     Ok(Move { id: seen.fresh.migration.clone(), to, cancelled: false })
 }
 
 /// The target must fit both classes: the VM arrives as it is, and takes on `wanted` only there.
 fn choose_target<'a>(
     seen: &Observation<'_>,
-    pin: &Pin,
+    binding: &Binding,
     wanted: &PinnedClass,
     held: &Demand,
     here: Candidate<'a>,
     failure: Option<&MoveReport>,
 ) -> Result<Candidate<'a>, Unschedulable> {
-    let estate = here.estate();
+    let cluster_state = here.cluster_state();
     let has_failed = |place: &Candidate<'_>| {
         failure.is_some_and(|last| last.failure_domain == place.domain().name)
     };
-    let failed_at: Vec<_> = estate.candidates().filter(has_failed).map(Candidate::place).collect();
-    let wanted = Demand::wanted(seen, wanted, &pin.class.volumes);
-    let target = best_place(wanted.at(seen, &pin.placement), &failed_at, estate)?;
-    banlieue_scheduler::can_change(&held.at(seen, &pin.placement), &wanted.tenant.size, target)?;
+    let failed_at: Vec<_> =
+        cluster_state.candidates().filter(has_failed).map(Candidate::place).collect();
+    let wanted = Demand::wanted(seen, wanted, &binding.class.volumes);
+    let target = best_place(wanted.at(seen, &binding.placement), &failed_at, cluster_state)?;
+    banlieue_scheduler::can_change(
+        &held.at(seen, &binding.placement),
+        &wanted.vm_info.size,
+        target,
+    )?;
     Ok(target)
 }
 
@@ -153,13 +158,14 @@ fn check_automatic(
 /// Whether other migrations have to end first.
 fn must_queue(
     seen: &Observation<'_>,
-    tenant: &Tenant,
+    vm_info: &VmInfo,
     here: Candidate<'_>,
     is_draining: bool,
 ) -> bool {
-    let leaving: Vec<_> = here.estate().occupants().filter(|other| other.is_leaving).collect();
+    let leaving: Vec<_> =
+        here.cluster_state().placed_vms().filter(|other| other.is_leaving).collect();
     // Of two VMs that break an anti-affinity rule together, only one has to leave.
-    if !is_draining && leaving.iter().any(|other| other.tenant.conflicts_with(tenant)) {
+    if !is_draining && leaving.iter().any(|other| other.vm_info.conflicts_with(vm_info)) {
         return true;
     }
     let is_running = |name: &str| {
@@ -168,6 +174,7 @@ fn must_queue(
     };
     let place = here.place();
     let running =
-        leaving.iter().filter(|other| other.place == place && is_running(&other.tenant.name));
-    running.count() >= here.site().provider.spec.max_moves.unwrap_or(DEFAULT_CONCURRENCY) as usize
+        leaving.iter().filter(|other| other.place == place && is_running(&other.vm_info.name));
+    running.count()
+        >= here.provider_info().provider.spec.max_moves.unwrap_or(DEFAULT_CONCURRENCY) as usize
 }

@@ -62,16 +62,16 @@ pub fn decide(seen: &Observation<'_>, scheduler: &impl Scheduler) -> Result<Deci
         Phase::NameConflict => converge::name_conflict(),
 
         Phase::Unplaced => place::decide(seen, scheduler),
-        Phase::Placed(pin, traces) => update::decide(seen, scheduler, *pin, traces),
-        Phase::Rescheduling(machine, pin) => reschedule::proceed(seen, machine, pin),
+        Phase::Placed(binding, creation) => update::decide(seen, scheduler, *binding, creation),
+        Phase::Rescheduling(machine, binding) => reschedule::proceed(seen, machine, binding),
         Phase::Rescheduled => reschedule::finish(seen),
         Phase::TakingEarlierId(identity) => converge::take_earlier_id(seen, identity),
-        Phase::ReplacingMachine(machine, pin, authorization) => {
-            converge::replace_machine(machine, pin, authorization)
+        Phase::ReplacingMachine(machine, binding, authorization) => {
+            converge::replace_machine(machine, binding, authorization)
         }
 
-        Phase::Deleting(machine, pin) => delete::delete_machine(seen, machine, pin),
-        Phase::DeletingWithoutMachine(pin) => delete::recreate_machine(seen, pin),
+        Phase::Deleting(machine, binding) => delete::delete_machine(seen, machine, binding),
+        Phase::DeletingWithoutMachine(binding) => delete::recreate_machine(seen, binding),
         Phase::Deleted => delete::finish(seen),
         Phase::Orphaning => delete::orphan(),
     };

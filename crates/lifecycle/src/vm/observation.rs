@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
+use banlieue_api::binding::{Binding, Placement};
 use banlieue_api::class::VMClass;
 use banlieue_api::condition::Problem;
 use banlieue_api::identity::Identity;
 use banlieue_api::image::VMImage;
-use banlieue_api::pin::{Pin, Placement};
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_api::volume::VMVolume;
-use banlieue_scheduler::{Estate, Unschedulable};
+use banlieue_scheduler::{ClusterState, Unschedulable};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
@@ -43,11 +43,11 @@ pub trait Scheduler {
 
 pub struct SchedulerState<'a> {
     /// The namespace's Providers and VMs, without the VM that is being decided on.
-    pub estate: &'a Estate,
-    /// A pin that was already sent for this version of the VM. That write may still succeed, so
+    pub cluster_state: &'a ClusterState,
+    /// A binding that was already sent for this version of the VM. That write may still succeed, so
     /// the decision must repeat it, or the room that is counted could differ from the room that is used.
-    pub reserved: Option<&'a Pin>,
-    /// Why some Providers of the namespace are not in `estate`.
+    pub reserved: Option<&'a Binding>,
+    /// Why some Providers of the namespace are not in `cluster_state`.
     pub unusable_providers: &'a [String],
 }
 
@@ -128,7 +128,9 @@ impl<'a> Observation<'a> {
         let name = vm.name_any();
         let (record, invalid_record) = match Record::read(&vm) {
             Ok(record) => (record, None),
-            Err(problem) => (Record { pin: Pin::of(&*vm), ..Record::default() }, Some(problem)),
+            Err(problem) => {
+                (Record { binding: Binding::of(&*vm), ..Record::default() }, Some(problem))
+            }
         };
         Self {
             machine: catalog.machine(&namespace, &name),
@@ -170,6 +172,6 @@ impl<'a> Observation<'a> {
     pub(super) fn looks_uncreated(&self) -> bool {
         self.machine.is_none()
             && self.vm.spec.adopt.is_none()
-            && self.record.traces.provider_id.is_none()
+            && self.record.creation.provider_id.is_none()
     }
 }

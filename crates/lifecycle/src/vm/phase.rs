@@ -1,11 +1,11 @@
 //! Where a VirtualMachine is in its life. The phase is never stored: each reconcile works it out
 //! from the record and the machine, so a crash between two writes cannot leave it wrong.
 
+use banlieue_api::binding::{Binding, CreationRecord};
 use banlieue_api::condition::Problem;
 use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::machine::MachineState;
 use banlieue_api::names::{annotation, finalizer};
-use banlieue_api::pin::{Pin, Traces};
 use banlieue_api::vm::VirtualMachine;
 use kube::{Resource, ResourceExt};
 
@@ -22,20 +22,20 @@ pub enum Phase<'a> {
 
     Unplaced,
     /// With the merged record. The VM may be uncreated, running or migrating.
-    Placed(Box<Pin>, Traces),
+    Placed(Box<Binding>, CreationRecord),
     /// Its failure domain has refused it, and its machine there is being deleted.
-    Rescheduling(&'a MachineView, &'a Pin),
+    Rescheduling(&'a MachineView, &'a Binding),
     /// That machine is gone.
     Rescheduled,
     /// The VM to adopt was created by an earlier object of this name, and has this id.
     TakingEarlierId(Identity),
     /// A machine with another id has to go before this VM can have one.
-    ReplacingMachine(&'a MachineView, &'a Pin, Authorization),
+    ReplacingMachine(&'a MachineView, &'a Binding, Authorization),
 
     /// The VirtualMachine is being deleted, and its machine has to delete the VM.
-    Deleting(&'a MachineView, &'a Pin),
+    Deleting(&'a MachineView, &'a Binding),
     /// The same, but the machine was lost before it could.
-    DeletingWithoutMachine(&'a Pin),
+    DeletingWithoutMachine(&'a Binding),
     /// The VM is gone, never existed, or can no longer be reached.
     Deleted,
     /// Only the object is to go. The machine and the VM stay.
@@ -60,13 +60,13 @@ impl<'a> Phase<'a> {
 
     fn of_deleted(seen: &'a Observation<'a>) -> Result<Self, Query> {
         let record = &seen.record;
-        let is_finished = record.deletion_passed_to.is_some() || record.traces.is_empty();
+        let is_finished = record.deletion_passed_to.is_some() || record.creation.is_empty();
         let Some(machine) = seen.live_machine()? else {
             let lost =
-                record.pin.as_ref().filter(|_| !is_finished && !seen.is_namespace_terminating);
+                record.binding.as_ref().filter(|_| !is_finished && !seen.is_namespace_terminating);
             return Ok(lost.map_or(Self::Deleted, Self::DeletingWithoutMachine));
         };
-        let Some(pin) = record.pin_of(machine) else {
+        let Some(binding) = record.binding_of(machine) else {
             return Ok(if is_finished { Self::Deleted } else { Self::NameConflict });
         };
         // The garbage collector orphans a machine by removing its owner reference. It may have
@@ -81,7 +81,7 @@ impl<'a> Phase<'a> {
         if machine.is_between_places() && !machine.is(MachineState::HeldByAnotherCluster) {
             return Self::of_active(seen);
         }
-        Ok(Self::Deleting(machine, pin))
+        Ok(Self::Deleting(machine, binding))
     }
 
     fn of_active(seen: &'a Observation<'a>) -> Result<Self, Query> {
@@ -96,7 +96,7 @@ impl<'a> Phase<'a> {
             return Err(Query::UserData);
         }
         Ok(match record.merge(seen.machine.as_ref()) {
-            Some((pin, traces)) => Self::Placed(Box::new(pin), traces),
+            Some((binding, creation)) => Self::Placed(Box::new(binding), creation),
             None => Self::Unplaced,
         })
     }
@@ -107,25 +107,27 @@ impl<'a> Phase<'a> {
         let earlier_id = machine.status.earlier_id.as_ref();
         let earlier = earlier_id.and_then(|id| Identity::if_issued_to(&*seen.vm, id));
         if let Some(earlier) = earlier.filter(|earlier| Some(earlier) != identity)
-            && machine.traces.is_empty()
+            && machine.creation.is_empty()
             && seen.vm.spec.adopt.is_some()
         {
             return Some(Self::TakingEarlierId(earlier));
         }
 
-        let Some(pin) = seen.record.pin_of(machine) else { return Some(Self::NameConflict) };
-        if identity != Some(&pin.identity) {
+        let Some(binding) = seen.record.binding_of(machine) else {
+            return Some(Self::NameConflict);
+        };
+        if identity != Some(&binding.identity) {
             let authorization = authorize_deletion(Grounds::AlreadyAuthorized(machine))
                 .or_else(|| authorize_deletion(Grounds::EarlierId(seen, machine)))?;
-            return Some(Self::ReplacingMachine(machine, pin, authorization));
+            return Some(Self::ReplacingMachine(machine, binding, authorization));
         }
 
         // The controller may have crashed after it authorized the deletion, and before it recorded the refusal.
         let is_rescheduling = machine.is_deletion_authorized
-            && machine.pin.is_some()
+            && machine.binding.is_some()
             && (seen.record.is_refused()
                 || authorize_deletion(Grounds::Refused(seen, machine)).is_some());
-        is_rescheduling.then_some(Self::Rescheduling(machine, pin))
+        is_rescheduling.then_some(Self::Rescheduling(machine, binding))
     }
 }
 

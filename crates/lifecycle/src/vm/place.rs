@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use banlieue_api::binding::{Binding, Placement};
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::VMImage;
-use banlieue_api::pin::{Pin, Placement};
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::Adopt;
-use banlieue_scheduler::{Estate, Origin, Site, Unschedulable, Wait};
+use banlieue_scheduler::{ClusterState, Origin, ProviderInfo, Unschedulable, Wait};
 use kube::ResourceExt;
 
 use super::decision::Decision;
@@ -29,28 +29,32 @@ pub fn decide(seen: &Observation<'_>, scheduler: &impl Scheduler) -> Decision {
     };
     let demand = Demand::wanted(seen, &class, &[]);
     // Without an id of its own, the VM got these annotations from copied YAML.
-    let traces =
-        seen.record.identity.as_ref().map(|_| seen.record.traces.clone()).unwrap_or_default();
+    let creation =
+        seen.record.identity.as_ref().map(|_| seen.record.creation.clone()).unwrap_or_default();
     scheduler.reserve(seen, |state| {
-        let apply = |pin| converge::apply(seen, state.estate, pin, traces, Decision::default());
-        if let Some(pin) = state.reserved {
-            return apply(pin.clone());
+        let apply = |binding| {
+            converge::apply(seen, state.cluster_state, binding, creation, Decision::default())
+        };
+        if let Some(binding) = state.reserved {
+            return apply(binding.clone());
         }
         let placement = match &seen.vm.spec.adopt {
-            Some(adopt) => place_adopted(seen, adopt, &demand, image.as_deref(), state.estate),
-            None => match unreported_provider(seen, state.estate.sites()) {
+            Some(adopt) => {
+                place_adopted(seen, adopt, &demand, image.as_deref(), state.cluster_state)
+            }
+            None => match unreported_provider(seen, state.cluster_state.provider_infos()) {
                 Some((problem, rest)) => {
                     return Decision {
                         requeue: Some(rest),
                         ..unplaced(demand.unschedulable(problem), state)
                     };
                 }
-                None => place_new(seen, &demand, image.as_deref(), state.estate),
+                None => place_new(seen, &demand, image.as_deref(), state.cluster_state),
             },
         };
         let identity = seen.record.identity.as_ref().unwrap_or(&seen.fresh.identity).clone();
         match placement {
-            Ok(placement) => apply(Pin {
+            Ok(placement) => apply(Binding {
                 identity,
                 class,
                 placement,
@@ -80,7 +84,7 @@ fn unplaced(unschedulable: Unschedulable, state: &SchedulerState<'_>) -> Decisio
 
 impl Demand {
     fn unschedulable(&self, problem: Problem) -> Unschedulable {
-        Unschedulable { problem, wait: Wait::new(&self.tenant) }
+        Unschedulable { problem, wait: Wait::new(&self.vm_info) }
     }
 }
 
@@ -88,12 +92,12 @@ fn place_new(
     seen: &Observation<'_>,
     demand: &Demand,
     image: Option<&VMImage>,
-    estate: &Estate,
+    cluster_state: &ClusterState,
 ) -> Result<Placement, Unschedulable> {
     let unschedulable = |reason, message| demand.unschedulable(Problem::new(reason, message));
     let image = image.ok_or_else(|| unschedulable(Reason::ImageNotFound, "imageRef is not set"))?;
     let request = demand.request(seen, Origin::Image(image));
-    let place = best_place(request, &seen.record.refused_by(), estate)?;
+    let place = best_place(request, &seen.record.refused_by(), cluster_state)?;
     let source = targets::image(image, &seen.namespace, place)
         .ok_or_else(|| unschedulable(Reason::ImageNotReady, "the image has no source there"))?;
     Ok(targets::resolve(&demand.class, source, place, seen.now))
@@ -106,17 +110,20 @@ fn place_adopted(
     adopt: &Adopt,
     demand: &Demand,
     image: Option<&VMImage>,
-    estate: &Estate,
+    cluster_state: &ClusterState,
 ) -> Result<Placement, Unschedulable> {
     let message = format!("waiting for Provider {} to report", adopt.provider_name);
     let mut last = demand.unschedulable(Problem::new(Reason::ProviderNotFound, message));
-    for place in estate.candidates().filter(|place| place.site().name() == adopt.provider_name) {
+    for place in cluster_state
+        .candidates()
+        .filter(|place| place.provider_info().name() == adopt.provider_name)
+    {
         let source = image.and_then(|image| targets::image(image, &seen.namespace, place));
         let source = source.unwrap_or_else(|| targets::adopted_image(&adopt.id, place));
         let placement = targets::resolve(&demand.class, source, place, seen.now);
         match banlieue_scheduler::can_change(
             &demand.at(seen, &placement),
-            &demand.tenant.size,
+            &demand.vm_info.size,
             place,
         ) {
             Ok(()) => return Ok(placement),
@@ -130,22 +137,27 @@ fn place_adopted(
 ///
 /// A Provider that came together with the first one is waited for without end. The cluster may have
 /// been rebuilt, and a VM that runs on that Provider would be created a second time, blank.
-pub fn unreported_provider(seen: &Observation<'_>, sites: &[Site]) -> Option<(Problem, Duration)> {
-    let created = |site: &Site| Some(site.provider.creation_timestamp()?.0);
-    let first = sites.iter().filter_map(created).min()?;
+pub fn unreported_provider(
+    seen: &Observation<'_>,
+    provider_infos: &[ProviderInfo],
+) -> Option<(Problem, Duration)> {
+    let created =
+        |provider_info: &ProviderInfo| Some(provider_info.provider.creation_timestamp()?.0);
+    let first = provider_infos.iter().filter_map(created).min()?;
     // With one Provider there is no wrong place, and the scheduler can say what it waits for.
-    let silent =
-        sites.iter().filter(|site| sites.len() > 1 && site.provider.failure_domains().is_empty());
+    let silent = provider_infos.iter().filter(|provider_info| {
+        provider_infos.len() > 1 && provider_info.provider.failure_domains().is_empty()
+    });
     let selector = &seen.vm.spec.placement.provider_selector;
-    silent.filter(|site| selector.matches(site.provider.labels())).find_map(|site| {
-        let created = created(site)?;
+    silent.filter(|provider_info| selector.matches(provider_info.provider.labels())).find_map(|provider_info| {
+        let created = created(provider_info)?;
         let age = match created.duration_since(first).unsigned_abs() < TOGETHER {
             true => Duration::ZERO,
             false => seen.now.duration_since(created).unsigned_abs(),
         };
         let message = format!(
             "waiting for Provider {} to report which VMs it has; if it cannot, fix or delete it",
-            site.name()
+            provider_info.name()
         );
         Some((Problem::new(Reason::Scheduling, message), FIRST_REPORT.checked_sub(age)?))
     })

@@ -4,11 +4,11 @@
 //! status. Each structured part has its own annotation and format version (see
 //! [`banlieue_api::stored`]). The machine holds a copy, so that either can restore the other.
 
+use banlieue_api::binding::{Binding, CreationRecord, Move, Refusal};
 use banlieue_api::condition::Problem;
 use banlieue_api::identity::Identity;
 use banlieue_api::moving::{MovePhase, MoveReport};
 use banlieue_api::names::annotation;
-use banlieue_api::pin::{Move, Pin, Refusal, Traces};
 use banlieue_api::stored;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_scheduler::Place;
@@ -19,10 +19,10 @@ use super::machine_view::MachineView;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
-    /// It may be there without a pin: a user writes an earlier id to take that VM back.
+    /// It may be there without a binding: a user writes an earlier id to take that VM back.
     pub identity: Option<Identity>,
-    pub pin: Option<Pin>,
-    pub traces: Traces,
+    pub binding: Option<Binding>,
+    pub creation: CreationRecord,
     /// The failure domains that could not take the VM.
     pub refusals: Vec<Refusal>,
     /// The id of the machine that has been authorized to delete the VM. Once this is set, a
@@ -42,15 +42,15 @@ impl Record {
     pub fn read(vm: &VirtualMachine) -> Result<Self, Problem> {
         let annotations = vm.annotations();
         let text = |key| annotations.get(key).cloned();
-        let pin = Pin::read(vm)?;
+        let binding = Binding::read(vm)?;
         let namespace = vm.metadata.namespace.as_deref().unwrap_or_default();
         let mut refusals: Vec<Refusal> = stored::read(annotations, namespace)?.unwrap_or_default();
         // Refusals that came along with copied YAML are another VM's.
         refusals.retain(|refusal| Identity::if_issued_to(vm, &refusal.id).is_some());
         Ok(Self {
             identity: Identity::of(vm),
-            pin,
-            traces: Traces::of_vm(vm),
+            binding,
+            creation: CreationRecord::of_vm(vm),
             refusals,
             deletion_passed_to: text(annotation::DESTROY),
             has_first_format_user_data: stored::has_first_format_user_data(annotations),
@@ -61,11 +61,11 @@ impl Record {
 
     /// The merge patch of `vm`'s annotations that stores this record. It is empty if they hold it already.
     pub fn patch(&self, vm: &VirtualMachine) -> Map<String, Value> {
-        let of_pin = Pin::annotations(self.pin.as_ref());
+        let of_binding = Binding::annotations(self.binding.as_ref());
         let rest = [
             (annotation::MACHINE_ID, self.identity.as_ref().map(|own| own.id.clone())),
-            (annotation::INTENT, self.traces.intent.clone()),
-            (annotation::PROVIDER_ID, self.traces.provider_id.clone()),
+            (annotation::INTENT, self.creation.intent.clone()),
+            (annotation::PROVIDER_ID, self.creation.provider_id.clone()),
             (
                 annotation::REFUSALS,
                 (!self.refusals.is_empty()).then(|| stored::write(&self.refusals)),
@@ -76,7 +76,7 @@ impl Record {
             (annotation::MIGRATE_TO, self.migration_target.clone()),
         ];
         let wanted =
-            of_pin.into_iter().filter(|(key, _)| *key != annotation::MACHINE_ID).chain(rest);
+            of_binding.into_iter().filter(|(key, _)| *key != annotation::MACHINE_ID).chain(rest);
         wanted
             .filter(|(key, value)| vm.annotations().get(*key) != value.as_ref())
             .map(|(key, value)| (key.into(), json!(value)))
@@ -92,7 +92,7 @@ impl Record {
     }
 
     pub(super) fn is_migrating(&self) -> bool {
-        self.pin.as_ref().is_some_and(|pin| pin.moving.is_some())
+        self.binding.as_ref().is_some_and(|binding| binding.moving.is_some())
     }
 
     /// Whether the failure domain that the VM is placed in has refused it.
@@ -110,10 +110,10 @@ impl Record {
         self.refusals.iter().map(place).collect()
     }
 
-    /// The machine's pin or, if an edit has removed that, this one. `None` if the controller did
+    /// The machine's binding or, if an edit has removed that, this one. `None` if the controller did
     /// not create the machine.
-    pub(super) fn pin_of<'a>(&'a self, machine: &'a MachineView) -> Option<&'a Pin> {
-        machine.pin.as_ref().or(self.pin.as_ref().filter(|_| machine.made_by_controller))
+    pub(super) fn binding_of<'a>(&'a self, machine: &'a MachineView) -> Option<&'a Binding> {
+        machine.binding.as_ref().or(self.binding.as_ref().filter(|_| machine.made_by_controller))
     }
 
     /// Reconciles this copy with the machine's, and returns what to continue from.
@@ -121,48 +121,48 @@ impl Record {
     /// Either copy can be the older one. The VirtualMachine's is written first, so it leads while
     /// the controller makes a change. But a user may also restore it from a backup, or drop it with
     /// `kubectl replace`, so the machine has the last word on whatever concerns the backend.
-    pub(super) fn merge(&self, machine: Option<&MachineView>) -> Option<(Pin, Traces)> {
+    pub(super) fn merge(&self, machine: Option<&MachineView>) -> Option<(Binding, CreationRecord)> {
         let Some(machine) = machine else {
-            return Some((self.pin.clone()?, self.traces.clone()));
+            return Some((self.binding.clone()?, self.creation.clone()));
         };
-        let of_machine = self.pin_of(machine)?;
+        let of_machine = self.binding_of(machine)?;
         if self.identity.as_ref() != Some(&of_machine.identity) {
-            return Some((of_machine.clone(), machine.traces.clone()));
+            return Some((of_machine.clone(), machine.creation.clone()));
         }
 
         // A provider may withdraw its intent, so ours counts only if the machine's record was edited away.
-        let own_intent = self.traces.intent.clone().filter(|_| machine.pin.is_none());
-        let mut traces = Traces {
-            provider_id: machine.traces.provider_id.clone().or(self.traces.provider_id.clone()),
-            intent: machine.traces.intent.clone().or(own_intent),
+        let own_intent = self.creation.intent.clone().filter(|_| machine.binding.is_none());
+        let mut creation = CreationRecord {
+            provider_id: machine.creation.provider_id.clone().or(self.creation.provider_id.clone()),
+            intent: machine.creation.intent.clone().or(own_intent),
         };
-        let mut pin = self.pin.as_ref().unwrap_or(of_machine).clone();
-        if traces.provider_id.is_none() {
-            return Some((pin, traces));
+        let mut binding = self.binding.as_ref().unwrap_or(of_machine).clone();
+        if creation.provider_id.is_none() {
+            return Some((binding, creation));
         }
 
         // The VM exists, so only its machine can tell where it is and whether it is migrating.
-        let own_migration = pin.moving.take();
-        let is_same_place = Place::of(&pin.placement) == Place::of(&of_machine.placement);
-        pin.placement = of_machine.placement.clone();
+        let own_migration = binding.moving.take();
+        let is_same_place = Place::of(&binding.placement) == Place::of(&of_machine.placement);
+        binding.placement = of_machine.placement.clone();
         let Some(migration) = &of_machine.moving else {
             // Ours is either one that the machine has yet to be told of, or one that has long ended.
-            pin.moving = own_migration
+            binding.moving = own_migration
                 .filter(|own| is_same_place && machine.status.move_of(&own.id).is_none());
-            return Some((pin, traces));
+            return Some((binding, creation));
         };
         match machine.status.move_of(&migration.id) {
             Some(MoveReport { phase: MovePhase::Arrived, intent, .. }) => {
-                pin.placement = migration.to.clone();
-                traces.intent = intent.clone().or(traces.intent);
+                binding.placement = migration.to.clone();
+                creation.intent = intent.clone().or(creation.intent);
             }
             Some(MoveReport { phase: MovePhase::Failed, .. }) => {}
             _ => {
                 let cancelled = migration.cancelled
                     || own_migration.is_some_and(|own| own.id == migration.id && own.cancelled);
-                pin.moving = Some(Move { cancelled, ..migration.clone() });
+                binding.moving = Some(Move { cancelled, ..migration.clone() });
             }
         }
-        Some((pin, traces))
+        Some((binding, creation))
     }
 }

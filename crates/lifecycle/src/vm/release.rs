@@ -3,9 +3,9 @@
 //! The provider cannot decide this. When a namespace is deleted, a machine may be deleted a moment
 //! before its VirtualMachine, and removing its finalizer then would leave the VM behind.
 
+use banlieue_api::binding::CreationRecord;
 use banlieue_api::identity::Identity;
 use banlieue_api::names::{annotation, finalizer};
-use banlieue_api::pin::Traces;
 use banlieue_api::vm::VirtualMachine;
 use kube::ResourceExt;
 
@@ -54,7 +54,7 @@ pub enum Release {
 
 pub fn decide(seen: &Observation) -> Result<Release, Query> {
     let machine = &seen.machine;
-    if machine.traces.is_empty() || machine.annotation(annotation::DELETE_FOR_MOVE).is_some() {
+    if machine.creation.is_empty() || machine.annotation(annotation::DELETE_FOR_MOVE).is_some() {
         return Ok(Release::Now);
     }
     let is_providers_job = machine.is_deletion_authorized || !machine.made_by_controller;
@@ -84,10 +84,10 @@ fn is_needed_by(vm: &VirtualMachine, seen: &Observation) -> Result<bool, Query> 
         return Ok(vm.finalizers().iter().any(|held| held == finalizer::VIRTUAL_MACHINE));
     }
     // The next machine is created from the VirtualMachine's record, so that must be up to date first.
-    let MachineView { identity, traces, .. } = &seen.machine;
-    let recorded = Traces::of_vm(vm);
+    let MachineView { identity, creation, .. } = &seen.machine;
+    let recorded = CreationRecord::of_vm(vm);
     let is_recorded = Identity::of(vm) == *identity
-        && recorded.intent == traces.intent
-        && (traces.provider_id.is_none() || recorded.provider_id == traces.provider_id);
+        && recorded.intent == creation.intent
+        && (creation.provider_id.is_none() || recorded.provider_id == creation.provider_id);
     Ok(!is_recorded || seen.is_namespace_deleting.ok_or(Query::Namespace)?)
 }

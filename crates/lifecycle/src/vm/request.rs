@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use banlieue_api::binding::Placement;
 use banlieue_api::class::VMClassSpec;
-use banlieue_api::pin::Placement;
 use banlieue_api::record::Recorded;
 use banlieue_api::sizing::{PinnedClass, PinnedVolume};
 use banlieue_api::volume::DISK_PREFIX;
 use banlieue_scheduler::{
-    Candidate, Estate, Origin, Place, Request, Size, Tenant, Unschedulable, VolumeLocation,
+    Candidate, ClusterState, Origin, Place, Request, Size, Unschedulable, VmInfo, VolumeLocation,
 };
 
 use super::observation::Observation;
@@ -18,21 +18,21 @@ use super::volumes::earlier_record;
 pub struct Demand {
     /// With the VM's overrides and volumes in it.
     pub class: VMClassSpec,
-    pub tenant: Arc<Tenant>,
+    pub vm_info: Arc<VmInfo>,
 }
 
 impl Demand {
     /// For the class that the VM has.
     pub fn held(seen: &Observation<'_>, class: &PinnedClass) -> Self {
         let class = class.effective();
-        Self { tenant: Arc::new(Tenant::of(&seen.vm, &class)), class }
+        Self { vm_info: Arc::new(VmInfo::of(&seen.vm, &class)), class }
     }
 
     /// For a class that the VM asks for, while it has the volumes `held`. An existing volume that
     /// it takes over ties it to a place, and needs room only for what it is to grow by.
     pub fn wanted(seen: &Observation<'_>, wanted: &PinnedClass, held: &[PinnedVolume]) -> Self {
         let class = wanted.effective();
-        let mut tenant = Tenant::of(&seen.vm, &class);
+        let mut vm_info = VmInfo::of(&seen.vm, &class);
         let mut uncreated = class.clone();
         for volume in &wanted.volumes {
             let Some(found) = seen.catalog.volume(&seen.namespace, &volume.name) else { continue };
@@ -48,7 +48,7 @@ impl Demand {
                 disk.size_gib = disk.size_gib.saturating_sub(record.size_gib.unwrap_or(0));
             }
             if is_new || record.holder.is_none_or(|holder| holder.name != seen.name) {
-                tenant.volume_locations.push(VolumeLocation {
+                vm_info.volume_locations.push(VolumeLocation {
                     volume: volume.name.clone(),
                     storage_class: volume.storage_class.clone(),
                     home: Place { provider: record.provider_name, domain: record.failure_domain },
@@ -56,14 +56,14 @@ impl Demand {
             }
         }
         uncreated.hardware.disks.retain(|disk| disk.size_gib > 0);
-        tenant.size = Size::of(&uncreated);
-        Self { class, tenant: Arc::new(tenant) }
+        vm_info.size = Size::of(&uncreated);
+        Self { class, vm_info: Arc::new(vm_info) }
     }
 
     pub fn request<'a>(&'a self, seen: &'a Observation<'_>, origin: Origin<'a>) -> Request<'a> {
         Request {
             namespace: &seen.namespace,
-            tenant: &self.tenant,
+            vm_info: &self.vm_info,
             class: &self.class,
             origin,
             refused_by: &[],
@@ -83,10 +83,10 @@ impl Demand {
 pub fn best_place<'a>(
     request: Request<'_>,
     refused_by: &[Place],
-    estate: &'a Estate,
+    cluster_state: &'a ClusterState,
 ) -> Result<Candidate<'a>, Unschedulable> {
-    match banlieue_scheduler::place(&Request { refused_by, ..request }, estate) {
-        Err(_) if !refused_by.is_empty() => banlieue_scheduler::place(&request, estate),
+    match banlieue_scheduler::place(&Request { refused_by, ..request }, cluster_state) {
+        Err(_) if !refused_by.is_empty() => banlieue_scheduler::place(&request, cluster_state),
         first_choice => first_choice,
     }
 }

@@ -2,11 +2,11 @@
 //! has stopped.
 //!
 //! There are four steps, and each one shows that the one before it was done: the machine's deletion
-//! is authorized, the refusal is recorded, the machine is deleted, and the pin is dropped.
+//! is authorized, the refusal is recorded, the machine is deleted, and the binding is dropped.
 
+use banlieue_api::binding::{Binding, CreationRecord, Refusal};
 use banlieue_api::condition::{ConditionType, Problem, Reason};
-use banlieue_api::pin::{Pin, Refusal, Traces};
-use banlieue_scheduler::{Estate, Origin, Place, Request, Wait};
+use banlieue_scheduler::{ClusterState, Origin, Place, Request, Wait};
 
 use super::authorize::{Grounds, authorize_deletion};
 use super::decision::{Action, Decision, Outcome};
@@ -20,10 +20,16 @@ use super::{converge, resolve};
 const MOST_REFUSALS: usize = 3;
 
 /// Returns `None` if the VM stays. If only room elsewhere is missing, `waits` says so.
-pub fn begin(seen: &Observation<'_>, estate: &Estate, waits: &mut Vec<Wait>) -> Option<Decision> {
+pub fn begin(
+    seen: &Observation<'_>,
+    cluster_state: &ClusterState,
+    waits: &mut Vec<Wait>,
+) -> Option<Decision> {
     let machine = seen.machine.as_ref().filter(|machine| !machine.is_deleting)?;
-    let pin =
-        machine.pin.as_ref().filter(|pin| Some(&pin.identity) == seen.record.identity.as_ref())?;
+    let binding = machine
+        .binding
+        .as_ref()
+        .filter(|binding| Some(&binding.identity) == seen.record.identity.as_ref())?;
     let authorization = authorize_deletion(Grounds::Refused(seen, machine))?;
     if seen.record.refusals.len() >= MOST_REFUSALS {
         return None;
@@ -32,45 +38,50 @@ pub fn begin(seen: &Observation<'_>, estate: &Estate, waits: &mut Vec<Wait>) -> 
     let (class, image) = resolve::references(seen).ok()?;
     let image = image?;
     let mut refused_by = seen.record.refused_by();
-    refused_by.push(Place::of(&pin.placement));
+    refused_by.push(Place::of(&binding.placement));
     let demand = Demand::held(seen, &class);
     let request =
         Request { refused_by: &refused_by, ..demand.request(seen, Origin::Image(&image)) };
-    banlieue_scheduler::place(&request, estate)
+    banlieue_scheduler::place(&request, cluster_state)
         .map_err(|unschedulable| waits.push(unschedulable.wait))
         .ok()?;
 
-    let mut actions = vec![Action::AuthorizeDeletion(authorization, pin.identity.id.clone())];
-    actions.extend(record_refusal(seen, machine, pin));
-    Some(await_provider(pin, actions))
+    let mut actions = vec![Action::AuthorizeDeletion(authorization, binding.identity.id.clone())];
+    actions.extend(record_refusal(seen, machine, binding));
+    Some(await_provider(binding, actions))
 }
 
 /// For a machine whose deletion has been authorized.
-pub fn proceed(seen: &Observation<'_>, machine: &MachineView, pin: &Pin) -> Decision {
+pub fn proceed(seen: &Observation<'_>, machine: &MachineView, binding: &Binding) -> Decision {
     let mut actions = Vec::new();
     if !seen.record.is_refused() {
-        actions.extend(record_refusal(seen, machine, pin));
+        actions.extend(record_refusal(seen, machine, binding));
     }
     // Repeating the authorization lifts a pause that came in between.
     let authorization = authorize_deletion(Grounds::AlreadyAuthorized(machine));
-    actions.extend(authorization.map(|it| Action::AuthorizeDeletion(it, pin.identity.id.clone())));
+    actions
+        .extend(authorization.map(|it| Action::AuthorizeDeletion(it, binding.identity.id.clone())));
     actions.push(Action::DeleteMachine);
-    await_provider(pin, actions)
+    await_provider(binding, actions)
 }
 
 /// The next placement gets a new id, so nothing that was left behind can pass for the VM.
 pub fn finish(seen: &Observation<'_>) -> Decision {
-    let record =
-        Record { identity: None, pin: None, traces: Traces::default(), ..seen.record.clone() };
+    let record = Record {
+        identity: None,
+        binding: None,
+        creation: CreationRecord::default(),
+        ..seen.record.clone()
+    };
     let release = converge::release_addresses(&seen.record, false);
     Decision::new(vec![release, Action::WriteRecord(Box::new(record))], Outcome::Outdated)
 }
 
-fn record_refusal(seen: &Observation<'_>, machine: &MachineView, pin: &Pin) -> [Action; 2] {
-    let placement = &pin.placement;
+fn record_refusal(seen: &Observation<'_>, machine: &MachineView, binding: &Binding) -> [Action; 2] {
+    let placement = &binding.placement;
     let mut record = seen.record.clone();
     record.refusals.push(Refusal {
-        id: pin.identity.id.clone(),
+        id: binding.identity.id.clone(),
         provider_namespace: seen.namespace.clone(),
         provider: placement.provider.clone(),
         failure_domain: placement.failure_domain.clone(),
@@ -82,10 +93,10 @@ fn record_refusal(seen: &Observation<'_>, machine: &MachineView, pin: &Pin) -> [
     [Action::WriteRecord(Box::new(record)), Action::AnnounceRescheduling(note)]
 }
 
-fn await_provider(pin: &Pin, actions: Vec<Action>) -> Decision {
+fn await_provider(binding: &Binding, actions: Vec<Action>) -> Decision {
     let message = format!(
         "waiting for Provider {} to clean up in {}, which could not take the VM",
-        pin.placement.provider, pin.placement.failure_domain
+        binding.placement.provider, binding.placement.failure_domain
     );
     Decision::new(actions, Outcome::AwaitingProvider(Problem::new(Reason::Scheduling, message)))
 }

@@ -1,5 +1,6 @@
 //! The VirtualMachine's status. A restore drops it, so no decision may depend on it for safety.
 
+use banlieue_api::binding::{Binding, Placement};
 use banlieue_api::change::{ChangeClass, HardwareStatus, PendingChange};
 use banlieue_api::common::Target;
 use banlieue_api::condition::ConditionType::{
@@ -9,7 +10,6 @@ use banlieue_api::condition::ConditionType::{
 use banlieue_api::condition::{Conditions, Problem, Reason, Status};
 use banlieue_api::infrastructure::machine::MachineState;
 use banlieue_api::moving::MovePhase;
-use banlieue_api::pin::{Pin, Placement};
 use banlieue_api::vm::{self, ResolvedClass, VirtualMachineStatus};
 
 use super::decision::{AddressCheck, Findings, MigrationBlocked, Outcome};
@@ -39,23 +39,23 @@ pub fn status(
     findings: &Findings,
 ) -> VirtualMachineStatus {
     let mut status = seen.vm.status.clone().unwrap_or_default();
-    let pin = seen.record.pin.as_ref();
+    let binding = seen.record.binding.as_ref();
     let machine = seen.machine.as_ref().filter(|_| !findings.is_machine_foreign);
     let problem = outcome.problem();
     // A paused VM has not been checked, so what was last found about it stands.
     let is_paused = *outcome == Outcome::Paused;
     status.conditions.set_paused(problem.as_ref().filter(|_| is_paused).map(|it| &*it.message));
 
-    if let Some(pin) = pin {
-        let Placement { failure_domain, provider, .. } = &pin.placement;
+    if let Some(binding) = binding {
+        let Placement { failure_domain, provider, .. } = &binding.placement;
         let message = format!("placed in failure domain {failure_domain} of Provider {provider}");
-        status.conditions.affirm(Scheduled, Reason::Scheduled, &message);
+        status.conditions.set_true(Scheduled, Reason::Scheduled, &message);
         if !is_paused {
-            status.conditions.judge(PlacementValid, findings.explained_misplacement().as_ref());
-            set_migrating(&mut status, pin, machine, findings.migration_blocked.as_ref());
+            status.conditions.set_from(PlacementValid, findings.explained_misplacement().as_ref());
+            set_migrating(&mut status, binding, machine, findings.migration_blocked.as_ref());
         }
     } else if let Some(problem) = &problem {
-        status.conditions.deny(Scheduled, problem);
+        status.conditions.set_false(Scheduled, problem);
         status.conditions.remove(PlacementValid);
     }
     set_ready(&mut status, machine, outcome);
@@ -68,19 +68,19 @@ pub fn status(
     match &findings.addresses {
         AddressCheck::Skipped => {}
         AddressCheck::Held => status.conditions.remove(AddressesHeld),
-        AddressCheck::Lost(problem) => status.conditions.deny(AddressesHeld, problem),
+        AddressCheck::Lost(problem) => status.conditions.set_false(AddressesHeld, problem),
     }
 
     if let Some(machine) = machine.filter(|machine| !machine.status.conditions.is_empty()) {
-        copy_from_machine(&mut status, machine, pin);
+        copy_from_machine(&mut status, machine, binding);
     }
-    if let Some((hardware, pin)) = status.hardware.as_mut().zip(pin) {
-        let class = seen.catalog.class(&pin.class.name);
-        hardware.class_outdated = class.is_some_and(|class| class.spec != pin.class.spec);
+    if let Some((hardware, binding)) = status.hardware.as_mut().zip(binding) {
+        let class = seen.catalog.class(&binding.class.name);
+        hardware.class_outdated = class.is_some_and(|class| class.spec != binding.class.spec);
     }
-    let kind = pin.and_then(|pin| seen.catalog.kind(&pin.placement.backend).ok());
+    let kind = binding.and_then(|binding| seen.catalog.kind(&binding.placement.backend).ok());
     status.infrastructure_ref = kind.map(|kind| (kind.reference)(&seen.namespace, &seen.name));
-    status.scheduled = pin.map(|pin| scheduled(&pin.placement));
+    status.scheduled = binding.map(|binding| scheduled(&binding.placement));
     status.observed_generation = seen.vm.metadata.generation;
     status.conditions.stamp(status.observed_generation);
     status
@@ -97,7 +97,7 @@ fn set_ready(status: &mut VirtualMachineStatus, machine: Option<&MachineView>, o
     let waiting = Problem::new(Reason::Pending, WAITING_FOR_PROVIDER);
     match of_machine {
         Some((ready, _)) => conditions.mirror(InfrastructureReady, Some(ready)),
-        None => conditions.deny(InfrastructureReady, &waiting),
+        None => conditions.set_false(InfrastructureReady, &waiting),
     }
 
     status.machine_state = None;
@@ -107,28 +107,28 @@ fn set_ready(status: &mut VirtualMachineStatus, machine: Option<&MachineView>, o
             if ready.status != Status::True && state != Some(MachineState::Deleting) =>
         {
             let message = format!("{problem}: {}", ready.message);
-            conditions.deny(Ready, &Problem::new(problem.reason, message));
+            conditions.set_false(Ready, &Problem::new(problem.reason, message));
         }
         (Outcome::Converged, Some((ready, state))) => {
             conditions.mirror(Ready, Some(ready));
             status.machine_state = state;
         }
-        _ => conditions.deny(Ready, &outcome.problem().unwrap_or(waiting)),
+        _ => conditions.set_false(Ready, &outcome.problem().unwrap_or(waiting)),
     }
 }
 
 fn set_migrating(
     status: &mut VirtualMachineStatus,
-    pin: &Pin,
+    binding: &Binding,
     machine: Option<&MachineView>,
     blocked: Option<&MigrationBlocked>,
 ) {
     let conditions = &mut status.conditions;
-    let Some(migration) = &pin.moving else {
+    let Some(migration) = &binding.moving else {
         status.migration_stuck =
             blocked.is_some_and(|it| !matches!(it, MigrationBlocked::Waiting(_)));
         return match blocked {
-            Some(blocked) => conditions.deny(Migrating, &blocked.problem()),
+            Some(blocked) => conditions.set_false(Migrating, &blocked.problem()),
             None => conditions.remove(Migrating),
         };
     };
@@ -137,10 +137,10 @@ fn set_migrating(
     status.migration_stuck =
         report.is_some_and(|report| report.phase == MovePhase::AwaitingRestart);
     if status.migration_stuck {
-        conditions.deny(Migrating, &Problem::new(Reason::MoveNeedsRestart, progress));
+        conditions.set_false(Migrating, &Problem::new(Reason::MoveNeedsRestart, progress));
     } else {
         let message = format!("migrating to {}: {progress}", migration.to.failure_domain);
-        conditions.affirm(Migrating, Reason::Moving, &message);
+        conditions.set_true(Migrating, Reason::Moving, &message);
     }
 }
 
@@ -150,7 +150,8 @@ fn set_synced(conditions: &mut Conditions, own: &[Problem], machine: Option<&Mac
         let failing = of_machine.filter(|synced| synced.status == Status::False);
         let messages =
             own.iter().map(|problem| &*problem.message).chain(failing.map(|it| &*it.message));
-        conditions.deny(Synced, &Problem::new(first.reason, Vec::from_iter(messages).join(". ")));
+        conditions
+            .set_false(Synced, &Problem::new(first.reason, Vec::from_iter(messages).join(". ")));
     } else if of_machine.is_some() && machine.is_some_and(|machine| !machine.is_current()) {
         conditions.set(Synced, Status::Unknown, Reason::Pending.as_str(), WAITING_FOR_PROVIDER);
     } else {
@@ -158,28 +159,32 @@ fn set_synced(conditions: &mut Conditions, own: &[Problem], machine: Option<&Mac
     }
 }
 
-fn copy_from_machine(status: &mut VirtualMachineStatus, machine: &MachineView, pin: Option<&Pin>) {
+fn copy_from_machine(
+    status: &mut VirtualMachineStatus,
+    machine: &MachineView,
+    binding: Option<&Binding>,
+) {
     let reported = &machine.status;
     status.addresses.clone_from(&reported.addresses);
     status.observed_power_state = reported.observed_power_state;
     status.restarted.clone_from(&reported.restarted);
     status.unclaimed_snapshots.clone_from(&reported.unclaimed_snapshots);
     status.initialization = reported.initialization.clone().or(status.initialization.take());
-    let migration = pin.and_then(pending_migration);
+    let migration = binding.and_then(pending_migration);
     status.pending_changes =
         migration.into_iter().chain(reported.pending_changes.clone()).collect();
     status.hardware = reported.hardware.clone().map(|sizes| HardwareStatus {
         sizes,
-        overridden: pin.map(|pin| pin.class.overridden()).unwrap_or_default(),
+        overridden: binding.map(|binding| binding.class.overridden()).unwrap_or_default(),
         class_outdated: false,
     });
 }
 
-fn pending_migration(pin: &Pin) -> Option<PendingChange> {
+fn pending_migration(binding: &Binding) -> Option<PendingChange> {
     Some(PendingChange {
         field: "failureDomain".into(),
-        current: pin.placement.failure_domain.clone(),
-        desired: pin.moving.as_ref()?.to.failure_domain.clone(),
+        current: binding.placement.failure_domain.clone(),
+        desired: binding.moving.as_ref()?.to.failure_domain.clone(),
         class: ChangeClass::Migrate,
         message: "the condition Migrating says how far the migration is".into(),
     })

@@ -1,11 +1,11 @@
 //! What a VM's classes and image stand for in one failure domain.
 
+use banlieue_api::binding::{Network, Placement};
 use banlieue_api::blueprint::Image;
 use banlieue_api::class::VMClassSpec;
 use banlieue_api::common::{Architecture, GuestAgent};
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::VMImage;
-use banlieue_api::pin::{Network, Placement};
 use banlieue_scheduler::Candidate;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -17,9 +17,9 @@ pub fn resolve(
     place: Candidate<'_>,
     now: Timestamp,
 ) -> Placement {
-    let site = place.site();
+    let provider_info = place.provider_info();
     let domain = place.domain();
-    let offered = &site.provider.spec.capabilities;
+    let offered = &provider_info.provider.spec.capabilities;
     let storage = class.hardware.disks.iter().filter_map(|disk| {
         let target = offered.storage_class(&disk.storage_class)?.target_in(domain)?;
         Some((disk.storage_class.clone(), target.clone()))
@@ -31,10 +31,10 @@ pub fn resolve(
         Some((interface.network_class.clone(), Network { target, subnet }))
     });
     Placement {
-        provider_namespace: site.provider.metadata.namespace.clone().unwrap_or_default(),
-        provider: site.name().into(),
-        provider_class: site.provider.spec.provider_class_ref.name.clone(),
-        backend: site.backend.clone(),
+        provider_namespace: provider_info.provider.metadata.namespace.clone().unwrap_or_default(),
+        provider: provider_info.name().into(),
+        provider_class: provider_info.provider.spec.provider_class_ref.name.clone(),
+        backend: provider_info.backend.clone(),
         failure_domain: domain.name.clone(),
         location: domain.location(),
         // An annotation keeps only whole seconds, and the placement must read back as it is.
@@ -47,13 +47,15 @@ pub fn resolve(
 
 /// `None` if the image has no source for that Provider, or has yet to be imported there.
 pub fn image(image: &VMImage, namespace: &str, place: Candidate<'_>) -> Option<Image> {
-    let site = place.site();
-    let resolved = image.row(namespace, site.name()).and_then(|row| {
+    let provider_info = place.provider_info();
+    let resolved = image.row(namespace, provider_info.name()).and_then(|row| {
         let zone = row.zones.iter().find(|zone| zone.name == place.domain().name);
         zone.and_then(|zone| zone.resolved_ref.as_ref())
             .or(row.resolved_ref.as_ref().filter(|_| zone.is_none_or(|zone| zone.ready)))
     });
-    let source = image.spec.source_for(&site.provider.spec.provider_class_ref.name, &site.backend);
+    let source = image
+        .spec
+        .source_for(&provider_info.provider.spec.provider_class_ref.name, &provider_info.backend);
     let named =
         source.filter(|source| source.import_from.is_none()).map(|source| &source.reference);
     Some(Image {

@@ -1,11 +1,11 @@
-//! Brings a placed VM's pin in line with its spec, as far as its failure domain allows.
+//! Brings a placed VM's binding in line with its spec, as far as its failure domain allows.
 
+use banlieue_api::binding::{Binding, CreationRecord, Placement};
 use banlieue_api::change::ClassPolicy;
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_api::pin::{Pin, Placement, Traces};
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::MigrationPolicy;
-use banlieue_scheduler::{Candidate, Estate, Place, Size, Unschedulable, Wait};
+use banlieue_scheduler::{Candidate, ClusterState, Place, Size, Unschedulable, Wait};
 
 use super::decision::Decision;
 use super::observation::{Observation, Scheduler};
@@ -15,22 +15,23 @@ use super::{converge, migrate, place, reschedule, resolve, targets, volumes};
 pub fn decide(
     seen: &Observation<'_>,
     scheduler: &impl Scheduler,
-    mut pin: Pin,
-    mut traces: Traces,
+    mut binding: Binding,
+    mut creation: CreationRecord,
 ) -> Decision {
     let mut decision = Decision::default();
-    let mut wanted = wanted_class(seen, &pin.class).unwrap_or_else(|problem| {
+    let mut wanted = wanted_class(seen, &binding.class).unwrap_or_else(|problem| {
         decision.findings.not_applied.push(problem);
-        pin.class.clone()
+        binding.class.clone()
     });
     scheduler.reserve(seen, |state| {
-        let estate = state.estate;
-        if let Some(rescheduling) = reschedule::begin(seen, estate, &mut decision.waits) {
+        let cluster_state = state.cluster_state;
+        if let Some(rescheduling) = reschedule::begin(seen, cluster_state, &mut decision.waits) {
             return rescheduling;
         }
         // A backup may show a VM as placed and not yet created, though it has been created and migrated since.
         if seen.looks_uncreated()
-            && let Some((problem, _)) = place::unreported_provider(seen, estate.sites())
+            && let Some((problem, _)) =
+                place::unreported_provider(seen, cluster_state.provider_infos())
         {
             return Decision {
                 requeue: Some(place::FIRST_REPORT / 10),
@@ -38,24 +39,31 @@ pub fn decide(
             };
         }
 
-        wanted.volumes = volumes::available(seen, &pin.class.volumes, estate, &mut decision);
-        follow_backend(seen, &mut pin, &mut traces, estate);
-        if let Some(here) = estate.candidate(&Place::of(&pin.placement)) {
-            let is_created = traces.provider_id.is_some();
-            let fits = apply_class(seen, &mut pin, &wanted, here, &mut decision);
-            let suits = check_place(seen, &mut pin, here, is_created, &mut decision);
+        wanted.volumes =
+            volumes::available(seen, &binding.class.volumes, cluster_state, &mut decision);
+        follow_backend(seen, &mut binding, &mut creation, cluster_state);
+        if let Some(here) = cluster_state.candidate(&Place::of(&binding.placement)) {
+            let is_created = creation.provider_id.is_some();
+            let fits = apply_class(seen, &mut binding, &wanted, here, &mut decision);
+            let suits = check_place(seen, &mut binding, here, is_created, &mut decision);
             if is_created {
-                migrate::reconcile(seen, &mut pin, &wanted, here, fits && suits, &mut decision);
+                migrate::reconcile(seen, &mut binding, &wanted, here, fits && suits, &mut decision);
             }
         } else {
-            decision.waits.push(Wait::new(&Demand::held(seen, &pin.class).tenant));
-            decision.findings.not_applied.push(unknown_place(seen, &pin.placement));
+            decision.waits.push(Wait::new(&Demand::held(seen, &binding.class).vm_info));
+            decision.findings.not_applied.push(unknown_place(seen, &binding.placement));
         }
-        migrate::cancel_if_forbidden(seen, &mut pin);
+        migrate::cancel_if_forbidden(seen, &mut binding);
         if seen.vm.spec.migration_policy == MigrationPolicy::Never {
             decision.findings.misplacement = None;
         }
-        converge::apply(seen, estate, state.reserved.cloned().unwrap_or(pin), traces, decision)
+        converge::apply(
+            seen,
+            cluster_state,
+            state.reserved.cloned().unwrap_or(binding),
+            creation,
+            decision,
+        )
     })
 }
 
@@ -95,30 +103,41 @@ fn unknown_place(seen: &Observation<'_>, placement: &Placement) -> Problem {
 }
 
 /// A VM that the backend or an administrator has migrated counts where it is now.
-fn follow_backend(seen: &Observation<'_>, pin: &mut Pin, traces: &mut Traces, estate: &Estate) {
-    let actual = actual_place(seen, &pin.placement, estate)
-        .filter(|actual| pin.moving.is_none() && *actual != Place::of(&pin.placement));
-    let Some(place) = actual.and_then(|actual| estate.candidate(&actual)) else { return };
+fn follow_backend(
+    seen: &Observation<'_>,
+    binding: &mut Binding,
+    creation: &mut CreationRecord,
+    cluster_state: &ClusterState,
+) {
+    let actual = actual_place(seen, &binding.placement, cluster_state)
+        .filter(|actual| binding.moving.is_none() && *actual != Place::of(&binding.placement));
+    let Some(place) = actual.and_then(|actual| cluster_state.candidate(&actual)) else { return };
     // The intent names the old Provider's host. The new provider would take that for an endpoint
     // that has been repointed, and refuse to go on.
-    if place.site().name() != pin.placement.provider {
-        traces.intent = None;
+    if place.provider_info().name() != binding.placement.provider {
+        creation.intent = None;
     }
-    let Placement { mut storage, mut networks, scheduled_at, image, .. } = pin.placement.clone();
-    let mut there = targets::resolve(&pin.class.effective(), image, place, seen.now);
+    let Placement { mut storage, mut networks, scheduled_at, image, .. } =
+        binding.placement.clone();
+    let mut there = targets::resolve(&binding.class.effective(), image, place, seen.now);
     // A class that has no target there keeps the one that it had.
     storage.append(&mut there.storage);
     networks.append(&mut there.networks);
-    pin.placement = Placement { storage, networks, scheduled_at, ..there };
+    binding.placement = Placement { storage, networks, scheduled_at, ..there };
 }
 
-fn actual_place(seen: &Observation<'_>, recorded: &Placement, estate: &Estate) -> Option<Place> {
+fn actual_place(
+    seen: &Observation<'_>,
+    recorded: &Placement,
+    cluster_state: &ClusterState,
+) -> Option<Place> {
     // No provider searches for the VM if a backup names a Provider that has since been deleted, or
     // is from before the VM was created. Only the Providers' lists of unclaimed VMs can find it then.
     if seen.provider(&recorded.provider).is_none() || seen.looks_uncreated() {
         seen.catalog.kind(&recorded.backend).ok().filter(|kind| kind.changes_provider)?;
-        let holders = estate.candidates().filter(|place| {
-            place.site().backend == recorded.backend && place.site().has_unclaimed_vm(&seen.name)
+        let holders = cluster_state.candidates().filter(|place| {
+            place.provider_info().backend == recorded.backend
+                && place.provider_info().has_unclaimed_vm(&seen.name)
         });
         return holders
             .map(Candidate::place)
@@ -135,32 +154,33 @@ fn actual_place(seen: &Observation<'_>, recorded: &Placement, estate: &Estate) -
 /// Gives the VM the class `wanted` if that fits `here`, and returns whether it fits.
 fn apply_class(
     seen: &Observation<'_>,
-    pin: &mut Pin,
+    binding: &mut Binding,
     wanted: &PinnedClass,
     here: Candidate<'_>,
     decision: &mut Decision,
 ) -> bool {
-    if *wanted == pin.class {
+    if *wanted == binding.class {
         return true;
     }
-    let demand = Demand::wanted(seen, wanted, &pin.class.volumes);
-    let held = Size::of(&pin.class.effective());
-    let change = banlieue_scheduler::can_change(&demand.at(seen, &pin.placement), &held, here);
+    let demand = Demand::wanted(seen, wanted, &binding.class.volumes);
+    let held = Size::of(&binding.class.effective());
+    let change = banlieue_scheduler::can_change(&demand.at(seen, &binding.placement), &held, here);
     let fits = change.is_ok();
     match change {
         Err(Unschedulable { problem, wait }) => {
             decision.waits.push(wait);
             decision.findings.not_applied.push(problem);
         }
-        Ok(()) if pin.moving.is_some() => {
+        Ok(()) if binding.moving.is_some() => {
             let message = "the class and overrides apply after the migration";
             decision.findings.not_applied.push(Problem::new(Reason::Pending, message));
         }
-        Ok(()) => pin.class = wanted.clone(),
+        Ok(()) => binding.class = wanted.clone(),
     }
     // An edit that does not fit must not keep a volume from being detached.
-    if pin.moving.is_none() {
-        pin.class
+    if binding.moving.is_none() {
+        binding
+            .class
             .volumes
             .retain(|held| wanted.volumes.iter().any(|volume| volume.name == held.name));
     }
@@ -170,25 +190,25 @@ fn apply_class(
 /// Updates what the VM's classes and image stand for `here`, and returns whether it may stay there.
 fn check_place(
     seen: &Observation<'_>,
-    pin: &mut Pin,
+    binding: &mut Binding,
     here: Candidate<'_>,
     is_created: bool,
     decision: &mut Decision,
 ) -> bool {
-    let demand = Demand::held(seen, &pin.class);
+    let demand = Demand::held(seen, &binding.class);
     let unschedulable =
-        banlieue_scheduler::still_fits(&demand.at(seen, &pin.placement), here).err();
+        banlieue_scheduler::still_fits(&demand.at(seen, &binding.placement), here).err();
     let (misplacement, wait) =
         unschedulable.map(|unschedulable| (unschedulable.problem, unschedulable.wait)).unzip();
     let may_stay = misplacement.is_none();
 
     let image = seen.vm.spec.image_name().and_then(|name| seen.catalog.image(name));
     let source = image.and_then(|image| targets::image(&image, &seen.namespace, here));
-    let source = source.unwrap_or_else(|| pin.placement.image.clone());
+    let source = source.unwrap_or_else(|| binding.placement.image.clone());
     let current = targets::resolve(&demand.class, source, here, seen.now);
-    // A VM that the backend has, though no record says so, was created from what the pin names.
-    let exists = is_created || here.site().has_unclaimed_vm(&seen.name);
-    let remapped = targets::update(&mut pin.placement, current, !exists && may_stay);
+    // A VM that the backend has, though no record says so, was created from what the binding names.
+    let exists = is_created || here.provider_info().has_unclaimed_vm(&seen.name);
+    let remapped = targets::update(&mut binding.placement, current, !exists && may_stay);
 
     decision.waits.extend(wait);
     decision.findings.misplacement = misplacement.or(remapped);

@@ -1,9 +1,9 @@
 //! Carries user data from its source to the machine. What came from a Secret stays in one.
 
+use banlieue_api::binding::Binding;
 use banlieue_api::blueprint::Blueprint;
 use banlieue_api::common::KeyRef;
 use banlieue_api::condition::{Problem, Reason};
-use banlieue_api::pin::Pin;
 use banlieue_api::placeholders::Placeholders;
 
 use super::build;
@@ -17,7 +17,7 @@ const INLINE_LIMIT: usize = 4 * 1024;
 /// Puts the rendered text, or a reference to it, in `machine`. Returns what the Secret must hold.
 pub(super) fn deliver(
     seen: &Observation<'_>,
-    pin: &Pin,
+    binding: &Binding,
     machine: &mut Blueprint,
 ) -> Result<Option<String>, Problem> {
     let (text, is_secret) = match &seen.user_data {
@@ -42,7 +42,7 @@ pub(super) fn deliver(
         return Ok(None);
     }
     machine.settings.retain_user_data |= !is_secret;
-    machine.settings.user_data_secret_ref = Some(KeyRef { name: secret_name(pin), key: None });
+    machine.settings.user_data_secret_ref = Some(KeyRef { name: secret_name(binding), key: None });
     Ok(Some(rendered))
 }
 
@@ -57,8 +57,8 @@ pub(super) fn changed() -> Problem {
     Problem::new(Reason::NotApplied, message)
 }
 
-pub fn secret_name(pin: &Pin) -> String {
-    format!("{}user-data", pin.identity.file_prefix())
+pub fn secret_name(binding: &Binding) -> String {
+    format!("{}user-data", binding.identity.file_prefix())
 }
 
 /// What the machine's Secret must hold. Once the VM exists, the Secret is the record of what its
@@ -69,7 +69,8 @@ pub fn secret_content<'a>(
     machine: &MachineView,
     findings: &mut Findings,
 ) -> &'a [u8] {
-    let given = stored.filter(|stored| *stored != rendered && machine.traces.provider_id.is_some());
+    let given =
+        stored.filter(|stored| *stored != rendered && machine.creation.provider_id.is_some());
     findings.not_applied.extend(given.map(|_| changed()));
     given.unwrap_or(rendered)
 }

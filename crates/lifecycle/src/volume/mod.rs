@@ -34,18 +34,18 @@ pub fn conditions(volume: &VMVolume, is_attached: bool, obstacle: Option<Problem
     };
     match (&unready, record.size_gib) {
         (None, None) => await_first_vm(&mut conditions),
-        _ => conditions.judge(Ready, unready.as_ref()),
+        _ => conditions.set_from(Ready, unready.as_ref()),
     }
 
     match record.holder.map(|holder| holder.name) {
         Some(vm) if is_attached => {
-            conditions.affirm(Attached, Reason::Reconciled, &format!("to the VM {vm}"));
+            conditions.set_true(Attached, Reason::Reconciled, &format!("to the VM {vm}"));
         }
         Some(vm) => {
             let message = format!("waiting for the VM {vm}");
-            conditions.deny(Attached, &obstacle_or(Reason::Pending, &message));
+            conditions.set_false(Attached, &obstacle_or(Reason::Pending, &message));
         }
-        None => conditions.deny(Attached, &obstacle_or(Reason::Detached, "")),
+        None => conditions.set_false(Attached, &obstacle_or(Reason::Detached, "")),
     }
 
     let wanted = volume.spec.size_gib;
@@ -55,6 +55,6 @@ pub fn conditions(volume: &VMVolume, is_attached: bool, obstacle: Option<Problem
         );
         obstacle_or(Reason::ChangesPending, &message)
     });
-    conditions.judge(Synced, too_small.or(obstacle).as_ref());
+    conditions.set_from(Synced, too_small.or(obstacle).as_ref());
     conditions
 }

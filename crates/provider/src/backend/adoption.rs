@@ -2,13 +2,13 @@
 
 use async_trait::async_trait;
 
-use crate::{Backend, Result, Subject, VmOwner};
+use crate::{Backend, MachineScope, Result, VmOwner};
 
 #[async_trait]
 pub trait Adoption<B: Backend>: Sync {
     /// Who owns the VM that `adopt.id` names.
     async fn owner_of(&self, id: &str) -> Result<VmOwner>;
 
-    /// Marks that VM as the subject's, if it still has no other mark, and changes nothing else.
-    async fn adopt(&self, subject: &Subject<'_, B>, id: &str) -> Result<()>;
+    /// Marks that VM as the machine's, if it still has no other mark, and changes nothing else.
+    async fn adopt(&self, scope: &MachineScope<'_, B>, id: &str) -> Result<()>;
 }

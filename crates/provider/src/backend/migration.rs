@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use banlieue_api::condition::Problem;
 use banlieue_api::moving::MoveTarget;
 
-use crate::{Backend, GuestData, MigrationProgress, Result, Subject, Vm};
+use crate::{Backend, GuestData, MachineScope, MigrationProgress, Result, Vm};
 
 #[async_trait]
 pub trait Migrations<B: Backend>: Sync {
@@ -20,7 +20,7 @@ pub trait Migrations<B: Backend>: Sync {
     /// call is repeated.
     async fn migrate(
         &self,
-        subject: &Subject<'_, B>,
+        scope: &MachineScope<'_, B>,
         vm: Option<&Vm<B>>,
         migration: &Migration<'_, B>,
     ) -> Result<MigrationProgress>;
@@ -39,7 +39,7 @@ pub struct Migration<'a, B: Backend> {
 pub struct Destination<'a, B: Backend> {
     pub backend: &'a B,
     /// The machine as it will be there.
-    pub subject: Subject<'a, B>,
+    pub scope: MachineScope<'a, B>,
 }
 
 impl<'a, B: Backend> Migration<'a, B> {
@@ -52,10 +52,10 @@ impl<'a, B: Backend> Migration<'a, B> {
     pub fn next_step(
         &self,
         task: Option<Result<()>>,
-        is_at: impl FnOnce(&Subject<'a, B>) -> bool,
-    ) -> ControlFlow<MigrationProgress, &Subject<'a, B>> {
+        is_at: impl FnOnce(&MachineScope<'a, B>) -> bool,
+    ) -> ControlFlow<MigrationProgress, &MachineScope<'a, B>> {
         use MigrationProgress::{Arrived, ArrivedWithProblems, Failed};
-        let has_arrived = self.destination.as_ref().is_ok_and(|there| is_at(&there.subject));
+        let has_arrived = self.destination.as_ref().is_ok_and(|there| is_at(&there.scope));
         ControlFlow::Break(match (task, &self.destination) {
             (Some(Err(error)), _) if has_arrived => ArrivedWithProblems(error.message),
             _ if has_arrived => Arrived,
@@ -63,7 +63,7 @@ impl<'a, B: Backend> Migration<'a, B> {
             (Some(Ok(())), _) => Failed("the task has ended without migrating the VM; check the cluster's HA and placement rules".into()),
             (None, _) if self.target.cancelled => MigrationProgress::cancelled(),
             (None, Err(error)) => Failed(error.message.clone()),
-            (None, Ok(there)) => return ControlFlow::Continue(&there.subject),
+            (None, Ok(there)) => return ControlFlow::Continue(&there.scope),
         })
     }
 }

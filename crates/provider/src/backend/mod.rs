@@ -21,8 +21,8 @@ pub use self::snapshots::Snapshots;
 pub use self::survey::{FoundDisk, FoundNic, FoundVm, NameFilter, Offer, Survey, Template};
 pub use self::volumes::{RecordedVolume, Volumes};
 use crate::{
-    Access, BackendError, Edit, ErrorKind, GuestData, ImageStore, MarkState, Observation,
-    PowerAction, Resident, Subject, Vm,
+    Access, BackendError, Edit, ErrorKind, GuestData, ImageStore, MachineScope, MarkState,
+    Observation, PowerAction, Resident, Vm,
 };
 
 /// What a call to a backend returns.
@@ -52,7 +52,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Whether to look for files when an unfinished VM is gone. Someone who deletes such a VM by
     /// hand may have left them.
     const SWEEPS_UNFINISHED: bool = false;
-    /// Whether every change to a VM comes as [`News`], so that VMs need not be polled.
+    /// Whether every change to a VM comes as [`BackendEvent`], so that VMs need not be polled.
     const ANNOUNCES_EVERYTHING: bool = false;
 
     /// Whether this endpoint cannot be used without the credentials Secret.
@@ -72,59 +72,59 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Looks for an image that an administrator has put on the backend.
     async fn find_image(&self, provider: &Provider, source: &ImageSource) -> Result<ImageLookup>;
 
-    /// Reads every VM whose mark has the subject's namespace and name, bypassing any cache. An empty
+    /// Reads every VM whose mark has the machine's namespace and name, bypassing any cache. An empty
     /// answer must prove that there is none, so a listing that may be incomplete is an error.
-    async fn observe(&self, subject: &Subject<'_, Self>) -> Result<Observation<Self>>;
+    async fn observe(&self, scope: &MachineScope<'_, Self>) -> Result<Observation<Self>>;
 
     /// Picks what creation will claim, such as a VMID and a node. This intent is recorded on the
     /// machine before [`Backend::create`] is called, and kept until that fails with `IntentLost`.
-    async fn choose_intent(&self, subject: &Subject<'_, Self>) -> Result<String>;
+    async fn choose_intent(&self, scope: &MachineScope<'_, Self>) -> Result<String>;
 
     /// What the intent should be now, for a VM that is here. `None` leaves it as it is.
     async fn current_intent(&self, _: &Vm<Self>) -> Result<Option<String>> {
         Ok(None)
     }
 
-    /// The `providerID` that a VM created under the subject's intent will have.
-    fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String>;
+    /// The `providerID` that a VM created under the machine's intent will have.
+    fn future_provider_id(scope: &MachineScope<'_, Self>) -> Option<String>;
 
     /// Creates the VM, powered off, or continues with an `unfinished` one, which is off too. The mark
     /// says `finished` only once every part exists. A [definite](BackendError::is_definite) failure
     /// must leave nothing behind.
     async fn create(
         &self,
-        subject: &Subject<'_, Self>,
+        scope: &MachineScope<'_, Self>,
         unfinished: Option<&Vm<Self>>,
         guest: &GuestData,
     ) -> Result<()>;
 
     async fn power(
         &self,
-        subject: &Subject<'_, Self>,
+        scope: &MachineScope<'_, Self>,
         vm: &Vm<Self>,
         action: PowerAction,
     ) -> Result<()>;
 
-    /// Sets what `edit` covers to the subject's spec, both now and for the next start.
-    async fn edit(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>, edit: &Edit) -> Result<()>;
+    /// Sets what `edit` covers to the machine's spec, both now and for the next start.
+    async fn edit(&self, scope: &MachineScope<'_, Self>, vm: &Vm<Self>, edit: &Edit) -> Result<()>;
 
     /// Replaces this part of the mark, and changes nothing else. The VM may be running. Fails if
-    /// the VM no longer has the subject's mark.
+    /// the VM no longer has the machine's mark.
     async fn write_mark_state(
         &self,
-        subject: &Subject<'_, Self>,
+        scope: &MachineScope<'_, Self>,
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()>;
 
     /// Removes the mark, and changes nothing else.
-    async fn remove_mark(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()>;
+    async fn remove_mark(&self, scope: &MachineScope<'_, Self>, vm: &Vm<Self>) -> Result<()>;
 
     /// Replaces what the guest was given at its first boot with `rest`, which has no user data,
     /// so that no copy of that stays on the backend. The VM may be running, and must still boot.
     async fn remove_user_data(
         &self,
-        subject: &Subject<'_, Self>,
+        scope: &MachineScope<'_, Self>,
         vm: &Vm<Self>,
         rest: &GuestData,
     ) -> Result<()>;
@@ -134,16 +134,16 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// of the machine's files, since the VM may still run where we cannot see it. Changes nothing.
     async fn leftovers(
         &self,
-        subject: &Subject<'_, Self>,
+        scope: &MachineScope<'_, Self>,
         vm: Option<&Vm<Self>>,
     ) -> Result<Vec<Leftover>>;
 
     /// Returns `false` only if the file is proven to be gone.
     async fn leftover_exists(&self, provider: &Provider, leftover: &Leftover) -> Result<bool>;
 
-    /// Deletes the subject's files and then `vm`, so that the mark is the last thing to go. It is
+    /// Deletes the machine's files and then `vm`, so that the mark is the last thing to go. It is
     /// called with no `vm` only for a machine that never ran, whose VM someone else has deleted.
-    async fn destroy(&self, subject: &Subject<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()>;
+    async fn destroy(&self, scope: &MachineScope<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()>;
 
     fn migrations(&self) -> Result<&dyn Migrations<Self>> {
         Err(unsupported::<Self>("migration"))
@@ -196,7 +196,7 @@ pub struct Discovery {
 }
 
 /// What a backend tells the reconcilers without being asked.
-pub enum News<'a> {
+pub enum BackendEvent<'a> {
     /// Something happened to a VM with this mark.
     Vm(&'a Identity),
     /// Storage or networks have changed, or the connection was lost.
@@ -205,4 +205,4 @@ pub enum News<'a> {
     Connected,
 }
 
-pub type Notify = Arc<dyn Fn(News<'_>) + Send + Sync>;
+pub type Notify = Arc<dyn Fn(BackendEvent<'_>) + Send + Sync>;

@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use banlieue_api::snapshot::Consistency;
 
-use crate::{Backend, ObservedSnapshot, Result, SnapshotObstacle, Subject, Vm};
+use crate::{Backend, MachineScope, ObservedSnapshot, Result, SnapshotObstacle, Vm};
 
 #[async_trait]
 pub trait Snapshots<B: Backend>: Sync {
@@ -13,7 +13,7 @@ pub trait Snapshots<B: Backend>: Sync {
     /// Why no snapshot can be taken now, if that is so. Changes nothing.
     async fn snapshot_obstacle(
         &self,
-        _: &Subject<'_, B>,
+        _: &MachineScope<'_, B>,
         _: &Vm<B>,
     ) -> Result<Option<SnapshotObstacle>> {
         Ok(None)
@@ -22,7 +22,7 @@ pub trait Snapshots<B: Backend>: Sync {
     /// Freezes the guest's file systems meanwhile, if its agent answers.
     async fn take_snapshot(
         &self,
-        subject: &Subject<'_, B>,
+        scope: &MachineScope<'_, B>,
         vm: &Vm<B>,
         name: &str,
         description: &str,
@@ -35,8 +35,12 @@ pub trait Snapshots<B: Backend>: Sync {
     }
 
     /// Cuts the power, and puts the disks back. The VM stays off.
-    async fn revert(&self, subject: &Subject<'_, B>, vm: &Vm<B>, name: &str) -> Result<()>;
+    async fn revert(&self, scope: &MachineScope<'_, B>, vm: &Vm<B>, name: &str) -> Result<()>;
 
-    async fn remove_snapshot(&self, subject: &Subject<'_, B>, vm: &Vm<B>, name: &str)
-    -> Result<()>;
+    async fn remove_snapshot(
+        &self,
+        scope: &MachineScope<'_, B>,
+        vm: &Vm<B>,
+        name: &str,
+    ) -> Result<()>;
 }

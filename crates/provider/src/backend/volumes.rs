@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use banlieue_api::provider::Provider;
 use banlieue_api::volume::VolumeRecord;
 
-use crate::{Backend, MarkedVolume, Result, Subject, Vm, Volume, VolumeMark};
+use crate::{Backend, MachineScope, MarkedVolume, Result, Vm, Volume, VolumeMark};
 
 /// A VMVolume as its record has it, whether or not a VM has its disk.
 #[derive(Clone, Copy)]
@@ -21,13 +21,13 @@ pub trait Volumes<B: Backend>: Sync {
     /// Where a new volume will be, if that must be known to find it again. It is recorded first.
     async fn choose_volume(
         &self,
-        subject: &Subject<'_, B>,
+        scope: &MachineScope<'_, B>,
         vm: &Vm<B>,
         volume: &Volume,
     ) -> Result<String>;
 
     /// Fails if the VM could not be destroyed even without its volumes. Changes nothing.
-    async fn check_destroy(&self, subject: &Subject<'_, B>, vm: &Vm<B>) -> Result<()>;
+    async fn check_destroy(&self, scope: &MachineScope<'_, B>, vm: &Vm<B>) -> Result<()>;
 
     /// Every volume whose disk exists and has a mark, attached or not, of any namespace. It is
     /// called at each discovery, so its calls must not grow with the number of VMs or volumes.

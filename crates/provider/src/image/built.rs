@@ -10,14 +10,14 @@ use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::{ArtifactKind, BuildPhase, ImageSource, JobPhase, VMImage};
 use banlieue_api::provider::Provider;
-use banlieue_runtime::{Role, RoleOptions, Scope};
+use banlieue_runtime::{Manager, RoleOptions, Scope};
 use futures::StreamExt;
 use kube::ResourceExt;
 
 use super::checksum::Checksum;
 use super::deliver::{check_format, deliver, import_failed};
 use super::progress::Progress;
-use super::{Format, ImageFile, ImageStore, Order};
+use super::{Format, ImageFile, ImageStore, ImportRequest};
 use crate::{Access, Backend};
 
 /// Fails until there is a result that this backend can take.
@@ -57,10 +57,13 @@ pub fn check<B: Backend>(
 }
 
 /// Why a zone does not have the result yet.
-pub fn delay(order: &Order) -> Problem {
-    let provider =
-        format!("{}/{}", order.provider.namespace().unwrap_or_default(), order.provider.name_any());
-    let mut imports = order.image.build().into_iter().flat_map(|build| &build.imports);
+pub fn delay(import_request: &ImportRequest) -> Problem {
+    let provider = format!(
+        "{}/{}",
+        import_request.provider.namespace().unwrap_or_default(),
+        import_request.provider.name_any()
+    );
+    let mut imports = import_request.image.build().into_iter().flat_map(|build| &build.imports);
     match imports.find(|import| import.provider == provider) {
         Some(import) if import.phase == JobPhase::Failed => import_failed(format!(
             "the Job {} has failed; see its log, and delete it to try again",
@@ -81,13 +84,13 @@ pub async fn import_built<B: Backend>(
     path: &Path,
     options: &RoleOptions,
 ) -> Result<(), Box<dyn Error>> {
-    let work = async |role: Role| -> Result<(), Box<dyn Error>> {
-        let provider = role
+    let work = async |manager: Manager| -> Result<(), Box<dyn Error>> {
+        let provider = manager
             .served::<Provider>()
             .get(provider_name)
             .await
             .map_err(banlieue_runtime::Error::from)?;
-        let image = role
+        let image = manager
             .cluster_api::<VMImage>()
             .get(image)
             .await
@@ -96,8 +99,8 @@ pub async fn import_built<B: Backend>(
             image.spec.source_for(&provider.spec.provider_class_ref.name, B::Machine::BACKEND);
         let current =
             image.build().filter(|current| current.os_artifact_uid.as_deref() == Some(build));
-        let (Some(edition), Some(current)) =
-            (source.and_then(|source| image.edition_of(source)), current)
+        let (Some(revision), Some(current)) =
+            (source.and_then(|source| image.revision_for(source)), current)
         else {
             return Err(
                 "this is not the image's present build; the imagebuilder starts a Job for that"
@@ -118,7 +121,7 @@ pub async fn import_built<B: Backend>(
         }
 
         let access = Access::fetch(
-            &role,
+            &manager,
             &provider,
             B::needs_credentials(&provider.spec.connection.endpoint),
         )
@@ -128,9 +131,13 @@ pub async fn import_built<B: Backend>(
         let installation = provider.status.as_ref().and_then(|status| status.installation.clone());
         let installation =
             installation.ok_or("the Provider has not reported its installation yet")?;
-        let order =
-            Order { provider: Arc::new(provider), image: Arc::new(image), installation, edition };
-        let failures = deliver(backend.images()?, &order, &file, &progress, |zone| {
+        let import_request = ImportRequest {
+            provider: Arc::new(provider),
+            image: Arc::new(image),
+            installation,
+            revision,
+        };
+        let failures = deliver(backend.images()?, &import_request, &file, &progress, |zone| {
             tracing::info!(zone, "importing")
         })
         .await;
@@ -139,7 +146,7 @@ pub async fn import_built<B: Backend>(
             failures.iter().map(|(zone, problem)| format!("{zone}: {problem}")).collect();
         if failures.is_empty() { Ok(()) } else { Err(failures.join("; ").into()) }
     };
-    Role::run_once("import", Scope::Provider(provider_name), options, work).await?
+    Manager::run_once("import", Scope::Provider(provider_name), options, work).await?
 }
 
 async fn verify(file: &ImageFile, expected: &str) -> Result<(), Box<dyn Error>> {

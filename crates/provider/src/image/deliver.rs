@@ -9,7 +9,7 @@ use banlieue_runtime::logging::AUDIT;
 use kube::ResourceExt;
 
 use super::progress::{Progress, UPLOADING};
-use super::{Edition, Format, ImageFile, ImageStore, Order};
+use super::{Format, ImageFile, ImageRevision, ImageStore, ImportRequest};
 use crate::{Backend, BackendError, During, ErrorKind, Result};
 use banlieue_lifecycle::custody::Custody;
 
@@ -41,18 +41,18 @@ pub fn check_format<B: Backend>(
 /// One zone's failure does not hold up the others. `on_zone` hears of each zone as its turn comes.
 pub async fn deliver<B: Backend>(
     store: &dyn ImageStore<B>,
-    order: &Order,
+    import_request: &ImportRequest,
     file: &ImageFile,
     progress: &Progress,
     on_zone: impl Fn(&str),
 ) -> Failures {
     let mut failures = Failures::new();
-    for zone in order.zones() {
+    for zone in import_request.zones() {
         progress.begin(UPLOADING, Some(file.length));
         on_zone(&zone.name);
-        if let Err(error) = deliver_to(store, order, zone, file).await {
+        if let Err(error) = deliver_to(store, import_request, zone, file).await {
             // What this cannot remove, the next try does.
-            let _ = remove_unfinished(store, order).await;
+            let _ = remove_unfinished(store, import_request).await;
             // Storage that fills up half-way is a failure, since each try costs a whole upload.
             let is_waiting = error.kind == ErrorKind::OutOfCapacity && progress.is_before_upload();
             let problem = if is_waiting { error.into() } else { import_failed(error) };
@@ -64,67 +64,74 @@ pub async fn deliver<B: Backend>(
 
 async fn deliver_to<B: Backend>(
     store: &dyn ImageStore<B>,
-    order: &Order,
+    import_request: &ImportRequest,
     zone: &FailureDomain,
     file: &ImageFile,
 ) -> Result<()> {
-    let editions = remove_unfinished(store, order).await?;
-    if order.serving(zone, &editions).is_some() {
+    let revisions = remove_unfinished(store, import_request).await?;
+    if import_request.serving(zone, &revisions).is_some() {
         return Ok(());
     }
-    if let Some(problem) = order.foreign_import(&editions) {
+    if let Some(problem) = import_request.foreign_import(&revisions) {
         return Err(problem.into());
     }
-    let result = store.store(order, zone, file).await;
-    audit("import", order, &order.edition, result.as_ref().map(|()| "accepted"));
+    let result = store.store(import_request, zone, file).await;
+    audit("import", import_request, &import_request.revision, result.as_ref().map(|()| "accepted"));
     result
 }
 
-/// Removes what this cluster has left of the wanted edition, and returns the other editions.
+/// Removes what this cluster has left of the wanted revision, and returns the other revisions.
 async fn remove_unfinished<B: Backend>(
     store: &dyn ImageStore<B>,
-    order: &Order,
-) -> Result<Vec<Edition<B::ImageHandle>>> {
+    import_request: &ImportRequest,
+) -> Result<Vec<ImageRevision<B::ImageHandle>>> {
     let (unfinished, others): (Vec<_>, Vec<_>) =
-        store.editions(order).await?.into_iter().partition(|edition| {
-            !edition.finished && edition.id == order.edition && !order.is_foreign(edition)
+        store.revisions(import_request).await?.into_iter().partition(|revision| {
+            !revision.finished
+                && revision.id == import_request.revision
+                && !import_request.is_foreign(revision)
         });
-    for edition in &unfinished {
-        discard(store, order, edition).await?;
+    for revision in &unfinished {
+        discard(store, import_request, revision).await?;
     }
     Ok(others)
 }
 
-/// Marks the finished editions that no cluster holds yet, or that are handed over to this one.
+/// Marks the finished revisions that no cluster holds yet, or that are handed over to this one.
 /// A failure leaves the image usable, and the next reconcile tries again.
 pub async fn take_over<B: Backend>(
     store: &dyn ImageStore<B>,
-    order: &Order,
-    editions: &[Edition<B::ImageHandle>],
+    import_request: &ImportRequest,
+    revisions: &[ImageRevision<B::ImageHandle>],
 ) {
-    for edition in editions {
-        if edition.finished && order.custody(edition) == Custody::ToTake {
-            let result = store.mark_edition(order, &edition.stored).await;
-            audit("mark", order, &edition.id, result.as_ref().map(|()| "accepted"));
+    for revision in revisions {
+        if revision.finished && import_request.custody(revision) == Custody::ToTake {
+            let result = store.mark_revision(import_request, &revision.stored).await;
+            audit("mark", import_request, &revision.id, result.as_ref().map(|()| "accepted"));
         }
     }
 }
 
-/// The caller has made sure that no other cluster holds the edition.
+/// The caller has made sure that no other cluster holds the revision.
 pub async fn discard<B: Backend>(
     store: &dyn ImageStore<B>,
-    order: &Order,
-    edition: &Edition<B::ImageHandle>,
+    import_request: &ImportRequest,
+    revision: &ImageRevision<B::ImageHandle>,
 ) -> Result<bool> {
-    let result = store.discard(order, &edition.stored).await;
+    let result = store.discard(import_request, &revision.stored).await;
     if result != Ok(false) {
-        audit("discard", order, &edition.id, result.as_ref().map(|_| "accepted"));
+        audit("discard", import_request, &revision.id, result.as_ref().map(|_| "accepted"));
     }
-    result.during(format!("remove {}", edition.reference))
+    result.during(format!("remove {}", revision.reference))
 }
 
-fn audit(action: &str, order: &Order, edition: &str, outcome: Result<&str, &BackendError>) {
-    let provider = order.provider.name_any();
-    let image = order.image.name_any();
-    tracing::info!(target: AUDIT, action, provider, image, edition, outcome = outcome.unwrap_or_else(|error| &error.message), "backend change");
+fn audit(
+    action: &str,
+    import_request: &ImportRequest,
+    revision: &str,
+    outcome: Result<&str, &BackendError>,
+) {
+    let provider = import_request.provider.name_any();
+    let image = import_request.image.name_any();
+    tracing::info!(target: AUDIT, action, provider, image, revision, outcome = outcome.unwrap_or_else(|error| &error.message), "backend change");
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use banlieue_api::image::ImageSource;
 use banlieue_api::names::key::CA_BUNDLE;
 use banlieue_runtime::objects::data_of_secret;
-use banlieue_runtime::{Error, Role};
+use banlieue_runtime::{Error, Manager};
 use k8s_openapi::api::core::v1::Secret;
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Client, Response, Url};
@@ -35,7 +35,7 @@ pub struct Download {
 }
 
 pub async fn download(
-    role: &Role,
+    manager: &Manager,
     source: &ImageSource,
     mut space: Space,
     progress: Arc<Progress>,
@@ -46,7 +46,7 @@ pub async fn download(
     let shown = format!("{}{}", url.origin().ascii_serialization(), url.path());
     let failed = |cause: String| format!("cannot download {shown}: {cause}");
     progress.begin("downloading", None);
-    let login = login(role, source, &url).await.map_err(failed)?;
+    let login = login(manager, source, &url).await.map_err(failed)?;
     let mut response = request(url, &login, source.checksum.is_some()).await.map_err(failed)?;
     progress.begin("downloading", response.content_length());
 
@@ -83,11 +83,11 @@ pub async fn download(
 }
 
 /// Whoever writes a VMImage chooses the URL, so the Secret itself must say where it may be sent.
-async fn login(role: &Role, source: &ImageSource, url: &Url) -> Result<Login, String> {
+async fn login(manager: &Manager, source: &ImageSource, url: &Url) -> Result<Login, String> {
     let Some(name) = source.credentials_ref.as_ref().map(|secret| &secret.name) else {
         return Ok(Login::new());
     };
-    let secret = role.served::<Secret>().get(name).await;
+    let secret = manager.served::<Secret>().get(name).await;
     let login =
         data_of_secret(&secret.map_err(|error| format!("Secret {name}: {}", Error::from(error)))?);
     if line(&login, "origin")

@@ -12,7 +12,7 @@ use kube::runtime::reflector::ObjectRef;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Order;
+use super::ImportRequest;
 use super::deliver::{Failures, check_format, deliver, import_failed};
 use super::download::{Download, download};
 use super::progress::{Progress, UPLOADING};
@@ -29,7 +29,7 @@ const ROOM_PAUSE: Duration = Duration::from_secs(15);
 #[derive(Default)]
 pub struct Imports {
     latest: Mutex<HashMap<String, Import>>,
-    /// Images with an old edition that a machine still uses.
+    /// Images with an old revision that a machine still uses.
     leftovers: Mutex<HashSet<String>>,
     /// Decompression is what takes memory, so there is one download at a time.
     downloading: tokio::sync::Mutex<()>,
@@ -37,7 +37,7 @@ pub struct Imports {
 }
 
 struct Import {
-    edition: String,
+    revision: String,
     generation: Option<i64>,
     tries: u32,
     state: Arc<State>,
@@ -103,13 +103,13 @@ impl Imports {
         &self,
         context: &Arc<Context<B>>,
         backend: &Arc<B>,
-        order: &Order,
+        import_request: &ImportRequest,
         source: &ImageSource,
     ) -> Arc<State> {
         let mut latest = self.latest.lock();
-        let name = order.image.name_any();
-        let generation = order.image.metadata.generation;
-        let same = latest.get(&name).filter(|last| last.edition == order.edition);
+        let name = import_request.image.name_any();
+        let generation = import_request.image.metadata.generation;
+        let same = latest.get(&name).filter(|last| last.revision == import_request.revision);
         let last = same.filter(|last| last.generation == generation || last.state.is_running());
         if let Some(last) = last.filter(|last| !last.is_due()) {
             return last.state.clone();
@@ -123,14 +123,14 @@ impl Imports {
         let _task = Task::spawn(run(
             context.clone(),
             backend.clone(),
-            order.clone(),
+            import_request.clone(),
             source.clone(),
             state.clone(),
         ));
         latest.insert(
             name,
             Import {
-                edition: order.edition.clone(),
+                revision: import_request.revision.clone(),
                 generation,
                 tries,
                 state: state.clone(),
@@ -184,34 +184,37 @@ impl Import {
 async fn run<B: Backend>(
     context: Arc<Context<B>>,
     backend: Arc<B>,
-    order: Order,
+    import_request: ImportRequest,
     source: ImageSource,
     state: Arc<State>,
 ) {
-    let wake = || context.wakers.images.0.wake(ObjectRef::from_obj(&*order.image));
+    let wake = || context.wakers.images.0.wake(ObjectRef::from_obj(&*import_request.image));
     let kept = state.kept.lock().take();
     let downloaded = match kept {
         Some(kept) => Ok(kept),
         None => {
             let _alone = context.imports.downloading.lock().await;
             let space = context.imports.scratch.space();
-            download(&context.role, &source, space, state.progress.clone())
+            download(&context.manager, &source, space, state.progress.clone())
                 .await
                 .map_err(import_failed)
         }
     };
     let checked = downloaded.and_then(|found| {
         let store = backend.images()?;
-        check_format(store, &order.image, found.file.format).map(|()| (store, found))
+        check_format(store, &import_request.image, found.file.format).map(|()| (store, found))
     });
     let failures = match checked {
         Ok((store, found)) => {
             let on_zone = |zone: &str| *state.zone.lock() = Some(zone.into());
-            let failures = deliver(store, &order, &found.file, &state.progress, on_zone).await;
+            let failures =
+                deliver(store, &import_request, &found.file, &state.progress, on_zone).await;
             *state.kept.lock() = failures.values().any(lacks_room).then_some(found);
             failures
         }
-        Err(problem) => order.zones().map(|zone| (zone.name.clone(), problem.clone())).collect(),
+        Err(problem) => {
+            import_request.zones().map(|zone| (zone.name.clone(), problem.clone())).collect()
+        }
     };
     *state.end.lock() = Some((Instant::now(), failures));
     wake();

@@ -30,7 +30,7 @@ pub use self::built::import_built;
 pub use self::file::ImageFile;
 pub use self::format::Format;
 pub use self::imports::Imports;
-pub use self::store::{Edition, ImageStore, Order};
+pub use self::store::{ImageRevision, ImageStore, ImportRequest};
 use crate::context::{Context, Wakers};
 use crate::{Backend, ImageLookup};
 
@@ -41,7 +41,7 @@ const RECHECK_IMPORT: Duration = Duration::from_secs(3);
 
 struct ImageReconciler<'a, B: Backend> {
     context: &'a Arc<Context<B>>,
-    order: Order,
+    import_request: ImportRequest,
     /// As it was last written.
     row: Option<ProviderRow>,
 }
@@ -63,11 +63,11 @@ pub async fn reconcile<B: Backend>(
         .filter(|_| !is_ending);
     let mut this = ImageReconciler {
         context: &context,
-        order: Order {
+        import_request: ImportRequest {
             provider,
             image: image.clone(),
             installation: context.installation.clone(),
-            edition: String::new(),
+            revision: String::new(),
         },
         row,
     };
@@ -104,40 +104,45 @@ impl<B: Backend> ImageReconciler<'_, B> {
 
     async fn write(&mut self, row: Option<ProviderRow>) -> Result<(), Error> {
         if row != self.row {
-            let role = &self.context.role;
+            let manager = &self.context.manager;
             let Wakers { namespace, provider_name, .. } = &*self.context.wakers;
             let status = row.as_ref().map_or(json!({}), |row| json!({"perProvider": [row]}));
-            role.apply_status(
-                &role.cluster_api(),
-                &*self.order.image,
-                &image_row_manager(namespace, provider_name),
-                status,
-            )
-            .await?;
+            manager
+                .apply_status(
+                    &manager.cluster_api(),
+                    &*self.import_request.image,
+                    &image_row_manager(namespace, provider_name),
+                    status,
+                )
+                .await?;
             self.row = row;
         }
         Ok(())
     }
 
     async fn write_problem(&mut self, problem: Problem, imported: bool) -> Result<(), Error> {
-        self.write(Some(ProviderRow { imported, ..row::whole(&self.order, Err(problem)) })).await
+        self.write(Some(ProviderRow { imported, ..row::whole(&self.import_request, Err(problem)) }))
+            .await
     }
 
-    async fn editions(&self, backend: &B) -> Result<Vec<Edition<B::ImageHandle>>, Error> {
+    async fn revisions(&self, backend: &B) -> Result<Vec<ImageRevision<B::ImageHandle>>, Error> {
         // A backend that cannot import holds no imports.
         let Ok(store) = backend.images() else { return Ok(Vec::new()) };
-        let editions = self.context.read("editions", store.editions(&self.order)).await?;
-        deliver::take_over(store, &self.order, &editions).await;
-        Ok(editions)
+        let revisions =
+            self.context.read("editions", store.revisions(&self.import_request)).await?;
+        deliver::take_over(store, &self.import_request, &revisions).await;
+        Ok(revisions)
     }
 
     /// Looks for what the source's `ref` names.
     async fn find(&self, backend: &B, source: &ImageSource) -> Result<ImageLookup, Error> {
         let context = self.context;
-        let order = &self.order;
-        let found = context.read("find_image", backend.find_image(&order.provider, source)).await?;
+        let import_request = &self.import_request;
+        let found = context
+            .read("find_image", backend.find_image(&import_request.provider, source))
+            .await?;
         if let ImageLookup::Found(reference) = &found
-            && order.image.spec.installs()
+            && import_request.image.spec.installs()
             && let Ok(store) = backend.images()
             && context.read("is_disk_image", store.is_disk_image(reference)).await?
         {
@@ -162,24 +167,24 @@ impl<B: Backend> ImageReconciler<'_, B> {
             ImageLookup::Missing(message) => Err(Problem::new(Reason::VolumeNotFound, message)),
             ImageLookup::Unsupported(message) => Err(Problem::new(Reason::Unsupported, message)),
         };
-        self.context.imports.stop(&self.order.image);
+        self.context.imports.stop(&self.import_request.image);
         let mut row =
-            ProviderRow { imported: self.has_imports(), ..row::whole(&self.order, found) };
+            ProviderRow { imported: self.has_imports(), ..row::whole(&self.import_request, found) };
         if row.ready && source.checksum.is_some() {
             row.message = Some("checksum is not verified, as nothing is downloaded".into());
         }
         self.write(Some(row.clone())).await?;
         if row.imported && row.ready {
-            let mut editions = self.editions(backend).await?;
+            let mut revisions = self.revisions(backend).await?;
             // `ref` may name what was imported earlier.
-            editions.retain(|edition| Some(&edition.reference) != row.resolved_ref.as_ref());
-            row.imported = !self.remove_unused(backend, editions).await;
+            revisions.retain(|revision| Some(&revision.reference) != row.resolved_ref.as_ref());
+            row.imported = !self.remove_unused(backend, revisions).await;
         }
         self.write(Some(row)).await
     }
 
     async fn import(&mut self, backend: &Arc<B>, source: &ImageSource) -> Result<(), Error> {
-        let image = self.order.image.clone();
+        let image = self.import_request.image.clone();
         let imports = &self.context.imports;
         let is_built = source.url().is_none();
         let store = backend.images()?;
@@ -192,25 +197,26 @@ impl<B: Backend> ImageReconciler<'_, B> {
             }
             _ => None,
         };
-        let (Some(edition), None) = (image.edition_of(source), &obstacle) else {
+        let (Some(revision), None) = (image.revision_for(source), &obstacle) else {
             imports.stop(&image);
             let problem = obstacle
                 .unwrap_or_else(|| Problem::new(Reason::BuildPending, "the build has no result"));
             return self.write_problem(problem, true).await;
         };
-        self.order.edition = edition;
+        self.import_request.revision = revision;
         let was_running = imports.is_running(&image);
-        let mut editions = self.editions(backend).await?;
-        let order = &self.order;
-        let is_incomplete = order.zones().any(|zone| order.serving(zone, &editions).is_none());
-        let foreign_import = order.foreign_import(&editions);
+        let mut revisions = self.revisions(backend).await?;
+        let import_request = &self.import_request;
+        let is_incomplete =
+            import_request.zones().any(|zone| import_request.serving(zone, &revisions).is_none());
+        let foreign_import = import_request.foreign_import(&revisions);
         let state = (is_incomplete && !is_built && foreign_import.is_none())
-            .then(|| imports.ensure_running(self.context, backend, order, source));
-        let row = row::by_zone(order, &editions, |zone| match &state {
+            .then(|| imports.ensure_running(self.context, backend, import_request, source));
+        let row = row::by_zone(import_request, &revisions, |zone| match &state {
             Some(state) => state.of(zone),
-            None => foreign_import.clone().unwrap_or_else(|| built::delay(order)),
+            None => foreign_import.clone().unwrap_or_else(|| built::delay(import_request)),
         });
-        let row = row::with_remark(row, &order.template(), |field| store.ignores(field));
+        let row = row::with_remark(row, &import_request.template(), |field| store.ignores(field));
         let is_ready = row.ready;
         if is_built || !(is_incomplete || was_running) {
             imports.stop(&image);
@@ -219,43 +225,50 @@ impl<B: Backend> ImageReconciler<'_, B> {
         if was_running || imports.is_running(&image) {
             return Ok(());
         }
-        // Until the new edition is everywhere, the user can go back to an old one.
-        let is_being_made =
-            |edition: &Edition<_>| edition.id == self.order.edition && is_built && is_incomplete;
-        editions.retain(|edition| {
-            if edition.finished {
-                is_ready && edition.id != self.order.edition
+        // Until the new revision is everywhere, the user can go back to an old one.
+        let is_being_made = |revision: &ImageRevision<_>| {
+            revision.id == self.import_request.revision && is_built && is_incomplete
+        };
+        revisions.retain(|revision| {
+            if revision.finished {
+                is_ready && revision.id != self.import_request.revision
             } else {
-                !is_being_made(edition)
+                !is_being_made(revision)
             }
         });
-        self.remove_unused(backend, editions).await;
+        self.remove_unused(backend, revisions).await;
         Ok(())
     }
 
     /// A failure says nothing about the image, and waits for the next reconcile. Returns whether all
     /// that this cluster holds have gone.
-    async fn remove_unused(&self, backend: &B, mut editions: Vec<Edition<B::ImageHandle>>) -> bool {
-        editions.retain(|edition| !self.order.is_foreign(edition));
-        let left = self.remove(backend, editions).await;
+    async fn remove_unused(
+        &self,
+        backend: &B,
+        mut revisions: Vec<ImageRevision<B::ImageHandle>>,
+    ) -> bool {
+        revisions.retain(|revision| !self.import_request.is_foreign(revision));
+        let left = self.remove(backend, revisions).await;
         left.inspect_err(|error| tracing::warn!(%error, "an old edition stays for now"))
             .is_ok_and(|left| left.is_empty())
     }
 
     /// The image is being deleted, or is no longer for this Provider.
     async fn withdraw(&mut self, backend: &B) -> Result<(), Error> {
-        let role = &self.context.role;
-        let image = self.order.image.clone();
+        let manager = &self.context.manager;
+        let image = self.import_request.image.clone();
         self.context.imports.stop(&image);
-        if is_deleting(&*image) && role.is_uninstalling::<VMImage>().await? {
+        if is_deleting(&*image) && manager.is_uninstalling::<VMImage>().await? {
             return self.write(None).await;
         }
-        let mut editions = self.editions(backend).await?;
-        editions.retain(|edition| {
-            !(edition.finished && is_deleting(&*image) && self.order.template().retain_on_delete)
+        let mut revisions = self.revisions(backend).await?;
+        revisions.retain(|revision| {
+            !(revision.finished
+                && is_deleting(&*image)
+                && self.import_request.template().retain_on_delete)
         });
         let (foreign, own): (Vec<_>, Vec<_>) =
-            editions.into_iter().partition(|edition| self.order.is_foreign(edition));
+            revisions.into_iter().partition(|revision| self.import_request.is_foreign(revision));
         let left = self.remove(backend, own).await?;
         if let Some((reference, _)) = left.iter().find(|(_, user)| *user == User::Machine) {
             return Err(Problem::new(
@@ -267,15 +280,16 @@ impl<B: Backend> ImageReconciler<'_, B> {
         for (reference, _) in left {
             let message =
                 format!("{reference} is left on the backend, since something there depends on it");
-            role.events
-                .warning(&*self.order.provider, &Problem::new(Reason::LeftBehind, message))
+            manager
+                .events
+                .warning(&*self.import_request.provider, &Problem::new(Reason::LeftBehind, message))
                 .await;
         }
-        for Edition { reference, .. } in foreign {
+        for ImageRevision { reference, .. } in foreign {
             let message =
                 format!("{reference} is left on the backend, since another cluster holds it");
             let problem = Problem::new(Reason::HeldByAnotherCluster, message);
-            role.events.warning(&*self.order.provider, &problem).await;
+            manager.events.warning(&*self.import_request.provider, &problem).await;
         }
         self.write(None).await
     }
@@ -284,21 +298,22 @@ impl<B: Backend> ImageReconciler<'_, B> {
     async fn remove(
         &self,
         backend: &B,
-        editions: Vec<Edition<B::ImageHandle>>,
+        revisions: Vec<ImageRevision<B::ImageHandle>>,
     ) -> Result<Vec<(String, User)>, Error> {
         let imports = &self.context.imports;
         let mut left = Vec::new();
-        imports.note_leftovers(&self.order.image, !editions.is_empty());
-        let machines = if editions.is_empty() { Vec::new() } else { self.context.machines.state() };
+        imports.note_leftovers(&self.import_request.image, !revisions.is_empty());
+        let machines =
+            if revisions.is_empty() { Vec::new() } else { self.context.machines.state() };
         let used: HashSet<_> = machines.iter().map(|machine| machine.blueprint().image).collect();
-        for edition in editions {
-            if edition.finished && used.contains(&edition.reference) {
-                left.push((edition.reference, User::Machine));
-            } else if !deliver::discard(backend.images()?, &self.order, &edition).await? {
-                left.push((edition.reference, User::Other));
+        for revision in revisions {
+            if revision.finished && used.contains(&revision.reference) {
+                left.push((revision.reference, User::Machine));
+            } else if !deliver::discard(backend.images()?, &self.import_request, &revision).await? {
+                left.push((revision.reference, User::Other));
             }
         }
-        imports.note_leftovers(&self.order.image, !left.is_empty());
+        imports.note_leftovers(&self.import_request.image, !left.is_empty());
         Ok(left)
     }
 }

@@ -4,7 +4,7 @@ use banlieue_api::condition::{MESSAGE_LIMIT, Problem, Reason, clip};
 use banlieue_api::image::{ImageTemplate, ProviderRow, ZoneRow};
 use kube::ResourceExt;
 
-use super::{Edition, Order};
+use super::{ImageRevision, ImportRequest};
 
 fn explain(problem: Option<&Problem>) -> (Option<String>, Option<String>) {
     problem
@@ -46,32 +46,32 @@ pub fn with_remark(
 }
 
 /// One answer for all zones.
-pub fn whole(order: &Order, found: Result<String, Problem>) -> ProviderRow {
+pub fn whole(import_request: &ImportRequest, found: Result<String, Problem>) -> ProviderRow {
     let (reason, message) = explain(found.as_ref().err());
     ProviderRow {
-        provider_name: order.provider.name_any(),
-        provider_namespace: order.provider.namespace().unwrap_or_default(),
+        provider_name: import_request.provider.name_any(),
+        provider_namespace: import_request.provider.namespace().unwrap_or_default(),
         ready: found.is_ok(),
         reason,
         message,
         resolved_ref: found.ok(),
-        observed_generation: order.image.metadata.generation,
+        observed_generation: import_request.image.metadata.generation,
         ..ProviderRow::default()
     }
 }
 
 /// It is ready when each zone that can take VMs is. `delay` says why one of those is not.
 pub fn by_zone<S>(
-    order: &Order,
-    editions: &[Edition<S>],
+    import_request: &ImportRequest,
+    revisions: &[ImageRevision<S>],
     delay: impl Fn(&str) -> Problem,
 ) -> ProviderRow {
     let mut zones = Vec::new();
     let mut problems = Vec::new();
-    for zone in order.provider.failure_domains() {
-        let edition = order.serving(zone, editions);
-        let is_wanted = order.zones().any(|wanted| wanted.name == zone.name);
-        let problem = edition.is_none().then(|| {
+    for zone in import_request.provider.failure_domains() {
+        let revision = import_request.serving(zone, revisions);
+        let is_wanted = import_request.zones().any(|wanted| wanted.name == zone.name);
+        let problem = revision.is_none().then(|| {
             if is_wanted {
                 delay(&zone.name)
             } else {
@@ -86,11 +86,11 @@ pub fn by_zone<S>(
         );
         zones.push(ZoneRow {
             name: zone.name.clone(),
-            ready: edition.is_some(),
+            ready: revision.is_some(),
             reason,
             message,
-            resolved_ref: edition.map(|edition| edition.reference.clone()),
-            template_folder: edition.and_then(|edition| edition.folder.clone()),
+            resolved_ref: revision.map(|revision| revision.reference.clone()),
+            template_folder: revision.and_then(|revision| revision.folder.clone()),
         });
     }
     let found = match problems.into_iter().min_by_key(|problem| problem.reason == Reason::Importing)
@@ -105,8 +105,8 @@ pub fn by_zone<S>(
     };
     ProviderRow {
         zones,
-        revision: Some(order.image.revision()),
+        revision: Some(import_request.image.revision()),
         imported: true,
-        ..whole(order, found)
+        ..whole(import_request, found)
     }
 }

@@ -14,7 +14,7 @@ use super::{Format, ImageFile};
 use crate::{Backend, Result, failure};
 use banlieue_lifecycle::custody::Custody;
 
-/// As for VMs, any call may be interrupted, and only [`ImageStore::editions`] is believed.
+/// As for VMs, any call may be interrupted, and only [`ImageStore::revisions`] is believed.
 #[async_trait]
 pub trait ImageStore<B: Backend>: Sync {
     /// Whether a field of the template's hardware or place, such as `disk.size`, has no effect here.
@@ -29,32 +29,48 @@ pub trait ImageStore<B: Backend>: Sync {
         Ok(false)
     }
 
-    /// Everything whose name begins with the order's stem, unfinished or not.
-    async fn editions(&self, order: &Order) -> Result<Vec<Edition<B::ImageHandle>>>;
+    /// Everything whose name begins with the request's stem, unfinished or not.
+    async fn revisions(
+        &self,
+        import_request: &ImportRequest,
+    ) -> Result<Vec<ImageRevision<B::ImageHandle>>>;
 
-    /// Creates the order's edition for one zone. From its first step it is listed, and only with its last is it finished.
-    async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()>;
+    /// Creates the request's revision for one zone. From its first step it is listed, and only with its last is it finished.
+    async fn store(
+        &self,
+        import_request: &ImportRequest,
+        zone: &FailureDomain,
+        file: &ImageFile,
+    ) -> Result<()>;
 
-    /// Makes the order's installation the one that holds this edition, and changes nothing else.
-    async fn mark_edition(&self, order: &Order, stored: &B::ImageHandle) -> Result<()>;
+    /// Makes the request's installation the one that holds this revision, and changes nothing else.
+    async fn mark_revision(
+        &self,
+        import_request: &ImportRequest,
+        stored: &B::ImageHandle,
+    ) -> Result<()>;
 
     /// Returns false, and removes nothing, if a disk or a VM depends on it.
-    async fn discard(&self, order: &Order, stored: &B::ImageHandle) -> Result<bool>;
+    async fn discard(
+        &self,
+        import_request: &ImportRequest,
+        stored: &B::ImageHandle,
+    ) -> Result<bool>;
 }
 
 /// One image for one Provider.
 #[derive(Clone)]
-pub struct Order {
+pub struct ImportRequest {
     pub provider: Arc<Provider>,
     pub image: Arc<VMImage>,
     /// The id of this cluster.
     pub installation: String,
     /// The one that is wanted. Empty if none is.
-    pub edition: String,
+    pub revision: String,
 }
 
 /// One import of an image, as a backend holds it.
-pub struct Edition<Stored> {
+pub struct ImageRevision<Stored> {
     pub id: String,
     pub finished: bool,
     /// The cluster that holds it. An import of format 1 names none.
@@ -67,8 +83,8 @@ pub struct Edition<Stored> {
     pub stored: Stored,
 }
 
-impl Order {
-    /// How the name of each edition begins. That name is its mark, so this is a stored format.
+impl ImportRequest {
+    /// How the name of each revision begins. That name is its mark, so this is a stored format.
     pub fn stem(&self) -> String {
         let provider = &self.provider;
         let image = self.image.name_any();
@@ -81,10 +97,10 @@ impl Order {
     }
 
     pub fn name(&self) -> String {
-        self.stem() + &self.edition
+        self.stem() + &self.revision
     }
 
-    /// The edition that `name` belongs to, and the rest of the name.
+    /// The revision that `name` belongs to, and the rest of the name.
     pub fn split<'a>(&self, name: &'a str) -> Option<(&'a str, &'a str)> {
         let (id, rest) = name.strip_prefix(&self.stem())?.split_at_checked(10)?;
         id.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some((id, rest))
@@ -102,7 +118,7 @@ impl Order {
         self.provider.failure_domains().iter().filter(takes_vms)
     }
 
-    /// The names of the failure domains that an edition serves, for [`Edition::zones`].
+    /// The names of the failure domains that a revision serves, for [`ImageRevision::zones`].
     pub fn zones_where(&self, serves: impl Fn(&FailureDomain) -> bool) -> Vec<String> {
         let served = self.provider.failure_domains().iter().filter(|zone| serves(zone));
         served.map(|zone| zone.name.clone()).collect()
@@ -124,34 +140,34 @@ impl Order {
         })
     }
 
-    pub(super) fn custody<S>(&self, edition: &Edition<S>) -> Custody {
-        let what = format!("the import {}", edition.reference);
-        Custody::of(&self.provider, &self.installation, edition.installation.as_deref(), &what)
+    pub(super) fn custody<S>(&self, revision: &ImageRevision<S>) -> Custody {
+        let what = format!("the import {}", revision.reference);
+        Custody::of(&self.provider, &self.installation, revision.installation.as_deref(), &what)
     }
 
-    /// Whether another cluster holds the edition. This one may use it, but never remove it.
-    pub(super) fn is_foreign<S>(&self, edition: &Edition<S>) -> bool {
-        matches!(self.custody(edition), Custody::Foreign(_))
+    /// Whether another cluster holds the revision. This one may use it, but never remove it.
+    pub(super) fn is_foreign<S>(&self, revision: &ImageRevision<S>) -> bool {
+        matches!(self.custody(revision), Custody::Foreign(_))
     }
 
-    /// What to wait for, if another cluster is half-way through importing the wanted edition.
-    pub(super) fn foreign_import<S>(&self, all: &[Edition<S>]) -> Option<Problem> {
+    /// What to wait for, if another cluster is half-way through importing the wanted revision.
+    pub(super) fn foreign_import<S>(&self, all: &[ImageRevision<S>]) -> Option<Problem> {
         let mut begun =
-            all.iter().filter(|edition| !edition.finished && edition.id == self.edition);
-        begun.find_map(|edition| match self.custody(edition) {
+            all.iter().filter(|revision| !revision.finished && revision.id == self.revision);
+        begun.find_map(|revision| match self.custody(revision) {
             Custody::Foreign(problem) => Some(problem),
             Custody::Ours | Custody::ToTake => None,
         })
     }
 
-    /// The wanted edition, if `zone` has it.
+    /// The wanted revision, if `zone` has it.
     pub(super) fn serving<'a, S>(
         &self,
         zone: &FailureDomain,
-        all: &'a [Edition<S>],
-    ) -> Option<&'a Edition<S>> {
-        all.iter().find(|edition| {
-            edition.finished && edition.id == self.edition && edition.zones.contains(&zone.name)
+        all: &'a [ImageRevision<S>],
+    ) -> Option<&'a ImageRevision<S>> {
+        all.iter().find(|revision| {
+            revision.finished && revision.id == self.revision && revision.zones.contains(&zone.name)
         })
     }
 }

@@ -3,24 +3,24 @@
 use banlieue_lifecycle::machine::Action;
 
 use super::Executor;
-use crate::{Backend, BackendError, PowerAction, Subject};
+use crate::{Backend, BackendError, MachineScope, PowerAction};
 
 impl<B: Backend> Executor<'_, B> {
     pub(super) async fn act(&mut self, action: &Action) -> Result<(), BackendError> {
         if *action == Action::Create {
-            let provider_id = B::future_provider_id(&self.subject(self.host()?));
+            let provider_id = B::future_provider_id(&self.scope(self.host()?));
             self.guest_data.announce(provider_id.as_deref());
         }
         let host = self.host()?;
         let backend = &*host.backend;
-        let subject = self.subject(host);
+        let scope = self.scope(host);
         match action {
             Action::Create => {
-                let creation = backend.create(&subject, self.vm.as_ref(), &self.guest_data);
+                let creation = backend.create(&scope, self.vm.as_ref(), &self.guest_data);
                 self.change("create", creation).await
             }
             Action::Adopt { id } => {
-                self.change("adopt", backend.adoption()?.adopt(&subject, id)).await
+                self.change("adopt", backend.adoption()?.adopt(&scope, id)).await
             }
             Action::Power(action) => {
                 let call = match action {
@@ -29,11 +29,9 @@ impl<B: Backend> Executor<'_, B> {
                     PowerAction::Shutdown | PowerAction::RepeatShutdown => "shutdown",
                     PowerAction::ForceOff => "force_off",
                 };
-                self.change(call, backend.power(&subject, self.vm()?, *action)).await
+                self.change(call, backend.power(&scope, self.vm()?, *action)).await
             }
-            Action::Edit(edit) => {
-                self.change("edit", backend.edit(&subject, self.vm()?, edit)).await
-            }
+            Action::Edit(edit) => self.change("edit", backend.edit(&scope, self.vm()?, edit)).await,
             Action::Migrate(target) => {
                 let (progress, intent) = self.migrate(host, target).await?;
                 self.state.facts.migration = Some(progress);
@@ -41,40 +39,40 @@ impl<B: Backend> Executor<'_, B> {
                 Ok(())
             }
             Action::WriteMark(mark) => {
-                let write = backend.write_mark_state(&subject, self.vm()?, mark);
+                let write = backend.write_mark_state(&scope, self.vm()?, mark);
                 self.change("write_mark", write).await?;
                 self.vm.iter_mut().for_each(|vm| vm.mark.state.clone_from(mark));
                 Ok(())
             }
             Action::RemoveUserData => {
                 let rest = self.guest_data_with(None)?;
-                let removal = backend.remove_user_data(&subject, self.vm()?, &rest);
+                let removal = backend.remove_user_data(&scope, self.vm()?, &rest);
                 self.change("remove_user_data", removal).await
             }
             Action::MarkVolume(volume, record) => self.marks(host).write(volume, record).await,
             Action::TakeSnapshot { name, description } => {
                 let taking =
-                    backend.snapshots()?.take_snapshot(&subject, self.vm()?, name, description);
+                    backend.snapshots()?.take_snapshot(&scope, self.vm()?, name, description);
                 self.state.facts.consistency = Some(self.change("take_snapshot", taking).await?);
                 Ok(())
             }
             // It is repeated for each open record and changes no data, so it has no audit line.
             Action::Thaw => self.context.read("thaw", backend.snapshots()?.thaw(self.vm()?)).await,
             Action::Revert { snapshot } => {
-                let revert = backend.snapshots()?.revert(&subject, self.vm()?, snapshot);
+                let revert = backend.snapshots()?.revert(&scope, self.vm()?, snapshot);
                 self.change("revert", revert).await
             }
             Action::RemoveSnapshot { name } => {
-                let removal = backend.snapshots()?.remove_snapshot(&subject, self.vm()?, name);
+                let removal = backend.snapshots()?.remove_snapshot(&scope, self.vm()?, name);
                 self.change("remove_snapshot", removal).await
             }
             Action::RemoveMark => {
-                let subject = Subject { volume_files: &self.volume_files(), ..subject };
-                self.change("release", backend.remove_mark(&subject, self.vm()?)).await
+                let scope = MachineScope { volume_files: &self.volume_files(), ..scope };
+                self.change("release", backend.remove_mark(&scope, self.vm()?)).await
             }
             Action::Destroy => {
-                let subject = Subject { volume_files: &self.volume_files(), ..subject };
-                self.change("destroy", backend.destroy(&subject, self.vm.as_ref())).await
+                let scope = MachineScope { volume_files: &self.volume_files(), ..scope };
+                self.change("destroy", backend.destroy(&scope, self.vm.as_ref())).await
             }
         }
     }

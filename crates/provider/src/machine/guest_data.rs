@@ -32,7 +32,7 @@ impl<B: Backend> Executor<'_, B> {
     }
 
     async fn read_user_data(&self, host: &Host<B>) -> Result<Option<String>, Error> {
-        let role = &self.context.role;
+        let manager = &self.context.manager;
         let settings = &self.state.spec.blueprint.settings;
         let Some(source) = &settings.user_data_secret_ref else {
             let text = settings.user_data.as_ref().map(|text| user_data::decode(text.as_bytes()));
@@ -42,14 +42,14 @@ impl<B: Backend> Executor<'_, B> {
         let is_rendered = source.name.starts_with(&self.state.spec.identity.file_prefix());
         let others = match is_rendered {
             true => Vec::new(),
-            false => role.served::<Provider>().list(&Default::default()).await?.items,
+            false => manager.served::<Provider>().list(&Default::default()).await?.items,
         };
         let mut providers = others.iter().chain([&*host.provider]);
         if providers.any(|provider| provider.logs_in_with(&source.name)) {
             return Err(user_data::credentials_refused(&source.name).into());
         }
         let data =
-            role.served::<Secret>().get_opt(&source.name).await?.as_ref().map(data_of_secret);
+            manager.served::<Secret>().get_opt(&source.name).await?.as_ref().map(data_of_secret);
         if data.is_none() && is_rendered {
             let message = "waiting for the controller to render the user data";
             return Err(Problem::new(Reason::Pending, message).into());

@@ -28,7 +28,7 @@ use kube::{Resource, ResourceExt};
 use serde_json::json;
 
 use crate::context::Context;
-use crate::{Backend, BackendError, ErrorKind, GuestData, Subject, Vm};
+use crate::{Backend, BackendError, ErrorKind, GuestData, MachineScope, Vm};
 
 /// A [`State`], and what it cannot hold because it is the backend's own or is secret.
 struct Executor<'a, B: Backend> {
@@ -110,20 +110,20 @@ async fn identify<B: Backend>(
     context: &Context<B>,
     machine: &B::Machine,
 ) -> Result<Option<Identity>, Error> {
-    let role = &context.role;
-    let api = role.served::<B::Machine>();
+    let manager = &context.manager;
+    let api = manager.served::<B::Machine>();
     match admit(machine) {
         Admission::Reconcile(identity) => return Ok(Some(identity)),
         Admission::Ignore => {}
         Admission::RemoveFinalizer => {
-            role.set_finalizer(&api, machine, B::Machine::FINALIZER, false).await?;
+            manager.set_finalizer(&api, machine, B::Machine::FINALIZER, false).await?;
         }
         Admission::IssueIdentity => {
             let identity = Identity::issue(&context.wakers.namespace, &machine.name_any());
             let mut patch = identity.patch_for(machine);
             patch["metadata"]["finalizers"] =
                 json!(finalizers(machine, B::Machine::FINALIZER, true));
-            role.patch(&api, machine.meta(), patch).await?;
+            manager.patch(&api, machine.meta(), patch).await?;
         }
     }
     Ok(None)
@@ -206,8 +206,8 @@ impl<'a, B: Backend> Executor<'a, B> {
         self.vm.as_ref().ok_or_else(|| BackendError::new(ErrorKind::Gone, "there is no VM"))
     }
 
-    fn subject<'s>(&'s self, host: &'s Host<B>) -> Subject<'s, B> {
-        Subject {
+    fn scope<'s>(&'s self, host: &'s Host<B>) -> MachineScope<'s, B> {
+        MachineScope {
             provider: &host.provider,
             machine: &self.machine,
             identity: &self.state.spec.identity,

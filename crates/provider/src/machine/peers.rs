@@ -13,8 +13,8 @@ use kube::runtime::reflector::ObjectRef;
 
 use super::{Executor, Host};
 use crate::{
-    Access, Backend, BackendError, Destination, ErrorKind, GuestData, Migration, MigrationProgress,
-    Subject,
+    Access, Backend, BackendError, Destination, ErrorKind, GuestData, MachineScope, Migration,
+    MigrationProgress,
 };
 
 impl<B: Backend> Executor<'_, B> {
@@ -28,8 +28,8 @@ impl<B: Backend> Executor<'_, B> {
             Ok(migrations) => migrations,
             Err(unsupported) => return Ok((MigrationProgress::Failed(unsupported.message), None)),
         };
-        let subject = self.subject(host);
-        let blueprint = subject.blueprint.moved(target);
+        let scope = self.scope(host);
+        let blueprint = scope.blueprint.moved(target);
         let target_name = &target.provider_ref.name;
         let is_local = *target_name == self.context.wakers.provider_name;
         let mut peer = None;
@@ -38,20 +38,20 @@ impl<B: Backend> Executor<'_, B> {
             Ok(machine) => self.connect(target_name).await.map(|it| (machine, &*peer.insert(it))),
             Err(problem) => Err(BackendError::new(ErrorKind::Gone, problem.message)),
         };
-        let mut volumes = subject.volumes.to_vec();
+        let mut volumes = scope.volumes.to_vec();
         for volume in &mut volumes {
             let named = blueprint.settings.volumes.iter().find(|named| named.name == volume.name);
             named.inspect(|named| volume.storage.clone_from(&named.storage));
         }
         let destination = there.as_ref().map_err(Clone::clone).map(|(machine, host)| Destination {
             backend: &*host.backend,
-            subject: Subject {
+            scope: MachineScope {
                 machine,
                 blueprint: &blueprint,
                 intent: None,
                 volumes: &volumes,
                 neighbours: &[],
-                ..self.subject(host)
+                ..self.scope(host)
             },
         });
         let task = self.state.migration().and_then(|report| report.task.as_deref());
@@ -60,7 +60,7 @@ impl<B: Backend> Executor<'_, B> {
             false => Ok(GuestData::None),
         };
         let migration = Migration { target, destination, task, guest };
-        let step = migrations.migrate(&subject, self.vm.as_ref(), &migration);
+        let step = migrations.migrate(&scope, self.vm.as_ref(), &migration);
         let progress = self.context.read("move", step).await;
         self.audit_migration(&progress);
 
@@ -69,9 +69,9 @@ impl<B: Backend> Executor<'_, B> {
             (MigrationProgress::Running { .. }, _) => return Ok((progress, None)),
             (MigrationProgress::Failed(_), _) | (_, Err(_)) => None,
             (_, Ok(_)) if is_local => None,
-            (_, Ok(there)) => Some(there.backend.choose_intent(&there.subject).await?),
+            (_, Ok(there)) => Some(there.backend.choose_intent(&there.scope).await?),
         };
-        self.context.peers.lock().remove(&subject.identity.id);
+        self.context.peers.lock().remove(&scope.identity.id);
         Ok((progress, intent))
     }
 
@@ -100,7 +100,7 @@ impl<B: Backend> Executor<'_, B> {
             provider.name_any() != self.context.wakers.provider_name
                 && provider.backend(class.as_deref()).is_none_or(|it| it == B::Machine::BACKEND)
         };
-        let all = self.context.role.served::<Provider>().list(&Default::default()).await?;
+        let all = self.context.manager.served::<Provider>().list(&Default::default()).await?;
         Ok(all.into_iter().filter(could_have_vm).collect())
     }
 
@@ -112,8 +112,8 @@ impl<B: Backend> Executor<'_, B> {
         if !self.state.wants_migration() {
             self.context.peers.lock().remove(&self.state.spec.identity.id);
         }
-        let subject = Subject { intent: None, ..self.subject(&peer) };
-        let observation = self.context.read("observe", peer.backend.observe(&subject)).await?;
+        let scope = MachineScope { intent: None, ..self.scope(&peer) };
+        let observation = self.context.read("observe", peer.backend.observe(&scope)).await?;
         let mut found = Vec::new();
         for vm in observation.vms {
             let intent = peer.backend.current_intent(&vm).await?;
@@ -124,11 +124,11 @@ impl<B: Backend> Executor<'_, B> {
 
     /// Opens another Provider's backend with that Provider's own credentials, or reuses this machine's connection to it.
     async fn connect(&self, name: &str) -> Result<Host<B>, BackendError> {
-        let role = &self.context.role;
+        let manager = &self.context.manager;
         let unreachable = |problem: Problem| {
             BackendError::new(ErrorKind::Unreachable, format!("Provider {name}: {problem}"))
         };
-        let provider = role.served::<Provider>().get_opt(name).await;
+        let provider = manager.served::<Provider>().get_opt(name).await;
         let Some(provider) = provider.map_err(|error| unreachable(Error::from(error).problem()))?
         else {
             return Err(BackendError::new(ErrorKind::Gone, format!("there is no Provider {name}")));
@@ -138,7 +138,7 @@ impl<B: Backend> Executor<'_, B> {
         }
         let needs_credentials = B::needs_credentials(&provider.spec.connection.endpoint);
         let access =
-            Access::fetch(role, &provider, needs_credentials).await.map_err(unreachable)?;
+            Access::fetch(manager, &provider, needs_credentials).await.map_err(unreachable)?;
         let id = &self.state.spec.identity.id;
         let mut peers = self.context.peers.lock();
         let backend = match peers.get(id).filter(|(known, _)| *known == access) {

@@ -11,24 +11,24 @@ use kube::ResourceExt;
 
 use super::{Executor, Host};
 use crate::volume::marks::Marks;
-use crate::{Backend, SnapshotObstacle, Subject};
+use crate::{Backend, MachineScope, SnapshotObstacle};
 
 impl<B: Backend> Executor<'_, B> {
     pub(super) async fn read(&mut self, read: Read) -> Result<(), Error> {
         let context = self.context;
-        let role = &context.role;
+        let manager = &context.manager;
         // This one is needed even while the backend cannot be reached.
         if read == Read::MachinesUninstalling {
-            let answer = role.is_uninstalling::<B::Machine>().await?;
+            let answer = manager.is_uninstalling::<B::Machine>().await?;
             self.state.facts.machines_uninstalling = Some(answer);
             return Ok(());
         }
         let host = self.host()?;
         let backend = &*host.backend;
-        let subject = self.subject(host);
+        let scope = self.scope(host);
         match read {
             Read::MachinesUninstalling => {}
-            Read::Vm => match context.read("observe", backend.observe(&subject)).await {
+            Read::Vm => match context.read("observe", backend.observe(&scope)).await {
                 Ok(mut seen) => {
                     self.state.environment.volumes = context.volumes.state();
                     let vms = Vec::from_iter(seen.vms.iter().map(|vm| &vm.observed));
@@ -38,8 +38,8 @@ impl<B: Backend> Executor<'_, B> {
                 Err(error) => self.state.facts.observation = Some(Err(error)),
             },
             Read::Slot { limit, urgency } => {
-                let place = Vec::from_iter(subject.blueprint.location.values().cloned()).join("/");
-                let has_slot = context.slots.take(&place, &subject.identity.name, limit, urgency);
+                let place = Vec::from_iter(scope.blueprint.location.values().cloned()).join("/");
+                let has_slot = context.slots.take(&place, &scope.identity.name, limit, urgency);
                 self.state.facts.has_slot = Some(has_slot);
             }
             Read::GuestData => {
@@ -47,7 +47,7 @@ impl<B: Backend> Executor<'_, B> {
                 self.state.facts.has_guest_data = Some(());
             }
             Read::NewIntent => {
-                let intent = context.read("choose", backend.choose_intent(&subject)).await;
+                let intent = context.read("choose", backend.choose_intent(&scope)).await;
                 self.state.facts.new_intent = Some(intent);
             }
             Read::CurrentIntent => {
@@ -73,7 +73,7 @@ impl<B: Backend> Executor<'_, B> {
             Read::SnapshotObstacle => {
                 self.state.facts.snapshot_obstacle = Some(match backend.snapshots() {
                     Ok(snapshots) => {
-                        let obstacle = snapshots.snapshot_obstacle(&subject, self.vm()?);
+                        let obstacle = snapshots.snapshot_obstacle(&scope, self.vm()?);
                         context.read("snapshot_obstacle", obstacle).await
                     }
                     Err(unsupported) => Ok(Some(SnapshotObstacle::Lasting(unsupported.message))),
@@ -88,7 +88,7 @@ impl<B: Backend> Executor<'_, B> {
             }
             Read::NewVolumeRef(volume) => {
                 let choice =
-                    async { backend.volumes()?.choose_volume(&subject, self.vm()?, &volume).await };
+                    async { backend.volumes()?.choose_volume(&scope, self.vm()?, &volume).await };
                 let backend_ref = context.read("choose", choice).await;
                 self.state.facts.new_volume_refs.insert(volume.name, backend_ref);
             }
@@ -97,28 +97,28 @@ impl<B: Backend> Executor<'_, B> {
                 self.state.facts.machines_exist.insert(name, machine.is_some());
             }
             Read::Leftovers => {
-                let subject = Subject { volume_files: &self.volume_files(), ..subject };
-                let leftovers = backend.leftovers(&subject, self.vm.as_ref());
+                let scope = MachineScope { volume_files: &self.volume_files(), ..scope };
+                let leftovers = backend.leftovers(&scope, self.vm.as_ref());
                 let leftovers = context.read("leftovers", leftovers).await;
                 self.state.facts.leftovers = Some(leftovers);
             }
             Read::CanDestroy => {
-                let check = backend.volumes()?.check_destroy(&subject, self.vm()?);
+                let check = backend.volumes()?.check_destroy(&scope, self.vm()?);
                 self.state.facts.can_destroy = Some(context.read("check_destroy", check).await);
             }
             Read::HasFinalizer => {
-                let live = role.served::<B::Machine>().get_opt(&subject.identity.name).await?;
+                let live = manager.served::<B::Machine>().get_opt(&scope.identity.name).await?;
                 self.state.facts.has_finalizer = Some(live.is_some_and(|live| {
                     live.uid() == self.machine.uid() && has_finalizer(&live, B::Machine::FINALIZER)
                 }));
             }
             Read::SnapshotsUninstalling => {
-                let answer = role.is_uninstalling::<VirtualMachineSnapshot>().await?;
+                let answer = manager.is_uninstalling::<VirtualMachineSnapshot>().await?;
                 self.state.facts.snapshots_uninstalling = Some(answer);
             }
             Read::NamespaceDeleting => {
-                let namespaces = role.cluster_api::<Namespace>();
-                let namespace = namespaces.get_metadata(&subject.identity.namespace).await?;
+                let namespaces = manager.cluster_api::<Namespace>();
+                let namespace = namespaces.get_metadata(&scope.identity.namespace).await?;
                 self.state.facts.namespace_deleting = Some(is_deleting(&namespace));
             }
         }

@@ -7,7 +7,7 @@ use banlieue_api::provider::Leftover;
 use banlieue_api::record::Recorded;
 use banlieue_lifecycle::machine::{ObjectWrite, Report, Shown, Write, report};
 use banlieue_runtime::objects::finalizers;
-use banlieue_runtime::{Error, Role};
+use banlieue_runtime::{Error, Manager};
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ use crate::{Backend, leftovers};
 
 impl<B: Backend> Executor<'_, B> {
     pub(super) async fn write_all(&mut self, writes: Vec<Write>) -> Result<(), Error> {
-        let role = &self.context.role;
+        let manager = &self.context.manager;
         for write in writes {
             let Self { machine, state, .. } = self;
             match write {
@@ -26,21 +26,23 @@ impl<B: Backend> Executor<'_, B> {
                     self.patch(json!({"metadata": {"finalizers": finalizers}})).await?;
                 }
                 Write::RemoveFinalizer => {
-                    let api = role.served::<B::Machine>();
-                    role.set_finalizer(&api, machine, B::Machine::FINALIZER, false).await?;
+                    let api = manager.served::<B::Machine>();
+                    manager.set_finalizer(&api, machine, B::Machine::FINALIZER, false).await?;
                 }
                 Write::Status(problem) => self.write_status(Some(&problem)).await?,
                 Write::Snapshot(name, it) => {
-                    write_to(role, &mut state.snapshots, &name, it).await?
+                    write_to(manager, &mut state.snapshots, &name, it).await?
                 }
-                Write::Restore(name, it) => write_to(role, &mut state.restores, &name, it).await?,
+                Write::Restore(name, it) => {
+                    write_to(manager, &mut state.restores, &name, it).await?
+                }
                 Write::Volume(name, it) => {
-                    write_to(role, &mut state.volumes.objects, &name, it).await?;
+                    write_to(manager, &mut state.volumes.objects, &name, it).await?;
                 }
                 Write::Leftovers(files) => self.report_leftovers(&files).await?,
-                Write::Event(reason, note) => role.events.normal(machine, reason, &note).await,
-                Write::Warning(problem) => role.events.warning(machine, &problem).await,
-                Write::Drift(note) => role.events.warn_owners(machine, "Drifted", &note).await,
+                Write::Event(reason, note) => manager.events.normal(machine, reason, &note).await,
+                Write::Warning(problem) => manager.events.warning(machine, &problem).await,
+                Write::Drift(note) => manager.events.warn_owners(machine, "Drifted", &note).await,
             }
         }
         Ok(())
@@ -64,20 +66,23 @@ impl<B: Backend> Executor<'_, B> {
         if status == old && details == old_details {
             return Ok(());
         }
-        let role = &self.context.role;
+        let manager = &self.context.manager;
         let new = status.conditions.clone();
         self.machine.set_report(status, details);
-        if let Some(written) = role.replace_status(&role.served(), &self.machine).await? {
+        if let Some(written) = manager.replace_status(&manager.served(), &self.machine).await? {
             self.take_written(written);
-            role.events.transitions(&self.machine, &old.conditions, &new, &[Ready, Synced]).await;
+            manager
+                .events
+                .transitions(&self.machine, &old.conditions, &new, &[Ready, Synced])
+                .await;
         }
         Ok(())
     }
 
     /// Fails if the machine has changed since it was read, even when the patch itself changes nothing.
     async fn patch(&mut self, patch: Value) -> Result<(), Error> {
-        let role = &self.context.role;
-        let written = role.patch(&role.served(), self.machine.meta(), patch).await?;
+        let manager = &self.context.manager;
+        let written = manager.patch(&manager.served(), self.machine.meta(), patch).await?;
         self.take_written(written);
         Ok(())
     }
@@ -90,7 +95,7 @@ impl<B: Backend> Executor<'_, B> {
 
     async fn report_leftovers(&self, files: &[Leftover]) -> Result<(), Error> {
         leftovers::add(self.context, files).await?;
-        let events = &self.context.role.events;
+        let events = &self.context.manager.events;
         for Leftover { path, command, .. } in files {
             let note = format!(
                 "{path} is kept, since a VM elsewhere may use it. If none does, remove it with: {command}"
@@ -105,7 +110,7 @@ impl<B: Backend> Executor<'_, B> {
 
 /// Leaves the object in `objects` as the API server has it.
 async fn write_to<K: Recorded>(
-    role: &Role,
+    manager: &Manager,
     objects: &mut Vec<K>,
     name: &str,
     write: ObjectWrite<K::Record>,
@@ -113,13 +118,15 @@ async fn write_to<K: Recorded>(
     let Some(index) = objects.iter().position(|it| it.name_any() == name) else { return Ok(()) };
     let object = &mut objects[index];
     match write {
-        ObjectWrite::Record(record) => role.write_record(object, &record, true).await,
-        ObjectWrite::Update(record) => role.keep_record(object, &record, true).await,
-        ObjectWrite::Complete(record) => role.keep_record(object, &record, false).await,
+        ObjectWrite::Record(record) => manager.write_record(object, &record, true).await,
+        ObjectWrite::Update(record) => manager.keep_record(object, &record, true).await,
+        ObjectWrite::Complete(record) => manager.keep_record(object, &record, false).await,
         ObjectWrite::Ready(problem) => {
-            role.report_on(object, |conditions| conditions.judge(Ready, problem.as_ref())).await
+            manager
+                .report_on(object, |conditions| conditions.set_from(Ready, problem.as_ref()))
+                .await
         }
-        ObjectWrite::Conditions(new) => role.report_on(object, |old| *old = new).await,
-        ObjectWrite::RemoveFinalizer => role.let_go(&objects.remove(index)).await,
+        ObjectWrite::Conditions(new) => manager.report_on(object, |old| *old = new).await,
+        ObjectWrite::RemoveFinalizer => manager.remove_finalizer(&objects.remove(index)).await,
     }
 }

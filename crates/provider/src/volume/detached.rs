@@ -27,14 +27,14 @@ pub async fn reconcile<B: Backend>(
     volume: Arc<VMVolume>,
     context: Arc<Context<B>>,
 ) -> Result<Next, Error> {
-    let role = &context.role;
+    let manager = &context.manager;
     let mut volume = (*volume).clone();
     let is_here = |record: &VolumeRecord| record.provider_name == context.wakers.provider_name;
     let Some(record) = volume.record().filter(is_here) else { return Ok(Next::OnChange) };
     let is_not_ours = volume.invalid_record().is_some()
         || (is_deleting(&volume)
             && (!has_finalizer(&volume, VMVolume::FINALIZER)
-                || role.is_only_leaving(&volume).await?))
+                || manager.is_only_leaving(&volume).await?))
         || exists(&context, record.holder.as_ref()).await?;
     if is_not_ours {
         return Ok(Next::OnChange);
@@ -44,7 +44,7 @@ pub async fn reconcile<B: Backend>(
     }
     let (obstacle, next) = match execute(&context, &mut volume, &record).await {
         Ok(None) if is_deleting(&volume) => {
-            role.let_go(&volume).await?;
+            manager.remove_finalizer(&volume).await?;
             return Ok(Next::OnChange);
         }
         Ok(None) => (None, Ok(Next::OnChange)),
@@ -53,7 +53,7 @@ pub async fn reconcile<B: Backend>(
         Err(error) => (Some(error.problem()), Err(error)),
     };
     let new = conditions(&volume, false, obstacle);
-    role.report_on(&mut volume, |conditions| *conditions = new).await?;
+    manager.report_on(&mut volume, |conditions| *conditions = new).await?;
     next
 }
 
@@ -66,7 +66,7 @@ async fn exists<B: Backend>(
     let is_it = |machine: &B::Machine| Identity::of(machine).is_some_and(|it| it.id == *machine_id);
     let cached = context.machines.get(&key(&context.wakers.namespace, name));
     Ok(cached.as_deref().is_some_and(is_it)
-        || context.role.served().get_opt(name).await?.as_ref().is_some_and(is_it))
+        || context.manager.served().get_opt(name).await?.as_ref().is_some_and(is_it))
 }
 
 /// Observes, decides and acts. Gives what the volume waits for, if anything.
@@ -75,7 +75,7 @@ async fn execute<B: Backend>(
     volume: &mut VMVolume,
     record: &VolumeRecord,
 ) -> Result<Option<Problem>, Error> {
-    let role = &context.role;
+    let manager = &context.manager;
     let Some(identity) = volume.issued(record) else { return Ok(None) };
     let phase = Phase::of(volume, record);
     if phase == Phase::Retaining {
@@ -84,14 +84,14 @@ async fn execute<B: Backend>(
             annotation::RECORD,
             stored::write(record)
         );
-        role.events.normal(volume, "Retained", &note).await;
+        manager.events.normal(volume, "Retained", &note).await;
         return Ok(None);
     }
     let provider = context.provider().filter(|provider| !provider.is_paused());
     let (provider, backend) = match (provider, context.backend()) {
         (Some(provider), Some(Ok(backend))) => (provider, backend),
         _ if phase == Phase::Free => {
-            role.keep_record(volume, record, true).await?;
+            manager.keep_record(volume, record, true).await?;
             return Ok(None);
         }
         (Some(_), Some(Err(problem))) => return Err(problem.into()),
@@ -118,8 +118,8 @@ async fn execute<B: Backend>(
     };
     for step in steps {
         match step {
-            Step::Update(record) => role.keep_record(volume, &record, true).await?,
-            Step::Record(record) => role.write_record(volume, &record, true).await?,
+            Step::Update(record) => manager.keep_record(volume, &record, true).await?,
+            Step::Record(record) => manager.write_record(volume, &record, true).await?,
             Step::WriteMark => {
                 let written = marks.write(&identity, record).await;
                 written

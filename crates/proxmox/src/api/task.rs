@@ -23,7 +23,7 @@ pub struct Upid {
     node: String,
     pub kind: String,
     /// A VMID, or nothing. A clone has that of its source.
-    pub subject: String,
+    pub scope: String,
     user: String,
 }
 
@@ -37,13 +37,13 @@ impl TryFrom<String> for Upid {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        let ["UPID", node, _, _, _, kind, subject, user, ""] =
+        let ["UPID", node, _, _, _, kind, scope, user, ""] =
             text.split(':').collect::<Vec<_>>()[..]
         else {
             return Err("not a task id");
         };
-        let [node, kind, subject, user] = [node, kind, subject, user].map(String::from);
-        Ok(Self { text, node, kind, subject, user })
+        let [node, kind, scope, user] = [node, kind, scope, user].map(String::from);
+        Ok(Self { text, node, kind, scope, user })
     }
 }
 
@@ -212,7 +212,7 @@ mod tests {
             Upid::try_from("UPID:pve2:00001A2B:0003C4D5:65000000:imgcopy::a@pve!t:".to_owned())
                 .unwrap();
         assert_eq!(
-            [upid.node, upid.kind, upid.subject, upid.user],
+            [upid.node, upid.kind, upid.scope, upid.user],
             ["pve2", "imgcopy", "", "a@pve!t"]
         );
         assert!(Upid::try_from("UPID:pve2".to_owned()).is_err());

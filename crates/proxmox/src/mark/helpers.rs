@@ -65,7 +65,7 @@ impl ParkingMark {
 /// On a template that was imported.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ImageMark {
-    /// The edition's.
+    /// The revision's.
     pub name: String,
     pub vmid: u32,
     /// The volume that is uploaded: its CD, or a disk that goes once it is copied.

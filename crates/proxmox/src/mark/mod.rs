@@ -11,7 +11,7 @@ use banlieue_provider::{Mark, MarkFields, SEED_FILE};
 use serde::{Deserialize, Serialize};
 
 pub use self::helpers::{CopyMark, ImageMark, ParkingMark};
-use crate::Subject;
+use crate::MachineScope;
 use crate::api::{Params, params};
 use crate::config::{Config, Drive};
 use crate::notes::{self, Line};
@@ -74,14 +74,14 @@ impl SeedPlace {
         Self { node: node.into(), storage: storage.into(), adopted_file: None }
     }
 
-    pub fn file(&self, subject: &Subject<'_>) -> String {
+    pub fn file(&self, scope: &MachineScope<'_>) -> String {
         self.adopted_file
             .clone()
-            .unwrap_or_else(|| format!("{}{SEED_FILE}", subject.identity.file_prefix()))
+            .unwrap_or_else(|| format!("{}{SEED_FILE}", scope.identity.file_prefix()))
     }
 
-    pub fn volume(&self, subject: &Subject<'_>) -> String {
-        self.volume_of(&self.file(subject))
+    pub fn volume(&self, scope: &MachineScope<'_>) -> String {
+        self.volume_of(&self.file(scope))
     }
 
     pub fn volume_of(&self, file: &str) -> String {
@@ -89,17 +89,17 @@ impl SeedPlace {
     }
 
     /// The name of the CD that replaces the first, and that never has user data.
-    pub fn bare_file(subject: &Subject<'_>) -> String {
-        format!("{}bare-{SEED_FILE}", subject.identity.file_prefix())
+    pub fn bare_file(scope: &MachineScope<'_>) -> String {
+        format!("{}bare-{SEED_FILE}", scope.identity.file_prefix())
     }
 
     /// Whether the volume is the CD, under either of its names.
-    pub fn holds(&self, subject: &Subject<'_>, volume: &str) -> bool {
-        volume == self.volume(subject) || volume == self.volume_of(&Self::bare_file(subject))
+    pub fn holds(&self, scope: &MachineScope<'_>, volume: &str) -> bool {
+        volume == self.volume(scope) || volume == self.volume_of(&Self::bare_file(scope))
     }
 
-    pub fn drive_in(&self, subject: &Subject<'_>, config: &Config) -> Option<Drive> {
-        config.drives().into_iter().find(|drive| self.holds(subject, drive.volume()))
+    pub fn drive_in(&self, scope: &MachineScope<'_>, config: &Config) -> Option<Drive> {
+        config.drives().into_iter().find(|drive| self.holds(scope, drive.volume()))
     }
 }
 
@@ -139,10 +139,10 @@ impl Line for MachineMark {
 }
 
 impl MachineMark {
-    pub fn building(subject: &Subject<'_>, vmid: u32, seed: Option<SeedPlace>) -> Self {
+    pub fn building(scope: &MachineScope<'_>, vmid: u32, seed: Option<SeedPlace>) -> Self {
         let addresses =
-            subject.blueprint.static_addresses().filter_map(|fixed| fixed.address.parse().ok());
-        let common = subject.mark(false).into();
+            scope.blueprint.static_addresses().filter_map(|fixed| fixed.address.parse().ok());
+        let common = scope.mark(false).into();
         Self {
             common,
             building: Some(vmid),

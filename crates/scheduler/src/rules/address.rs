@@ -2,17 +2,17 @@
 
 use banlieue_api::condition::{Problem, Reason};
 
-use crate::{Estate, Request, Unschedulable, Wait};
+use crate::{ClusterState, Request, Unschedulable, Wait};
 
-pub fn check(request: &Request<'_>, estate: &Estate) -> Result<(), Unschedulable> {
-    for held in &request.tenant.addresses {
-        if let Some(holder) = estate.ledger.holder_of(held) {
+pub fn check(request: &Request<'_>, cluster_state: &ClusterState) -> Result<(), Unschedulable> {
+    for held in &request.vm_info.addresses {
+        if let Some(holder) = cluster_state.ledger.holder_of(held) {
             let (class, address) = held;
             let message = format!(
                 "VM {holder} has the address {address} on network class {class}; choose another in networkOverrides"
             );
             let problem = Problem::new(Reason::DuplicateAddress, message);
-            return Err(Unschedulable { problem, wait: Wait::new(request.tenant) });
+            return Err(Unschedulable { problem, wait: Wait::new(request.vm_info) });
         }
     }
     Ok(())

@@ -6,7 +6,7 @@ use super::{FilterResult, require};
 use crate::groups::Counts;
 use crate::map::{KeyId, Map};
 use crate::rejection::Rejection;
-use crate::{Candidate, Estate, Tenant};
+use crate::{Candidate, ClusterState, VmInfo};
 
 /// The zones that one VM should stay out of, by its rules or by others'.
 pub struct Neighbours<'a> {
@@ -23,18 +23,18 @@ struct Conflicts {
 }
 
 impl<'a> Neighbours<'a> {
-    pub fn of(tenant: &'a Tenant, estate: &'a Estate) -> Self {
-        let map = &estate.map;
-        let groups = &estate.ledger.groups;
+    pub fn of(vm_info: &'a VmInfo, cluster_state: &'a ClusterState) -> Self {
+        let map = &cluster_state.map;
+        let groups = &cluster_state.ledger.groups;
         let mut neighbours = Self { map, required_keys: Vec::new(), conflicts: Vec::new() };
-        for rule in &tenant.rules.anti_affinity {
+        for rule in &vm_info.rules.anti_affinity {
             let key = &rule.topology_key;
             neighbours.avoid(key, rule.mode, &groups.matched_by(&rule.label_selector));
             if rule.mode == AffinityMode::Required {
                 neighbours.required_keys.push((key, map.key(key)));
             }
         }
-        for ((key, mode), others) in groups.avoiding(&tenant.labels) {
+        for ((key, mode), others) in groups.avoiding(&vm_info.labels) {
             neighbours.avoid(key, *mode, others);
         }
         neighbours

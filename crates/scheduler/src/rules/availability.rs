@@ -8,7 +8,7 @@ use crate::Candidate;
 use crate::rejection::Rejection;
 
 pub fn check(place: Candidate<'_>) -> FilterResult<'static> {
-    let provider = &place.site().provider;
+    let provider = &place.provider_info().provider;
     let domain = place.domain();
     require(!provider.cordons(&domain.name), Rejection::Cordoned)?;
     require(!provider.is_paused(), Rejection::ProviderPaused)?;

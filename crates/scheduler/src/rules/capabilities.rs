@@ -9,7 +9,7 @@ use crate::{Candidate, Request};
 
 /// Whether the Provider's spec gives each storage and network class a target there.
 pub fn classes_are_mapped<'a>(request: &Request<'a>, place: Candidate<'_>) -> FilterResult<'a> {
-    let offered = &place.site().provider.spec.capabilities;
+    let offered = &place.provider_info().provider.spec.capabilities;
     let domain = place.domain();
     classes(
         request,

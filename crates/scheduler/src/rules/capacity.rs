@@ -30,7 +30,7 @@ impl Usage {
             place.domain().attributes.capacity.iter().flat_map(|capacity| &capacity.storage);
         let spaces = classes.filter_map(|class| {
             let space = place.layout.space(&class.storage_class)?;
-            Some((class.storage_class.clone(), place.estate.map.spaces[space].room()))
+            Some((class.storage_class.clone(), place.cluster_state.map.spaces[space].room()))
         });
         Self {
             guests: place.load().vms + limits.other_vms,
@@ -146,7 +146,7 @@ pub fn storage<'a>(size: &'a Size, place: Candidate<'_>) -> impl Iterator<Item =
             .iter()
             .filter(|(class, _)| place.layout.space(class) == Some(space));
         let taken = earlier.fold(i64::from(*gib), |sum, (_, gib)| sum + i64::from(*gib));
-        Some((class.as_str(), place.estate.map.spaces[space].room().after(taken)))
+        Some((class.as_str(), place.cluster_state.map.spaces[space].room().after(taken)))
     })
 }
 

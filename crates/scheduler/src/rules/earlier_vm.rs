@@ -3,20 +3,26 @@
 
 use super::{FilterResult, require};
 use crate::rejection::Rejection;
-use crate::{Candidate, Estate, Request, Site};
+use crate::{Candidate, ClusterState, ProviderInfo, Request};
 
-pub fn home<'a>(request: &Request<'_>, estate: &'a Estate) -> Option<&'a Site> {
-    estate.sites().iter().find(|site| site.has_unclaimed_vm(&request.tenant.name))
+pub fn home<'a>(
+    request: &Request<'_>,
+    cluster_state: &'a ClusterState,
+) -> Option<&'a ProviderInfo> {
+    cluster_state
+        .provider_infos()
+        .iter()
+        .find(|provider_info| provider_info.has_unclaimed_vm(&request.vm_info.name))
 }
 
 pub fn check<'a>(
     request: &Request<'_>,
-    home: Option<&'a Site>,
+    home: Option<&'a ProviderInfo>,
     place: Candidate<'_>,
 ) -> FilterResult<'a> {
     home.map_or(Ok(()), |home| {
         require(
-            place.site().has_unclaimed_vm(&request.tenant.name),
+            place.provider_info().has_unclaimed_vm(&request.vm_info.name),
             Rejection::EarlierVmOn(home.name()),
         )
     })

@@ -16,7 +16,7 @@ use self::anti_affinity::Neighbours;
 pub use self::selectors::selects_provider;
 use self::spread::Spread;
 use crate::rejection::Rejection;
-use crate::{Candidate, Estate, Origin, Place, Request, Site, Size};
+use crate::{Candidate, ClusterState, Origin, Place, ProviderInfo, Request, Size};
 
 type FilterResult<'a> = Result<(), Rejection<'a>>;
 
@@ -27,24 +27,30 @@ fn require(holds: bool, rejection: Rejection<'_>) -> FilterResult<'_> {
 /// The rules for one new VM, with what they need worked out once for all failure domains.
 pub struct Rules<'a> {
     request: &'a Request<'a>,
-    earlier_home: Option<&'a Site>,
+    earlier_home: Option<&'a ProviderInfo>,
     home: Option<Candidate<'a>>,
     neighbours: Neighbours<'a>,
     spread: Spread<'a>,
 }
 
 impl<'a> Rules<'a> {
-    pub fn new(request: &'a Request<'a>, estate: &'a Estate) -> Self {
+    pub fn new(request: &'a Request<'a>, cluster_state: &'a ClusterState) -> Self {
         let (earlier_home, home) = match request.origin {
-            Origin::Image(_) | Origin::Machine { .. } => (earlier_vm::home(request, estate), None),
-            Origin::Placed { placement, .. } => (None, estate.candidate(&Place::of(placement))),
+            Origin::Image(_) | Origin::Machine { .. } => {
+                (earlier_vm::home(request, cluster_state), None)
+            }
+            Origin::Placed { placement, .. } => {
+                (None, cluster_state.candidate(&Place::of(placement)))
+            }
         };
         Self {
             request,
             earlier_home,
             home,
-            neighbours: Neighbours::of(request.tenant, estate),
-            spread: Spread::of(request.tenant, estate, |place| is_eligible(request, place).is_ok()),
+            neighbours: Neighbours::of(request.vm_info, cluster_state),
+            spread: Spread::of(request.vm_info, cluster_state, |place| {
+                is_eligible(request, place).is_ok()
+            }),
         }
     }
 
@@ -71,7 +77,7 @@ impl<'a> Rules<'a> {
     pub fn has_room(&self, place: Candidate<'_>) -> FilterResult<'a> {
         self.neighbours.check(place)?;
         self.spread.check(place)?;
-        capacity::check(&self.request.tenant.size, place, self.home)
+        capacity::check(&self.request.vm_info.size, place, self.home)
     }
 
     pub fn broken_preferences(&self, place: Candidate<'_>) -> u32 {
@@ -83,7 +89,7 @@ impl<'a> Rules<'a> {
 pub fn keep<'a>(request: &Request<'a>, place: Candidate<'a>) -> FilterResult<'a> {
     is_not_drained(place)?;
     is_eligible(request, place)?;
-    Neighbours::of(request.tenant, place.estate).check(place)
+    Neighbours::of(request.vm_info, place.cluster_state).check(place)
 }
 
 /// Whether the hypervisor may restart the VM at `place` after a failure.
@@ -95,7 +101,7 @@ pub fn may_receive<'a>(request: &Request<'a>, place: Candidate<'a>) -> FilterRes
 
 fn is_not_drained(place: Candidate<'_>) -> FilterResult<'static> {
     require(
-        !place.site().provider.draining().any(|name| name == place.domain().name),
+        !place.provider_info().provider.draining().any(|name| name == place.domain().name),
         Rejection::Draining,
     )
 }
@@ -105,7 +111,7 @@ pub fn change<'a>(request: &Request<'a>, held: &Size, place: Candidate<'a>) -> F
     volumes::check_reach(request, place)?;
     capabilities::classes_are_mapped(request, place)?;
     capabilities::hardware(request, place)?;
-    capacity::check_growth(&request.tenant.size, held, place)
+    capacity::check_growth(&request.vm_info.size, held, place)
 }
 
 /// Whether the VM could be there, leaving aside how full or healthy the place is just now.

@@ -4,23 +4,26 @@ use kube::ResourceExt;
 
 use super::{FilterResult, require};
 use crate::rejection::Rejection;
-use crate::{Candidate, Origin, Request, Site};
+use crate::{Candidate, Origin, ProviderInfo, Request};
 
-pub fn selects_provider(request: &Request<'_>, site: &Site) -> bool {
-    request.tenant.rules.provider_selector.matches(site.provider.labels())
+pub fn selects_provider(request: &Request<'_>, provider_info: &ProviderInfo) -> bool {
+    request.vm_info.rules.provider_selector.matches(provider_info.provider.labels())
 }
 
 pub fn provider(request: &Request<'_>, place: Candidate<'_>) -> FilterResult<'static> {
-    let site = place.site();
+    let provider_info = place.provider_info();
     if let Origin::Machine { backend, providers, .. } = request.origin {
-        require(site.backend == backend, Rejection::OtherBackend)?;
-        require(providers.iter().any(|name| name == site.name()), Rejection::OutsideCluster)?;
+        require(provider_info.backend == backend, Rejection::OtherBackend)?;
+        require(
+            providers.iter().any(|name| name == provider_info.name()),
+            Rejection::OutsideCluster,
+        )?;
     }
-    require(selects_provider(request, site), Rejection::ProviderNotSelected)
+    require(selects_provider(request, provider_info), Rejection::ProviderNotSelected)
 }
 
 pub fn failure_domain(request: &Request<'_>, place: Candidate<'_>) -> FilterResult<'static> {
-    let selector = &request.tenant.rules.failure_domain_selector;
+    let selector = &request.vm_info.rules.failure_domain_selector;
     let is_machine = matches!(request.origin, Origin::Machine { .. });
     require(
         selector.matches(&place.layout.labels),

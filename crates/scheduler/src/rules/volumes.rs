@@ -5,20 +5,20 @@ use banlieue_api::volume::in_use;
 
 use super::{FilterResult, require};
 use crate::rejection::Rejection;
-use crate::{Candidate, Estate, Request, VolumeLocation};
+use crate::{Candidate, ClusterState, Request, VolumeLocation};
 
-pub fn check_free(volume: &str, estate: &Estate) -> Result<(), Problem> {
-    let tenants = estate.occupants().map(|occupant| &occupant.tenant);
-    let users = tenants.filter(|tenant| tenant.volumes.iter().any(|name| name == volume));
-    users.map(|tenant| &tenant.name).min().map_or(Ok(()), |user| Err(in_use(volume, user)))
+pub fn check_free(volume: &str, cluster_state: &ClusterState) -> Result<(), Problem> {
+    let vm_infos = cluster_state.placed_vms().map(|placed_vm| &placed_vm.vm_info);
+    let users = vm_infos.filter(|vm_info| vm_info.volumes.iter().any(|name| name == volume));
+    users.map(|vm_info| &vm_info.name).min().map_or(Ok(()), |user| Err(in_use(volume, user)))
 }
 
 pub fn check_reach<'a>(request: &Request<'a>, place: Candidate<'_>) -> FilterResult<'a> {
-    request.tenant.volume_locations.iter().try_for_each(
+    request.vm_info.volume_locations.iter().try_for_each(
         |VolumeLocation { volume, storage_class, home }| {
-            let site = place.site();
-            let reaches = site.name() == home.provider
-                && site
+            let provider_info = place.provider_info();
+            let reaches = provider_info.name() == home.provider
+                && provider_info
                     .provider
                     .shares_storage(storage_class, [&home.domain, &place.domain().name]);
             require(reaches, Rejection::VolumeOutOfReach(volume))

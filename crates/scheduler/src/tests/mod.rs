@@ -13,7 +13,7 @@ const CAPACITY: &str = "/status/failureDomains/0/attributes/capacity";
 /// Providers `a` and `b` in rack 1 and `c` in rack 2, each of which fits the VM.
 struct World {
     objects: Value,
-    estate: Estate,
+    cluster_state: ClusterState,
 }
 
 impl World {
@@ -59,7 +59,7 @@ impl World {
                 "status": {"perProvider": [row("a"), row("b"), row("c")]},
             },
         });
-        Self { objects, estate: Estate::default() }
+        Self { objects, cluster_state: ClusterState::default() }
     }
 
     fn set(&mut self, path: &str, value: Value) -> &mut Self {
@@ -75,11 +75,12 @@ impl World {
         self
     }
 
-    fn ask<T>(&mut self, name: &str, ask: impl FnOnce(&Request<'_>, &Estate) -> T) -> T {
+    fn ask<T>(&mut self, name: &str, ask: impl FnOnce(&Request<'_>, &ClusterState) -> T) -> T {
         let part = |key: &str| self.objects[key].clone();
         let providers: Vec<Provider> = from_value(part("providers")).unwrap();
-        let site = |provider| Site { provider: Arc::new(provider), backend: "libvirt".into() };
-        self.estate.set_sites(providers.into_iter().map(site).collect());
+        let provider_info =
+            |provider| ProviderInfo { provider: Arc::new(provider), backend: "libvirt".into() };
+        self.cluster_state.set_provider_infos(providers.into_iter().map(provider_info).collect());
         let spec = json!({
             "classRef": {"name": "c"}, "imageRef": {"name": "i"},
             "placement": part("rules"), "networkOverrides": part("networkOverrides"),
@@ -89,30 +90,31 @@ impl World {
                 .unwrap();
         let (class, image) =
             (from_value(part("class")).unwrap(), from_value(part("image")).unwrap());
-        let tenant = Arc::new(Tenant::of(&vm, &class));
+        let vm_info = Arc::new(VmInfo::of(&vm, &class));
         let request = Request {
             namespace: "team",
-            tenant: &tenant,
+            vm_info: &vm_info,
             class: &class,
             origin: Origin::Image(&image),
             refused_by: &[],
         };
-        self.estate.without(&[name.into()], |estate| ask(&request, estate))
+        self.cluster_state.without(&[name.into()], |cluster_state| ask(&request, cluster_state))
     }
 
     fn place(&mut self, name: &str) -> Result<String, Problem> {
-        let occupant = self.ask(name, |request, estate| {
-            let place =
-                place(request, estate).map_err(|unschedulable| unschedulable.problem)?.place();
-            Ok(Occupant { place, tenant: request.tenant.clone(), is_leaving: false })
+        let placed_vm = self.ask(name, |request, cluster_state| {
+            let place = place(request, cluster_state)
+                .map_err(|unschedulable| unschedulable.problem)?
+                .place();
+            Ok(PlacedVm { place, vm_info: request.vm_info.clone(), is_leaving: false })
         })?;
-        self.estate.insert(name, occupant.clone());
-        Ok(occupant.place.domain)
+        self.cluster_state.insert(name, placed_vm.clone());
+        Ok(placed_vm.place.domain)
     }
 
     /// The domains that new VMs go to, until there are `most` or one does not fit.
     fn fill(&mut self, most: usize) -> String {
-        let first = self.estate.occupants().count();
+        let first = self.cluster_state.placed_vms().count();
         (first..first + most).map_while(|number| self.place(&number.to_string()).ok()).collect()
     }
 
@@ -122,7 +124,9 @@ impl World {
 
     fn stays_in_a(&mut self, name: &str) -> bool {
         let a = Place { provider: "a".into(), domain: "a".into() };
-        self.ask(name, |request, estate| still_fits(request, estate.candidate(&a).unwrap()).is_ok())
+        self.ask(name, |request, cluster_state| {
+            still_fits(request, cluster_state.candidate(&a).unwrap()).is_ok()
+        })
     }
 }
 

@@ -21,13 +21,13 @@ struct Host {
 struct History {
     rng: Rng,
     hosts: Vec<Host>,
-    sites: Vec<Site>,
+    provider_infos: Vec<ProviderInfo>,
     class: VMClassSpec,
     image: VMImage,
-    estate: Estate,
+    cluster_state: ClusterState,
     /// Each with its host's index.
-    placed: BTreeMap<String, (usize, Arc<Tenant>)>,
-    waiting: BTreeMap<String, (Wait, Arc<Tenant>)>,
+    placed: BTreeMap<String, (usize, Arc<VmInfo>)>,
+    waiting: BTreeMap<String, (Wait, Arc<VmInfo>)>,
     woken_and_placed: usize,
 }
 
@@ -59,16 +59,26 @@ impl History {
         world.set("/providers/0/status/failureDomains", hosts.iter().map(domain).collect());
         let part = |path| world.objects.pointer(path).unwrap().clone();
         let provider = Arc::new(from_value(part("/providers/0")).unwrap());
-        let sites = vec![Site { provider, backend: "libvirt".into() }];
-        let mut estate = Estate::default();
-        estate.set_sites(sites.clone());
+        let provider_infos = vec![ProviderInfo { provider, backend: "libvirt".into() }];
+        let mut cluster_state = ClusterState::default();
+        cluster_state.set_provider_infos(provider_infos.clone());
         let (class, image) =
             (from_value(part("/class")).unwrap(), from_value(part("/image")).unwrap());
         let (placed, waiting) = Default::default();
-        Self { rng, hosts, sites, class, image, estate, placed, waiting, woken_and_placed: 0 }
+        Self {
+            rng,
+            hosts,
+            provider_infos,
+            class,
+            image,
+            cluster_state,
+            placed,
+            waiting,
+            woken_and_placed: 0,
+        }
     }
 
-    fn any_tenant(&mut self, name: String) -> Tenant {
+    fn any_vm_info(&mut self, name: String) -> VmInfo {
         let rng = &mut self.rng;
         let rules = |rng: &mut Rng| -> Vec<Value> {
             let count = rng.usize(0..5).saturating_sub(2);
@@ -90,7 +100,7 @@ impl History {
         let rules =
             from_value(json!({"antiAffinity": rules(rng), "topologySpread": rules(rng)})).unwrap();
         let address = (rng.u8(0..4) == 0).then(|| ("lan".into(), [10, 0, 0, rng.u8(1..4)].into()));
-        Tenant {
+        VmInfo {
             labels: from_value(
                 json!({"app": rng.u8(0..4).to_string(), "tier": rng.u8(0..2).to_string()}),
             )
@@ -110,73 +120,78 @@ impl History {
     }
 
     /// The model.
-    fn may_go(&self, tenant: &Tenant, host: &Host) -> bool {
+    fn may_go(&self, vm_info: &VmInfo, host: &Host) -> bool {
         let others: Vec<_> =
             self.placed.values().map(|(index, other)| (&self.hosts[*index], &**other)).collect();
-        let beside = |key: &str, zone: &str| -> Vec<&Tenant> {
+        let beside = |key: &str, zone: &str| -> Vec<&VmInfo> {
             others
                 .iter()
                 .filter(|(own, _)| own.zone(key) == zone)
                 .map(|(_, other)| *other)
                 .collect()
         };
-        let on_host = [beside("host", &host.name), vec![tenant]].concat();
+        let on_host = [beside("host", &host.name), vec![vm_info]].concat();
         let disks =
-            others.iter().map(|(_, other)| *other).chain([tenant]).map(|vm| vm.size.disks[0].1);
+            others.iter().map(|(_, other)| *other).chain([vm_info]).map(|vm| vm.size.disks[0].1);
         let has_room = on_host.iter().map(|vm| vm.size.cpus).sum::<u32>() <= host.cpus * 4
             && on_host.iter().map(|vm| vm.size.memory_mib).sum::<u32>() <= host.memory_mib
             && disks.sum::<u32>() <= SHARED_GIB * 9 / 10;
         let conflicts = others.iter().any(|(own, other)| {
-            let forbids = |one: &Tenant, other: &Tenant| {
+            let forbids = |one: &VmInfo, other: &VmInfo| {
                 one.rules.anti_affinity.iter().any(|rule| {
                     rule.mode == AffinityMode::Required
                         && rule.label_selector.matches(&other.labels)
                         && own.zone(&rule.topology_key) == host.zone(&rule.topology_key)
                 })
             };
-            forbids(tenant, other)
-                || forbids(other, tenant)
-                || (!tenant.addresses.is_empty() && other.addresses == tenant.addresses)
+            forbids(vm_info, other)
+                || forbids(other, vm_info)
+                || (!vm_info.addresses.is_empty() && other.addresses == vm_info.addresses)
         });
-        let is_even = tenant.rules.topology_spread.iter().all(|rule| {
+        let is_even = vm_info.rules.topology_spread.iter().all(|rule| {
             let (key, matches) =
-                (&rule.topology_key, |vm: &Tenant| rule.label_selector.matches(&vm.labels));
+                (&rule.topology_key, |vm: &VmInfo| rule.label_selector.matches(&vm.labels));
             let count = |host: &Host| {
                 beside(key, host.zone(key)).into_iter().filter(|vm| matches(vm)).count()
             };
-            count(host) + usize::from(matches(tenant))
+            count(host) + usize::from(matches(vm_info))
                 <= self.hosts.iter().map(count).min().unwrap() + rule.max_skew as usize
         });
         has_room && !conflicts && is_even
     }
 
-    fn decide(&self, tenant: &Arc<Tenant>, estate: &Estate) -> Result<Place, Unschedulable> {
+    fn decide(
+        &self,
+        vm_info: &Arc<VmInfo>,
+        cluster_state: &ClusterState,
+    ) -> Result<Place, Unschedulable> {
         let request = Request {
             namespace: "team",
-            tenant,
+            vm_info,
             class: &self.class,
             origin: Origin::Image(&self.image),
             refused_by: &[],
         };
-        place(&request, estate).map(Candidate::place)
+        place(&request, cluster_state).map(Candidate::place)
     }
 
     /// What a new leader would have, after hearing of the VMs in any order.
-    fn rebuilt(&mut self) -> Estate {
-        let (mut estate, mut occupants) =
-            (Estate::default(), Vec::from_iter(self.estate.occupants().cloned()));
-        occupants.sort_by_key(|occupant| occupant.tenant.name.clone());
-        self.rng.shuffle(&mut occupants);
-        occupants
+    fn rebuilt(&mut self) -> ClusterState {
+        let (mut cluster_state, mut placed_vms) =
+            (ClusterState::default(), Vec::from_iter(self.cluster_state.placed_vms().cloned()));
+        placed_vms.sort_by_key(|placed_vm| placed_vm.vm_info.name.clone());
+        self.rng.shuffle(&mut placed_vms);
+        placed_vms
             .into_iter()
-            .for_each(|occupant| estate.insert(&occupant.tenant.name.clone(), occupant));
-        estate.set_sites(self.sites.clone());
-        estate
+            .for_each(|placed_vm| cluster_state.insert(&placed_vm.vm_info.name.clone(), placed_vm));
+        cluster_state.set_provider_infos(self.provider_infos.clone());
+        cluster_state
     }
 
-    fn try_to_place(&mut self, tenant: Arc<Tenant>) -> bool {
-        let (name, rebuilt) = (tenant.name.clone(), self.rebuilt());
-        let [decision, anew] = [&self.estate, &rebuilt].map(|estate| self.decide(&tenant, estate));
+    fn try_to_place(&mut self, vm_info: Arc<VmInfo>) -> bool {
+        let (name, rebuilt) = (vm_info.name.clone(), self.rebuilt());
+        let [decision, anew] = [&self.cluster_state, &rebuilt]
+            .map(|cluster_state| self.decide(&vm_info, cluster_state));
         assert_eq!(
             decision.as_ref().map_err(|unschedulable| &unschedulable.problem),
             anew.as_ref().map_err(|unschedulable| &unschedulable.problem)
@@ -184,47 +199,47 @@ impl History {
         let place = match decision {
             Ok(place) => place,
             Err(unschedulable) => {
-                self.waiting.insert(name, (unschedulable.wait, tenant));
+                self.waiting.insert(name, (unschedulable.wait, vm_info));
                 return false;
             }
         };
         let index = self.hosts.iter().position(|host| host.name == place.domain).unwrap();
-        assert!(self.may_go(&tenant, &self.hosts[index]), "{tenant:?} may not go to {place:?}");
-        self.placed.insert(name.clone(), (index, tenant.clone()));
-        let occupant = Occupant { place, tenant, is_leaving: false };
+        assert!(self.may_go(&vm_info, &self.hosts[index]), "{vm_info:?} may not go to {place:?}");
+        self.placed.insert(name.clone(), (index, vm_info.clone()));
+        let placed_vm = PlacedVm { place, vm_info, is_leaving: false };
         // Once as it is reserved, and once as a watch shows it.
-        (0..2).for_each(|_| self.estate.insert(&name, occupant.clone()));
-        self.wake(&PlacementChange { before: None, after: Some(occupant) });
+        (0..2).for_each(|_| self.cluster_state.insert(&name, placed_vm.clone()));
+        self.wake(&PlacementChange { before: None, after: Some(placed_vm) });
         true
     }
 
     fn wake(&mut self, change: &PlacementChange) {
         let woken: Vec<_> = self
             .waiting
-            .extract_if(.., |_, (wait, _)| wait.may_end_with(change, &self.estate))
+            .extract_if(.., |_, (wait, _)| wait.may_end_with(change, &self.cluster_state))
             .collect();
-        for (_, (_, tenant)) in woken {
-            self.woken_and_placed += usize::from(self.try_to_place(tenant));
+        for (_, (_, vm_info)) in woken {
+            self.woken_and_placed += usize::from(self.try_to_place(vm_info));
         }
     }
 
     fn step(&mut self, number: usize) {
         match self.rng.u8(0..10) {
             0 => {
-                self.estate = self.rebuilt();
-                for (_, tenant) in std::mem::take(&mut self.waiting).into_values() {
-                    assert!(!self.try_to_place(tenant), "a restart changed an answer");
+                self.cluster_state = self.rebuilt();
+                for (_, vm_info) in std::mem::take(&mut self.waiting).into_values() {
+                    assert!(!self.try_to_place(vm_info), "a restart changed an answer");
                 }
             }
             1..5 => {
                 let Some(name) = self.rng.choice(self.placed.keys()).cloned() else { return };
                 self.placed.remove(&name);
-                let before = self.estate.remove(&name);
+                let before = self.cluster_state.remove(&name);
                 self.wake(&PlacementChange { before, after: None });
             }
             _ => {
-                let tenant = self.any_tenant(format!("vm{number}"));
-                self.try_to_place(Arc::new(tenant));
+                let vm_info = self.any_vm_info(format!("vm{number}"));
+                self.try_to_place(Arc::new(vm_info));
             }
         }
     }
@@ -238,10 +253,10 @@ fn no_history_breaks_a_rule_exceeds_capacity_or_leaves_a_vm_waiting_that_fits() 
         let mut history = History::new(seed);
         for number in 0..STEPS {
             history.step(number);
-            for (_, tenant) in history.waiting.values() {
+            for (_, vm_info) in history.waiting.values() {
                 assert!(
-                    !history.hosts.iter().any(|host| history.may_go(tenant, host)),
-                    "{tenant:?} was not woken"
+                    !history.hosts.iter().any(|host| history.may_go(vm_info, host)),
+                    "{vm_info:?} was not woken"
                 );
             }
         }
@@ -255,11 +270,13 @@ fn a_departure_wakes_only_those_it_stood_in_the_way_of() {
     let mut world = World::new();
     world.set_everywhere(CAPACITY, json!({"memoryMiB": 128})).fill(3);
     world.set("/rules/providerSelector", json!({"matchLabels": {"site": "b"}}));
-    let wait =
-        world.ask("waiting", |request, estate| place(request, estate).map(drop)).unwrap_err().wait;
+    let wait = world
+        .ask("waiting", |request, cluster_state| place(request, cluster_state).map(drop))
+        .unwrap_err()
+        .wait;
     let wakes = ["0", "1", "2"].map(|name| {
-        let change = PlacementChange { before: world.estate.remove(name), after: None };
-        wait.may_end_with(&change, &world.estate)
+        let change = PlacementChange { before: world.cluster_state.remove(name), after: None };
+        wait.may_end_with(&change, &world.cluster_state)
     });
     assert_eq!(wakes, [false, true, false]);
 }

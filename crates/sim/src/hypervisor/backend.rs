@@ -13,9 +13,9 @@ use banlieue_api::provider::{
 };
 use banlieue_provider::{
     Access, Adoption, Backend, BackendError, Discovery, Edit, ErrorKind, Guest, GuestData,
-    Hardware, ImageLookup, MarkState, Migrations, Notify, Observation, ObservedDisk, ObservedNic,
-    ObservedVm, ObservedVolume, PowerAction, Resident, RunState, Snapshots, Subject, Vm, VmOwner,
-    Volumes,
+    Hardware, ImageLookup, MachineScope, MarkState, Migrations, Notify, Observation, ObservedDisk,
+    ObservedNic, ObservedVm, ObservedVolume, PowerAction, Resident, RunState, Snapshots, Vm,
+    VmOwner, Volumes,
 };
 use kube::ResourceExt;
 
@@ -76,18 +76,18 @@ impl Backend for Sim {
         self.0.read(|_| Ok(lookup)).await
     }
 
-    async fn observe(&self, subject: &Subject<'_, Self>) -> Result<Observation<Self>> {
+    async fn observe(&self, scope: &MachineScope<'_, Self>) -> Result<Observation<Self>> {
         let vms: Vec<_> = self
             .0
             .read(|site| {
                 Ok(site
                     .vms
                     .iter()
-                    .filter_map(|(uuid, vm)| describe_vm(subject, site, uuid, vm))
+                    .filter_map(|(uuid, vm)| describe_vm(scope, site, uuid, vm))
                     .collect())
             })
             .await?;
-        match subject.intent {
+        match scope.intent {
             Some(home) if vms.is_empty() && home != self.0.site => {
                 Err(BackendError::wrong_endpoint(home, &self.0.site))
             }
@@ -95,7 +95,7 @@ impl Backend for Sim {
         }
     }
 
-    async fn choose_intent(&self, _: &Subject<'_, Self>) -> Result<String> {
+    async fn choose_intent(&self, _: &MachineScope<'_, Self>) -> Result<String> {
         Ok(self.0.site.clone())
     }
 
@@ -103,20 +103,20 @@ impl Backend for Sim {
         Ok(Some(self.0.site.clone()))
     }
 
-    fn future_provider_id(subject: &Subject<'_, Self>) -> Option<String> {
-        Some(subject.provider_id(subject.identity.uuid()))
+    fn future_provider_id(scope: &MachineScope<'_, Self>) -> Option<String> {
+        Some(scope.provider_id(scope.identity.uuid()))
     }
 
     async fn create(
         &self,
-        subject: &Subject<'_, Self>,
+        scope: &MachineScope<'_, Self>,
         unfinished: Option<&Vm<Self>>,
         _: &GuestData,
     ) -> Result<()> {
-        let uuid = subject.identity.uuid().to_string();
+        let uuid = scope.identity.uuid().to_string();
         if unfinished.is_none() {
             let define = |site: &mut SiteState| {
-                let vm = new_domain(subject);
+                let vm = new_domain(scope);
                 if site.vms.contains_key(&uuid)
                     || site.vms.values().any(|other| other.name == vm.name)
                 {
@@ -127,19 +127,22 @@ impl Backend for Sim {
             };
             self.0.change("define", define).await?;
         }
-        for disk in &subject.blueprint.disks {
+        for disk in &scope.blueprint.disks {
             self.0
-                .change("make disk", |site| edit::add_disk(site, &uuid, subject, &disk.name))
+                .change("make disk", |site| edit::add_disk(site, &uuid, scope, &disk.name))
                 .await?;
         }
         self.0
-            .change("finish", |site| {
-                site.idle_vm(&uuid).map(|vm| vm.mark = Some(subject.mark(true)))
-            })
+            .change("finish", |site| site.idle_vm(&uuid).map(|vm| vm.mark = Some(scope.mark(true))))
             .await
     }
 
-    async fn power(&self, _: &Subject<'_, Self>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
+    async fn power(
+        &self,
+        _: &MachineScope<'_, Self>,
+        vm: &Vm<Self>,
+        action: PowerAction,
+    ) -> Result<()> {
         let switch = |site: &mut SiteState| {
             let is_full = site.is_full;
             site.starts += usize::from(matches!(action, PowerAction::Run));
@@ -163,15 +166,13 @@ impl Backend for Sim {
         self.0.change(&format!("{action:?}"), switch).await
     }
 
-    async fn edit(&self, subject: &Subject<'_, Self>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
+    async fn edit(&self, scope: &MachineScope<'_, Self>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
         self.0
-            .change(&format!("{edit:?}"), |site| {
-                edit::apply(site, &vm.hardware_uuid, subject, edit)
-            })
+            .change(&format!("{edit:?}"), |site| edit::apply(site, &vm.hardware_uuid, scope, edit))
             .await
     }
 
-    async fn remove_mark(&self, _: &Subject<'_, Self>, vm: &Vm<Self>) -> Result<()> {
+    async fn remove_mark(&self, _: &MachineScope<'_, Self>, vm: &Vm<Self>) -> Result<()> {
         self.0
             .change("release", |site| site.idle_vm(&vm.hardware_uuid).map(|vm| vm.mark = None))
             .await
@@ -179,13 +180,13 @@ impl Backend for Sim {
 
     async fn write_mark_state(
         &self,
-        subject: &Subject<'_, Self>,
+        scope: &MachineScope<'_, Self>,
         vm: &Vm<Self>,
         state: &MarkState,
     ) -> Result<()> {
         let write = |site: &mut SiteState| {
             let mark = site.idle_vm(&vm.hardware_uuid)?.mark.as_mut();
-            let mark = mark.filter(|mark| mark.identity == *subject.identity);
+            let mark = mark.filter(|mark| mark.identity == *scope.identity);
             mark.map(|mark| mark.state = state.clone())
                 .ok_or_else(|| BackendError::mark_lost(&vm.name))
         };
@@ -195,7 +196,7 @@ impl Backend for Sim {
     /// The guest is given its data in memory, so the site has no copy.
     async fn remove_user_data(
         &self,
-        _: &Subject<'_, Self>,
+        _: &MachineScope<'_, Self>,
         _: &Vm<Self>,
         _: &GuestData,
     ) -> Result<()> {
@@ -204,12 +205,12 @@ impl Backend for Sim {
 
     async fn leftovers(
         &self,
-        subject: &Subject<'_, Self>,
+        scope: &MachineScope<'_, Self>,
         vm: Option<&Vm<Self>>,
     ) -> Result<Vec<Leftover>> {
         let leftover = |path: String| Leftover {
-            machine: subject.identity.name.clone(),
-            failure_domain: subject.blueprint.settings.failure_domain.clone().unwrap_or_default(),
+            machine: scope.identity.name.clone(),
+            failure_domain: scope.blueprint.settings.failure_domain.clone().unwrap_or_default(),
             command: format!("rm {path}"),
             path,
         };
@@ -217,7 +218,7 @@ impl Backend for Sim {
             Some(_) => Ok(Vec::new()),
             None => {
                 self.0
-                    .read(|site| Ok(files_of(site, subject).into_iter().map(leftover).collect()))
+                    .read(|site| Ok(files_of(site, scope).into_iter().map(leftover).collect()))
                     .await
             }
         }
@@ -227,9 +228,9 @@ impl Backend for Sim {
         self.0.read(|site| Ok(site.disks.contains_key(&leftover.path))).await
     }
 
-    async fn destroy(&self, subject: &Subject<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()> {
+    async fn destroy(&self, scope: &MachineScope<'_, Self>, vm: Option<&Vm<Self>>) -> Result<()> {
         let files = match vm {
-            None => self.0.read(|site| Ok(files_of(site, subject))).await?,
+            None => self.0.read(|site| Ok(files_of(site, scope))).await?,
             Some(vm) => {
                 let stop = |site: &mut SiteState| {
                     let domain = site.idle_vm(&vm.hardware_uuid)?;
@@ -281,14 +282,14 @@ impl Adoption<Self> for Sim {
             .await
     }
 
-    async fn adopt(&self, subject: &Subject<'_, Self>, id: &str) -> Result<()> {
+    async fn adopt(&self, scope: &MachineScope<'_, Self>, id: &str) -> Result<()> {
         let adopt = |site: &mut SiteState| {
             let vm = site.idle_vm(id)?;
             if vm.owner(id).is_some() {
                 return fail(ErrorKind::Busy, "the VM has a mark by now");
             }
             let macs = vm.hardware.nics.iter().map(|nic| nic.mac_address.clone());
-            vm.mark = Some(subject.adoption_mark(id, macs.collect()));
+            vm.mark = Some(scope.adoption_mark(id, macs.collect()));
             Ok(())
         };
         self.0.change("adopt", adopt).await
@@ -308,13 +309,13 @@ impl Sim {
     }
 }
 
-fn files_of(site: &SiteState, subject: &Subject<'_, Sim>) -> Vec<String> {
-    let prefix = subject.identity.file_prefix();
+fn files_of(site: &SiteState, scope: &MachineScope<'_, Sim>) -> Vec<String> {
+    let prefix = scope.identity.file_prefix();
     site.disks.keys().filter(|file| file.starts_with(&prefix)).cloned().collect()
 }
 
-fn new_domain(subject: &Subject<'_, Sim>) -> Domain {
-    let wanted = subject.blueprint;
+fn new_domain(scope: &MachineScope<'_, Sim>) -> Domain {
+    let wanted = scope.blueprint;
     let hot_plug = HotPlug {
         cpus: wanted.processor.max_cpus.map(Headroom::up_to),
         memory_mib: wanted.max_memory_mib.map(Headroom::up_to),
@@ -335,7 +336,7 @@ fn new_domain(subject: &Subject<'_, Sim>) -> Domain {
     Domain {
         name: wanted.backend_name.clone(),
         node: wanted.location.get(location::NODE).cloned().unwrap_or_default(),
-        mark: Some(subject.mark(false)),
+        mark: Some(scope.mark(false)),
         power: PowerState::PoweredOff,
         hardware,
         ..Domain::default()
@@ -375,12 +376,12 @@ fn describe_node(provider: &Provider, site: &SiteState, node: &str) -> FailureDo
 }
 
 fn describe_vm(
-    subject: &Subject<'_, Sim>,
+    scope: &MachineScope<'_, Sim>,
     site: &SiteState,
     uuid: &str,
     vm: &Domain,
 ) -> Option<Vm<Sim>> {
-    let mark = vm.mark.clone().filter(|mark| mark.identity.is_namesake_of(subject.identity))?;
+    let mark = vm.mark.clone().filter(|mark| mark.identity.has_same_name(scope.identity))?;
     let mut hardware = vm.hardware.clone();
     for drive in &vm.drives {
         let name = drive.name.clone();
@@ -410,8 +411,8 @@ fn describe_vm(
     let observed = ObservedVm {
         name: vm.name.clone(),
         hardware_uuid: uuid.into(),
-        provider_id: subject.provider_id(uuid),
-        failure_domain: failure_domain(subject.provider, &vm.node),
+        provider_id: scope.provider_id(uuid),
+        failure_domain: failure_domain(scope.provider, &vm.node),
         mark,
         was_shut_down_by_guest: state == RunState::Off && vm.was_shut_down_by_guest,
         may_have_left: false,

@@ -1,7 +1,7 @@
 //! Changes to a VM's hardware.
 
 use banlieue_api::blueprint::Nic;
-use banlieue_provider::{Edit, ErrorKind, ObservedNic, Subject};
+use banlieue_provider::{Edit, ErrorKind, MachineScope, ObservedNic};
 
 use super::state::{Result, fail};
 use super::{Drive, Sim, SiteState};
@@ -9,29 +9,29 @@ use super::{Drive, Sim, SiteState};
 pub(super) fn apply(
     site: &mut SiteState,
     uuid: &str,
-    subject: &Subject<'_, Sim>,
+    scope: &MachineScope<'_, Sim>,
     edit: &Edit,
 ) -> Result<()> {
-    let wanted = subject.blueprint;
+    let wanted = scope.blueprint;
     let vm = site.idle_vm(uuid)?;
     let hardware = &mut vm.hardware;
     match edit {
         Edit::Processor => hardware.cpus = wanted.cpus,
         Edit::Memory => hardware.memory_mib = wanted.settings.memory_mib.into(),
         Edit::Tags => hardware.tags = wanted.tags.iter().map(|tag| tag.to_lowercase()).collect(),
-        Edit::AddNic(name) => hardware.nics.push(interface(subject.nic(name)?.1)),
+        Edit::AddNic(name) => hardware.nics.push(interface(scope.nic(name)?.1)),
         Edit::RemoveNic { mac } => hardware.nics.retain(|nic| nic.mac_address != *mac),
         Edit::SetNic { name, mac } => {
             for nic in hardware.nics.iter_mut().filter(|nic| nic.mac_address == *mac) {
-                *nic = interface(subject.nic(name)?.1);
+                *nic = interface(scope.nic(name)?.1);
             }
         }
         Edit::DetachVolume(tag) => vm.drives.retain(|drive| drive.name != *tag),
-        Edit::AddDisk(name) => return add_disk(site, uuid, subject, name),
-        Edit::GrowDisk(name) => return grow(site, uuid, name, subject.disk(name)?.1.size_gib),
-        Edit::GrowVolume(tag) => return grow(site, uuid, tag, subject.volume(tag)?.size_gib),
+        Edit::AddDisk(name) => return add_disk(site, uuid, scope, name),
+        Edit::GrowDisk(name) => return grow(site, uuid, name, scope.disk(name)?.1.size_gib),
+        Edit::GrowVolume(tag) => return grow(site, uuid, tag, scope.volume(tag)?.size_gib),
         Edit::AttachVolume(tag) => {
-            let volume = subject.volume(tag)?;
+            let volume = scope.volume(tag)?;
             if volume.has_existed && !site.disks.contains_key(&volume.backend_ref) {
                 return Err(volume.lost());
             }
@@ -47,15 +47,15 @@ pub(super) fn apply(
 pub(super) fn add_disk(
     site: &mut SiteState,
     uuid: &str,
-    subject: &Subject<'_, Sim>,
+    scope: &MachineScope<'_, Sim>,
     name: &str,
 ) -> Result<()> {
-    let file = format!("{}disk-{name}", subject.identity.file_prefix());
+    let file = format!("{}disk-{name}", scope.identity.file_prefix());
     attach(
         site,
         uuid,
         Drive { name: name.into(), is_volume: false, file },
-        subject.disk(name)?.1.size_gib,
+        scope.disk(name)?.1.size_gib,
     )
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use banlieue_provider::{ErrorKind, News, Notify};
+use banlieue_provider::{BackendEvent, ErrorKind, Notify};
 use tokio::time::sleep;
 
 use super::state::{Result, fail};
@@ -10,7 +10,7 @@ use super::{SiteState, Sites};
 use crate::faults::{Fault, Loss, latency};
 use crate::world::{self, Shared, World};
 
-type Listener = Weak<dyn Fn(News<'_>) + Send + Sync>;
+type Listener = Weak<dyn Fn(BackendEvent<'_>) + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
@@ -29,9 +29,9 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn tell<'a>(&self, news: impl Fn() -> News<'a>) {
+    pub fn tell<'a>(&self, event: impl Fn() -> BackendEvent<'a>) {
         let listeners = self.listeners.iter().filter_map(Weak::upgrade);
-        listeners.filter(|_| !self.is_cut).for_each(|listener| listener(news()));
+        listeners.filter(|_| !self.is_cut).for_each(|listener| listener(event()));
     }
 
     fn spring_trap(&mut self) -> Option<Fault> {
@@ -137,7 +137,7 @@ impl World {
             };
             for (vm, mark) in [differing(old, new), differing(new, old)].concat() {
                 mark.zip(self.links.get(name))
-                    .inspect(|(mark, link)| link.tell(|| News::Vm(&mark.identity)));
+                    .inspect(|(mark, link)| link.tell(|| BackendEvent::Vm(&mark.identity)));
                 changed.push(format!("{name}/{vm}"));
             }
         }

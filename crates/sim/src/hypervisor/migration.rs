@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use banlieue_api::names::location;
 use banlieue_provider::{
-    ErrorKind, Migration, MigrationProgress as Progress, Migrations, Subject, Vm,
+    ErrorKind, MachineScope, Migration, MigrationProgress as Progress, Migrations, Vm,
     refuse_with_snapshots,
 };
 
@@ -16,21 +16,21 @@ use super::{Domain, Sim, SiteState, storage};
 impl Migrations<Self> for Sim {
     async fn migrate(
         &self,
-        subject: &Subject<'_, Self>,
+        scope: &MachineScope<'_, Self>,
         _: Option<&Vm<Self>>,
         migration: &Migration<'_, Self>,
     ) -> Result<Progress> {
-        advance(&self.0, subject, migration).await
+        advance(&self.0, scope, migration).await
     }
 }
 
 async fn advance(
     source: &Connection,
-    subject: &Subject<'_, Sim>,
+    scope: &MachineScope<'_, Sim>,
     migration: &Migration<'_, Sim>,
 ) -> Result<Progress> {
     let find = |site: &SiteState| {
-        let found = site.vms.iter().find(|(uuid, vm)| vm.owner(uuid) == Some(subject.identity));
+        let found = site.vms.iter().find(|(uuid, vm)| vm.owner(uuid) == Some(scope.identity));
         Ok(found.map(|(uuid, vm)| (uuid.clone(), vm.clone())))
     };
     let id = &migration.target.id;

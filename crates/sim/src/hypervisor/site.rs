@@ -1,7 +1,7 @@
 //! A site as its administrator sees it.
 
 use banlieue_api::common::PowerState;
-use banlieue_provider::News;
+use banlieue_provider::BackendEvent;
 use serde_json::{Value, json};
 
 use super::state::relocate;
@@ -51,11 +51,11 @@ impl Site {
     }
 
     /// Makes a VM with one disk and no mark, and gives its UUID.
-    pub fn add_stranger(&self, name: &str) -> String {
+    pub fn add_foreign_vm(&self, name: &str) -> String {
         let uuid = self.simulation.with(|_| banlieue_api::env::random().to_string());
-        self.administer("add stranger", |site| {
+        self.administer("add foreign VM", |site| {
             let drive =
-                Drive { name: "os".into(), is_volume: false, file: format!("stranger-{uuid}") };
+                Drive { name: "os".into(), is_volume: false, file: format!("foreign-{uuid}") };
             site.make_disk(&drive.file, 1);
             let node = site.nodes.first().cloned().unwrap_or_default();
             let mut vm =
@@ -97,7 +97,7 @@ impl Site {
 
     pub fn cut(&self) {
         self.with_link(|link| {
-            link.tell(|| News::Infrastructure);
+            link.tell(|| BackendEvent::Infrastructure);
             link.is_cut = true;
         });
     }
@@ -105,7 +105,7 @@ impl Site {
     pub fn mend(&self) {
         self.with_link(|link| {
             if std::mem::take(&mut link.is_cut) {
-                link.tell(|| News::Connected);
+                link.tell(|| BackendEvent::Connected);
             }
         });
     }

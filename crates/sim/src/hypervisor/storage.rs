@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use banlieue_api::provider::Provider;
 use banlieue_api::snapshot::Consistency;
 use banlieue_provider::{
-    ErrorKind, MarkedVolume, ObservedSnapshot, RecordedVolume, Snapshots, Subject, Vm, Volume,
+    ErrorKind, MachineScope, MarkedVolume, ObservedSnapshot, RecordedVolume, Snapshots, Vm, Volume,
     VolumeMark, Volumes,
 };
 
@@ -28,7 +28,7 @@ impl Snapshots<Self> for Sim {
 
     async fn take_snapshot(
         &self,
-        _: &Subject<'_, Self>,
+        _: &MachineScope<'_, Self>,
         vm: &Vm<Self>,
         name: &str,
         _: &str,
@@ -37,7 +37,7 @@ impl Snapshots<Self> for Sim {
         Ok(vm.consistency())
     }
 
-    async fn revert(&self, _: &Subject<'_, Self>, vm: &Vm<Self>, name: &str) -> Result<()> {
+    async fn revert(&self, _: &MachineScope<'_, Self>, vm: &Vm<Self>, name: &str) -> Result<()> {
         let revert = |site: &mut SiteState| {
             let domain = site.idle_vm(&vm.hardware_uuid)?;
             let Some(snapshot) = domain.snapshots.get(name).cloned() else {
@@ -55,7 +55,7 @@ impl Snapshots<Self> for Sim {
 
     async fn remove_snapshot(
         &self,
-        _: &Subject<'_, Self>,
+        _: &MachineScope<'_, Self>,
         vm: &Vm<Self>,
         name: &str,
     ) -> Result<()> {
@@ -69,14 +69,14 @@ impl Snapshots<Self> for Sim {
 impl Volumes<Self> for Sim {
     async fn choose_volume(
         &self,
-        _: &Subject<'_, Self>,
+        _: &MachineScope<'_, Self>,
         _: &Vm<Self>,
         volume: &Volume,
     ) -> Result<String> {
         Ok(format!("banlieue-{}", volume.tag))
     }
 
-    async fn check_destroy(&self, _: &Subject<'_, Self>, _: &Vm<Self>) -> Result<()> {
+    async fn check_destroy(&self, _: &MachineScope<'_, Self>, _: &Vm<Self>) -> Result<()> {
         Ok(())
     }
 

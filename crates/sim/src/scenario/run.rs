@@ -6,7 +6,7 @@ use std::time::Duration;
 use banlieue_api::common::PowerState;
 use serde_json::{Value, json};
 
-use super::step::Handiwork;
+use super::step::AdminAction;
 use super::{Action, Auditor, NAMESPACE, SITES, Step, settled};
 use crate::kubernetes::{Key, is_deleting, merge};
 use crate::{Cluster, Process, Simulation, Site};
@@ -118,10 +118,10 @@ impl Run {
             }
             Action::TakeOver => self.take_over(),
             Action::ByHand(index, work) => self.by_hand(index, work),
-            Action::AddStranger(vm, site) => {
+            Action::AddForeignVm(vm, site) => {
                 let name = format!("{NAMESPACE}_{vm}");
                 if self.sites[site].state().vms.values().all(|other| other.name != name) {
-                    self.sites[site].add_stranger(&name);
+                    self.sites[site].add_foreign_vm(&name);
                 }
             }
             Action::RebootHosts(site) => {
@@ -222,7 +222,7 @@ impl Run {
         }
     }
 
-    fn by_hand(&self, index: usize, work: Handiwork) {
+    fn by_hand(&self, index: usize, work: AdminAction) {
         let of_site = |site: &'_ Site| {
             site.state().vms.into_iter().map(|it| (site.clone(), it)).collect::<Vec<_>>()
         };
@@ -236,7 +236,7 @@ impl Run {
             site.administer(&format!("{work:?} by hand"), |site| site.vms.get_mut(uuid).map(edit));
         };
         match work {
-            Handiwork::Migrate(domain) => {
+            AdminAction::Migrate(domain) => {
                 let (target, node) = domain.split_once('-').unwrap_or_default();
                 let target = &self.sites[target];
                 if target.state().vms.iter().all(|(other, it)| other == uuid || it.name != vm.name)
@@ -245,18 +245,18 @@ impl Run {
                     site.migrate(uuid, target, node);
                 }
             }
-            Handiwork::Clone => drop(site.clone_vm(uuid)),
-            Handiwork::Snapshot => drop(site.take_snapshot(uuid, "by-hand")),
-            Handiwork::Unregister => {
+            AdminAction::Clone => drop(site.clone_vm(uuid)),
+            AdminAction::Snapshot => drop(site.take_snapshot(uuid, "by-hand")),
+            AdminAction::Unregister => {
                 drop(site.administer("unregister", |site| site.vms.remove(uuid)))
             }
-            Handiwork::RemoveSnapshot => edit(|vm| drop(vm.snapshots.pop_first())),
-            Handiwork::SetMemory => edit(|vm| vm.hardware.memory_mib += 128),
-            Handiwork::CutPower => edit(|vm| vm.stop(false)),
-            Handiwork::ShutDownInGuest if vm.power == PowerState::PoweredOn => {
+            AdminAction::RemoveSnapshot => edit(|vm| drop(vm.snapshots.pop_first())),
+            AdminAction::SetMemory => edit(|vm| vm.hardware.memory_mib += 128),
+            AdminAction::CutPower => edit(|vm| vm.stop(false)),
+            AdminAction::ShutDownInGuest if vm.power == PowerState::PoweredOn => {
                 edit(|vm| vm.stop(true))
             }
-            Handiwork::ShutDownInGuest => {}
+            AdminAction::ShutDownInGuest => {}
         }
     }
 

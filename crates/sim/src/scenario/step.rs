@@ -80,8 +80,8 @@ pub enum Action {
     TakeOver,
 
     /// An administrator acts on one of the VMs that there are, counted round.
-    ByHand(usize, Handiwork),
-    AddStranger(Name, Name),
+    ByHand(usize, AdminAction),
+    AddForeignVm(Name, Name),
     RebootHosts(Name),
     Outage(Name, bool),
     FillMemory(Name, bool),
@@ -107,7 +107,7 @@ pub enum Change {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Handiwork {
+pub enum AdminAction {
     Migrate(Name),
     Clone,
     Snapshot,
@@ -164,7 +164,17 @@ fn seldom(rng: &mut Rng) -> bool {
 }
 
 const GROUPS: [fn(&mut Rng, Name) -> Action; 11] = [
-    life, edits, volumes, snapshots, pools, migrations, objects, backups, handiwork, outages, nodes,
+    life,
+    edits,
+    volumes,
+    snapshots,
+    pools,
+    migrations,
+    objects,
+    backups,
+    admin_actions,
+    outages,
+    nodes,
 ];
 
 fn life(rng: &mut Rng, vm: Name) -> Action {
@@ -255,8 +265,8 @@ fn backups(rng: &mut Rng, vm: Name) -> Action {
     }
 }
 
-fn handiwork(rng: &mut Rng, vm: Name) -> Action {
-    use Handiwork::*;
+fn admin_actions(rng: &mut Rng, vm: Name) -> Action {
+    use AdminAction::*;
     let migrate = Migrate(pick(rng, &DOMAINS));
     let all = [
         migrate,
@@ -270,7 +280,7 @@ fn handiwork(rng: &mut Rng, vm: Name) -> Action {
         ShutDownInGuest,
     ];
     match rng.u8(..10) {
-        0 => Action::AddStranger(vm, pick(rng, &PROVIDERS)),
+        0 => Action::AddForeignVm(vm, pick(rng, &PROVIDERS)),
         _ => Action::ByHand(rng.usize(..6), pick(rng, &all)),
     }
 }

@@ -2,7 +2,7 @@
 
 use banlieue_api::common::{Firmware, OsFamily};
 use banlieue_api::image::{DiskController, ImageTemplate, NicAdapter, VMImageSpec};
-use banlieue_provider::Order;
+use banlieue_provider::ImportRequest;
 
 use super::place::Place;
 use crate::configure::guarded;
@@ -31,8 +31,8 @@ fn controller(wanted: DiskController, bus: u32) -> Xml {
 }
 
 /// For an ISO to be installed on.
-pub fn blank(order: &Order, place: &Place) -> Xml {
-    let template = order.template();
+pub fn blank(import_request: &ImportRequest, place: &Place) -> Xml {
+    let template = import_request.template();
     let disk = template.disk.clone().unwrap_or_default();
     let controller = controller(disk.controller, 0);
     let disk = el("device")
@@ -48,7 +48,10 @@ pub fn blank(order: &Order, place: &Place) -> Xml {
     ];
     let start = el("config")
         .with("name", &place.name)
-        .with("guestId", template.guest_id.as_deref().unwrap_or(guest_id(&order.image.spec)))
+        .with(
+            "guestId",
+            template.guest_id.as_deref().unwrap_or(guest_id(&import_request.image.spec)),
+        )
         .with("annotation", &place.note)
         .child(el("files").with("vmPathName", format!("[{}]", place.datastore.path_name)));
     let cpus = template.cpus.or(Some(2));
@@ -58,8 +61,8 @@ pub fn blank(order: &Order, place: &Place) -> Xml {
 }
 
 /// An OVA keeps whatever `template` does not give, but for its interfaces.
-pub fn ova_changes(order: &Order, place: &Place, vm: &Object) -> Xml {
-    let template = order.template();
+pub fn ova_changes(import_request: &ImportRequest, place: &Place, vm: &Object) -> Xml {
+    let template = import_request.template();
     let devices = Devices::of(vm);
     let mut changes = DeviceChanges::on(vm);
     changes.all.extend(devices.nics().map(removal));
@@ -78,8 +81,9 @@ pub fn ova_changes(order: &Order, place: &Place, vm: &Object) -> Xml {
 
 /// Puts an OVA's first disk on the controller that the image asks for. The default cannot be told
 /// from no choice, and leaves the controller that the OVA's guest is known to have a driver for.
-pub fn changing_controller(order: &Order, vm: &Object) -> Option<Xml> {
-    let wanted = Some(order.template().disk?.controller).filter(|it| *it != Default::default())?;
+pub fn changing_controller(import_request: &ImportRequest, vm: &Object) -> Option<Xml> {
+    let wanted =
+        Some(import_request.template().disk?.controller).filter(|it| *it != Default::default())?;
     let devices = Devices::of(vm);
     let first = devices.disks().first()?.device;
     let own = devices.controller_of(first)?;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use banlieue_api::common::Provisioning;
-use banlieue_provider::{During, ImageFile, Order, bail, failure, task_poll};
+use banlieue_provider::{During, ImageFile, ImportRequest, bail, failure, task_poll};
 
 use super::place::Place;
 use super::{hardware, read};
@@ -23,19 +23,20 @@ fn path_for(vm: &Object) -> Option<String> {
 
 pub async fn make(
     vcenter: &VCenter,
-    order: &Order,
+    import_request: &ImportRequest,
     place: &Place,
     file: &ImageFile,
 ) -> Result<Ref> {
     let soap = &vcenter.soap;
-    let disk = order.template().disk.unwrap_or_default();
+    let disk = import_request.template().disk.unwrap_or_default();
     // A thin disk stays empty unless the installer runs here.
-    let is_written = disk.provisioning != Provisioning::Thin || !order.image.spec.installs();
+    let is_written =
+        disk.provisioning != Provisioning::Thin || !import_request.image.spec.installs();
     let bytes =
         if is_written { u64::from(disk.size.unwrap_or(hardware::BLANK_GIB)) << 30 } else { 0 };
-    place.check_room(vcenter, order, file.length.saturating_add(bytes)).await?;
+    place.check_room(vcenter, import_request, file.length.saturating_add(bytes)).await?;
     let created = soap
-        .create_vm(&place.folder, hardware::blank(order, place), &place.pool, &place.host)
+        .create_vm(&place.folder, hardware::blank(import_request, place), &place.pool, &place.host)
         .await;
     let this = created.during("create the template")?;
     let Some(path) = path_for(&read(vcenter, &this).await?) else {
@@ -51,9 +52,10 @@ pub async fn make(
         .with("unitNumber", 0);
     soap.reconfigure(&this, guarded(&read(vcenter, &this).await?).child(change("add", drive)))
         .await?;
-    if !order.image.spec.installs() {
+    if !import_request.image.spec.installs() {
         file.announce("installing the template");
-        install(vcenter, &this, order.template().install_timeout_seconds.unwrap_or(1800)).await?;
+        install(vcenter, &this, import_request.template().install_timeout_seconds.unwrap_or(1800))
+            .await?;
     }
     Ok(this)
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use banlieue_provider::{During, Edition, Order, bail, task_poll, unless_gone};
+use banlieue_provider::{During, ImageRevision, ImportRequest, bail, task_poll, unless_gone};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -32,7 +32,10 @@ async fn find(client: &Client) -> Result<Option<String>> {
 }
 
 /// An item is needed only until it is deployed.
-pub async fn leftovers(client: &Client, order: &Order) -> Result<Vec<Edition<Stored>>> {
+pub async fn leftovers(
+    client: &Client,
+    import_request: &ImportRequest,
+) -> Result<Vec<ImageRevision<Stored>>> {
     let Some(library) = find(client).await? else { return Ok(Vec::new()) };
     let items = client.rest_get(&format!("{ITEM}?library_id={library}")).await?;
     let mut found = Vec::new();
@@ -41,8 +44,8 @@ pub async fn leftovers(client: &Client, order: &Order) -> Result<Vec<Edition<Sto
             continue;
         };
         let name = text(&read["name"]);
-        if let Some((id, _)) = order.split(&name) {
-            found.push(Edition {
+        if let Some((id, _)) = import_request.split(&name) {
+            found.push(ImageRevision {
                 installation: super::note::installation_in(&text(&read["description"])),
                 id: id.into(),
                 finished: false,

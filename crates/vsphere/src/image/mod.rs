@@ -11,7 +11,9 @@ use async_trait::async_trait;
 use banlieue_api::identity::{Identity, tag};
 use banlieue_api::image::VMImage;
 use banlieue_api::provider::FailureDomain;
-use banlieue_provider::{During, Edition, Format, ImageFile, ImageStore, Order, bail, unless_gone};
+use banlieue_provider::{
+    During, Format, ImageFile, ImageRevision, ImageStore, ImportRequest, bail, unless_gone,
+};
 
 use self::note::ANNOTATION;
 use self::place::Place;
@@ -64,9 +66,12 @@ impl ImageStore<Self> for VSphere {
             .then_some("vSphere cannot read it; give the distribution's OVA or ISO")
     }
 
-    async fn editions(&self, order: &Order) -> Result<Vec<Edition<Stored>>> {
+    async fn revisions(
+        &self,
+        import_request: &ImportRequest,
+    ) -> Result<Vec<ImageRevision<Stored>>> {
         let vcenter = &*self.vcenter;
-        let stem = order.stem();
+        let stem = import_request.stem();
         vcenter.synced().await?;
         let mut known: Vec<_> = vcenter
             .inventory()
@@ -86,7 +91,7 @@ impl ImageStore<Self> for VSphere {
         );
         known.sort();
         known.dedup();
-        let mut editions = Vec::new();
+        let mut revisions = Vec::new();
         for this in known {
             let Some(vm) = unless_gone(
                 vcenter
@@ -102,32 +107,41 @@ impl ImageStore<Self> for VSphere {
                 continue;
             };
             let name = vm.name();
-            let (Some((id, rest)), Some(finished)) = (order.split(&name), is_finished(&vm)) else {
+            let (Some((id, rest)), Some(finished)) =
+                (import_request.split(&name), is_finished(&vm))
+            else {
                 continue;
             };
 
-            editions.push(Edition {
+            revisions.push(ImageRevision {
                 installation: note::installation_in(vm.text(ANNOTATION)),
                 id: id.into(),
                 finished,
-                zones: order.zones_where(|zone| rest.strip_prefix('-') == Some(&tag(&zone.name))),
+                zones: import_request
+                    .zones_where(|zone| rest.strip_prefix('-') == Some(&tag(&zone.name))),
                 folder: Some(vcenter.inventory().folders_of(&vm).join("/"))
                     .filter(|path| !path.is_empty()),
                 reference: name,
                 stored: Stored::Vm(this),
             });
         }
-        if order.provider.spec.use_content_library {
-            editions.extend(library::leftovers(&vcenter.soap, order).await?);
+        if import_request.provider.spec.use_content_library {
+            revisions.extend(library::leftovers(&vcenter.soap, import_request).await?);
         }
-        Ok(editions)
+        Ok(revisions)
     }
 
-    async fn store(&self, order: &Order, zone: &FailureDomain, file: &ImageFile) -> Result<()> {
+    async fn store(
+        &self,
+        import_request: &ImportRequest,
+        zone: &FailureDomain,
+        file: &ImageFile,
+    ) -> Result<()> {
         let vcenter = &*self.vcenter;
         let soap = &self.vcenter.soap;
-        let name = format!("{}-{}", order.name(), tag(&zone.name));
-        let place = Place::find(vcenter, order, zone, format!("{name}{UNFINISHED}")).await?;
+        let name = format!("{}-{}", import_request.name(), tag(&zone.name));
+        let place =
+            Place::find(vcenter, import_request, zone, format!("{name}{UNFINISHED}")).await?;
         if soap.find_child(&place.folder, &name).await?.is_some() {
             bail!(
                 NameTaken,
@@ -135,8 +149,8 @@ impl ImageStore<Self> for VSphere {
             );
         }
         let made = match file.format {
-            Format::Iso => iso::make(vcenter, order, &place, file).await,
-            _ => ova::deploy(vcenter, order, &place, file).await,
+            Format::Iso => iso::make(vcenter, import_request, &place, file).await,
+            _ => ova::deploy(vcenter, import_request, &place, file).await,
         };
         let found = soap.find_child(&place.folder, &place.name).await?;
         vcenter.imported.lock().extend(found.map(|this| (name.clone(), this)));
@@ -146,23 +160,23 @@ impl ImageStore<Self> for VSphere {
             &this,
             guarded(&read(vcenter, &this).await?)
                 .with("instanceUuid", instance_uuid(&name))
-                .with("annotation", note::new(order)),
+                .with("annotation", note::new(import_request)),
         )
         .await?;
         soap.mark_as_template(&this).await.during("mark it as a template")?;
         soap.rename(&this, &name).await
     }
 
-    async fn mark_edition(&self, order: &Order, stored: &Stored) -> Result<()> {
+    async fn mark_revision(&self, import_request: &ImportRequest, stored: &Stored) -> Result<()> {
         // An item is only ever deleted, and editing one would take a further privilege.
         let Stored::Vm(this) = stored else { return Ok(()) };
         let old = self.vcenter.soap.read(this, &[ANNOTATION]).await?;
-        let new = note::held_by(old.text(ANNOTATION), &order.installation);
+        let new = note::held_by(old.text(ANNOTATION), &import_request.installation);
         self.vcenter.soap.reconfigure(this, el("spec").with("annotation", new)).await
     }
 
     /// Clones are full, so no disk of ours depends on a template.
-    async fn discard(&self, order: &Order, stored: &Stored) -> Result<bool> {
+    async fn discard(&self, import_request: &ImportRequest, stored: &Stored) -> Result<bool> {
         let vcenter = &*self.vcenter;
         let soap = &self.vcenter.soap;
         let this = match stored {
@@ -173,7 +187,7 @@ impl ImageStore<Self> for VSphere {
         // A linked clone, which someone else may have created, needs a snapshot.
         let has_snapshot = !snapshot::tree(&soap.read(this, &["snapshot"]).await?).is_empty();
         let (Some(finished), Some(_), false) =
-            (is_finished(&vm), order.split(&vm.name()), has_snapshot)
+            (is_finished(&vm), import_request.split(&vm.name()), has_snapshot)
         else {
             return Ok(false);
         };

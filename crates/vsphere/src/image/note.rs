@@ -1,15 +1,15 @@
 //! An import's annotation, which names the cluster that holds it. vCenter lets nothing else of a
 //! template be changed, but for its name. Pure.
 
-use banlieue_provider::Order;
+use banlieue_provider::ImportRequest;
 
 pub const ANNOTATION: &str = "config.annotation";
 /// Begins the line. It is a stored format.
 const PREFIX: &str = "banlieue.io/installation=";
 
-pub fn new(order: &Order) -> String {
-    let image = order.image.metadata.name.as_deref().unwrap_or_default();
-    held_by(&format!("Imported by banlieue for the VMImage {image}."), &order.installation)
+pub fn new(import_request: &ImportRequest) -> String {
+    let image = import_request.image.metadata.name.as_deref().unwrap_or_default();
+    held_by(&format!("Imported by banlieue for the VMImage {image}."), &import_request.installation)
 }
 
 pub fn installation_in(note: &str) -> Option<String> {

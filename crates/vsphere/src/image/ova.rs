@@ -3,7 +3,7 @@
 use std::io::{self, Read, Seek};
 
 use banlieue_api::common::Provisioning;
-use banlieue_provider::{During, ImageFile, Order, bail, failure};
+use banlieue_provider::{During, ImageFile, ImportRequest, bail, failure};
 
 use super::place::Place;
 use super::{hardware, library, read};
@@ -97,13 +97,13 @@ impl Ova {
 
 pub async fn deploy(
     vcenter: &VCenter,
-    order: &Order,
+    import_request: &ImportRequest,
     place: &Place,
     file: &ImageFile,
 ) -> Result<Ref> {
     let ova = Ova::open(file)
         .map_err(|error| failure!(Invalid, "the archive is no usable OVA: {error}"))?;
-    let disk = order.template().disk.unwrap_or_default();
+    let disk = import_request.template().disk.unwrap_or_default();
     let [thin, thick] = ova.sizes;
     let thick = thick.max(u64::from(disk.size.unwrap_or(0)) << 30);
     let (provisioning, bytes) = match disk.provisioning {
@@ -111,17 +111,19 @@ pub async fn deploy(
         Provisioning::Thick => ("thick", thick),
         Provisioning::EagerZeroed => ("eagerZeroedThick", thick),
     };
-    let staged = if order.provider.spec.use_content_library { file.length } else { 0 };
-    place.check_room(vcenter, order, bytes.max(file.length).saturating_add(staged)).await?;
-    let this = if order.provider.spec.use_content_library {
+    let staged = if import_request.provider.spec.use_content_library { file.length } else { 0 };
+    place
+        .check_room(vcenter, import_request, bytes.max(file.length).saturating_add(staged))
+        .await?;
+    let this = if import_request.provider.spec.use_content_library {
         library::deploy(&vcenter.soap, place, &ova, provisioning).await?
     } else {
         import(&vcenter.soap, place, &ova, provisioning).await?
     };
     let refitted = async {
         let vm = read(vcenter, &this).await?;
-        vcenter.soap.reconfigure(&this, hardware::ova_changes(order, place, &vm)).await?;
-        match hardware::changing_controller(order, &read(vcenter, &this).await?) {
+        vcenter.soap.reconfigure(&this, hardware::ova_changes(import_request, place, &vm)).await?;
+        match hardware::changing_controller(import_request, &read(vcenter, &this).await?) {
             Some(change) => vcenter.soap.reconfigure(&this, change).await,
             None => Ok(()),
         }

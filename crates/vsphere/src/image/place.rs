@@ -4,7 +4,7 @@ use banlieue_api::image::TemplateNic;
 use banlieue_api::infrastructure::vsphere::{DatastoreChoice, PortGroup};
 use banlieue_api::names::location;
 use banlieue_api::provider::FailureDomain;
-use banlieue_provider::{Order, bail};
+use banlieue_provider::{ImportRequest, bail};
 
 use crate::Result;
 use crate::create::folder;
@@ -36,11 +36,11 @@ impl Place {
     /// Also makes the folder.
     pub async fn find(
         vcenter: &VCenter,
-        order: &Order,
+        import_request: &ImportRequest,
         zone: &FailureDomain,
         name: String,
     ) -> Result<Self> {
-        let choice = DatastoreChoice::from_target(order.storage_in(zone, None)?)?;
+        let choice = DatastoreChoice::from_target(import_request.storage_in(zone, None)?)?;
         let tagged = vcenter
             .tags
             .holders(&vcenter.soap, choice.datastore_tag.iter().cloned().collect())
@@ -54,13 +54,13 @@ impl Place {
             let on = |site: &HostCluster<'_>| -> Result<Self> {
                 Ok(Self {
                     name: name.clone(),
-                    note: super::note::new(order),
+                    note: super::note::new(import_request),
                     datacenter_path: inventory.path_of(site.datacenter),
                     folder: site.datacenter.reference("vmFolder").unwrap_or_default(),
                     pool: site.resource_pool(None)?,
                     host: site.hosts.first().map(|host| host.this.clone()).unwrap_or_default(),
                     datastore: site.datastore(&choice, &tagged)?,
-                    interfaces: interfaces(site, order, zone)?,
+                    interfaces: interfaces(site, import_request, zone)?,
                 })
             };
             on(&site)?;
@@ -72,25 +72,41 @@ impl Place {
             };
             place
         };
-        let path = format!("{}/{}", order.template().root_folder.unwrap_or_default(), zone.name);
+        let path =
+            format!("{}/{}", import_request.template().root_folder.unwrap_or_default(), zone.name);
         place.folder = folder(vcenter, &path, &place.folder).await?;
         Ok(place)
     }
 
     /// Fails if writing `bytes` would take the datastore below its reserve.
-    pub async fn check_room(&self, vcenter: &VCenter, order: &Order, bytes: u64) -> Result<()> {
-        check_room(vcenter, &order.provider, std::slice::from_ref(&self.datastore.this), bytes)
-            .await
+    pub async fn check_room(
+        &self,
+        vcenter: &VCenter,
+        import_request: &ImportRequest,
+        bytes: u64,
+    ) -> Result<()> {
+        check_room(
+            vcenter,
+            &import_request.provider,
+            std::slice::from_ref(&self.datastore.this),
+            bytes,
+        )
+        .await
     }
 }
 
 fn interfaces(
     site: &HostCluster<'_>,
-    order: &Order,
+    import_request: &ImportRequest,
     zone: &FailureDomain,
 ) -> Result<Vec<Interface>> {
-    let classes =
-        order.provider.spec.capabilities.network_classes.iter().map(|class| &class.mapping);
+    let classes = import_request
+        .provider
+        .spec
+        .capabilities
+        .network_classes
+        .iter()
+        .map(|class| &class.mapping);
     let usual = classes
         .filter(|class| zone.attributes.available_network_classes.contains(&class.name))
         .find_map(|class| class.target_in(zone));
@@ -112,6 +128,6 @@ fn interfaces(
             backing: backing(site.inventory, network),
         })
     };
-    let wanted = Some(order.template().network).filter(|given| !given.is_empty());
+    let wanted = Some(import_request.template().network).filter(|given| !given.is_empty());
     wanted.unwrap_or_else(|| vec![TemplateNic::default()]).into_iter().map(connect).collect()
 }

@@ -16,7 +16,7 @@ use banlieue_api::names::{annotation, finalizer};
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::volume::VMVolume;
-use banlieue_scheduler::{Estate, Site};
+use banlieue_scheduler::{ClusterState, ProviderInfo};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, from_value, json};
 
@@ -107,8 +107,8 @@ impl World {
         }
         self.vm["metadata"]["finalizers"] = json!([finalizer::VIRTUAL_MACHINE]);
         let seen = self.observe();
-        let pin = record.pin.unwrap();
-        let desired = desired_machine(&seen, &pin, None, &mut Findings::default()).unwrap();
+        let binding = record.binding.unwrap();
+        let desired = desired_machine(&seen, &binding, None, &mut Findings::default()).unwrap();
         let mut machine = json!(LibvirtMachine::from_blueprint(&desired.blueprint).unwrap());
         machine["metadata"] = json!(desired.meta);
         machine["status"] = self.machine["status"].clone();
@@ -132,8 +132,9 @@ impl World {
         self.machine["status"]["conditions"] = ready("False");
     }
 
-    fn select(&mut self, site: &str) {
-        self.vm["spec"]["placement"] = json!({"providerSelector": {"matchLabels": {"site": site}}});
+    fn select(&mut self, provider_info: &str) {
+        self.vm["spec"]["placement"] =
+            json!({"providerSelector": {"matchLabels": {"site": provider_info}}});
     }
 
     fn observe(&self) -> Observation<'_> {
@@ -202,9 +203,9 @@ impl World {
 }
 
 fn describe(record: &Record) -> String {
-    let Some(pin) = &record.pin else { return "unplaced".into() };
-    let mut text = pin.placement.failure_domain.clone();
-    if let Some(migration) = &pin.moving {
+    let Some(binding) = &record.binding else { return "unplaced".into() };
+    let mut text = binding.placement.failure_domain.clone();
+    if let Some(migration) = &binding.moving {
         text += &format!(" to {}", migration.to.failure_domain);
         text += if migration.cancelled { ", cancelled" } else { "" };
     }
@@ -274,9 +275,14 @@ impl Scheduler for World {
         _: &Observation<'_>,
         decide: impl FnOnce(&SchedulerState<'_>) -> Decision,
     ) -> Decision {
-        let mut estate = Estate::default();
-        let site = |provider| Site { provider, backend: "libvirt".into() };
-        estate.set_sites(self.providers("team").into_iter().map(site).collect());
-        decide(&SchedulerState { estate: &estate, reserved: None, unusable_providers: &[] })
+        let mut cluster_state = ClusterState::default();
+        let provider_info = |provider| ProviderInfo { provider, backend: "libvirt".into() };
+        cluster_state
+            .set_provider_infos(self.providers("team").into_iter().map(provider_info).collect());
+        decide(&SchedulerState {
+            cluster_state: &cluster_state,
+            reserved: None,
+            unusable_providers: &[],
+        })
     }
 }

@@ -65,7 +65,7 @@ fn either_copy_of_the_record_restores_the_other() {
 fn a_copy_of_another_vms_yaml_starts_afresh() {
     let mut world = World { machine: Value::Null, ..World::running() };
     world.vm["metadata"]["name"] = json!("copy");
-    assert!(world.decision().record().unwrap().traces.is_empty());
+    assert!(world.decision().record().unwrap().creation.is_empty());
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn a_dry_run_describes_the_decision_and_assumes_approval() {
     world.vm["spec"]["hardwareOverride"] = json!({"cpus": 2});
     name_a_missing_secret(&mut world);
     let plan = dry_run(world.observe(), &world).unwrap();
-    assert_eq!(plan.pin.moving.unwrap().to.failure_domain, "b");
+    assert_eq!(plan.binding.moving.unwrap().to.failure_domain, "b");
     assert!(plan.needs_approval);
     assert_eq!(plan.blueprint.cpus, 2);
     assert_eq!(plan.not_applied, []);
@@ -131,7 +131,7 @@ fn a_vm_that_is_followed_to_another_provider_loses_the_old_intent() {
     world.machine["status"]["foundOn"] = json!({"providerName": "b", "failureDomain": "b"});
     let followed = world.applied();
     let seen = followed.observe();
-    assert_eq!(seen.record.traces.intent, None);
-    assert_eq!(seen.machine.unwrap().traces, seen.record.traces);
-    assert!(seen.record.traces.provider_id.is_some());
+    assert_eq!(seen.record.creation.intent, None);
+    assert_eq!(seen.machine.unwrap().creation, seen.record.creation);
+    assert!(seen.record.creation.provider_id.is_some());
 }

@@ -15,9 +15,9 @@ use crate::sizing::PinnedClass;
 use crate::stored::{self, Stored};
 use crate::vm::VirtualMachine;
 
-/// With the VirtualMachine's spec and its user data, a pin is all that a machine is built from.
+/// With the VirtualMachine's spec and its user data, a binding is all that a machine is built from.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pin {
+pub struct Binding {
     pub identity: Identity,
     pub class: PinnedClass,
     pub placement: Placement,
@@ -59,8 +59,8 @@ pub struct Network {
     pub subnet: Subnet,
 }
 
-impl Pin {
-    /// The pin on a VirtualMachine or a machine, if it is whole and was issued to it. This fails if
+impl Binding {
+    /// The binding on a VirtualMachine or a machine, if it is whole and was issued to it. This fails if
     /// any part is damaged, so use it for whatever leads to a write.
     pub fn read(object: &impl ResourceExt) -> Result<Option<Self>, Problem> {
         let annotations = object.annotations();
@@ -79,7 +79,7 @@ impl Pin {
         }))
     }
 
-    /// As [`Pin::read`], but damaged parts count as absent. A VM whose addresses cannot be read
+    /// As [`Binding::read`], but damaged parts count as absent. A VM whose addresses cannot be read
     /// still takes up its room.
     pub fn of(object: &impl ResourceExt) -> Option<Self> {
         Some(Self {
@@ -96,15 +96,19 @@ impl Pin {
         std::iter::once(&self.placement).chain(self.moving.iter().map(|moving| &moving.to))
     }
 
-    /// The annotations that store `pin`, with `None` for each that must be absent.
-    pub fn annotations(pin: Option<&Self>) -> [(&'static str, Option<String>); 5] {
-        let addresses = pin.map(|pin| &pin.addresses).filter(|addresses| !addresses.is_empty());
+    /// The annotations that store `binding`, with `None` for each that must be absent.
+    pub fn annotations(binding: Option<&Self>) -> [(&'static str, Option<String>); 5] {
+        let addresses =
+            binding.map(|binding| &binding.addresses).filter(|addresses| !addresses.is_empty());
         [
             (annotation::ADDRESSES, addresses.map(stored::write)),
-            (annotation::MACHINE_ID, pin.map(|pin| pin.identity.id.clone())),
-            (annotation::PINNED_CLASS, pin.map(|pin| stored::write(&pin.class))),
-            (annotation::PLACEMENT, pin.map(|pin| stored::write(&pin.placement))),
-            (annotation::MOVE, pin.and_then(|pin| pin.moving.as_ref()).map(stored::write)),
+            (annotation::MACHINE_ID, binding.map(|binding| binding.identity.id.clone())),
+            (annotation::PINNED_CLASS, binding.map(|binding| stored::write(&binding.class))),
+            (annotation::PLACEMENT, binding.map(|binding| stored::write(&binding.placement))),
+            (
+                annotation::MOVE,
+                binding.and_then(|binding| binding.moving.as_ref()).map(stored::write),
+            ),
         ]
     }
 }
@@ -120,12 +124,12 @@ pub fn claimed_by(object: &impl ResourceExt) -> Claimed {
 /// What shows that something may exist on the backend. A machine and its VirtualMachine each
 /// keep a copy, so that it survives the loss of either.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Traces {
+pub struct CreationRecord {
     pub intent: Option<String>,
     pub provider_id: Option<String>,
 }
 
-impl Traces {
+impl CreationRecord {
     pub fn of_vm(vm: &VirtualMachine) -> Self {
         let read = |key| vm.annotations().get(key).cloned();
         Self { intent: read(annotation::INTENT), provider_id: read(annotation::PROVIDER_ID) }

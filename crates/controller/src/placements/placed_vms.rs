@@ -3,16 +3,16 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use banlieue_api::binding::Binding;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::change::Sizes;
 use banlieue_api::common::Address;
 use banlieue_api::names::annotation;
 use banlieue_api::ownership::is_made_by_controller;
-use banlieue_api::pin::Pin;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_runtime::Store;
 use banlieue_runtime::{Waker, key};
-use banlieue_scheduler::{Occupant, Place, Tenant};
+use banlieue_scheduler::{Place, PlacedVm, VmInfo};
 use kube::ResourceExt;
 
 use super::Reservation;
@@ -23,8 +23,12 @@ trait MachineStore: Send + Sync {
     /// Wakes the machine of this name, if it has no VirtualMachine.
     fn wake(&self, namespace: &str, name: &str);
     /// The machine of this name, unless its id is `known`.
-    fn machine(&self, namespace: &str, name: &str, known: Option<&String>)
-    -> Option<(Pin, Tenant)>;
+    fn machine(
+        &self,
+        namespace: &str,
+        name: &str,
+        known: Option<&String>,
+    ) -> Option<(Binding, VmInfo)>;
 }
 
 impl<M: Machine> MachineStore for (Store<M>, Waker<M>) {
@@ -51,12 +55,12 @@ impl<M: Machine> MachineStore for (Store<M>, Waker<M>) {
         namespace: &str,
         name: &str,
         known: Option<&String>,
-    ) -> Option<(Pin, Tenant)> {
+    ) -> Option<(Binding, VmInfo)> {
         let machine = self.0.get(&key(namespace, name))?;
         machine.annotations().get(annotation::MACHINE_ID).filter(|id| Some(*id) != known)?;
-        let pin = Pin::of(&*machine)?;
-        let tenant = Tenant::of_machine(&*machine, &pin.class.effective());
-        Some((pin, tenant))
+        let binding = Binding::of(&*machine)?;
+        let vm_info = VmInfo::of_machine(&*machine, &binding.class.effective());
+        Some((binding, vm_info))
     }
 }
 
@@ -84,41 +88,44 @@ impl MachineStores {
         self.0.iter().any(|store| store.backend() == backend)
     }
 
-    /// By machine id. A machine is counted by its own pin if it has no VirtualMachine, or if that
-    /// has lost its pin.
-    pub fn occupants(
+    /// By machine id. A machine is counted by its own binding if it has no VirtualMachine, or if that
+    /// has lost its binding.
+    pub fn placed_vms(
         &self,
         namespace: &str,
         name: &str,
         vm: Option<&VirtualMachine>,
         reserved: Option<&Reservation>,
-    ) -> Vec<(String, Occupant)> {
-        let for_machine =
-            reserved.and_then(|reserved| Some((reserved.pin.clone(), reserved.machine.clone()?)));
+    ) -> Vec<(String, PlacedVm)> {
+        let for_machine = reserved
+            .and_then(|reserved| Some((reserved.binding.clone(), reserved.machine.clone()?)));
         let own = vm.and_then(|vm| {
             let for_vm = reserved.filter(|reserved| reserved.machine.is_none());
-            let pin = for_vm.map(|reserved| reserved.pin.clone()).or_else(|| Pin::of(vm))?;
-            let tenant = placed_tenant(vm, &pin);
-            Some((pin, tenant))
+            let binding =
+                for_vm.map(|reserved| reserved.binding.clone()).or_else(|| Binding::of(vm))?;
+            let vm_info = placed_vm_info(vm, &binding);
+            Some((binding, vm_info))
         });
-        let known = own.as_ref().map(|(pin, _)| pin.identity.id.clone());
+        let known = own.as_ref().map(|(binding, _)| binding.identity.id.clone());
         let machines =
             self.0.iter().filter_map(|store| store.machine(namespace, name, known.as_ref()));
-        let machines = machines.map(|(pin, tenant)| {
+        let machines = machines.map(|(binding, vm_info)| {
             let rules = vm.map(|vm| vm.spec.placement.clone()).unwrap_or_default();
-            (pin, Tenant { rules, ..tenant })
+            (binding, VmInfo { rules, ..vm_info })
         });
-        let both_ends = |(pin, tenant): (Pin, Tenant)| {
-            let id = &pin.identity.id;
-            let tenant = Arc::new(tenant);
-            let at = |placement, is_leaving| Occupant {
+        let both_ends = |(binding, vm_info): (Binding, VmInfo)| {
+            let id = &binding.identity.id;
+            let vm_info = Arc::new(vm_info);
+            let at = |placement, is_leaving| PlacedVm {
                 place: Place::of(placement),
-                tenant: tenant.clone(),
+                vm_info: vm_info.clone(),
                 is_leaving,
             };
-            let target =
-                pin.moving.as_ref().map(|moving| (format!("{id}/target"), at(&moving.to, false)));
-            [Some((id.clone(), at(&pin.placement, target.is_some()))), target]
+            let target = binding
+                .moving
+                .as_ref()
+                .map(|moving| (format!("{id}/target"), at(&moving.to, false)));
+            [Some((id.clone(), at(&binding.placement, target.is_some()))), target]
         };
         own.into_iter().chain(for_machine).chain(machines).flat_map(both_ends).flatten().collect()
     }
@@ -131,8 +138,8 @@ pub fn reported(vm: &VirtualMachine) -> (&[Address], Option<&Sizes>) {
 }
 
 /// A VM counts with the larger of the size that it should have and the size that it has.
-fn placed_tenant(vm: &VirtualMachine, pin: &Pin) -> Tenant {
-    let (mut class, (addresses, sizes)) = (pin.class.effective(), reported(vm));
+fn placed_vm_info(vm: &VirtualMachine, binding: &Binding) -> VmInfo {
+    let (mut class, (addresses, sizes)) = (binding.class.effective(), reported(vm));
     if let Some(sizes) = sizes {
         let hardware = &mut class.hardware;
         (hardware.cpus, hardware.memory_mib) =
@@ -142,14 +149,14 @@ fn placed_tenant(vm: &VirtualMachine, pin: &Pin) -> Tenant {
             disk.size_gib = disk.size_gib.max(seen.map_or(0, |seen| seen.size_gib));
         }
     }
-    let mut tenant = Tenant::of(vm, &class);
+    let mut vm_info = VmInfo::of(vm, &class);
     // The status does not say on which interface an address is, so each counts on all networks.
     for address in addresses.iter().filter_map(|seen| seen.address.parse::<IpAddr>().ok()) {
-        if !tenant.addresses.iter().any(|(_, fixed)| *fixed == address) {
-            tenant
+        if !vm_info.addresses.iter().any(|(_, fixed)| *fixed == address) {
+            vm_info
                 .addresses
-                .extend(pin.placement.networks.keys().map(|class| (class.clone(), address)));
+                .extend(binding.placement.networks.keys().map(|class| (class.clone(), address)));
         }
     }
-    tenant
+    vm_info
 }

@@ -35,7 +35,7 @@ impl<'a> Scope<'a> {
 }
 
 #[derive(Clone)]
-pub struct Role {
+pub struct Manager {
     pub client: Client,
     pub events: Events,
     /// The only namespace that is served, if not all are.
@@ -50,43 +50,44 @@ pub struct Role {
     pub(crate) queue_metrics: QueueMetrics,
 }
 
-impl Role {
+impl Manager {
     /// Runs `work` while this replica leads, until a signal comes. `work` is then dropped wherever
     /// it stands, so each of its steps must be safe to cut short.
     pub async fn run<Work: Future<Output = ()>>(
         name: &str,
         scope: Scope<'_>,
         options: &RoleOptions,
-        work: impl FnOnce(Role) -> Work,
+        work: impl FnOnce(Manager) -> Work,
     ) -> Result<(), StartError> {
         choose_cryptography();
         let _traces = logging::start(name, options)?;
         let mut terminate = signal(SignalKind::terminate()).map_err(StartError::Signals)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(StartError::Signals)?;
-        let role = Self::new(name, scope, options).await?;
+        let manager = Self::new(name, scope, options).await?;
         let starting = Arc::new("starting");
-        role.health.ready.add(&starting);
+        manager.health.ready.add(&starting);
         let _probes =
-            server::serve(&role, "--health-port", options.health_port, server::probes).await?;
+            server::serve(&manager, "--health-port", options.health_port, server::probes).await?;
         let _metrics =
-            server::serve(&role, "--metrics-port", options.metrics_port, server::metrics).await?;
+            server::serve(&manager, "--metrics-port", options.metrics_port, server::metrics)
+                .await?;
         let election = (!options.no_leader_elect).then(|| {
             // Not the served namespace: deleting that must not stop the role that empties it.
             let namespace = options
                 .leader_election_namespace
                 .as_deref()
-                .unwrap_or(role.client.default_namespace());
+                .unwrap_or(manager.client.default_namespace());
             let usual =
-                banlieue_api::names::lease(name, role.namespace.as_deref(), scope.provider());
+                banlieue_api::names::lease(name, manager.namespace.as_deref(), scope.provider());
             Election::join(
-                &role,
+                &manager,
                 namespace,
                 options.leader_election_id.as_deref().unwrap_or(&usual),
             )
         });
         drop(starting);
         tokio::select! {
-            result = role.lead(election.as_ref(), work) => result?,
+            result = manager.lead(election.as_ref(), work) => result?,
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
@@ -101,7 +102,7 @@ impl Role {
     pub async fn lead<Work: Future<Output = ()>>(
         &self,
         election: Option<&Election>,
-        work: impl FnOnce(Role) -> Work,
+        work: impl FnOnce(Manager) -> Work,
     ) -> Result<(), StartError> {
         let help = "Whether this replica is the one that works";
         let leading = self.metric("leader", help, Gauge::<i64>::default());
@@ -115,7 +116,7 @@ impl Role {
         tokio::select! {
             biased;
             lost = election.hold(term) => Err(lost),
-            () = work(Role { lease: Some(election.lease()), ..self.clone() }) => Ok(()),
+            () = work(Manager { lease: Some(election.lease()), ..self.clone() }) => Ok(()),
         }
     }
 
@@ -124,14 +125,14 @@ impl Role {
         name: &str,
         scope: Scope<'_>,
         options: &RoleOptions,
-        work: impl FnOnce(Role) -> Work,
+        work: impl FnOnce(Manager) -> Work,
     ) -> Result<Work::Output, StartError> {
         choose_cryptography();
         let _traces = logging::start(name, options)?;
         let mut terminate = signal(SignalKind::terminate()).map_err(StartError::Signals)?;
-        let role = Self::new(name, scope, options).await?;
+        let manager = Self::new(name, scope, options).await?;
         tokio::select! {
-            output = work(role) => Ok(output),
+            output = work(manager) => Ok(output),
             _ = terminate.recv() => Err(StartError::Stopped),
         }
     }

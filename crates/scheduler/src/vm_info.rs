@@ -3,17 +3,17 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use banlieue_api::binding::Placement;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::class::VMClassSpec;
 use banlieue_api::common::Labels;
 use banlieue_api::names::{annotation, label};
-use banlieue_api::pin::Placement;
 use banlieue_api::selector::{Operator, Requirement, Selector};
 use banlieue_api::vm::{AffinityMode, MigrationPolicy, PlacementRules, VirtualMachine};
 use banlieue_api::volume::DISK_PREFIX;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tenant {
+pub struct VmInfo {
     pub name: String,
     pub labels: Labels,
     pub rules: PlacementRules,
@@ -49,9 +49,9 @@ pub struct Place {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Occupant {
+pub struct PlacedVm {
     pub place: Place,
-    pub tenant: Arc<Tenant>,
+    pub vm_info: Arc<VmInfo>,
     /// Whether the VM is migrating from here to another place, where it also counts.
     pub is_leaving: bool,
 }
@@ -95,7 +95,7 @@ fn rules_of(vm: &VirtualMachine) -> PlacementRules {
     rules
 }
 
-impl Tenant {
+impl VmInfo {
     pub fn of(vm: &VirtualMachine, class: &VMClassSpec) -> Self {
         let spec = &vm.spec;
         let addresses = class.network.interfaces.iter().filter_map(|interface| {

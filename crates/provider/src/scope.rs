@@ -13,7 +13,7 @@ use crate::{
     Backend, BackendError, HIGH_AVAILABILITY, Mark, MarkState, UserDataState, Volume, failure,
 };
 
-pub struct Subject<'a, B: Backend> {
+pub struct MachineScope<'a, B: Backend> {
     pub provider: &'a Provider,
     pub machine: &'a B::Machine,
     pub identity: &'a Identity,
@@ -30,7 +30,7 @@ pub struct Subject<'a, B: Backend> {
     pub neighbours: &'a [(Identity, AffinityMode)],
 }
 
-impl<B: Backend> Subject<'_, B> {
+impl<B: Backend> MachineScope<'_, B> {
     pub fn in_flight_limit(&self) -> usize {
         self.provider.spec.max_in_flight.unwrap_or(B::IN_FLIGHT) as usize
     }

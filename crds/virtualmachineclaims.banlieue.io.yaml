@@ -231,6 +231,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              endedAutomatically:
+                description: >-
+                  Whether the claim is ending because its time to live is over or its guest has
+                  shut down.
+                type: boolean
               expiresAt:
                 description: When its time to live ends.
                 format: date-time

@@ -70,6 +70,9 @@ spec:
             description: What has been done on the backend, and how the object is doing.
             nullable: true
             properties:
+              awaitsVM:
+                description: "For a snapshot or a restore: whether it waits for a VirtualMachine that does not exist."
+                type: boolean
               backendName:
                 description: What the backend calls the snapshot.
                 maxLength: 1024

@@ -99,13 +99,7 @@ metadata:
     kubeadm.controlplane.cluster.x-k8s.io/aggregate-to-manager: "true"
 rules:
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtclusters, libvirtclustertemplates, libvirtmachines, libvirtmachinetemplates]
-    verbs: [get, list, watch, create, update, patch, delete]
-  - apiGroups: [infrastructure.banlieue.io]
-    resources: [proxmoxclusters, proxmoxclustertemplates, proxmoxmachines, proxmoxmachinetemplates]
-    verbs: [get, list, watch, create, update, patch, delete]
-  - apiGroups: [infrastructure.banlieue.io]
-    resources: [vsphereclusters, vsphereclustertemplates, vspheremachines, vspheremachinetemplates]
+    resources: [libvirtclusters, libvirtclustertemplates, libvirtmachines, libvirtmachinetemplates, proxmoxclusters, proxmoxclustertemplates, proxmoxmachines, proxmoxmachinetemplates, vsphereclusters, vsphereclustertemplates, vspheremachines, vspheremachinetemplates]
     verbs: [get, list, watch, create, update, patch, delete]
 ---
 # Source: banlieue/templates/cluster-roles.yaml
@@ -179,22 +173,10 @@ rules:
     resources: [libvirtmachines, proxmoxmachines, vspheremachines]
     verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtclusters, proxmoxclusters, vsphereclusters]
+    resources: [libvirtclusters, libvirtmachinetemplates, proxmoxclusters, proxmoxmachinetemplates, vsphereclusters, vspheremachinetemplates]
     verbs: [get, list, watch]
   - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachinetemplates, proxmoxmachinetemplates, vspheremachinetemplates]
-    verbs: [get, list, watch]
-  - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtclusters/status, proxmoxclusters/status, vsphereclusters/status]
-    verbs: [update]
-  - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachines/status, proxmoxmachines/status, vspheremachines/status]
-    verbs: [update]
-  - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachinetemplates/status, proxmoxmachinetemplates/status, vspheremachinetemplates/status]
-    verbs: [update]
-  - apiGroups: [infrastructure.banlieue.io]
-    resources: [libvirtmachines/finalizers, proxmoxmachines/finalizers, vspheremachines/finalizers]
+    resources: [libvirtclusters/status, libvirtmachines/status, libvirtmachinetemplates/status, libvirtmachines/finalizers, proxmoxclusters/status, proxmoxmachines/status, proxmoxmachinetemplates/status, proxmoxmachines/finalizers, vsphereclusters/status, vspheremachines/status, vspheremachinetemplates/status, vspheremachines/finalizers]
     verbs: [update]
   - apiGroups: [cluster.x-k8s.io]
     resources: [clusters, machines]
@@ -1184,7 +1166,7 @@ spec:
       - apiGroups: [infrastructure.banlieue.io]
         apiVersions: [v1alpha1]
         operations: [UPDATE]
-        resources: [libvirtmachinetemplates, proxmoxmachinetemplates, vspheremachinetemplates, libvirtclustertemplates, proxmoxclustertemplates, vsphereclustertemplates]
+        resources: [libvirtmachinetemplates, libvirtclustertemplates, proxmoxmachinetemplates, proxmoxclustertemplates, vspheremachinetemplates, vsphereclustertemplates]
   matchConditions:
     - name: not-a-topology-dry-run
       expression: "!(request.?dryRun.orValue(false) && object.metadata.?annotations[?'topology.cluster.x-k8s.io/dry-run'].hasValue())"

@@ -229,13 +229,8 @@ pub fn a_claim_says_what_it_waits_for_and_ends_with_its_time_or_its_vm<H: Hyperv
     rig.kubectl.await_condition("vmclaim/picky", "Bound", "MemberLost")?;
     rig.await_available("ci", 2)?;
     assert_eq!(rig.kubectl.get("vmclaim/picky")?["status"]["phase"], "Failed");
-    assert_mentions(
-        rig.kubectl
-            .patch("vmclaim/picky", &json!({"spec": {"ttlSeconds": 9}}))
-            .unwrap_err()
-            .to_string(),
-        &["Invalid"],
-    );
+    let refusal = rig.kubectl.patch("vmclaim/picky", &json!({"spec": {"ttlSeconds": 9}}));
+    assert_mentions(format!("{refusal:?}"), &["Invalid"]);
 
     // Removing the label does not return a VM, and a restored claim finds its own.
     let used = rig.bind("job", json!({}))?;

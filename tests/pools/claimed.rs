@@ -84,7 +84,8 @@ pub fn a_claimed_vm_outlasts_edits_restores_and_a_power_cut<H: Hypervisor>() -> 
 
     // A member that stops is replaced, and a claimed one is not.
     rig.kubectl.await_condition("vmclaim/job", "Synced", "Unsupported")?;
-    let spare = rig.members()?.into_iter().find(|member| *member != name).unwrap();
+    let spare = rig.members()?.into_iter().find(|member| *member != name);
+    let spare = anyhow::Context::context(spare, "the pool has no other member")?;
     rig.hypervisor.cut_power(&seen)?;
     rig.hypervisor.cut_power(&rig.seen(&spare)?)?;
     rig.kubectl.await_gone(&format!("vm/{spare}"))?;

@@ -51,7 +51,8 @@ fn deletion_waits_for_a_backup_for_protection_and_for_other_peoples_disks() -> R
     let before = (vec![vm], rig.hypervisor.files()?);
 
     rig.kubectl.run("delete vm/db --wait=false")?;
-    let remedies: [(&[&str], &[(&str, &str)]); 3] = [
+    type Settings<'a> = &'a [(&'a str, &'a str)];
+    let remedies: [(&[&str], Settings<'_>); 3] = [
         (&["backup", "qm unlock"], &[("delete", "lock"), ("skiplock", "1")]),
         (&["--protection 0"], &[("protection", "0")]),
         (&["scsi5", "ceph:vm-"], &[("delete", "scsi5"), ("force", "1")]),

@@ -815,6 +815,34 @@ spec:
                     nullable: true
                     type: boolean
                 type: object
+              machineState:
+                description: >-
+                  The machine's `status.state`, while `Ready` is the machine's. Pools and claims
+                  act on it.
+                enum:
+                - Ready
+                - Pending
+                - Provisioning
+                - Restoring
+                - Deleting
+                - OutOfCapacity
+                - HeldByAnotherCluster
+                - BackendMissing
+                - BackendUnreachable
+                - Paused
+                - Unobserved
+                - GuestShutDown
+                - Stopped
+                - ProviderNotAlive
+                - NotReady
+                - null
+                nullable: true
+                type: string
+              migrationStuck:
+                description: >-
+                  Whether a migration that the VM needs is held up by something that waiting does
+                  not end. `Migrating` says what.
+                type: boolean
               observedGeneration:
                 default: -1
                 description: The `metadata.generation` that this status describes.

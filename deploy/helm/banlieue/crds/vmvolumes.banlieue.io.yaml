@@ -81,6 +81,9 @@ spec:
             description: What has been done on the backend, and how the object is doing.
             nullable: true
             properties:
+              awaitsVM:
+                description: "For a snapshot or a restore: whether it waits for a VirtualMachine that does not exist."
+                type: boolean
               backendRef:
                 description: >-
                   The file, on libvirt and vSphere. On Proxmox, the volume's name when it was

@@ -252,10 +252,14 @@ impl<M: Machine> MachineReconciler<'_, M> {
             self.identity().await?;
         }
         let context = &self.shared.context;
-        let Some(binding) = context.placements.reserve_machine(&self.machine, |cluster_state| {
-            request.decide(&self.machine, cluster_state)
-        })?
-        else {
+        let mut recheck = None;
+        let reserved = context.placements.reserve_machine(&self.machine, |cluster_state| {
+            request.decide(&self.machine, cluster_state, &mut recheck)
+        });
+        if let Some(delay) = recheck {
+            self.next = Next::After(delay);
+        }
+        let Some(binding) = reserved? else {
             self.next = Next::After(Duration::from_secs(1));
             return Ok(());
         };

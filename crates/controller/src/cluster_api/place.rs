@@ -1,7 +1,7 @@
 //! Turns a machine that was cloned from a template into one for a single failure domain.
 
-use banlieue_lifecycle::vm::targets;
 use std::sync::Arc;
+use std::time::Duration;
 
 use banlieue_api::binding::{Binding, claimed_by};
 use banlieue_api::blueprint::{Image, Machine};
@@ -15,8 +15,11 @@ use banlieue_api::names::{annotation, label};
 use banlieue_api::selector::Selector;
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::{PlacementRules, TopologySpread, WhenUnsatisfiable};
+use banlieue_lifecycle::vm::{targets, unreported_provider};
 use banlieue_runtime::objects::finalizers;
-use banlieue_scheduler::{Candidate, ClusterState, Origin, Request, Unschedulable, VmInfo, Wait};
+use banlieue_scheduler::{
+    Candidate, ClusterState, Origin, ProviderInfo, Request, Unschedulable, VmInfo, Wait,
+};
 use kube::ResourceExt;
 
 use super::bootstrap::BootstrapData;
@@ -31,10 +34,12 @@ pub struct MachineRequest {
 }
 
 impl MachineRequest {
+    /// Sets `recheck` if the machine waits only for a while.
     pub fn decide<M: Machine>(
         &self,
         machine: &M,
         cluster_state: &ClusterState,
+        recheck: &mut Option<Duration>,
     ) -> Result<Binding, Unschedulable> {
         let namespace = machine.namespace().unwrap_or_default();
         let class = class_of(machine);
@@ -44,6 +49,12 @@ impl MachineRequest {
             rules: self.rules(machine),
             ..vm_info
         });
+        let is_usable = |it: &ProviderInfo| self.providers.iter().any(|name| name == it.name());
+        let now = banlieue_api::env::now();
+        if let Some((problem, rest)) = unreported_provider(cluster_state, now, is_usable) {
+            *recheck = Some(rest);
+            return Err(Unschedulable { problem, wait: Wait::new(&vm_info) });
+        }
         let origin = Origin::Machine {
             backend: M::BACKEND,
             providers: &self.providers,

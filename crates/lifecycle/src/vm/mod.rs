@@ -46,6 +46,7 @@ pub use self::observation::{
     Catalog, FreshIds, Observation, Query, Scheduler, SchedulerState, UserData,
 };
 use self::phase::Phase;
+pub use self::place::unreported_provider;
 pub use self::record::Record;
 pub use self::status::status;
 pub use self::volumes::earlier_record;

@@ -9,6 +9,7 @@ use banlieue_api::image::VMImage;
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::Adopt;
 use banlieue_scheduler::{ClusterState, Origin, ProviderInfo, Unschedulable, Wait};
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
 use super::decision::Decision;
@@ -42,7 +43,7 @@ pub fn decide(seen: &Observation<'_>, scheduler: &impl Scheduler) -> Decision {
             Some(adopt) => {
                 place_adopted(seen, adopt, &demand, image.as_deref(), state.cluster_state)
             }
-            None => match unreported_provider(seen, state.cluster_state.provider_infos()) {
+            None => match awaited_provider(seen, state.cluster_state) {
                 Some((problem, rest)) => {
                     return Decision {
                         requeue: Some(rest),
@@ -133,14 +134,25 @@ fn place_adopted(
     Err(last)
 }
 
+/// As [`unreported_provider`], among the Providers that a VirtualMachine may use.
+pub(super) fn awaited_provider(
+    seen: &Observation<'_>,
+    cluster_state: &ClusterState,
+) -> Option<(Problem, Duration)> {
+    let selector = &seen.vm.spec.placement.provider_selector;
+    unreported_provider(cluster_state, seen.now, |it| selector.matches(it.provider.labels()))
+}
+
 /// Names a Provider that has yet to say which VMs it has, and returns how long to wait for it.
 ///
 /// A Provider that came together with the first one is waited for without end. The cluster may have
 /// been rebuilt, and a VM that runs on that Provider would be created a second time, blank.
 pub fn unreported_provider(
-    seen: &Observation<'_>,
-    provider_infos: &[ProviderInfo],
+    cluster_state: &ClusterState,
+    now: Timestamp,
+    is_usable: impl Fn(&ProviderInfo) -> bool,
 ) -> Option<(Problem, Duration)> {
+    let provider_infos = cluster_state.provider_infos();
     let created =
         |provider_info: &ProviderInfo| Some(provider_info.provider.creation_timestamp()?.0);
     let first = provider_infos.iter().filter_map(created).min()?;
@@ -148,12 +160,11 @@ pub fn unreported_provider(
     let silent = provider_infos.iter().filter(|provider_info| {
         provider_infos.len() > 1 && provider_info.provider.failure_domains().is_empty()
     });
-    let selector = &seen.vm.spec.placement.provider_selector;
-    silent.filter(|provider_info| selector.matches(provider_info.provider.labels())).find_map(|provider_info| {
+    silent.filter(|provider_info| is_usable(provider_info)).find_map(|provider_info| {
         let created = created(provider_info)?;
         let age = match created.duration_since(first).unsigned_abs() < TOGETHER {
             true => Duration::ZERO,
-            false => seen.now.duration_since(created).unsigned_abs(),
+            false => now.duration_since(created).unsigned_abs(),
         };
         let message = format!(
             "waiting for Provider {} to report which VMs it has; if it cannot, fix or delete it",

@@ -30,8 +30,7 @@ pub fn decide(
         }
         // A backup may show a VM as placed and not yet created, though it has been created and migrated since.
         if seen.looks_uncreated()
-            && let Some((problem, _)) =
-                place::unreported_provider(seen, cluster_state.provider_infos())
+            && let Some((problem, _)) = place::awaited_provider(seen, cluster_state)
         {
             return Decision {
                 requeue: Some(place::FIRST_REPORT / 10),

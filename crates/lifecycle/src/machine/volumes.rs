@@ -15,6 +15,7 @@ use kube::ResourceExt;
 
 use super::State;
 use super::decision::{Action, Answer, DONE, Flow, ObjectWrite, Read, Write, need, unless_outage};
+use super::lookup::Lookup;
 use super::snapshot::RETRY;
 use crate::custody::Custody;
 use crate::{Edit, MarkedVolume, ObservedVm, ObservedVolume, Volume};
@@ -299,7 +300,10 @@ pub(super) fn confirm_holder(state: &State, edit: &Edit) -> Vec<Write> {
 /// The status of each volume that the machine holds, for the end of a reconcile.
 pub fn report_volumes(state: &State) -> Vec<Write> {
     let write = |object: &VMVolume| {
-        let tag = object.tag().filter(|_| state.vm().is_some() && !state.findings.is_foreign)?;
+        // A volume that is being deleted must say what it waits for, even if the VM is missing.
+        let is_known = state.vm().is_some()
+            || is_deleting(object) && matches!(state.lookup, Lookup::Absent { .. });
+        let tag = object.tag().filter(|_| is_known && !state.findings.is_foreign)?;
         let edits = [Edit::AttachVolume, Edit::GrowVolume, Edit::DetachVolume];
         let failure = edits.iter().find_map(|edit| state.edit_failure(&edit(tag.clone())));
         let conditions = crate::volume::conditions(object, is_attached(state, object), failure);

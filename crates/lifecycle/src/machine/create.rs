@@ -8,8 +8,8 @@ use std::ops::ControlFlow::Continue;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::infrastructure::machine::MachineState;
 
-use super::State;
 use super::decision::{Action, DONE, Flow, Outcome, Read, Write, fail, finish, need, or_fail};
+use super::{State, search};
 use crate::{ErrorKind, RunState};
 
 /// Continues only once everything that creation needs is at hand.
@@ -17,6 +17,7 @@ pub(super) fn prepare(state: &mut State) -> Flow {
     if let Some(conflict) = state.identity_conflict() {
         return finish(Outcome::Waiting(conflict));
     }
+    search::check_never_created(state)?;
     state.require_slot()?;
     if let Some((name, _)) = state.spec.blueprint.pools().next() {
         return fail(Reason::WaitingForAddress, format!("waiting for interface {name}'s address"));
@@ -56,6 +57,8 @@ pub(super) fn create(state: &mut State) -> Flow {
 }
 
 pub(super) fn record_provider_id(state: &mut State) -> Flow {
+    // The search before the creation says nothing about a VM that goes missing later.
+    state.memory.searched_at = None;
     let Some(vm) = state.vm() else { return DONE };
     let note = format!("the VM is {} on Provider {}", vm.name, state.environment.provider_name);
     Continue(vec![

@@ -56,9 +56,26 @@ pub(super) fn follow(state: &mut State) -> Flow {
     if state.wants_migration() || state.memory.searched_at.is_some() {
         return DONE;
     }
+    continue_if_nowhere(state)
+}
+
+/// A backup may show a machine from before its VM was finished, though the VM has run and migrated
+/// since. Such a machine has an intent that this process did not record, or has lost its owner.
+pub(super) fn check_never_created(state: &mut State) -> Flow {
+    if state.vm().is_some() || state.memory.searched_at.is_some() {
+        return DONE;
+    }
+    if state.record.intent.is_some() || state.spec.has_lost_owner {
+        return continue_if_nowhere(state);
+    }
+    state.memory.searched_at = Some(state.clock.uptime);
+    DONE
+}
+
+fn continue_if_nowhere(state: &mut State) -> Flow {
     match search(state)? {
         Search::Nowhere => {
-            state.memory.searched_at = Some(now);
+            state.memory.searched_at = Some(state.clock.uptime);
             DONE
         }
         Search::Found(problem) => finish(Outcome::Waiting(problem)),

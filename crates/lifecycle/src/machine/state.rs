@@ -71,6 +71,8 @@ pub struct Spec {
     /// The value of the restart annotation.
     pub(super) restart: Option<String>,
     pub(super) is_made_by_controller: bool,
+    /// A restore from a backup strips the owner references, and the controller then adds its own again.
+    pub(super) has_lost_owner: bool,
     pub(super) is_of_cluster_api: bool,
     /// Whether a Cluster API Machine owns it, or has done.
     pub(super) belongs_to_machine: bool,
@@ -239,6 +241,7 @@ impl Spec {
             is_paused: annotations.contains_key(annotation::CLUSTER_API_PAUSED),
             restart: annotations.get(annotation::RESTART).cloned(),
             is_made_by_controller: is_made_by_controller(machine),
+            has_lost_owner: is_made_by_controller(machine) && machine.owner_references().is_empty(),
             is_of_cluster_api: is_of_cluster_api(machine),
             belongs_to_machine: belongs_to_machine(machine),
             has_bootstrap_data: annotations.contains_key(annotation::CLUSTER),

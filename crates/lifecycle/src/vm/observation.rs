@@ -170,7 +170,10 @@ impl<'a> Observation<'a> {
     /// Whether nothing in the cluster says that the VM exists. After a restore from an old backup
     /// it may exist all the same, and then only its Provider's report shows that.
     pub(super) fn looks_uncreated(&self) -> bool {
-        self.machine.is_none()
+        let is_restored = |machine: &MachineView| {
+            machine.creation.is_empty() && machine.meta.owner_references.is_none()
+        };
+        self.machine.as_ref().is_none_or(is_restored)
             && self.vm.spec.adopt.is_none()
             && self.record.creation.provider_id.is_none()
     }

@@ -42,6 +42,19 @@ fn a_vm_that_has_vanished_is_searched_for_and_never_created_again() {
 }
 
 #[test]
+fn a_machine_that_was_backed_up_during_creation_finds_the_vm_that_has_migrated_since() {
+    let begun = || Case::new().annotate(INTENT, "intent");
+    let owner = json!({"apiVersion": "v1", "kind": "VirtualMachine", "name": "db", "uid": "1"});
+    let owned = Case::new().patch(json!({"metadata": {"ownerReferences": [owner]}}));
+    check([
+        (begun().peer(found_on("another host")), "Pending"),
+        (begun().peer(Err(outage())), "ConnectFailed"),
+        (Case::new().peer(found_on("another host")), "Pending"),
+        (owned.peer(Err(outage())), "record(intent) Create record(providerID) Power(Run) Ready"),
+    ]);
+}
+
+#[test]
 fn only_a_vm_that_never_ran_is_offered_for_another_place() {
     let offered = |age| Case::running().off().annotate(NEVER_RAN, &seconds_ago(age));
     check([

@@ -249,7 +249,11 @@ impl Backend for Sim {
             self.0.change("remove disk", |site| Ok(site.disks.remove(&file))).await?;
         }
         let Some(vm) = vm else { return Ok(()) };
-        self.0.change("undefine", |site| Ok(site.vms.remove(&vm.hardware_uuid))).await.map(drop)
+        let undefine = |site: &mut SiteState| {
+            site.idle_vm(&vm.hardware_uuid)?;
+            Ok(site.vms.remove(&vm.hardware_uuid))
+        };
+        self.0.change("undefine", undefine).await.map(drop)
     }
 
     fn migrations(&self) -> Result<&dyn Migrations<Self>> {

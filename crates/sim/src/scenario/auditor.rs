@@ -31,7 +31,9 @@ pub struct Auditor {
     /// The cluster that made or adopted each VM and file, by UUID or name.
     holders: BTreeMap<String, usize>,
     /// Each cluster, with the ids of the VMs that it was asked to destroy.
-    pub deletions: BTreeSet<(usize, String)>,
+    deletions: BTreeSet<(usize, String)>,
+    /// The ids of those that must be destroyed, because their objects had our finalizer by then.
+    pub due_deletions: BTreeSet<(usize, String)>,
     /// Each VM's UUID, with the names of the restores that have discarded its data.
     restores: BTreeSet<(String, String)>,
     /// The ids of the VMs that have run.
@@ -110,12 +112,13 @@ impl Auditor {
 
             let is_meant = is_deleted_on_purpose(api, object) || self.is_released(api, &key.name);
             if is_meant && policy == "Delete" {
-                ids.extend(
-                    [Some(&**object), api.get(MACHINE, NAMESPACE, &key.name)]
-                        .into_iter()
-                        .flatten()
-                        .map(id_of),
-                );
+                let both = [Some(&**object), api.get(MACHINE, NAMESPACE, &key.name)];
+                let own = both.into_iter().flatten().map(id_of);
+                let mut finalizers = items(&object["metadata"]["finalizers"]).iter();
+                if finalizers.any(|it| text(it).starts_with("banlieue.io/")) {
+                    self.due_deletions.extend(own.clone().map(|id| (cluster, id.into())));
+                }
+                ids.extend(own);
             }
         }
         // Cluster API's Machines have no finalizer here, so one that was deleted has left only its UID.
@@ -125,6 +128,7 @@ impl Auditor {
                 .filter(|it| it["kind"] == "Machine");
             if owners.any(|owner| api.deleted_by.contains_key(text(&owner["uid"]))) {
                 ids.push(id_of(machine));
+                self.due_deletions.insert((cluster, id_of(machine).into()));
             }
         }
         self.deletions.extend(ids.into_iter().map(|id| (cluster, id.into())));
@@ -228,12 +232,22 @@ impl Auditor {
         if self.have_run.contains(&owner.id) && !self.has_lost_objects {
             return Err(format!("never blank: {} has run, and was made again", owner.name));
         }
-        // A cluster cannot know of a VM on a site that it has no Provider for, or that has only just come there.
+        // A cluster cannot know of a VM on a site that it has no Provider for, or that has only just
+        // come there, or that has lost its object since its Provider last reported.
+        let could_know = |site: &str, other: &Identity| {
+            api.get("Provider", NAMESPACE, site).is_some_and(|provider| {
+                let status = &provider["status"];
+                other.id == owner.id
+                    || items(&status["failureDomains"]).is_empty()
+                    || items(&status["unclaimedVMs"]).contains(&owner.name.as_str().into())
+            })
+        };
         let earlier = vms(before).find(|(site, uuid, vm)| {
-            vm.owner(uuid)
-                .is_some_and(|other| other.name == owner.name && self.have_run.contains(&other.id))
-                && api.get("Provider", NAMESPACE, site).is_some()
-                && self.holders.get(*uuid) == Some(&cluster)
+            vm.owner(uuid).is_some_and(|other| {
+                other.name == owner.name
+                    && self.have_run.contains(&other.id)
+                    && could_know(site, other)
+            }) && self.holders.get(*uuid) == Some(&cluster)
                 && !self.migrated_by_hand.contains(*uuid)
         });
         earlier.map_or(Ok(()), |(site, ..)| {

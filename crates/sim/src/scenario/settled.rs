@@ -79,9 +79,7 @@ pub fn check_status(world: &World) -> Result<(), String> {
             let is_foreign = reason(object) == "HeldByAnotherCluster" && world.clusters.len() > 1;
             let is_sound = match text(&object["kind"]) {
                 // A volume stays until it is detached, and holds nothing else up.
-                VOLUME if is_deleting(object) => {
-                    matches!(reason(object), "Deleting" | "VolumeInUse")
-                }
+                VOLUME if is_deleting(object) => condition(object, "Ready")["status"] == "False",
                 MACHINE if object["metadata"]["name"] == super::manifests::NODE => true,
                 _ if is_deleting(object) => false,
                 _ if is_foreign => true,
@@ -166,7 +164,7 @@ pub fn check_nothing_is_left(world: &World) -> Result<(), String> {
             if !unclaimed.contains(&json!(owner.name)) {
                 return Err(format!("what is left is named: the VM {} on {name}", vm.name));
             }
-            let was_deleted = auditor.deletions.contains(&(0, owner.id.clone()));
+            let was_deleted = auditor.due_deletions.contains(&(0, owner.id.clone()));
             let was_hidden =
                 auditor.has_deleted_provider && auditor.migrated_by_hand.contains(uuid);
             if was_deleted && !was_hidden && !auditor.has_lost_objects {

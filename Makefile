@@ -25,9 +25,7 @@ MANIFESTS = { echo '\# Written by `make generate` from the chart. Apply crds/ fi
 
 .PHONY: help check test sim e2e chaos test-live upgrade-check upgrade-fixtures setup generate demo demo-down bench static-binary image release release-check
 .PHONY: e2e-libvirt e2e-others
-ifndef TWO_LABS
 .NOTPARALLEL:
-endif
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 18
@@ -57,12 +55,11 @@ e2e: setup ## The end-to-end tests; ONLY=word picks some
 ifdef ONLY
 	$(E2E) $(THREADS) $(ONLY)
 else
-	cargo test $(WORKSPACE) --test e2e --no-run
-	$(MAKE) TWO_LABS=1 --jobs=2 --keep-going e2e-libvirt e2e-others
+	$(MAKE) --keep-going e2e-others e2e-libvirt
 endif
 
-# Tests start in alphabetical order. libvirt's need the processors and the others mostly wait for
-# timers, so the two groups run side by side, each in a lab of its own.
+# libvirt's tests need the processors, and the others often wait for timers, so more of those run at
+# once. Side by side, the emulated guests would starve the other tests.
 e2e-libvirt:
 	BANLIEUE_LAB_NAME=test-libvirt $(E2E) $(THREADS) libvirt::
 

@@ -34,10 +34,12 @@ pub async fn reconcile<B: Backend>(
     let is_not_ours = volume.invalid_record().is_some()
         || (is_deleting(&volume)
             && (!has_finalizer(&volume, VMVolume::FINALIZER)
-                || manager.is_only_leaving(&volume).await?))
-        || exists(&context, record.holder.as_ref()).await?;
+                || manager.is_only_leaving(&volume).await?));
     if is_not_ours {
         return Ok(Next::OnChange);
+    }
+    if let Some(next) = await_holder(&context, record.holder.as_ref()).await? {
+        return Ok(next);
     }
     if context.backend().is_none() {
         return Ok(Next::After(STARTING));
@@ -57,16 +59,19 @@ pub async fn reconcile<B: Backend>(
     next
 }
 
-/// The machine may be migrating to another Provider, and so be out of the cache.
-async fn exists<B: Backend>(
+/// When to look again, if the machine that holds the volume exists.
+async fn await_holder<B: Backend>(
     context: &Context<B>,
     holder: Option<&VolumeHolder>,
-) -> Result<bool, Error> {
-    let Some(VolumeHolder { name, machine_id }) = holder else { return Ok(false) };
+) -> Result<Option<Next>, Error> {
+    let Some(VolumeHolder { name, machine_id }) = holder else { return Ok(None) };
     let is_it = |machine: &B::Machine| Identity::of(machine).is_some_and(|it| it.id == *machine_id);
-    let cached = context.machines.get(&key(&context.wakers.namespace, name));
-    Ok(cached.as_deref().is_some_and(is_it)
-        || context.manager.served().get_opt(name).await?.as_ref().is_some_and(is_it))
+    if context.machines.get(&key(&context.wakers.namespace, name)).as_deref().is_some_and(is_it) {
+        return Ok(Some(Next::OnChange));
+    }
+    // A machine on another Provider is not in our cache, so nothing would announce its deletion.
+    let live = context.manager.served().get_opt(name).await?;
+    Ok(live.filter(is_it).map(|_| Next::After(RECHECK)))
 }
 
 /// Observes, decides and acts. Gives what the volume waits for, if anything.

@@ -30,7 +30,8 @@ pub enum Edit {
     GrowDisk(String),
     TuneDisk(String),
     AddDisk(String),
-    /// Each has a volume's tag. Attaching also makes a volume that has never existed.
+    /// Each has a volume's tag. Attaching also makes a volume that has never existed, and must
+    /// fail if another VM has the disk.
     DetachVolume(String),
     AttachVolume(String),
     GrowVolume(String),

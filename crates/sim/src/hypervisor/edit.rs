@@ -3,6 +3,7 @@
 use banlieue_api::blueprint::Nic;
 use banlieue_provider::{Edit, ErrorKind, MachineScope, ObservedNic};
 
+use super::Domain;
 use super::state::{Result, fail};
 use super::{Drive, Sim, SiteState};
 
@@ -34,6 +35,11 @@ pub(super) fn apply(
             let volume = scope.volume(tag)?;
             if volume.has_existed && !site.disks.contains_key(&volume.backend_ref) {
                 return Err(volume.lost());
+            }
+            let has_it = |vm: &Domain| vm.drives.iter().any(|it| it.file == volume.backend_ref);
+            if let Some((_, vm)) = site.vms.iter().find(|(other, vm)| *other != uuid && has_it(vm))
+            {
+                return fail(ErrorKind::Busy, format!("the VM {} has the disk", vm.name));
             }
             let drive =
                 Drive { name: tag.clone(), is_volume: true, file: volume.backend_ref.clone() };

@@ -131,12 +131,20 @@ fn is_vm_status_true(world: &World, object: &Value) -> bool {
         ("WaitingForVolume" | "VolumeInUse" | "VolumeOutOfReach" | "BackendRefMissing", _) => {
             has_volumes
         }
+        ("BackendBusy", _) => has_volumes && has_unclaimed_vm(world),
+        ("NoFailureDomainMatched", _) => spec["placement"].is_object() && named.next().is_some(),
         ("AdoptionRefused", _) => spec["adopt"].is_object(),
         ("VMNameConflict", None) => {
             vms(&world.sites).any(|(.., vm)| vm.name == format!("{NAMESPACE}_{name}"))
         }
         _ => false,
     }
+}
+
+/// Such a VM keeps its volumes from any other.
+fn has_unclaimed_vm(world: &World) -> bool {
+    let mut providers = world.clusters.iter().flat_map(|api| api.of_kind("Provider"));
+    providers.any(|(_, provider)| !items(&provider["status"]["unclaimedVMs"]).is_empty())
 }
 
 fn has_its_spec(vm: &Domain, spec: &Value) -> bool {

@@ -106,16 +106,21 @@ impl Server for Kubeconfig {
         body: &Value,
     ) -> Result<(u16, Value)> {
         let server = ApiServer::of(&self.0)?;
-        let mut request = server.request(method, target, body);
-        request.headers.set("Content-Type", format);
-        let response = server.upstream.send(request)?;
+        let send = || {
+            let mut request = server.request(method, target, body);
+            request.headers.set("Content-Type", format);
+            server.upstream.send(request)
+        };
+        let response = retry_if(send, |sent| sent.as_ref().is_ok_and(|it| it.status == 429))?;
         Ok((response.status, serde_json::from_slice(&response.body)?))
     }
 
     fn watch(&self, target: &str) -> Result<Box<dyn WatchStream>> {
         let server = ApiServer::of(&self.0)?;
-        let request = server.request("GET", target, &Value::Null);
-        let (connection, lines) = server.upstream.stream_lines(request)?;
+        let open = || server.upstream.stream_lines(server.request("GET", target, &Value::Null));
+        let (connection, lines) = retry_if(open, |opened| {
+            opened.as_ref().is_err_and(|error| error.to_string().starts_with("429 "))
+        })?;
         let (sender, events) = mpsc::channel();
         std::thread::spawn(move || {
             let mut events = lines.map_while(|line| serde_json::from_slice(&line).ok());
@@ -126,6 +131,18 @@ impl Server for Kubeconfig {
 
     fn program(&self) -> Option<Command> {
         Some(self.kubectl())
+    }
+}
+
+/// The API server answers 429 while it fills its cache of a kind. kubectl tries again then, and so do we.
+fn retry_if<T>(send: impl Fn() -> T, is_throttled: impl Fn(&T) -> bool) -> T {
+    let deadline = Instant::now() + crate::wait_timeout();
+    loop {
+        let answer = send();
+        if !is_throttled(&answer) || Instant::now() >= deadline {
+            return answer;
+        }
+        std::thread::sleep(Duration::from_millis(100));
     }
 }
 

@@ -296,9 +296,13 @@ fn every_method_that_the_client_has_is_sent_in_a_form_that_vcenter_7_takes() -> 
     let mut methods = BTreeSet::new();
     for file in fs::read_dir(checkout("crates/vsphere/src/soap"))? {
         let source = fs::read_to_string(file?.path())?;
+        // `request_to` names one of vCenter's managers, and then the method.
+        let to_managers =
+            source.split("request_to(\"").skip(1).filter_map(|rest| rest.split('"').nth(2));
         let named = source
             .split("request(\"")
             .skip(1)
+            .chain(to_managers)
             .chain(source.match_indices("Destroy").map(|(at, _)| &source[at..]));
         methods.extend(named.filter_map(|rest| rest.split('"').next()).map(String::from));
     }

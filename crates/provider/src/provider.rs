@@ -17,7 +17,7 @@ use serde_json::json;
 use crate::context::{Context, Link};
 use crate::usage::Placed;
 use crate::volume::marks::Marks;
-use crate::{Access, Backend, Discovery, leftovers, settings};
+use crate::{Access, Backend, Discovery, MarkedVolume, leftovers, settings};
 
 /// For what no event announces, such as a new bridge.
 const REDISCOVER: Duration = Duration::from_secs(30);
@@ -65,10 +65,12 @@ pub async fn reconcile<B: Backend>(
             }
         }
         _ => match (placed(&context), discover(&context, &provider).await) {
-            (before, Ok((backend, discovery))) => {
+            (before, Ok((backend, discovery, volumes))) => {
                 let placed = before.and_later(placed(&context));
                 publish(&context, &provider, &mut new, discovery, &placed);
-                list_unclaimed_volumes(&context, &backend, &provider, &mut new).await;
+                if let Some(volumes) = volumes {
+                    list_unclaimed_volumes(&context, volumes, &mut new);
+                }
                 leftovers::prune(&context, &backend, &provider).await?;
             }
             // The failure domains stay as they were last seen.
@@ -100,10 +102,11 @@ fn placed<B: Backend>(context: &Context<B>) -> Placed {
     Placed::among(context.machines.state().iter().map(Arc::as_ref))
 }
 
+/// The volumes are `None` if they cannot be listed. The Provider's list then stays as it was.
 async fn discover<B: Backend>(
     context: &Context<B>,
     provider: &Provider,
-) -> Result<(Arc<B>, Discovery), Problem> {
+) -> Result<(Arc<B>, Discovery, Option<Vec<MarkedVolume>>), Problem> {
     let needs_credentials = B::needs_credentials(&provider.spec.connection.endpoint);
     let Context { manager, wakers, .. } = context;
     let access = context
@@ -114,24 +117,22 @@ async fn discover<B: Backend>(
         .await;
     let backend = reconnect(context, provider, access)?;
     let discovery = context.read("discover", backend.discover(provider)).await?;
-    // New VMs wait for a Provider's first report, which must not pass over volumes that could not be listed.
-    if provider.failure_domains().is_empty() {
-        Marks { context, backend: &*backend, provider }.list().await?;
-    }
-    Ok((backend, discovery))
+    let listed = Marks { context, backend: &*backend, provider }.list().await;
+    let volumes = match listed {
+        // New VMs wait for a Provider's first report, which must not pass over volumes that could not be listed.
+        Err(error) if provider.failure_domains().is_empty() => return Err(error.into()),
+        listed => listed
+            .inspect_err(|error| tracing::warn!(%error, "cannot list the volumes on the backend"))
+            .ok(),
+    };
+    Ok((backend, discovery, volumes))
 }
 
-/// If the marks cannot be read, the list stays as it was.
-async fn list_unclaimed_volumes<B: Backend>(
+fn list_unclaimed_volumes<B: Backend>(
     context: &Context<B>,
-    backend: &B,
-    provider: &Provider,
+    mut found: Vec<MarkedVolume>,
     status: &mut ProviderStatus,
 ) {
-    let mut found = match (Marks { context, backend, provider }).list().await {
-        Ok(found) => found,
-        Err(error) => return tracing::warn!(%error, "cannot list the volumes on the backend"),
-    };
     let recorded: BTreeSet<_> =
         context.volumes.state().iter().filter_map(|volume| volume.tag()).collect();
     found.retain(|found| !recorded.contains(&found.mark.tag));

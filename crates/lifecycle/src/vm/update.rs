@@ -41,6 +41,11 @@ pub fn decide(
         wanted.volumes =
             volumes::available(seen, &binding.class.volumes, cluster_state, &mut decision);
         follow_backend(seen, &mut binding, &mut creation, cluster_state);
+        // The VM may be found on a Provider that has yet to report its failure domains.
+        let found = seen.machine.as_ref().and_then(|machine| machine.found_elsewhere());
+        if found.is_some_and(|found| found.provider_name != binding.placement.provider) {
+            decision.waits.push(Wait::new(&Demand::held(seen, &binding.class).vm_info));
+        }
         if let Some(here) = cluster_state.candidate(&Place::of(&binding.placement)) {
             let is_created = creation.provider_id.is_some();
             let fits = apply_class(seen, &mut binding, &wanted, here, &mut decision);

@@ -27,7 +27,7 @@ pub use access::Access;
 pub use backend::*;
 pub use banlieue_lifecycle::model::*;
 pub use banlieue_lifecycle::plan::{
-    ApplyMode, Edit, HIGH_AVAILABILITY, SECURITY_GROUPS, Setting, dry_run, target_text,
+    ApplyMode, Edit, HIGH_AVAILABILITY, SECURITY_GROUPS, Setting, target_text,
 };
 pub use banlieue_lifecycle::{bail, failure};
 pub use findings::{Findings, target_of};

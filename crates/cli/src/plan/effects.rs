@@ -5,10 +5,10 @@ use banlieue_api::common::PowerState;
 use banlieue_api::names::annotation;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_controller::{DryRun, Preview};
-use banlieue_provider::dry_run;
+use banlieue_lifecycle::machine::{PowerReport, power_on_adoption, power_on_edit};
+use banlieue_lifecycle::plan::dry_run;
 use kube::ResourceExt;
 
-use super::power::{self, Present};
 use super::report::Entry;
 
 pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
@@ -28,7 +28,7 @@ pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
         match &spec.adopt {
             Some(adopt) => {
                 notes.push(format!("takes over {} on Provider {}", adopt.id, adopt.provider_name));
-                entry.changes.push(power::on_adoption(spec.desired_power_state));
+                entry.changes.push(power_on_adoption(spec.desired_power_state));
             }
             None => entry.failure_domain = Some(here.clone()),
         }
@@ -59,13 +59,14 @@ pub fn predict(preview: &Preview, vm: &VirtualMachine, entry: &mut Entry) {
             message: Vec::from_iter(remarks.into_iter().flatten()).join("; "),
         });
     }
-    let power = Present {
+    let restart = vm.annotations().get(annotation::RESTART);
+    let power = PowerReport {
         state: machine.status.observed_power_state.unwrap_or(present.desired_power_state),
-        stays_off: machine.annotation(annotation::HAS_RUN).is_some(),
+        has_run: machine.annotation(annotation::HAS_RUN).is_some(),
         is_paused: machine.is_paused_by_vm(),
-        restart: machine.annotation(annotation::RESTART).cloned(),
+        restarts: restart.is_some() && restart != machine.annotation(annotation::RESTART),
     };
-    entry.changes.extend(power::on_edit(vm, &power));
+    entry.changes.extend(power_on_edit(&blueprint.settings, &power));
     entry.changes.extend(dry_run(
         &binding.identity,
         [&machine.blueprint, &blueprint],

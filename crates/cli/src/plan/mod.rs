@@ -3,7 +3,6 @@
 
 mod dry_run;
 mod effects;
-mod power;
 mod report;
 
 use std::collections::BTreeSet;

@@ -17,6 +17,7 @@ mod create;
 mod custody;
 mod decision;
 mod delete;
+mod dry_run;
 mod edit;
 mod first_start;
 mod lookup;
@@ -40,6 +41,7 @@ use std::ops::ControlFlow::{Break, Continue};
 
 pub use self::custody::{HANDOVER_RETRY, HANDOVER_TIMEOUT};
 pub use self::decision::{Action, Decision, ObjectWrite, Outcome, Read, Step, Urgency, Write};
+pub use self::dry_run::{PowerReport, power_on_adoption, power_on_edit};
 pub use self::phase::Phase;
 pub use self::record::Record;
 pub use self::start::{Admission, admit};

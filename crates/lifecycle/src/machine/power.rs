@@ -131,7 +131,7 @@ pub(super) struct PowerAttempts {
 }
 
 #[derive(Debug, PartialEq)]
-enum PowerStep {
+pub(super) enum PowerStep {
     Reached,
     Act(PowerAction),
     Wait(Duration),
@@ -139,7 +139,7 @@ enum PowerStep {
 
 impl PowerAttempts {
     /// Takes note of the step that it returns.
-    fn next(
+    pub fn next(
         &mut self,
         desired: PowerState,
         state: &RunState,

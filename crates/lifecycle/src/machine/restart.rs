@@ -5,6 +5,7 @@ use std::ops::ControlFlow::Continue;
 
 use banlieue_api::change::RestartPolicy;
 use banlieue_api::common::{OnGuestShutdown, PowerState};
+use banlieue_api::infrastructure::machine::MachineSettings;
 use banlieue_api::moving::MovePhase;
 
 use super::decision::{DONE, Flow, Write};
@@ -26,11 +27,29 @@ pub(super) fn due_power_state(state: &State) -> PowerState {
     let desired = state.spec.blueprint.settings.desired_power_state;
     let is_automatic =
         || may_restart_automatically(state) && !awaiting(state, &state.plan()).is_empty();
-    let restarts = desired == PowerState::PoweredOn
-        && !state.is_off()
-        && power::start_obstacle(state).is_none()
-        && (is_requested(state) || is_automatic());
-    if restarts { PowerState::PoweredOff } else { desired }
+    let restarts =
+        power::start_obstacle(state).is_none() && (is_requested(state) || is_automatic());
+    due(desired, state.is_off(), restarts)
+}
+
+pub(super) fn due(desired: PowerState, is_off: bool, restarts: bool) -> PowerState {
+    if desired == PowerState::PoweredOn && !is_off && restarts {
+        PowerState::PoweredOff
+    } else {
+        desired
+    }
+}
+
+/// Whether a VM that has run is left off once it stops. This ends before any stop of our own, which
+/// would otherwise be taken for the guest's.
+pub(super) fn may_stay_off(
+    settings: &MachineSettings,
+    due: PowerState,
+    is_requested: bool,
+) -> bool {
+    settings.on_guest_shutdown == OnGuestShutdown::Stay
+        && due != PowerState::PoweredOff
+        && !is_requested
 }
 
 pub(super) fn record(state: &mut State) -> Flow {
@@ -47,11 +66,12 @@ pub(super) fn record(state: &mut State) -> Flow {
     if is_running && plan.changes.iter().all(|it| it.is_held || it.setting.edit().is_none()) {
         record.restarted_for = None;
     }
-    // This is cleared before any stop of our own, which would otherwise be taken for the guest's.
     record.has_run = (record.has_run || is_running)
-        && state.spec.blueprint.settings.on_guest_shutdown == OnGuestShutdown::Stay
-        && due_power_state(state) != PowerState::PoweredOff
-        && !is_requested(state);
+        && may_stay_off(
+            &state.spec.blueprint.settings,
+            due_power_state(state),
+            is_requested(state),
+        );
     if record == state.record { DONE } else { Continue(vec![Write::Record(record)]) }
 }
 

@@ -4,21 +4,19 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use banlieue_api::change::{Headroom, HotPlug};
-use banlieue_api::common::{Labels, PowerState};
+use banlieue_api::common::PowerState;
 use banlieue_api::condition::Problem;
 use banlieue_api::image::ImageSource;
-use banlieue_api::names::{label, location};
-use banlieue_api::provider::{
-    Attributes, Capacity, FailureDomain, Leftover, Provider, StorageCapacity,
-};
+use banlieue_api::names::location;
+use banlieue_api::provider::{Leftover, Provider};
 use banlieue_provider::{
-    Access, Adoption, Backend, BackendError, Discovery, Edit, ErrorKind, Guest, GuestData,
-    Hardware, ImageLookup, MachineScope, MarkState, Migrations, Notify, Observation, ObservedDisk,
-    ObservedNic, ObservedVm, ObservedVolume, PowerAction, Resident, RunState, Snapshots, Vm,
-    VmOwner, Volumes,
+    Access, Adoption, Backend, BackendError, Discovery, Edit, ErrorKind, GuestData, Hardware,
+    ImageLookup, MachineScope, MarkState, Migrations, Notify, Observation, ObservedNic,
+    PowerAction, Resident, Snapshots, Vm, VmOwner, Volumes,
 };
 use kube::ResourceExt;
 
+use super::describe::{describe_node, describe_vm};
 use super::link::Connection;
 use super::state::{Result, fail};
 use super::{Domain, SimMachine, SiteState, edit};
@@ -257,19 +255,19 @@ impl Backend for Sim {
     }
 
     fn migrations(&self) -> Result<&dyn Migrations<Self>> {
-        Ok(self)
+        Ok(self.with_capabilities()?)
     }
 
     fn snapshots(&self) -> Result<&dyn Snapshots<Self>> {
-        Ok(self)
+        Ok(self.with_capabilities()?)
     }
 
     fn volumes(&self) -> Result<&dyn Volumes<Self>> {
-        Ok(self)
+        Ok(self.with_capabilities()?)
     }
 
     fn adoption(&self) -> Result<&dyn Adoption<Self>> {
-        Ok(self)
+        Ok(self.with_capabilities()?)
     }
 }
 
@@ -301,6 +299,13 @@ impl Adoption<Self> for Sim {
 }
 
 impl Sim {
+    fn with_capabilities(&self) -> Result<&Self> {
+        match self.0.has_only_core {
+            true => fail(ErrorKind::Unsupported, "the site has only the core of a backend"),
+            false => Ok(self),
+        }
+    }
+
     fn shut_down_soon(&self, uuid: &str) {
         let Connection { world, site, .. } = self.0.clone();
         let uuid = uuid.to_owned();
@@ -345,90 +350,4 @@ fn new_domain(scope: &MachineScope<'_, Sim>) -> Domain {
         hardware,
         ..Domain::default()
     }
-}
-
-fn describe_node(provider: &Provider, site: &SiteState, node: &str) -> FailureDomain {
-    let name = failure_domain(provider, node);
-    let offered = &provider.spec.capabilities;
-    let storage = offered.storage_classes.iter().map(|class| StorageCapacity {
-        storage_class: class.name.clone(),
-        name: Some("pool".into()),
-        total_gib: 1000,
-        free_gib: 1000_u32.saturating_sub(site.disks.values().map(|disk| disk.gib).sum()),
-        shared: site.nodes.len() > 1,
-        made_gib: 0,
-    });
-    let attributes = Attributes {
-        available_storage_classes: offered
-            .storage_classes
-            .iter()
-            .map(|it| it.name.clone())
-            .collect(),
-        available_network_classes: offered
-            .network_classes
-            .iter()
-            .map(|it| it.mapping.name.clone())
-            .collect(),
-        features: offered.features.clone(),
-        capacity: Some(Capacity { storage: storage.collect(), ..Capacity::of(64, 64 << 30) }),
-        raw: Labels::from([(location::NODE.into(), node.into())]),
-        ..Attributes::default()
-    };
-    let mut labels = provider.labels().clone();
-    labels.extend([label::NAME, label::HOST].map(|key| (key.into(), name.clone())));
-    FailureDomain { name, labels, attributes, unavailable: None }
-}
-
-fn describe_vm(
-    scope: &MachineScope<'_, Sim>,
-    site: &SiteState,
-    uuid: &str,
-    vm: &Domain,
-) -> Option<Vm<Sim>> {
-    let mark = vm.mark.clone().filter(|mark| mark.identity.has_same_name(scope.identity))?;
-    let mut hardware = vm.hardware.clone();
-    for drive in &vm.drives {
-        let name = drive.name.clone();
-        let bytes = site.disks.get(&drive.file).map(|disk| u64::from(disk.gib) << 30);
-        match drive.is_volume {
-            false => hardware.disks.push(ObservedDisk { name, bytes, ..ObservedDisk::default() }),
-            true => hardware.volumes.push(ObservedVolume {
-                serial: Some(name.clone()),
-                tag: name,
-                is_attached: true,
-                bytes,
-                backend_ref: Some(drive.file.clone()),
-            }),
-        }
-    }
-    let state = match vm.power {
-        _ if vm.migration.is_some() => RunState::Busy("a migration".into()),
-        PowerState::PoweredOn => RunState::Running,
-        PowerState::PoweredOff => RunState::Off,
-        PowerState::Suspended => RunState::Suspended,
-    };
-    let runs = state == RunState::Running;
-    let lease = |nic: &ObservedNic| {
-        let last = u8::from_str_radix(nic.mac_address.rsplit(':').next()?, 16).ok()?;
-        Some((nic.mac_address.clone(), [192, 0, 2, last].into())).filter(|_| runs)
-    };
-    let observed = ObservedVm {
-        name: vm.name.clone(),
-        hardware_uuid: uuid.into(),
-        provider_id: scope.provider_id(uuid),
-        failure_domain: failure_domain(scope.provider, &vm.node),
-        mark,
-        was_shut_down_by_guest: state == RunState::Off && vm.was_shut_down_by_guest,
-        may_have_left: false,
-        guest: Guest {
-            agent_answers: runs,
-            has_marker: runs,
-            has_read_user_data: runs,
-            addresses: hardware.nics.iter().filter_map(lease).collect(),
-        },
-        state,
-        hardware,
-        is_unannounced: false,
-    };
-    Some(Vm { observed, handle: (), details: () })
 }

@@ -46,6 +46,7 @@ impl Link {
 pub(super) struct Connection {
     pub world: Shared,
     pub site: String,
+    pub has_only_core: bool,
     /// The cluster and the process that the endpoint names, if it does.
     caller: Option<(usize, String)>,
     _notify: Notify,
@@ -63,7 +64,8 @@ impl Connection {
             link.listeners.retain(|listener| listener.strong_count() > 0);
             link.listeners.push(Arc::downgrade(&notify));
         }
-        Self { world, site, caller, _notify: notify }
+        let has_only_core = world.lock().sites.get(&site).is_some_and(|it| it.has_only_core);
+        Self { world, site, has_only_core, caller, _notify: notify }
     }
 
     pub async fn read<T>(&self, work: impl FnOnce(&SiteState) -> Result<T>) -> Result<T> {

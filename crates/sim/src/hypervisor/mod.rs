@@ -4,6 +4,7 @@
 //! nodes of a site, as on Proxmox, and between sites, as on libvirt.
 
 mod backend;
+mod describe;
 mod edit;
 mod kinds;
 mod link;

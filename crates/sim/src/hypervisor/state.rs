@@ -15,6 +15,8 @@ pub struct SiteState {
     pub nodes: Vec<String>,
     /// Whether starts are refused for lack of memory.
     pub is_full: bool,
+    /// Whether its backend lacks every optional capability.
+    pub has_only_core: bool,
     /// How often a provider has asked for a VM to run.
     pub starts: usize,
     /// By UUID.

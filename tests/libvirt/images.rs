@@ -203,9 +203,9 @@ fn each_edit_imports_again_while_that_is_forced() -> Result<()> {
     let server = FileServer::start()?;
     let url = server.put("/disk", Page::File(make_disk(&rig.scratch()?)?));
     let mut volumes = std::collections::BTreeSet::new();
-    for knob in ["forceUpload", "forceCreate"] {
+    for knob in [json!({"forceUpload": true}), json!({"forceCreate": true})] {
         for version in ["1", "2"] {
-            rig.import(&url, json!({}), json!({"osVersion": version, "template": {knob: true}}))?;
+            rig.import(&url, json!({}), json!({"osVersion": version, "template": knob}))?;
             volumes.insert(text(&rig.await_imported_row()?["resolvedRef"]));
             rig.await_imported(2)?;
         }

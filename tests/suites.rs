@@ -111,6 +111,7 @@ macro_rules! neutral_suite {
                 deleting_everything_at_once_destroys_the_vm
                 an_orphaned_vm_is_kept_and_can_be_taken_back
             }
+            conformance::recovery { a_volume_of_a_paused_vm_says_what_its_deletion_waits_for }
         );
     };
 }
@@ -173,6 +174,19 @@ macro_rules! neutral_migration_suite {
                 a_lost_label_or_an_outage_costs_no_disk
             }
             status { a_migration_target_that_cannot_be_met_gives_way_to_a_drain }
+        );
+    };
+}
+
+/// For each `TwoHosts`.
+macro_rules! two_hosts_suite {
+    ($hosts:ty) => {
+        cases!($hosts, cfg(test),
+            conformance::recovery {
+                an_old_backup_finds_a_vm_that_has_migrated
+                a_rebuilt_vm_follows_an_earlier_one_that_is_migrated_by_hand
+                a_vm_that_loses_its_objects_in_an_outage_is_not_created_elsewhere
+            }
         );
     };
 }

@@ -1,16 +1,16 @@
 //! Restoring a backup into another cluster, and rebuilding one from Git.
 
-use crate::environment::TestCluster;
+use crate::environment::{Link, TestCluster};
 use crate::facts::{assert_contains, assert_mentions, reports};
 use crate::rig::merged;
 use anyhow::{Context, Result};
-use banlieue_lab::kubectl::text;
+use banlieue_lab::kubectl::{condition, has_condition, text};
 use serde_json::{Value, json};
 
-use super::Hypervisor;
 use super::migrations::TwoDomains;
 use super::snapshots::{restore, snapshot};
 use super::volumes::{volume, with_data};
+use super::{Hypervisor, SeenVm};
 use crate::rig::{PROVIDER, Rig, as_restored};
 
 const HELD: &str = "HeldByAnotherCluster";
@@ -28,6 +28,12 @@ impl<H: Hypervisor> Rig<H> {
         rig.await_pending(&[])?;
         rig.take_snapshot("nightly")?;
         Ok(rig)
+    }
+
+    /// The VM stays on its backend, with its mark.
+    fn lose_objects(&self, vm: &str) -> Result<()> {
+        self.kubectl.delete(&format!("vm/{vm} --cascade=orphan"))?;
+        self.kubectl.delete(&self.machine(vm))
     }
 
     fn in_second_cluster(&self) -> Result<Self> {
@@ -156,6 +162,67 @@ pub fn a_cluster_rebuilt_from_git_gets_its_data_back<H: Hypervisor>() -> Result<
     rig.assert_nothing_left()
 }
 
+/// Two hosts with a Provider each, between which an administrator can migrate a stopped VM.
+pub trait TwoHosts: TwoDomains {
+    fn migrate_by_hand(&self, vm: &SeenVm) -> Result<()>;
+}
+
+pub fn a_rebuilt_vm_follows_an_earlier_one_that_is_migrated_by_hand<T: TwoHosts>() -> Result<()> {
+    let lab = T::prepare("follow-earlier")?;
+    let rig = lab.rig();
+    lab.set_maintenance(1, Some("Cordon"))?;
+    let earlier = rig.create(&rig.stopped_vm("db"))?;
+    lab.set_maintenance(1, None)?;
+    rig.lose_objects("db")?;
+    rig.kubectl.apply(&rig.stopped_vm("db"))?;
+    let conflict = rig.await_ready("db", "IdentityConflict")?;
+
+    lab.migrate_by_hand(&earlier)?;
+    let files = lab.files()?;
+    rig.kubectl.await_that("vm/db", |vm| {
+        vm["status"]["scheduled"]["providerName"] == lab.domains()[1].0
+            || has_condition(vm, "Ready", "True")
+    })?;
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), ([vec![], vec!["PoweredOff"]], files));
+    let id = conflict.split(' ').find(|word| word.starts_with("banlieue.io/machine-id"));
+    rig.kubectl.run(&format!("annotate vm/db --overwrite {}", id.context("no remedy")?))?;
+    rig.await_ready("db", "True")?;
+    assert_eq!((lab.vms_by_domain()?, lab.files()?), ([vec![], vec!["PoweredOff"]], files));
+    Ok(())
+}
+
+pub fn a_vm_that_loses_its_objects_in_an_outage_is_not_created_elsewhere<T: TwoDomains>()
+-> Result<()> {
+    let lab = T::prepare("lost-unseen")?;
+    let rig = lab.rig();
+    lab.set_maintenance(1, Some("Cordon"))?;
+    rig.create(&rig.stopped_vm("db"))?;
+    lab.set_maintenance(1, None)?;
+    rig.hypervisor.proxy().cut();
+    rig.kubectl.await_condition(&format!("provider/{PROVIDER}"), "Ready", "False")?;
+    rig.lose_objects("db")?;
+
+    rig.kubectl.apply(&rig.stopped_vm("db"))?;
+    let vm = rig.kubectl.await_that("vm/db", |vm| !condition(vm, "Scheduled").is_null())?;
+    assert!(has_condition(&vm, "Scheduled", "False"), "{}", vm["status"]);
+    rig.hypervisor.proxy().reconnect();
+    rig.await_ready("db", "IdentityConflict")?;
+    assert_eq!(lab.vms_by_domain()?, [vec!["PoweredOff"], vec![]]);
+    Ok(())
+}
+
+pub fn a_volume_of_a_paused_vm_says_what_its_deletion_waits_for<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::without_boots("paused-volume")?;
+    rig.kubectl.apply(&volume("data", 2))?;
+    rig.create(&rig.light_vm(with_data()))?;
+    rig.await_holder(Some("db"))?;
+    rig.edit(json!({"paused": true}))?;
+    rig.kubectl.await_condition(&rig.machine("db"), "Ready", "Paused")?;
+    rig.kubectl.run("delete vmvolume/data --wait=false")?;
+    assert_mentions(rig.kubectl.await_condition("vmvolume/data", "Ready", "Deleting")?, &["db"]);
+    Ok(())
+}
+
 pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()> {
     let lab = T::prepare("old-backup")?;
     let rig = lab.rig();
@@ -169,10 +236,6 @@ pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()>
     lab.set_maintenance(0, Some("Drain"))?;
     lab.await_arrival("db", 1)?;
     let there = ([vec![], vec!["PoweredOff"]], lab.files()?);
-    let lose_the_objects = || {
-        rig.kubectl.delete("vm/db --cascade=orphan")?;
-        rig.kubectl.delete(&rig.machine("db"))
-    };
     let pause = |is_paused: bool| {
         rig.kubectl.patch(
             &format!("provider/{}", lab.domains()[1].0),
@@ -180,13 +243,13 @@ pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()>
         )
     };
 
-    lose_the_objects()?;
+    rig.lose_objects("db")?;
     rig.kubectl.send("create", &backup)?;
     lab.await_arrival("db", 1)?;
     assert_eq!((lab.vms_by_domain()?, lab.files()?), there);
 
     // This backup was taken before the VM had been made.
-    lose_the_objects()?;
+    rig.lose_objects("db")?;
     rig.kubectl.await_that(&format!("provider/{}", lab.domains()[1].0), |provider| {
         provider["status"]["unclaimedVMs"] == json!(["db"])
     })?;
@@ -196,7 +259,7 @@ pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()>
     assert_eq!((lab.vms_by_domain()?, lab.files()?), there);
 
     // While the new host cannot be asked, the VM is not missing, and its deletion waits.
-    lose_the_objects()?;
+    rig.lose_objects("db")?;
     pause(true)?;
     rig.kubectl.send("create", &backup)?;
     assert_contains(rig.await_ready("db", "Unknown")?, lab.domains()[1].0);
@@ -216,7 +279,7 @@ pub fn an_old_backup_finds_a_vm_that_has_migrated<T: TwoDomains>() -> Result<()>
     let placement = &mut backup["metadata"]["annotations"]["banlieue.io/placement"];
     *placement =
         text(placement).replace(&format!("\"{}\"", lab.domains()[1].0), "\"retired\"").into();
-    lose_the_objects()?;
+    rig.lose_objects("db")?;
     rig.kubectl.send("create", &as_restored(backup))?;
     lab.await_arrival("db", 1)?;
     rig.kubectl.delete("vm/db")?;

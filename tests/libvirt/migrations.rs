@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
+use crate::conformance::recovery::TwoHosts;
 use anyhow::{Context, Result};
 use banlieue_lab::guest::Guest;
 use banlieue_lab::kubectl::{condition, has_condition, text};
@@ -28,8 +29,7 @@ pub struct Hosts {
 }
 
 migration_suite!(Hosts);
-// No other backend migrates a VM from one Provider to another.
-cases!(Hosts, cfg(test), conformance::recovery { an_old_backup_finds_a_vm_that_has_migrated });
+two_hosts_suite!(Hosts);
 
 impl TwoDomains for Hosts {
     type Hypervisor = Libvirt;
@@ -77,6 +77,14 @@ impl TwoDomains for Hosts {
 
     fn files(&self) -> Result<usize> {
         Ok(self.host(0).files()?.len() + self.host(1).files()?.len())
+    }
+}
+
+impl TwoHosts for Hosts {
+    /// The disks stay where they are, as on storage that both hosts have.
+    fn migrate_by_hand(&self, vm: &SeenVm) -> Result<()> {
+        self.second.host.virsh.define(&self.host(0).xml(vm)?)?;
+        self.host(0).virsh(&format!("undefine {}", vm.id)).map(drop)
     }
 }
 

@@ -1,13 +1,14 @@
 //! Migrations in the simulator, in both of the forms that real backends have.
 
+use crate::conformance::recovery::TwoHosts;
 use anyhow::Result;
 use banlieue_sim::Process;
 use serde_json::json;
 
 use super::Simulated;
 use super::cluster::SimulatedCluster;
-use crate::conformance::Hypervisor;
 use crate::conformance::migrations::TwoDomains;
+use crate::conformance::{Hypervisor, SeenVm};
 use crate::environment::TestCluster;
 use crate::rig::{PROVIDER, Rig, merged};
 
@@ -19,11 +20,7 @@ mod between_nodes {
 mod between_providers {
     migration_suite!(super::Providers);
     neutral_migration_suite!(super::Providers);
-    cases!(
-        super::Providers,
-        cfg(test),
-        conformance::recovery { an_old_backup_finds_a_vm_that_has_migrated }
-    );
+    two_hosts_suite!(super::Providers);
 }
 
 /// Two nodes of one Provider that share their storage, as on Proxmox.
@@ -93,5 +90,12 @@ impl TwoDomains for Providers {
 
     fn files(&self) -> Result<usize> {
         Ok(self.rig.hypervisor.files()?.len() + self.second.files()?.len())
+    }
+}
+
+impl TwoHosts for Providers {
+    fn migrate_by_hand(&self, vm: &SeenVm) -> Result<()> {
+        self.rig.hypervisor.site.migrate(&vm.id, &self.second.site, "a");
+        Ok(())
     }
 }

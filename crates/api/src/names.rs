@@ -83,6 +83,8 @@ pub mod annotation {
     pub const USER_DATA_FORMAT: &str = "banlieue.io/user-data-format";
     /// On a machine whose guest may stay off: the VM has been seen running, so it is not started again.
     pub const HAS_RUN: &str = "banlieue.io/has-run";
+    /// On a machine that has no VM yet: it has seen one that was created for an earlier object of its name.
+    pub const SAW_EARLIER_VM: &str = "banlieue.io/saw-earlier-vm";
     /// On a VM that a pool made: `POOL/VM`, so that a copy under another name is no member.
     pub const MEMBER_OF: &str = "banlieue.io/member-of";
     /// On a claim: the member that it has, or is about to take.

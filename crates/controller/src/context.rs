@@ -34,6 +34,8 @@ pub struct Context {
     pub claims: Claims,
     pub core: Core,
     pub watch_filter: Option<String>,
+    /// Held while a Provider's `unclaimedVMs` is added to.
+    pub unclaimed_lists: tokio::sync::Mutex<()>,
 }
 
 impl Context {

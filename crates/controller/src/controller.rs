@@ -137,6 +137,7 @@ impl Controller {
             },
             finalizer_races: self.finalizer_races,
             watch_filter: self.watch_filter,
+            unclaimed_lists: Default::default(),
             vm_waker: self.vms.waker,
             machines: self.machines,
             placements: self.placements,

@@ -60,6 +60,7 @@ impl Previewer {
             machines: Machines::default(),
             finalizer_races: Default::default(),
             watch_filter: None,
+            unclaimed_lists: Default::default(),
             placements,
             vm_waker,
         })

@@ -7,12 +7,15 @@ use std::time::Duration;
 use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::Reason;
 use banlieue_api::identity::Identity;
+use banlieue_api::provider::{Provider, UNCLAIMED_LIMIT};
 use banlieue_api::vm::VirtualMachine;
 use banlieue_lifecycle::vm::release::{self, Observation, Owner, Query, Release};
 use banlieue_lifecycle::vm::{Catalog, MachineView};
 use banlieue_runtime::objects::{has_finalizer, if_found, is_deleting};
 use banlieue_runtime::{Error, Next};
 use k8s_openapi::api::core::v1::Namespace;
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
 
 use crate::context::Context;
 
@@ -66,6 +69,7 @@ pub async fn reconcile<M: Machine>(machine: Arc<M>, context: Arc<Context>) -> Re
             return Ok(Next::After(RECHECK));
         }
         Release::LeaveBehind => {
+            list_as_unclaimed(&context, &namespace, provider, &name).await?;
             let note = format!(
                 "the VirtualMachine went without a deletion that banlieue saw, so the VM {} is left on Provider {provider}; \
                  apply the VirtualMachine again to take it back",
@@ -78,4 +82,29 @@ pub async fn reconcile<M: Machine>(machine: Arc<M>, context: Arc<Context>) -> Re
     }
     manager.set_finalizer(&manager.api::<M>(&namespace), machine, M::FINALIZER, false).await?;
     Ok(Next::OnChange)
+}
+
+/// A Provider whose backend or pod is down cannot list the VM itself, and a new VirtualMachine of
+/// its name would get a second, blank VM elsewhere. The Provider's next report replaces the list.
+async fn list_as_unclaimed(
+    context: &Context,
+    namespace: &str,
+    provider: &str,
+    vm: &str,
+) -> Result<(), Error> {
+    // An uninstall releases many machines at once, and their writes would conflict.
+    let _turn = context.unclaimed_lists.lock().await;
+    let api = context.manager.api::<Provider>(namespace);
+    let Some(live) = api.get_opt(provider).await? else { return Ok(()) };
+    let mut names = live.status.map(|status| status.unclaimed_vms).unwrap_or_default();
+    if names.len() < UNCLAIMED_LIMIT && !names.iter().any(|name| name == vm) {
+        names.push(vm.into());
+        names.sort();
+        let patch = json!({
+            "metadata": {"resourceVersion": live.metadata.resource_version},
+            "status": {"unclaimedVMs": names},
+        });
+        api.patch_status(provider, &PatchParams::default(), &Patch::Merge(patch)).await?;
+    }
+    Ok(())
 }

@@ -5,7 +5,7 @@ use banlieue_lifecycle::vm::earlier_record;
 use std::sync::Arc;
 
 use banlieue_api::condition::ConditionType::Ready;
-use banlieue_api::condition::{Conditions, Problem, Reason};
+use banlieue_api::condition::{Conditions, Problem, Reason, Status};
 use banlieue_api::identity::Identity;
 use banlieue_api::names::annotation;
 use banlieue_api::provider::Provider;
@@ -191,6 +191,10 @@ async fn volume(volume: Arc<VMVolume>, context: Arc<Context>) -> Result<Next, Er
     } else if is_deleting(&volume) {
         if record.is_none() || manager.is_only_leaving(&volume).await? {
             manager.remove_finalizer(&volume).await?;
+        } else if volume.report().is_none_or(|it| !it.conditions.is(Ready, Status::False)) {
+            // Its provider says nothing while it is down, or while the VM is paused.
+            let new = banlieue_lifecycle::volume::conditions(&volume, false, None);
+            manager.report_on(&mut volume, |old| old.mirror(Ready, new.get(Ready))).await?;
         }
     } else if record.is_none() {
         let conflict =

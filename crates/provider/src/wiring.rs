@@ -93,10 +93,9 @@ pub async fn run<B: Backend>(manager: Manager, provider_name: &str, link: Shared
         let providers = providers.store();
         let imports = imports.clone();
         move |change| {
-            let status =
-                providers.get(&wakers.provider_key()).and_then(|provider| provider.status.clone());
-            let is_listed = status
-                .is_some_and(|status| status.unclaimed_vms.contains(&change.object.name_any()));
+            let provider = providers.get(&wakers.provider_key());
+            let is_listed =
+                provider.is_some_and(|it| it.has_unclaimed_vm(&change.object.name_any()));
             if is_listed || change.new.is_none() {
                 wakers.provider.enqueue(wakers.provider_key());
             }

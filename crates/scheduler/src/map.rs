@@ -22,11 +22,6 @@ impl ProviderInfo {
     pub fn name(&self) -> &str {
         self.provider.metadata.name.as_deref().unwrap_or_default()
     }
-
-    /// Whether the backend has a VM of ours with this name that no machine stands for.
-    pub fn has_unclaimed_vm(&self, name: &str) -> bool {
-        self.provider.status.iter().flat_map(|status| &status.unclaimed_vms).any(|vm| vm == name)
-    }
 }
 
 /// Identifies a label's key.

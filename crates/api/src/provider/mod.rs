@@ -203,7 +203,6 @@ impl Provider {
         self.spec.connection.credentials_ref.as_ref().is_some_and(|named| named.name == secret)
     }
 
-    /// The names of the failure domains that are being drained.
     pub fn cordons(&self, domain: &str) -> bool {
         let labels = self.metadata.labels.as_ref();
         labels
@@ -212,6 +211,7 @@ impl Provider {
             || self.spec.maintenance.iter().any(|entry| entry.failure_domain == domain)
     }
 
+    /// The names of the failure domains that are being drained.
     pub fn draining(&self) -> impl Iterator<Item = &str> {
         let drains =
             self.spec.maintenance.iter().filter(|entry| entry.mode == MaintenanceMode::Drain);
@@ -234,6 +234,10 @@ impl Provider {
             spaces.find(|space| space.storage_class == class && space.shared)?.name.as_ref()
         };
         home == other || space(home).is_some_and(|name| space(other) == Some(name))
+    }
+
+    pub fn has_unclaimed_vm(&self, name: &str) -> bool {
+        self.status.iter().flat_map(|status| &status.unclaimed_vms).any(|vm| vm == name)
     }
 
     pub fn unclaimed_volumes(&self) -> &[UnclaimedVolume] {

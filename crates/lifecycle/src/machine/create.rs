@@ -8,14 +8,18 @@ use std::ops::ControlFlow::Continue;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::infrastructure::machine::MachineState;
 
-use super::decision::{Action, DONE, Flow, Outcome, Read, Write, fail, finish, need, or_fail};
+use super::decision::{Action, DONE, Flow, Outcome, Read, Step, Write, fail, need, or_fail, stop};
 use super::{State, search};
 use crate::{ErrorKind, RunState};
 
 /// Continues only once everything that creation needs is at hand.
 pub(super) fn prepare(state: &mut State) -> Flow {
     if let Some(conflict) = state.identity_conflict() {
-        return finish(Outcome::Waiting(conflict));
+        // If that VM leaves this host, it must be searched for before another is created.
+        state.memory.searched_at = None;
+        let note = state.record_with(|record| record.saw_earlier_vm = true);
+        let writes = Vec::from_iter((!state.record.saw_earlier_vm).then_some(note));
+        return stop(writes, Step::Finish(Outcome::Waiting(conflict)));
     }
     search::check_never_created(state)?;
     state.require_slot()?;
@@ -62,7 +66,10 @@ pub(super) fn record_provider_id(state: &mut State) -> Flow {
     let Some(vm) = state.vm() else { return DONE };
     let note = format!("the VM is {} on Provider {}", vm.name, state.environment.provider_name);
     Continue(vec![
-        state.record_with(|record| record.provider_id = Some(vm.provider_id.clone())),
+        state.record_with(|record| {
+            record.provider_id = Some(vm.provider_id.clone());
+            record.saw_earlier_vm = false;
+        }),
         Write::Event("Provisioned", note),
     ])
 }

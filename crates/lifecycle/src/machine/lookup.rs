@@ -55,7 +55,7 @@ impl Lookup {
     }
 }
 
-fn conflict_with(earlier: &ObservedVm) -> Problem {
+pub(super) fn conflict_with(earlier: &ObservedVm) -> Problem {
     let message = format!(
         "the VM {} was created for an earlier object of this namespace and name, so no second one is \
          created; to take it back, apply this one again with spec.adopt, or annotate the VirtualMachine \

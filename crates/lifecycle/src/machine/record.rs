@@ -17,6 +17,7 @@ pub struct Record {
     /// When the first start was refused for lack of room.
     pub never_ran: Option<Timestamp>,
     pub has_run: bool,
+    pub saw_earlier_vm: bool,
     pub restarted: Option<String>,
     pub restarted_for: Option<i64>,
     pub handover: Option<String>,
@@ -34,6 +35,7 @@ impl Record {
             // A time that cannot be read counts as long ago, which keeps the VM.
             never_ran: read(annotation::NEVER_RAN).map(|time| time.parse().unwrap_or_default()),
             has_run: read(annotation::HAS_RUN).is_some(),
+            saw_earlier_vm: read(annotation::SAW_EARLIER_VM).is_some(),
             restarted: read(annotation::RESTARTED),
             restarted_for: read(annotation::RESTARTED_FOR).map(|it| it.parse().unwrap_or_default()),
             handover: read(annotation::HANDOVER),
@@ -56,11 +58,12 @@ impl Record {
         patch
     }
 
-    fn annotations(&self) -> [(&'static str, Option<String>); 6] {
+    fn annotations(&self) -> [(&'static str, Option<String>); 7] {
         [
             (annotation::INTENT, self.intent.clone()),
             (annotation::NEVER_RAN, self.never_ran.map(|time| time.to_string())),
             (annotation::HAS_RUN, self.has_run.then(|| "true".into())),
+            (annotation::SAW_EARLIER_VM, self.saw_earlier_vm.then(|| "true".into())),
             (annotation::RESTARTED, self.restarted.clone()),
             (annotation::RESTARTED_FOR, self.restarted_for.map(|it| it.to_string())),
             (annotation::HANDOVER, self.handover.clone()),

@@ -13,7 +13,7 @@ use kube::ResourceExt;
 
 use super::custody::report_foreign;
 use super::decision::{Answer, DONE, Flow, Outcome, Read, fail, finish, need, or_fail, wait};
-use super::lookup::Lookup;
+use super::lookup::{Lookup, conflict_with};
 use super::{State, VmAndIntent};
 use crate::ObservedVm;
 use crate::custody::Custody;
@@ -56,28 +56,44 @@ pub(super) fn follow(state: &mut State) -> Flow {
     if state.wants_migration() || state.memory.searched_at.is_some() {
         return DONE;
     }
-    continue_if_nowhere(state)
+    continue_if_nowhere(state)?;
+    state.memory.searched_at = Some(now);
+    DONE
 }
 
+/// Searches before a VM is created, if anything suggests that one of its name exists.
+///
 /// A backup may show a machine from before its VM was finished, though the VM has run and migrated
-/// since. Such a machine has an intent that this process did not record, or has lost its owner.
+/// since. Such a machine has an intent that this process did not record, or has lost its owner. And
+/// a VM of an earlier object may have been migrated by hand, which its new Provider lists only later.
 pub(super) fn check_never_created(state: &mut State) -> Flow {
     if state.vm().is_some() || state.memory.searched_at.is_some() {
         return DONE;
     }
-    if state.record.intent.is_some() || state.spec.has_lost_owner {
-        return continue_if_nowhere(state);
+    let is_listed = state.provider()?.has_unclaimed_vm(&state.spec.identity.name);
+    let State { record, spec, .. } = state;
+    if record.intent.is_some() || spec.has_lost_owner || record.saw_earlier_vm || is_listed {
+        continue_if_nowhere(state)?;
+        check_no_earlier_vm(state)?;
     }
     state.memory.searched_at = Some(state.clock.uptime);
     DONE
 }
 
+fn check_no_earlier_vm(state: &mut State) -> Flow {
+    for provider_name in other_providers(state)?.iter().map(ResourceExt::name_any) {
+        let Some((vm, _)) = or_fail(same_name_on(state, &provider_name)?)?.pop() else { continue };
+        let conflict = conflict_with(&vm);
+        state.findings.found_on =
+            Some(FoundOn { provider_name, failure_domain: vm.failure_domain });
+        return finish(Outcome::Polling(conflict, SEARCH_INTERVAL));
+    }
+    DONE
+}
+
 fn continue_if_nowhere(state: &mut State) -> Flow {
     match search(state)? {
-        Search::Nowhere => {
-            state.memory.searched_at = Some(state.clock.uptime);
-            DONE
-        }
+        Search::Nowhere => DONE,
         Search::Found(problem) => finish(Outcome::Waiting(problem)),
         Search::Foreign(problem) => report_foreign(state, Vec::new(), problem),
     }
@@ -147,12 +163,18 @@ fn other_providers(state: &State) -> Flow<Vec<Provider>> {
     need(state.facts.other_providers.as_ref(), Read::OtherProviders)
 }
 
-fn vm_on(state: &State, provider: &str) -> Flow<Answer<Option<VmAndIntent>>> {
+/// The VMs there that were created for an object of this namespace and name. A clone is none of them.
+fn same_name_on(state: &State, provider: &str) -> Flow<Answer<Vec<VmAndIntent>>> {
     let vms = need(state.facts.vms_on.get(provider), Read::VmOn { provider: provider.into() })?;
-    let is_ours = |(vm, _): &VmAndIntent| {
-        vm.mark.identity == state.spec.identity && vm.mark.is_on(&vm.hardware_uuid)
+    let is_named = |(vm, _): &VmAndIntent| {
+        vm.mark.identity.has_same_name(&state.spec.identity) && vm.mark.is_on(&vm.hardware_uuid)
     };
-    Continue(vms.map(|vms| vms.into_iter().find(is_ours)))
+    Continue(vms.map(|vms| vms.into_iter().filter(is_named).collect()))
+}
+
+fn vm_on(state: &State, provider: &str) -> Flow<Answer<Option<VmAndIntent>>> {
+    let is_ours = |(vm, _): &VmAndIntent| vm.mark.identity == state.spec.identity;
+    Continue(same_name_on(state, provider)?.map(|vms| vms.into_iter().find(is_ours)))
 }
 
 fn note_found(state: &mut State, provider_name: String, vm: &ObservedVm) -> Flow<Search> {

@@ -45,7 +45,7 @@ pub enum Release {
     Wait,
     /// Remove the finalizer.
     Now,
-    /// Remove the finalizer, and warn that nothing will bring the VM back under management.
+    /// No object will record the VM any more. List it on its Provider, warn, and remove the finalizer.
     LeaveBehind,
     /// The VirtualMachine was deleted before our finalizer landed, so nobody has authorized its
     /// machine's deletion. Do that, and wait.
@@ -69,13 +69,13 @@ pub fn decide(seen: &Observation) -> Result<Release, Query> {
     }
     Ok(match (seen.owner.as_ref().ok_or(Query::Owner)?, seen.race) {
         (Owner::Exists(vm), _) if is_needed_by(vm, seen)? => Release::Wait,
-        (Owner::Exists(_) | Owner::Uninstalled, _) => Release::Now,
+        (Owner::Exists(_), _) => Release::Now,
         (Owner::Gone, Some(FinalizerRace::Open)) => Release::Wait,
         (Owner::Gone, Some(FinalizerRace::Lost(authorization))) => {
             Release::Authorize(authorization)
         }
         // `kubectl replace` drops our finalizer, so a deletion just after it looks like a lost object.
-        (Owner::Gone, None) => Release::LeaveBehind,
+        (Owner::Gone, None) | (Owner::Uninstalled, _) => Release::LeaveBehind,
     })
 }
 

@@ -141,7 +141,7 @@ fn actual_place(
         seen.catalog.kind(&recorded.backend).ok().filter(|kind| kind.changes_provider)?;
         let holders = cluster_state.candidates().filter(|place| {
             place.provider_info().backend == recorded.backend
-                && place.provider_info().has_unclaimed_vm(&seen.name)
+                && place.provider_info().provider.has_unclaimed_vm(&seen.name)
         });
         return holders
             .map(Candidate::place)
@@ -211,7 +211,7 @@ fn check_place(
     let source = source.unwrap_or_else(|| binding.placement.image.clone());
     let current = targets::resolve(&demand.class, source, here, seen.now);
     // A VM that the backend has, though no record says so, was created from what the binding names.
-    let exists = is_created || here.provider_info().has_unclaimed_vm(&seen.name);
+    let exists = is_created || here.provider_info().provider.has_unclaimed_vm(&seen.name);
     let remapped = targets::update(&mut binding.placement, current, !exists && may_stay);
 
     decision.waits.extend(wait);

@@ -12,7 +12,7 @@ pub fn home<'a>(
     cluster_state
         .provider_infos()
         .iter()
-        .find(|provider_info| provider_info.has_unclaimed_vm(&request.vm_info.name))
+        .find(|provider_info| provider_info.provider.has_unclaimed_vm(&request.vm_info.name))
 }
 
 pub fn check<'a>(
@@ -22,7 +22,7 @@ pub fn check<'a>(
 ) -> FilterResult<'a> {
     home.map_or(Ok(()), |home| {
         require(
-            place.provider_info().has_unclaimed_vm(&request.vm_info.name),
+            place.provider_info().provider.has_unclaimed_vm(&request.vm_info.name),
             Rejection::EarlierVmOn(home.name()),
         )
     })

@@ -42,6 +42,8 @@ pub struct Auditor {
     have_shut_down: BTreeSet<String>,
     /// The VMVolume that each file was made for.
     volumes: BTreeMap<String, String>,
+    /// The disks of VMs that were unregistered when their destruction may have begun.
+    half_destroyed: BTreeSet<String>,
 }
 
 pub(super) fn vms(sites: &Sites) -> impl Iterator<Item = (&String, &String, &Domain)> + Clone {
@@ -132,6 +134,14 @@ impl Auditor {
             }
         }
         self.deletions.extend(ids.into_iter().map(|id| (cluster, id.into())));
+    }
+
+    /// A provider stops a VM and then removes its disks, and cannot see an administrator act in between.
+    pub(crate) fn note_unregistered(&mut self, uuid: &str, vm: &Domain) {
+        let is_asked = |owner: &Identity| self.deletions.iter().any(|(_, id)| *id == owner.id);
+        if vm.power == PowerState::PoweredOff && vm.owner(uuid).is_some_and(is_asked) {
+            self.half_destroyed.extend(vm.drives.iter().map(|drive| drive.file.clone()));
+        }
     }
 
     /// Whether the VM is a pool's member, and no claim that still lasts is bound to it.
@@ -232,23 +242,14 @@ impl Auditor {
         if self.have_run.contains(&owner.id) && !self.has_lost_objects {
             return Err(format!("never blank: {} has run, and was made again", owner.name));
         }
-        // A cluster cannot know of a VM on a site that it has no Provider for, or that has only just
-        // come there, or that has lost its object since its Provider last reported.
-        let could_know = |site: &str, other: &Identity| {
-            api.get("Provider", NAMESPACE, site).is_some_and(|provider| {
-                let status = &provider["status"];
-                other.id == owner.id
-                    || items(&status["failureDomains"]).is_empty()
-                    || items(&status["unclaimedVMs"]).contains(&owner.name.as_str().into())
-            })
+        // A cluster cannot know of a VM on a site that it has no Provider for, or that has only just come there.
+        let could_know = |site: &str, uuid: &str| {
+            api.get("Provider", NAMESPACE, site).is_some() && !self.migrated_by_hand.contains(uuid)
         };
         let earlier = vms(before).find(|(site, uuid, vm)| {
-            vm.owner(uuid).is_some_and(|other| {
-                other.name == owner.name
-                    && self.have_run.contains(&other.id)
-                    && could_know(site, other)
-            }) && self.holders.get(*uuid) == Some(&cluster)
-                && !self.migrated_by_hand.contains(*uuid)
+            vm.owner(uuid).is_some_and(|it| it.name == owner.name && self.have_run.contains(&it.id))
+                && could_know(site, uuid)
+                && self.holders.get(*uuid) == Some(&cluster)
         });
         earlier.map_or(Ok(()), |(site, ..)| {
             Err(format!("exactly one: {} is on {site}, and was made again", owner.name))
@@ -338,7 +339,7 @@ impl Auditor {
                     && user.is_none()
             }),
             // A disk with no VM may be in use on a host that no Provider names.
-            false => self.is_asked(cluster, user),
+            false => self.is_asked(cluster, user) || self.half_destroyed.contains(file),
         };
         if is_meant {
             Ok(())

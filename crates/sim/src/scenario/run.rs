@@ -248,6 +248,7 @@ impl Run {
             AdminAction::Clone => drop(site.clone_vm(uuid)),
             AdminAction::Snapshot => drop(site.take_snapshot(uuid, "by-hand")),
             AdminAction::Unregister => {
+                self.tell_auditor(|auditor| auditor.note_unregistered(uuid, vm));
                 drop(site.administer("unregister", |site| site.vms.remove(uuid)))
             }
             AdminAction::RemoveSnapshot => edit(|vm| drop(vm.snapshots.pop_first())),

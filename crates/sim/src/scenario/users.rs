@@ -64,7 +64,7 @@ impl Run {
             Action::DeleteRestore(vm, number) => self.delete(RESTORE, &format!("{vm}-r{number}")),
             Action::ScalePool(warm) => {
                 let template = json!({"spec": manifests::vm()});
-                self.apply(POOL, "pool", json!({"warmReplicas": warm, "maxReplicas": 4, "readiness": "GuestReady", "template": template}));
+                self.apply(POOL, "pool", json!({"warmReplicas": warm, "maxReplicas": 4, "provisioningTimeoutSeconds": 400, "readiness": "GuestReady", "template": template}));
             }
             Action::DeletePool => self.delete(POOL, "pool"),
             Action::Claim(number, ttl, releases) => {

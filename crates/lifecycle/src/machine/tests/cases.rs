@@ -22,7 +22,10 @@ fn a_vm_is_created_once_and_each_step_is_recorded_first() {
         (Case::new(), "record(intent) Create record(providerID) Power(Run) Ready"),
         (created().vanished(), "record() Create record(providerID) Power(Run) Ready"),
         (created(), "record(providerID) Power(Run) Ready"),
-        (created().vm(|vm| vm.mark.identity.id = "earlier".into()), "IdentityConflict"),
+        (
+            created().vm(|vm| vm.mark.identity.id = "earlier".into()),
+            "record(saw-earlier-vm) IdentityConflict",
+        ),
         (
             created().vm(|vm| (vm.mark.finished, vm.state) = (false, RunState::Running)),
             "BackendBusy",
@@ -51,6 +54,23 @@ fn a_machine_that_was_backed_up_during_creation_finds_the_vm_that_has_migrated_s
         (begun().peer(Err(outage())), "ConnectFailed"),
         (Case::new().peer(found_on("another host")), "Pending"),
         (owned.peer(Err(outage())), "record(intent) Create record(providerID) Power(Run) Ready"),
+    ]);
+}
+
+#[test]
+fn no_vm_is_created_while_an_earlier_one_may_be_on_another_host() {
+    let owner = json!({"apiVersion": "v1", "kind": "VirtualMachine", "name": "db", "uid": "1"});
+    let owned = || Case::new().patch(json!({"metadata": {"ownerReferences": [owner]}}));
+    let warned = || owned().annotate(SAW_EARLIER_VM, "true");
+    let earlier = || Ok(vec![(vm_of(Identity { id: "earlier".into(), ..identity() }), None)]);
+    check([
+        (warned().peer(earlier()), "IdentityConflict"),
+        (warned().peer(Err(outage())), "ConnectFailed"),
+        (Case::new().peer(earlier()), "IdentityConflict"),
+        (
+            warned().peer(Ok(Vec::new())),
+            "record(intent) Create record(saw-earlier-vm,providerID) Power(Run) Ready",
+        ),
     ]);
 }
 

@@ -10,7 +10,7 @@ use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::{Identity, tag};
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
 use banlieue_api::names::annotation::{
-    DESTROY, HAS_RUN, INTENT, MACHINE_ID, NEVER_RAN, RESTART, RETAIN,
+    DESTROY, HAS_RUN, INTENT, MACHINE_ID, NEVER_RAN, RESTART, RETAIN, SAW_EARLIER_VM,
 };
 use banlieue_api::names::label::OWNED_BY;
 use banlieue_api::provider::{Provider, ProviderStatus};

@@ -178,5 +178,5 @@ fn a_deleted_machine_goes_once_its_vm_is_recorded_or_out_of_reach() {
     assert_eq!(release(exists(&behind), None), Ok(Release::Wait));
     assert_eq!(release(exists(&deleted(world.clone())), None), Ok(Release::Wait));
     assert_eq!(release(Some(Owner::Gone), None), Ok(Release::LeaveBehind));
-    assert_eq!(release(Some(Owner::Uninstalled), None), Ok(Release::Now));
+    assert_eq!(release(Some(Owner::Uninstalled), None), Ok(Release::LeaveBehind));
 }

@@ -24,7 +24,7 @@ MANIFESTS = { echo '\# Written by `make generate` from the chart. Apply crds/ fi
 	$(TOOLS) helm template banlieue $(CHART) --namespace banlieue-system --no-hooks; } | sed '/^ *$$/d'
 
 .PHONY: help check test sim e2e chaos test-live upgrade-check upgrade-fixtures setup generate demo demo-down bench static-binary image release release-check
-.PHONY: e2e-libvirt e2e-others
+.PHONY: e2e-libvirt e2e-others libvirt-check
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -66,13 +66,18 @@ e2e-libvirt:
 e2e-others:
 	$(E2E) --test-threads=10 --skip libvirt:: --skip simulated::
 
+libvirt-check: setup ## libvirt's tests on Debian 13's libvirt 11 and QEMU 10, and a drain across both versions
+	$(SCRIPTS)/build-debian13.sh
+	$(E2E) --ignored libvirt::mixed::
+	BANLIEUE_LAB_HOSTS=debian13 $(MAKE) e2e-libvirt
+
 chaos: setup static-binary ## The whole fault campaign; ONLY=word picks a part, and SEED=number other storms
 	BANLIEUE_LAB_NAME=chaos BANLIEUE_BINARY=$(BINARY) $(E2E) $(THREADS) --ignored --skip ::live:: $(or $(ONLY),chaos)
 
 test-live: setup ## The conformance suite, on the backend that the file LIVE=settings.json names
 	@[ -n "$(LIVE)" ] || { echo 'name a file in LIVE; docs/development.md says what goes in it'; false; }
 	cargo build $(WORKSPACE)
-	$(TARGET)/debug/banlieue-lab live $(LIVE) $(E2E) --ignored --skip chaos --test-threads=1
+	$(TARGET)/debug/banlieue-lab live $(LIVE) $(E2E) --ignored --skip chaos --skip mixed:: --test-threads=1
 
 upgrade-check: setup ## Upgrade a running guest from the last release; RELEASED_BINARY=file spares its build
 	$(FROM_RELEASE) upgrade::rehearsal

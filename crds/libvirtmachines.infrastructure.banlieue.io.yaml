@@ -85,6 +85,14 @@ spec:
                 - kind
                 - volume
                 type: object
+              cpuModel:
+                description: The CPU model, as in a VMClass. By default, the Provider's.
+                maxLength: 63
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: must be a CPU model's name, such as host or x86-64-v3
+                  rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
               deletionPolicy:
                 description: "For a machine with no VirtualMachine: `Retain` has deletion take our mark off the VM and leave it as it is. Unset means `Delete`, but `Retain` for an adopted VM."
                 enum:
@@ -120,6 +128,77 @@ spec:
                       x-kubernetes-validations:
                       - message: must be letters, digits, '-', '_' and '.', starting with a letter or digit
                         rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
+                    performance:
+                      description: Caching, discard and limits.
+                      properties:
+                        aio:
+                          description: How the host does the disk's I/O. By default, as the backend chooses.
+                          enum:
+                          - native
+                          - threads
+                          - io_uring
+                          - null
+                          nullable: true
+                          type: string
+                        cache:
+                          description: How the host caches the disk. By default, as the backend chooses.
+                          enum:
+                          - none
+                          - writethrough
+                          - writeback
+                          - directsync
+                          - unsafe
+                          - null
+                          nullable: true
+                          type: string
+                        discard:
+                          description: >-
+                            Whether space that the guest frees goes back to the storage. By default, where
+                            the storage is thin.
+                          nullable: true
+                          type: boolean
+                        iothread:
+                          description: Whether the disk has an I/O thread of its own. By default, where its bus allows.
+                          nullable: true
+                          type: boolean
+                        readIOPS:
+                          description: The most reads a second.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        readMiBps:
+                          description: The most MiB read a second.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        ssd:
+                          description: >-
+                            Whether the guest sees an SSD. By default, where the storage is thin and the
+                            bus allows.
+                          nullable: true
+                          type: boolean
+                        writeIOPS:
+                          description: The most writes a second.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        writeMiBps:
+                          description: The most MiB written a second.
+                          format: int32
+                          maximum: 2147483647
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                      type: object
+                      x-kubernetes-validations:
+                      - message: aio native needs cache none or directsync
+                        rule: "!has(self.aio) || self.aio != 'native' || !has(self.cache) || self.cache in ['none', 'directsync']"
                     pool:
                       description: The storage pool, if not the machine's.
                       maxLength: 1024
@@ -250,7 +329,7 @@ spec:
                 - name
                 type: object
               machineType:
-                description: QEMU's machine type. Unset means `q35`, or `virt` on arm64.
+                description: QEMU's machine type. By default, the Provider's.
                 maxLength: 1024
                 nullable: true
                 type: string
@@ -495,20 +574,45 @@ spec:
                       description: What the interface is plugged into.
                       properties:
                         kind:
-                          description: Whether `name` is a libvirt network or a bridge of the host.
+                          description: >-
+                            Whether `name` is a libvirt network, a bridge of the host, or an interface of
+                            the host to share by macvtap.
                           enum:
                           - network
                           - bridge
+                          - direct
                           type: string
                         name:
                           description: Its name.
                           maxLength: 1024
                           minLength: 1
                           type: string
+                        portgroup:
+                          description: A port group of the libvirt network.
+                          maxLength: 253
+                          minLength: 1
+                          nullable: true
+                          type: string
+                        vlan:
+                          description: The VLAN that the guest's untagged frames are in.
+                          format: int32
+                          maximum: 4094.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
                       required:
                       - kind
                       - name
                       type: object
+                    trunks:
+                      description: The VLANs that pass to the guest with their tags.
+                      items:
+                        format: int32
+                        maximum: 4094.0
+                        minimum: 1.0
+                        type: integer
+                      maxItems: 256
+                      type: array
                   required:
                   - ipam
                   - name
@@ -969,6 +1073,15 @@ spec:
                     - Arrived
                     - Failed
                     type: string
+                  refusedBy:
+                    description: >-
+                      The failure domains that the VM has failed to reach since it last arrived, the
+                      latest last.
+                    items:
+                      maxLength: 1024
+                      type: string
+                    maxItems: 256
+                    type: array
                   since:
                     description: When the phase began.
                     format: date-time

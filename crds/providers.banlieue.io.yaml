@@ -185,7 +185,7 @@ spec:
                           additionalProperties:
                             maxLength: 1024
                             type: string
-                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`. On vSphere: `datastore`, `datastoreCluster`, `tagCategory` with `tag`, or `selector`, and `portGroup` or `distributedPortGroup` with an optional `switch`."
+                          description: "What it stands for. On libvirt: `pool` for storage, and `network`, `bridge` or `direct` for networks, with an optional `vlan` or `portgroup`. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`. On vSphere: `datastore`, `datastoreCluster`, `tagCategory` with `tag`, or `selector`, and `portGroup` or `distributedPortGroup` with an optional `switch`."
                           maxProperties: 128
                           nullable: true
                           type: object
@@ -242,7 +242,7 @@ spec:
                           additionalProperties:
                             maxLength: 1024
                             type: string
-                          description: "What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`. On vSphere: `datastore`, `datastoreCluster`, `tagCategory` with `tag`, or `selector`, and `portGroup` or `distributedPortGroup` with an optional `switch`."
+                          description: "What it stands for. On libvirt: `pool` for storage, and `network`, `bridge` or `direct` for networks, with an optional `vlan` or `portgroup`. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`. On vSphere: `datastore`, `datastoreCluster`, `tagCategory` with `tag`, or `selector`, and `portGroup` or `distributedPortGroup` with an optional `switch`."
                           maxProperties: 128
                           nullable: true
                           type: object
@@ -404,6 +404,24 @@ spec:
               libvirt:
                 description: Settings for a libvirt host.
                 properties:
+                  cpuFeatures:
+                    description: Features to add to that model or to take from it, such as `+aes` and `-hle`.
+                    items:
+                      maxLength: 63
+                      pattern: ^[-+][-a-z0-9_.]+$
+                      type: string
+                    maxItems: 256
+                    type: array
+                  cpuModel:
+                    description: >-
+                      The CPU model for new VMs whose class names none. A running VM migrates only to
+                      hosts that have all its CPU's features. Unset means `host-model`.
+                    maxLength: 63
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a CPU model's name, such as host or x86-64-v3
+                      rule: self.matches(r'^[A-Za-z0-9][-A-Za-z0-9_.]*$')
                   domainType:
                     description: >-
                       How new VMs run. Unset means `kvm` if the host offers it. `qemu` forces
@@ -412,6 +430,22 @@ spec:
                     - kvm
                     - qemu
                     - null
+                    nullable: true
+                    type: string
+                  filePool:
+                    description: >-
+                      The pool for images and seeds where a storage class is on Ceph, LVM or ZFS. It
+                      must hold files. Unset means `default`.
+                    maxLength: 253
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  machineType:
+                    description: >-
+                      QEMU's machine type for new VMs, such as `pc-q35-7.2`. A VM migrates only to
+                      hosts that have its type. Unset means the host's newest `q35`, or `virt` on arm64.
+                    maxLength: 63
+                    minLength: 1
                     nullable: true
                     type: string
                   migrationMiBps:
@@ -442,6 +476,12 @@ spec:
                     - message: must be a URI with no parameters, such as qemu+tls://HOST/system
                       rule: >-
                         self.matches(r'^qemu(\+tcp|\+tls|\+ssh)?://([A-Za-z0-9_][-A-Za-z0-9._]*@)?([A-Za-z0-9_][-A-Za-z0-9._]*|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?/system$')
+                  windowsDriversISO:
+                    description: "An ISO that each new Windows VM gets as a further CD, such as `virtio-win.iso`: a volume's path, or its name in `filePool` or in the VM's pool."
+                    maxLength: 1024
+                    minLength: 1
+                    nullable: true
+                    type: string
                 type: object
               maintenance:
                 description: Failure domains that take no new VMs.

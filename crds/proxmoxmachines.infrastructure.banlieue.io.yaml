@@ -1189,6 +1189,15 @@ spec:
                     - Arrived
                     - Failed
                     type: string
+                  refusedBy:
+                    description: >-
+                      The failure domains that the VM has failed to reach since it last arrived, the
+                      latest last.
+                    items:
+                      maxLength: 1024
+                      type: string
+                    maxItems: 256
+                    type: array
                   since:
                     description: When the phase began.
                     format: date-time

@@ -59,12 +59,21 @@ fn a_vm_that_cannot_work_says_why_and_gets_no_machine() -> Result<()> {
             rig.class(json!({"tpmEnabled": true})),
             json!({"metadata": {"name": "refusals-tpm"}})
         ),
+        merged(
+            rig.image(json!({"osDistribution": "kairos"})),
+            json!({"metadata": {"name": "refusals-kairos"}})
+        ),
     ]))?;
     let from = |name| json!({"userData": {"secretRef": {"name": name}}});
     let cases = [
         ("login", from("login"), "UserDataInvalid", "Provider"),
         ("large", from("large"), "UserDataInvalid", "512 KiB"),
-        ("tpm", json!({"classRef": {"name": "refusals-tpm"}}), "ImageClassMismatch", "installMode"),
+        (
+            "tpm",
+            json!({"classRef": {"name": "refusals-tpm"}, "imageRef": {"name": "refusals-kairos"}}),
+            "ImageClassMismatch",
+            "installMode",
+        ),
         (
             "disk",
             json!({"hardwareOverride": {"diskOverrides": [{"name": "data", "sizeGiB": 2}]}}),

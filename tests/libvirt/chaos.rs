@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use banlieue_lab::process::shell;
 use banlieue_lab::proxy::Proxy;
 
-use super::migrations::Hosts;
+use super::hosts::Hosts;
 use crate::chaos::ChaosTarget;
 use crate::conformance::migrations::TwoDomains;
 use crate::conformance::{Hypervisor, SeenVm};

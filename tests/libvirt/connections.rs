@@ -149,3 +149,13 @@ fn libvirtd_restarts_under_a_running_provider_and_guest() -> Result<()> {
     rig.kubectl.apply(&rig.provider(json!({})))?;
     rig.delete_last("db")
 }
+
+#[test]
+fn a_restart_of_a_daemon_behind_virtproxyd_is_survived() -> Result<()> {
+    let rig = Rig::<Libvirt>::without_boots("modular")?;
+    let vm = rig.create(&rig.stopped_vm("db"))?;
+    rig.hypervisor.proxy().restart_modular_daemon();
+    rig.set_power("db", "PoweredOn")?;
+    rig.hypervisor.await_running(&vm)?;
+    rig.delete_last("db")
+}

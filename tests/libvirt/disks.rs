@@ -158,7 +158,7 @@ fn a_disk_is_followed_into_an_external_snapshot_whose_overlay_goes_with_the_vm()
 
 #[test]
 fn deletion_waits_while_another_host_has_the_same_domain() -> Result<()> {
-    let hosts = super::migrations::Hosts::prepare("defined-twice")?;
+    let hosts = super::hosts::Hosts::prepare("defined-twice")?;
     let rig = &hosts.rig;
     let first = hosts.host(0);
     let second = hosts.host(1);

@@ -240,18 +240,29 @@ fn an_answer_file_of_the_largest_size_reaches_the_guest_on_a_cd() -> Result<()> 
 }
 
 #[test]
-fn windows_gets_devices_that_it_has_drivers_for_and_no_agent_gets_no_cd() -> Result<()> {
+fn windows_gets_devices_that_it_has_drivers_for_and_no_agent_gets_no_seed() -> Result<()> {
     let rig = Rig::<Libvirt>::without_boots("windows")?;
+    rig.hypervisor.add_image("tiny.iso")?;
     rig.kubectl.apply(&json!([
+        rig.provider(json!({"libvirt": {"windowsDriversISO": "tiny.iso"}, "capabilities": {"features": ["vtpm"]}})),
+        rig.class(json!({"tpmEnabled": true})),
         rig.image(json!({"osFamily": "windows", "guestAgent": "none"})),
         config_map("boot", json!({"user-data": "x"}))
     ]))?;
     let vm = rig.create(&rig.vm("db", json!({"userData": {"configMapRef": {"name": "boot"}}})))?;
     let xml = rig.hypervisor.xml(&vm)?;
-    for expected in ["offset='localtime'", "bus='sata'", "<model type='e1000e'/>"] {
+    for expected in [
+        "offset='localtime'",
+        "bus='sata'",
+        "<model type='e1000e'/>",
+        "<timer name='hpet' present='no'/>",
+        "<timer name='rtc' tickpolicy='catchup'/>",
+        "<tpm ",
+        "/tiny.iso'",
+    ] {
         assert_contains(&xml, expected);
     }
-    assert_eq!((xml.contains("cdrom"), rig.hypervisor.files()?.len()), (false, 1));
+    assert_eq!((xml.matches("cdrom").count(), rig.hypervisor.files()?.len()), (1, 1));
     assert_mentions(
         rig.kubectl.await_condition("vm/db", "Synced", "NotApplied")?,
         &["guestAgent", "none"],

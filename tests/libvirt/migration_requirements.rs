@@ -6,7 +6,7 @@ use banlieue_lab::kubectl::{condition, has_condition, text};
 use banlieue_lab::process::{poll, shell};
 use serde_json::{Value, json};
 
-use super::migrations::Hosts;
+use super::hosts::Hosts;
 use crate::conformance::Hypervisor;
 use crate::conformance::migrations::TwoDomains;
 use crate::conformance::volumes::{volume, with_data};

@@ -3,15 +3,21 @@
 mod adoption;
 mod capacity;
 mod chaos;
+mod class;
 mod cluster_api;
 mod connections;
 mod data;
 mod debian;
 mod disks;
 mod guests;
+pub mod hosts;
 mod images;
+mod import;
 mod migration_requirements;
-pub mod migrations;
+mod migrations;
+mod mixed;
+mod networks;
+mod pools;
 mod storage;
 mod unmodelled;
 

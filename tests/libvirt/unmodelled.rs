@@ -9,7 +9,7 @@ use banlieue_lab::process::{feed, shell};
 use serde_json::{Value, json};
 
 use super::Libvirt;
-use super::migrations::Hosts;
+use super::hosts::Hosts;
 use crate::conformance::migrations::TwoDomains;
 use crate::facts::assert_contains;
 use crate::rig::{PROVIDER, Rig, merged};

@@ -99,3 +99,33 @@ impl TwoHosts for Providers {
         Ok(())
     }
 }
+
+#[test]
+fn a_drain_among_unequal_hosts_ends_on_the_one_that_fits() -> Result<()> {
+    let hypervisor = Simulated::with_nodes("unequal", &["a", "b", "c", "d"])?;
+    let rig = Rig::on(TestCluster::shared()?, hypervisor, "unequal")?.with_provider()?;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
+    let home = rig.hypervisor.domain(&vm)?.node;
+    let mut others = rig.hypervisor.site.state().nodes;
+    others.retain(|node| *node != home);
+    let outdate = |nodes: &[String]| {
+        rig.hypervisor.site.administer("outdate", |site| site.outdated_nodes = nodes.into())
+    };
+    let drain = |nodes: &[&String]| {
+        let drains =
+            nodes.iter().map(|it| json!({"failureDomain": format!("host-{it}"), "mode": "Drain"}));
+        let spec = json!({"spec": {"maintenance": Vec::from_iter(drains)}});
+        rig.kubectl.patch(&format!("provider/{PROVIDER}"), &spec)
+    };
+    outdate(&others[..2]);
+    drain(&[&home])?;
+    rig.kubectl.await_that("vm/db", |vm| {
+        vm["status"]["scheduled"]["failureDomain"] == format!("host-{}", others[2])
+    })?;
+
+    drain(&[&home, &others[2]])?;
+    rig.kubectl.await_condition("vm/db", "Migrating", "MoveFailed")?;
+    let refusals = rig.kubectl.get(&rig.machine("db"))?["status"]["move"]["refusedBy"].take();
+    assert_eq!(refusals.as_array().map(Vec::len), Some(2), "each is tried before the VM waits");
+    Ok(())
+}

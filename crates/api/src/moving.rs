@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::common::{Labels, NameRef, Target, is_default};
 use crate::condition::MESSAGE_LIMIT;
 
+pub const REFUSAL_LIMIT: usize = 256;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct MoveTarget {
@@ -54,6 +56,10 @@ pub struct MoveReport {
     /// How many moves in a row have failed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub failures: u32,
+    /// The failure domains that the VM has failed to reach since it last arrived, the latest last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = REFUSAL_LIMIT))]
+    pub refused_by: Vec<String>,
     /// When the phase began.
     pub since: Time,
 }

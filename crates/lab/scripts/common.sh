@@ -8,6 +8,7 @@ export PATH=$BANLIEUE_LAB_CACHE/bin:$PATH:/usr/sbin:/sbin
 # Images are keyed by their recipe, so an edit rebuilds them.
 recipe_hash=$(cat "$SCRIPTS/build-images.sh" "$SCRIPTS"/guest/* | sha256sum | cut -c1-12)
 export BANLIEUE_LAB_IMAGES=$BANLIEUE_LAB_CACHE/images-$recipe_hash
+export BANLIEUE_LAB_DEBIAN13=$BANLIEUE_LAB_CACHE/debian13
 
 say() { printf 'lab: %s\n' "$*" >&2; }
 
@@ -24,7 +25,7 @@ as_root() {
     sudo env PATH="$PATH" BANLIEUE_LAB_CACHE="$BANLIEUE_LAB_CACHE" \
       http_proxy="${http_proxy:-}" https_proxy="${https_proxy:-}" \
       REFERENCE_DATA="${REFERENCE_DATA:-}" BANLIEUE_LIVE="${BANLIEUE_LIVE:-}" SEED="${SEED:-}" \
-      GOGC="${GOGC:-}" BANLIEUE_LAB_KVM="${BANLIEUE_LAB_KVM:-}" \
+      GOGC="${GOGC:-}" BANLIEUE_LAB_KVM="${BANLIEUE_LAB_KVM:-}" BANLIEUE_LAB_HOSTS="${BANLIEUE_LAB_HOSTS:-}" \
       BANLIEUE_BINARY="${BANLIEUE_BINARY:-}" BANLIEUE_CHART="${BANLIEUE_CHART:-}" \
       BANLIEUE_IMAGE="${BANLIEUE_IMAGE:-}" BANLIEUE_LAB_PATIENCE="${BANLIEUE_LAB_PATIENCE:-}" "$@"
   fi

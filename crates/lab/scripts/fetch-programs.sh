@@ -117,6 +117,12 @@ if ! at_least $HELM_OLDEST helm version --short; then
   fetch_helm
 fi
 
+if [ ! -e "$cache/bin/ovs-vsctl" ]; then
+  say "fetching Open vSwitch"
+  unpack openvswitch-switch
+  link_unpacked ovs-vsctl
+fi
+
 for pair in openssh-server:sshd runc:runc containerd:containerd,ctr,containerd-shim-runc-v2; do
   IFS=, read -r -a programs <<<"${pair#*:}"
   if ! command -v "${programs[0]}" >/dev/null; then

@@ -1,11 +1,12 @@
 #!/bin/bash
-# usage: host.sh NUMBER keep-kvm|hide-kvm
+# usage: host.sh NUMBER keep-kvm|hide-kvm own|debian13
 # A libvirt host inside the lab, at 10.213.0.NUMBER. Its network "default", 10.214.NUMBER.0/24, is its
-# own; its bridge br0, 10.215.0.0/24, spans all hosts. It takes the commands "start" and "stop" for
-# libvirtd on standard input, answers "ok" to each, and ends with everything on it when that input closes.
+# own; its bridge br0, 10.215.0.0/24, spans all hosts. It has this machine's libvirt, or Debian 13's.
+# It takes commands on standard input: "start" and "stop" for libvirtd, or any of the shell's. It answers
+# "ok" to each, and ends with everything on it when that input closes.
 set -euo pipefail
 . "$(dirname "$(readlink -f "$0")")/common.sh"
-number=$1 kvm=$2
+number=$1 kvm=$2 system=$3
 name=host$number state=/run/lab/host$number address=10.213.0.$number
 
 if [ $$ != 1 ]; then
@@ -25,6 +26,12 @@ make_private_file_system() {
   mount --bind "/run/lab/logs/$name" /var/log
   mount --rbind /run/lab "$state/run/lab"
   mount --rbind "$state/run" /run
+  if [ "$system" = debian13 ]; then
+    mount --bind -o ro "$BANLIEUE_LAB_DEBIAN13/usr" /usr
+    rm /etc/ld.so.cache
+    PATH=/usr/sbin:/usr/bin:$PATH
+    hash -r
+  fi
 
   hostname "$name"
   rm -rf /etc/{hosts,resolv.conf,libvirt}
@@ -157,6 +164,26 @@ END
     pool-define-as default dir --target /var/lib/libvirt/images; pool-autostart default; pool-start default'
 }
 
+# The bridge ovsbr0, in user space, since the kernel may lack Open vSwitch's module.
+start_open_vswitch() {
+  local root=$BANLIEUE_LAB_CACHE/unpacked
+  [ "$system" = own ] || root=
+  mkdir /run/openvswitch
+  ovsdb-tool create ovs.db "$root/usr/share/openvswitch/vswitch.ovsschema"
+  ovsdb-server ovs.db --remote=punix:/run/openvswitch/db.sock --pidfile --detach --no-chdir </dev/null
+  ovs-vsctl --no-wait init
+  "$root/usr/lib/openvswitch-switch/ovs-vswitchd" --pidfile --detach --log-file=/var/log/ovs.log -vconsole:off </dev/null
+  ovs-vsctl add-br ovsbr0 -- set bridge ovsbr0 datapath_type=netdev
+}
+
+stand_in_for_lvm() {
+  local command
+  mkdir sbin sbin-work
+  for command in pvs vgs vgscan vgchange lvs lvcreate lvchange lvextend lvremove; do install "$SCRIPTS/lvm.sh" sbin/$command; done
+  mount -t overlay overlay -o lowerdir=/usr/sbin,upperdir=sbin,workdir=sbin-work /usr/sbin
+  mount -t tmpfs -o mode=755 lvm /dev/shm
+}
+
 exec 3>&1 >&2
 make_private_file_system
 cd "$state"
@@ -175,6 +202,7 @@ while read -r command; do
       kill "$pid"
       tail --pid "$pid" -s 0.05 -f /dev/null
       ;;
+    *) eval "$command" 3>&- </dev/null ;;
   esac
   echo ok >&3
 done

@@ -5,14 +5,14 @@ set -euo pipefail
 
 # libvirt-daemon-system is left out: it would put a default network on this machine.
 packages=(
-  build-essential ca-certificates cpio curl debian-archive-keyring dnsmasq-base dosfstools
-  e2fsprogs fdisk iproute2 iptables isolinux libvirt-clients libvirt-daemon
-  libvirt-daemon-driver-qemu libseccomp2 libwrap0 mmdebstrap mtools nftables openssh-client openssl ovmf
-  python3-venv qemu-system-x86 qemu-utils shellcheck swtpm swtpm-tools syslinux syslinux-common tini xorriso
+  build-essential ca-certificates ceph-mgr ceph-mon ceph-osd cpio curl debian-archive-keyring dnsmasq-base dosfstools
+  e2fsprogs fdisk iproute2 iptables isolinux libvirt-clients libvirt-daemon libvirt-daemon-driver-{qemu,storage-rbd}
+  libseccomp2 libwrap0 libxdp1 mmdebstrap mtools nftables openssh-client openssl openvswitch-common ovmf
+  python3-venv qemu-block-extra qemu-system-x86 qemu-utils shellcheck swtpm swtpm-tools syslinux syslinux-common tini xorriso
   xz-utils zstd
 )
 # Only newer releases have these.
-newer_packages=(libvirt-daemon-driver-{interface,network,storage} libwtmpdb0)
+newer_packages=(libvirt-daemon-driver-{interface,network,secret,storage,storage-logical} libwtmpdb0)
 
 installed_version() {
   dpkg-query -W -f '${db:Status-Status} ${Version}\n' "$1" 2>/dev/null | sed -n 's/^installed //p'

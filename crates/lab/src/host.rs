@@ -27,13 +27,24 @@ pub struct Host {
 }
 
 impl Host {
+    /// With this machine's libvirt, or the system that `BANLIEUE_LAB_HOSTS` names.
     pub fn start() -> Result<Self> {
+        let named = std::env::var("BANLIEUE_LAB_HOSTS").ok().filter(|name| !name.is_empty());
+        Self::start_as(named.as_deref().unwrap_or("own"))
+    }
+
+    /// `system` is `own` or `debian13`.
+    pub fn start_as(system: &str) -> Result<Self> {
         let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
         let name = format!("host{number}");
         let kvm = if uses_kvm() { "keep-kvm" } else { "hide-kvm" };
         let init = Daemon::start(
             &name,
-            Command::new(checkout("crates/lab/scripts/host.sh")).arg(number.to_string()).arg(kvm),
+            Command::new(checkout("crates/lab/scripts/host.sh")).args([
+                &number.to_string(),
+                kvm,
+                system,
+            ]),
         )?;
         init.await_line(0, |line| line == "ok")?;
         let folder = state(name)?;
@@ -79,6 +90,13 @@ impl Host {
     /// Takes QEMU's certificates away, which leaves the host as a new one is.
     pub fn remove_qemu_certificates(&self) -> Result<()> {
         Ok(fs::remove_dir_all(self.folder.join("qemu-tls"))?)
+    }
+
+    /// Runs one line of the shell on the host, which may call the functions of `host.sh`.
+    pub fn run(&self, line: &str) -> Result<String> {
+        let mut init = self.init.lock();
+        init.command(&format!("{line} >output"))?;
+        Ok(self.read("output")?.trim().into())
     }
 
     /// Stops libvirtd. Guests keep running.

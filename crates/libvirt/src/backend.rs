@@ -17,12 +17,12 @@ use crate::migration::Attempts;
 use crate::observe::state;
 use crate::own_vm::OwnVm;
 use crate::reserve::Reserve;
-use crate::rpc::Domain;
+use crate::rpc::{Domain, lacks_direct_io};
 use crate::session::{Session, Sessions};
 use crate::transport::Transport;
 use crate::{
-    MachineScope, Result, base_image, create, destroy, discover, edit, leftovers, observe,
-    user_data,
+    MachineScope, Result, base_image, create, destroy, discover, disk_edit, edit, leftovers,
+    observe, user_data,
 };
 
 /// One libvirt host.
@@ -45,6 +45,21 @@ pub struct Handle {
 impl Libvirt {
     pub(crate) async fn session(&self) -> Result<Arc<Session>> {
         self.sessions.current().await
+    }
+
+    /// libvirt does not say whether a file system can bypass the host's cache, so a start finds out.
+    async fn start(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {
+        let rpc = &self.session().await?.rpc;
+        match rpc.start_domain(&vm.handle.domain).await {
+            Err(error)
+                if lacks_direct_io(&error) && scope.blueprint.settings.adopt_id.is_none() =>
+            {
+                let own = self.own(scope, vm).await?;
+                rpc.define(&disk_edit::with_host_cache(scope, &own.stored_xml)?).await?;
+                rpc.start_domain(&own.domain).await
+            }
+            started => started,
+        }
     }
 }
 
@@ -107,17 +122,22 @@ impl Backend for Libvirt {
         if let Some(vm) = unfinished {
             destroy::machine(&session, scope, Some(&vm.handle.domain)).await?;
         }
-        create::machine(&session, scope, guest).await
+        create::machine(self, scope, guest).await
     }
 
-    async fn power(&self, _: &MachineScope<'_>, vm: &Vm<Self>, action: PowerAction) -> Result<()> {
+    async fn power(
+        &self,
+        scope: &MachineScope<'_>,
+        vm: &Vm<Self>,
+        action: PowerAction,
+    ) -> Result<()> {
         let session = self.session().await?;
         let domain = &vm.handle.domain;
         let rpc = &session.rpc;
         let (step, result) = match (action, vm.handle.state) {
             (PowerAction::Run, state::PAUSED) => ("resume", rpc.resume(domain).await),
             (PowerAction::Run, state::ASLEEP) => ("wake", rpc.wake(domain).await),
-            (PowerAction::Run, _) => ("start", rpc.start_domain(domain).await),
+            (PowerAction::Run, _) => ("start", self.start(scope, vm).await),
             (PowerAction::Suspend, _) => ("suspend", rpc.suspend(domain).await),
             (PowerAction::Shutdown, _) => ("shut down", rpc.press_power_button(domain).await),
             (PowerAction::RepeatShutdown, _) => ("shut down", rpc.shut_down(domain).await),
@@ -128,7 +148,7 @@ impl Backend for Libvirt {
 
     async fn edit(&self, scope: &MachineScope<'_>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
         let _storage = self.storage.lock().await;
-        edit::apply(&self.own(scope, vm).await?, edit).await
+        edit::apply(self, &self.own(scope, vm).await?, edit).await
     }
 
     async fn remove_mark(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {

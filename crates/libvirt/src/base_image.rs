@@ -11,8 +11,9 @@ use banlieue_provider::{ErrorKind, ImageLookup};
 use crate::Result;
 use crate::domain::{file_name, is_machine_file};
 use crate::host_disks::{HostDisks, Use};
+use crate::pool::{StoragePool, pools_of};
 use crate::session::Session;
-use crate::storage::{FilePool, VolumeInfo, pools_of};
+use crate::storage::VolumeInfo;
 
 /// Parts of the names under which distributions publish their cloud images.
 const PUBLISHED_NAMES: [&str; 10] = [
@@ -70,6 +71,12 @@ pub fn suitability(file: &VolumeInfo, host: &HostDisks) -> Suitability {
 
 /// Why a file that an administrator has named cannot be an image.
 pub async fn refusal(session: &Session, file: &VolumeInfo) -> Result<Option<String>> {
+    if !file.path.starts_with('/') || file.path.starts_with("/dev/") {
+        return Ok(Some(format!(
+            "{} is no file; copy it into a pool of files with qemu-img convert",
+            file.path
+        )));
+    }
     Ok(match suitability(file, &session.host_disks().await?) {
         Suitability::Refused(cause) => Some(cause),
         Suitability::Image | Suitability::Unknown => None,
@@ -93,11 +100,14 @@ pub async fn find(
     for refresh in [false, true] {
         let mut pools = Vec::new();
         for name in &names {
-            let pool = match refresh {
-                true => FilePool::refreshed(rpc, name).await,
-                false => FilePool::named(rpc, name).await,
+            let pool = async {
+                let pool = match refresh {
+                    true => StoragePool::refreshed(rpc, name).await?,
+                    false => StoragePool::named(rpc, name).await?,
+                };
+                pool.for_files(rpc, provider).await
             };
-            match pool {
+            match pool.await {
                 Ok(pool) => pools.push(pool),
                 Err(error) if error.kind != ErrorKind::MissingReference => return Err(error),
                 Err(error) if refresh => troubles += &format!(" ({error})"),

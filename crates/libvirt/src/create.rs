@@ -3,54 +3,57 @@
 //! The domain comes first, marked unfinished, then the volumes, then the finished mark. So no file
 //! of ours ever exists without a mark that leads to it, and whatever a crash leaves can be found.
 
-use std::sync::Arc;
-
-use banlieue_api::common::Provisioning;
+use banlieue_api::common::{OsFamily, Provisioning};
 use banlieue_api::infrastructure::libvirt::BootKind;
 use banlieue_provider::{
     BackendError, During, ErrorKind, GuestData, IGNITION_FILE, SEED_FILE, bail, failure,
     unless_gone,
 };
 
+use crate::backend::Libvirt;
 use crate::domain::{DomainMark, Layout, disk_file, domain_xml};
-use crate::host::{Platform, check_network};
+use crate::host::Platform;
+use crate::new_disk::check_room_for;
+use crate::pool::{Pools, StoragePool, file_pool_name, pools_in};
 use crate::rpc::Connection;
 use crate::session::Session;
-use crate::storage::{Content, FilePool, NewVolume, Pools, VolumeInfo, pools_in};
-use crate::{MachineScope, Result, base_image, destroy};
+use crate::storage::{Content, NewVolume, VolumeInfo};
+use crate::{MachineScope, Result, base_image, destroy, network};
 
-pub async fn machine(
-    session: &Arc<Session>,
-    scope: &MachineScope<'_>,
-    guest: &GuestData,
-) -> Result<()> {
+pub async fn machine(backend: &Libvirt, scope: &MachineScope<'_>, guest: &GuestData) -> Result<()> {
+    let session = &backend.session().await?;
     let rpc = &session.rpc;
     let spec = &scope.machine.spec;
     let platform = Platform::probe(rpc, scope.provider).await?;
     check_host(session, scope, &platform).await?;
-    let pools = FilePool::all_refreshed(rpc, pools_in(spec)).await?;
+    let mut ports = Vec::new();
+    for nic in &spec.network {
+        ports.push(network::port(rpc, &nic.source, &nic.trunks).await?);
+    }
+    let pools = StoragePool::all_refreshed(rpc, pools_in(spec)).await?;
+    let files = pools[&*spec.pool].for_files(rpc, scope.provider).await?;
     let reference = &spec.boot_source.volume;
-    let image =
-        VolumeInfo::find(rpc, reference, &[&pools[&*spec.pool]]).await?.ok_or_else(|| {
-            failure!(
-                MissingReference,
-                "there is no volume {reference} to boot from; put it in pool {}",
-                spec.pool
-            )
-        })?;
+    let image = VolumeInfo::find(rpc, reference, &[&files]).await?.ok_or_else(|| {
+        failure!(
+            MissingReference,
+            "there is no volume {reference} to boot from; put it in pool {}",
+            files.pool.name
+        )
+    })?;
     // A machine that was written by hand has passed no VMImage's check.
     if let Some(cause) = base_image::refusal(session, &image).await? {
         return Err(BackendError::new(ErrorKind::Invalid, cause));
     }
     let cd = guest.cd_image()?;
-    let (volumes, layout) = lay_out(scope, &pools, &image, guest, cd.as_deref());
+    let (volumes, layout) = lay_out(scope, &pools, &files, &image, guest, cd.as_deref());
+    let layout = Layout { ports, drivers: find_drivers(rpc, scope, &files).await?, ..layout };
     check_volumes(rpc, &pools, &volumes).await?;
 
     let xml =
-        domain_xml(spec, scope.blueprint, &platform, &layout, &DomainMark::new(scope.mark(false)));
+        domain_xml(spec, scope.blueprint, &platform, &layout, &DomainMark::new(scope.mark(false)))?;
     let domain = rpc.define(&xml).await.during("define the domain")?;
     for volume in &volumes {
-        if let Err(error) = volume.create(rpc).await {
+        if let Err(error) = backend.provide_disk(scope.provider, volume).await {
             // If this fails too, the unfinished mark makes the next reconcile try again.
             if !error.is_outage() {
                 destroy::machine(session, scope, Some(&domain)).await?;
@@ -81,15 +84,32 @@ async fn check_host(
     {
         return Err(BackendError::name_taken(format_args!("the domain {}", other.name)));
     }
-    for nic in &spec.network {
-        check_network(&session.rpc, &nic.source).await?;
+    platform.check_machine_type(spec.machine_type.as_ref().unwrap_or(&platform.machine_type))
+}
+
+async fn find_drivers(
+    rpc: &Connection,
+    scope: &MachineScope<'_>,
+    files: &StoragePool,
+) -> Result<Option<String>> {
+    let is_windows = scope.blueprint.settings.os_family == OsFamily::Windows;
+    let named = scope.provider.spec.libvirt.windows_drivers_iso.as_ref();
+    let Some(name) = named.filter(|_| is_windows) else { return Ok(None) };
+    let usual = StoragePool::refreshed(rpc, file_pool_name(scope.provider)).await.ok();
+    match VolumeInfo::find(rpc, name, &Vec::from_iter([files].into_iter().chain(&usual))).await? {
+        Some(found) => Ok(Some(found.path)),
+        None => bail!(
+            MissingReference,
+            "there is no volume {name}, which spec.libvirt.windowsDriversISO names; put it in pool {}",
+            files.pool.name
+        ),
     }
-    Ok(())
 }
 
 fn lay_out<'a>(
     scope: &MachineScope<'_>,
     pools: &'a Pools<'_>,
+    files: &'a StoragePool,
     image: &'a VolumeInfo,
     guest: &'a GuestData,
     cd: Option<&'a [u8]>,
@@ -99,25 +119,28 @@ fn lay_out<'a>(
     let installs = spec.boot_source.kind == BootKind::InstallMedia;
     let disks = spec.disks.iter().enumerate().map(|(index, disk)| {
         let bytes = u64::from(disk.size_gib) << 30;
+        let pool = &pools[spec.pool_for(disk)];
+        // LVM rounds sizes up, and QEMU copies only to a disk of the same size.
+        let least = image.capacity.next_multiple_of(if pool.holds_files() { 1 } else { 1 << 30 });
         let (capacity, content) = match disk.provisioning {
-            _ if index == 0 && !installs => (bytes.max(image.capacity), Content::Overlay(image)),
+            _ if index == 0 && !installs => (bytes.max(least), Content::Overlay(image)),
             Provisioning::Thin => (bytes, Content::Thin),
             Provisioning::Thick | Provisioning::EagerZeroed => (bytes, Content::Thick),
         };
         NewVolume {
-            pool: &pools[spec.pool_for(disk)],
-            name: disk_file(identity, &disk.name),
+            pool,
+            name: disk_file(identity, &disk.name, pool.disk_format()),
             capacity,
             content,
         }
     });
     let mut volumes: Vec<_> = disks.collect();
-    let disks = volumes.iter().map(NewVolume::path).collect();
+    let disks = volumes.iter().map(NewVolume::medium).collect();
 
     let mut add_file = |name: &str, bytes: &'a [u8]| {
         let name = format!("{}{name}", identity.file_prefix());
         let volume = NewVolume {
-            pool: &pools[&*spec.pool],
+            pool: files,
             name,
             capacity: bytes.len() as u64,
             content: Content::Bytes(bytes),
@@ -134,6 +157,7 @@ fn lay_out<'a>(
             GuestData::Ignition(config) => Some(add_file(IGNITION_FILE, config.as_bytes())),
             _ => None,
         },
+        ..Layout::default()
     };
     (volumes, layout)
 }
@@ -152,12 +176,5 @@ async fn check_volumes(
             );
         }
     }
-    pools.values().try_for_each(|pool| check_room(pool, volumes))
-}
-
-pub fn check_room(pool: &FilePool, volumes: &[NewVolume<'_>]) -> Result<()> {
-    let name = &pool.pool.name;
-    let here = volumes.iter().filter(|volume| volume.pool.pool.name == *name);
-    let bytes = here.map(NewVolume::allocation).sum();
-    banlieue_provider::check_room(format_args!("storage pool {name}"), pool.available, bytes)
+    pools.values().try_for_each(|pool| check_room_for(pool, volumes))
 }

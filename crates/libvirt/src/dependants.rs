@@ -70,7 +70,8 @@ pub async fn overlay_on(
     paths: &[&str],
     others: Vec<Volume>,
 ) -> Result<Option<String>> {
-    for volume in others {
+    // Ceph's paths have no leading slash. It shows no overlays, and keeps an image that has one.
+    for volume in others.into_iter().filter(|volume| volume.key.starts_with('/')) {
         let step = format!("tell whether {} is an overlay", volume.key);
         let read = unless_stopped(VolumeInfo::read(rpc, volume).await);
         if let Some(VolumeInfo { path, backing_path: Some(base), .. }) =

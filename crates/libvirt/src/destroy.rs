@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::new_disk::STAGING;
 use banlieue_api::identity::volume_tag_in;
 use banlieue_provider::{BackendError, During, bail, unless_gone};
 
@@ -131,7 +132,9 @@ impl<'a> Removal<'a> {
                 let has_prefix = self.prefix.is_some_and(|prefix| volume.name.starts_with(prefix));
                 self.paths.contains(&volume.key)
                     || has_prefix
-                        && (domain.is_none() || is_in_own_pool(scope, &self.paths, volume))
+                        && (domain.is_none()
+                            || volume.name.ends_with(STAGING)
+                            || is_in_own_pool(scope, &self.paths, volume))
             });
         let found: Vec<_> = files.iter().map(|volume| volume.key.as_str()).collect();
         if let Some((other, path)) = earlier.filter(|(_, path)| found.contains(&path.as_str())) {
@@ -208,7 +211,7 @@ pub fn is_in_own_pool(scope: &MachineScope<'_>, files: &[String], volume: &Volum
         || files.iter().any(|file| directory(file) == directory(&volume.key))
 }
 
-/// Every pool of files is listed, since the spec may have named others when the volumes were created.
+/// Every pool is listed, since the spec may have named others when the volumes were created.
 pub async fn list_storage(
     rpc: &Connection,
     scope: &MachineScope<'_>,

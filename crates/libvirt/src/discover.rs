@@ -11,11 +11,11 @@ use banlieue_provider::{
 
 use crate::Result;
 use crate::backend::Libvirt;
-use crate::host::{Platform, check_network};
+use crate::host::Platform;
 use crate::migration::tls;
-use crate::network::Network;
+use crate::network::{Network, port};
+use crate::pool::StoragePool;
 use crate::session::Session;
-use crate::storage::FilePool;
 
 /// A host is one failure domain, which has its Provider's name.
 pub fn failure_domain_name(provider: &Provider) -> String {
@@ -35,8 +35,9 @@ pub async fn host(session: &Session, provider: &Provider, uses_tls: bool) -> Res
     let mut findings = Findings::default();
     for class in &declared.storage_classes {
         let found = async {
-            let pool = FilePool::refreshed(rpc, pool_of(target_of(class)?)?).await?;
-            let FilePool { pool, capacity: total_bytes, available: free_bytes, .. } = pool;
+            let pool = StoragePool::refreshed(rpc, pool_of(target_of(class)?)?).await?;
+            pool.for_files(rpc, provider).await?;
+            let StoragePool { pool, capacity: total_bytes, available: free_bytes, .. } = pool;
             Ok(vec![StorageFacts {
                 name: pool.name,
                 total_bytes,
@@ -47,14 +48,16 @@ pub async fn host(session: &Session, provider: &Provider, uses_tls: bool) -> Res
         findings.storage_class(&mut attributes, &class.name, found.await)?;
     }
     for class in declared.network_classes.iter().map(|class| &class.mapping) {
-        let check =
-            async { check_network(rpc, &NetworkSource::from_target(target_of(class)?)?).await };
+        let check = async {
+            port(rpc, &NetworkSource::from_target(target_of(class)?)?, &[]).await.map(drop)
+        };
         findings.network_class(&mut attributes, &class.name, check.await)?;
     }
     for name in &declared.features {
         let works = findings.note(format!("feature {name}"), check_feature(&platform, name))?;
         attributes.features.extend(works.map(|()| name.clone()));
     }
+    findings.note("machineType".into(), platform.check_machine_type(&platform.machine_type))?;
 
     let name = failure_domain_name(provider);
     let mut labels = provider.metadata.labels.clone().unwrap_or_default();
@@ -86,7 +89,7 @@ fn check_feature(platform: &Platform, name: &str) -> Result<()> {
         }
         feature::TPM if !platform.has_tpm => "the host has no TPM emulator; install swtpm",
         feature::NESTED_VIRTUALIZATION if !platform.can_nest => {
-            "the host does not nest; it needs KVM with the module option nested=1"
+            "the host does not nest; it needs KVM with the module option nested=1, and a cpuModel that has vmx or svm"
         }
         _ => return Ok(()),
     };

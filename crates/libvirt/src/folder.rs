@@ -5,8 +5,8 @@ use banlieue_api::identity::tag;
 use banlieue_provider::{ErrorKind, unless};
 
 use crate::Result;
+use crate::pool::StoragePool;
 use crate::rpc::{Connection, Pool};
-use crate::storage::FilePool;
 use crate::xml::element;
 
 /// It must be closed, also after a failure.
@@ -23,8 +23,9 @@ impl<'a> Folder<'a> {
         // The name follows from the directory, so a pool that a crash has left is closed next time.
         let name = format!("banlieue-transient-{}", tag(directory));
         for pool in rpc.pools(true).await? {
-            if let Some(found) = FilePool::read(rpc, pool).await?.filter(|pool| pool.holds(file)) {
-                let pool = FilePool::refreshed(rpc, &found.pool.name).await?.pool;
+            if let Some(found) = StoragePool::read(rpc, pool).await?.filter(|pool| pool.holds(file))
+            {
+                let pool = StoragePool::refreshed(rpc, &found.pool.name).await?.pool;
                 return Ok(Self { rpc, is_transient: pool.name == name, pool });
             }
         }

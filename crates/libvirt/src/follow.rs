@@ -5,9 +5,12 @@
 
 use banlieue_api::identity::volume_tag_in;
 
-use crate::domain::{Definition, DomainMark, Drive, Source, is_machine_file, serial_of};
+use crate::domain::{
+    Definition, DomainMark, Drive, Source, has_our_name, is_machine_file, serial_of,
+};
+use crate::pool::StoragePool;
 use crate::rpc::Connection;
-use crate::storage::{FilePool, VolumeInfo};
+use crate::storage::VolumeInfo;
 use crate::{MachineScope, Result};
 
 /// libvirt opens no deeper chain. The limit also ends a chain that loops.
@@ -58,7 +61,10 @@ impl Drive {
 impl Source {
     pub async fn find_file(&mut self, rpc: &Connection) -> Result<()> {
         if let Self::Volume { pool, name, path: path @ None } = self {
-            *path = FilePool::defined(rpc, pool).await?.map(|pool| pool.path_of(name));
+            let pool = StoragePool::defined(rpc, pool).await?;
+            *path = pool
+                .filter(|pool| pool.holds_files() || has_our_name(name))
+                .map(|pool| pool.path_of(name));
         }
         Ok(())
     }
@@ -118,7 +124,7 @@ mod tests {
             serial: Some("WD-1".into()),
         };
         mark.adopted.push(adopted);
-        let os = format!("/pool/{}", disk_file(&mark.common.identity, "os"));
+        let os = format!("/pool/{}", disk_file(&mark.common.identity, "os", "qcow2"));
         let mut drives = [
             Drive::with_files(&["/other"], "<serial>os</serial>"),
             Drive::with_files(&["/overlay", &os, "/image"], ""),

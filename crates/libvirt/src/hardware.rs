@@ -3,13 +3,17 @@
 use banlieue_api::change::{Headroom, HotPlug};
 use banlieue_api::common::{PowerState, Target};
 use banlieue_api::device::Bus;
+use banlieue_api::infrastructure::libvirt::LibvirtNic;
 use banlieue_api::provider::figure;
-use banlieue_provider::{ApplyMode, Edit, Hardware, ObservedDisk, Setting, best_effort};
+use banlieue_provider::{
+    ApplyMode, DISK_LIMITS, Edit, Hardware, ObservedDisk, ObservedNic, Setting, best_effort,
+    trunk_list,
+};
 
-use crate::domain::{Definition, DomainMark, Drive, file_name};
+use crate::domain::{Definition, DomainMark, Drive, file_name, tuning};
 use crate::rpc::{Connection, Domain};
 use crate::storage::VolumeInfo;
-use crate::{MachineScope, Result, volume};
+use crate::{MachineScope, Result, disk_edit, network, volume};
 
 /// Linux takes memory in blocks of this size.
 const MODULE_MIB: u32 = 128;
@@ -31,13 +35,24 @@ pub async fn read(
         }
         let Some(name) = &drive.disk else { continue };
         let info = best_effort(VolumeInfo::at(rpc, &drive.path).await)?.flatten();
-        let bytes = match &info {
+        let bytes = match info.as_ref().filter(|_| !drive.is_outside_files()) {
             Some(info) => Some(info.capacity),
-            None => best_effort(rpc.disk_capacity(domain, &drive.device).await)?,
+            None => best_effort(disk_edit::capacity(rpc, domain, drive).await)?,
         };
-        let storage = info.map(|info| Target::from([("pool".into(), info.volume.pool)]));
-        let bus = Some(drive.bus.clone());
-        disks.push(ObservedDisk { name: name.into(), bytes, storage, bus, ..Default::default() });
+        let wanted = scope.blueprint.disks.iter().find(|disk| disk.name == *name);
+        let mut options = drive.options.clone();
+        options.retain(|key, _| {
+            !DISK_LIMITS.contains(&&**key)
+                || wanted.is_some_and(|it| disk_edit::manages_limit(scope, it, key))
+        });
+        disks.push(ObservedDisk {
+            name: name.into(),
+            bytes,
+            storage: info.map(|info| Target::from([("pool".into(), info.volume.pool)])),
+            bus: Some(drive.bus.clone()),
+            options: Some(options),
+            unsupported_options: tuning::unsupported_options(&drive.bus),
+        });
     }
     let mut nics = present.nics.clone();
     for nic in &mut nics {
@@ -53,12 +68,12 @@ pub async fn read(
             if present.machine_type.contains(wanted) { wanted } else { &present.machine_type };
         settings.push(Setting::new("machineType", actual, wanted, ApplyMode::Recreate));
     }
-    // A LibvirtMachine may name a model that no class can, and that the planner does not know.
     for (nic, resolved) in spec.network.iter().zip(&scope.blueprint.nics) {
         let mac = mark.common.mac_of(resolved);
-        if let (Some(wanted), None) = (&nic.model, resolved.model)
-            && let Some(seen) = nics.iter_mut().find(|seen| seen.mac_address == mac)
-        {
+        let Some(seen) = nics.iter_mut().find(|seen| seen.mac_address == mac) else { continue };
+        settings.extend(compare_vlans(rpc, scope, nic, seen).await?);
+        // A LibvirtMachine may name a model that no class can, and that the planner does not know.
+        if let (Some(wanted), None) = (&nic.model, resolved.model) {
             let field = format!("interfaces[{}].model", nic.name);
             let remedy = ApplyMode::Stopped(Edit::SetNic { name: nic.name.clone(), mac });
             settings.push(Setting::new(
@@ -69,6 +84,8 @@ pub async fn read(
             ));
         }
     }
+    // A running domain shows the features that its model came to, and not the model.
+    let spelt = spec.cpu_model.clone().filter(|model| stored.has_cpu_model(model));
     if scope.manages_failover() {
         let [current, desired] = [rpc.autostart(domain).await?, should_autostart(scope)]
             .map(|is_on| if is_on { "autostart" } else { "" });
@@ -79,6 +96,7 @@ pub async fn read(
         high_availability: scope.failover().map(|_| Ok(scope.unranked_remark())),
 
         cpus: present.cpus,
+        cpu_model: Some(spelt.unwrap_or_else(|| stored.cpu_model.clone())),
         sockets: Some(present.sockets),
         max_cpus: Some(present.most_cpus),
         memory_mib: present.memory_mib,
@@ -99,9 +117,45 @@ pub async fn read(
             volumes: volume::bus(present) != Bus::Sata,
             disks: true,
         },
-        bound_to_host: crate::network::host_bound_network(rpc, scope, mark, present).await?,
+        bound_to_host: network::host_bound_network(rpc, scope, mark, present).await?,
         ..Hardware::default()
     })
+}
+
+/// Takes out of `seen` the VLANs that only an administrator has set, so that they are no drift.
+/// Returns a setting for trunks that the network cannot carry.
+async fn compare_vlans(
+    rpc: &Connection,
+    scope: &MachineScope<'_>,
+    nic: &LibvirtNic,
+    seen: &mut ObservedNic,
+) -> Result<Option<Setting>> {
+    let managed = network::managed(scope, &nic.name);
+    let untagged = seen.network.get("vlan").and_then(|id| id.parse().ok());
+    seen.network.retain(|key, _| match &**key {
+        "vlan" => managed.vlan || nic.source.vlan.is_some(),
+        "portgroup" => managed.portgroup || nic.source.portgroup.is_some(),
+        _ => true,
+    });
+    // The untagged VLAN is written only once, also if it is among the trunks.
+    let tagged = Vec::from_iter(nic.trunks.iter().copied().filter(|id| Some(*id) != untagged));
+    if nic.trunks.is_empty() {
+        seen.trunks.take_if(|_| !managed.trunks);
+    } else if seen.trunks == Some(trunk_list(&tagged)) {
+        seen.trunks = Some(trunk_list(&nic.trunks));
+    } else if best_effort(network::port(rpc, &nic.source, &nic.trunks).await)?
+        .is_some_and(|it| it.trunks.is_empty())
+    {
+        let field = format!("interfaces[{}].trunks", nic.name);
+        let present = seen.trunks.take().unwrap_or_default();
+        return Ok(Some(Setting::new(
+            field,
+            present,
+            trunk_list(&nic.trunks),
+            ApplyMode::Manual(network::CANNOT_TAG),
+        )));
+    }
+    Ok(None)
 }
 
 pub fn should_autostart(scope: &MachineScope<'_>) -> bool {

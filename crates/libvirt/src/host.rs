@@ -1,14 +1,15 @@
 //! What the host can run.
 
 use banlieue_api::common::{Architecture, Firmware};
-use banlieue_api::infrastructure::libvirt::{NetworkKind, NetworkSource};
+use banlieue_api::infrastructure::libvirt::is_hosts_cpu;
 use banlieue_api::provider::{Capacity, DomainType, Provider};
-use banlieue_provider::{ErrorKind, bail, failure};
+use banlieue_provider::bail;
 use roxmltree::Node;
 
 use crate::Result;
+use crate::domain::cpu;
 use crate::rpc::Connection;
-use crate::xml::{self, Query};
+use crate::xml::{self, Query, element};
 
 /// How guests run on this host. They have the host's own architecture.
 pub struct Platform {
@@ -20,6 +21,16 @@ pub struct Platform {
     pub has_tpm: bool,
     pub has_vnc: bool,
     pub can_nest: bool,
+    /// These three are for new VMs: the Provider's settings, or else the defaults.
+    pub machine_type: String,
+    pub cpu_model: String,
+    pub cpu_features: Vec<String>,
+    /// With their aliases.
+    pub machine_types: Vec<String>,
+    /// The element `cpu` of a guest that has all of the host's features. Empty if libvirt cannot tell.
+    pub own_cpu: String,
+    /// Hyper-V's, as far as libvirt lists them.
+    pub enlightenments: Vec<String>,
     /// The CPUs and the memory.
     pub capacity: Capacity,
 }
@@ -31,12 +42,38 @@ impl Platform {
         let details = rpc
             .domain_capabilities(
                 platform.architecture_name(),
-                platform.machine(),
+                platform.machine_family(),
                 platform.domain_type(),
             )
             .await?;
         platform.read_details(xml::parse(&details)?.root_element());
+        let settings = &provider.spec.libvirt;
+        let usual = match (platform.accelerated, platform.architecture) {
+            (true, Architecture::Amd64) => "host-model",
+            _ => "host",
+        };
+        platform.machine_type =
+            settings.machine_type.as_deref().unwrap_or(platform.machine_family()).into();
+        platform.cpu_model = settings.cpu_model.as_deref().unwrap_or(usual).into();
+        platform.cpu_features.clone_from(&settings.cpu_features);
+        platform.can_nest &= is_hosts_cpu(&platform.cpu_model)
+            || settings.cpu_features.iter().any(|it| it == "+vmx" || it == "+svm");
         Ok(platform)
+    }
+
+    pub fn check_machine_type(&self, name: &str) -> Result<()> {
+        if self.machine_types.iter().any(|own| own == name) {
+            return Ok(());
+        }
+        bail!(
+            Invalid,
+            "the host's QEMU has no machine type {name}; upgrade it, or set spec.libvirt.machineType to a type that all hosts have"
+        )
+    }
+
+    /// A model that every host of the architecture can run, where there is one.
+    pub fn portable_cpu_model(&self) -> &'static str {
+        if self.architecture == Architecture::Amd64 { cpu::PORTABLE } else { "host" }
     }
 
     pub fn domain_type(&self) -> &'static str {
@@ -50,7 +87,8 @@ impl Platform {
         }
     }
 
-    pub fn machine(&self) -> &'static str {
+    /// The alias of the newest machine type.
+    pub fn machine_family(&self) -> &'static str {
         match self.architecture {
             Architecture::Amd64 => "q35",
             Architecture::Arm64 => "virt",
@@ -70,6 +108,10 @@ impl Platform {
         };
         let guests =
             root.all("guest/arch").into_iter().filter(|guest| guest.get("@name") == Some(name));
+        let machines = guests
+            .clone()
+            .flat_map(|guest| guest.descendants())
+            .filter(|it| it.has_tag_name("machine"));
         let types: Vec<_> = guests
             .flat_map(|guest| guest.all("domain"))
             .filter_map(|domain| domain.get("@type"))
@@ -101,6 +143,12 @@ impl Platform {
             has_tpm: false,
             has_vnc: false,
             can_nest: false,
+            machine_type: String::new(),
+            cpu_model: String::new(),
+            cpu_features: Vec::new(),
+            machine_types: machines.filter_map(|it| it.text().map(Into::into)).collect(),
+            own_cpu: String::new(),
+            enlightenments: Vec::new(),
         })
     }
 
@@ -136,27 +184,22 @@ impl Platform {
                 && feature.get("@policy") == Some("require")
         };
         self.can_nest = self.accelerated && root.all("cpu/mode/feature").iter().any(is_nesting);
-    }
-}
-
-/// Fails with `MissingReference` if interfaces cannot be plugged into `source`.
-pub async fn check_network(rpc: &Connection, source: &NetworkSource) -> Result<()> {
-    let name = &source.name;
-
-    match source.kind {
-        NetworkKind::Network if rpc.active_networks().await?.contains(name) => Ok(()),
-        NetworkKind::Network => Err(failure!(
-            MissingReference,
-            "the host has no active network {name}; define it and run virsh net-start"
-        )),
-        NetworkKind::Bridge => match rpc.look_up_interface(name).await {
-            Err(error) if error.kind == ErrorKind::MissingReference => {
-                Err(failure!(MissingReference, "the host has no bridge {name}; create it"))
-            }
-            Err(error) if error.is_unanswered() => Err(error),
-            // A host with no interface driver cannot tell. The first start will.
-            _ => Ok(()),
-        },
+        self.enlightenments = root
+            .all("features/hyperv/enum/value")
+            .iter()
+            .filter_map(|it| it.text().map(Into::into))
+            .collect();
+        let modes = root.all("cpu/mode");
+        let host_model = modes
+            .iter()
+            .find(|mode| mode.get("@name") == Some("host-model") && mode.has_children());
+        if let Some(mode) = host_model {
+            let parts = ["model", "vendor", "feature"].map(|name| mode.all(name)).concat();
+            let text = root.document().input_text();
+            let cpu = element("cpu").with("mode", "custom").with("match", "exact");
+            self.own_cpu =
+                parts.iter().fold(cpu, |cpu, part| cpu.markup(&text[part.range()])).to_string();
+        }
     }
 }
 

@@ -18,8 +18,9 @@ use crate::Result;
 use crate::backend::Libvirt;
 use crate::dependants::dependant;
 use crate::listing::{Listing, unless_stopped};
+use crate::pool::{StoragePool, pools_of};
 use crate::rpc::{Connection, Volume};
-use crate::storage::{Content, FilePool, NewVolume, VolumeInfo, delete_files, pools_of};
+use crate::storage::{Content, NewVolume, VolumeInfo, delete_files};
 
 const DONE: &str = ".done";
 const HELD_BY: &str = ".held-by-";
@@ -118,7 +119,8 @@ impl ImageStore<Self> for Libvirt {
         let pool = pool_of(import_request.storage_in(zone, None)?)?;
         let alone = self.storage.lock().await;
         let others = self.pool_files(&rpc, import_request, false).await?;
-        let pool = FilePool::refreshed(&rpc, pool).await?;
+        let pool = StoragePool::refreshed(&rpc, pool).await?;
+        let pool = pool.for_files(&rpc, &import_request.provider).await?;
         let image = NewVolume {
             pool: &pool,
             name: format!("{}.{}", import_request.name(), file.format.extension()),
@@ -158,7 +160,7 @@ impl ImageStore<Self> for Libvirt {
         let _alone = self.storage.lock().await;
         let rpc = &self.session().await?.rpc;
         let name = format!("{}{HELD_BY}{}", stored.name, import_request.installation);
-        FilePool::named(rpc, &stored.pool).await?.replace_mark(rpc, &name, &stored.marks).await
+        StoragePool::named(rpc, &stored.pool).await?.replace_mark(rpc, &name, &stored.marks).await
     }
 
     async fn discard(&self, import_request: &ImportRequest, stored: &Stored) -> Result<bool> {
@@ -177,7 +179,7 @@ impl ImageStore<Self> for Libvirt {
 }
 
 impl Libvirt {
-    /// Of every pool of files. The Provider's own must be active. Only a refresh shows what was created behind libvirt's back.
+    /// Of every pool. The Provider's own must be active. Only a refresh shows what was created behind libvirt's back.
     async fn pool_files(
         &self,
         rpc: &Connection,
@@ -194,7 +196,7 @@ impl Libvirt {
         }
         if refresh {
             for pool in rpc.pools(true).await? {
-                unless_stopped(FilePool::refreshed(rpc, &pool.name).await)?;
+                unless_stopped(StoragePool::refreshed(rpc, &pool.name).await)?;
             }
         }
         Ok(Listing::read(rpc, |_| false).await?.volumes().cloned().collect())
@@ -222,7 +224,7 @@ async fn data_bytes(image: &ImageFile) -> Result<u64> {
 /// Overlays name the format that libvirt has probed, so that must be ours. It probes only in a refresh.
 async fn check_content(
     rpc: &Connection,
-    pool: &FilePool,
+    pool: &StoragePool,
     volume: Volume,
     format: Format,
 ) -> Result<()> {

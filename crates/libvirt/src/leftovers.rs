@@ -117,12 +117,13 @@ fn is_visible_from(file: &Leftover, host: &str) -> bool {
 
 /// Any other disk is named by a phrase, such as `block device /dev/vg0/data`.
 fn is_file(path: &str) -> bool {
-    path.starts_with('/')
+    path.starts_with('/') || !path.contains(' ')
 }
 
 /// A directory that no pool shows, or that is empty, proves nothing.
 fn may_exist(listing: &Listing, path: &str) -> bool {
-    listing.file(path).is_some() || listing.beside(path).next().is_none()
+    listing.file(path).is_some()
+        || (listing.beside(path).next().is_none() && !listing.needs_no_mount(path))
 }
 
 fn leftover(scope: &MachineScope<'_>, host: &str, path: &str, is_in_pool: bool) -> Leftover {

@@ -1,21 +1,21 @@
-//! The content of every active pool of files.
+//! The content of every active pool.
 
 use banlieue_provider::{ErrorKind, failure, unless};
 
 use crate::Result;
 use crate::domain::file_name;
+use crate::pool::StoragePool;
 use crate::rpc::{Connection, Volume};
-use crate::storage::FilePool;
 
-pub struct Listing(Vec<(FilePool, Vec<Volume>)>);
+pub struct Listing(Vec<(StoragePool, Vec<Volume>)>);
 
 impl Listing {
     /// The pools that `matters` takes are refreshed first, so that what they lack is really not in
     /// their directory. The others are as libvirt last saw them.
-    pub async fn read(rpc: &Connection, matters: impl Fn(&FilePool) -> bool) -> Result<Self> {
+    pub async fn read(rpc: &Connection, matters: impl Fn(&StoragePool) -> bool) -> Result<Self> {
         let mut pools = Vec::new();
         for pool in rpc.pools(true).await? {
-            let Some(pool) = unless_stopped(FilePool::read(rpc, pool).await)?.flatten() else {
+            let Some(pool) = unless_stopped(StoragePool::read(rpc, pool).await)?.flatten() else {
                 continue;
             };
             let volumes = if matters(&pool) {
@@ -24,7 +24,11 @@ impl Listing {
             } else {
                 unless_stopped(rpc.volumes(&pool.pool).await)?
             };
-            pools.extend(volumes.map(|volumes| (pool, volumes)));
+            let Some(mut volumes) = volumes else { continue };
+            if !pool.holds_files() {
+                volumes.iter_mut().for_each(|volume| volume.key = pool.path_of(&volume.name));
+            }
+            pools.push((pool, volumes));
         }
         Ok(Self(pools))
     }
@@ -38,7 +42,7 @@ impl Listing {
     }
 
     /// Fails unless an active pool has the directory that `path` is in.
-    pub fn pool_holding(&self, path: &str) -> Result<&FilePool> {
+    pub fn pool_holding(&self, path: &str) -> Result<&StoragePool> {
         self.0.iter().map(|(pool, _)| pool).find(|pool| pool.holds(path)).ok_or_else(|| {
             failure!(
                 MissingReference,
@@ -52,12 +56,19 @@ impl Listing {
         self.0.iter().filter(move |(pool, _)| pool.holds(path)).flat_map(|(_, volumes)| volumes)
     }
 
+    /// Whether `path` is in a pool that has all its volumes whenever it is active.
+    pub fn needs_no_mount(&self, path: &str) -> bool {
+        self.pool_holding(path).is_ok_and(|pool| !pool.holds_files())
+    }
+
     /// Whether the directory of `path` has a file that we did not create, other than `removed`. The
     /// mount point of a file system that is not mounted has none, though we may have written to it.
     pub fn is_populated(&self, path: &str, removed: &[Volume]) -> bool {
-        self.beside(path)
-            .filter(|volume| removed.iter().all(|file| file.key != volume.key))
-            .any(|volume| !file_name(&volume.key).starts_with("banlieue-"))
+        self.needs_no_mount(path)
+            || self
+                .beside(path)
+                .filter(|volume| removed.iter().all(|file| file.key != volume.key))
+                .any(|volume| !file_name(&volume.key).starts_with("banlieue-"))
     }
 }
 

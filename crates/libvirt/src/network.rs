@@ -1,7 +1,8 @@
-//! How far a host's networks reach, and which port groups they have.
+//! What a host's networks are, how far they reach, and whether they can tag frames.
 
+use crate::domain::interface::{Managed, Port};
 use banlieue_api::infrastructure::libvirt::{NetworkKind, NetworkSource};
-use banlieue_provider::{bail, best_effort};
+use banlieue_provider::{ErrorKind, bail, best_effort};
 
 use crate::domain::{Definition, DomainMark};
 use crate::rpc::Connection;
@@ -15,8 +16,16 @@ pub struct Network {
     /// same name on another host is then another network.
     pub is_host_only: bool,
     bridge: Option<String>,
-    port_groups: Vec<String>,
+    pub port_groups: Vec<String>,
+    is_open_vswitch: bool,
+    /// Whether it hands out the functions of a network card, which tags frames itself.
+    is_sr_iov: bool,
 }
+
+/// The first libvirt that sets VLANs on a Linux bridge.
+const TAGS_ON_LINUX_BRIDGES: u64 = 11_000_000;
+pub const CANNOT_TAG: &str =
+    "it needs Open vSwitch, or a bridge with vlan_filtering and libvirt 11";
 
 impl Network {
     fn parse(text: &str) -> Result<Self> {
@@ -28,6 +37,8 @@ impl Network {
             is_host_only: matches!(root.get("forward@mode"), None | Some("nat" | "route" | "open")),
             bridge: root.get("bridge@name").map(Into::into),
             port_groups: groups.map(Into::into).collect(),
+            is_open_vswitch: root.get("virtualport@type") == Some("openvswitch"),
+            is_sr_iov: matches!(root.get("forward@mode"), Some("hostdev" | "passthrough")),
         })
     }
 
@@ -46,11 +57,73 @@ impl Network {
     }
 }
 
+/// Fails with `MissingReference` if interfaces cannot be plugged into `source`.
+pub async fn port(rpc: &Connection, source: &NetworkSource, trunks: &[u32]) -> Result<Port> {
+    let NetworkSource { kind, name, vlan, portgroup } = source;
+    let (is_open_vswitch, is_sr_iov, is_linux_bridge) = match kind {
+        NetworkKind::Network => {
+            let is_active = rpc.active_networks().await?.contains(name);
+            let Some(network) = Network::named(rpc, name).await?.filter(|_| is_active) else {
+                bail!(
+                    MissingReference,
+                    "the host has no active network {name}; define it and run virsh net-start"
+                );
+            };
+            (
+                network.is_open_vswitch,
+                network.is_sr_iov,
+                !network.is_host_only && network.bridge.is_some(),
+            )
+        }
+        NetworkKind::Bridge | NetworkKind::Direct => {
+            let is_bridge = *kind == NetworkKind::Bridge;
+            let shown = match rpc.interface_xml(name).await {
+                Err(error) if error.kind == ErrorKind::MissingReference => {
+                    bail!(
+                        MissingReference,
+                        "the host has no {} {name}; create it",
+                        if is_bridge { "bridge" } else { "interface" }
+                    );
+                }
+                Err(error) if error.is_unanswered() => return Err(error),
+                // A host with no interface driver cannot tell. The first start will.
+                Err(_) => None,
+                Ok(text) => xml::parse(&text)?.root_element().get("@type").map(String::from),
+            };
+            // libvirt shows a bridge of Open vSwitch as an ordinary interface.
+            (is_bridge && shown.as_deref() == Some("ethernet"), false, is_bridge)
+        }
+    };
+    let wants_tags = vlan.is_some() || !trunks.is_empty();
+    let can_trunk = is_open_vswitch
+        || wants_tags && is_linux_bridge && rpc.version().await? >= TAGS_ON_LINUX_BRIDGES;
+    if vlan.is_some() && !(can_trunk || is_sr_iov) {
+        bail!(MissingReference, "{name} cannot put an interface in a VLAN: {CANNOT_TAG}");
+    }
+    if let Some(group) = portgroup {
+        check_port_group(rpc, source, group).await?;
+    }
+    Ok(Port {
+        source: source.clone(),
+        is_open_vswitch,
+        trunks: if can_trunk { trunks.into() } else { Vec::new() },
+    })
+}
+
+/// What earlier specs have set on an interface, as far as the machine's status remembers.
+pub fn managed(scope: &MachineScope<'_>, interface: &str) -> Managed {
+    let baseline = scope.machine.status.as_ref().map(|status| &status.machine.baseline);
+    let agreed = |field| baseline?.get(&format!("interfaces[{interface}].{field}"));
+    let has = |key| agreed("network").is_some_and(|target| target.contains(&format!(",{key}=")));
+    Managed { vlan: has("vlan"), portgroup: has("portgroup"), trunks: agreed("trunks").is_some() }
+}
+
 pub async fn is_host_only(rpc: &Connection, source: &NetworkSource) -> Result<bool> {
     Ok(match source.kind {
         NetworkKind::Network => {
             Network::named(rpc, &source.name).await?.is_some_and(|network| network.is_host_only)
         }
+        NetworkKind::Direct => false,
         // The bridge may be one that libvirt created for such a network, as virbr0 is.
         NetworkKind::Bridge => Network::all(rpc)
             .await?
@@ -73,7 +146,7 @@ pub async fn host_bound_network(
         return Ok(None);
     }
     for nic in &present.nics {
-        // An interface of another type, such as `direct`, is on no network of libvirt's.
+        // An interface of another type, such as `hostdev`, is on no network of libvirt's.
         if let Ok(source) = NetworkSource::from_target(&nic.network)
             && is_host_only(rpc, &source).await?
         {
@@ -87,7 +160,7 @@ pub async fn host_bound_network(
 pub async fn check_port_group(rpc: &Connection, source: &NetworkSource, group: &str) -> Result<()> {
     let network = match source.kind {
         NetworkKind::Network => Network::named(rpc, &source.name).await?,
-        NetworkKind::Bridge => None,
+        NetworkKind::Bridge | NetworkKind::Direct => None,
     };
     if network.is_some_and(|network| network.port_groups.iter().any(|name| name == group)) {
         return Ok(());

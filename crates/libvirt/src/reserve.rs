@@ -5,7 +5,7 @@ use banlieue_provider::check_reserve;
 use parking_lot::Mutex;
 
 use crate::Result;
-use crate::storage::FilePool;
+use crate::pool::StoragePool;
 
 /// The bytes that are being written to each pool, which its free space does not show yet.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub struct Claim<'a> {
 
 impl Reserve {
     /// Fails with `OutOfCapacity` if `bytes` more would take `pool` below its reserve.
-    pub fn claim(&self, provider: &Provider, pool: &FilePool, bytes: u64) -> Result<Claim<'_>> {
+    pub fn claim(&self, provider: &Provider, pool: &StoragePool, bytes: u64) -> Result<Claim<'_>> {
         let mut claims = self.0.lock();
         let name = &pool.pool.name;
         let claimed = claims.iter().filter(|(pool, _)| pool == name).map(|(_, bytes)| bytes).sum();

@@ -11,9 +11,9 @@ use crate::backend::Libvirt;
 use crate::domain::{Definition, Drive};
 use crate::observe::state;
 use crate::own_vm::OwnVm;
+use crate::pool::StoragePool;
 use crate::reserve::Claim;
 use crate::snapshot_files::SnapshotFiles;
-use crate::storage::FilePool;
 use crate::xml::element;
 use crate::{MachineScope, Result};
 
@@ -49,8 +49,8 @@ impl Libvirt {
         for drive in own.present.drives.iter().filter(|drive| is_ours(drive)) {
             let bytes = std::mem::take(&mut memory);
             // libvirt cannot tell the free space of a directory that is no pool.
-            if let Some(pool) = FilePool::holding(rpc, &drive.path).await? {
-                let pool = FilePool::refreshed(rpc, &pool.pool.name).await?;
+            if let Some(pool) = StoragePool::holding(rpc, &drive.path).await? {
+                let pool = StoragePool::refreshed(rpc, &pool.pool.name).await?;
                 claims.push(self.reserve.claim(own.scope.provider, &pool, bytes)?);
             }
         }

@@ -44,6 +44,10 @@ impl<'a> Splice<'a> {
         self.parts.push((range, format!(r#" {name}="{}""#, escape(value))));
     }
 
+    pub fn remove_attribute(&mut self, node: Node<'_, '_>, name: &str) {
+        self.parts.extend(node.attribute_node(name).map(|old| (old.range(), String::new())));
+    }
+
     /// Sets one attribute of the child called `name`, and adds that child if there is none.
     pub fn set_child_attribute(
         &mut self,

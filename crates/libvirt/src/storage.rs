@@ -1,171 +1,21 @@
-//! Pools and volumes.
+//! Volumes. Each is known by its path, which on Ceph is `POOL/NAME`.
 
-use std::collections::BTreeMap;
-
-use banlieue_api::infrastructure::libvirt::{LibvirtMachineSpec, pool_of};
-use banlieue_api::provider::Provider;
-use banlieue_provider::{During, ErrorKind, bail, failure, unless_gone};
-use roxmltree::Node;
+use banlieue_provider::{During, bail, unless_gone};
 
 use crate::Result;
-use crate::domain::file_name;
-use crate::listing::unless_stopped;
-use crate::rpc::{Connection, Pool, Volume};
-use crate::xml::{self, Query, element};
-
-/// The kinds of pool whose volumes are files, as qcow2 overlays need.
-const FILE_POOLS: [&str; 3] = ["dir", "fs", "netfs"];
+use crate::domain::{Medium, file_name};
+use crate::pool::{PoolKind, StoragePool, bytes};
+use crate::rpc::{Connection, Volume};
+use crate::xml::{self, Element, Query, element};
 
 /// Far more than a seed with the largest user data takes.
 const LONGEST_GUEST_DATA: u64 = 4 << 20;
-
-/// The names of the pools that the Provider's storage classes stand for.
-pub fn pools_of(provider: &Provider) -> Vec<&str> {
-    let classes = provider.spec.capabilities.storage_classes.iter();
-    let mut names: Vec<_> =
-        classes.filter_map(|class| pool_of(class.target.as_ref()?).ok()).collect();
-    names.dedup();
-    names
-}
 
 pub async fn delete_files(rpc: &Connection, files: &[Volume]) -> Result<()> {
     for volume in files {
         unless_gone(rpc.delete_volume(volume).await).during(format!("delete {}", volume.key))?;
     }
     Ok(())
-}
-
-/// A figure that is missing must not pass for zero, nor for no limit.
-fn bytes(root: Node<'_, '_>, name: &str) -> Result<u64> {
-    root.get(name).and_then(|bytes| bytes.parse().ok()).ok_or_else(|| {
-        let owner = root.get("name").unwrap_or_default();
-        failure!(Invalid, "libvirt does not give the {name} bytes of {owner}")
-    })
-}
-
-pub type Pools<'a> = BTreeMap<&'a str, FilePool>;
-
-/// The pools of a machine's disks and of its other files.
-pub fn pools_in(spec: &LibvirtMachineSpec) -> Vec<&str> {
-    spec.disks.iter().map(|disk| spec.pool_for(disk)).chain([&*spec.pool]).collect()
-}
-
-/// A pool of files.
-pub struct FilePool {
-    pub pool: Pool,
-    directory: String,
-    pub available: u64,
-    pub capacity: u64,
-}
-
-impl FilePool {
-    /// Fails with `MissingReference` if there is no such pool to use.
-    pub async fn named(rpc: &Connection, name: &str) -> Result<Self> {
-        let missing = |fault: &str| failure!(MissingReference, "storage pool {name} {fault}");
-        let Some(pool) = rpc.pools(true).await?.into_iter().find(|pool| pool.name == name) else {
-            let is_defined = rpc.pools(false).await?.iter().any(|pool| pool.name == name);
-            return Err(missing(if is_defined {
-                "is not active; run virsh pool-start"
-            } else {
-                "does not exist; define it on the host"
-            }));
-        };
-        Self::read(rpc, pool)
-            .await?
-            .ok_or_else(|| missing("does not hold files; use a pool of type dir, fs or netfs"))
-    }
-
-    pub async fn read(rpc: &Connection, pool: Pool) -> Result<Option<Self>> {
-        let text = rpc.pool_xml(&pool).await?;
-        let document = xml::parse(&text)?;
-        let root = document.root_element();
-        let directory = root
-            .get("target/path")
-            .filter(|_| root.get("@type").is_some_and(|kind| FILE_POOLS.contains(&kind)));
-        let Some(directory) = directory else { return Ok(None) };
-        Ok(Some(Self {
-            pool,
-            directory: directory.trim_end_matches('/').into(),
-            available: bytes(root, "available")?,
-            capacity: bytes(root, "capacity")?,
-        }))
-    }
-
-    /// The pool of this name, active or not, if it holds files.
-    pub async fn defined(rpc: &Connection, name: &str) -> Result<Option<Self>> {
-        match unless_stopped(rpc.pool_named(name).await)? {
-            Some(pool) => Self::read(rpc, pool).await,
-            None => Ok(None),
-        }
-    }
-
-    /// The active pool that has the directory of `path`.
-    pub async fn holding(rpc: &Connection, path: &str) -> Result<Option<Self>> {
-        for pool in rpc.pools(true).await? {
-            let pool = unless_stopped(Self::read(rpc, pool).await)?.flatten();
-            if pool.as_ref().is_some_and(|pool| pool.holds(path)) {
-                return Ok(pool);
-            }
-        }
-        Ok(None)
-    }
-
-    /// As [`FilePool::named`], once libvirt has looked at the directory again.
-    pub async fn refreshed(rpc: &Connection, name: &str) -> Result<Self> {
-        let pool = Self::named(rpc, name).await?;
-        match pool.refresh(rpc).await {
-            // Someone else is creating a volume. What libvirt last saw will do.
-            Err(error) if error.kind == ErrorKind::Busy => Ok(pool),
-            Err(error) => Err(error),
-            Ok(()) => Ok(Self::read(rpc, pool.pool.clone()).await?.unwrap_or(pool)),
-        }
-    }
-
-    /// [`FilePool::refreshed`] for each of these pools, once.
-    pub async fn all_refreshed<'a>(rpc: &Connection, names: Vec<&'a str>) -> Result<Pools<'a>> {
-        let mut pools = Pools::new();
-        for name in names {
-            if !pools.contains_key(name) {
-                pools.insert(name, Self::refreshed(rpc, name).await?);
-            }
-        }
-        Ok(pools)
-    }
-
-    /// Has libvirt look at the directory again. Fails with `Busy` while a volume is being created.
-    pub async fn refresh(&self, rpc: &Connection) -> Result<()> {
-        let Err(error) = rpc.refresh_pool(&self.pool).await else { return Ok(()) };
-        // libvirt stops a pool whose refresh fails, and it was our refresh.
-        if error.kind == ErrorKind::Invalid {
-            let _ = rpc.start_pool(&self.pool).await;
-        }
-        Err(error.during(format_args!("refresh storage pool {}", self.pool.name)))
-    }
-
-    /// For a file whose name is all that it says.
-    pub async fn create_empty(&self, rpc: &Connection, name: &str) -> Result<()> {
-        NewVolume { pool: self, name: name.into(), capacity: 0, content: Content::Hole }
-            .create(rpc)
-            .await
-    }
-
-    /// Makes the empty file `name` here the only one of `old`. There is never a moment with none.
-    pub async fn replace_mark(&self, rpc: &Connection, name: &str, old: &[Volume]) -> Result<()> {
-        let (same, others): (Vec<_>, Vec<_>) =
-            old.iter().cloned().partition(|volume| volume.key == self.path_of(name));
-        if same.is_empty() {
-            self.create_empty(rpc, name).await?;
-        }
-        delete_files(rpc, &others).await
-    }
-
-    pub fn holds(&self, path: &str) -> bool {
-        self.path_of(file_name(path)) == path
-    }
-
-    pub fn path_of(&self, file: &str) -> String {
-        format!("{}/{file}", self.directory)
-    }
 }
 
 pub struct VolumeInfo {
@@ -186,8 +36,9 @@ impl VolumeInfo {
         let Some(text) = unless_gone(rpc.volume_xml(&volume).await)? else { return Ok(None) };
         let document = xml::parse(&text)?;
         let root = document.root_element();
+        let path = root.get("target/path").unwrap_or(&volume.key).to_owned();
         Ok(Some(Self {
-            path: root.get("target/path").unwrap_or(&volume.key).into(),
+            path: path.clone(),
             format: root
                 .get("target/format@type")
                 .filter(|format| *format != "iso")
@@ -199,7 +50,7 @@ impl VolumeInfo {
                 .get("target/permissions/mode")
                 .and_then(|it| u32::from_str_radix(it, 8).ok()),
             backing_path: root.get("backingStore/path").map(Into::into),
-            volume,
+            volume: Volume { key: path, ..volume },
         }))
     }
 
@@ -215,7 +66,7 @@ impl VolumeInfo {
         if let Some(found) = Self::at(rpc, path).await? {
             return Ok(Some(found));
         }
-        let Some(pool) = FilePool::holding(rpc, path).await? else { return Ok(None) };
+        let Some(pool) = StoragePool::holding(rpc, path).await? else { return Ok(None) };
         pool.refresh(rpc).await?;
         Self::at(rpc, path).await
     }
@@ -233,7 +84,7 @@ impl VolumeInfo {
     pub async fn find(
         rpc: &Connection,
         reference: &str,
-        pools: &[&FilePool],
+        pools: &[&StoragePool],
     ) -> Result<Option<Self>> {
         if reference.starts_with('/')
             && let Some(found) = Self::discovered_at(rpc, reference).await?
@@ -254,12 +105,13 @@ impl VolumeInfo {
 
 /// A volume to be created.
 pub struct NewVolume<'a> {
-    pub pool: &'a FilePool,
+    pub pool: &'a StoragePool,
     pub name: String,
     pub capacity: u64,
     pub content: Content<'a>,
 }
 
+#[derive(Clone, Copy)]
 pub enum Content<'a> {
     Thin,
     Thick,
@@ -285,9 +137,23 @@ impl NewVolume<'_> {
         self.pool.path_of(&self.name)
     }
 
+    fn is_raw(&self) -> bool {
+        !self.pool.holds_files()
+            || matches!(
+                self.content,
+                Content::Bytes(_) | Content::Hole | Content::Copy { is_raw: true, .. }
+            )
+    }
+
+    pub fn medium(&self) -> Medium {
+        self.pool.medium(&self.path(), if self.is_raw() { "raw" } else { "qcow2" })
+    }
+
     /// The space that is taken at once.
     pub fn allocation(&self) -> u64 {
         match self.content {
+            // libvirt's sparse logical volumes are snapshots, which lose their data when they fill up.
+            _ if self.pool.kind == PoolKind::Lvm => self.capacity,
             Content::Thick | Content::Bytes(_) | Content::Copy { is_thick: true, .. } => {
                 self.capacity
             }
@@ -297,10 +163,7 @@ impl NewVolume<'_> {
 
     pub async fn create(&self, rpc: &Connection) -> Result<()> {
         let make = async {
-            let preallocates = matches!(
-                self.content,
-                Content::Thick | Content::Copy { is_thick: true, is_raw: false, .. }
-            );
+            let preallocates = !self.is_raw() && self.allocation() > 0;
             let mut tries = 1;
             let volume = loop {
                 match rpc.create_volume(&self.pool.pool, &self.xml(), preallocates).await {
@@ -320,19 +183,15 @@ impl NewVolume<'_> {
 
     fn xml(&self) -> String {
         let format = |name: &str| element("format").with("type", name);
-        let target = match self.content {
-            Content::Bytes(_) | Content::Hole | Content::Copy { is_raw: true, .. } => {
-                element("target").child(format("raw"))
-            }
-            // libvirt's default is the old qcow2, which cannot discard or shrink its holes.
-            _ => element("target").child(format("qcow2")).child(element("compat").text("1.1")),
-        };
+        let target = element("target").child(format(&self.medium().format));
+        // libvirt's default is the old qcow2, which cannot discard or shrink its holes.
+        let target = target.children((!self.is_raw()).then(|| element("compat").text("1.1")));
         let target = match self.content {
             Content::Copy { encryption: Some(encryption), .. } => target.markup(encryption),
             _ => target,
         };
         let backing = match self.content {
-            Content::Overlay(base) => Some(
+            Content::Overlay(base) if self.pool.holds_files() => Some(
                 element("backingStore")
                     .child(element("path").text(&base.path))
                     .child(format(&base.format)),
@@ -343,9 +202,21 @@ impl NewVolume<'_> {
             .child(element("name").text(&self.name))
             .child(element("capacity").text(self.capacity))
             .child(element("allocation").text(self.allocation()))
-            // libvirt hands the file to QEMU's user while the domain runs. No one else may read it.
-            .child(target.child(element("permissions").child(element("mode").text("0600"))))
+            .child(target.child(self.permissions()))
             .children(backing)
             .to_string()
+    }
+
+    /// libvirt hands the file to QEMU's user while the domain runs, and no one else may read it. An
+    /// NFS server with `root_squash` does not let it, so the file must have the pool's owner.
+    fn permissions(&self) -> Element {
+        let [user, group] = self.pool.owner;
+        let is_by_group = self.pool.kind == PoolKind::Files { is_remote: true }
+            && user.is_none()
+            && group.is_some();
+        element("permissions")
+            .child(element("mode").text(if is_by_group { "0660" } else { "0600" }))
+            .children(user.map(|id| element("owner").text(id)))
+            .children(group.map(|id| element("group").text(id)))
     }
 }

@@ -3,10 +3,12 @@
 use async_trait::async_trait;
 use banlieue_api::common::Target;
 use banlieue_api::image::SourceKind;
+use banlieue_api::infrastructure::libvirt::NetworkSource;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{
-    FoundDisk, FoundVm, NameFilter, Offer, RunState, Survey, Template, unless_gone,
+    Access, FoundDisk, FoundVm, NameFilter, Offer, RunState, Survey, Template, best_effort,
+    unless_gone,
 };
 
 use crate::Result;
@@ -15,9 +17,11 @@ use crate::base_image::{Suitability, suitability};
 use crate::discover::failure_domain_name;
 use crate::domain::{Definition, Drive};
 use crate::listing::unless_stopped;
+use crate::network::{Network, port};
 use crate::observe::{run_state, state};
+use crate::pool::StoragePool;
 use crate::rpc::{Connection, Domain};
-use crate::storage::{FilePool, VolumeInfo};
+use crate::storage::VolumeInfo;
 
 const DOUBT: &str = "no VM uses this file, so it may be someone's detached disk; if it is an image, say so with chmod a-w";
 
@@ -31,11 +35,13 @@ impl Survey for Libvirt {
         let mut files = Vec::new();
         for pool in rpc.pools(true).await? {
             // libvirt does not list an image that was just copied into the directory.
-            let Some(pool) = unless_stopped(FilePool::refreshed(rpc, &pool.name).await)? else {
+            let Some(pool) = unless_stopped(StoragePool::refreshed(rpc, &pool.name).await)? else {
                 continue;
             };
             offer.add_storage("pool", &pool.pool.name, pool.available);
-            files.extend(rpc.volumes(&pool.pool).await?);
+            if pool.holds_files() {
+                files.extend(rpc.volumes(&pool.pool).await?);
+            }
         }
         // The chains are read after the refreshes, or new overlays would hide what lies under them.
         let host = session.host_disks().await?;
@@ -56,8 +62,32 @@ impl Survey for Libvirt {
             }
         }
         offer.add_networks("network", rpc.active_networks().await?, "default");
+        for network in Network::all(rpc).await? {
+            for portgroup in network.port_groups {
+                let source = NetworkSource {
+                    name: network.name.clone(),
+                    portgroup: Some(portgroup),
+                    ..NetworkSource::default()
+                };
+                offer.add_network(source.target());
+            }
+        }
+        // A host has many bridges that are not for guests, so only those that guests use are offered.
+        for domain in rpc.domains().await? {
+            let Some(text) = unless_gone(rpc.domain_xml(&domain).await)? else { continue };
+            for nic in Definition::parse(&text)?.nics {
+                let Ok(source) = NetworkSource::from_target(&nic.network) else { continue };
+                if best_effort(port(rpc, &source, &[]).await)?.is_some() {
+                    offer.add_network(nic.network);
+                }
+            }
+        }
         offer.warnings = self.migration_warnings().await?;
         Ok(offer)
+    }
+
+    async fn fit_to_peers(&self, provider: &mut Provider, peers: &[Access]) -> Result<Vec<String>> {
+        crate::group::fit(self, provider, peers).await
     }
 
     async fn unmarked_vms(

@@ -30,7 +30,7 @@ pub struct ClassMapping {
     /// The name that VMClasses use.
     #[schemars(length(min = 1, max = 253))]
     pub name: String,
-    /// What it stands for. On libvirt: `pool` for storage, and `network` or `bridge` for networks. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`. On vSphere: `datastore`, `datastoreCluster`, `tagCategory` with `tag`, or `selector`, and `portGroup` or `distributedPortGroup` with an optional `switch`.
+    /// What it stands for. On libvirt: `pool` for storage, and `network`, `bridge` or `direct` for networks, with an optional `vlan` or `portgroup`. On Proxmox: `storage` or `selector`, and `bridge` with an optional `vlan` and `firewall`. On vSphere: `datastore`, `datastoreCluster`, `tagCategory` with `tag`, or `selector`, and `portGroup` or `distributedPortGroup` with an optional `switch`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<Target>,
     /// Other targets for single vSphere clusters.

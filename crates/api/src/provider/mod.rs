@@ -148,6 +148,26 @@ pub struct LibvirtSettings {
     /// How new VMs run. Unset means `kvm` if the host offers it. `qemu` forces emulation, for nested hosts whose KVM does not work.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub domain_type: Option<DomainType>,
+    /// QEMU's machine type for new VMs, such as `pc-q35-7.2`. A VM migrates only to hosts that have its type. Unset means the host's newest `q35`, or `virt` on arm64.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 63))]
+    pub machine_type: Option<String>,
+    /// The CPU model for new VMs whose class names none. A running VM migrates only to hosts that have all its CPU's features. Unset means `host-model`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = schema::cpu_model)]
+    pub cpu_model: Option<String>,
+    /// Features to add to that model or to take from it, such as `+aes` and `-hle`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256), inner(length(max = 63), regex(pattern = r"^[-+][-a-z0-9_.]+$")))]
+    pub cpu_features: Vec<String>,
+    /// The pool for images and seeds where a storage class is on Ceph, LVM or ZFS. It must hold files. Unset means `default`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub file_pool: Option<String>,
+    /// An ISO that each new Windows VM gets as a further CD, such as `virtio-win.iso`: a volume's path, or its name in `filePool` or in the VM's pool.
+    #[serde(default, rename = "windowsDriversISO", skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 1024))]
+    pub windows_drivers_iso: Option<String>,
     /// The URI by which other hosts' libvirtd reaches this one, to move a VM here. By default, the endpoint.
     #[serde(default, rename = "migrationURI", skip_serializing_if = "Option::is_none")]
     #[schemars(transform = schema::peer_uri)]

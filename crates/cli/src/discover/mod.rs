@@ -1,4 +1,4 @@
-//! `banlieue discover`: from an endpoint and a login to manifests. It only reads.
+//! `banlieue discover`: from an endpoint and a login to manifests.
 
 mod credentials;
 mod endpoint;
@@ -37,6 +37,12 @@ pub struct Arguments {
     /// The name of the Provider and of its Secret. By default, the backend's
     #[arg(long)]
     name: Option<String>,
+    /// Another libvirt host that VMs will migrate to, with the same login. May be repeated
+    ///
+    /// The Provider gets a machine type and a CPU model that all these hosts have, and an empty domain
+    /// is migrated to each to try the way.
+    #[arg(long, value_name = "ENDPOINT")]
+    peer: Vec<String>,
     /// A key of the Secret: username, password, tokenValue, sshPrivateKey, knownHosts, tls.crt or tls.key
     #[arg(long, value_name = "KEY=FILE")]
     from_file: Vec<String>,
@@ -72,6 +78,14 @@ impl Arguments {
             endpoint,
         };
         let access = Access::new(connection.clone(), credentials.keys.clone());
+        let mut peers = Vec::new();
+        for peer in &self.peer {
+            let (_, endpoint) = endpoint::correct(peer, Some(backend), &credentials.user())?;
+            peers.push(Access::new(
+                Connection { endpoint, ..connection.clone() },
+                credentials.keys.clone(),
+            ));
+        }
         let spec = ProviderSpec {
             provider_class_ref: NameRef { name: backend.into() },
             connection,
@@ -91,7 +105,7 @@ impl Arguments {
             )
         };
         let session = driver.open(&access).map_err(in_flags)?;
-        let found = survey(&*session, &mut provider).await;
+        let found = survey(&*session, &mut provider, &peers).await;
         session.log_out().await;
         let (offer, discovery) = found.map_err(in_flags)?;
 
@@ -170,9 +184,17 @@ impl Arguments {
 }
 
 /// Gives `provider` everything that the backend offers, and then checks it as its provider will.
-async fn survey(session: &dyn Session, provider: &mut Provider) -> Result<(Offer, Discovery)> {
+async fn survey(
+    session: &dyn Session,
+    provider: &mut Provider,
+    peers: &[Access],
+) -> Result<(Offer, Discovery)> {
     session.look(provider).await?;
     let offer = session.survey()?.offer().await?;
+    let obstacles = match peers {
+        [] => Vec::new(),
+        _ => session.survey()?.fit_to_peers(provider, peers).await?,
+    };
     provider.spec.capabilities = manifests::capabilities(&offer);
     let domains = session.look(provider).await?.failure_domains;
     provider
@@ -180,7 +202,9 @@ async fn survey(session: &dyn Session, provider: &mut Provider) -> Result<(Offer
         .capabilities
         .features
         .retain(|name| domains.iter().any(|domain| domain.attributes.features.contains(name)));
-    Ok((offer, session.look(provider).await?))
+    let mut discovery = session.look(provider).await?;
+    discovery.shortfalls.extend(obstacles);
+    Ok((offer, discovery))
 }
 
 fn report(provider: &Provider, offer: &Offer, discovery: &Discovery) {

@@ -14,6 +14,7 @@ use super::{Call, Effect, INJECTED, Loss, Proxy};
 const REMOTE_PROGRAM: u32 = 0x2000_8086;
 const CALL: u32 = 0;
 const REPLY: u32 = 1;
+const FROM_RPC: u32 = 7;
 const LIST_DOMAINS: u32 = 273;
 /// Those that make, start, stop or remove a domain or a volume, then those that attach, detach or
 /// grow a disk, those of snapshots, and those of migrations.
@@ -34,6 +35,13 @@ impl Proxy {
         Ok(proxy)
     }
 
+    /// Plays `virtproxyd` after a daemon behind it has restarted. Each call on a connection from before
+    /// then fails, while its keep-alives are answered.
+    pub fn restart_modular_daemon(&self) {
+        let mut state = self.0.0.lock();
+        state.orphaned = state.counts.connections;
+    }
+
     fn connect(&self, client: UnixStream, target: &Path) -> io::Result<()> {
         let mut state = self.0.0.lock();
         if state.is_cut {
@@ -41,13 +49,14 @@ impl Proxy {
         }
         let server = UnixStream::connect(target)?;
         state.counts.connections += 1;
+        let number = state.counts.connections;
         state.open.extend([client.try_clone()?, server.try_clone()?]);
         let lost_reply = Arc::new(OnceLock::new());
         for (from, to) in [(client.try_clone()?, server.try_clone()?), (server, client)] {
             let proxy = self.clone();
             let lost_reply = lost_reply.clone();
             thread::spawn(move || {
-                let _ = proxy.relay(&from, &to, &lost_reply);
+                let _ = proxy.relay(number, &from, &to, &lost_reply);
                 to.shutdown(Shutdown::Both)
             });
         }
@@ -56,6 +65,7 @@ impl Proxy {
 
     fn relay(
         &self,
+        number: usize,
         mut from: &UnixStream,
         mut to: &UnixStream,
         lost_reply: &LostReply,
@@ -66,13 +76,20 @@ impl Proxy {
             let word = |index: usize| u32::from_be_bytes(header.as_chunks().0[index]);
             let mut payload = vec![0; (word(0) as usize).saturating_sub(header.len())];
             from.read_exact(&mut payload)?;
+            if word(1) == REMOTE_PROGRAM && number <= self.0.0.lock().orphaned {
+                if word(4) == CALL {
+                    let message = "internal error: client socket is closed";
+                    from.write_all(&internal_error(word(3), word(5), FROM_RPC, message))?;
+                }
+                continue;
+            }
             let sprung = (word(1) == REMOTE_PROGRAM)
                 .then(|| self.spring(word(3), word(4), word(5), lost_reply));
             match sprung.flatten() {
                 None => to.write_all(&[&header[..], &payload].concat())?,
                 Some(Effect::Error) => {
                     let mut caller = if word(4) == CALL { from } else { to };
-                    caller.write_all(&internal_error(word(3), word(5)))?;
+                    caller.write_all(&internal_error(word(3), word(5), 0, INJECTED))?;
                 }
                 Some(effect) => {
                     self.apply_effect(&effect);
@@ -107,11 +124,10 @@ impl Proxy {
     }
 }
 
-fn internal_error(procedure: u32, serial: u32) -> Vec<u8> {
+fn internal_error(procedure: u32, serial: u32, origin: u32, message: &str) -> Vec<u8> {
     let version = 1;
     let failed = 1;
     let code = 1;
-    let origin = 0;
     let is_present = 1;
     let words = [
         REMOTE_PROGRAM,
@@ -123,10 +139,10 @@ fn internal_error(procedure: u32, serial: u32) -> Vec<u8> {
         code,
         origin,
         is_present,
-        INJECTED.len() as u32,
+        message.len() as u32,
     ];
     let mut body: Vec<_> =
-        words.into_iter().flat_map(u32::to_be_bytes).chain(INJECTED.bytes()).collect();
+        words.into_iter().flat_map(u32::to_be_bytes).chain(message.bytes()).collect();
     // The error's eight other fields are empty.
     body.resize(body.len().next_multiple_of(4) + 32, 0);
     [&(body.len() as u32 + 4).to_be_bytes()[..], &body].concat()

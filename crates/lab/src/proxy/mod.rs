@@ -67,6 +67,8 @@ struct State {
     /// Watches whose URL holds this text are held back.
     stalled: Option<String>,
     is_cut: bool,
+    /// How many of the connections so far have lost the daemon behind a `virtproxyd`.
+    orphaned: usize,
     open: Vec<UnixStream>,
 }
 

@@ -8,20 +8,19 @@ mod relocation;
 mod tests;
 
 use banlieue_api::blueprint::Nic;
-use banlieue_api::infrastructure::libvirt::{
-    LibvirtMachineSpec, LibvirtNic, NetworkKind, NetworkSource,
-};
+use banlieue_api::infrastructure::libvirt::{LibvirtMachineSpec, LibvirtNic};
 use banlieue_provider::{bail, failure};
 use roxmltree::Node;
 
 pub use self::relocation::{DiskCopy, Relocation, Rewiring, relocated, rewired};
 use super::DEFAULT_NIC_MODEL;
+use super::interface::{Managed, Port, plug_into, port_group_at, set_trunks};
 use super::write::{max_memory, numa, topology};
 use crate::Result;
 use crate::splice::Splice;
 use crate::xml::{self, Query, element};
 
-fn amend(
+pub(super) fn amend(
     text: &str,
     change: impl FnOnce(Node<'_, '_>, &mut Splice<'_>) -> Result<()>,
 ) -> Result<String> {
@@ -167,41 +166,36 @@ pub fn without_interface(text: &str, mac: &str) -> Result<String> {
     })
 }
 
-/// `None` for an interface of another type, such as `direct`.
-pub fn source_of(interface: Node<'_, '_>) -> Option<NetworkSource> {
-    let (kind, path) = match interface.get("@type")? {
-        "network" => (NetworkKind::Network, "source@network"),
-        "bridge" => (NetworkKind::Bridge, "source@bridge"),
-        _ => return None,
-    };
-    Some(NetworkSource { kind, name: interface.get(path)?.into() })
-}
-
-/// A port group decides the VLAN, so it stays. The caller checks that the new network has it.
-fn plug_into(splice: &mut Splice<'_>, interface: Node<'_, '_>, source: &NetworkSource) {
-    if source_of(interface).as_ref() != Some(source) {
-        let kind = source.kind.as_str();
-        let group = interface.get("source@portgroup");
-        let new = element("source").with(kind, &source.name).with_any("portgroup", group);
-        splice.set_attribute(interface, "type", kind);
-        splice.set_child(interface, "source", Some(new));
-    }
-}
-
-/// The port group that the interface would take along if it were plugged into `source`.
-pub fn carried_port_group(text: &str, mac: &str, source: &NetworkSource) -> Result<Option<String>> {
+/// The port group that the interface will have at `port`.
+pub fn port_group(text: &str, mac: &str, port: &Port, managed: Managed) -> Result<Option<String>> {
     let document = xml::parse(text)?;
-    let mut interfaces = interfaces_with(document.root_element(), mac).into_iter();
-    let replugged = interfaces.find(|interface| source_of(*interface).as_ref() != Some(source));
-    Ok(replugged.and_then(|interface| interface.get("source@portgroup")).map(Into::into))
+    let interfaces = interfaces_with(document.root_element(), mac);
+    Ok(interfaces.first().and_then(|it| port_group_at(*it, port, managed)).map(Into::into))
+}
+
+/// The interface's element, with the trunks of `port`.
+pub fn with_trunks(text: &str, mac: &str, port: &Port, managed: Managed) -> Result<Option<String>> {
+    let document = xml::parse(text)?;
+    let Some(old) = interfaces_with(document.root_element(), mac).pop() else { return Ok(None) };
+    amend(&text[old.range()], |interface, splice| {
+        set_trunks(splice, interface, port, managed);
+        Ok(())
+    })
+    .map(Some)
 }
 
 /// All else stays, except that another model gets another PCI address.
-pub fn interface(text: &str, mac: &str, nic: &LibvirtNic, resolved: &Nic) -> Result<String> {
+pub fn interface(
+    text: &str,
+    mac: &str,
+    (nic, resolved): (&LibvirtNic, &Nic),
+    port: &Port,
+    managed: Managed,
+) -> Result<String> {
     amend(text, |domain, splice| {
         for interface in interfaces_with(domain, mac) {
             let model = nic.model.as_deref().unwrap_or(DEFAULT_NIC_MODEL);
-            plug_into(splice, interface, &nic.source);
+            plug_into(splice, interface, port, managed);
             if let Some(mac) = &resolved.mac_address {
                 splice.set_child_attribute(interface, ["mac", "address"], mac);
             }

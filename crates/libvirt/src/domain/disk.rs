@@ -2,9 +2,11 @@
 
 use std::fmt::{self, Display};
 
+use banlieue_api::common::Labels;
 use banlieue_api::identity::{is_volume_tag, volume_tag_in};
 use roxmltree::Node;
 
+use super::has_our_name;
 use crate::xml::Query;
 
 /// Where one layer of a drive keeps its data.
@@ -42,8 +44,12 @@ impl Source {
         }
     }
 
+    /// The path of its volume. Outside pools of files, only the volumes that we created have one,
+    /// so that no other block device or network disk is ever changed or deleted.
     pub fn file(&self) -> Option<&str> {
         match self {
+            Self::Block(path) if has_our_name(path) => Some(path),
+            Self::Network(name) => name.strip_prefix("rbd:").filter(|path| has_our_name(path)),
             Self::File(path) | Self::Volume { path: Some(path), .. } => Some(path),
             _ => None,
         }
@@ -88,6 +94,8 @@ pub struct Drive {
     pub is_read_only: bool,
     /// Whether other domains may have it too, because it is read-only or shareable.
     pub is_shared: bool,
+    /// As [`banlieue_provider::disk_options`] spells them.
+    pub options: Labels,
 }
 
 impl Drive {
@@ -117,6 +125,7 @@ impl Drive {
             is_encrypted: drive.descendants().any(|node| node.has_tag_name("encryption")),
             is_read_only: is_cd || has("readonly"),
             is_shared: has("readonly") || has("shareable"),
+            options: super::tuning::options_of(drive),
         }
     }
 
@@ -130,6 +139,11 @@ impl Drive {
     pub fn volume_tag(&self) -> Option<&str> {
         let by_serial = self.serial.as_deref().filter(|serial| is_volume_tag(serial));
         by_serial.or_else(|| self.files().find_map(volume_tag_in)).filter(|_| self.disk.is_none())
+    }
+
+    /// Whether it is one of our volumes on Ceph, LVM or ZFS.
+    pub fn is_outside_files(&self) -> bool {
+        !self.path.is_empty() && matches!(self.source, Source::Block(_) | Source::Network(_))
     }
 
     /// Whether it is a file that this domain alone writes to.

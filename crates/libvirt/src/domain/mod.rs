@@ -1,9 +1,14 @@
 //! Domain XML, written and read.
 
 pub mod amend;
+pub mod cpu;
 mod disk;
+pub mod interface;
 pub mod mark;
+mod medium;
 mod read;
+pub mod tuning;
+mod windows;
 mod write;
 
 use banlieue_api::device::Bus;
@@ -11,9 +16,10 @@ use banlieue_api::identity::Identity;
 
 pub use self::disk::{Drive, Source};
 pub use self::mark::{AdoptedFile, DomainMark, MigrationRecord, Outcome};
+pub use self::medium::{Medium, MediumKind};
 pub use self::read::Definition;
 pub use self::write::{
-    Layout, added_disk, added_disk_as, domain_xml, interface, memory_module, serial_of,
+    HELPER_DEVICE, Layout, added_disk, domain_xml, helper_xml, memory_module, serial_of,
 };
 
 const AGENT_CHANNEL: &str = "org.qemu.guest_agent.0";
@@ -48,8 +54,11 @@ pub fn is_same_file(one: &str, other: &str) -> bool {
             parts
         })
     }
-    let name = file_name(one);
-    name == file_name(other) && (name.starts_with("banlieue-") || parts(one) == parts(other))
+    file_name(one) == file_name(other) && (has_our_name(one) || parts(one) == parts(other))
+}
+
+pub fn has_our_name(path: &str) -> bool {
+    file_name(path).starts_with("banlieue-")
 }
 
 /// Whether the name begins with some machine's [`Identity::file_prefix`].
@@ -59,8 +68,8 @@ pub fn is_machine_file(path: &str) -> bool {
 }
 
 /// The name of a disk's volume. It is a stored format.
-pub fn disk_file(identity: &Identity, disk: &str) -> String {
-    format!("{}disk-{disk}.qcow2", identity.file_prefix())
+pub fn disk_file(identity: &Identity, disk: &str, format: &str) -> String {
+    format!("{}disk-{disk}.{format}", identity.file_prefix())
 }
 
 /// How the names of the files begin that one migration makes. It is a stored format.

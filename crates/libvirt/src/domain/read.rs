@@ -1,10 +1,11 @@
 //! What a domain's XML says.
 
 use banlieue_api::common::{Firmware, Target};
-use banlieue_provider::{ObservedNic, failure};
+use banlieue_provider::{ObservedNic, failure, trunk_list};
 use roxmltree::Node;
 
-use super::{AGENT_CHANNEL, DomainMark, Drive, Source, mark};
+use super::interface::{source_of, vlans_of};
+use super::{AGENT_CHANNEL, DomainMark, Drive, Source, cpu, mark};
 use crate::Result;
 use crate::xml::{self, Query};
 
@@ -16,6 +17,9 @@ pub struct Definition {
     has_mark_element: bool,
     pub tags: Vec<String>,
     pub machine_type: String,
+    /// `kvm` or `qemu`.
+    pub domain_type: String,
+    pub cpu_model: String,
     pub cpus: u32,
     pub most_cpus: u32,
     pub sockets: u32,
@@ -62,6 +66,11 @@ impl Definition {
         disks
     }
 
+    /// A model may be spelt in several ways.
+    pub fn has_cpu_model(&self, model: &str) -> bool {
+        cpu::canonical(model, self.domain_type == "kvm") == self.cpu_model
+    }
+
     pub fn read_only_files(&self) -> impl Iterator<Item = &str> {
         let cds = self
             .drives
@@ -88,6 +97,8 @@ impl Definition {
             has_mark_element: DomainMark::node(domain).is_some(),
             tags: mark::read_tags(domain),
             machine_type: owned(domain, "os/type@machine"),
+            domain_type: owned(domain, "@type"),
+            cpu_model: cpu::model_of(domain),
             cpus: count("vcpu@current").unwrap_or(most_cpus),
             most_cpus,
             sockets: count("cpu/topology@sockets").unwrap_or(most_cpus),
@@ -131,16 +142,13 @@ fn firmware(domain: Node<'_, '_>) -> Firmware {
 }
 
 fn nic(interface: Node<'_, '_>) -> ObservedNic {
-    // A running domain shows a network that is a host's bridge as that bridge.
-    let kind = interface
-        .get("source@network")
-        .map_or(interface.get("@type").unwrap_or_default(), |_| "network");
-    let source = interface.all("source").first().and_then(|source| source.attribute(kind));
+    let other =
+        || Target::from([(interface.get("@type").unwrap_or_default().into(), String::new())]);
     ObservedNic {
         mac_address: interface.get("mac@address").unwrap_or_default().to_lowercase(),
-        network: Target::from([(kind.into(), source.unwrap_or_default().into())]),
+        network: source_of(interface).map_or_else(other, |source| source.target()),
         mtu: interface.get("mtu@size").and_then(|size| size.parse().ok()),
         model: Some(interface.get("model@type").unwrap_or_default().into()),
-        trunks: None,
+        trunks: Some(trunk_list(&vlans_of(interface).1)),
     }
 }

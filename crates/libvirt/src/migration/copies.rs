@@ -10,10 +10,11 @@ use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_provider::{bail, failure};
 
 use super::{Target, Transfer};
-use crate::create::check_room;
 use crate::domain::amend::{DiskCopy, Relocation};
 use crate::domain::{DomainMark, Drive, migration_prefix};
-use crate::storage::{Content, FilePool, NewVolume, Pools, VolumeInfo, pools_in};
+use crate::new_disk::check_room_for;
+use crate::pool::{Pools, StoragePool, pools_in};
+use crate::storage::{Content, NewVolume, VolumeInfo};
 use crate::xml::{self, Query};
 use crate::{Result, volume};
 
@@ -62,7 +63,7 @@ pub(super) async fn pools<'a>(target: &Target<'a>) -> Result<Pools<'a>> {
     for volume in target.scope.volumes {
         names.push(pool_of(&volume.storage)?);
     }
-    FilePool::all_refreshed(&target.session.rpc, names).await
+    StoragePool::all_refreshed(&target.session.rpc, names).await
 }
 
 /// Creates an empty file for each disk, and copies the seed. The domain must be active, since only
@@ -75,14 +76,15 @@ pub(super) async fn create(this: &Transfer<'_>, target: &Target<'_>) -> Result<R
     let id = &this.migration.target.id;
     let pools = pools(target).await?;
     let prefix = migration_prefix(this.scope.identity, id);
-    let (mut read_only_files, seeds) = find_read_only_files(this, target, &pools).await?;
+    let files = pools[&*spec.pool].for_files(there, target.scope.provider).await?;
+    let (mut read_only_files, seeds) = find_read_only_files(this, target, &pools, &files).await?;
 
     let mut volumes = Vec::new();
     let mut disks = BTreeMap::new();
     let mut tags = Vec::new();
     for (path, bytes) in &seeds {
         let seed = NewVolume {
-            pool: &pools[&*spec.pool],
+            pool: &files,
             name: format!("{prefix}{}", path.rsplit('-').next().unwrap_or_default()),
             capacity: bytes.len() as u64,
             content: Content::Bytes(bytes),
@@ -108,18 +110,26 @@ pub(super) async fn create(this: &Transfer<'_>, target: &Target<'_>) -> Result<R
             (None, None) => continue,
         };
         let Shape { format, encryption } = Shape::of(&own.stored_xml, drive)?;
+        let format = if pools[pool].holds_files() { format } else { "raw" };
+        if encryption.is_some() && !pools[pool].holds_files() {
+            bail!(
+                Invalid,
+                "the disk {} is encrypted, and its copy in the pool {pool} cannot be; use a pool of files",
+                drive.device
+            );
+        }
         let volume = NewVolume {
             pool: &pools[pool],
             name: format!("{stem}.{format}"),
             capacity: here.disk_capacity(&own.domain, &drive.device).await?,
             content: Content::Copy { is_raw: format == "raw", is_thick, encryption },
         };
-        let copy = DiskCopy { pool: pool.into(), path: volume.path(), format, is_thin: !is_thick };
+        let copy = DiskCopy { pool: pool.into(), medium: volume.medium(), is_thin: !is_thick };
         disks.insert(drive.device.clone(), copy);
         volumes.push(volume);
     }
 
-    pools.values().try_for_each(|pool| check_room(pool, &volumes))?;
+    pools.values().try_for_each(|pool| check_room_for(pool, &volumes))?;
     for volume in &volumes {
         volume.create(there).await.map_err(|mut error| {
             if matches!(volume.content, Content::Copy { encryption: Some(_), .. }) {
@@ -140,13 +150,14 @@ async fn find_read_only_files(
     this: &Transfer<'_>,
     target: &Target<'_>,
     pools: &Pools<'_>,
+    files: &StoragePool,
 ) -> Result<(BTreeMap<String, String>, Vec<(String, Vec<u8>)>)> {
     let own = &this.own;
     let here = &this.source.rpc;
     let there = &target.session.rpc;
     let mut paths = BTreeMap::new();
     let mut seeds = Vec::new();
-    let pools = Vec::from_iter(pools.values());
+    let pools = Vec::from_iter(pools.values().chain([files]).filter(|pool| pool.holds_files()));
     let mut files: Vec<_> =
         own.present.read_only_files().chain(own.stored.read_only_files()).collect();
     files.sort_unstable();

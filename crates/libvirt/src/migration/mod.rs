@@ -6,6 +6,7 @@
 mod arrival;
 mod attempts;
 mod copies;
+mod fitness;
 mod nvram;
 mod preflight;
 pub mod tls;
@@ -21,6 +22,7 @@ use uuid::Uuid;
 
 use self::attempts::Attempt;
 pub use self::attempts::Attempts;
+pub use self::preflight::{request_to, with_remedy};
 use crate::backend::Libvirt;
 use crate::domain::{DomainMark, Drive, MigrationRecord, Outcome, migration_prefix};
 use crate::observe::state;
@@ -123,9 +125,16 @@ impl<'a> Target<'a> {
 impl Transfer<'_> {
     async fn begin(&mut self) -> Result<MigrationProgress> {
         let is_off = self.is_off().await?;
-        let checked =
-            async { preflight::check(self, &Target::reach(self.migration).await?, is_off).await };
-        if let Err(error) = checked.await {
+        let checked = async {
+            let target = Target::reach(self.migration).await?;
+            preflight::check(self, &target, is_off).await?;
+            fitness::objection(self, &target, is_off).await
+        };
+        let checked = checked.await;
+        if let Ok(Some(cause)) = checked {
+            return Ok(MigrationProgress::Unsuitable(cause));
+        }
+        if let Err(error) = checked {
             let attempts = &self.backend.attempts;
             let id = &self.migration.target.id;
             attempts.end(id, error);
@@ -261,7 +270,7 @@ impl Transfer<'_> {
                     // An arrival shows on the target, so this is read only if there was none.
                     let absent = failure!(Invalid, "the domain did not arrive");
                     let error = rpc.migrate(&domain, &request).await.err().unwrap_or(absent);
-                    attempts.end(&id, tls::with_remedy(&request, error));
+                    attempts.end(&id, with_remedy(&request, error));
                 });
             }
             Err(error) => attempts.end(&id, error),

@@ -1,15 +1,18 @@
 //! What comes before libvirt's migration: the checks, and the target's XML.
 
 use banlieue_api::provider::Provider;
-use banlieue_provider::{During, ObservedSnapshot, bail, failure, refuse_with_snapshots};
+use banlieue_provider::{
+    BackendError, During, ObservedSnapshot, bail, failure, refuse_with_snapshots,
+};
 use url::Url;
 
 use super::copies::{self, Shape};
 use super::{Target, Transfer, nvram, tls};
 use crate::domain::amend::{self, Rewiring};
-use crate::domain::{Definition, Drive};
-use crate::host::check_network;
-use crate::rpc::MigrationRequest;
+use crate::domain::interface::source_of;
+use crate::domain::{Definition, Drive, cpu};
+use crate::host::Platform;
+use crate::rpc::{MigrationRequest, cannot_reach_peer};
 use crate::xml::{self, Query};
 use crate::{Result, destroy, network};
 
@@ -95,14 +98,16 @@ async fn check_interfaces(
     is_off: bool,
 ) -> Result<()> {
     let there = &target.session.rpc;
-    let text = rewired(this, target, domain_xml)?;
-    let document = xml::parse(&text)?;
-    for interface in document.root_element().all("devices/interface") {
-        let Some(source) = amend::source_of(interface) else { continue };
-        check_network(there, &source).await?;
-        if let Some(group) = interface.get("source@portgroup") {
-            network::check_port_group(there, &source, group).await?;
-        }
+    let text = amend::rewired(domain_xml, &rewirings(this, target).await?)?;
+    let sources = Vec::from_iter(
+        xml::parse(&text)?
+            .root_element()
+            .all("devices/interface")
+            .into_iter()
+            .filter_map(source_of),
+    );
+    for source in sources {
+        network::port(there, &source, &[]).await?;
         if !is_off && network::is_host_only(there, &source).await? {
             bail!(
                 Invalid,
@@ -115,17 +120,22 @@ async fn check_interfaces(
     Ok(())
 }
 
-fn rewired(this: &Transfer<'_>, target: &Target<'_>, xml: &str) -> Result<String> {
-    let here = &this.scope.machine.spec.network;
-    let there = &target.scope.machine.spec.network;
-    let rewirings = target.scope.blueprint.nics.iter().zip(there).filter_map(|(resolved, nic)| {
-        Some(Rewiring {
+async fn rewirings(this: &Transfer<'_>, target: &Target<'_>) -> Result<Vec<Rewiring>> {
+    let mut rewirings = Vec::new();
+    for (resolved, nic) in
+        target.scope.blueprint.nics.iter().zip(&target.scope.machine.spec.network)
+    {
+        let Some(old) = this.scope.machine.spec.network.iter().find(|old| old.name == nic.name)
+        else {
+            continue;
+        };
+        rewirings.push(Rewiring {
             mac: this.own.mark.common.mac_of(resolved),
-            here: here.iter().find(|old| old.name == nic.name)?.source.clone(),
-            there: nic.source.clone(),
-        })
-    });
-    amend::rewired(xml, &Vec::from_iter(rewirings))
+            here: old.source.clone(),
+            there: network::port(&target.session.rpc, &nic.source, &nic.trunks).await?,
+        });
+    }
+    Ok(rewirings)
 }
 
 /// For the source's libvirtd to reach the target's, and for its QEMU to reach the target's.
@@ -159,24 +169,66 @@ pub(super) async fn prepare(
     check(this, target, is_off).await?;
     // Only QEMU copies disks. It is started paused, so the guest of a stopped VM never runs.
     if !own.domain.is_active() {
-        here.start_paused(&own.domain)
-            .await
-            .during("start the stopped domain paused, to copy it")?;
+        start_paused(this, is_off).await.during("start the stopped domain paused, to copy it")?;
     }
     if here.domain_state(&own.domain).await?.0 == crate::observe::state::PAUSED {
         nvram::check_readable(here, &own.domain).await?;
     }
     let relocation = copies::create(this, target).await?;
+    let rewirings = rewirings(this, target).await?;
     let on_target = |xml: &str, receives_copy| {
-        amend::relocated(&rewired(this, target, xml)?, &relocation, receives_copy)
+        amend::relocated(&amend::rewired(xml, &rewirings)?, &relocation, receives_copy)
     };
-    let (daemon_uri, data_uri) = addresses(target.scope.provider)?;
+    let running = on_target(&here.migratable_xml(&own.domain).await?, true)?;
+    request_to(
+        this.scope.provider,
+        target.scope.provider,
+        running,
+        on_target(&own.stored_xml, false)?,
+    )
+}
+
+/// A guest with no memory to keep gets a CPU that any host has. Its definition stays as it is.
+async fn start_paused(this: &Transfer<'_>, is_off: bool) -> Result<()> {
+    let rpc = &this.source.rpc;
+    if !is_off {
+        return rpc.start_paused(&this.own.domain).await;
+    }
+    let model = Platform::probe(rpc, this.scope.provider).await?.portable_cpu_model();
+    rpc.start_paused_from(&cpu::with_model(&this.own.stored_xml, model, |_| false)?).await.map(drop)
+}
+
+pub fn request_to(
+    source: &Provider,
+    target: &Provider,
+    running_xml: String,
+    stored_xml: String,
+) -> Result<MigrationRequest> {
+    let (daemon_uri, data_uri) = addresses(target)?;
     Ok(MigrationRequest {
         daemon_uri,
         data_uri,
-        running_xml: on_target(&here.migratable_xml(&own.domain).await?, true)?,
-        stored_xml: on_target(&own.stored_xml, false)?,
-        mibps: this.scope.provider.spec.libvirt.migration_mibps,
-        uses_tls: [this.scope, target.scope].iter().any(|it| tls::is_required_by(it.provider)),
+        running_xml,
+        stored_xml,
+        mibps: source.spec.libvirt.migration_mibps,
+        uses_tls: tls::is_required_by(source) || tls::is_required_by(target),
     })
+}
+
+pub fn with_remedy(request: &MigrationRequest, mut error: BackendError) -> BackendError {
+    if !cannot_reach_peer(&error) {
+        return tls::add_remedy(request, error);
+    }
+    let uri = &request.daemon_uri;
+    let means = match uri.starts_with("qemu+ssh") {
+        true => {
+            "give root there an ssh key that the target accepts, and the target's host key in known_hosts"
+        }
+        false => "give it a client certificate and a route",
+    };
+    error.message += &format!(
+        "; the source's libvirtd logs in to the target by itself, so {means}, until virsh -c {uri} version works as root; \
+         or set the target's spec.libvirt.migrationURI"
+    );
+    error
 }

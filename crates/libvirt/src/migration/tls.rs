@@ -23,7 +23,7 @@ pub(super) fn is_required_by(provider: &Provider) -> bool {
     }
 }
 
-pub(super) fn with_remedy(request: &MigrationRequest, mut error: BackendError) -> BackendError {
+pub(super) fn add_remedy(request: &MigrationRequest, mut error: BackendError) -> BackendError {
     if request.lacks_certificates(&error) {
         error.message = format!(
             "{error}; QEMU needs {} from one CA in /etc/pki/qemu on both hosts; {OPT_OUT}",

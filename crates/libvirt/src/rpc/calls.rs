@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, ImageFile, bail};
+use banlieue_provider::{BackendError, ImageFile, bail, best_effort};
 use uuid::Uuid;
 
 use super::xdr::{Decode, Encode};
@@ -75,7 +75,8 @@ procedures! {
     fn capabilities() -> String = SLOW(7, ());
     fn domain_capabilities(architecture: &str, machine: &str, domain_type: &str) -> String
         = SLOW(342, (NOTHING, Some(architecture), Some(machine), Some(domain_type), NO_FLAGS));
-    fn look_up_interface(name: &str) -> () = QUICK(128, name);
+    /// As `major * 1_000_000 + minor * 1_000 + release`.
+    fn version() -> u64 = QUICK(157, ());
     fn domains() -> Vec<Domain> = QUICK(273, (WITH_RESULTS, NO_FLAGS));
     /// The definition that the next boot will use.
     fn domain_xml(domain: &Domain) -> String = QUICK(14, (domain, INACTIVE));
@@ -156,18 +157,35 @@ impl Connection {
         {
             self.call::<()>(316, (event, NOTHING)).await?;
         }
+        // A host may have no network driver. Rediscovery covers for the events.
         for procedure in [313, 368] {
-            // A host may have no network driver. Rediscovery covers for the events.
-            if let Some(outage) = self
-                .call::<()>(procedure, (LIFECYCLE, NOTHING))
-                .await
-                .err()
-                .filter(BackendError::is_outage)
-            {
-                return Err(outage);
-            }
+            best_effort(self.call::<()>(procedure, (LIFECYCLE, NOTHING)).await)?;
         }
-        Ok(())
+        // This asks to be told when a daemon behind `virtproxyd` goes.
+        best_effort(self.call::<()>(360, ()).await).map(drop)
+    }
+
+    pub async fn interface_xml(&self, name: &str) -> Result<String> {
+        let (name, mac): (String, String) = self.call(128, name).await?;
+        self.call(130, (&*name, &*mac, NO_FLAGS)).await
+    }
+
+    /// Whether this host can run a guest that has the CPU of the element `cpu`.
+    pub async fn can_provide_cpu(&self, domain_type: &str, cpu: &str) -> Result<bool> {
+        let arguments = (NOTHING, NOTHING, NOTHING, Some(domain_type), cpu, NO_FLAGS);
+        Ok(self.call_within::<i32>(SLOW, 393, arguments).await? > 0)
+    }
+
+    /// The CPU that has what all of these have.
+    pub async fn cpu_baseline(&self, domain_type: &str, cpus: &[String]) -> Result<String> {
+        const MIGRATABLE: u32 = 2;
+        let cpus = Vec::from_iter(cpus.iter().map(String::as_str));
+        self.call_within(
+            SLOW,
+            394,
+            (NOTHING, NOTHING, NOTHING, Some(domain_type), &cpus[..], MIGRATABLE),
+        )
+        .await
     }
 
     pub async fn active_networks(&self) -> Result<Vec<String>> {

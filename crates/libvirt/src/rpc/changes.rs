@@ -12,6 +12,9 @@ use crate::Result;
 
 const LIVE: u32 = 1;
 const CONFIG: u32 = 2;
+/// The type of a parameter that is a `u64`.
+pub const NUMBER: i32 = 4;
+pub const MIGRATE: u32 = 305;
 /// The connection's keepalive notices a dead host long before.
 const MIGRATION: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -37,7 +40,6 @@ fn everywhere(domain: &Domain) -> u32 {
 }
 
 const BYTES: u32 = 1;
-const PAUSED: u32 = 1;
 
 procedures! {
     fn set_vcpus(domain: &Domain, count: u32) -> ()
@@ -50,7 +52,9 @@ procedures! {
     /// It refuses to shrink.
     fn resize_volume(volume: &Volume, bytes: u64) -> () = SLOW(260, (volume, bytes, NO_FLAGS));
     fn set_autostart(domain: &Domain, is_on: bool) -> () = QUICK(29, (domain, i32::from(is_on)));
-    fn start_paused(domain: &Domain) -> () = SLOW(196, (domain, PAUSED));
+    /// `limits` has each one's name, its type and its value.
+    fn set_disk_limits(domain: &Domain, device: &str, limits: &[(&str, i32, u64)]) -> ()
+        = QUICK(252, (domain, device, limits, everywhere(domain)));
     fn abort_job(domain: &Domain) -> () = QUICK(164, domain);
     /// Starts a pool that has no stored definition.
     fn create_transient_pool(xml: &str) -> Pool = SLOW(76, (xml, NO_FLAGS));
@@ -75,10 +79,10 @@ impl Connection {
         .await
     }
 
-    /// In the running domain, even if its guest has locked the tray, or else for the next start.
-    pub async fn change_medium(&self, domain: &Domain, drive: &str, is_live: bool) -> Result<()> {
+    /// In the running domain, even if its guest has locked a CD's tray, or else for the next start.
+    pub async fn update_device(&self, domain: &Domain, device: &str, is_live: bool) -> Result<()> {
         const FORCE: u32 = 4;
-        self.call(174, (domain, drive, if is_live { LIVE | FORCE } else { CONFIG })).await
+        self.call(174, (domain, device, if is_live { LIVE | FORCE } else { CONFIG })).await
     }
 
     pub async fn attach(&self, domain: &Domain, device: &str) -> Result<()> {
@@ -148,7 +152,6 @@ impl Connection {
         const ABORT_ON_ERROR: u32 = 4096;
         const SLOW_A_BUSY_GUEST: u32 = 8192;
         const TLS: u32 = 1 << 16;
-        const NUMBER: i32 = 4;
         const TEXT: i32 = 7;
 
         let MigrationRequest { daemon_uri, data_uri, running_xml, stored_xml, mibps, uses_tls } =
@@ -172,7 +175,7 @@ impl Connection {
         let no_cookie = "";
         self.exchange(
             MIGRATION,
-            305,
+            MIGRATE,
             [head, parameters.concat(), (no_cookie, flags).to_xdr()].concat(),
             None,
         )

@@ -20,11 +20,13 @@ mod changes;
 mod connection;
 mod error;
 mod frame;
+mod helpers;
 mod snapshots;
 mod types;
 mod xdr;
 
 pub use calls::{AddressQuery, Event};
-pub use changes::{Job, MigrationRequest};
+pub use changes::{Job, MigrationRequest, NUMBER};
 pub use connection::Connection;
+pub use error::{cannot_reach_peer, lacks_direct_io};
 pub use types::{Domain, Pool, Volume};

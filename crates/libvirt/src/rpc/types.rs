@@ -29,7 +29,7 @@ pub struct Pool {
 pub struct Volume {
     pub pool: String,
     pub name: String,
-    /// The path, in a pool of files.
+    /// libvirt's key in a pool of files or of Ceph. A [`crate::listing::Listing`] has the path here for every pool.
     pub key: String,
 }
 

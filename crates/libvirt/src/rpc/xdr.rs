@@ -121,6 +121,13 @@ impl<T: Decode> Decode for Option<T> {
     }
 }
 
+impl<T: Encode> Encode for [T] {
+    fn encode(&self, out: &mut Vec<u8>) {
+        (self.len() as u32).encode(out);
+        self.iter().for_each(|item| item.encode(out));
+    }
+}
+
 impl<T: Decode> Decode for Vec<T> {
     fn decode(input: &mut &[u8]) -> Result<Self, Malformed> {
         let count = u32::decode(input)? as usize;
@@ -159,7 +166,9 @@ mod tests {
         let mut read = 0;
         for bytes in banlieue_lab::fuzz::mutants(&[list, (42, 10, Some("no such domain")).to_xdr()])
         {
-            assert!(crate::rpc::error::from_payload(&bytes).message.len() < 50 + 3 * bytes.len());
+            assert!(
+                crate::rpc::error::from_payload(0, &bytes).message.len() < 50 + 3 * bytes.len()
+            );
             if let Ok((list, _)) =
                 <(Vec<(String, Uuid, i32)>, Option<String>)>::decode(&mut &bytes[..])
             {

@@ -11,8 +11,8 @@ use banlieue_provider::{ErrorKind, VolumeMark, bail, unless};
 use crate::Result;
 use crate::domain::{directory, file_name};
 use crate::listing::Listing;
+use crate::pool::StoragePool;
 use crate::rpc::{Connection, Volume};
-use crate::storage::FilePool;
 
 /// A volume's disk. The format is never probed, since a guest can make a raw disk look like any other.
 #[derive(Clone, Debug, PartialEq)]
@@ -85,7 +85,7 @@ pub async fn copy_marks(
     here: &Connection,
     there: &Connection,
     tag: &str,
-    pool: &FilePool,
+    pool: &StoragePool,
 ) -> Result<()> {
     for mark in Marks::checked(&Listing::read(here, |_| false).await?, tag)?.marks {
         unless(ErrorKind::NameTaken, pool.create_empty(there, &mark.name).await)?;

@@ -1,4 +1,4 @@
-//! Attaches and detaches VMVolumes. A volume starts as a qcow2 file with its tag in its name, and
+//! Attaches and detaches VMVolumes. A volume starts as a disk with its tag in its name, and
 //! has that tag as its serial number. No machine's deletion removes it.
 
 mod marks;
@@ -10,16 +10,17 @@ use banlieue_provider::{ObservedVolume, Volume, bail, best_effort, failure};
 
 use self::marks::{DiskFile, Marks};
 pub use self::marks::{copy_marks, marks_without_file};
-use crate::Result;
-use crate::create::check_room;
+use crate::backend::Libvirt;
 use crate::dependants::{domain_using, overlay_on};
-use crate::domain::{Definition, Drive, added_disk_as, file_name};
+use crate::domain::{Definition, Drive, Medium, added_disk, file_name};
 use crate::follow::backing_files;
 use crate::listing::Listing;
 use crate::own_vm::OwnVm;
+use crate::pool::StoragePool;
 use crate::rpc::{Connection, Domain};
-use crate::storage::{Content, FilePool, NewVolume, delete_files};
+use crate::storage::{Content, NewVolume, delete_files};
 use crate::xml::element;
+use crate::{Result, disk_edit};
 
 /// How the name of the copy begins that one migration makes. It is a stored format.
 pub fn migration_prefix(tag: &str, migration_id: &str) -> String {
@@ -54,7 +55,7 @@ pub async fn observe(
         volumes.push(ObservedVolume {
             tag: tag.into(),
             is_attached: drive(stored, tag).is_some() && drive(present, tag).is_some(),
-            bytes: best_effort(rpc.disk_capacity(domain, &found.device).await)?,
+            bytes: best_effort(disk_edit::capacity(rpc, domain, found).await)?,
             backend_ref: Some(found.path.clone()).filter(|path| !path.is_empty()),
             serial: Some(tag.into()),
         });
@@ -95,7 +96,7 @@ async fn locate(
 }
 
 /// Finds the disk of a volume that the domain lacks, or creates it if it has never existed.
-async fn provide(own: &OwnVm<'_>, volume: &Volume) -> Result<DiskFile> {
+async fn provide(backend: &Libvirt, own: &OwnVm<'_>, volume: &Volume) -> Result<DiskFile> {
     let rpc = &own.session.rpc;
     let tag = &*volume.tag;
     let recorded = &volume.backend_ref;
@@ -103,19 +104,21 @@ async fn provide(own: &OwnVm<'_>, volume: &Volume) -> Result<DiskFile> {
     let disk = locate(rpc, &listing, tag, recorded).await?;
     let pool = listing.pool_holding(&disk.path)?;
     let path = &*disk.path;
-    if listing.file(path).is_none() {
-        if volume.has_existed {
-            return Err(volume.lost());
-        }
-        let pool = FilePool::named(rpc, &pool.pool.name).await?;
+    let is_there = listing.file(path).is_some();
+    if volume.has_existed && !is_there {
+        return Err(volume.lost());
+    }
+    if !volume.has_existed {
         let new = NewVolume {
-            pool: &pool,
+            pool: &StoragePool::named(rpc, &pool.pool.name).await?,
             name: file_name(path).into(),
             capacity: u64::from(volume.size_gib) << 30,
             content: Content::Thin,
         };
-        check_room(&pool, std::slice::from_ref(&new))?;
-        return new.create(rpc).await.map(|()| disk.clone());
+        backend.provide_disk(own.scope.provider, &new).await?;
+    }
+    if !is_there {
+        return Ok(disk);
     }
 
     if let Some((other, file)) = domain_using(rpc, &[path], Some(tag), Some(&own.domain)).await? {
@@ -131,7 +134,7 @@ async fn provide(own: &OwnVm<'_>, volume: &Volume) -> Result<DiskFile> {
     }
 }
 
-pub async fn attach(own: &OwnVm<'_>, volume: &Volume) -> Result<()> {
+pub async fn attach(backend: &Libvirt, own: &OwnVm<'_>, volume: &Volume) -> Result<()> {
     let rpc = &own.session.rpc;
     let tag = &*volume.tag;
     let stored = drive(&own.stored, tag);
@@ -141,15 +144,18 @@ pub async fn attach(own: &OwnVm<'_>, volume: &Volume) -> Result<()> {
         (Some(half), None) | (None, Some(half)) => {
             DiskFile { path: half.path.clone(), format: half.format.clone() }
         }
-        (None, None) => provide(own, volume).await?,
+        (None, None) => provide(backend, own, volume).await?,
     };
     let others = own.drives().filter(|drive| drive.volume_tag() != Some(tag));
     let taken: Vec<_> = others.map(|drive| drive.device.as_str()).collect();
-    let device =
-        added_disk_as(&disk.format, tag, bus(&own.present), &disk.path, &taken).to_string();
+    let medium = match StoragePool::holding(rpc, &disk.path).await? {
+        Some(pool) => pool.medium(&disk.path, &disk.format),
+        None => Medium::file(&disk.path, &disk.format),
+    };
+    let device = added_disk(tag, bus(&own.present), &medium, &taken, &Default::default())?;
     match present {
         Some(_) => rpc.attach_for_next_start(&own.domain, &device).await,
-        None => rpc.attach_where_missing(&own.domain, &device, stored.is_some()).await,
+        None => disk_edit::attach(own, &device, stored.is_some()).await,
     }
 }
 
@@ -200,6 +206,7 @@ pub async fn detach(own: &OwnVm<'_>, tag: &str) -> Result<()> {
         point_at(rpc, tag, latest).await?;
     }
     let device = |drive: &Drive| {
+        // libvirt goes by the target alone.
         let target = element("target").with("dev", &drive.device).with("bus", &drive.bus);
         element("disk")
             .with("type", "file")

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::new_disk::STAGING;
 use async_trait::async_trait;
 use banlieue_api::identity::volume_tag_in;
 use banlieue_api::infrastructure::libvirt::pool_of;
@@ -15,8 +16,9 @@ use crate::dependants::{check_unlocked, dependant, domain_using};
 use crate::discover::failure_domain_name;
 use crate::follow::backing_files;
 use crate::listing::Listing;
+use crate::pool::{StoragePool, pools_of};
 use crate::rpc::{self, Connection};
-use crate::storage::{FilePool, delete_files, pools_of};
+use crate::storage::delete_files;
 use crate::{MachineScope, Result};
 
 #[async_trait]
@@ -27,8 +29,9 @@ impl Volumes<Self> for Libvirt {
         _: &Vm<Self>,
         volume: &Volume,
     ) -> Result<String> {
-        let pool = FilePool::named(&self.session().await?.rpc, pool_of(&volume.storage)?).await?;
-        Ok(pool.path_of(&format!("banlieue-{}.qcow2", volume.tag)))
+        let pool =
+            StoragePool::named(&self.session().await?.rpc, pool_of(&volume.storage)?).await?;
+        Ok(pool.path_of(&format!("banlieue-{}.{}", volume.tag, pool.disk_format())))
     }
 
     async fn check_destroy(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {
@@ -100,7 +103,7 @@ impl Volumes<Self> for Libvirt {
         let recorded = &record.backend_ref;
         let own_pools = pools_of(provider);
         let matters =
-            |pool: &FilePool| pool.holds(recorded) || own_pools.contains(&&*pool.pool.name);
+            |pool: &StoragePool| pool.holds(recorded) || own_pools.contains(&&*pool.pool.name);
         let listing = Listing::read(rpc, matters).await?;
         let marks = Marks::checked(&listing, tag)?;
         let disk = locate(rpc, &listing, tag, recorded).await?;
@@ -167,5 +170,7 @@ async fn files_of(
         listing.pool_holding(path)?;
         files.extend(listing.file(path).cloned());
     }
+    let is_staging = |file: &&rpc::Volume| is_other(&file.key) && file.name.ends_with(STAGING);
+    files.extend(listing.volumes().filter(is_staging).cloned());
     Ok(files)
 }

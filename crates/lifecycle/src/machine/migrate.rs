@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use banlieue_api::condition::{MESSAGE_LIMIT, Problem, Reason, clip};
-use banlieue_api::moving::{MovePhase, MoveReport, MoveTarget};
+use banlieue_api::moving::{MovePhase, MoveReport, MoveTarget, REFUSAL_LIMIT};
 
 use super::decision::{Action, DONE, Flow, Outcome, Step, Write, finish, stop};
 use super::lookup::Lookup;
@@ -75,13 +75,24 @@ pub(super) fn run(state: &mut State) -> Flow {
             note(state, &target, MovePhase::Arrived, &message).intent = intent;
             events.push(Write::Warning(Problem::new(Reason::MoveFailed, message)));
         }
-        Some(MigrationProgress::Failed(cause)) => {
-            let cause = snapshot::with_object_names(state, &cause);
-            let report = note(state, &target, MovePhase::Failed, &cause);
-            report.failures = report.failures.saturating_add(1);
-        }
+        Some(MigrationProgress::Failed(cause)) => note_failure(state, &target, &cause, 1),
+        Some(MigrationProgress::Unsuitable(cause)) => note_failure(state, &target, &cause, 0),
     }
     stop(events, Step::Finish(Outcome::Ready))
+}
+
+/// A migration that was cancelled says nothing about its target, and does not delay the next.
+fn note_failure(state: &mut State, target: &MoveTarget, cause: &str, failures: u32) {
+    let cause = snapshot::with_object_names(state, cause);
+    let report = note(state, target, MovePhase::Failed, &cause);
+    if target.cancelled {
+        report.failures = 0;
+        return report.refused_by.clear();
+    }
+    report.failures = report.failures.saturating_add(failures);
+    report.refused_by.retain(|domain| *domain != target.failure_domain);
+    report.refused_by.drain(..report.refused_by.len().saturating_sub(REFUSAL_LIMIT - 1));
+    report.refused_by.push(target.failure_domain.clone());
 }
 
 /// What ties a running VM to its host, if its migration has yet to begin.
@@ -99,7 +110,7 @@ fn note<'a>(
     message: &str,
 ) -> &'a mut MoveReport {
     let same_phase = state.migration().filter(|report| report.phase == phase);
-    let last = state.findings.last_migration.as_ref();
+    let last = state.findings.last_migration.as_ref().filter(|_| phase != MovePhase::Arrived);
     let report = MoveReport {
         id: target.id.clone(),
         failure_domain: target.failure_domain.clone(),
@@ -107,7 +118,8 @@ fn note<'a>(
         message: clip(message, MESSAGE_LIMIT).into(),
         task: state.migration().and_then(|report| report.task.clone()),
         intent: None,
-        failures: last.filter(|_| phase != MovePhase::Arrived).map_or(0, |last| last.failures),
+        failures: last.map_or(0, |last| last.failures),
+        refused_by: last.map(|last| last.refused_by.clone()).unwrap_or_default(),
         since: same_phase.map_or_else(|| state.time(), |report| report.since.clone()),
     };
     state.findings.last_migration.insert(report)

@@ -27,6 +27,8 @@ pub enum MigrationProgress {
     ArrivedWithProblems(String),
     /// The source holds the VM, and the target is clean.
     Failed(String),
+    /// The target cannot run the VM. Nothing was changed, so another target may be tried at once.
+    Unsuitable(String),
 }
 
 impl MigrationProgress {

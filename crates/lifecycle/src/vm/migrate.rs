@@ -69,16 +69,20 @@ fn begin(
 ) -> Result<Move, MigrationBlocked> {
     let machine = seen.machine.as_ref().filter(|machine| machine.is_at_rest());
     let machine = machine.ok_or(MigrationBlocked::Waiting("waiting for the provider"))?;
-    let failure = machine.status.last_move.as_ref().filter(|last| last.phase == MovePhase::Failed);
+    let last = machine.status.last_move.as_ref().filter(|last| last.phase == MovePhase::Failed);
+    let refused_by = last.map_or(&[][..], |last| &last.refused_by);
     let held = Demand::held(seen, &binding.class);
     let target =
-        choose_target(seen, binding, wanted, &held, here, failure).map_err(|unschedulable| {
+        choose_target(seen, binding, wanted, &held, here, refused_by).map_err(|unschedulable| {
             decision.waits.push(unschedulable.wait);
             MigrationBlocked::Impossible(format!("it cannot migrate: {}", unschedulable.problem))
         })?;
 
     let is_draining = seen.is_draining(&binding.placement);
     if !seen.record.is_migration_approved() {
+        // A target that was only unsuitable has cost nothing, so one that is untried need not wait.
+        let failure =
+            last.filter(|it| it.failures > 0 || refused_by.contains(&target.domain().name));
         check_automatic(seen, failure, is_draining, &mut decision.requeue)?;
     }
     if let Some(ready) = machine.status.conditions.get(Ready).filter(|it| it.status != Status::True)
@@ -103,14 +107,11 @@ fn choose_target<'a>(
     wanted: &PinnedClass,
     held: &Demand,
     here: Candidate<'a>,
-    failure: Option<&MoveReport>,
+    refused_by: &[String],
 ) -> Result<Candidate<'a>, Unschedulable> {
     let cluster_state = here.cluster_state();
-    let has_failed = |place: &Candidate<'_>| {
-        failure.is_some_and(|last| last.failure_domain == place.domain().name)
-    };
-    let failed_at: Vec<_> =
-        cluster_state.candidates().filter(has_failed).map(Candidate::place).collect();
+    let named = |name: &String| cluster_state.candidates().find(|it| it.domain().name == *name);
+    let failed_at = Vec::from_iter(refused_by.iter().filter_map(named).map(Candidate::place));
     let wanted = Demand::wanted(seen, wanted, &binding.class.volumes);
     let target = best_place(wanted.at(seen, &binding.placement), &failed_at, cluster_state)?;
     banlieue_scheduler::can_change(

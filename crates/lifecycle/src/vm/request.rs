@@ -78,15 +78,18 @@ impl Demand {
     }
 }
 
-/// Prefers the places that have not refused the VM. One that has may do better by now, and is
-/// better than none.
+/// Prefers the places that have not refused the VM. One that has may do better by now, so they are
+/// tried again in turn, the earliest first.
 pub fn best_place<'a>(
     request: Request<'_>,
     refused_by: &[Place],
     cluster_state: &'a ClusterState,
 ) -> Result<Candidate<'a>, Unschedulable> {
-    match banlieue_scheduler::place(&Request { refused_by, ..request }, cluster_state) {
-        Err(_) if !refused_by.is_empty() => banlieue_scheduler::place(&request, cluster_state),
-        first_choice => first_choice,
+    let place =
+        |refused_by| banlieue_scheduler::place(&Request { refused_by, ..request }, cluster_state);
+    let mut found = place(refused_by);
+    for forgiven in 1..=refused_by.len() {
+        found = found.or_else(|_| place(&refused_by[forgiven..]));
     }
+    found
 }

@@ -32,9 +32,12 @@ pub fn check_image(
     class: &VMClassSpec,
     image: &VMImageSpec,
 ) -> Result<(), Problem> {
-    if class.tpm_enabled && spec.adopt.is_none() && !image.installs() {
+    // Kairos seals its disk to the TPM that it is installed with, and each VM gets a new one.
+    let is_kairos =
+        image.built_source().is_some() || image.os_distribution.eq_ignore_ascii_case("kairos");
+    if class.tpm_enabled && spec.adopt.is_none() && is_kairos && !image.installs() {
         let message = format!(
-            "VMClass {} has a TPM, so each VM must install itself, but VMImage {} is installed once \
+            "VMClass {} has a TPM, so each Kairos VM must install itself, but VMImage {} is installed once \
              for all; use an image whose template.installMode is deferred or manual",
             spec.class_ref.name,
             spec.image_name().unwrap_or_default()

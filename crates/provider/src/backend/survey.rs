@@ -5,7 +5,7 @@ use banlieue_api::common::{Firmware, OsFamily, Target};
 use banlieue_api::image::SourceKind;
 use banlieue_api::provider::Provider;
 
-use crate::{ObservedNic, Result, RunState};
+use crate::{Access, ObservedNic, Result, RunState};
 
 /// Says whether a VM of this name is wanted.
 pub type NameFilter<'a> = &'a (dyn Fn(&str) -> bool + Sync);
@@ -14,6 +14,19 @@ pub type NameFilter<'a> = &'a (dyn Fn(&str) -> bool + Sync);
 pub trait Survey: Sync {
     /// It is called after [`crate::Backend::discover`], as is `unmarked_vms`.
     async fn offer(&self) -> Result<Offer>;
+
+    /// Gives `provider` the settings with which its VMs can migrate to each of these other endpoints,
+    /// and tries the way there. Returns what stands in the way, one sentence each.
+    async fn fit_to_peers(
+        &self,
+        _provider: &mut Provider,
+        _peers: &[Access],
+    ) -> Result<Vec<String>> {
+        crate::bail!(
+            Unsupported,
+            "on this backend, VMs migrate only within one endpoint; leave out --peer"
+        )
+    }
 
     /// The VMs that could be adopted, of those whose names `is_wanted` takes.
     async fn unmarked_vms(
@@ -41,6 +54,14 @@ impl Offer {
     /// For a storage whose target is `{key: name}`.
     pub fn add_storage(&mut self, key: &str, name: &str, free_bytes: u64) {
         self.storage.push((name.into(), Target::from([(key.into(), name.into())]), free_bytes));
+    }
+
+    /// For a target with several keys, which is named after their values. One that is there is left out.
+    pub fn add_network(&mut self, target: Target) {
+        if self.networks.iter().all(|(_, known)| *known != target) {
+            let parts = target.iter().map(|(key, value)| if value == "true" { key } else { value });
+            self.networks.push((Vec::from_iter(parts.map(String::as_str)).join("-"), target));
+        }
     }
 
     /// For networks whose targets are `{key: name}`. The `usual` one comes first.

@@ -67,7 +67,9 @@ impl<B: Backend> Executor<'_, B> {
         let progress = progress?;
         let intent = match (&progress, &migration.destination) {
             (MigrationProgress::Running { .. }, _) => return Ok((progress, None)),
-            (MigrationProgress::Failed(_), _) | (_, Err(_)) => None,
+            (MigrationProgress::Failed(_) | MigrationProgress::Unsuitable(_), _) | (_, Err(_)) => {
+                None
+            }
             (_, Ok(_)) if is_local => None,
             (_, Ok(there)) => Some(there.backend.choose_intent(&there.scope).await?),
         };
@@ -83,7 +85,9 @@ impl<B: Backend> Executor<'_, B> {
             Ok(MigrationProgress::Running { .. }) => "accepted",
             Ok(MigrationProgress::Arrived) => "arrived",
             Ok(
-                MigrationProgress::Failed(cause) | MigrationProgress::ArrivedWithProblems(cause),
+                MigrationProgress::Failed(cause)
+                | MigrationProgress::Unsuitable(cause)
+                | MigrationProgress::ArrivedWithProblems(cause),
             )
             | Err(BackendError { message: cause, .. }) => cause,
         };

@@ -71,6 +71,9 @@ async fn advance(
     {
         return Ok(Progress::Failed(error.message));
     }
+    if target.read(|site| Ok(site.outdated_nodes.contains(&node))).await? {
+        return Ok(Progress::Unsuitable(format!("node {node} is too old")));
+    }
     let begin = |site: &mut SiteState| {
         site.idle_vm(&uuid)?.migration = Some(id.clone());
         tokio::spawn(run(source.clone(), target.site.clone(), node, uuid.clone(), id.clone()));

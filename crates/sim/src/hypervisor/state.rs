@@ -15,6 +15,8 @@ pub struct SiteState {
     pub nodes: Vec<String>,
     /// Whether starts are refused for lack of memory.
     pub is_full: bool,
+    /// The nodes that are too old to take any VM from another.
+    pub outdated_nodes: Vec<String>,
     /// Whether its backend lacks every optional capability.
     pub has_only_core: bool,
     /// How often a provider has asked for a VM to run.

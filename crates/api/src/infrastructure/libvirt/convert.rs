@@ -21,26 +21,50 @@ pub fn pool_of(target: &Target) -> Result<&str, Problem> {
     }
 }
 
+/// Whether a CPU model stands for whatever the host has.
+pub fn is_hosts_cpu(model: &str) -> bool {
+    ["host", "host-passthrough", "host-model", "max", "maximum"].contains(&model)
+}
+
 impl NetworkKind {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Network => "network",
             Self::Bridge => "bridge",
+            Self::Direct => "direct",
         }
     }
 }
 
 impl NetworkSource {
     pub fn from_target(target: &Target) -> Result<Self, Problem> {
-        match only_entry(target) {
-            Some(("network", name)) => Ok(Self { kind: NetworkKind::Network, name: name.into() }),
-            Some(("bridge", name)) => Ok(Self { kind: NetworkKind::Bridge, name: name.into() }),
-            _ => Err(bad_target(target, "{network: NAME} or {bridge: NAME}")),
-        }
+        let bad = || {
+            let expected = "{network: NAME} with an optional portgroup or vlan, {bridge: NAME} with an optional vlan from 1 to 4094, or {direct: INTERFACE}";
+            bad_target(target, expected)
+        };
+        let mut rest = target.clone();
+        let portgroup = rest.remove("portgroup");
+        let in_range = |id: String| id.parse().ok().filter(|id| (1..=4094).contains(id));
+        let vlan = rest.remove("vlan").map(|id| in_range(id).ok_or_else(bad)).transpose()?;
+        let (kind, name) = match (only_entry(&rest), &portgroup, vlan) {
+            (Some(("network", name)), ..) => (NetworkKind::Network, name),
+            (Some(("bridge", name)), None, _) => (NetworkKind::Bridge, name),
+            (Some(("direct", name)), None, None) => (NetworkKind::Direct, name),
+            _ => return Err(bad()),
+        };
+        Ok(Self { kind, name: name.into(), vlan, portgroup })
     }
 
     pub fn target(&self) -> Target {
-        Target::from([(self.kind.as_str().into(), self.name.clone())])
+        let mut target = Target::from([(self.kind.as_str().into(), self.name.clone())]);
+        target.extend(self.vlan.map(|id| ("vlan".into(), id.to_string())));
+        target.extend(self.portgroup.clone().map(|name| ("portgroup".into(), name)));
+        target
+    }
+
+    /// Whether both are the same network, bridge or interface, whatever their VLANs.
+    pub fn has_same_device(&self, other: &Self) -> bool {
+        (self.kind, &self.name) == (other.kind, &other.name)
     }
 }
 
@@ -97,6 +121,7 @@ impl Machine for LibvirtMachine {
                 bus: disk.bus.unwrap_or(if is_windows { Bus::Sata } else { Bus::Virtio }),
                 pool: Some(pool_of(&disk.storage)?).filter(|own| *own != pool).map(Into::into),
                 provisioning: disk.provisioning,
+                performance: disk.performance.clone(),
             })
         });
         let network = blueprint.nics.iter().map(|nic| {
@@ -111,6 +136,7 @@ impl Machine for LibvirtMachine {
                     .or(is_windows.then_some(NicModel::E1000e))
                     .map(|model| model.to_string()),
                 mtu: nic.mtu,
+                trunks: nic.trunks.clone(),
             })
         });
         let kind =
@@ -123,6 +149,7 @@ impl Machine for LibvirtMachine {
             sockets: blueprint.processor.sockets,
             max_memory_mib: blueprint.max_memory_mib,
             tags: blueprint.tags.clone(),
+            cpu_model: blueprint.processor.cpu_model.clone(),
             machine_type: None,
             pool: pool.into(),
             boot_source: BootSource { kind, volume: blueprint.image.clone() },
@@ -140,7 +167,7 @@ impl Machine for LibvirtMachine {
             provisioning: disk.provisioning,
             storage: Target::from([("pool".into(), spec.pool_for(disk).into())]),
             bus: Some(disk.bus),
-            performance: Default::default(),
+            performance: disk.performance.clone(),
         });
         let nics = spec.network.iter().map(|nic| Nic {
             name: nic.name.clone(),
@@ -149,7 +176,7 @@ impl Machine for LibvirtMachine {
             mtu: nic.mtu,
             ipam: nic.ipam.clone(),
             model: serde_json::from_value(nic.model.clone().into()).unwrap_or_default(),
-            trunks: Vec::new(),
+            trunks: nic.trunks.clone(),
         });
         Blueprint {
             settings: spec.settings.clone(),
@@ -163,12 +190,15 @@ impl Machine for LibvirtMachine {
             processor: Processor {
                 sockets: spec.sockets,
                 max_cpus: spec.max_vcpus,
-                cpu_model: None,
+                cpu_model: spec.cpu_model.clone(),
             },
             max_memory_mib: spec.max_memory_mib,
             features: feature::those_on(&[
-                // The guest has the host's CPU model, so it can nest wherever the host allows.
-                (true, feature::NESTED_VIRTUALIZATION),
+                // With the host's CPU model, the guest can nest wherever the host allows.
+                (
+                    spec.cpu_model.as_deref().is_none_or(is_hosts_cpu),
+                    feature::NESTED_VIRTUALIZATION,
+                ),
                 (spec.max_vcpus.is_some(), feature::HOT_ADD_CPU),
                 (spec.max_memory_mib.is_some(), feature::HOT_ADD_MEMORY),
             ]),
@@ -240,7 +270,10 @@ mod tests {
 
     #[test]
     fn a_target_with_a_key_that_would_be_ignored_is_refused() {
-        let target = Target::from([("bridge".into(), "br0".into()), ("vlan".into(), "7".into())]);
-        assert!(NetworkSource::from_target(&target).unwrap_err().message.contains("vlan"));
+        let read = |target| NetworkSource::from_target(&serde_json::from_value(target).unwrap());
+        assert_eq!(read(json!({"bridge": "br0", "vlan": "7"})).unwrap().vlan, Some(7));
+        for (key, value) in [("portgroup", "dmz"), ("vlan", "4095"), ("firewall", "true")] {
+            assert!(read(json!({"bridge": "br0", key: value})).unwrap_err().message.contains(key));
+        }
     }
 }

@@ -6,11 +6,11 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::convert::pool_of;
+pub use self::convert::{is_hosts_cpu, pool_of};
 use super::machine::{MachineSettings, MachineStatus};
 use super::template::{MachineTemplate, Template, TemplateStatus, machine_template};
 use crate::common::{Ipam, Provisioning, is_default};
-use crate::device::Bus;
+use crate::device::{Bus, DiskPerformance};
 use crate::schema;
 
 /// The domain that is wanted.
@@ -68,7 +68,11 @@ pub struct LibvirtMachineSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), transform = schema::each(schema::tag))]
     pub tags: Vec<String>,
-    /// QEMU's machine type. Unset means `q35`, or `virt` on arm64.
+    /// The CPU model, as in a VMClass. By default, the Provider's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = schema::cpu_model)]
+    pub cpu_model: Option<String>,
+    /// QEMU's machine type. By default, the Provider's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machine_type: Option<String>,
     /// The storage pool for the seed, and for disks that name none.
@@ -122,6 +126,9 @@ pub struct LibvirtDisk {
     /// Anything but `thin` reserves the space at once. An overlay is always thin.
     #[serde(default)]
     pub provisioning: Provisioning,
+    /// Caching, discard and limits.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub performance: DiskPerformance,
     /// A storage class of the Provider's, in place of a name.
     #[serde(default, rename = "storageClass", skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
@@ -151,6 +158,10 @@ pub struct LibvirtNic {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 68, max = 65_535))]
     pub mtu: Option<u32>,
+    /// The VLANs that pass to the guest with their tags.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(inner(range(min = 1, max = 4094)))]
+    pub trunks: Vec<u32>,
     /// A network class of the Provider's, in place of a name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]
@@ -159,11 +170,19 @@ pub struct LibvirtNic {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NetworkSource {
-    /// Whether `name` is a libvirt network or a bridge of the host.
+    /// Whether `name` is a libvirt network, a bridge of the host, or an interface of the host to share by macvtap.
     pub kind: NetworkKind,
     /// Its name.
     #[schemars(length(min = 1))]
     pub name: String,
+    /// The VLAN that the guest's untagged frames are in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 4094))]
+    pub vlan: Option<u32>,
+    /// A port group of the libvirt network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 253))]
+    pub portgroup: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -172,6 +191,7 @@ pub enum NetworkKind {
     #[default]
     Network,
     Bridge,
+    Direct,
 }
 
 /// The domain as it was last seen.

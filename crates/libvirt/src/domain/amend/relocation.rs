@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use banlieue_api::infrastructure::libvirt::NetworkSource;
 use roxmltree::Node;
 
-use super::{amend, interfaces_with, plug_into, source_of};
+use super::{amend, interfaces_with};
 use crate::Result;
-use crate::domain::{DomainMark, file_name};
+use crate::domain::interface::{Managed, Port, plug_into, source_of};
+use crate::domain::{DomainMark, Medium, MediumKind, file_name};
 use crate::splice::Splice;
 use crate::xml::Query;
 
@@ -22,8 +23,7 @@ pub struct Relocation {
 
 pub struct DiskCopy {
     pub pool: String,
-    pub path: String,
-    pub format: &'static str,
+    pub medium: Medium,
     pub is_thin: bool,
 }
 
@@ -31,7 +31,7 @@ pub struct DiskCopy {
 pub struct Rewiring {
     pub mac: String,
     pub here: NetworkSource,
-    pub there: NetworkSource,
+    pub there: Port,
 }
 
 /// An interface that is not on its class's network stays on the one that it has.
@@ -39,8 +39,13 @@ pub fn rewired(text: &str, rewirings: &[Rewiring]) -> Result<String> {
     amend(text, |domain, splice| {
         for Rewiring { mac, here, there } in rewirings {
             for interface in interfaces_with(domain, mac) {
-                if source_of(interface).as_ref() == Some(here) {
-                    plug_into(splice, interface, there);
+                if source_of(interface).is_some_and(|source| source.has_same_device(here)) {
+                    let managed = Managed {
+                        vlan: here.vlan.is_some(),
+                        portgroup: here.portgroup.is_some(),
+                        trunks: false,
+                    };
+                    plug_into(splice, interface, there, managed);
                 }
             }
         }
@@ -74,19 +79,25 @@ pub fn relocated(text: &str, to: &Relocation, receives_copy: bool) -> Result<Str
 
 /// The source's encryption and security labels stay.
 fn point_at_copy(splice: &mut Splice<'_>, drive: Node<'_, '_>, copy: &DiskCopy) {
+    let medium = &copy.medium;
     for source in drive.all("source") {
-        if drive.get("@type") == Some("volume") {
-            splice.set_attribute(source, "pool", &copy.pool);
-            splice.set_attribute(source, "volume", file_name(&copy.path));
-        } else {
-            splice.set_attribute(source, "file", &copy.path);
+        match drive.get("@type").filter(|_| medium.kind == MediumKind::File) {
+            Some("volume") => {
+                splice.set_attribute(source, "pool", &copy.pool);
+                splice.set_attribute(source, "volume", file_name(&medium.path));
+            }
+            Some("file") => splice.set_attribute(source, "file", &medium.path),
+            _ => {
+                splice.set_attribute(drive, "type", medium.disk_type());
+                splice.replace(source, medium.source());
+            }
         }
     }
     // These say where the data lay in the old files. The copy is one file that has all of it.
     for layout in ["backingStore", "source/slices", "source/dataStore"] {
         splice.remove(drive.all(layout));
     }
-    splice.set_child_attribute(drive, ["driver", "type"], copy.format);
+    splice.set_child_attribute(drive, ["driver", "type"], &medium.format);
 }
 
 /// The copy writes zeroes for all that is unused, and these keep them from taking room.

@@ -1,5 +1,7 @@
 use banlieue_api::common::Labels;
 
+use banlieue_api::infrastructure::libvirt::NetworkSource;
+
 use super::*;
 
 fn spec(change: impl FnOnce(&mut LibvirtMachineSpec)) -> LibvirtMachineSpec {
@@ -55,15 +57,18 @@ fn an_interface_follows_its_class_only_if_it_is_on_that_network() {
     let before = "<domain><devices>\
         <interface type='network'><mac address='a'/><source network='old' portgroup='dmz'/></interface>\
         <interface type='network'><mac address='b'/><source network='other'/></interface></devices></domain>";
-    let network = |name: &str| NetworkSource { kind: NetworkKind::Network, name: name.into() };
+    let network = |name: &str| NetworkSource { name: name.into(), ..NetworkSource::default() };
+    let port = Port { source: network("new"), ..Port::default() };
     let rewirings = ["a", "b"].map(|mac| Rewiring {
         mac: mac.into(),
         here: network("old"),
-        there: network("new"),
+        there: port.clone(),
     });
     assert_only_changes(before, rewired(before, &rewirings), &[("'old'", "'new'")]);
-    let carried = |name| carried_port_group(before, "a", &network(name)).unwrap();
-    assert_eq!([carried("old"), carried("new")], [None, Some("dmz".into())]);
+    let group = |portgroup| {
+        port_group(before, "a", &port, Managed { portgroup, ..Managed::default() }).unwrap()
+    };
+    assert_eq!([group(true), group(false)], [None, Some("dmz".into())]);
 }
 
 #[test]

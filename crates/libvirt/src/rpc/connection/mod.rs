@@ -26,6 +26,9 @@ const PING_INTERVAL: Duration = Duration::from_secs(5);
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
 const PING: u32 = 1;
 const PONG: u32 = 2;
+/// The event by which `virtproxyd` says that the daemon behind it has gone.
+const DRIVER_CLOSED: u32 = 362;
+const RESTARTED: &str = "one of libvirt's daemons has restarted";
 /// Enough for the longest download, since a frame beyond them is dropped.
 const UNREAD_FRAMES: usize = 128;
 /// The largest stream packet that every libvirtd takes.
@@ -181,7 +184,7 @@ impl<'a> Exchange<'a> {
     async fn frame(&mut self) -> Result<Frame> {
         match self.replies.recv().await {
             Some(frame) if frame.status == status::ERROR => {
-                Err(super::error::from_payload(&frame.payload))
+                Err(super::error::from_payload(frame.procedure, &frame.payload))
             }
             Some(frame) => Ok(frame),
             None => {
@@ -235,14 +238,22 @@ async fn receive(
             (KEEPALIVE_PROGRAM, _) if frame.procedure == PING => {
                 drop(outgoing.try_send(keepalive(PONG)))
             }
+            (REMOTE_PROGRAM, kind::MESSAGE) if frame.procedure == DRIVER_CLOSED => {
+                return io::Error::other(RESTARTED);
+            }
             (REMOTE_PROGRAM, kind::MESSAGE) => {
                 Event::decode(frame.procedure, &frame.payload).into_iter().for_each(listener)
             }
             (REMOTE_PROGRAM | QEMU_PROGRAM, _) => {
+                let is_dead = frame.status == status::ERROR
+                    && super::error::is_daemon_gone(frame.procedure, &frame.payload);
                 if let Some(caller) =
                     waiting.lock().as_ref().ok().and_then(|waiting| waiting.get(&frame.serial))
                 {
                     let _ = caller.try_send(frame);
+                }
+                if is_dead {
+                    return io::Error::other(RESTARTED);
                 }
             }
             _ => {}

@@ -435,6 +435,74 @@ spec:
                             ipam:
                               description: How it gets its address. `{}` means DHCP.
                               properties:
+                                additionalAddresses:
+                                  description: More fixed addresses, such as one of the other family.
+                                  items:
+                                    properties:
+                                      address:
+                                        description: The interface's IPv4 or IPv6 address.
+                                        maxLength: 45
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - message: must be an IP address with no prefix, such as 192.0.2.10
+                                          rule: isIP(self)
+                                      domain:
+                                        description: The DNS search domain, which also completes the guest's FQDN.
+                                        maxLength: 253
+                                        nullable: true
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - message: must be a DNS domain, such as example.com
+                                          rule: self.matches(r'^[A-Za-z0-9_][-A-Za-z0-9_]*(\.[A-Za-z0-9_][-A-Za-z0-9_]*)*\.?$')
+                                      gateway:
+                                        description: The default router.
+                                        maxLength: 45
+                                        nullable: true
+                                        type: string
+                                        x-kubernetes-validations:
+                                        - message: must be an IP address with no prefix, such as 192.0.2.10
+                                          rule: isIP(self)
+                                      nameservers:
+                                        description: The DNS servers.
+                                        items:
+                                          maxLength: 45
+                                          type: string
+                                          x-kubernetes-validations:
+                                          - message: must be an IP address with no prefix, such as 192.0.2.10
+                                            rule: isIP(self)
+                                        maxItems: 16
+                                        type: array
+                                      prefix:
+                                        description: The length of the subnet's prefix.
+                                        format: int32
+                                        maximum: 128.0
+                                        minimum: 0.0
+                                        type: integer
+                                    required:
+                                    - address
+                                    - prefix
+                                    type: object
+                                    x-kubernetes-validations:
+                                    - message: prefix must be at most 32 for an IPv4 address
+                                      rule: self.address.contains(':') || self.prefix <= 32
+                                    - message: gateway and address must both be IPv4 or both be IPv6
+                                      rule: "!has(self.gateway) || self.gateway.contains(':') == self.address.contains(':')"
+                                  maxItems: 4
+                                  type: array
+                                dhcp4:
+                                  description: >-
+                                    Whether the guest asks for an IPv4 address by DHCP. By default it does, unless
+                                    `static` or `pool` gives it an address.
+                                  nullable: true
+                                  type: boolean
+                                ipv6:
+                                  description: How the guest asks for an IPv6 address. By default, that is left to the guest.
+                                  enum:
+                                  - SLAAC
+                                  - DHCPv6
+                                  - null
+                                  nullable: true
+                                  type: string
                                 pool:
                                   description: An address claimed from a pool.
                                   nullable: true

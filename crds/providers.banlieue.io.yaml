@@ -493,8 +493,7 @@ spec:
                       minLength: 1
                       type: string
                     mode:
-                      default: Cordon
-                      description: "`Cordon` keeps new VMs away, and leaves those that are there. `Drain` also moves those away, as their `migrationPolicy` allows."
+                      description: "`Cordon` keeps new VMs away, and leaves those that are there. `Drain` also moves those away, as their `migrationPolicy` allows. Unset means `Cordon`."
                       enum:
                       - Cordon
                       - Drain
@@ -559,7 +558,7 @@ spec:
                     nullable: true
                     type: integer
                   cloneMode:
-                    description: "`auto`, the default, links a clone to its template where both are on one storage that allows it, and otherwise copies it in full."
+                    description: "`auto`, the default, links a clone to its template where both are on one storage that allows it and from which the clone can migrate, and otherwise copies it in full."
                     enum:
                     - auto
                     - linked
@@ -580,8 +579,8 @@ spec:
                     type: array
                   keepFailedVMs:
                     description: >-
-                      Keeps a VM that failed to build, for diagnosis, in place of removing it and
-                      trying again.
+                      Leaves a VM that failed to build as it is, for diagnosis, in place of trying
+                      the failed step again.
                     type: boolean
                   pool:
                     description: The resource pool for new VMs whose machine names none. It must exist.
@@ -857,6 +856,15 @@ spec:
                               minimum: 0.0
                               nullable: true
                               type: integer
+                            maxCPUsPerVM:
+                              description: >-
+                                The most CPUs that one VM may have, counting those that it can be given while
+                                it runs.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
                             memoryAvailableMiB:
                               description: >-
                                 The memory that is not given to other guests, running or not. The controller
@@ -1000,6 +1008,7 @@ spec:
                       description: Why it takes no new VMs for now.
                       enum:
                       - Offline
+                      - NotReporting
                       - Maintenance
                       - PrivilegesMissing
                       - null

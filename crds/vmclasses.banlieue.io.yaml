@@ -167,8 +167,9 @@ spec:
                           - message: aio native needs cache none or directsync
                             rule: "!has(self.aio) || self.aio != 'native' || !has(self.cache) || self.cache in ['none', 'directsync']"
                         provisioning:
-                          default: thin
-                          description: Whether space is taken up front. A hint, followed where the storage allows.
+                          description: >-
+                            Whether space is taken up front. A hint, followed where the storage allows.
+                            Unset means `thin`.
                           enum:
                           - thin
                           - thick
@@ -265,6 +266,20 @@ spec:
                         ipam:
                           description: How the interface gets its address. `{}` means DHCP.
                           properties:
+                            dhcp4:
+                              description: >-
+                                Whether the guest asks for an IPv4 address by DHCP. By default it does, unless
+                                `static` or `pool` gives it an address.
+                              nullable: true
+                              type: boolean
+                            ipv6:
+                              description: How the guest asks for an IPv6 address. By default, that is left to the guest.
+                              enum:
+                              - SLAAC
+                              - DHCPv6
+                              - null
+                              nullable: true
+                              type: string
                             pool:
                               description: Addresses claimed from a pool.
                               nullable: true
@@ -436,8 +451,8 @@ spec:
                 type: array
               tpmEnabled:
                 description: >-
-                  Gives each VM its own TPM 2.0. Needs the feature `vtpm`, and an image that is
-                  installed for each VM.
+                  Gives each VM its own TPM 2.0. Needs the feature `vtpm`. A Kairos image must be
+                  one that is installed for each VM.
                 type: boolean
             required:
             - hardware

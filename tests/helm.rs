@@ -129,7 +129,19 @@ fn the_chart_checks_its_values_and_grants_no_wildcard() -> Result<()> {
     ] {
         assert_contains(&all, expected);
     }
-    assert!(!all.contains("name: \"libvirt\""));
+    assert!(
+        !all.contains("name: \"libvirt\"")
+            && !all.contains("runAsUser")
+            && !all.contains("inventory")
+    );
+    let fitted = render(
+        "--set=env[0].name=HTTPS_PROXY,env[0].value=a,controller.podLabels.team=infra,operator.podAnnotations.note=b \
+         --set-json='controller.affinity={\"nodeAffinity\":{}}' --api-versions=clusterctl.cluster.x-k8s.io/v1alpha3/Provider",
+    )?;
+    assert_eq!(fitted.matches("HTTPS_PROXY").count(), 7, "three roles, the hook and three classes");
+    for expected in [r#""team":"infra""#, r#"{"note":"b"}"#, "nodeAffinity", "core: inventory"] {
+        assert_contains(&fitted, expected);
+    }
     let roles: Vec<_> =
         all.split("\n---\n").filter(|document| document.contains("\nrules:")).collect();
     assert_eq!(roles.len(), 12);

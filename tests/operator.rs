@@ -46,6 +46,16 @@ fn every_field_of_the_class_reaches_the_pod_and_nothing_is_left_behind() -> Resu
         "logging": {"format": "json", "level": "debug"},
         "nodeSelector": {"zone": "a"},
         "tolerations": [{"key": "infra", "operator": "Exists"}],
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [
+            {"matchExpressions": [{"key": "edge", "operator": "Exists"}]},
+        ]}}},
+        "priorityClassName": "high",
+        "podLabels": {"team": "infra", "app.kubernetes.io/instance": "ignored"},
+        "podAnnotations": {"note": "a"},
+        "env": [
+            {"name": "HTTPS_PROXY", "valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}},
+            {"name": "NO_PROXY", "value": ".lan"},
+        ],
         "additionalRules": [{"apiGroups": [""], "resources": ["configmaps"], "verbs": ["list"]}],
         "workloadNamespace": "libvirt-class-pods",
     });
@@ -78,9 +88,18 @@ fn every_field_of_the_class_reaches_the_pod_and_nothing_is_left_behind() -> Resu
         ("imagePullSecrets", &spec["image"]["pullSecrets"]),
         ("nodeSelector", &spec["nodeSelector"]),
         ("tolerations", &spec["tolerations"]),
+        ("affinity", &spec["affinity"]),
+        ("priorityClassName", &spec["priorityClassName"]),
     ] {
         assert_eq!(&pod(&deployment)[field], expected);
     }
+    let metadata = &deployment["spec"]["template"]["metadata"];
+    assert_eq!(
+        (&container["env"], &metadata["annotations"]),
+        (&spec["env"], &spec["podAnnotations"])
+    );
+    assert_eq!(metadata["labels"]["team"], "infra");
+    assert!(pod(&deployment)["securityContext"]["runAsUser"].is_null());
     assert_eq!(
         rig.kubectl.run(&format!(
             "auth can-i list configmaps --as=system:serviceaccount:libvirt-class-pods:{name}"

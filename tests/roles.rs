@@ -261,3 +261,23 @@ fn a_hung_backend_does_not_hold_up_another_provider() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_leader_outlasts_connections_that_go_silent() -> Result<()> {
+    let mut installation = new_installation()?;
+    installation.controller = None;
+    let launch = installation.launch_of_role("controller")?;
+    let proxy = banlieue_lab::proxy::Proxy::kubernetes(&launch.kubeconfig)?;
+    let controller = launch.start()?;
+    let kubectl = &installation.cluster.kubectl;
+    let await_report = |name: &str| {
+        let spec = json!({"classRef": {"name": "none"}, "imageRef": {"name": "none"}});
+        kubectl.apply(&crate::rig::object("VirtualMachine", name, spec))?;
+        kubectl.await_condition(&format!("vm/{name}"), "Ready", "False")
+    };
+    await_report("before")?;
+    proxy.go_silent();
+    await_report("after")?;
+    assert!(!controller.has_ended());
+    Ok(())
+}

@@ -181,3 +181,27 @@ pub fn a_migration_target_that_cannot_be_met_gives_way_to_a_drain<T: TwoDomains>
     assert_eq!(lab.vms_by_domain()?, [vec![], vec!["PoweredOff"]]);
     rig.delete_last("db")
 }
+
+#[test]
+fn an_unchanged_apply_a_removed_label_and_a_broken_cloud_config_show_as_they_are() -> Result<()> {
+    let rig = Lab::new("as-they-are")?;
+    let file = banlieue_lab::state("unchanged-class.json")?;
+    std::fs::write(&file, rig.class(json!({})).to_string())?;
+    let apply = || banlieue_lab::process::run(rig.kubectl.command("apply -f").arg(&file));
+    apply()?;
+    assert_contains(apply()?, "unchanged");
+
+    rig.kubectl
+        .apply(&crate::rig::secret("boot", json!({"user-data": "#cloud-config\nusers:\n\t- a"})))?;
+    let vm = rig.vm("db", json!({"userData": {"secretRef": {"name": "boot"}}}));
+    rig.create(&merged(vm, json!({"metadata": {"labels": {"tier": "gold"}}})))?;
+    assert_mentions(rig.kubectl.await_condition("vm/db", "Synced", "NotApplied")?, &["line 3"]);
+
+    rig.kubectl.run(&format!("label {} other=kept", rig.machine("db")))?;
+    rig.kubectl.run("label vm/db tier-")?;
+    let machine = rig
+        .kubectl
+        .await_that(&rig.machine("db"), |it| it["metadata"]["labels"]["tier"].is_null())?;
+    assert_eq!(machine["metadata"]["labels"]["other"], "kept");
+    rig.delete_last("db")
+}

@@ -1,6 +1,7 @@
 //! The user commands, run as a user runs them.
 
 mod actions;
+mod connections;
 mod discover;
 mod getting_started;
 pub mod import;
@@ -77,7 +78,7 @@ pub fn on_terminal(command: &Command, code: i32) -> Result<String> {
 }
 
 impl<H: LabHypervisor> Rig<H> {
-    fn command(&self, words: &str) -> Command {
+    pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(BINARY);
         command.env("KUBECONFIG", self.kubectl.kubeconfig());
         command.args(words.split_whitespace()).args(["-n", &self.name]);

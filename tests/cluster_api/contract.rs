@@ -6,6 +6,7 @@ use anyhow::Result;
 use banlieue_lab::kubectl::{has_condition, text};
 use serde_json::{Value, json};
 
+use super::ClusterBackend;
 use super::core::{CLUSTER, Core, THE_CLUSTER, core_machine, owner_reference};
 use crate::conformance::Hypervisor;
 use crate::environment::new_installation;
@@ -257,4 +258,28 @@ fn a_watch_filter_leaves_other_objects_to_other_controllers() -> Result<()> {
         );
     }
     Ok(())
+}
+
+#[test]
+fn a_roll_spreads_the_new_set_and_a_shared_pool_is_named() -> Result<()> {
+    let rig = one_rack("roll", json!({}))?;
+    let core = Core::new(&rig)?.with_cluster()?;
+    let spec = merged(Libvirt::own_names(), json!({"imageRef": null}));
+    core.kubectl.apply(&rig.template("worker", spec))?;
+    let add = |name, set, domain| {
+        let labels = json!({"cluster.x-k8s.io/deployment-name": "workers", "cluster.x-k8s.io/set-name": set});
+        core.add_machine(name, "worker", labels, domain)?;
+        anyhow::Ok(await_place(&core, name)?["spec"]["failureDomain"].take())
+    };
+    add("old-a", "old", Some("r0-h0"))?;
+    add("old-b", "old", Some("r0-h0"))?;
+    assert_ne!(add("new-a", "new", None)?, add("new-b", "new", None)?);
+
+    for (name, cluster) in [("of-node", Some(CLUSTER)), ("of-vm", None)] {
+        let pool = json!({"apiGroup": "ipam.cluster.x-k8s.io", "kind": "InClusterIPPool", "name": "servers"});
+        let spec = merged(json!({"poolRef": pool}), json!({"clusterName": cluster}));
+        let claim = json!({"apiVersion": "ipam.cluster.x-k8s.io/v1beta2", "kind": "IPAddressClaim", "metadata": {"name": name, "labels": {"banlieue.io/owned-by": name}}, "spec": spec});
+        core.kubectl.apply(&claim)?;
+    }
+    rig.await_report(&core.infra_cluster(), &["servers", "of-vm"]).map(drop)
 }

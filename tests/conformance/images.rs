@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use banlieue_lab::http::{FileServer, Page};
 use banlieue_lab::kubectl::{has_condition, text};
 use banlieue_lab::process::{poll, shell};
@@ -12,9 +12,8 @@ use serde_json::{Value, json};
 
 use super::{LabHypervisor, SeenVm};
 use crate::environment::second_installation;
-use crate::facts::{assert_contains, assert_mentions, mentions, numbers};
-use crate::libvirt::Libvirt;
-use crate::rig::{PROVIDER, Rig, merged};
+use crate::facts::{assert_contains, assert_mentions, mentions};
+use crate::rig::{Rig, merged};
 
 pub trait Importer: LabHypervisor {
     /// How many changes it takes at least to import into one zone.
@@ -134,7 +133,9 @@ pub fn an_image_is_imported_once_revised_and_removed<H: Importer>() -> Result<()
     let file = packed("xz", &rig.hypervisor.image_file(&rig.scratch()?)?)?;
     let url =
         server.put("/latest.img", Page::Redirect(server.put("/v1", Page::Stalled(file.clone()))));
-    rig.import(&url, json!({"checksum": checksum(512, &file)?}), json!({}))?;
+    let list = rig.scratch()?.join("SHA512SUMS");
+    std::fs::write(&list, checksum(512, &file)?.replace("sha512:", "") + " *latest.img\n")?;
+    rig.import(&url, json!({"checksum": server.put("/SHA512SUMS", Page::File(list))}), json!({}))?;
     rig.kubectl.apply(&json!([rig.stopped_vm("a"), rig.stopped_vm("b")]))?;
     let row = rig.await_row("50%")?;
     assert_contains(row["zones"].to_string(), "50%");
@@ -179,7 +180,7 @@ pub fn a_bad_download_leaves_nothing_and_is_tried_again<H: Importer>() -> Result
     let cases = [
         (
             server.put("/good", Page::File(file.clone())),
-            Some(format!("sha256:{}", "0".repeat(64))),
+            Some("0".repeat(64)),
             vec![checksum(256, &file)?],
         ),
         (server.url("/absent?signature=hush"), None, vec!["/absent".into(), "404".into()]),
@@ -327,85 +328,4 @@ pub fn a_cluster_uses_the_import_of_another_and_never_removes_it<H: Importer>() 
     home.take_over_from(&away)?;
     import(&home)?;
     home.delete_image()
-}
-
-/// What is refused does not depend on the backend, so one stands for all.
-#[test]
-fn what_is_cut_short_unpacks_too_far_or_is_no_installer_is_refused() -> Result<()> {
-    let rig = Rig::<Libvirt>::new("unsound-images")?;
-    let server = FileServer::start()?;
-    let folder = rig.scratch()?;
-    make_disk(&folder)?;
-    let iso = make_iso(&folder)?.display().to_string();
-    let script = "convert() { qemu-img convert -f raw -O qcow2 $2 disk.raw $1; }
-        convert plain ''; convert packed -c; convert split '-o extended_l2=on'; convert laid-out '-o preallocation=metadata'
-        for whole in plain packed split; do head -c -70000 $whole >$whole-cut; done
-        { head -c 512 disk.raw; head -c 300M /dev/zero | tr '\\0' x; } | zstd -q >swelling";
-    shell(&format!("cd {}; {script}; head -c 40000 {iso} >cd-cut", folder.display()))?;
-    let outcome = |name: &str, spec| {
-        let url = server.put(&format!("/{name}"), Page::File(folder.join(name)));
-        rig.import(&url, json!({}), spec)?;
-        let is_decided = |image: &Value| {
-            ["True", "ImportFailed"].iter().any(|end| has_condition(image, "Ready", end))
-        };
-        let image = rig.kubectl.await_that(&rig.image_name(), is_decided)?;
-        Ok::<_, anyhow::Error>(image["status"]["perProvider"][0].clone())
-    };
-    let manual = json!({"template": {"installMode": "manual"}});
-    let mut accepted = Vec::new();
-    for name in ["plain-cut", "packed-cut", "split-cut", "cd-cut", "swelling"] {
-        let row = outcome(name, if name == "cd-cut" { manual.clone() } else { json!({}) })?;
-        // The refusal of a truncated file gives its length, and that of the other the limit on growth.
-        let figure = if name == "swelling" { 100 } else { folder.join(name).metadata()?.len() };
-        accepted.extend((!numbers(text(&row["message"])).contains(&figure)).then_some(name));
-    }
-    rig.kubectl.apply(&rig.image(manual))?;
-    let image = rig.kubectl.await_that(&rig.image_name(), |image| {
-        ["True", "Unsupported"].iter().any(|end| has_condition(image, "Ready", end))
-    })?;
-    accepted.extend(has_condition(&image, "Ready", "True").then_some("a disk as an installer"));
-    assert_eq!(accepted, [""; 0]);
-    assert_eq!(rig.hypervisor.imported()?, [""; 0]);
-
-    for name in ["plain", "packed", "split", "laid-out"] {
-        let row = outcome(name, json!({}))?;
-        assert_eq!(row["ready"], true, "{name}: {row}");
-    }
-
-    // Once its Provider has gone nothing can remove an import, so it is named.
-    let import = text(&rig.await_imported_row()?["resolvedRef"]);
-    rig.kubectl.delete(&format!("provider/{PROVIDER}"))?;
-    let events = rig.kubectl.within("default");
-    events
-        .await_that("events.events.k8s.io", |event| {
-            event["reason"] == "LeftBehind" && text(&event["note"]).contains(&import)
-        })
-        .map(drop)
-}
-
-/// Only libvirt's pools are real file systems, which a test can fill.
-#[test]
-fn an_import_waits_at_the_reserve_and_is_downloaded_once() -> Result<()> {
-    let rig = Rig::<Libvirt>::new("image-reserve")?;
-    let server = FileServer::start()?;
-    let pool = state(format!("pools/{0}/{0}", rig.name))?.display().to_string();
-    shell(&format!(
-        "mount -o remount,size=400m {pool}
-         fallocate -l $(($(df --output=avail -B1 {pool} | tail -1) - (41 << 20))) {pool}/filler"
-    ))?;
-    let url = server.put("/image", Page::File(make_disk(&rig.scratch()?)?));
-    rig.import(&url, json!({}), json!({}))?;
-    rig.await_image("OutOfCapacity")?;
-    let provider = rig.provider_process.as_ref().context("no provider")?;
-    poll(|| {
-        let is_try = |line: &&String| mentions(line, &["audit", "import"]);
-        ensure!(provider.lines().iter().filter(is_try).count() >= 2, "it has not tried again");
-        Ok(())
-    })?;
-    assert_eq!(rig.hypervisor.imported()?, [""; 0]);
-
-    std::fs::remove_file(format!("{pool}/filler"))?;
-    rig.await_image("True")?;
-    assert_eq!(server.requests_for("/image").len(), 1);
-    rig.delete_image()
 }

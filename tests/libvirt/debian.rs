@@ -125,3 +125,37 @@ fn a_guest_takes_static_addresses_and_user_data_which_then_leaves_the_host() -> 
     assert_eq!([guest.run(identity)?, guest.run("cat /root/proof")?], [before, "once".into()]);
     rig.delete_last("db")
 }
+
+#[test]
+fn a_guest_takes_dhcp_beside_a_gateway_both_families_and_no_address() -> Result<()> {
+    let rig = Rig::<Libvirt>::new("dual-stack")?;
+    let host = &rig.hypervisor.host;
+    rig.hypervisor.add_image("debian.qcow2")?;
+    let interfaces = json!([
+        {"name": "auto", "networkClass": "lan", "ipam": {"ipv6": "SLAAC"}},
+        {"name": "both", "networkClass": "lan", "ipam": {}},
+        {"name": "bare", "networkClass": "lan", "ipam": {"dhcp4": false}},
+    ]);
+    let disks = json!([{"name": "os", "sizeGiB": 3, "storageClass": "standard"}]);
+    rig.kubectl.apply(&json!([
+        rig.class(json!({"hardware": {"memoryMiB": 768, "disks": disks}, "network": {"interfaces": interfaces}})),
+        rig.image_of("debian.qcow2", json!({})),
+    ]))?;
+    let (address, gateway) = (host.guest_address(21), host.guest_address(1));
+    let both = json!({
+        "name": "both",
+        "static": {"address": address, "prefix": 24, "gateway": gateway, "nameservers": [gateway]},
+        "additionalAddresses": [{"address": "fd00:214::21", "prefix": 64}],
+    });
+    rig.create(&rig.vm("db", json!({"networkOverrides": [both]})))?;
+    let guest = rig.guest("db")?;
+    assert_eq!(guest.await_cloud_init()?, json!([]));
+    assert_eq!(guest.run("systemctl is-active networking")?, "active");
+    let addresses = guest.run("ip -brief address show scope global")?;
+    assert_contains(&addresses, &format!("{address}/24 fd00:214::21/64"));
+    assert_eq!(guest.run("ip -4 -oneline address | cut -d' ' -f2 | xargs")?, "lo eth0 eth1");
+    assert_eq!(guest.run("ip route show default | wc -l")?, "2");
+    rig.kubectl
+        .await_that("vm/db", |vm| vm["status"]["addresses"].to_string().contains("fd00:214::21"))?;
+    rig.delete_last("db")
+}

@@ -113,10 +113,10 @@ fn efi_secure_boot_and_a_tpm_work_and_leave_no_state() -> Result<()> {
     let secure_boot = "mount -t efivarfs efi /sys/firmware/efi/efivars; cat /sys/firmware/efi/efivars/SecureBoot-* | tail -c 1 | od -An -tu1";
     rig.kubectl.apply(&rig.class(json!({"firmware": "efi", "hardware": {"memoryMiB": 384}})))?;
     rig.create(&rig.vm("plain", json!({})))?;
-    assert_eq!(
-        rig.guest("plain")?.run(&format!("test -d /sys/firmware/efi && {{ {secure_boot}; }}"))?,
-        "0"
-    );
+    let state =
+        rig.guest("plain")?.run(&format!("test -d /sys/firmware/efi && {{ {secure_boot}; }}"))?;
+    // Firmware that is built without Secure Boot lacks the variable.
+    assert!(state == "0" || state.contains("No such file"), "{state}");
     rig.kubectl.await_condition("vm/plain", "Synced", "True")?;
     rig.delete_last("plain")?;
 

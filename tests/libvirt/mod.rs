@@ -9,6 +9,7 @@ mod connections;
 mod data;
 mod debian;
 mod disks;
+mod downloads;
 mod guests;
 pub mod hosts;
 mod images;

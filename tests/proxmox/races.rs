@@ -162,7 +162,7 @@ fn warnings_are_success_and_locks_are_waited_out() -> Result<()> {
 }
 
 #[test]
-fn a_vm_that_fails_to_build_is_removed_or_kept_as_the_provider_says() -> Result<()> {
+fn a_vm_that_fails_to_build_is_left_or_finished_as_the_provider_says() -> Result<()> {
     let rig = Rig::<Proxmox<LocalStorage>>::new("failed")?;
     let simulator = rig.simulator()?;
     rig.kubectl.apply(&rig.provider(json!({"proxmox": {"keepFailedVMs": true}})))?;
@@ -181,7 +181,7 @@ fn a_vm_that_fails_to_build_is_removed_or_kept_as_the_provider_says() -> Result<
     watch.until(|vm| banlieue_lab::kubectl::has_condition(vm, "Ready", "True"))?;
     assert_eq!(
         (rig.count_tasks("qmclone")?, rig.count_tasks("qmdestroy")?, rig.hypervisor.files()?.len()),
-        (3, 2, 2)
+        (2, 1, 2)
     );
     rig.delete_last("db")
 }

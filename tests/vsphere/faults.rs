@@ -166,7 +166,7 @@ fn a_kill_during_a_clone_leaves_one_vm_or_after_deletion_none() -> Result<()> {
 }
 
 #[test]
-fn a_failed_task_is_named_leaves_nothing_and_is_tried_again() -> Result<()> {
+fn a_failed_task_is_named_and_only_its_step_is_tried_again() -> Result<()> {
     let rig = Rig::<VSphere>::new("failures")?;
     let front = &rig.hypervisor.front;
     let cases = [
@@ -186,7 +186,7 @@ fn a_failed_task_is_named_leaves_nothing_and_is_tried_again() -> Result<()> {
         assert_eq!((rig.hypervisor.vms()?.len(), rig.hypervisor.files()?.len()), (1, 1));
         rig.delete_last("db")?;
     }
-    assert_eq!([front.count("CloneVM_Task"), front.count("Destroy_Task")], [6, 5]);
+    assert_eq!([front.count("CloneVM_Task"), front.count("Destroy_Task")], [4, 3]);
     Ok(())
 }
 

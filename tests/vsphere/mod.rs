@@ -11,6 +11,7 @@ mod hardware;
 mod high_availability;
 mod images;
 mod migrations;
+mod quirks;
 mod scope;
 mod snapshots;
 mod user_data;

@@ -145,7 +145,7 @@ impl Blueprint {
     pub fn take_addresses(&mut self, claimed: &Claimed) {
         for nic in &mut self.nics {
             if let Some(address) = claimed.get(&nic.name).filter(|_| nic.ipam.pool.is_some()) {
-                nic.ipam = Ipam { fixed: Some(address.clone()), pool: None };
+                (nic.ipam.fixed, nic.ipam.pool) = (Some(address.clone()), None);
             }
         }
     }
@@ -160,7 +160,7 @@ impl Blueprint {
     }
 
     pub fn static_addresses(&self) -> impl Iterator<Item = &StaticAddress> {
-        self.nics.iter().filter_map(|nic| nic.ipam.fixed.as_ref())
+        self.nics.iter().flat_map(|nic| nic.ipam.addresses())
     }
 }
 

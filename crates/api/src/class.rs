@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::availability::HighAvailability;
-use crate::common::{AddressPool, Firmware, Provisioning, Subnet, is_default};
+use crate::common::{AddressPool, Autoconfiguration, Firmware, Provisioning, Subnet, is_default};
 use crate::device::{Bus, DiskPerformance, NicModel, Processor};
 use crate::schema;
 
@@ -34,7 +34,7 @@ pub struct VMClassSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64), inner(length(min = 1, max = 253)))]
     pub features: Vec<String>,
-    /// Gives each VM its own TPM 2.0. Needs the feature `vtpm`, and an image that is installed for each VM.
+    /// Gives each VM its own TPM 2.0. Needs the feature `vtpm`. A Kairos image must be one that is installed for each VM.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tpm_enabled: bool,
     /// Has the hypervisor restart a VM after its host fails.
@@ -142,6 +142,8 @@ pub struct ClassIpam {
     /// Addresses claimed from a pool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<AddressPool>,
+    #[serde(flatten)]
+    pub automatic: Autoconfiguration,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -12,6 +12,7 @@ pub mod label {
     pub const CLUSTER_NAME: &str = "cluster.x-k8s.io/cluster-name";
     pub const CONTROL_PLANE: &str = "cluster.x-k8s.io/control-plane";
     pub const DEPLOYMENT_NAME: &str = "cluster.x-k8s.io/deployment-name";
+    pub const SET_NAME: &str = "cluster.x-k8s.io/set-name";
     pub const WATCH_FILTER: &str = "cluster.x-k8s.io/watch-filter";
 }
 

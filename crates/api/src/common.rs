@@ -193,6 +193,7 @@ pub struct AddressPool {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(transform = schema::rule("!has(self.static) || !has(self.pool)", "set static or pool, not both"))]
+#[serde(rename_all = "camelCase")]
 pub struct Ipam {
     /// A fixed address.
     #[serde(default, rename = "static", skip_serializing_if = "Option::is_none")]
@@ -200,6 +201,47 @@ pub struct Ipam {
     /// An address claimed from a pool.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pool: Option<AddressPool>,
+    /// More fixed addresses, such as one of the other family.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 4))]
+    pub additional_addresses: Vec<StaticAddress>,
+    #[serde(flatten)]
+    pub automatic: Autoconfiguration,
+}
+
+impl Ipam {
+    pub fn addresses(&self) -> impl Iterator<Item = &StaticAddress> {
+        self.fixed.iter().chain(&self.additional_addresses)
+    }
+
+    pub fn uses_dhcp4(&self) -> bool {
+        self.automatic.dhcp4.unwrap_or(self.fixed.is_none() && self.pool.is_none())
+    }
+
+    pub fn has_no_address(&self) -> bool {
+        !self.uses_dhcp4()
+            && self.automatic.ipv6.is_none()
+            && self.pool.is_none()
+            && self.addresses().next().is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Autoconfiguration {
+    /// Whether the guest asks for an IPv4 address by DHCP. By default it does, unless `static` or `pool` gives it an address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dhcp4: Option<bool>,
+    /// How the guest asks for an IPv6 address. By default, that is left to the guest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6: Option<Ipv6Mode>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Ipv6Mode {
+    #[serde(rename = "SLAAC")]
+    Slaac,
+    #[serde(rename = "DHCPv6")]
+    Dhcp,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -108,6 +108,22 @@ fn default_to_unobserved(root: &mut Value) {
     }
 }
 
+/// kubectl compares a list as a whole, so a default in one would make every apply look like a change.
+/// The roles fill those in as they read.
+fn drop_defaults_in_lists(schema: &mut Value, is_in_list: bool) {
+    let Value::Object(schema) = schema else { return };
+    if is_in_list
+        && let Some(default) = schema.remove("default")
+        && let Some(Value::String(description)) = schema.get_mut("description")
+    {
+        *description += &format!(" Unset means `{}`.", default.to_string().trim_matches('"'));
+    }
+    if let Some(Value::Object(fields)) = schema.get_mut("properties") {
+        fields.values_mut().for_each(|field| drop_defaults_in_lists(field, is_in_list));
+    }
+    schema.get_mut("items").into_iter().for_each(|items| drop_defaults_in_lists(items, true));
+}
+
 /// Adds what all our kinds have in common.
 fn finish<K: CustomResourceExt>() -> Value {
     let mut crd = json!(K::crd());
@@ -119,7 +135,15 @@ fn finish<K: CustomResourceExt>() -> Value {
         // `clusterctl move` sees only kinds that have this, however they were installed.
         crd["metadata"]["labels"]["clusterctl.cluster.x-k8s.io"] = "".into();
     }
+    // A machine template cannot be edited, so one that was stored with defaults must keep getting them.
+    let is_editable = crd["spec"]["group"] == "banlieue.io";
     let version = &mut crd["spec"]["versions"][0];
+    if is_editable {
+        drop_defaults_in_lists(
+            &mut version["schema"]["openAPIV3Schema"]["properties"]["spec"],
+            false,
+        );
+    }
     if let Value::Array(columns) = &mut version["additionalPrinterColumns"] {
         columns.push(
             json!({"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}),

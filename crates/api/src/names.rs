@@ -36,6 +36,10 @@ pub mod annotation {
     pub const PINNED_CLASS: &str = "banlieue.io/pinned-class";
     /// The addresses that pools have given, by interface.
     pub const ADDRESSES: &str = "banlieue.io/addresses";
+    /// On a machine: the keys of the labels that it has from its VirtualMachine.
+    pub const COPIED_LABELS: &str = "banlieue.io/copied-labels";
+    /// On a machine: the backend's id of the task that is creating its VM.
+    pub const TASK: &str = "banlieue.io/task";
     /// On an IPAddressClaim: the VirtualMachine or machine that it is for, as `KIND/NAME`.
     pub const CLAIMANT: &str = "banlieue.io/claimant";
     /// On a machine that was placed for Cluster API: its Cluster's name.

@@ -47,6 +47,17 @@ pub fn checksum(schema: &mut Schema) {
     text(schema, 135, r"^(sha256:[0-9A-Fa-f]{64}|sha512:[0-9A-Fa-f]{128})$", message);
 }
 
+pub fn file_checksum(schema: &mut Schema) {
+    let message = "must be a SHA-256 or SHA-512 in hex, or the http(s) URL of a file that lists it";
+    let digest = "(sha256:)?[0-9A-Fa-f]{64}|(sha512:)?[0-9A-Fa-f]{128}";
+    text(schema, 1024, &format!(r"^({digest}|https?://[^\s/@?#]+[/?]\S*)$"), message);
+}
+
+/// One of Kubernetes' own types, which the API server checks where it is used.
+pub fn any_object(_: &mut schemars::SchemaGenerator) -> Schema {
+    schemars::json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+}
+
 pub fn endpoint(schema: &mut Schema) {
     let host = r"([-A-Za-z0-9._]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?";
     let remote =

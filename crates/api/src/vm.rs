@@ -177,6 +177,10 @@ pub struct NetworkOverride {
     /// The address. What it leaves out comes from the class, then from the Provider's subnet.
     #[serde(default, rename = "static", skip_serializing_if = "Option::is_none")]
     pub fixed: Option<StaticAddress>,
+    /// More fixed addresses, such as one of the other family.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 4))]
+    pub additional_addresses: Vec<StaticAddress>,
     /// A network class in place of the one that the VMClass names.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 253))]

@@ -99,18 +99,20 @@ impl Arguments {
         for vm in &vms {
             let domain =
                 discovery.failure_domains.iter().find(|domain| domain.name == vm.failure_domain);
-            let made = domain.context("it is in none of the failure domains").and_then(|domain| {
-                let class = class_for(vm, &provider, domain)?;
-                let pair = [adoption(&namer.name(&vm.name), vm, &provider, &class)?, class];
-                match pair
-                    .iter()
-                    .flat_map(|object| kinds.check(&Manifest::made(object.clone())))
-                    .next()
-                {
-                    Some(finding) => anyhow::bail!("its {} {}", finding.field, finding.message),
-                    None => Ok(pair),
-                }
-            });
+            let made = power_of(vm)
+                .and(domain.context("it is in none of the failure domains"))
+                .and_then(|domain| {
+                    let class = class_for(vm, &provider, domain)?;
+                    let pair = [adoption(&namer.name(&vm.name), vm, &provider, &class)?, class];
+                    match pair
+                        .iter()
+                        .flat_map(|object| kinds.check(&Manifest::made(object.clone())))
+                        .next()
+                    {
+                        Some(finding) => anyhow::bail!("its {} {}", finding.field, finding.message),
+                        None => Ok(pair),
+                    }
+                });
             match made {
                 Ok([adoption, class]) => {
                     for disk in vm.disks.iter().filter_map(FoundDisk::unmanaged) {
@@ -140,19 +142,22 @@ impl Arguments {
     }
 }
 
-fn adoption(name: &str, vm: &FoundVm, provider: &Provider, class: &Value) -> Result<Value> {
-    let power = match &vm.state {
+fn power_of(vm: &FoundVm) -> Result<PowerState> {
+    Ok(match &vm.state {
         RunState::Running => PowerState::PoweredOn,
         RunState::Off => PowerState::PoweredOff,
         RunState::Suspended => PowerState::Suspended,
         RunState::Crashed => anyhow::bail!("it has crashed; restart or stop it first"),
         RunState::Stalled(cause) => anyhow::bail!("{cause}"),
         RunState::Busy(awaited) => anyhow::bail!("it is waiting for {awaited}; try again later"),
-    };
+    })
+}
+
+fn adoption(name: &str, vm: &FoundVm, provider: &Provider, class: &Value) -> Result<Value> {
     let mut spec = json!({
         "adopt": {"providerName": provider.name_any(), "id": vm.id},
         "classRef": {"name": class["metadata"]["name"]},
-        "desiredPowerState": power,
+        "desiredPowerState": power_of(vm)?,
         "migrationPolicy": "manual",
         "onGuestShutdown": "Stay",
     });

@@ -17,6 +17,7 @@ use kube::api::ListParams;
 use kube::runtime::watcher;
 use kube::{Api, ResourceExt};
 use serde_json::json;
+use std::collections::BTreeMap;
 
 pub struct Claims {
     manager: Manager,
@@ -135,6 +136,23 @@ impl Claims {
         awaited.map_or(Ok(known), |problem| Err(problem.into()))
     }
 
+    /// The pools that a cluster has addresses from, each with a claim on it that is not the cluster's.
+    pub fn shared_pools(&self, namespace: &str, cluster: &str) -> BTreeMap<String, String> {
+        let mut claims = self.cache.state();
+        claims.retain(|claim| claim.metadata.namespace.as_deref() == Some(namespace));
+        claims.sort_by(|a, b| b.metadata.name.cmp(&a.metadata.name));
+        let (own, others): (Vec<_>, Vec<_>) =
+            claims.iter().partition(|claim| claim.spec.cluster_name.as_deref() == Some(cluster));
+        let pool_of = |claim: &IPAddressClaim| {
+            format!("{} {}", claim.spec.pool_ref.kind, claim.spec.pool_ref.name)
+        };
+        let used = std::collections::BTreeSet::from_iter(own.iter().map(|claim| pool_of(claim)));
+        let strangers = others.iter().filter(|claim| claim.spec.cluster_name.is_none());
+        let named = strangers
+            .map(|claim| (pool_of(claim), claim.metadata.name.clone().unwrap_or_default()));
+        named.filter(|(pool, _)| used.contains(pool)).collect()
+    }
+
     async fn obtain(
         &self,
         claimant: &Claimant,
@@ -161,7 +179,9 @@ impl Claims {
         let waiting = || {
             fail(
                 Reason::WaitingForAddress,
-                format!("waiting for {source} to answer IPAddressClaim {name}"),
+                format!(
+                    "waiting for {source} to answer IPAddressClaim {name}; if this lasts, it may have no address left"
+                ),
             )
         };
         let Some(claim) = self.cache.get(&key(&claimant.namespace, name)) else {

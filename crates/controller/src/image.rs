@@ -60,25 +60,34 @@ fn left_behind(row: &ProviderRow) -> Option<Problem> {
 
 fn summarise(conditions: &mut Conditions, image: &VMImage, rows: &[&ProviderRow]) {
     let ready = ConditionType::Ready;
-    match rows.iter().find(|row| !row.ready || !image.is_current(row)) {
+    let is_usable = |row: &&&ProviderRow| row.ready && image.is_current(row);
+    let is_under_way = |row: &&&ProviderRow| {
+        let steps = [Reason::Importing, Reason::BuildPending].map(|it| Some(it.as_str()));
+        !image.is_current(row) || steps.contains(&row.reason.as_deref())
+    };
+    // The image is shared by the whole cluster, so one Provider that lacks it does not count against it.
+    let unusable = rows.iter().find(|row| !is_usable(row));
+    let obstacle = match rows.iter().any(|row| is_usable(&row)) {
+        true => rows.iter().find(|row| !is_usable(row) && is_under_way(row)),
+        false => unusable,
+    };
+    match obstacle {
         None if rows.is_empty() => {
             let message = "no Provider of a class in spec.sources has reported on this image";
             conditions.set(ready, Status::Unknown, Reason::NoProviders.as_str(), message);
         }
         None => {
             let remark = |row: &&ProviderRow| {
+                let lack = if row.ready { "" } else { " cannot use it" };
+                let detail =
+                    row.message.as_deref().or(row.reason.as_deref().filter(|_| !row.ready))?;
                 Some(format!(
-                    "Provider {}/{}: {}",
-                    row.provider_namespace,
-                    row.provider_name,
-                    row.message.as_ref()?
+                    "Provider {}/{}{lack}: {detail}",
+                    row.provider_namespace, row.provider_name
                 ))
             };
-            conditions.set_true(
-                ready,
-                Reason::Reconciled,
-                &Vec::from_iter(rows.iter().filter_map(remark)).join(". "),
-            );
+            let remarks = Vec::from_iter(rows.iter().filter_map(remark)).join(". ");
+            conditions.set_true(ready, Reason::Reconciled, &remarks);
         }
         Some(row) => {
             // A row that describes an earlier spec says nothing about this one.
@@ -116,5 +125,24 @@ mod tests {
             json!(conditions)[0]["reason"].clone()
         };
         assert_eq!([summary(1), summary(2)], ["ImportFailed", "NotReady"]);
+    }
+
+    #[test]
+    fn an_image_is_ready_once_some_provider_has_it_and_none_is_still_importing() {
+        let summary = |reason: &str| {
+            let row = |name, ready: bool, reason| json!({"providerName": name, "providerNamespace": "a", "observedGeneration": 1, "ready": ready, "reason": reason});
+            let image: VMImage = serde_json::from_value(json!({
+                "metadata": {"name": "os", "generation": 1},
+                "spec": {"osFamily": "linux", "osDistribution": "d", "osVersion": "1", "architecture": "amd64", "sources": []},
+                "status": {"perProvider": [row("full", true, "Reconciled"), row("bare", false, reason)]},
+            }))
+            .unwrap();
+            let mut conditions = Conditions::default();
+            summarise(&mut conditions, &image, &Vec::from_iter(image.rows()));
+            let ready = conditions.get(ConditionType::Ready).unwrap();
+            (ready.status, ready.message.contains("a/bare"))
+        };
+        assert_eq!(summary("VolumeNotFound"), (Status::True, true));
+        assert_eq!(summary("Importing"), (Status::False, true));
     }
 }

@@ -12,7 +12,6 @@ use serde_json::{Value, json};
 
 use crate::Settings;
 
-const NOBODY: u32 = 65532;
 /// A Job that has failed is created again when it has gone.
 const KEPT_SECONDS: u32 = 900;
 
@@ -89,7 +88,7 @@ impl Import<'_> {
             "nodeSelector": BTreeMap::from_iter(self.settings.build_node_selector.clone()),
             "tolerations": self.settings.build_toleration,
             "imagePullSecrets": pull_secrets.map(|name| json!({"name": name})).collect::<Vec<_>>(),
-            "securityContext": {"runAsNonRoot": true, "runAsUser": NOBODY, "runAsGroup": NOBODY, "seccompProfile": {"type": "RuntimeDefault"}},
+            "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
             "volumes": [{"name": "artifacts", "persistentVolumeClaim": {"claimName": self.build.pvc_ref.as_ref().map(|claim| &claim.name), "readOnly": true}}],
             "containers": [{
                 "name": "import",

@@ -1,7 +1,5 @@
 //! Reads a machine's domain.
 
-use std::net::IpAddr;
-
 use banlieue_api::infrastructure::libvirt::{AddressSource, LibvirtDetails};
 use banlieue_api::names::marker;
 use banlieue_provider::{
@@ -81,8 +79,10 @@ async fn read(
         _ => Default::default(),
     };
     if guest.agent_answers && scope.awaits_marker() {
-        let phase = best_effort(rpc.guest_file_start(&domain, marker::FILE).await)?;
-        guest.has_marker = phase.is_some_and(|phase| phase.trim() == marker::VALUE);
+        match rpc.guest_file_start(&domain, marker::FILE).await {
+            Err(error) if error.is_outage() => return Err(error),
+            read => guest.note_marker(read),
+        }
     }
     if let Some(proof) = scope.user_data_proof(&mark.common).filter(|_| guest.agent_answers) {
         // The agent reports a file that is not there yet as an error.
@@ -157,28 +157,14 @@ async fn guest(
     domain: &Domain,
     has_agent: bool,
 ) -> Result<(Guest, Option<AddressSource>)> {
-    let ask = async |source| -> Result<Option<Vec<(String, IpAddr)>>> {
-        let Some(interfaces) = best_effort(rpc.addresses(domain, source).await)? else {
-            return Ok(None);
-        };
-        let pairs = interfaces.into_iter().flat_map(|(mac, addresses)| {
-            let mac = mac.unwrap_or_default().to_lowercase();
-            addresses
-                .into_iter()
-                .filter_map(move |address| Some((mac.clone(), address.parse().ok()?)))
-        });
-        Ok(Some(pairs.collect()))
-    };
+    let ask = async |source| best_effort(rpc.addresses(domain, source).await);
     // Asking an agent that is not there fills the host's log.
-    if has_agent && let Some(addresses) = ask(AddressQuery::Agent).await? {
-        return Ok((
-            Guest { agent_answers: true, addresses, ..Guest::default() },
-            Some(AddressSource::GuestAgent),
-        ));
+    if has_agent && let Some(guest) = ask(AddressQuery::Agent).await? {
+        return Ok((Guest { agent_answers: true, ..guest }, Some(AddressSource::GuestAgent)));
     }
-    let addresses = ask(AddressQuery::Dhcp).await?.unwrap_or_default();
-    let source = (!addresses.is_empty()).then_some(AddressSource::DhcpLease);
-    Ok((Guest { addresses, ..Guest::default() }, source))
+    let guest = ask(AddressQuery::Dhcp).await?.unwrap_or_default();
+    let source = (!guest.addresses.is_empty()).then_some(AddressSource::DhcpLease);
+    Ok((guest, source))
 }
 
 #[cfg(test)]

@@ -14,7 +14,6 @@ const CLUSTER_ROLE: &str = "banlieue-provider";
 const RBAC: &str = "rbac.authorization.k8s.io";
 const HEALTH_PORT: u16 = 8081;
 const METRICS_PORT: u16 = 8080;
-const NOBODY: u32 = 65532;
 
 pub struct Workload<'a> {
     pub provider: &'a Provider,
@@ -143,26 +142,31 @@ impl Workload<'_> {
             .collect();
         // The kubelet evicts a pod that passes this size, so the provider's own limit is lower.
         let scratch = format!("{}Gi", IMPORT_SCRATCH_GIB + 1);
+        let mut labels = self.labels();
+        for (key, value) in &class.pod_labels {
+            labels.as_object_mut().map(|own| own.entry(key).or_insert(json!(value)));
+        }
         let selector = json!({"matchLabels": {"app.kubernetes.io/instance": name}});
         json!({
             "replicas": class.replicas.unwrap_or(1),
             "revisionHistoryLimit": 2,
             "selector": selector,
             "template": {
-                "metadata": {"labels": self.labels()},
+                "metadata": {"labels": labels, "annotations": class.pod_annotations},
                 "spec": {
                     "serviceAccountName": name,
                     "enableServiceLinks": false,
                     "nodeSelector": class.node_selector,
                     "tolerations": class.tolerations,
+                    "affinity": class.affinity,
+                    "priorityClassName": class.priority_class_name,
                     "imagePullSecrets": class.image.pull_secrets,
                     "resourceClaims": claims,
                     "topologySpreadConstraints": [{
                         "maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": selector,
                     }],
-                    "securityContext": {
-                        "runAsNonRoot": true, "runAsUser": NOBODY, "runAsGroup": NOBODY, "seccompProfile": {"type": "RuntimeDefault"},
-                    },
+                    // The user is the image's, since OpenShift assigns its own and refuses any other.
+                    "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
                     "containers": [self.container()],
                     "volumes": [{"name": "imports", "emptyDir": {"sizeLimit": scratch}}],
                 },
@@ -192,6 +196,7 @@ impl Workload<'_> {
             "image": self.image,
             "imagePullPolicy": self.class.image.pull_policy,
             "args": arguments,
+            "env": self.class.env,
             "ports": [{"name": "health", "containerPort": HEALTH_PORT}, {"name": "metrics", "containerPort": METRICS_PORT}],
             "livenessProbe": probe("/livez"),
             "readinessProbe": probe("/readyz"),

@@ -7,6 +7,9 @@ use tokio::time::Instant;
 
 use crate::{BackendError, Result};
 
+/// A creation follows its task for this long, and then has the machine store its id.
+pub const TASK_PATIENCE: Duration = Duration::from_secs(10);
+
 /// How long to wait before asking about a running task again. Its end is noticed at most a twelfth
 /// of its duration late.
 pub fn task_poll(elapsed: Duration) -> Duration {

@@ -22,6 +22,8 @@ pub struct MachineScope<'a, B: Backend> {
     /// The machine's blueprint, with every MAC address filled in.
     pub blueprint: &'a Blueprint,
     pub intent: Option<&'a str>,
+    /// See [`crate::BackendError::still_running`].
+    pub task: Option<&'a str>,
     /// Those that it holds and wants. They are known only once the VM has been observed.
     pub volumes: &'a [Volume],
     /// While the machine is deleted, the `backend_ref` of every volume in its namespace.

@@ -4,10 +4,11 @@ use std::error::Error;
 use std::time::Duration;
 
 use banlieue_api::condition::{Problem, Reason};
-use rustls::RootCertStore;
+use banlieue_runtime::root_cause;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+pub use crate::trust::Trust;
 use crate::{Access, BackendError, ErrorKind, bail};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,45 +25,45 @@ pub fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
     (!found.is_empty()).then_some(found)
 }
 
-fn trusted(access: &Access) -> Vec<CertificateDer<'static>> {
-    match &access.ca_bundle {
-        Some(bundle) => certificates(bundle).unwrap_or_default(),
-        None => rustls_native_certs::load_native_certs().certs,
-    }
-}
-
 /// The Provider's CA bundle, else the system's.
-pub fn roots(access: &Access) -> Result<RootCertStore, Problem> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(trusted(access));
-    if roots.is_empty() {
+pub fn trust(access: &Access) -> Result<Trust, Problem> {
+    let trust = match &access.ca_bundle {
+        Some(bundle) => Trust::of(certificates(bundle).unwrap_or_default()),
+        None => Trust::of_system(Vec::new()),
+    };
+    if trust.is_empty() {
         let message =
             "there is no CA to trust; give its PEM certificate in spec.connection.caBundle";
         return Err(Problem::new(Reason::SecretInvalid, message));
     }
-    Ok(roots)
+    Ok(trust)
+}
+
+pub fn https_client(access: &Access, idle: Duration) -> Result<reqwest::Client, Problem> {
+    let is_checked = !access.connection.insecure_skip_tls_verify;
+    client_with(is_checked.then(|| trust(access)).transpose()?, idle)
 }
 
 /// A client that follows no redirect, since one could carry the credentials elsewhere.
-pub fn https_client(access: &Access, idle: Duration) -> Result<reqwest::Client, Problem> {
+pub fn client_with(trust: Option<Trust>, idle: Duration) -> Result<reqwest::Client, Problem> {
+    let unusable = |error: &(dyn Error + 'static)| {
+        let message = format!("the CA bundle cannot be used: {}", root_cause(error));
+        Problem::new(Reason::SecretInvalid, message)
+    };
     let builder = reqwest::Client::builder()
         .https_only(true)
         .redirect(reqwest::redirect::Policy::none())
         .user_agent(concat!("banlieue/", env!("CARGO_PKG_VERSION")))
         .connect_timeout(CONNECT_TIMEOUT)
         .pool_idle_timeout(idle);
-    let builder = if access.connection.insecure_skip_tls_verify {
-        builder.tls_danger_accept_invalid_certs(true)
-    } else {
-        roots(access)?;
-        let parsed =
-            trusted(access).into_iter().filter_map(|der| reqwest::Certificate::from_der(&der).ok());
-        builder.tls_certs_only(parsed)
+    let builder = match trust {
+        Some(trust) => {
+            let config = trust.config().map_err(|error| unusable(&error))?;
+            builder.tls_backend_preconfigured(config.with_no_client_auth())
+        }
+        None => builder.tls_danger_accept_invalid_certs(true),
     };
-    builder.build().map_err(|error| {
-        let message = format!("the CA bundle cannot be used: {}", root_cause(&error));
-        Problem::new(Reason::SecretInvalid, message)
-    })
+    builder.build().map_err(|error| unusable(&error))
 }
 
 /// The refusal of `host`'s certificate, if that is what `error` comes from.
@@ -74,8 +75,8 @@ pub fn distrust(host: &str, error: &(dyn Error + 'static)) -> Option<BackendErro
             format!("the certificate of {host} has expired; renew it there")
         }
         rustls::Error::InvalidCertificate(fault) => format!(
-            "the certificate of {host} is not trusted ({fault}); spec.connection.caBundle must hold its CA, \
-             and it must list {host} as a subject alternative name"
+            "the certificate of {host} is not trusted ({fault}); spec.connection.caBundle must hold that very \
+             certificate, or its CA if it lists {host} as a subject alternative name"
         ),
         _ => return None,
     };
@@ -109,10 +110,4 @@ pub async fn read_body(
         }
     }
     Ok(body)
-}
-
-pub(crate) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
-    // An I/O error's `source` skips the error that it wraps.
-    let wrapped = error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref());
-    wrapped.map(|inner| inner as _).or(error.source()).map_or(error, root_cause)
 }

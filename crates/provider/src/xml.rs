@@ -2,8 +2,8 @@
 
 use roxmltree::{Document, Error};
 
-/// vSphere's snapshots nest 31 deep.
-const DEEPEST: usize = 64;
+/// On vSphere, each of a disk's up to 255 deltas is within the one before.
+const DEEPEST: usize = 300;
 
 pub fn parse(text: &str) -> Result<Document<'_>, Error> {
     if is_too_deep(text) { Err(Error::NodesLimitReached) } else { Document::parse(text) }

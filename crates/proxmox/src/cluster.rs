@@ -10,11 +10,12 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Result;
-use crate::api::{Client, Place};
+use crate::api::{Client, Payload, Place};
 use crate::config::Config;
 use crate::intent::{ClusterIdentity, cluster_name};
 use crate::inventory::{Guest, Inventory};
 use crate::privileges::Privileges;
+use crate::storage::Storages;
 
 /// Proxmox has no events, and refreshes its listing every 10 s.
 const POLL: Duration = Duration::from_secs(5);
@@ -30,7 +31,8 @@ pub struct Cluster {
     pub inventory: Mutex<Inventory>,
     /// As discovery last found them.
     pub privileges: Mutex<Option<Arc<Privileges>>>,
-    pub major_version: Mutex<Option<u32>>,
+    /// The major and the minor version.
+    pub release: Mutex<Option<(u32, u32)>>,
     /// As it was last read.
     pub identity: Mutex<Option<ClusterIdentity>>,
     /// By machine id: the id of its last migration, and that one's task. The machine's status has
@@ -52,7 +54,7 @@ impl Cluster {
             notify,
             inventory: Mutex::default(),
             privileges: Mutex::default(),
-            major_version: Mutex::default(),
+            release: Mutex::default(),
             identity: Mutex::default(),
             migrations: Mutex::default(),
             bridges: Mutex::default(),
@@ -220,6 +222,32 @@ impl Cluster {
             }
         }
         Ok(())
+    }
+
+    /// Puts a file on a storage of `node`, in place of any of that name.
+    pub async fn upload(
+        &self,
+        (node, storage): (&str, &str),
+        content: &'static str,
+        name: &str,
+        payload: Payload,
+    ) -> Result<()> {
+        // Any node can write to a shared storage, and the one that is asked need not pass the file on.
+        let has_it = |asked: &String| {
+            Storages::on(self, asked).named(storage).is_some_and(|it| it.facts.shared)
+        };
+        let asked = self.api.asked_node().filter(has_it);
+        self.api.upload(asked.as_deref().unwrap_or(node), storage, content, name, payload).await
+    }
+
+    pub async fn upload_iso(
+        &self,
+        node: &str,
+        storage: &str,
+        name: &str,
+        image: &[u8],
+    ) -> Result<()> {
+        self.upload((node, storage), "iso", name, Payload::Bytes(image.into())).await
     }
 
     pub async fn read_bridges(&self, node: &str) -> Result<()> {

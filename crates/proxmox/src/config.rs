@@ -187,6 +187,10 @@ impl Drive {
         self.storage().filter(|_| !self.is_iso())?;
         let mut parts = self.volume().rsplit(['/', ':']);
         let name = parts.next()?;
+        // LINSTOR's names are `pm-HASH_VMID`.
+        if let Some((_, vmid)) = name.strip_prefix("pm-").and_then(|rest| rest.rsplit_once('_')) {
+            return vmid.parse().ok();
+        }
         let folder = parts.next().filter(|_| self.volume().contains('/'));
         folder
             .and_then(|folder| folder.parse().ok())
@@ -219,6 +223,7 @@ mod tests {
     fn a_volume_belongs_to_the_last_vmid_in_its_name() {
         let cases = [
             ("local-lvm:vm-100-disk-0", Some(100)),
+            ("drbd:pm-1a2b3c4d_100", Some(100)),
             ("ceph:base-9000-disk-0/vm-100-disk-0", Some(100)),
             ("nfs:9000/base-9000-disk-0.qcow2/100/vm-100-disk-0.qcow2", Some(100)),
             ("file=nfs:100/vm-9999-data.raw", Some(100)),

@@ -256,13 +256,14 @@ fn drives(
     }
 
     let home = boot_disk.storage().unwrap_or_default();
+    let format = storages.named(home).map_or("", |storage| storage.format_option());
     if settings.firmware != Firmware::Bios && config.get("efidisk0").is_none() {
         let keys = u8::from(settings.firmware == Firmware::EfiSecure);
-        let format = storages.named(home).map_or("", |storage| storage.format_option());
         changes.set("efidisk0", format!("{home}:1,efitype=4m,pre-enrolled-keys={keys}{format}"));
     }
     if settings.tpm_enabled && config.get("tpmstate0").is_none() {
-        changes.set("tpmstate0", format!("{home}:1,version=v2.0"));
+        let format = if storages.has_qcow2_tpm { format } else { "" };
+        changes.set("tpmstate0", format!("{home}:1,version=v2.0{format}"));
     }
 
     // Proxmox's own CD has the label of ours. A template that was created from a machine's VM has that

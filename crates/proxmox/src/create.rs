@@ -1,19 +1,20 @@
 //! Creates a VM: a clone that is marked unfinished, its CD, its hardware, and then the finished mark.
 //! So nothing of ours ever exists without a mark that leads to it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use banlieue_api::condition::clip;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::provider::CloneMode;
 use banlieue_provider::{
-    BackendError, During, ErrorKind, GuestData, Vm, bail, check_room, unless_gone,
+    BackendError, During, ErrorKind, GuestData, TASK_PATIENCE, Vm, bail, check_room, unless_gone,
 };
+use futures::future::try_join_all;
 
-use crate::api::{Params, Place, params};
+use crate::api::{Params, Place, Upid, params};
 use crate::backend::Proxmox;
 use crate::cluster::Cluster;
-use crate::config::Config;
+use crate::config::{Config, Properties};
 use crate::discover::{check_bridge, check_no_unknown_guests};
 use crate::intent::Intent;
 use crate::inventory::Guest;
@@ -62,6 +63,11 @@ pub async fn machine(
         .map_or_else(|| MachineMark::building(scope, vmid, seed), |vm| vm.handle.mark.clone());
     let _claim = backend.addresses.claim(cluster, &mark).await?;
     if unfinished.is_none() {
+        if let Some(Some(Err(error))) = stored_task(cluster, scope).await {
+            // That the task was interrupted says nothing about the connection now.
+            let kind = if error.is_outage() { ErrorKind::Invalid } else { error.kind };
+            return Err(BackendError::new(kind, error.message).during("clone the template"));
+        }
         if !is_vmid_open(cluster, scope, vmid).await? {
             return Ok(());
         }
@@ -78,6 +84,15 @@ pub async fn machine(
         Err(error) if error.is_definite() => fail_creation(own, &mark, error).await,
         finished => finished,
     }
+}
+
+/// The outcome of the clone that the machine has stored, which is `None` while that runs. A task that
+/// cannot be read is left to the search for tasks that nobody follows.
+pub async fn stored_task(
+    cluster: &Cluster,
+    scope: &MachineScope<'_>,
+) -> Option<Option<Result<()>>> {
+    cluster.api.outcome(&Upid::try_from(scope.task?.to_owned()).ok()?).await.ok()
 }
 
 fn is_worth_finishing(scope: &MachineScope<'_>, vm: &Vm<Proxmox>) -> Result<bool> {
@@ -99,9 +114,9 @@ fn kept(failure: &str, place: &Place) -> String {
 }
 
 async fn fail_creation(own: OwnVm<'_>, mark: &MachineMark, error: BackendError) -> Result<()> {
-    let OwnVm { cluster, scope, place } = own;
+    let OwnVm { scope, place, .. } = own;
     if !scope.provider.spec.proxmox.keep_failed_vms {
-        destroy::machine(cluster, scope, Some(place)).await?;
+        // The clone stays, and the next try begins with the step that failed.
         return Err(error);
     }
     let failure = clip(&error.message, FAILURE_LIMIT);
@@ -187,12 +202,11 @@ async fn clone(
     let cluster = &*backend.cluster;
     let spec = &scope.machine.spec;
     let template = template::read(cluster, scope).await?;
-    let boot_disk = template.config.boot_disk();
-    let storage = storages.choose(
-        &spec.storage,
-        Content::Disks,
-        boot_disk.as_ref().and_then(|disk| disk.storage()),
-    )?;
+    let Some(boot_disk) = template.config.boot_disk() else {
+        bail!(Invalid, "the template has no disk");
+    };
+    let storage = storages.choose(&spec.storage, Content::Disks, boot_disk.storage())?;
+    let would_strand = storage.strands_linked_clones() && cluster.inventory.lock().nodes.len() > 1;
     let template = template.within_reach(cluster, &backend.copying, scope, storage).await?;
     let source = &template.place;
     let storage_name = &storage.facts.name;
@@ -204,6 +218,7 @@ async fn clone(
                 spec.template_vmid
             );
         }
+        (CloneMode::Auto, _) if would_strand => false,
         (mode, can_link) => can_link && mode != CloneMode::Full,
     };
     let mut request = params([
@@ -215,12 +230,50 @@ async fn clone(
     request.extend((!is_linked).then(|| ("storage".into(), storage_name.clone())));
     request.extend((source.node != spec.node).then(|| ("target".into(), spec.node.clone())));
     request.extend(pool(scope));
-    let _slot = cluster.acquire_slot(&source.node, scope.in_flight_limit()).await;
-    cluster
-        .api
-        .act(source, "clone", request)
-        .await
-        .during(format!("clone template {}", source.vmid))
+    request
+        .extend((!is_linked && storage.wants_qcow2()).then(|| ("format".into(), "qcow2".into())));
+    let slot = cluster.acquire_slot(&source.node, scope.in_flight_limit()).await;
+    let cloning = cluster.api.clone_within(source, request, TASK_PATIENCE).await;
+    let Some(task) = cloning.during(format!("clone template {}", source.vmid))? else {
+        return Ok(());
+    };
+    let still_running = BackendError::still_running(task.to_string());
+    let cluster = backend.cluster.clone();
+    // The task keeps its slot until it ends. Its machine reads the outcome.
+    tokio::spawn(async move { drop((cluster.api.follow(&task).await, slot)) });
+    Err(still_running)
+}
+
+/// Proxmox may forget a disk that it has allocated when a later one in the same request fails. Such
+/// a disk is told from an earlier VM's of this VMID only by not having been there before.
+async fn set_hardware(own: OwnVm<'_>, config: &Config, changes: Params) -> Result<()> {
+    let allocations = changes.iter().filter_map(|(_, value)| {
+        let drive = Properties::parse(value);
+        let (storage, size) = drive.main("file").split_once(':')?;
+        size.parse::<u32>().ok().map(|_| storage.to_owned())
+    });
+    let storages = BTreeSet::from_iter(allocations);
+    let volumes = async || -> Result<BTreeSet<String>> {
+        let lists = storages.iter().map(|storage| own.cluster.api.volumes_of(own.place, storage));
+        Ok(try_join_all(lists).await?.into_iter().flatten().collect())
+    };
+    let before = volumes().await?;
+    let error = match own.configure(config, changes).await {
+        Err(error) if error.is_definite() => error,
+        outcome => return outcome,
+    };
+    for volume in volumes().await?.difference(&before) {
+        let config = own.config().await?;
+        let mut slots = (0..256).map(|index| format!("unused{index}"));
+        if config.drives().iter().all(|drive| drive.volume() != volume)
+            && let Some(slot) = slots.find(|slot| config.get(slot).is_none())
+        {
+            // Deleting a volume that no VM has would take the right to delete any.
+            own.configure(&config, params([(&slot, volume)])).await?;
+            own.cluster.api.free_drives(own.place, &own.config().await?, [&*slot].into()).await?;
+        }
+    }
+    Err(error)
 }
 
 async fn finish(
@@ -240,7 +293,6 @@ async fn finish(
     let mut seed = None;
     if let (Some(image), Some(home)) = (cd, &mark.seed) {
         cluster
-            .api
             .upload_iso(&home.node, &home.storage, &home.file(scope), image)
             .await
             .during("upload the guest's CD")?;
@@ -252,7 +304,7 @@ async fn finish(
         config = own.config().await?;
     }
     let changes = configure::building(scope, &config, storages, seed.as_deref())?;
-    own.configure(&config, changes).await.during("set the hardware")?;
+    set_hardware(own, &config, changes).await.during("set the hardware")?;
     config = own.config().await?;
 
     let wanted = scope.machine.spec.os_disk_size_gib;

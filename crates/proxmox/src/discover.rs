@@ -40,7 +40,7 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
     let version = cluster.api.version().await?;
     let mut numbers = version.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
     let release = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
-    *cluster.major_version.lock() = Some(release.0);
+    *cluster.release.lock() = Some(release);
     let privileges = Arc::new(Privileges(cluster.api.permissions().await?));
     *cluster.privileges.lock() = Some(privileges.clone());
     let pool = provider.spec.proxmox.pool.as_deref();
@@ -86,14 +86,23 @@ pub async fn cluster(cluster: &Cluster, provider: &Provider) -> Result<Discovery
     for node in &nodes {
         let is_away = node.status != "online" || cluster.api.is_silent(&node.node);
         let mut domain = reader.domain(node, is_away)?;
-        domain.unavailable = if is_away {
+        // The node is in the cluster, and its VMs can be reached.
+        let lacks_statistics = node.status == "unknown" && !cluster.api.is_silent(&node.node);
+        domain.unavailable = if lacks_statistics {
+            Some(Unavailable::NotReporting)
+        } else if is_away {
             Some(Unavailable::Offline)
         } else if in_maintenance.contains(&node.node) {
             Some(Unavailable::Maintenance)
         } else {
             (!lacking.is_empty()).then_some(Unavailable::PrivilegesMissing)
         };
-        discovery.warnings.extend(is_away.then(|| format!("node {} is offline", node.node)));
+        let fault = if lacks_statistics {
+            "reports no statistics; restart pvestatd there"
+        } else {
+            "is offline"
+        };
+        discovery.warnings.extend(is_away.then(|| format!("node {} {fault}", node.node)));
         discovery.failure_domains.push(domain);
     }
     discovery.shortfalls.extend((!lacking.is_empty()).then(|| missing_privileges(&lacking)));
@@ -185,7 +194,8 @@ impl NodeReader<'_> {
         let provider = self.provider;
         let declared = &provider.spec.capabilities;
         let storages = Storages::on(cluster, &node.node);
-        let capacity = Some(Capacity::of(node.maxcpu, node.maxmem));
+        let capacity = Capacity::of(node.maxcpu, node.maxmem);
+        let capacity = Some(Capacity { max_cpus_per_vm: capacity.cpus, ..capacity });
         let mut attributes = Attributes { capacity, ..self.basics(node) };
         for class in &declared.storage_classes {
             let content = if class.name == SEED_CLASS { Content::Isos } else { Content::Disks };

@@ -62,6 +62,10 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
     let api = &cluster.api;
     let wanted = &scope.blueprint.security_groups;
     let mut current = in_force(&api.firewall_rules(place).await?).join(",");
+    // Proxmox stores the names in lower case.
+    if current.eq_ignore_ascii_case(&wanted.join(",")) {
+        current = wanted.join(",");
+    }
     if !wanted.is_empty() {
         let options = api.firewall_options(place).await?;
         let is_on = options.is_on("enable")
@@ -84,16 +88,18 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
 pub async fn apply(own: OwnVm<'_>) -> Result<()> {
     let OwnVm { cluster, scope, place } = own;
     let api = &cluster.api;
-    let wanted = &scope.blueprint.security_groups;
+    let wanted = Vec::from_iter(scope.blueprint.security_groups.iter().map(|it| it.to_lowercase()));
     let known = api.security_groups().await?;
-    if let Some(missing) = wanted.iter().find(|name| !known.contains(name)) {
+    if let Some(missing) =
+        wanted.iter().find(|name| !known.iter().any(|it| it.eq_ignore_ascii_case(name)))
+    {
         bail!(MissingReference, "the cluster has no security group {missing}; create it");
     }
     let rules = api.firewall_rules(place).await?;
     let current = in_force(&rules);
     let is_at_top = |tail: &[String]| {
         tail.len() <= current.len()
-            && tail.iter().zip(&current).all(|(wanted, found)| wanted == found)
+            && tail.iter().zip(&current).all(|(wanted, found)| wanted.eq_ignore_ascii_case(found))
     };
     let lacking =
         (0..wanted.len()).find(|start| is_at_top(&wanted[*start..])).unwrap_or(wanted.len());

@@ -14,9 +14,10 @@ use banlieue_provider::{Hardware, Setting};
 use crate::api::HaList::{Groups, Resources, Rules};
 use crate::api::params;
 use crate::cluster::Cluster;
-use crate::config::Config;
+use crate::config::{Config, Drive};
 use crate::discover::failure_domain_name;
 use crate::own_vm::OwnVm;
+use crate::storage::{Storage, Storages};
 use crate::{MachineScope, Result};
 
 /// The comment that marks our resources. It is a stored format.
@@ -29,6 +30,8 @@ struct HaSettings {
     nodes: BTreeSet<String>,
     /// Each rule's name, and its members.
     apart: BTreeMap<String, BTreeSet<String>>,
+    /// The rule that the upgrade to version 9 has made of our group. A VM can have only one such.
+    converted_group: Option<String>,
 }
 
 impl Display for HaSettings {
@@ -41,6 +44,7 @@ impl Display for HaSettings {
             .into_iter()
             .chain(nodes)
             .chain(pairs)
+            .chain(self.converted_group.clone())
             .collect();
         formatter.write_str(&parts.join("; "))
     }
@@ -60,18 +64,27 @@ struct HaConfig {
     resources: Vec<Config>,
     /// The rules, or the groups.
     rules: Vec<Config>,
+    /// The other nodes that have a copy of the VM's disks on ZFS.
+    replicas: Vec<String>,
     name: String,
     sid: String,
 }
 
 impl HaConfig {
     async fn read(cluster: &Cluster, scope: &MachineScope<'_>, vmid: Option<u32>) -> Result<Self> {
-        let known = *cluster.major_version.lock();
+        let known = *cluster.release.lock();
         let has_rules = match known {
-            Some(major) => major >= 9,
+            Some((major, _)) => major >= 9,
             None => !cluster.api.version().await?.starts_with("8."),
         };
+        let has_zfs =
+            Storages::on(cluster, &scope.machine.spec.node).all.iter().any(Storage::is_zfs);
+        let replicas = match vmid.filter(|_| has_zfs) {
+            Some(vmid) => cluster.api.replicas_of(vmid).await?,
+            None => Vec::new(),
+        };
         Ok(Self {
+            replicas,
             has_rules,
             resources: cluster.api.ha_list(Resources).await?,
             rules: cluster.api.ha_list(if has_rules { Rules } else { Groups }).await?,
@@ -116,8 +129,12 @@ impl HaConfig {
         };
         let prefix = format!("{}-", self.name);
         let pairs = self.rules.iter().filter(|rule| rule.text("rule").starts_with(&prefix));
+        let converted = format!("ha-group-{}", self.name);
+        let has_converted =
+            self.rules.iter().any(|it| (it.text("rule"), it.text("comment")) == (&converted, MARK));
         HaSettings {
             is_managed,
+            converted_group: has_converted.then_some(converted),
             nodes: self
                 .node_rule()
                 .map(|rule| listed(rule, "nodes", binds(rule)))
@@ -141,12 +158,18 @@ impl HaConfig {
             rows.iter().any(|row| row.storage == name)
                 && !rows.iter().any(|row| row.storage == name && row.shared)
         };
-        if let Some(drive) = drives
-            .iter()
-            .find(|drive| drive.bus() != "unused" && drive.storage().is_some_and(is_local))
-        {
+        let local =
+            drives.iter().filter(|it| it.bus() != "unused" && it.storage().is_some_and(is_local));
+        let is_replicated = |drive: &Drive| {
+            !self.replicas.is_empty()
+                && drive.properties.get("replicate") != Some("0")
+                && rows.iter().any(|row| {
+                    Some(&*row.storage) == drive.storage() && row.plugintype == "zfspool"
+                })
+        };
+        if let Some(drive) = local.clone().find(|drive| !is_replicated(drive)) {
             let message = format!(
-                "{} ({}) is on a storage that other nodes do not have, so none could start the VM; keep its disks and CDs on shared storage",
+                "{} ({}) is on a storage that other nodes do not have, so none could start the VM; keep its CDs on shared storage, and its disks there or on replicated ZFS",
                 drive.slot,
                 drive.volume()
             );
@@ -158,8 +181,23 @@ impl HaConfig {
         };
         let mut nodes: BTreeSet<_> =
             inventory.nodes.iter().map(|row| row.node.clone()).filter(is_allowed).collect();
+        let needs_replica = local.count() > 0;
+        if needs_replica {
+            let replicas = self.replicas.iter().cloned();
+            nodes = replicas
+                .filter(|node| failover.failure_domains.is_empty() || nodes.contains(node))
+                .collect();
+        }
         // HA would migrate a VM off a node that the rule lacks.
-        nodes.extend((!failover.failure_domains.is_empty()).then(|| place.node.clone()));
+        nodes.extend(
+            (needs_replica || !failover.failure_domains.is_empty()).then(|| place.node.clone()),
+        );
+        let alone = (inventory.nodes.len() == 1).then(|| {
+            Problem::new(
+                Reason::HighAvailabilityOff,
+                "there is no other node to start the VM on; add nodes to the cluster",
+            )
+        });
 
         let required = scope.neighbours.iter().filter(|(_, mode)| *mode == AffinityMode::Required);
         let pairs = required.clone().filter(|_| self.has_rules).filter_map(|(other, _)| {
@@ -183,8 +221,9 @@ impl HaConfig {
             unkept.join(", ")
         );
         (
-            HaSettings { is_managed: true, nodes, apart: pairs.collect() },
-            (!unkept.is_empty()).then(|| Problem::new(Reason::AntiAffinityNotEnforced, message)),
+            HaSettings { is_managed: true, nodes, apart: pairs.collect(), converted_group: None },
+            alone.or((!unkept.is_empty())
+                .then(|| Problem::new(Reason::AntiAffinityNotEnforced, message))),
         )
     }
 
@@ -197,6 +236,9 @@ impl HaConfig {
         let api = &cluster.api;
         let current = self.current(wanted);
         let sid = &*self.sid;
+        if let Some(rule) = &current.converted_group {
+            api.ha_remove(Rules, rule).await?;
+        }
         for (rule, _) in
             current.apart.iter().filter(|(rule, members)| wanted.apart.get(*rule) != Some(members))
         {

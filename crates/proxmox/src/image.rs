@@ -147,8 +147,13 @@ impl ImageStore<Self> for Proxmox {
         cluster.unreserve(place.vmid);
         created.during("create the template")?;
 
-        let uploaded = api
-            .upload(&place.node, &landing.name, content.name(), &name, Payload::File(file.clone()))
+        let uploaded = cluster
+            .upload(
+                (&place.node, &landing.name),
+                content.name(),
+                &name,
+                Payload::File(file.clone()),
+            )
             .await;
         uploaded.during(format!("upload to storage {}", landing.name))?;
         file.announce("creating the template");

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use banlieue_api::common::Target;
 use banlieue_api::identity::Identity;
 use banlieue_provider::VolumeMark;
 
@@ -48,6 +49,8 @@ pub struct Summary {
     /// The static addresses that are configured for it.
     pub addresses: Vec<IpAddr>,
     pub volumes: Vec<String>,
+    /// What its interfaces are attached to.
+    pub networks: Vec<Target>,
     /// The tag of the VMVolume that it exists to keep, and of those that it has attached.
     pub parks: Option<String>,
     pub holds: Vec<String>,
@@ -89,6 +92,10 @@ impl Summary {
             // Our VMs keep their template's settings, with no drive that would deliver them.
             addresses: MachineMark::within(config)
                 .map_or_else(|| configured.flatten().collect(), |mark| mark.addresses),
+            networks: config
+                .numbered("net")
+                .map(|(_, nic)| crate::hardware::interface(&nic).network)
+                .collect(),
             volumes: config.drives().iter().map(|drive| drive.volume().into()).collect(),
         }
     }

@@ -162,7 +162,7 @@ async fn begin(
         ha::apply(own).await?;
     }
     let mut request = params([("target", node)]);
-    request.extend(storage_map(there, &config, &mark, &from, &to)?);
+    request.extend(storage_map(there, &config, &mark, [&from, &to], is_running)?);
     request.extend(
         is_running.then(|| params([("online", 1), ("with-local-disks", 1)])).into_iter().flatten(),
     );
@@ -192,7 +192,7 @@ async fn begin(
             ejected: Some(drive.volume().into()),
         });
         own.write_mark(&config, &noted).await?;
-        cluster.api.upload_iso(node, &copy.storage, &copy.file(scope), &image).await?;
+        cluster.upload_iso(node, &copy.storage, &copy.file(scope), &image).await?;
         let config = own.config().await?;
         boot::change_cd(own, &config, (&drive.slot, "none")).await?;
     } else if noted != mark {
@@ -206,8 +206,8 @@ fn storage_map(
     there: &MachineScope<'_>,
     config: &Config,
     mark: &MachineMark,
-    from: &Storages,
-    to: &Storages,
+    [from, to]: [&Storages; 2],
+    is_running: bool,
 ) -> Result<Params> {
     let mut targets = BTreeMap::new();
     for drive in config.drives() {
@@ -232,6 +232,26 @@ fn storage_map(
             source
         };
         targets.entry(source.to_owned()).or_insert_with(|| target.to_owned());
+    }
+    for drive in
+        config.drives().iter().filter(|drive| drive.owner().is_some() && from.is_local(drive))
+    {
+        let source = drive.storage().unwrap_or_default();
+        let target = targets.get(source).map_or(source, String::as_str);
+        let is_mirrored = is_running && !["unused", "tpmstate"].contains(&drive.bus());
+        if !is_mirrored
+            && let Some((here, there)) = from.named(source).zip(to.named(target))
+            && !here.can_export(drive, there)
+        {
+            let remedy = if is_running { "" } else { "start the VM to migrate it live, or " };
+            bail!(
+                Invalid,
+                "Proxmox cannot send {} from {source} ({}) to {target} ({}); {remedy}give both nodes the same kind of storage",
+                drive.slot,
+                here.facts.kind,
+                there.facts.kind
+            );
+        }
     }
     let pairs: Vec<_> = targets
         .iter()

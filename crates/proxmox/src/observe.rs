@@ -40,7 +40,10 @@ pub async fn machine(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<Obse
     // The tasks come first. One that has ended by now has left its result for the listing to show.
     let members = cluster.api.members().await?;
     let asked = members.iter().find(|member| member.local).map(|member| member.name.clone());
-    let task = untracked_task(cluster, scope, asked).await?;
+    let task = match crate::create::stored_task(cluster, scope).await {
+        Some(None) => scope.task.map(|upid| format!("the clone in the task {upid}")),
+        _ => untracked_task(cluster, scope, asked).await?,
+    };
     for _ in 0..LISTING_TRIES {
         cluster.list().await?;
         let mut found = match read_candidates(cluster, scope).await {
@@ -214,24 +217,25 @@ async fn ask_agent(own: OwnVm<'_>, mark: &MachineMark) -> Result<Guest> {
         Err(_) => return Ok(Guest::default()),
         Ok(interfaces) => interfaces,
     };
-    let addresses = interfaces.iter().flat_map(|interface| {
-        let addresses =
-            interface.ip_addresses.iter().filter_map(|address| address.ip_address.parse().ok());
-        addresses.map(|address| (interface.hardware_address.to_lowercase(), address))
-    });
-    let addresses = addresses.collect();
-    let has_marker = scope.awaits_marker()
-        && cluster
-            .api
-            .guest_file(place, marker::FILE)
-            .await
-            .is_ok_and(|phase| phase.trim() == marker::VALUE);
+    let mut guest = Guest { agent_answers: true, ..Guest::default() };
+    for interface in &interfaces {
+        for address in &interface.ip_addresses {
+            guest.add_address(
+                &interface.hardware_address,
+                &address.ip_address,
+                Some(address.prefix),
+            );
+        }
+    }
+    if scope.awaits_marker() {
+        guest.note_marker(cluster.api.guest_file(place, marker::FILE).await);
+    }
     // A read that fails, for whatever cause, is no proof.
     let has_read_user_data = match scope.user_data_proof(&mark.neutral()) {
         Some(proof) => cluster.api.guest_file(place, &proof).await.is_ok(),
         None => false,
     };
-    Ok(Guest { agent_answers: true, has_marker, has_read_user_data, addresses })
+    Ok(Guest { has_read_user_data, ..guest })
 }
 
 /// Someone else's lock counts only where it stands in the way, so a nightly backup changes nothing.

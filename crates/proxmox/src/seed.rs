@@ -46,7 +46,7 @@ pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
         let file = SeedPlace::bare_file(scope);
         let mut volume = String::from("none");
         if let Some(image) = &image {
-            api.upload_iso(&place.node, &seed.storage, &file, image).await?;
+            cluster.upload_iso(&place.node, &seed.storage, &file, image).await?;
             volume = seed.volume_of(&file);
         }
         let config = own.config().await?;
@@ -64,7 +64,7 @@ pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
         match (other_user(cluster, &volume, Some(place.vmid)), &image) {
             // A clone that was created by hand needs a CD of this name to start.
             (Some(_), Some(image)) => {
-                api.upload_iso(node, storage, &copy.file(scope), image).await?
+                cluster.upload_iso(node, storage, &copy.file(scope), image).await?
             }
             _ => api.delete_volume(node, storage, &volume).await?,
         }

@@ -44,10 +44,29 @@ impl Storage {
         self.content.split(',').any(|name| name == content.name())
     }
 
-    /// For a new drive. Proxmox's default is a raw file, which takes no snapshots.
+    /// Proxmox's default there is a raw file, which takes no snapshots.
+    pub fn wants_qcow2(&self) -> bool {
+        THIN_FILES.contains(&&*self.facts.kind) && self.facts.kind != "btrfs"
+    }
+
+    /// For a new drive.
     pub fn format_option(&self) -> &'static str {
-        let holds_qcow2 = THIN_FILES.contains(&&*self.facts.kind) && self.facts.kind != "btrfs";
-        if holds_qcow2 { ",format=qcow2" } else { "" }
+        if self.wants_qcow2() { ",format=qcow2" } else { "" }
+    }
+
+    /// Whether a linked clone here could not migrate to another node.
+    pub fn strands_linked_clones(&self) -> bool {
+        !self.facts.shared && self.facts.kind != "lvmthin"
+    }
+
+    pub fn is_zfs(&self) -> bool {
+        self.facts.kind == "zfspool"
+    }
+
+    /// Whether Proxmox can send a volume to `target` that no running QEMU copies.
+    pub fn can_export(&self, drive: &Drive, target: &Self) -> bool {
+        self.is_zfs() == target.is_zfs()
+            && (target.wants_qcow2() || !drive.volume().ends_with(".qcow2"))
     }
 
     /// Whether a disk takes only the space that is written, and can give it back.
@@ -63,6 +82,8 @@ pub struct Storages {
     /// This is a setting, so it also holds for a storage whose status is unknown.
     shared: Vec<String>,
     privileges: Option<std::sync::Arc<Privileges>>,
+    /// Whether a TPM's state can be in a format that takes snapshots.
+    pub has_qcow2_tpm: bool,
 }
 
 impl Storages {
@@ -82,7 +103,8 @@ impl Storages {
         let rows = inventory.storages.iter().filter(|row| row.node == node);
         let all = rows.clone().filter(|row| row.status == "available").map(describe).collect();
         let shared = rows.filter(|row| row.shared).map(|row| row.storage.clone()).collect();
-        Self { node: node.into(), all, shared, privileges }
+        let has_qcow2_tpm = *cluster.release.lock() >= Some((9, 1));
+        Self { node: node.into(), all, shared, privileges, has_qcow2_tpm }
     }
 
     pub fn named(&self, name: &str) -> Option<&Storage> {

@@ -1,7 +1,7 @@
 //! The cluster's storages, bridges, templates and unmarked VMs.
 
 use async_trait::async_trait;
-use banlieue_api::common::{OsFamily, PowerState};
+use banlieue_api::common::{OsFamily, PowerState, Target};
 use banlieue_api::image::SourceKind;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::names::feature;
@@ -44,6 +44,16 @@ impl Survey for Proxmox {
         }
         let bridges = cluster.bridges.lock().values().flat_map(|it| it.0.clone()).collect();
         offer.add_networks("bridge", bridges, "vmbr0");
+        // A VM can be imported only if a class has its VLAN and its firewall setting.
+        for guest in cluster.inventory.lock().guests.values().filter(|guest| !guest.is_container())
+        {
+            let is_there = |it: &&Target| {
+                it.get("bridge")
+                    .is_some_and(|name| offer.networks.iter().any(|known| known.0 == *name))
+            };
+            let used = Vec::from_iter(guest.summary.networks.iter().filter(is_there).cloned());
+            used.into_iter().for_each(|network| offer.add_network(network));
+        }
 
         for place in self.unmarked(|guest| guest.summary.is_template) {
             let Some(config) = unless_gone(cluster.config(&place).await)? else { continue };

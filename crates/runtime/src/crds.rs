@@ -14,7 +14,7 @@ use crate::Error;
 
 /// Applies every CRD of this release, and deletes none.
 pub async fn install(kubeconfig: Option<&Path>) -> Result<(), Box<dyn std::error::Error>> {
-    let api = Api::<CustomResourceDefinition>::all(crate::manager::connect(kubeconfig).await?);
+    let api = Api::<CustomResourceDefinition>::all(crate::client::connect(kubeconfig, None).await?);
     let params = PatchParams::apply("banlieue.io/install-crds").force();
     for crd in banlieue_api::crd::all() {
         let name = crd["metadata"]["name"].as_str().unwrap_or_default();

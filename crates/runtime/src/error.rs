@@ -37,8 +37,20 @@ pub(crate) fn describe(error: &kube::Error) -> String {
         kube::Error::Api(status) => {
             format!("the API server answered {}: {}", status.code, status.message.trim())
         }
+        kube::Error::HyperError(_) | kube::Error::Service(_) => {
+            format!("the API server did not answer: {}", root_cause(error))
+        }
         other => format!("the API server did not answer: {other}"),
     }
+}
+
+/// The innermost error. Those around it say little more than that a connection has failed.
+pub fn root_cause<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> &'a (dyn std::error::Error + 'static) {
+    // An I/O error's `source` skips the error that it wraps.
+    let wrapped = error.downcast_ref::<std::io::Error>().and_then(|error| error.get_ref());
+    wrapped.map(|inner| inner as _).or(error.source()).map_or(error, root_cause)
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -3,6 +3,7 @@
 use banlieue_api::names::label;
 use std::time::Duration;
 
+use futures::stream::{FuturesUnordered, StreamExt};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::Api;
@@ -18,6 +19,7 @@ const RENEW_INTERVAL: Duration = Duration::from_secs(5);
 /// A leader stops this long after it began its last good renewal, before another may start.
 const RENEW_DEADLINE: Duration = Duration::from_secs(12);
 const RETRY: Duration = Duration::from_secs(1);
+const NEXT_RENEWAL_TRY: Duration = Duration::from_millis(1500);
 
 pub struct Election {
     manager: Manager,
@@ -128,24 +130,33 @@ impl Election {
 
     /// Waits until a renewal is due, and tries until it is done. `None` if the Lease is another's.
     async fn renew(&self, lease: &Lease) -> Option<(Lease, Instant)> {
-        let mut lease = lease.clone();
         sleep(RENEW_INTERVAL).await;
-        while self.is_ours(&lease) {
-            let asked_at = Instant::now();
-            match self
-                .write(&lease, json!({"renewTime": MicroTime(banlieue_api::env::now())}))
-                .await
-            {
-                Ok(renewed) => return Some((renewed, asked_at)),
-                Err(error) if error.is_stale() => {}
-                Err(error) => {
-                    tracing::warn!(lease = self.name, %error, "cannot renew the Lease");
-                    sleep(RETRY).await;
-                }
+        // A request may hang on a dead connection or only be slow, so the next goes out beside it.
+        let mut tries = FuturesUnordered::from_iter([self.try_renewal(Some(lease.clone()))]);
+        loop {
+            tokio::select! {
+                biased;
+                Some(outcome) = tries.next() => match outcome {
+                    Ok(renewed) => return renewed,
+                    Err(error) if error.is_stale() => tries.push(self.try_renewal(None)),
+                    Err(error) => tracing::warn!(lease = self.name, %error, "cannot renew the Lease"),
+                },
+                () = sleep(NEXT_RENEWAL_TRY) => tries.push(self.try_renewal(None)),
             }
-            lease = self.api.get(&self.name).await.unwrap_or(lease);
         }
-        None
+    }
+
+    async fn try_renewal(&self, known: Option<Lease>) -> Result<Option<(Lease, Instant)>, Error> {
+        let lease = match known {
+            Some(lease) => lease,
+            None => self.api.get(&self.name).await?,
+        };
+        if !self.is_ours(&lease) {
+            return Ok(None);
+        }
+        let asked_at = Instant::now();
+        let renewal = json!({"renewTime": MicroTime(banlieue_api::env::now())});
+        Ok(Some((self.write(&lease, renewal).await?, asked_at)))
     }
 
     async fn write(&self, lease: &Lease, spec: Value) -> Result<Lease, Error> {

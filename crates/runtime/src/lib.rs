@@ -1,5 +1,6 @@
 //! What all roles share: the client, leadership, health, metrics, watches and work queues.
 
+mod client;
 pub mod crds;
 mod error;
 mod events;
@@ -17,7 +18,7 @@ mod store;
 mod task;
 mod watch;
 
-pub use error::{Error, StartError};
+pub use error::{Error, StartError, root_cause};
 pub use events::Events;
 pub use leader::Election;
 pub use manager::{Manager, Scope, choose_cryptography};

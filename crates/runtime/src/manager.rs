@@ -4,13 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use k8s_openapi::NamespaceResourceScope;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config, Resource};
+use kube::{Api, Client, Resource};
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::client::connect;
 use crate::health::Health;
 use crate::leader::Election;
 use crate::queue::QueueMetrics;
@@ -138,7 +138,7 @@ impl Manager {
     }
 
     async fn new(name: &str, scope: Scope<'_>, options: &RoleOptions) -> Result<Self, StartError> {
-        let client = connect(options.kubeconfig.as_deref()).await?;
+        let client = connect(options.kubeconfig.as_deref(), None).await?;
         let own = scope.provider().map(|_| client.default_namespace().to_owned());
         let identity = options.leader_election_identity.clone().unwrap_or_else(|| {
             let host = std::env::var("HOSTNAME").unwrap_or_else(|_| name.into());
@@ -153,7 +153,7 @@ impl Manager {
         kubeconfig: Option<&Path>,
         context: Option<&str>,
     ) -> Result<Self, StartError> {
-        Ok(Self::with_client("cli", connect_in(kubeconfig, context).await?, None, "cli".into()))
+        Ok(Self::with_client("cli", connect(kubeconfig, context).await?, None, "cli".into()))
     }
 
     pub fn with_client(
@@ -210,32 +210,4 @@ impl Manager {
 )]
 pub fn choose_cryptography() {
     let _ = rustls::crypto::ring::default_provider().install_default();
-}
-
-pub(crate) async fn connect(kubeconfig: Option<&Path>) -> Result<Client, StartError> {
-    connect_in(kubeconfig, None).await
-}
-
-async fn connect_in(
-    kubeconfig: Option<&Path>,
-    context: Option<&str>,
-) -> Result<Client, StartError> {
-    let options =
-        KubeConfigOptions { context: context.map(Into::into), ..KubeConfigOptions::default() };
-    // A syntax error goes on to quote the file, with its credentials.
-    let unusable =
-        |error: &dyn ToString| StartError::Kubeconfig(error.to_string().lines().take(1).collect());
-    let config = match kubeconfig {
-        Some(path) => {
-            let file = Kubeconfig::read_from(path).map_err(|error| unusable(&error))?;
-            Config::from_custom_kubeconfig(file, &options)
-                .await
-                .map_err(|error| unusable(&error))?
-        }
-        None if context.is_some() => {
-            Config::from_kubeconfig(&options).await.map_err(|error| unusable(&error))?
-        }
-        None => Config::infer().await.map_err(|error| unusable(&error))?,
-    };
-    Client::try_from(config).map_err(|error| unusable(&error))
 }

@@ -21,6 +21,8 @@ use crate::{Manager, Store, Task, guarded};
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 /// A watch that has resumed may have nothing to deliver, so silence this long counts as health.
 const FAULT_MEMORY: Duration = Duration::from_secs(12);
+/// The server ends each watch after this long. One that outlasts it by 5 s has lost its connection.
+const WATCH_SECONDS: u32 = 35;
 
 /// The key of a namespaced object.
 pub fn key<K: Object>(namespace: &str, name: &str) -> ObjectRef<K> {
@@ -119,8 +121,9 @@ impl<K: Object> Watch<K> {
     pub fn start(mut self, manager: &Manager) -> Cache<K> {
         let (store, api, config) = (self.store(), self.api.clone(), self.config.clone());
         let on_install = self.on_install.take();
-        let (state, task) =
-            follow(manager, api, config, on_install, move |event| self.absorb(event));
+        let (state, task) = follow(manager, api, config, store.clone(), on_install, move |event| {
+            self.absorb(event)
+        });
         Cache { store, state, _task: Arc::new(task) }
     }
 
@@ -146,7 +149,7 @@ impl<K: Object> Watch<K> {
         api: Api<K>,
         listener: impl FnMut(Event<K>) + Send + 'static,
     ) -> Task {
-        follow(manager, api, watcher::Config::default(), None, listener).1
+        follow(manager, api, watcher::Config::default(), Store::default(), None, listener).1
     }
 
     fn absorb(&mut self, mut event: Event<K>) {
@@ -237,9 +240,11 @@ fn follow<K: Object>(
     manager: &Manager,
     api: Api<K>,
     config: watcher::Config,
+    known: Store<K>,
     on_install: OnInstall,
     mut absorb: impl FnMut(Event<K>) + Send + 'static,
 ) -> (Arc<State>, Task) {
+    let config = config.timeout(WATCH_SECONDS);
     let plural = K::plural(&()).into_owned();
     let state = Arc::new(State {
         plural,
@@ -256,7 +261,7 @@ fn follow<K: Object>(
                 on_install.iter().flatten().for_each(|listener| listener());
             }
         };
-        let mut events = guarded::watcher(&api, &config);
+        let mut events = guarded::watcher(&api, &config, known.clone());
         let mut failures = 0;
         while let Some(event) = events.next().await {
             match event {
@@ -281,21 +286,13 @@ fn follow<K: Object>(
                     failures += 1;
                     tokio::time::sleep(crate::queue::back_off(failures, LONGEST_RETRY)).await;
                     crate::crds::await_served::<K>(&client).await;
-                    events = guarded::watcher(&api, &config);
+                    events = guarded::watcher(&api, &config, known.clone());
                 }
                 // The watcher lists again when its version has expired.
                 Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
                 Err(error) => {
-                    let cause = match &error {
-                        watcher::Error::InitialListFailed(error)
-                        | watcher::Error::WatchStartFailed(error) => describe(error),
-                        other => other.to_string(),
-                    };
-                    tracing::warn!(
-                        resource = state.plural,
-                        cause,
-                        "cannot watch; check the CRDs and this role's rights"
-                    );
+                    let cause = explain(&error);
+                    tracing::warn!(resource = state.plural, cause, "cannot watch");
                     *state.last_failure.lock() = Some((Instant::now(), cause));
                     failures += 1;
                     tokio::time::sleep(crate::queue::back_off(failures, LONGEST_RETRY)).await;
@@ -304,4 +301,18 @@ fn follow<K: Object>(
         }
     });
     (shared, task)
+}
+
+fn explain(error: &watcher::Error) -> String {
+    let (watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error)) =
+        error
+    else {
+        return error.to_string();
+    };
+    let remedy = match error {
+        kube::Error::Api(status) if status.code == 403 => "; check this role's rights",
+        kube::Error::Api(status) if status.code == 404 => "; install the CRDs",
+        _ => "",
+    };
+    describe(error) + remedy
 }

@@ -19,6 +19,7 @@ pub enum Rejection<'a> {
     ProviderDeleted,
     Unreachable,
     Offline,
+    NotReporting,
     InMaintenance,
     PrivilegesMissing,
     DomainNotSelected,
@@ -41,6 +42,7 @@ pub enum Rejection<'a> {
     Spread(&'a str),
     Memory,
     Cpus,
+    CpusPerVm(u32),
     Storage(&'a str),
 }
 
@@ -54,7 +56,7 @@ impl Rejection<'_> {
             EarlierVmOn(_) => Reason::IdentityConflict,
             Cordoned | Draining | ProviderPaused | ProviderDeleted | InMaintenance
             | PrivilegesMissing => Reason::ProviderUnschedulable,
-            Unreachable | Offline => Reason::ProviderNotAlive,
+            Unreachable | Offline | NotReporting => Reason::ProviderNotAlive,
             DomainNotSelected
             | NotSelectedByMachine
             | StorageClassMissing(_)
@@ -68,7 +70,7 @@ impl Rejection<'_> {
             TpmMissing => Reason::TpmUnsupported,
             AntiAffinityKeyMissing(_) | AntiAffinity(_) => Reason::AntiAffinityUnsatisfied,
             SpreadKeyMissing(_) | Spread(_) => Reason::TopologySpreadUnsatisfied,
-            Refused | Memory | Cpus | Storage(_) => Reason::InsufficientCapacity,
+            Refused | Memory | Cpus | CpusPerVm(_) | Storage(_) => Reason::InsufficientCapacity,
         }
     }
 
@@ -96,6 +98,7 @@ impl Rejection<'_> {
             ProviderDeleted => format!("{have} a Provider that is being deleted"),
             Unreachable => format!("{are} unreachable"),
             Offline => format!("{are} offline"),
+            NotReporting => format!("{have} stopped reporting statistics"),
             InMaintenance => format!("{are} in maintenance"),
             PrivilegesMissing => format!("{have} a Provider that lacks privileges"),
             DomainNotSelected => format!("{do_not} match failureDomainSelector"),
@@ -120,6 +123,7 @@ impl Rejection<'_> {
             Spread(key) => format!("would exceed maxSkew on {key}"),
             Memory => format!("{have} too little memory"),
             Cpus => format!("{have} too few CPUs"),
+            CpusPerVm(count) => format!("cannot give one VM {count} CPUs"),
             Storage(name) => format!("{have} too little space in storage class {name}"),
         }
     }

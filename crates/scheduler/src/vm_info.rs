@@ -37,6 +37,7 @@ pub struct VolumeLocation {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Size {
     pub cpus: u32,
+    pub max_cpus: Option<u32>,
     pub memory_mib: u32,
     /// The storage class and the GiB of each disk.
     pub disks: Vec<(String, u32)>,
@@ -61,7 +62,16 @@ impl Size {
     pub fn of(class: &VMClassSpec) -> Self {
         let hardware = &class.hardware;
         let disks = hardware.disks.iter().map(|disk| (disk.storage_class.clone(), disk.size_gib));
-        Self { cpus: hardware.cpus, memory_mib: hardware.memory_mib, disks: disks.collect() }
+        Self {
+            cpus: hardware.cpus,
+            max_cpus: hardware.processor.max_cpus,
+            memory_mib: hardware.memory_mib,
+            disks: disks.collect(),
+        }
+    }
+
+    pub(crate) fn most_cpus(&self) -> u32 {
+        self.max_cpus.unwrap_or(0).max(self.cpus)
     }
 
     pub(crate) fn gib_of(&self, class: &str) -> u64 {
@@ -98,9 +108,10 @@ fn rules_of(vm: &VirtualMachine) -> PlacementRules {
 impl VmInfo {
     pub fn of(vm: &VirtualMachine, class: &VMClassSpec) -> Self {
         let spec = &vm.spec;
-        let addresses = class.network.interfaces.iter().filter_map(|interface| {
-            let fixed = spec.override_of(&interface.name)?.fixed.as_ref()?;
-            Some((interface.network_class.clone(), fixed.address.parse().ok()?))
+        let addresses = class.network.interfaces.iter().flat_map(|interface| {
+            let given = spec.override_of(&interface.name).into_iter();
+            let all = given.flat_map(|it| it.fixed.iter().chain(&it.additional_addresses));
+            all.filter_map(|it| Some((interface.network_class.clone(), it.address.parse().ok()?)))
         });
         Self {
             name: vm.metadata.name.clone().unwrap_or_default(),
@@ -118,9 +129,10 @@ impl VmInfo {
     pub fn of_machine(machine: &impl Machine, class: &VMClassSpec) -> Self {
         let meta = machine.meta();
         let built = machine.blueprint();
-        let addresses = class.network.interfaces.iter().filter_map(|interface| {
-            let nic = built.nics.iter().find(|nic| nic.name == interface.name)?;
-            Some((interface.network_class.clone(), nic.ipam.fixed.as_ref()?.address.parse().ok()?))
+        let addresses = class.network.interfaces.iter().flat_map(|interface| {
+            let nics = built.nics.iter().filter(|nic| nic.name == interface.name);
+            let all = nics.flat_map(|nic| nic.ipam.addresses());
+            all.filter_map(|it| Some((interface.network_class.clone(), it.address.parse().ok()?)))
         });
         Self {
             name: meta.name.clone().unwrap_or_default(),
@@ -128,6 +140,7 @@ impl VmInfo {
             rules: PlacementRules::default(),
             size: Size {
                 cpus: built.cpus,
+                max_cpus: built.processor.max_cpus,
                 memory_mib: built.settings.memory_mib,
                 ..Size::of(class)
             },

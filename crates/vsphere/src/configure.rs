@@ -2,14 +2,25 @@
 
 use banlieue_api::common::Firmware;
 use banlieue_api::infrastructure::vsphere::VSphereMachineSpec;
+use banlieue_api::names::marker;
 use banlieue_provider::bail;
 
 use crate::device_changes::{DeviceChanges, change, disk_backing, removal};
 use crate::devices::{Devices, HOME, TPM};
-use crate::mark::{MachineMark, MarkedDisk, Stage};
+use crate::mark::{EXTRA_CONFIG, MachineMark, MarkedDisk, Stage, option};
 use crate::plan::Placement;
 use crate::soap::{Object, Xml, el};
 use crate::{MachineScope, Result};
+
+/// How the keys begin that we give a guest, or take as its word.
+const GUEST_DATA: [&str; 6] = [
+    "guestinfo.metadata",
+    "guestinfo.userdata",
+    "guestinfo.ignition.",
+    "guestinfo.afterburn.",
+    "guestinfo.network.",
+    marker::GUESTINFO,
+];
 
 /// A change that fails if the VM has changed since it was read.
 pub fn guarded(vm: &Object) -> Xml {
@@ -76,6 +87,13 @@ pub fn building(
     disks
         .extend(changes.add_disks(spec.disks.iter().zip(&plan.datastores).skip(1), vm.text(HOME))?);
     let mark = MachineMark { stage: Stage::Configured, disks, ..mark.clone() };
+    // A clone has its template's guest data and marker. An empty value removes a key.
+    let keys = vm.list(EXTRA_CONFIG).iter().map(|entry| entry.text_at("key"));
+    let is_inherited = |key: &&str| {
+        GUEST_DATA.iter().any(|start| key.starts_with(start))
+            && guestinfo.iter().all(|own| own.text_at("key") != *key)
+    };
+    let blanked = Vec::from_iter(keys.filter(is_inherited).map(|key| option(key, "")));
     let firmware = spec.settings.firmware;
     let pinned = changes.bios_boot_options().filter(|_| firmware == Firmware::Bios);
     let boot_options = el("bootOptions")
@@ -91,6 +109,7 @@ pub fn building(
         .with("memoryHotAddEnabled", spec.memory_hot_add)
         .with("cpuHotAddEnabled", spec.cpu_hot_add)
         .and(changes.all)
+        .and(blanked)
         .and(guestinfo)
         .child(mark.option())
         .child(boot_options)

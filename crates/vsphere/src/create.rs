@@ -1,15 +1,19 @@
 //! Creates a VM: a clone that is marked unfinished, its hardware, its TPM, and then its name and the
 //! finished mark. Each step follows from what the VM is read to be.
 
+use std::sync::Arc;
+
+use banlieue_api::common::Firmware;
 use banlieue_provider::{BackendError, During, ErrorKind, GuestData, Vm, bail, failure, unless};
 
 use crate::backend::VSphere;
+use crate::clones::{Reservation, stored_task};
 use crate::devices::{DEVICES, Devices, TPM};
 use crate::inventory::Inventory;
 use crate::mark::{Intent, MachineMark, Stage, working_name};
 use crate::own_vm::OwnVm;
 use crate::plan::{Placement, plan_on};
-use crate::soap::{Ref, Xml, escape_name};
+use crate::soap::{Ref, TaskState, Xml, escape_name};
 use crate::watch::VCenter;
 use crate::{MachineScope, Result, configure, destroy, guest, hardware, template};
 
@@ -26,7 +30,7 @@ pub fn find_template(inventory: &Inventory, scope: &MachineScope<'_>) -> Result<
 }
 
 pub async fn machine(
-    vcenter: &VCenter,
+    vcenter: &Arc<VCenter>,
     scope: &MachineScope<'_>,
     unfinished: Option<&Vm<VSphere>>,
     guest: &GuestData,
@@ -40,17 +44,15 @@ pub async fn machine(
         Some(vm) => vm.handle.clone(),
         None => clone(vcenter, scope, &plan).await?,
     };
-    let own = OwnVm { vcenter, scope, this: &vm };
-    match finish(own, &plan, guest, guestinfo).await {
-        Err(error) if error.is_definite() => {
-            destroy::machine(own).await?;
-            Err(error)
-        }
-        finished => finished,
-    }
+    // If a step fails, the clone stays, and the next try begins with that step.
+    finish(OwnVm { vcenter, scope, this: &vm }, &plan, guest, guestinfo).await
 }
 
-async fn clone(vcenter: &VCenter, scope: &MachineScope<'_>, plan: &Placement) -> Result<Ref> {
+async fn clone(vcenter: &Arc<VCenter>, scope: &MachineScope<'_>, plan: &Placement) -> Result<Ref> {
+    let reservation = Reservation::take(vcenter, scope, plan)?;
+    if let Some(TaskState::Ended(outcome)) = stored_task(vcenter, scope).await? {
+        outcome.during(format!("clone the template {}", scope.machine.spec.template))?;
+    }
     let soap = &vcenter.soap;
     let name = &scope.blueprint.backend_name;
     let template = find_template(&vcenter.inventory(), scope)?;
@@ -76,7 +78,11 @@ async fn clone(vcenter: &VCenter, scope: &MachineScope<'_>, plan: &Placement) ->
     if let Some(other) = has_uuid.or(soap.find_child(&folder, name).await?.map(|_| name.clone())) {
         return Err(BackendError::name_taken(format_args!("the VM {other}")));
     }
-    let cloned = soap.clone_vm(&template, &folder, &working_name(scope.identity), spec).await;
+    let cloned =
+        match soap.begin_clone(&template, &folder, &working_name(scope.identity), spec).await {
+            Ok(task) => reservation.follow(task).await,
+            Err(error) => Err(error),
+        };
     // Only an earlier clone of ours has that name, and the next observation finds it.
     let cloned = cloned.map_err(|error| error.reclassified(ErrorKind::NameTaken, ErrorKind::Busy));
     cloned.during(format!("clone the template {}", placed.template))
@@ -114,6 +120,16 @@ async fn finish(
     let OwnVm { vcenter, scope, this } = own;
     let settings = &scope.blueprint.settings;
     let (mut vm, mut mark) = own.read().await?;
+    let needed = match (settings.tpm_enabled, settings.firmware) {
+        (true, _) => 14,
+        (_, Firmware::EfiSecure) => 13,
+        _ => 0,
+    };
+    if mark.stage == Stage::Cloned && hardware::is_older(&vm, needed) {
+        let upgraded = vcenter.soap.upgrade_hardware(this, hardware::USUAL_VERSION).await;
+        upgraded.during(format!("upgrade the hardware, since the VM needs version {needed}"))?;
+        (vm, mark) = own.read().await?;
+    }
     if mark.stage == Stage::Cloned {
         let spec = configure::building(scope, plan, &vm, &mark, guestinfo)?;
         own.reconfigure(spec).await.during("set the hardware")?;
@@ -125,7 +141,7 @@ async fn finish(
     }
     if settings.tpm_enabled && !Devices::of(&vm).has(TPM) {
         let added = own.reconfigure(configure::adding_tpm(&vm)).await;
-        added.during("add the TPM, which needs EFI, hardware version 14 and a key provider")?;
+        added.during("add the TPM, which needs EFI and a key provider")?;
         (vm, mark) = own.read().await?;
     }
     if let GuestData::Sysprep(answers) = guest

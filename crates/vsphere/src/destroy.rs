@@ -12,7 +12,7 @@ use crate::own_vm::OwnVm;
 use crate::sharing::other_user;
 use crate::soap::{Object, Xml};
 use crate::watch::VCenter;
-use crate::{Result, ha, snapshot};
+use crate::{Result, ha, question, snapshot};
 
 /// Stop, snapshots, other people's disks and the VM, with room for a disk that comes meanwhile.
 const STEPS: usize = 6;
@@ -24,6 +24,9 @@ pub async fn machine(own: OwnVm<'_>) -> Result<()> {
     let soap = &vcenter.soap;
     for _ in 0..STEPS {
         let (vm, mark) = own.read().await?;
+        if question::answer(own, &vm).await? {
+            continue;
+        }
         check(vcenter, &vm, &mark).await?;
         let disks = Devices::of(&vm).disks();
         let foreign: Vec<_> = disks.iter().filter(|disk| !mark.owns(disk)).collect();
@@ -57,6 +60,10 @@ pub async fn check(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result
         return Err(BackendError::deletion_blocked(cause, "destroy it by hand"));
     }
     check_disks(vcenter, vm, mark).await?;
+    // The task that waits for our answer ends as soon as the deletion gives it.
+    if question::about_our_cd(vm).is_some() {
+        return Ok(());
+    }
     check_idle(vcenter, vm).await
 }
 

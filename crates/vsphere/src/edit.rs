@@ -12,7 +12,7 @@ use crate::own_vm::OwnVm;
 use crate::plan::plan_on;
 use crate::site::network_of;
 use crate::soap::{Object, Xml, el};
-use crate::{MachineScope, Result, ha, volume};
+use crate::{MachineScope, Result, ha, question, volume};
 
 pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
     let OwnVm { vcenter, scope, this } = own;
@@ -83,7 +83,15 @@ pub async fn apply(own: OwnVm<'_>, edit: &Edit) -> Result<()> {
             }
             request.and(changes.all)
         }
-        Edit::EjectInstaller => request.and(devices.installer().map(emptying)),
+        Edit::EjectInstaller => {
+            if question::answer(own, &vm).await? {
+                return Ok(());
+            }
+            return tokio::select! {
+                ejected = own.reconfigure(request.and(devices.installer().map(emptying))) => ejected,
+                Err(error) = question::keep_answering(own) => Err(error),
+            };
+        }
         Edit::Tags => return vcenter.tags.set_on(&vcenter.soap, this, &spec.tags).await,
     };
     own.reconfigure(request).await

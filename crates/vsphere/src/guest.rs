@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::net::Ipv4Addr;
 
-use banlieue_api::blueprint::Blueprint;
-use banlieue_api::common::StaticAddress;
+use banlieue_api::blueprint::{Blueprint, Nic};
+use banlieue_api::common::{Ipam, Ipv6Mode, StaticAddress};
 use banlieue_api::identity::shorten;
 use banlieue_provider::{GuestData, bail, failure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -95,65 +95,77 @@ fn netmask(prefix: u8) -> Ipv4Addr {
 
 /// For the first boot. Each interface is named by its MAC address, since guests order them by slot.
 fn kernel_arguments(blueprint: &Blueprint, host_name: &str) -> Option<String> {
-    blueprint.static_addresses().next()?;
+    let is_usual = |nic: &Nic| nic.ipam == Ipam::default();
+    if blueprint.nics.iter().all(is_usual) {
+        return None;
+    }
+    let quote = |address: &String| {
+        if address.contains(':') { format!("[{address}]") } else { address.clone() }
+    };
     let mut arguments = Vec::new();
     for (index, nic) in blueprint.nics.iter().enumerate() {
         arguments.push(format!("ifname=net{index}:{}", nic.mac_address.as_ref()?));
-        let Some(fixed) = &nic.ipam.fixed else {
-            arguments.push(format!("ip=net{index}:dhcp"));
-            continue;
-        };
-        let quote = |address: &String| {
-            if address.contains(':') { format!("[{address}]") } else { address.clone() }
-        };
-        let mask = if fixed.is_ipv6() {
-            fixed.prefix.to_string()
-        } else {
-            netmask(fixed.prefix).to_string()
-        };
-        let gateway = fixed.subnet.gateway.as_ref().map(quote).unwrap_or_default();
-        arguments.push(format!(
-            "ip={}::{gateway}:{mask}:{host_name}:net{index}:none",
-            quote(&fixed.address)
-        ));
-        arguments.extend(
-            fixed.subnet.nameservers.iter().map(|server| format!("nameserver={}", quote(server))),
-        );
+        let ipv6 =
+            nic.ipam.automatic.ipv6.map(|it| if it == Ipv6Mode::Slaac { "auto6" } else { "dhcp6" });
+        let methods = [
+            nic.ipam.uses_dhcp4().then_some("dhcp"),
+            ipv6,
+            nic.ipam.has_no_address().then_some("off"),
+        ];
+        arguments.extend(methods.iter().flatten().map(|method| format!("ip=net{index}:{method}")));
+        for fixed in nic.ipam.addresses() {
+            let mask = if fixed.is_ipv6() {
+                fixed.prefix.to_string()
+            } else {
+                netmask(fixed.prefix).to_string()
+            };
+            let gateway = fixed.subnet.gateway.as_ref().map(quote).unwrap_or_default();
+            let address = quote(&fixed.address);
+            arguments.push(format!("ip={address}::{gateway}:{mask}:{host_name}:net{index}:none"));
+            let servers = fixed.subnet.nameservers.iter();
+            arguments.extend(servers.map(|server| format!("nameserver={}", quote(server))));
+        }
     }
     Some(arguments.join(" "))
 }
 
-/// A whole answer file, and each interface's address.
+/// A whole answer file, and each interface's addresses.
 pub fn customization(blueprint: &Blueprint, answers: &str) -> Xml {
     let mappings = blueprint.nics.iter().map(|nic| {
-        let fixed = nic.ipam.fixed.as_ref();
-        let dhcp = el("adapter").child(el("ip").typed("CustomizationDhcpIpGenerator"));
-        let adapter = match fixed {
-            None => dhcp,
-            Some(fixed) if fixed.is_ipv6() => {
-                let address = el("ip")
-                    .typed("CustomizationFixedIpV6")
-                    .with("ipAddress", &fixed.address)
-                    .with("subnetMask", fixed.prefix);
-                dhcp.child(
-                    el("ipV6Spec").child(address).with_each("gateway", &fixed.subnet.gateway),
-                )
-            }
-            Some(fixed) => el("adapter")
-                .child(el("ip").typed("CustomizationFixedIp").with("ipAddress", &fixed.address))
-                .with("subnetMask", netmask(fixed.prefix))
-                .with_each("gateway", &fixed.subnet.gateway),
-        };
-        let subnet = fixed.map(|fixed| fixed.subnet.clone()).unwrap_or_default();
-        let adapter = adapter
-            .with_each("dnsServerList", subnet.nameservers)
-            .with_each("dnsDomain", subnet.domain);
-        el("nicSettingMap").with_each("macAddress", &nic.mac_address).child(adapter)
+        el("nicSettingMap").with_each("macAddress", &nic.mac_address).child(adapter(&nic.ipam))
     });
     el("spec")
         .child(el("identity").typed("CustomizationSysprepText").with("value", answers))
         .child(el("globalIPSettings"))
         .and(mappings)
+}
+
+/// vCenter takes exactly one IPv4 setting.
+fn adapter(ipam: &Ipam) -> Xml {
+    let (six, four): (Vec<_>, Vec<_>) = ipam.addresses().partition(|fixed| fixed.is_ipv6());
+    let adapter = match four.first() {
+        None => el("adapter").child(el("ip").typed("CustomizationDhcpIpGenerator")),
+        Some(fixed) => el("adapter")
+            .child(el("ip").typed("CustomizationFixedIp").with("ipAddress", &fixed.address))
+            .with("subnetMask", netmask(fixed.prefix))
+            .with_each("gateway", &fixed.subnet.gateway),
+    };
+    let fixed = six.iter().map(|it| {
+        el("ip")
+            .typed("CustomizationFixedIpV6")
+            .with("ipAddress", &it.address)
+            .with("subnetMask", it.prefix)
+    });
+    let automatic = ipam.automatic.ipv6.map(|mode| match mode {
+        Ipv6Mode::Slaac => el("ip").typed("CustomizationAutoIpV6Generator"),
+        Ipv6Mode::Dhcp => el("ip").typed("CustomizationDhcpIpV6Generator"),
+    });
+    let gateways = six.iter().filter_map(|fixed| fixed.subnet.gateway.as_ref());
+    let ipv6 = el("ipV6Spec").and(fixed.chain(automatic)).with_each("gateway", gateways);
+    adapter
+        .and(Some(ipv6).filter(|spec| !spec.children.is_empty()))
+        .with_each("dnsServerList", ipam.addresses().flat_map(|it| &it.subnet.nameservers))
+        .with_each("dnsDomain", ipam.addresses().find_map(|it| it.subnet.domain.as_ref()))
 }
 
 #[cfg(test)]

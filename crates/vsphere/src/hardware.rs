@@ -2,6 +2,7 @@
 
 use banlieue_api::blueprint::Machine;
 use banlieue_api::change::{Headroom, HotPlug};
+use banlieue_api::common::Provisioning;
 use banlieue_api::common::{Firmware, GuestAgent, Target};
 use banlieue_api::names::feature;
 use banlieue_provider::{ApplyMode, Hardware, ObservedDisk, ObservedNic, Setting, target_text};
@@ -24,6 +25,14 @@ pub fn firmware(vm: &Object) -> Firmware {
     }
 }
 
+/// The least hardware version that vSphere's CSI driver takes. Every host of vSphere 7 runs it.
+pub const USUAL_VERSION: u32 = 15;
+pub const VERSION: &str = "config.version";
+
+pub fn is_older(vm: &Object, version: u32) -> bool {
+    vm.text(VERSION).trim_start_matches("vmx-").parse().is_ok_and(|own: u32| own < version)
+}
+
 pub fn read(
     inventory: &Inventory,
     scope: &MachineScope<'_>,
@@ -42,6 +51,24 @@ pub fn read(
     // What the template has switched on stays, unless the spec asks for it or once did.
     switches.retain(|(name, _)| scope.blueprint.has_feature(name) || scope.has_had(name));
     let mut settings = vec![scope.first_only("resourcePool", spec.resource_pool.as_deref())];
+
+    // A datastore or a storage policy may make a disk thin without a word.
+    for disk in
+        devices.disks().iter().filter(|it| it.device.text_at("backing.thinProvisioned") == "true")
+    {
+        let wanted = mark.name_of(disk).and_then(|name| scope.disk(name).ok());
+        if let Some((_, wanted)) = wanted.filter(|(_, it)| it.provisioning != Provisioning::Thin) {
+            let remedy = ApplyMode::Manual(
+                "inflate the disk in vCenter if its datastore can, or ask for thin",
+            );
+            settings.push(Setting::new(
+                format!("disks[{}].provisioning", wanted.name),
+                "thin",
+                "thick",
+                remedy,
+            ));
+        }
+    }
 
     let mut nics = Vec::new();
     for device in devices.nics() {

@@ -3,6 +3,7 @@
 mod adopt;
 mod backend;
 mod boot_order;
+mod clones;
 mod configure;
 mod create;
 mod destroy;
@@ -23,6 +24,7 @@ mod migration;
 mod observe;
 mod own_vm;
 mod plan;
+mod question;
 mod rest;
 mod sharing;
 mod site;

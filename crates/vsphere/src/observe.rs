@@ -11,15 +11,17 @@ use banlieue_provider::{
 };
 
 use crate::backend::VSphere;
+use crate::clones::stored_task;
 use crate::devices::{DEVICES, Devices, HOME};
 use crate::discover::failure_domain_name;
 use crate::mark::{EXTRA_CONFIG, Intent, MachineMark, Stage, extra_config, working_name};
 use crate::own_vm::OwnVm;
-use crate::soap::{Object, Ref};
+use crate::soap::{Object, Ref, TaskState};
 use crate::watch::VCenter;
-use crate::{MachineScope, Result, ha, hardware, mark_state, user_data};
+use crate::{MachineScope, Result, ha, hardware, mark_state, question, user_data};
 
-const PROPERTIES: [&str; 28] = [
+const PROPERTIES: [&str; 29] = [
+    hardware::VERSION,
     HOME,
     DEVICES,
     EXTRA_CONFIG,
@@ -99,7 +101,9 @@ pub async fn machine(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<Obse
     // The tasks come first. One that has ended by now has left its VM for the search to find.
     if let Some(intent) = Intent::of(scope) {
         check_same_vcenter(vcenter, &intent).await?;
-        if scope.blueprint.settings.provider_id.is_none() {
+        if let Some(TaskState::Running { percent }) = stored_task(vcenter, scope).await? {
+            found.in_flight = Some(format!("the clone, which is at {percent}%"));
+        } else if scope.blueprint.settings.provider_id.is_none() {
             found.in_flight = found.in_flight.or(untracked_clone(vcenter, &intent.template).await?);
         }
     }
@@ -205,7 +209,9 @@ pub fn provider_id(uuid: &str) -> String {
 }
 
 pub fn run_state(vm: &Object) -> RunState {
-    if let Some(question) = vm.get("runtime.question") {
+    if let Some(question) =
+        vm.get(question::QUESTION).filter(|_| question::about_our_cd(vm).is_none())
+    {
         return RunState::Busy(format!("an answer in vCenter to: {}", question.text_at("text")));
     }
     match vm.text("runtime.powerState") {
@@ -220,7 +226,7 @@ pub fn run_state(vm: &Object) -> RunState {
 
 /// The guest's bridges and containers belong to no device, and are left out.
 fn guest(scope: &MachineScope<'_>, vm: &Object, mark: &MachineMark) -> Guest {
-    let mut addresses = Vec::new();
+    let mut guest = Guest::default();
     for interface in vm.list("guest.net") {
         let device = Devices::of(vm)
             .nics()
@@ -228,23 +234,20 @@ fn guest(scope: &MachineScope<'_>, vm: &Object, mark: &MachineMark) -> Guest {
         let Some(mac) = device.map(|nic| nic.text_at("macAddress").to_lowercase()) else {
             continue;
         };
-        let detailed = interface
-            .at("ipConfig")
-            .into_iter()
-            .flat_map(|config| config.all("ipAddress"))
-            .map(|it| it.text_at("ipAddress"));
-        let texts = detailed.chain(interface.all("ipAddress").map(|it| it.text.as_str()));
-        addresses.extend(texts.filter_map(|text| Some((mac.clone(), text.parse().ok()?))));
+        for entry in interface.at("ipConfig").iter().flat_map(|config| config.all("ipAddress")) {
+            guest.add_address(&mac, entry.text_at("ipAddress"), entry.parsed("prefixLength"));
+        }
+        interface.all("ipAddress").for_each(|entry| guest.add_address(&mac, &entry.text, None));
     }
     if vm.list("guest.net").is_empty() {
         let first = scope.blueprint.nics.first().and_then(|nic| nic.mac_address.clone());
-        addresses.extend(first.zip(vm.text("guest.ipAddress").parse().ok()));
+        guest.addresses.extend(first.zip(vm.text("guest.ipAddress").parse().ok()));
     }
     Guest {
         has_read_user_data: user_data::is_read(scope, &mark.neutral(), vm),
         agent_answers: vm.text("guest.toolsRunningStatus") == "guestToolsRunning",
         has_marker: scope.awaits_marker()
             && extra_config(vm, marker::GUESTINFO).trim() == marker::VALUE,
-        addresses,
+        ..guest
     }
 }

@@ -48,16 +48,22 @@ pub async fn plan_on(
     existing: Option<&Ref>,
 ) -> Result<Placement> {
     let tagged = tagged(vcenter, scope).await?;
-    plan(&vcenter.inventory(), scope, &tagged, existing)
+    let mut load = HashMap::<Ref, u64>::new();
+    for clone in vcenter.clones.lock().values() {
+        *load.entry(clone.host.clone()).or_default() += u64::from(clone.memory_mib);
+    }
+    plan(&vcenter.inventory(), scope, &tagged, existing, load)
 }
 
 /// Picks the least loaded host that reaches everything. Without DRS vCenter picks none, and with it
-/// the VM is migrated when it starts. An `existing` VM keeps its host.
+/// the VM is migrated when it starts. An `existing` VM keeps its host. `load` starts as the MiB
+/// of the clones that are under way to each host.
 fn plan(
     inventory: &Inventory,
     scope: &MachineScope<'_>,
     tagged: &Tagged,
     existing: Option<&Ref>,
+    mut load: HashMap<Ref, u64>,
 ) -> Result<Placement> {
     let spec = &scope.machine.spec;
     let site = HostCluster::named(inventory, &spec.datacenter, &spec.cluster)?;
@@ -82,7 +88,6 @@ fn plan(
         })
     };
     on(&site)?;
-    let mut load = HashMap::<Ref, u64>::new();
     for vm in inventory.vms.values().map(|vm| &vm.object).filter(|vm| !vm.is("config.template")) {
         *load.entry(vm.reference("runtime.host").unwrap_or_default()).or_default() +=
             u64::from(vm.number::<u32>("config.hardware.memoryMB"));

@@ -9,8 +9,8 @@ use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_api::names::feature;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{
-    During, FoundDisk, FoundNic, FoundVm, NameFilter, Offer, Survey, Template, best_effort,
-    unless_gone,
+    During, FoundDisk, FoundNic, FoundVm, NameFilter, Offer, RunState, Survey, Template,
+    best_effort, unless_gone,
 };
 
 use crate::backend::VSphere;
@@ -140,11 +140,24 @@ impl Survey for VSphere {
     ) -> Result<Vec<FoundVm>> {
         let vcenter = &self.vcenter;
         let mut found = Vec::new();
-        for (this, _) in self.unmarked(false).values().filter(|(_, name)| is_wanted(name)) {
-            let read = observe::read(vcenter, this).await;
-            let Some(vm) = unless_gone(read).during("read a VM, which --name could leave out")?
-            else {
-                continue;
+        for (this, name) in self.unmarked(false).values().filter(|(_, name)| is_wanted(name)) {
+            let vm = match unless_gone(observe::read(vcenter, this).await) {
+                Ok(Some(vm)) => vm,
+                Ok(None) => continue,
+                // If vCenter still answers, the fault is this VM's, as when it is orphaned.
+                Err(error) => {
+                    vcenter
+                        .soap
+                        .read(this, &["name"])
+                        .await
+                        .during(format!("read the VM {name}"))?;
+                    let inventory = vcenter.inventory();
+                    found.extend(inventory.vms.get(this).map(|vm| FoundVm {
+                        state: RunState::Stalled(error.message),
+                        ..describe(&inventory, provider, &vm.object)
+                    }));
+                    continue;
+                }
             };
             let other_tags = Tags::all_on(&vcenter.soap, this).await?;
             let tags = match other_tags.is_empty() {

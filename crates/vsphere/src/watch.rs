@@ -23,6 +23,7 @@ pub struct VCenter {
     pub listings: Listings,
     /// The templates that this process has created, by name.
     pub imported: Mutex<Vec<(String, Ref)>>,
+    pub clones: Mutex<crate::clones::Clones>,
     notify: Notify,
     inventory: Mutex<Inventory>,
     /// Whether the inventory is current, or why not. `None` while it is being read.
@@ -37,6 +38,7 @@ impl VCenter {
             tags: Tags::default(),
             listings: Listings::default(),
             imported: Mutex::default(),
+            clones: Mutex::default(),
             inventory: Mutex::default(),
             health: Sender::new(None),
         }

@@ -17,6 +17,9 @@ tracing:
   # An OTLP/HTTP collector, such as http://collector.monitoring:4318. Empty means no traces.
   otlpEndpoint: ""
 
+# For the containers of every role and provider, such as HTTPS_PROXY and NO_PROXY. Each role can add its own.
+env: []
+
 controller:
   # One replica works and the others stand by. With more than one there is a disruption budget.
   replicas: 2
@@ -25,7 +28,11 @@ controller:
     limits: {memory: 512Mi}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
   priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  env: []
   # If set, only objects with this value in the label cluster.x-k8s.io/watch-filter are reconciled.
   watchFilter: ""
 
@@ -36,7 +43,11 @@ operator:
     limits: {memory: 256Mi}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
   priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  env: []
   # The operator can grant only what it holds, so list here what ProviderClasses add in additionalRules.
   additionalRules: []
 
@@ -49,7 +60,11 @@ imagebuilder:
     limits: {memory: 256Mi}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
   priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  env: []
   build:
     # For builds, import Jobs and the Secrets that a VMImage names. An uninstall leaves it.
     namespace: banlieue-imagebuild
@@ -62,7 +77,7 @@ imagebuilder:
     # Names of Secrets in the build namespace.
     pullSecrets: []
 
-# Each entry is a ProviderClass's spec. The image and logging default to the above. null leaves one out.
+# Each entry is a ProviderClass's spec. The image, logging and env default to the above. null leaves one out.
 providerClasses:
   libvirt: {backend: libvirt}
   proxmox: {backend: proxmox}

@@ -83,6 +83,10 @@ pub struct VMImageSpec {
     "!has(self.credentialsRef) || (has(self.importFrom) && self.importFrom.matches('^https?://'))",
     "credentialsRef is only for an http(s) URL in importFrom",
 ))]
+#[schemars(transform = schema::rule(
+    "!has(self.checksum) || !self.checksum.startsWith('http') || (has(self.importFrom) && self.importFrom.matches('^https?://'))",
+    "checksum can be a URL only for an http(s) URL in importFrom",
+))]
 pub struct ImageSource {
     /// The name of a ProviderClass, or of a backend to cover all its classes.
     #[schemars(transform = schema::object_name)]
@@ -102,9 +106,9 @@ pub struct ImageSource {
     /// A Secret in each Provider's namespace for the download. Its key `origin` must be the URL's, such as `https://files.example`. It may have `username` and `password`, `token` and `ca.crt`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub credentials_ref: Option<NameRef>,
-    /// What the file must hash to, as it is published: `sha256:HEX` or `sha512:HEX`.
+    /// What the file must hash to, as it is published: a SHA-256 or SHA-512 as `HEX`, `sha256:HEX` or `sha512:HEX`, or the URL of a file such as `SHA256SUMS`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = schema::checksum)]
+    #[schemars(transform = schema::file_checksum)]
     pub checksum: Option<String>,
 }
 

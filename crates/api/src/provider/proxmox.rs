@@ -22,7 +22,7 @@ pub struct ProxmoxSettings {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(transform = schema::proxmox_pool)]
     pub pool: Option<String>,
-    /// `auto`, the default, links a clone to its template where both are on one storage that allows it, and otherwise copies it in full.
+    /// `auto`, the default, links a clone to its template where both are on one storage that allows it and from which the clone can migrate, and otherwise copies it in full.
     #[serde(default, skip_serializing_if = "is_default")]
     pub clone_mode: CloneMode,
     /// Makes a node start new VMs when it boots, without waiting for the provider.
@@ -32,7 +32,7 @@ pub struct ProxmoxSettings {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 10, max = 100))]
     pub balloon_floor_percent: Option<u32>,
-    /// Keeps a VM that failed to build, for diagnosis, in place of removing it and trying again.
+    /// Leaves a VM that failed to build as it is, for diagnosis, in place of trying the failed step again.
     #[serde(default, rename = "keepFailedVMs", skip_serializing_if = "is_default")]
     pub keep_failed_vms: bool,
 }

@@ -73,6 +73,7 @@ pub struct FailureDomain {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Unavailable {
     Offline,
+    NotReporting,
     Maintenance,
     PrivilegesMissing,
 }

@@ -43,6 +43,9 @@ pub struct Arguments {
     /// is migrated to each to try the way.
     #[arg(long, value_name = "ENDPOINT")]
     peer: Vec<String>,
+    /// The Proxmox resource pool for new VMs, if the login's rights are kept to one
+    #[arg(long)]
+    pool: Option<String>,
     /// A key of the Secret: username, password, tokenValue, sshPrivateKey, knownHosts, tls.crt or tls.key
     #[arg(long, value_name = "KEY=FILE")]
     from_file: Vec<String>,
@@ -92,6 +95,11 @@ impl Arguments {
             ..ProviderSpec::default()
         };
         let mut provider = Provider::new(&name, spec);
+        ensure!(
+            self.pool.is_none() || backend == "proxmox",
+            "--pool is only for Proxmox; leave it out"
+        );
+        provider.spec.proxmox.pool.clone_from(&self.pool);
         provider.metadata.namespace.clone_from(&self.cluster.namespace);
 
         let in_flags = |error: anyhow::Error| {

@@ -2,7 +2,7 @@
 
 mod parse;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -30,8 +30,30 @@ pub struct Sources {
 pub struct Manifest {
     pub file: String,
     pub object: Value,
-    /// By field, such as `spec.disks[0].name`.
-    lines: HashMap<String, u64>,
+    lines: Lines,
+    /// How many of the file's lines come before the one that `lines` calls the first.
+    lines_before: u64,
+}
+
+/// Where a value starts, and those within it.
+#[derive(Default)]
+struct Lines {
+    line: u64,
+    /// By key, or by an index such as `[0]`.
+    within: BTreeMap<String, Lines>,
+}
+
+impl Lines {
+    /// `field` is a path such as `spec.disks[0].name`, whose keys may have dots of their own.
+    fn of(&self, field: &str) -> u64 {
+        let mut ends =
+            std::iter::once(field.len()).chain(field.rmatch_indices(['.', '[']).map(|it| it.0));
+        let below = ends.find_map(|end| {
+            let rest = &field[end..];
+            Some(self.within.get(&field[..end])?.of(rest.strip_prefix('.').unwrap_or(rest)))
+        });
+        below.unwrap_or(self.line)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -68,7 +90,7 @@ impl Finding {
 impl Manifest {
     /// A manifest that was generated, and is in no file.
     pub fn made(object: Value) -> Self {
-        Self { file: String::new(), object, lines: HashMap::new() }
+        Self { file: String::new(), object, lines: Lines::default(), lines_before: 0 }
     }
 
     pub fn text(&self, pointer: &str) -> &str {
@@ -85,10 +107,7 @@ impl Manifest {
 
     /// A field that is not there gets the line of its nearest parent.
     pub fn line_of(&self, field: &str) -> u64 {
-        let mut outwards =
-            std::iter::successors(Some(field), |field| Some(&field[..field.rfind(['.', '['])?]))
-                .chain([""]);
-        outwards.find_map(|field| self.lines.get(field)).copied().unwrap_or(1)
+        self.lines.of(field).max(1) + self.lines_before
     }
 
     pub fn finding(&self, severity: Severity, field: &str, message: impl Into<String>) -> Finding {

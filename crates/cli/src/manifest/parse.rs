@@ -1,13 +1,12 @@
 //! Parses YAML or JSON into objects, with the line number of each field.
 
-use std::collections::HashMap;
 use std::fmt;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::{Spanned, UserMessageFormatter};
 
-use super::{Finding, Manifest, field_within};
+use super::{Finding, Lines, Manifest};
 
 const DEPTH_LIMIT: usize = 64;
 const DOCUMENT_LIMIT: usize = 20_000;
@@ -62,34 +61,25 @@ impl<'de> Deserialize<'de> for Node {
 }
 
 impl Node {
-    fn into_value(self, field: &str, line: u64, lines: &mut HashMap<String, u64>) -> Value {
-        lines.insert(field.into(), line);
-        match self {
+    fn into_value(self, line: u64) -> (Value, Lines) {
+        let mut lines = Lines { line, ..Lines::default() };
+        let mut convert = |step: String, node: Node, line| {
+            let (value, within) = node.into_value(line);
+            lines.within.insert(step, within);
+            value
+        };
+        let value = match self {
             Self::Scalar(value) => value,
             Self::List(items) => {
-                let items = items.into_iter().enumerate();
-                items
-                    .map(|(index, item)| {
-                        item.value.into_value(
-                            &format!("{field}[{index}]"),
-                            item.referenced.line(),
-                            lines,
-                        )
-                    })
-                    .collect()
+                Value::from_iter(items.into_iter().enumerate().map(|(index, item)| {
+                    convert(format!("[{index}]"), item.value, item.referenced.line())
+                }))
             }
-            Self::Map(entries) => {
-                let entries = entries.into_iter().map(|(key, node)| {
-                    let value = node.into_value(
-                        &field_within(field, &key.value),
-                        key.referenced.line(),
-                        lines,
-                    );
-                    (key.value, value)
-                });
-                Value::Object(entries.collect())
-            }
-        }
+            Self::Map(entries) => Value::from_iter(entries.into_iter().map(|(key, node)| {
+                (key.value.clone(), convert(key.value, node, key.referenced.line()))
+            })),
+        };
+        (value, lines)
     }
 
     /// The objects in a `kind: List`.
@@ -116,6 +106,34 @@ pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Manifest>, Finding> {
             "this is not UTF-8, nor UTF-16 with a byte-order mark; save it as UTF-8".into(),
         ));
     }
+    let mut manifests = Vec::new();
+    let mut lines_before = 0;
+    for part in parts(&text) {
+        let moved = |finding: Finding| Finding { line: finding.line + lines_before, ..finding };
+        let read = parse_yaml(file, part).map_err(moved)?;
+        manifests.extend(read.into_iter().map(|manifest| Manifest { lines_before, ..manifest }));
+        lines_before += part.matches('\n').count() as u64;
+    }
+    Ok(manifests)
+}
+
+/// kubectl also reads JSON objects that follow each other, as jq prints them, and that is not YAML.
+fn parts(text: &str) -> Vec<&str> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
+    let mut parts = Vec::new();
+    let mut start = 0;
+    while let Some(value) = values.next() {
+        let part = &text[start..values.byte_offset()];
+        if value.is_err() || !part.ends_with('}') || parts.len() == DOCUMENT_LIMIT {
+            return vec![text];
+        }
+        parts.push(part);
+        start = values.byte_offset();
+    }
+    parts
+}
+
+fn parse_yaml(file: &str, text: &str) -> Result<Vec<Manifest>, Finding> {
     // kubectl reads YAML 1.1, where 0644 is octal.
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! {
@@ -128,7 +146,7 @@ pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Manifest>, Finding> {
         legacy_octal_numbers: true,
         with_snippet: false,
     };
-    let mut documents: Vec<Spanned<Node>> = serde_saphyr::from_multiple_with_options(&text, options).map_err(|error| {
+    let mut documents: Vec<Spanned<Node>> = serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         let message = match error {
             serde_saphyr::Error::Budget { .. } => format!(
                 "this nests deeper than {DEPTH_LIMIT}, or has more than {DOCUMENT_LIMIT} documents or {NODE_LIMIT} values; split it"
@@ -144,13 +162,10 @@ pub fn parse(file: &str, bytes: &[u8]) -> Result<Vec<Manifest>, Finding> {
             documents.extend(items.into_iter().rev());
             continue;
         }
-        let mut lines = HashMap::new();
-        let object = document.value.into_value("", document.referenced.line(), &mut lines);
-        manifests.extend((!object.is_null()).then(|| Manifest {
-            file: file.into(),
-            object,
-            lines,
-        }));
+        let (object, lines) = document.value.into_value(document.referenced.line());
+        if !object.is_null() {
+            manifests.push(Manifest { file: file.into(), object, lines, lines_before: 0 });
+        }
     }
     Ok(manifests)
 }

@@ -107,6 +107,7 @@ impl Kind {
         if ["name", "generateName"].iter().all(|key| object["metadata"].get(key).is_none()) {
             faults.push(("metadata.name".into(), "is missing".into()));
         }
+        faults.extend(metadata_faults(&object["metadata"]));
         // As on the API server, the CEL rules run only once the types are right.
         if !faults.is_empty() {
             return faults;
@@ -118,6 +119,46 @@ impl Kind {
             .map(|error| (error.field_path, error.message))
             .collect()
     }
+}
+
+/// What the API server checks in metadata, and a schema cannot say.
+fn metadata_faults(metadata: &Value) -> Vec<Fault> {
+    const ANNOTATION_BYTES: usize = 256 << 10;
+    let entries = |field: &str| metadata[field].as_object().into_iter().flatten();
+    let finalizers =
+        metadata["finalizers"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let labels = entries("labels").map(|(key, _)| (format!("labels.{key}"), key.clone()));
+    // Only an annotation's prefix may be in upper case.
+    let annotations = entries("annotations")
+        .map(|(key, _)| (format!("annotations.{key}"), key.to_ascii_lowercase()));
+    let names =
+        labels.chain(annotations).chain(finalizers.map(|it| ("finalizers".into(), it.into())));
+    let shape = "must be NAME or DOMAIN/NAME, where NAME is up to 63 letters and digits, with '-', '_' and '.' only between them";
+    let mut faults = Vec::from_iter(
+        names
+            .filter(|(_, name)| !is_qualified_name(name))
+            .map(|(field, _)| (format!("metadata.{field}"), shape.into())),
+    );
+    let bytes =
+        entries("annotations").map(|(key, value)| key.len() + value.as_str().map_or(0, str::len));
+    if bytes.sum::<usize>() > ANNOTATION_BYTES {
+        faults.push(("metadata.annotations".into(), "must have at most 256 KiB in all".into()));
+    }
+    faults
+}
+
+fn is_qualified_name(key: &str) -> bool {
+    let is_word = |word: &str, inner: &[char]| {
+        word.chars().all(|it| it.is_ascii_alphanumeric() || inner.contains(&it))
+            && !word.is_empty()
+            && word.trim_matches(inner) == word
+    };
+    let (domain, name) = key.split_once('/').unwrap_or(("a", key));
+    domain.len() <= 253
+        && domain == domain.to_lowercase()
+        && domain.split('.').all(|label| is_word(label, &['-']))
+        && name.len() <= 63
+        && is_word(name, &['-', '_', '.'])
 }
 
 /// A CRD says nothing about its objects' metadata.

@@ -163,3 +163,26 @@ fn what_is_too_deep_or_no_text_is_refused() {
     assert_eq!(findings(format!("a0: &a0 x\n{}", String::from_iter((1..12).map(level)))).len(), 1);
     assert!(findings(b"a: 1\nb: caf\xe9\n")[0].starts_with("2 : this is not UTF-8"));
 }
+
+#[test]
+fn keys_in_metadata_are_checked_as_the_api_server_does() {
+    let with = |metadata: &str| {
+        let found =
+            findings(CLASS.replace("{name: small}", &format!("\n  name: small\n  {metadata}")));
+        found.iter().map(|it| it.split(':').next().unwrap().to_owned()).collect::<Vec<_>>()
+    };
+    assert_eq!(with("annotations: {Example.com/A_b.c: x}\n  labels: {a.b/c: x}"), [""; 0]);
+    assert_eq!(with("annotations:\n    a.b/my key: x"), ["6 metadata.annotations.a.b/my key"]);
+    assert_eq!(with("labels: {Example.com/a: x}"), ["5 metadata.labels.Example.com/a"]);
+    assert_eq!(with("finalizers: [a/b/c]"), ["5 metadata.finalizers"]);
+    let large = format!("annotations: {{a: {}}}", "x".repeat(256 << 10));
+    assert_eq!(with(&large), ["5 metadata.annotations"]);
+}
+
+#[test]
+fn json_objects_may_follow_each_other() {
+    let class = parse("", CLASS.as_bytes()).unwrap().remove(0).object.to_string();
+    let second = class.replace("small", "other").replace(r#""cpus":2"#, "\n\"cpus\":0");
+    let found = findings(format!("{class}\n{second}\n"));
+    assert!(found.len() == 1 && found[0].starts_with("3 spec.hardware.cpus"), "{found:?}");
+}

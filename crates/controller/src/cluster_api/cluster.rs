@@ -17,6 +17,7 @@ use banlieue_runtime::{Error, Next, key};
 use kube::{Resource, ResourceExt};
 
 use super::BackendContext;
+use super::control_plane::{Needs, withhold};
 
 pub(super) async fn reconcile<M: Machine>(
     infra: Arc<M::Cluster>,
@@ -33,24 +34,44 @@ pub(super) async fn reconcile<M: Machine>(
     let name = owner_of(&infra, "Cluster")
         .or(infra.labels().get(cluster_api::label::CLUSTER_NAME).map(String::as_str));
     let cluster = name.and_then(|name| context.core.clusters.get(&key(&namespace, name)));
+    let name = name.map(String::from);
     let is_paused = settings.paused
         || has(annotation::CLUSTER_API_PAUSED)
         || cluster.as_ref().is_some_and(|cluster| cluster.spec.paused);
 
     let old = infra.status_mut().take().unwrap_or_default();
     let mut status = old.clone();
+    let mut next = Next::OnChange;
     if !is_paused {
         let endpoint = settings
             .control_plane_endpoint
             .clone()
             .or(cluster.and_then(|cluster| cluster.endpoint()));
-        update_status(
-            &mut status,
-            &settings,
-            &shared.providers(&namespace, &settings),
-            endpoint,
-            M::BACKEND,
+        let name = name.as_deref().unwrap_or_default();
+        let control_plane = shared.machines.state().into_iter().filter(|machine| {
+            machine.meta().namespace.as_ref() == Some(&namespace)
+                && machine.labels().contains_key(cluster_api::label::CONTROL_PLANE)
+                && machine
+                    .labels()
+                    .get(cluster_api::label::CLUSTER_NAME)
+                    .is_some_and(|it| it == name)
+        });
+        let providers = shared.providers(&namespace, &settings);
+        let mut domains = failure_domains(&settings, &providers);
+        let now = banlieue_api::env::now();
+        let (mut notes, rest) = withhold(
+            &mut domains,
+            &old.failure_domains,
+            &providers,
+            &Needs::of(control_plane),
+            now,
         );
+        next = rest.map_or(next, Next::After);
+        notes.extend(missing_providers(&settings, &providers, M::BACKEND));
+        notes.extend(context.claims.shared_pools(&namespace, name).iter().map(|(pool, claim)| {
+            format!("{pool} also serves IPAddressClaim {claim}, which clusterctl move would leave behind; give the cluster a pool of its own before a move")
+        }));
+        update_status(&mut status, domains, notes, endpoint, M::BACKEND);
         status.observed_generation = infra.meta().generation;
     }
     status.conditions.state_paused(is_paused.then_some("this object or its Cluster is paused"));
@@ -62,21 +83,26 @@ pub(super) async fn reconcile<M: Machine>(
         manager.replace_status(&manager.api(&namespace), &infra).await?;
         manager.events.transitions(&infra, &old.conditions, &conditions, &[Ready]).await;
     }
-    Ok(Next::OnChange)
+    Ok(next)
+}
+
+fn missing_providers(
+    settings: &ClusterSettings,
+    providers: &[Arc<Provider>],
+    backend: &str,
+) -> Vec<String> {
+    let is_found = |name: &str| providers.iter().any(|provider| provider.name_any() == name);
+    let missing = settings.provider_refs.iter().filter(|named| !is_found(&named.name));
+    missing.map(|named| format!("there is no {backend} Provider {}", named.name)).collect()
 }
 
 fn update_status(
     status: &mut ClusterStatus,
-    settings: &ClusterSettings,
-    providers: &[Arc<Provider>],
+    mut domains: Vec<ClusterFailureDomain>,
+    mut notes: Vec<String>,
     endpoint: Option<ApiEndpoint>,
     backend: &str,
 ) {
-    let mut domains = failure_domains(settings, providers);
-    let is_found = |name: &str| providers.iter().any(|provider| provider.name_any() == name);
-    let missing = settings.provider_refs.iter().filter(|named| !is_found(&named.name));
-    let mut notes: Vec<_> =
-        missing.map(|named| format!("there is no {backend} Provider {}", named.name)).collect();
     if domains.len() > DOMAIN_LIMIT {
         notes.push(format!(
             "Cluster API takes only the first {DOMAIN_LIMIT} of {} failure domains",
@@ -164,15 +190,15 @@ mod tests {
         let endpoint = Some(ApiEndpoint { host: "h".into(), port: 1 });
         update_status(
             &mut status,
-            &settings,
-            &[Arc::new(from_value(provider).unwrap())],
+            failure_domains(&settings, &[Arc::new(from_value(provider).unwrap())]),
+            Vec::new(),
             endpoint.clone(),
             "proxmox",
         );
         assert_eq!((status.failure_domains.len(), &*status.failure_domains[0].name), (100, "d219"));
         assert!(status.conditions.get(Ready).unwrap().message.contains("100 of 120"));
 
-        update_status(&mut status, &settings, &[], endpoint, "proxmox");
+        update_status(&mut status, Vec::new(), Vec::new(), endpoint, "proxmox");
         assert_eq!(
             (status.failure_domains.len(), &*status.conditions.get(Ready).unwrap().reason),
             (100, "NoFailureDomains")

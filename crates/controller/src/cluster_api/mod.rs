@@ -3,6 +3,7 @@
 
 mod bootstrap;
 mod cluster;
+mod control_plane;
 mod deletion;
 mod machine;
 mod owners;
@@ -17,7 +18,7 @@ use banlieue_api::blueprint::Machine;
 use banlieue_api::cluster_api::{Cluster, CoreMachine};
 use banlieue_api::infrastructure::cluster::ClusterSettings;
 use banlieue_api::provider::Provider;
-use banlieue_runtime::{Cache, Waker};
+use banlieue_runtime::{Cache, Store, Waker};
 use kube::ResourceExt;
 use kube::runtime::reflector::ObjectRef;
 
@@ -34,6 +35,7 @@ pub struct Core {
 struct BackendContext<M: Machine> {
     context: Arc<Context>,
     infra_clusters: Cache<M::Cluster>,
+    machines: Store<M>,
     machine_waker: Waker<M>,
 }
 

@@ -79,12 +79,18 @@ impl MachineRequest {
         labels
     }
 
-    /// A deployment's machines, or the control plane's, are spread evenly where there is room.
+    /// A MachineSet's machines, or the control plane's, are spread evenly where there is room. Those of
+    /// a deployment's earlier set are about to go, and so do not count.
     fn rules(&self, machine: &impl Machine) -> PlacementRules {
         let mut match_labels = self.labels(machine);
         match_labels.retain(|key, _| {
-            [core_label::CLUSTER_NAME, core_label::DEPLOYMENT_NAME, core_label::CONTROL_PLANE]
-                .contains(&key.as_str())
+            [
+                core_label::CLUSTER_NAME,
+                core_label::DEPLOYMENT_NAME,
+                core_label::SET_NAME,
+                core_label::CONTROL_PLANE,
+            ]
+            .contains(&key.as_str())
         });
         let spread = TopologySpread {
             label_selector: Selector { match_labels, ..Selector::default() },

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use banlieue_api::blueprint::Machine;
+use banlieue_api::cluster_api::label::CONTROL_PLANE;
 use banlieue_api::image::VMImage;
 use banlieue_api::infrastructure::template::MachineTemplate;
 use banlieue_api::ownership::is_made_by_controller;
@@ -28,6 +29,19 @@ pub fn wire<M: Machine>(
     machines.on_change(move |change| {
         if is_standalone(change.object) {
             listener(change);
+        }
+    });
+
+    clusters.on(machines, |clusters, change| {
+        let is_of_control_plane =
+            change.object.meta().labels.iter().any(|all| all.contains_key(CONTROL_PLANE));
+        if is_of_control_plane && !change.is_status_only() {
+            clusters.wake_beside(change.object, |_| true);
+        }
+    });
+    clusters.on(&mut watches.claims, |clusters, change| {
+        if change.old.is_none() || change.new.is_none() {
+            clusters.wake_beside(change.object, |_| true);
         }
     });
 
@@ -81,7 +95,12 @@ pub fn wire<M: Machine>(
         tokio::join!(core.clusters.synced(), core.machines.synced());
         tokio::join!(infra_clusters.synced(), templates.synced());
         let machine_waker = machines.waker;
-        let shared = Arc::new(BackendContext::<M> { context, infra_clusters, machine_waker });
+        let shared = Arc::new(BackendContext::<M> {
+            context,
+            infra_clusters,
+            machines: machines.store.clone(),
+            machine_waker,
+        });
         tokio::join!(
             queue.run(&machines.store, shared.clone(), machine::reconcile),
             cluster_queue.run(&shared.infra_clusters, shared.clone(), cluster::reconcile),

@@ -179,7 +179,13 @@ impl<'a> MemberSource<'a> {
             overrides.retain(|given| given.name != name);
             overrides.insert(
                 0,
-                NetworkOverride { name, fixed: Some(fixed), network_class, mac_address: None },
+                NetworkOverride {
+                    name,
+                    fixed: Some(fixed),
+                    network_class,
+                    mac_address: None,
+                    additional_addresses: Vec::new(),
+                },
             );
         }
         let labels = [

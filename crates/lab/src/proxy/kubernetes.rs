@@ -1,7 +1,7 @@
 //! The proxy in front of the API server. It speaks plain HTTP, and can hold watches back.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::thread;
@@ -46,6 +46,12 @@ impl Proxy {
         self.0.0.lock().stalled = Some(format!("/{plural}?"));
     }
 
+    /// The open watches deliver nothing more and stay open, and so does the next write of a Lease.
+    pub fn go_silent(&self) {
+        let mut state = self.0.0.lock();
+        (state.silences, state.swallows_renewal) = (state.silences + 1, true);
+    }
+
     fn serve_connection(&self, client: TcpStream, server: &Upstream) -> Result<()> {
         client.set_nodelay(true)?;
         let mut client = BufReader::new(client);
@@ -58,6 +64,9 @@ impl Proxy {
                 request.headers.set("Connection", "close");
                 server.get_mut().write_all(&request.to_bytes())?;
                 return self.stream(&request.target, &mut server, client.get_mut());
+            }
+            if is_of("/leases") && std::mem::take(&mut self.0.0.lock().swallows_renewal) {
+                continue;
             }
             // Leases are written at rest too, and Events decide nothing.
             let is_change = request.method != "GET" && !is_of("/leases") && !is_of("/events");
@@ -73,8 +82,13 @@ impl Proxy {
     }
 
     fn stream(&self, url: &str, from: &mut impl BufRead, to: &mut TcpStream) -> Result<()> {
+        let silences = self.0.0.lock().silences;
         loop {
             let bytes = from.fill_buf()?;
+            if self.0.0.lock().silences != silences {
+                // This ends when the client gives up.
+                return Ok(to.read_exact(&mut [0])?);
+            }
             ensure!(!bytes.is_empty(), "the watch has ended");
             self.await_that(|state| state.stalled.as_ref().is_none_or(|it| !url.contains(it)))?;
             to.write_all(bytes)?;

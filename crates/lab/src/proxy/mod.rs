@@ -66,6 +66,8 @@ struct State {
     fault: Option<Fault>,
     /// Watches whose URL holds this text are held back.
     stalled: Option<String>,
+    silences: usize,
+    swallows_renewal: bool,
     is_cut: bool,
     /// How many of the connections so far have lost the daemon behind a `virtproxyd`.
     orphaned: usize,

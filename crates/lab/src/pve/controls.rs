@@ -108,6 +108,22 @@ impl Simulator {
         self.change(|state| state.quorate = quorate);
     }
 
+    /// As after `pvecm expected 1`, when `/cluster/status` goes on saying that there is no quorum.
+    pub fn leave_status_stale(&self) {
+        self.change(|state| state.has_stale_status = true);
+    }
+
+    pub fn stop_reporting(&self, node: &str) {
+        self.change_existing(node, |state| {
+            state.nodes.get_mut(node).map(|it| it.is_unreported = true)
+        });
+    }
+
+    /// Adds a replication job. Nothing is copied.
+    pub fn replicate(&self, vmid: u32, node: &str) {
+        self.change(|state| state.replicas.push((vmid, node.into())));
+    }
+
     pub fn expire_tickets(&self) {
         self.change(|state| state.tickets.clear());
     }

@@ -99,6 +99,8 @@ impl Default for Guest {
 #[derive(Clone, Debug)]
 pub struct Logged {
     pub at: Instant,
+    /// The one that was asked.
+    pub node: String,
     pub method: String,
     /// Decoded, and without `/api2/json`.
     pub path: String,

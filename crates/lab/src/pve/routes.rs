@@ -26,6 +26,7 @@ const CLUSTER: &[Route] = &[
     ("GET", "nodes", "", cluster::nodes),
     ("GET", "cluster/status", "Sys.Audit", cluster::status),
     ("GET", "cluster/resources", "", cluster::resources),
+    ("GET", "cluster/replication", "", cluster::replication),
     ("GET", "cluster/nextid", "", cluster::next_id),
     ("GET", "cluster/ha/status/current", "Sys.Audit", ha::status),
     ("GET", "cluster/ha/resources", "Sys.Audit", ha::resources),

@@ -63,7 +63,8 @@ impl Service for Node {
             || path.ends_with("/upload")
             || ANSWERED.get() >= REQUESTS_PER_CONNECTION
             || request.headers.get("connection") == Some("close");
-        call.state.requests.push(Logged { at, method: method.clone(), path, params, status });
+        let node = self.name.clone();
+        call.state.requests.push(Logged { at, node, method: method.clone(), path, params, status });
         let turn = call.state.requests.len();
         call.step();
         drop(call);
@@ -78,9 +79,10 @@ fn judge(decoded: &mut Decoded, request: &Request, own: Version) {
     let method = &request.method;
     let path = &decoded.path;
     let mut known = true;
-    // HA is the one part for which a client must know the version.
+    // Only for HA and for a TPM's format must a client know the version.
+    let differs = path.starts_with("/cluster/ha/") || decoded.params.contains_key("tpmstate0");
     let versions = [Version::V8, Version::V9].into_iter();
-    for version in versions.filter(|version| *version == own || !path.starts_with("/cluster/ha/")) {
+    for version in versions.filter(|version| *version == own || !differs) {
         if token(request).is_some() && !schema::allows_token(version, method, path) {
             decoded.misuses.push(format!("{version:?} allows no token here"));
         }

@@ -27,6 +27,10 @@ pub struct State {
     pub second: Duration,
     pub nodes: BTreeMap<String, Node>,
     pub quorate: bool,
+    /// Whether `/cluster/status` still shows a loss of quorum that is over.
+    pub has_stale_status: bool,
+    /// Each replicated VM, with the node of its copy.
+    pub replicas: Vec<(u32, String)>,
     pub vms: BTreeMap<u32, Vm>,
     pub guests: HashMap<u32, Guest>,
     pub storages: Storages,
@@ -59,6 +63,8 @@ pub struct Node {
     pub maintenance: bool,
     /// Its collector of statistics has stopped, so the listing shows its storages as `unknown`.
     pub lacks_statistics: bool,
+    /// It has been so for long enough that the node itself is `unknown` too.
+    pub is_unreported: bool,
 }
 
 #[derive(Default)]
@@ -117,6 +123,8 @@ impl State {
             nodes: (1..=options.nodes).map(|it| (format!("pve{it}"), Node::default())).collect(),
             options,
             quorate: true,
+            has_stale_status: false,
+            replicas: Vec::new(),
             vms: BTreeMap::new(),
             guests: HashMap::new(),
             storages: Storages::default(),

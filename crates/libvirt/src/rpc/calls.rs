@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use banlieue_provider::{BackendError, ImageFile, bail, best_effort};
+use banlieue_provider::{BackendError, Guest, ImageFile, bail, best_effort};
 use uuid::Uuid;
 
 use super::xdr::{Decode, Encode};
@@ -198,18 +198,20 @@ impl Connection {
         Ok(self.call::<i32>(183, (domain, NO_FLAGS)).await? == 1)
     }
 
-    /// Each interface's MAC address and IP addresses.
-    pub async fn addresses(
-        &self,
-        domain: &Domain,
-        source: AddressQuery,
-    ) -> Result<Vec<(Option<String>, Vec<String>)>> {
+    pub async fn addresses(&self, domain: &Domain, source: AddressQuery) -> Result<Guest> {
         type Interface = (String, Option<String>, Vec<(i32, String, u32)>);
         let interfaces: Vec<Interface> = self.call(353, (domain, source as u32, NO_FLAGS)).await?;
-        Ok(interfaces
-            .into_iter()
-            .map(|(_, mac, addresses)| (mac, addresses.into_iter().map(|(_, ip, _)| ip).collect()))
-            .collect())
+        let mut guest = Guest::default();
+        for (_, mac, addresses) in interfaces {
+            for (_, address, prefix) in addresses {
+                guest.add_address(
+                    mac.as_deref().unwrap_or_default(),
+                    &address,
+                    Some(prefix.into()),
+                );
+            }
+        }
+        Ok(guest)
     }
 
     pub async fn upload(&self, volume: &Volume, content: &[u8]) -> Result<()> {

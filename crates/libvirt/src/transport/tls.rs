@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use banlieue_api::condition::Problem;
-use banlieue_provider::tls::{certificates, distrust, pem_text, roots};
+use banlieue_provider::tls::{certificates, distrust, pem_text, trust};
 use banlieue_provider::{Access, failure};
-use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{PrivateKeyDer, ServerName};
 use tokio::io::AsyncReadExt;
@@ -30,18 +29,9 @@ impl Client {
         let key = PrivateKeyDer::from_pem_slice(pem_text(access.credential(KEY)?).as_bytes())
             .map_err(|_| access.invalid(KEY, "holds no unencrypted PEM private key"))?;
 
-        let roots = roots(access)?;
-
-        #[allow(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but the other choice is a large C build"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let config = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .and_then(|builder| {
-                builder.with_root_certificates(roots).with_client_auth_cert(chain, key)
-            })
+        let config = trust(access)?
+            .config()
+            .and_then(|builder| builder.with_client_auth_cert(chain, key))
             .map_err(|error| {
                 access.invalid(KEY, &format!("cannot be used with {CERTIFICATE}: {error}"))
             })?;

@@ -1,5 +1,6 @@
 //! Which of a guest's addresses to report.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use banlieue_api::blueprint::{Blueprint, Nic};
@@ -16,13 +17,19 @@ pub fn by_interface(blueprint: &Blueprint, guest: &Guest) -> Vec<Vec<IpAddr>> {
 }
 
 fn of_interface(nic: &Nic, guest: &Guest) -> Vec<IpAddr> {
-    let fixed = nic.ipam.fixed.as_ref().and_then(|fixed| fixed.address.parse::<IpAddr>().ok());
+    let fixed =
+        Vec::from_iter(nic.ipam.addresses().filter_map(|it| it.address.parse::<IpAddr>().ok()));
     let seen = guest.addresses.iter().filter(|(mac, _)| nic.mac_address.as_ref() == Some(mac));
     let mut addresses: Vec<_> = seen.map(|(_, address)| *address).filter(is_reachable).collect();
-    // With no agent to say otherwise, the static address is taken on trust.
-    addresses.extend(fixed.filter(|_| !guest.agent_answers));
-    addresses.sort_by_key(|address| (Some(*address) != fixed, *address));
-    addresses.dedup();
+    // With no agent to say otherwise, the static addresses are taken on trust.
+    addresses.extend(fixed.iter().filter(|_| !guest.agent_answers));
+    // A guest lists its own IPv4 address before any that it has added, and IPv6 ones in no lasting order.
+    addresses.sort_by_key(|address| {
+        let rank = fixed.iter().position(|it| it == address).unwrap_or(usize::MAX);
+        (rank, Some(*address).filter(IpAddr::is_ipv6), guest.aliases.contains(address))
+    });
+    let mut known = BTreeSet::new();
+    addresses.retain(|address| known.insert(*address));
     addresses.truncate(MOST_PER_INTERFACE);
     addresses
 }
@@ -67,5 +74,15 @@ mod tests {
     fn a_static_address_is_reported_unless_the_agent_denies_it() {
         assert_eq!(reported(false, &[]), ["10.0.0.9"]);
         assert!(reported(true, &[]).is_empty());
+    }
+
+    #[test]
+    fn a_virtual_address_comes_after_the_interfaces_own() {
+        let mut guest = Guest { agent_answers: true, ..Guest::default() };
+        for (address, prefix) in [("192.0.2.1", 32), ("192.0.2.9", 24), ("192.0.2.2", 24)] {
+            guest.add_address("FRONT", address, Some(prefix));
+        }
+        let order = by_interface(&blueprint(), &guest).concat();
+        assert_eq!(format!("{order:?}"), "[192.0.2.9, 192.0.2.2, 192.0.2.1]");
     }
 }

@@ -10,7 +10,7 @@ use banlieue_api::infrastructure::machine::MachineState;
 
 use super::decision::{Action, DONE, Flow, Outcome, Read, Step, Write, fail, need, or_fail, stop};
 use super::{State, search};
-use crate::{ErrorKind, RunState};
+use crate::{BackendError, ErrorKind, RunState};
 
 /// Continues only once everything that creation needs is at hand.
 pub(super) fn prepare(state: &mut State) -> Flow {
@@ -51,11 +51,21 @@ pub(super) fn create(state: &mut State) -> Flow {
     let record = state.record_with(|record| record.intent = Some(intent));
     match state.attempt(vec![record], Action::Create)? {
         Err(error) if error.kind == ErrorKind::IntentLost => {
-            state.observe_again(vec![state.record_with(|record| record.intent = None)])
+            let forget = state.record_with(|record| (record.intent, record.task) = (None, None));
+            state.observe_again(vec![forget])
         }
+        Err(BackendError { task: task @ Some(_), .. }) => {
+            state.observe_again(vec![state.record_with(|record| record.task = task)])
+        }
+        // The task's outcome is not known yet, so its id stays.
+        Err(error) if error.is_outage() => or_fail(Err(error)),
         result => {
-            or_fail(result)?;
-            state.observe_again(Vec::new())
+            let forget = state.record_with(|record| record.task = None);
+            let writes = Vec::from_iter(state.record.task.is_some().then_some(forget));
+            match result {
+                Ok(()) => state.observe_again(writes),
+                Err(error) => stop(writes, Step::Finish(Outcome::Failed(error.into()))),
+            }
         }
     }
 }

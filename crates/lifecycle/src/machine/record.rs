@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
     pub intent: Option<String>,
+    pub task: Option<String>,
     /// Once this is set the VM may hold data, so it is never created again.
     pub provider_id: Option<String>,
     /// When the first start was refused for lack of room.
@@ -31,6 +32,7 @@ impl Record {
         let read = |key| machine.annotations().get(key).cloned();
         Self {
             intent: read(annotation::INTENT),
+            task: read(annotation::TASK),
             provider_id: machine.settings().provider_id.clone(),
             // A time that cannot be read counts as long ago, which keeps the VM.
             never_ran: read(annotation::NEVER_RAN).map(|time| time.parse().unwrap_or_default()),
@@ -58,9 +60,10 @@ impl Record {
         patch
     }
 
-    fn annotations(&self) -> [(&'static str, Option<String>); 7] {
+    fn annotations(&self) -> [(&'static str, Option<String>); 8] {
         [
             (annotation::INTENT, self.intent.clone()),
+            (annotation::TASK, self.task.clone()),
             (annotation::NEVER_RAN, self.never_ran.map(|time| time.to_string())),
             (annotation::HAS_RUN, self.has_run.then(|| "true".into())),
             (annotation::SAW_EARLIER_VM, self.saw_earlier_vm.then(|| "true".into())),

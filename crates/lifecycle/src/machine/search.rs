@@ -103,9 +103,12 @@ pub(super) fn report_missing(state: &mut State) -> Flow {
     if let Some(conflict) = state.identity_conflict() {
         return finish(Outcome::Waiting(conflict));
     }
+    let remedy = match state.spec.is_of_cluster_api {
+        true => "delete its Machine, and Cluster API creates another",
+        false => "delete this object and apply it again",
+    };
     let message = format!(
-        "the VM {} is no longer on its backend, and is not created again empty; restore it there, \
-         or delete this object and apply it again",
+        "the VM {} is no longer on its backend, and is not created again empty; restore it there, or {remedy}",
         state.record.provider_id.as_deref().unwrap_or_default()
     );
     wait(Reason::BackendMissing, message)

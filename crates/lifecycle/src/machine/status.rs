@@ -121,15 +121,26 @@ fn describe(state: &State, vm: &ObservedVm, status: &mut MachineStatus) -> Shown
         RunState::Busy(_) => {}
     }
 
+    let nics = &state.spec.blueprint.nics;
     let is_running = vm.state == RunState::Running;
     let is_installing = user_data::is_installing(state, vm);
     if is_installing {
-        let message = format!(
-            "the guest has not said that it is {}, or we may not read that through its agent; the image's readySignal is Marker",
-            marker::VALUE
-        );
+        let message = match &vm.guest.marker_refusal {
+            Some(cause) => format!(
+                "{} cannot be read ({}); allow guest-file-open, guest-file-read and guest-file-close in the guest's agent, or use the readySignal Agent",
+                marker::FILE,
+                clip(cause, 256)
+            ),
+            None => format!(
+                "the guest has not said that it is {}; the image's readySignal is Marker",
+                marker::VALUE
+            ),
+        };
         status.conditions.set_false(GuestReady, &Problem::new(Reason::GuestNotAnnounced, message));
-    } else if is_running && vm.guest.agent_answers && !status.addresses.is_empty() {
+    } else if is_running
+        && vm.guest.agent_answers
+        && (!status.addresses.is_empty() || nics.iter().all(|nic| nic.ipam.has_no_address()))
+    {
         status.conditions.set_true(GuestReady, Reason::GuestAnnounced, "");
     } else {
         let message = "the guest agent does not answer, or reports no address";
@@ -138,7 +149,12 @@ fn describe(state: &State, vm: &ObservedVm, status: &mut MachineStatus) -> Shown
     user_data::describe(state, vm, &mut status.conditions);
     describe_changes(state, vm, status);
 
-    let awaits_guest = by_interface.iter().any(Vec::is_empty)
+    let lacks_address = nics
+        .iter()
+        .zip(&by_interface)
+        .any(|(nic, seen)| seen.is_empty() && !nic.ipam.has_no_address());
+    let awaits_guest = lacks_address
+        || (is_running && !vm.guest.agent_answers && status.addresses.is_empty())
         || (user_data::is_exposed(state, vm) && !vm.guest.has_read_user_data);
     // No backend announces the marker.
     let awaits_unannounced =

@@ -44,6 +44,8 @@ pub struct BackendError {
     pub kind: ErrorKind,
     /// The cause and, where it is known, the remedy. Never anything secret.
     pub message: String,
+    /// See [`BackendError::still_running`].
+    pub task: Option<String>,
 }
 
 /// A [`BackendError`] of this kind, with a formatted message.
@@ -75,7 +77,7 @@ impl<T> During for Result<T, BackendError> {
 
 impl BackendError {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), task: None }
     }
 
     /// For a deletion that would also delete, or break, something that is not the machine's.
@@ -129,12 +131,18 @@ impl BackendError {
 
     /// Replaces the kind `from`, where the caller knows that it means something else.
     pub fn reclassified(self, from: ErrorKind, to: ErrorKind) -> Self {
-        Self::new(if self.kind == from { to } else { self.kind }, self.message)
+        Self { kind: if self.kind == from { to } else { self.kind }, ..self }
     }
 
     /// Says what was being done.
     pub fn during(self, step: impl Display) -> Self {
-        Self::new(self.kind, format!("cannot {step}: {}", self.message))
+        Self { message: format!("cannot {step}: {}", self.message), ..self }
+    }
+
+    /// For a creation whose task takes long. The machine stores the task's id, and has it in the scope
+    /// of each later call, until a creation has ended in another way.
+    pub fn still_running(task: String) -> Self {
+        Self { task: Some(task), ..Self::new(ErrorKind::Busy, "the task is still running") }
     }
 
     /// Whether the request or its reply was lost.

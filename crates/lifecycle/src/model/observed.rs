@@ -69,6 +69,29 @@ pub struct Guest {
     pub has_marker: bool,
     /// Looked for only while the machine names a proof.
     pub has_read_user_data: bool,
-    /// Each with its interface's MAC address in lower case. Unfiltered and in any order.
+    /// Each with its interface's MAC address in lower case. Unfiltered, and in the guest's order.
     pub addresses: Vec<(String, IpAddr)>,
+    /// Those of the addresses that have the prefix /32, as virtual ones do.
+    pub aliases: Vec<IpAddr>,
+    /// What the agent said, if it would not open the marker.
+    pub marker_refusal: Option<String>,
+}
+
+impl Guest {
+    /// Takes an address as the backend spells it. One that cannot be read is left out.
+    pub fn add_address(&mut self, mac: &str, address: &str, prefix: Option<u64>) {
+        let Ok(address) = address.parse::<IpAddr>() else { return };
+        self.addresses.push((mac.to_lowercase(), address));
+        self.aliases.extend((address.is_ipv4() && prefix == Some(32)).then_some(address));
+    }
+
+    /// Takes the agent's answer to a read of the marker's file.
+    pub fn note_marker(&mut self, read: Result<String, crate::BackendError>) {
+        let refusals = ["disabled", "not allowed", "Permission"];
+        self.has_marker =
+            read.as_ref().is_ok_and(|it| it.trim() == banlieue_api::names::marker::VALUE);
+        let cause = read.err().map(|error| error.message);
+        self.marker_refusal =
+            cause.filter(|cause| refusals.iter().any(|word| cause.contains(word)));
+    }
 }

@@ -56,7 +56,15 @@ pub fn blueprint(
             mtu: interface.mtu,
             model: interface.model,
             trunks: interface.trunks.clone(),
-            ipam: Ipam { pool: interface.ipam.pool.clone().filter(|_| fixed.is_none()), fixed },
+            ipam: Ipam {
+                pool: interface.ipam.pool.clone().filter(|_| fixed.is_none()),
+                fixed,
+                additional_addresses: spec
+                    .override_of(&interface.name)
+                    .map(|wanted| wanted.additional_addresses.clone())
+                    .unwrap_or_default(),
+                automatic: interface.ipam.automatic,
+            },
         }
     });
     let settings = MachineSettings {
@@ -158,7 +166,10 @@ pub fn metadata(
     meta.name = Some(vm.name_any());
 
     let labels = meta.labels.get_or_insert_default();
+    let earlier = meta.annotations.as_ref().and_then(|all| all.get(annotation::COPIED_LABELS));
+    labels.retain(|key, _| earlier.is_none_or(|keys| keys.split(',').all(|it| it != key)));
     labels.extend(vm.labels().clone());
+    let label_keys = Vec::from_iter(vm.labels().keys().map(String::as_str)).join(",");
     labels.insert(label::OWNED_BY.into(), shorten(&vm.name_any(), 63));
 
     let annotations = meta.annotations.get_or_insert_default();
@@ -167,6 +178,7 @@ pub fn metadata(
     let restarted = existing.is_none().then(|| (annotation::RESTARTED, restart.cloned()));
     let copied = [
         (annotation::INTENT, record.creation.intent.clone()),
+        (annotation::COPIED_LABELS, Some(label_keys).filter(|keys| !keys.is_empty())),
         (annotation::RESTART, restart.cloned()),
         (annotation::USER_DATA_FORMAT, record.user_data_format()),
     ];

@@ -53,6 +53,10 @@ pub fn desired_machine(
             None
         }
     };
+    if wanted.settings.guest_agent == banlieue_api::common::GuestAgent::CloudInit {
+        let text = secret.as_ref().or(wanted.settings.user_data.as_ref());
+        not_applied.extend(text.and_then(|text| super::cloud_config::mistake(text)));
+    }
     // Once the VM exists, the machine is the record of what its guest was given.
     if let Some(given) = existing.and_then(|machine| machine.blueprint.settings.user_data.as_ref())
         && is_created

@@ -10,6 +10,7 @@
 
 mod authorize;
 mod build;
+mod cloud_config;
 mod converge;
 mod decision;
 mod delete;

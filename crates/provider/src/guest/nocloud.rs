@@ -2,6 +2,7 @@
 //! and leaves no doubt about what is a string.
 
 use banlieue_api::blueprint::Blueprint;
+use banlieue_api::common::{Ipam, Ipv6Mode};
 use banlieue_api::identity::{Identity, shorten};
 use banlieue_api::user_data::fqdn;
 use serde_json::{Value, json};
@@ -19,38 +20,81 @@ pub fn meta_data(identity: &Identity, blueprint: &Blueprint) -> Value {
 
 /// Version 1, which every release of cloud-init renders for every network manager.
 pub fn network_config(blueprint: &Blueprint) -> Value {
-    let mut routed_families = Vec::new();
-    let interfaces = blueprint.nics.iter().enumerate().map(|(index, nic)| {
-        let mut subnet = json!({"type": "dhcp4"});
-        if let Some(fixed) = &nic.ipam.fixed {
-            let (kind, everywhere) = if fixed.is_ipv6() { ("static6", "::/0") } else { ("static", "0.0.0.0/0") };
-            subnet = json!({"type": kind, "address": format!("{}/{}", fixed.address, fixed.prefix)});
-            if !fixed.subnet.nameservers.is_empty() {
-                subnet["dns_nameservers"] = json!(fixed.subnet.nameservers);
-            }
-            if let Some(domain) = &fixed.subnet.domain {
-                subnet["dns_search"] = json!([domain]);
-            }
-            match &fixed.subnet.gateway {
-                // A second default route needs a worse metric, or the interface fails to come up.
-                Some(gateway) if routed_families.contains(&kind) => {
-                    subnet["routes"] = json!([{"destination": everywhere, "gateway": gateway, "metric": 2000 + index}]);
-                }
-                Some(gateway) => {
-                    subnet["gateway"] = json!(gateway);
-                    routed_families.push(kind);
-                }
-                None => {}
-            }
-        }
-        let mut interface =
-            json!({"type": "physical", "name": format!("eth{index}"), "mac_address": nic.mac_address, "subnets": [subnet]});
+    let mut routes = DefaultRoutes::default();
+    let mut config = Vec::new();
+    for (index, nic) in blueprint.nics.iter().enumerate() {
+        let subnets = subnets(&nic.ipam, index, &mut routes);
+        let mut interface = json!({"type": "physical", "name": format!("eth{index}"), "mac_address": nic.mac_address, "subnets": subnets});
         if let Some(mtu) = nic.mtu {
             interface["mtu"] = json!(mtu);
         }
-        interface
+        config.push(interface);
+    }
+    // Talos reads name servers only from an entry of their own.
+    let (mut servers, mut domains) = (Vec::new(), Vec::new());
+    for subnet in blueprint.static_addresses().map(|fixed| &fixed.subnet) {
+        let new = Vec::from_iter(subnet.nameservers.iter().filter(|it| !servers.contains(it)));
+        servers.extend(new);
+        domains.extend(subnet.domain.as_ref().filter(|it| !domains.contains(it)));
+    }
+    if !servers.is_empty() {
+        config.push(json!({"type": "nameserver", "address": servers, "search": domains}));
+    }
+    json!({"version": 1, "config": config})
+}
+
+/// The destinations of the default routes that earlier interfaces have, or may get.
+#[derive(Default)]
+struct DefaultRoutes {
+    learned: Vec<&'static str>,
+    fixed: Vec<&'static str>,
+}
+
+fn subnets(ipam: &Ipam, index: usize, routes: &mut DefaultRoutes) -> Vec<Value> {
+    const ALL_IPV4: &str = "0.0.0.0/0";
+    const ALL_IPV6: &str = "::/0";
+    let mut subnets = Vec::new();
+    let ipv6 = ipam.automatic.ipv6.map(|mode| match mode {
+        Ipv6Mode::Slaac => ("ipv6_slaac", ALL_IPV6),
+        Ipv6Mode::Dhcp => ("dhcp6", ALL_IPV6),
     });
-    json!({"version": 1, "config": interfaces.collect::<Vec<_>>()})
+    for (kind, everywhere) in
+        ipam.uses_dhcp4().then_some(("dhcp4", ALL_IPV4)).into_iter().chain(ipv6)
+    {
+        subnets.push(json!({"type": kind}));
+        routes.learned.push(everywhere);
+    }
+    for fixed in ipam.addresses() {
+        let (kind, everywhere) =
+            if fixed.is_ipv6() { ("static6", ALL_IPV6) } else { ("static", ALL_IPV4) };
+        let mut subnet =
+            json!({"type": kind, "address": format!("{}/{}", fixed.address, fixed.prefix)});
+        if !fixed.subnet.nameservers.is_empty() {
+            subnet["dns_nameservers"] = json!(fixed.subnet.nameservers);
+        }
+        if let Some(domain) = &fixed.subnet.domain {
+            subnet["dns_search"] = json!([domain]);
+        }
+        // A second default route needs a metric of its own, or the interface fails to come up.
+        let metric = 2000 + index + 100 * subnets.len();
+        match &fixed.subnet.gateway {
+            Some(gateway) if routes.fixed.contains(&everywhere) => {
+                subnet["routes"] =
+                    json!([{"destination": everywhere, "gateway": gateway, "metric": metric}]);
+            }
+            // DHCP may give no router, so this is a gateway all the same. Debian skips `routes` without net-tools.
+            Some(gateway) => {
+                subnet["gateway"] = json!(gateway);
+                if routes.learned.contains(&everywhere) {
+                    subnet["metric"] = json!(metric);
+                }
+                routes.fixed.push(everywhere);
+            }
+            None => {}
+        }
+        subnets.push(subnet);
+    }
+    if subnets.is_empty() { vec![json!({"type": "manual"})] } else { subnets }
 }
 
 #[cfg(test)]
@@ -73,5 +117,33 @@ mod tests {
         assert_eq!(config[0]["subnets"][0]["gateway"], "10.0.0.1");
         assert_eq!(config[1]["subnets"][0]["gateway"], Value::Null);
         assert_eq!(config[1]["subnets"][0]["routes"][0]["metric"], 2001);
+    }
+
+    #[test]
+    fn each_way_to_get_an_address_becomes_a_subnet_and_name_servers_stand_apart_too() {
+        let config = |ipam: Value| {
+            let mut blueprint = blueprint();
+            blueprint.nics.truncate(1);
+            blueprint.nics[0].ipam = serde_json::from_value(ipam).unwrap();
+            network_config(&blueprint)["config"].take()
+        };
+        let kinds = |ipam| {
+            let subnets = config(ipam)[0]["subnets"].take();
+            Vec::from_iter(
+                subnets.as_array().unwrap().iter().map(|it| it["type"].as_str().unwrap()),
+            )
+            .join(" ")
+        };
+        let four = json!({"address": "10.0.0.9", "prefix": 24, "nameservers": ["10.0.0.53"]});
+        let six = json!({"address": "fd00::9", "prefix": 64});
+        assert_eq!(kinds(json!({"ipv6": "SLAAC"})), "dhcp4 ipv6_slaac");
+        assert_eq!(kinds(json!({"dhcp4": false, "ipv6": "DHCPv6"})), "dhcp6");
+        assert_eq!(kinds(json!({"dhcp4": false})), "manual");
+        assert_eq!(kinds(json!({"dhcp4": true, "static": six})), "dhcp4 static6");
+        assert_eq!(kinds(json!({"static": four, "additionalAddresses": [six]})), "static static6");
+        assert_eq!(
+            config(json!({"static": four}))[1],
+            json!({"type": "nameserver", "address": ["10.0.0.53"], "search": []})
+        );
     }
 }

@@ -8,22 +8,23 @@ use std::time::Duration;
 use banlieue_api::image::ImageSource;
 use banlieue_api::names::key::CA_BUNDLE;
 use banlieue_runtime::objects::data_of_secret;
-use banlieue_runtime::{Error, Manager};
+use banlieue_runtime::{Error, Manager, root_cause};
 use k8s_openapi::api::core::v1::Secret;
 use reqwest::redirect::Policy;
-use reqwest::{Certificate, Client, Response, Url};
+use reqwest::{Client, Response, Url};
 use tokio::sync::mpsc;
 
-use super::checksum::Checksum;
+use super::checksum::{Checksum, listed};
 use super::progress::Progress;
 use super::scratch::Space;
-use super::unpack::{unpack, unwritable};
+use super::unpack::{unpack, unwritable, without_archive};
 use super::{ImageFile, extent};
-use crate::tls::{certificates, root_cause};
+use crate::tls::{Trust, certificates, read_body};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE: Duration = Duration::from_secs(120);
 const REDIRECTS: usize = 10;
+const LONGEST_LIST: usize = 1 << 20;
 const QUEUED_CHUNKS: usize = 16;
 
 type Login = BTreeMap<String, Vec<u8>>;
@@ -47,7 +48,10 @@ pub async fn download(
     let failed = |cause: String| format!("cannot download {shown}: {cause}");
     progress.begin("downloading", None);
     let login = login(manager, source, &url).await.map_err(failed)?;
-    let mut response = request(url, &login, source.checksum.is_some()).await.map_err(failed)?;
+    let expected = expected_checksum(source, &url, &login).await.map_err(failed)?;
+    // Whoever can change a plain http download can change a list that comes the same way.
+    let is_protected = source.checksum.as_ref().is_some_and(|it| !it.starts_with("http://"));
+    let mut response = request(url, &login, is_protected).await.map_err(failed)?;
     progress.begin("downloading", response.content_length());
 
     let file = tempfile::tempfile().map_err(unwritable)?;
@@ -56,9 +60,11 @@ pub async fn download(
     let owner = Arc::downgrade(&wanted);
     let writer = tokio::task::spawn_blocking(move || {
         let input = Pipe { chunks, current: Cursor::default() };
-        unpack(input, &file, &mut space, &|| owner.strong_count() > 0).map(|()| (file, space))
+        let is_wanted = &|| owner.strong_count() > 0;
+        unpack(input, &file, &mut space, is_wanted)?;
+        Ok::<_, String>((without_archive(file, &mut space, is_wanted)?, space))
     });
-    let mut checksum = Checksum::new(source.checksum.as_deref());
+    let mut checksum = Checksum::new(expected.as_deref());
     let cut = |error: reqwest::Error| failed(format!("it was cut short: {}", root_cause(&error)));
     let is_whole = loop {
         let Some(chunk) = response.chunk().await.map_err(cut)? else { break true };
@@ -80,6 +86,31 @@ pub async fn download(
     let measure =
         move || extent::check(&file, is_verified).map(|()| Download { file, _space: space });
     tokio::task::spawn_blocking(measure).await.map_err(|error| error.to_string())?
+}
+
+/// The source's own, or else that in the list whose URL it gives.
+async fn expected_checksum(
+    source: &ImageSource,
+    image: &Url,
+    login: &Login,
+) -> Result<Option<String>, String> {
+    let Some(address) = source.checksum.as_ref().filter(|text| text.starts_with("http")) else {
+        return Ok(source.checksum.clone());
+    };
+    let unreadable = |cause: String| {
+        format!("its list of checksums cannot be read: {}", cause.replace("importFrom", "checksum"))
+    };
+    let url = Url::parse(address).map_err(|error| unreadable(error.to_string()))?;
+    let mut login = login.clone();
+    login.retain(|key, _| key == CA_BUNDLE || url.origin() == image.origin());
+    let response = request(url, &login, false).await.map_err(unreadable)?;
+    let list =
+        read_body(response, LONGEST_LIST, false).await.map_err(|it| unreadable(it.message))?;
+    let file = image.path().rsplit('/').next().unwrap_or_default();
+    match listed(&String::from_utf8_lossy(&list), file) {
+        Some(checksum) => Ok(Some(checksum.into())),
+        None => Err(format!("the list in checksum has no SHA-256 or SHA-512 for {file}")),
+    }
 }
 
 /// Whoever writes a VMImage chooses the URL, so the Secret itself must say where it may be sent.
@@ -117,8 +148,7 @@ async fn request(url: Url, login: &Login, is_verified: bool) -> Result<Response,
         .get(CA_BUNDLE)
         .map(|pem| certificates(pem).ok_or("the Secret's ca.crt is not a PEM certificate"))
         .transpose()?;
-    let roots =
-        rustls_native_certs::load_native_certs().certs.into_iter().chain(own.unwrap_or_default());
+    let tls = Trust::of_system(own.unwrap_or_default()).config().map_err(|it| it.to_string())?;
     let needs_tls = url.scheme() == "https" && !is_verified;
     let redirects = Policy::custom(move |attempt| match attempt.url().scheme() {
         _ if attempt.previous().len() > REDIRECTS => attempt.error("it redirects without end"),
@@ -131,7 +161,7 @@ async fn request(url: Url, login: &Login, is_verified: bool) -> Result<Response,
         .referer(false)
         .connect_timeout(CONNECT_TIMEOUT)
         .read_timeout(SILENCE)
-        .tls_certs_only(roots.filter_map(|der| Certificate::from_der(&der).ok()));
+        .tls_backend_preconfigured(tls.with_no_client_auth());
     let cause = |error: reqwest::Error| root_cause(&error.without_url()).to_string();
     let request = client.build().map_err(cause)?.get(url);
     let request = match (line(login, "token"), line(login, "username")) {

@@ -4,7 +4,7 @@
 pub const HEAD: usize = 32_774;
 
 /// Formats that QEMU knows and we do not take. Some can name files of the host.
-const FOREIGN: [(usize, &[u8], &str); 11] = [
+const FOREIGN: [(usize, &[u8], &str); 10] = [
     (0, b"KDMV", "a VMDK disk"),
     (0, b"COWD", "a VMDK disk"),
     (0, b"# Disk Descriptor", "a VMDK descriptor"),
@@ -13,7 +13,6 @@ const FOREIGN: [(usize, &[u8], &str); 11] = [
     (0, b"conectix", "a VHD disk"),
     (0, b"LUKS", "an encrypted disk"),
     (64, b"\x7f\x10\xda\xbe", "a VDI disk"),
-    (0, b"BZh", "compressed with bzip2"),
     (0, b"PK\x03\x04", "a zip archive"),
     (0, b"<", "a web page"),
 ];

@@ -14,6 +14,8 @@ mod scratch;
 mod store;
 mod unpack;
 
+pub(crate) use self::checksum::hex;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;

@@ -2,9 +2,10 @@
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::unix::fs::FileExt;
 
+use bzip2::bufread::MultiBzDecoder;
 use flate2::bufread::MultiGzDecoder;
 use lzma_rust2::XzReader;
 use ruzstd::decoding::StreamingDecoder;
@@ -14,6 +15,7 @@ use super::ImageFile;
 use super::scratch::Space;
 
 const BLOCK: usize = 256 << 10;
+const MOST_MEMBERS: usize = 64;
 /// Enough for `xz -9`.
 const XZ_MEMORY_KIB: u32 = 96 << 10;
 /// Enough for `zstd -19`. The decoder may hold twice as much.
@@ -40,6 +42,7 @@ pub fn unpack(
     let mut output = Output { file, length: 0, space, packed, is_wanted };
     match magic[..] {
         [0x1f, 0x8b, ..] => output.append(MultiGzDecoder::new(input))?,
+        [b'B', b'Z', b'h', ..] => output.append(MultiBzDecoder::new(input))?,
         [0xfd, b'7', b'z', b'X', b'Z', 0] => {
             output.append(XzReader::new_mem_limit(input, true, XZ_MEMORY_KIB))?
         }
@@ -51,6 +54,51 @@ pub fn unpack(
         _ => output.append(input)?,
     }
     file.set_len(output.length).map_err(unwritable)
+}
+
+/// The disk in a tar archive that has one and is no OVA, as images for Google's cloud come. Any other
+/// file is returned as it is.
+pub fn without_archive(
+    file: File,
+    space: &mut Space,
+    is_wanted: &dyn Fn() -> bool,
+) -> Result<File, String> {
+    let mut magic = [0; 5];
+    if file.read_exact_at(&mut magic, 257).is_err() || &magic != b"ustar" {
+        return Ok(file);
+    }
+    let archive = || (&file).rewind().map(|()| tar::Archive::new(&file)).map_err(damaged);
+    let mut names = Vec::new();
+    for entry in archive()?.entries_with_seek().map_err(damaged)?.take(MOST_MEMBERS).flatten() {
+        names.push(String::from_utf8_lossy(&entry.path_bytes()).into_owned());
+    }
+    let is_disk =
+        |name: &str| [".raw", ".img", ".qcow2", ".iso"].iter().any(|end| name.ends_with(end));
+    let disks = Vec::from_iter((0..names.len()).filter(|index| is_disk(&names[*index])));
+    let index =
+        match disks[..] {
+            _ if names.iter().any(|name| name.ends_with(".ovf")) => return Ok(file),
+            [index] => index,
+            _ => return Err(
+                "the archive must hold an OVF, or one file that ends in .raw, .img, .qcow2 or .iso"
+                    .into(),
+            ),
+        };
+    let disk = tempfile::tempfile().map_err(unwritable)?;
+    // The archive has passed the limit on growth, and its member is no larger apart from its holes.
+    let packed = &Cell::new(space.size());
+    let mut output = Output { file: &disk, length: 0, space, packed, is_wanted };
+    let mut archive = archive()?;
+    if let Some(entry) = archive.entries_with_seek().map_err(damaged)?.nth(index) {
+        let entry = entry.map_err(damaged)?;
+        let size = entry.size();
+        output.append(entry)?;
+        if output.length != size {
+            return Err(damaged("the archive is cut short"));
+        }
+    }
+    disk.set_len(output.length).map_err(unwritable)?;
+    Ok(disk)
 }
 
 fn zstd_frame(input: &mut impl Read, output: &mut Output<'_>) -> Result<(), String> {
@@ -185,5 +233,34 @@ mod tests {
             assert!(unpacked(&packed).is_err());
         }
         assert_eq!(unpacked(b"ab").unwrap(), b"ab");
+    }
+
+    #[test]
+    fn a_disk_comes_out_of_the_archives_that_images_are_published_in() {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = [b"boot".as_slice(), &[0; 3 * BLOCK], b"end"].concat();
+        std::fs::write(folder.path().join("disk.raw"), &disk).unwrap();
+        let taken_from = |command: &str| {
+            let script = format!(
+                "cd {}; fallocate -d disk.raw; touch a.ovf note; {command} >packed",
+                folder.path().display()
+            );
+            banlieue_lab::process::shell(&script).unwrap();
+            let file = tempfile::tempfile().unwrap();
+            let mut space = Scratch::default().space();
+            unpack(File::open(folder.path().join("packed")).unwrap(), &file, &mut space, &|| true)?;
+            let mut content = Vec::new();
+            without_archive(file, &mut space, &|| true)?.read_to_end(&mut content).unwrap();
+            Ok::<_, String>(content == disk)
+        };
+        assert_eq!(taken_from("tar --format=oldgnu -Scz disk.raw"), Ok(true));
+        assert_eq!(taken_from("tar -cJ note disk.raw"), Ok(true));
+        assert_eq!(taken_from("tar -c a.ovf disk.raw"), Ok(false));
+        assert!(taken_from("tar -c note").is_err());
+        assert!(taken_from("tar -cf whole disk.raw; head -c 9000 whole").is_err());
+
+        let mut bzip2 = bzip2::write::BzEncoder::new(Vec::new(), Default::default());
+        bzip2.write_all(&disk).unwrap();
+        assert!(unpacked(&bzip2.finish().unwrap().repeat(2)).unwrap() == disk.repeat(2));
     }
 }

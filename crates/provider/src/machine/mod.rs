@@ -217,6 +217,7 @@ impl<'a, B: Backend> Executor<'a, B> {
             volume_files: &[],
             neighbours: &self.neighbours,
             intent: self.state.record.intent.as_deref(),
+            task: self.state.record.task.as_deref(),
         }
     }
 }

@@ -49,6 +49,7 @@ impl<B: Backend> Executor<'_, B> {
                 machine,
                 blueprint: &blueprint,
                 intent: None,
+                task: None,
                 volumes: &volumes,
                 neighbours: &[],
                 ..self.scope(host)
@@ -116,7 +117,7 @@ impl<B: Backend> Executor<'_, B> {
         if !self.state.wants_migration() {
             self.context.peers.lock().remove(&self.state.spec.identity.id);
         }
-        let scope = MachineScope { intent: None, ..self.scope(&peer) };
+        let scope = MachineScope { intent: None, task: None, ..self.scope(&peer) };
         let observation = self.context.read("observe", peer.backend.observe(&scope)).await?;
         let mut found = Vec::new();
         for vm in observation.vms {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
+use std::time::Duration;
 
 use banlieue_provider::{bail, failure};
 use reqwest::Method;
@@ -87,23 +88,46 @@ impl Client {
     pub async fn members(&self) -> Result<Vec<Member>> {
         let members: Vec<Member> = self.get(&["cluster", "status"], Vec::new()).await?;
         let others = members.iter().filter(|member| member.kind == "node");
-        self.endpoints.learn(others.filter_map(|member| member.ip.parse().ok()));
-        if members.iter().any(|member| member.kind == "cluster" && !member.quorate) {
+        self.endpoints.learn(&Vec::from_iter(others));
+        // This answer is cached, and may lack a quorum that has been back for minutes. HA's is not.
+        let is_quorate = |row: &Config| row.text("type") == "quorum" && row.is_on("quorate");
+        if members.iter().any(|member| member.kind == "cluster" && !member.quorate)
+            && !self.ha_status().await?.iter().any(is_quorate)
+        {
             self.endpoints.rotate();
             bail!(Unreachable, "the cluster has no quorum; bring its nodes back");
         }
         Ok(members)
     }
 
+    async fn ha_status(&self) -> Result<Vec<Config>> {
+        self.rows(Request::new(Method::GET, &["cluster", "ha", "status", "current"], Vec::new()))
+            .await
+    }
+
     pub async fn nodes_in_maintenance(&self) -> Result<Vec<String>> {
-        let rows: Vec<Scalars> =
-            self.get(&["cluster", "ha", "status", "current"], Vec::new()).await?;
-        let nodes = rows.into_iter().filter_map(|Scalars(mut row)| {
-            let is_away =
-                row.get("type")? == "lrm" && row.get("status")?.contains("maintenance mode");
-            row.remove("node").filter(|_| is_away)
+        let mut rows = self.ha_status().await?;
+        rows.retain(|row| {
+            row.text("type") == "lrm" && row.text("status").contains("maintenance mode")
         });
-        Ok(nodes.collect())
+        Ok(rows.iter().map(|row| row.text("node").into()).collect())
+    }
+
+    /// The nodes to which the VM's disks on ZFS are replicated.
+    pub async fn replicas_of(&self, vmid: u32) -> Result<Vec<String>> {
+        let mut jobs =
+            self.rows(Request::new(Method::GET, &["cluster", "replication"], Vec::new())).await?;
+        jobs.retain(|job| {
+            job.text("guest") == vmid.to_string()
+                && !job.is_on("disable")
+                && job.get("remove_job").is_none()
+        });
+        Ok(jobs.iter().map(|job| job.text("target").into()).collect())
+    }
+
+    /// The node that answered when the members were last read.
+    pub fn asked_node(&self) -> Option<String> {
+        self.endpoints.asked_node()
     }
 
     /// Unlike a listing, this also knows the guests that we may not see.
@@ -162,16 +186,6 @@ impl Client {
             Request::new(Method::POST, &["nodes", node, "storage", storage, "upload"], Vec::new());
         request.upload = Some(Upload { content, name: name.into(), payload });
         self.run(request).await
-    }
-
-    pub async fn upload_iso(
-        &self,
-        node: &str,
-        storage: &str,
-        name: &str,
-        image: &[u8],
-    ) -> Result<()> {
-        self.upload(node, storage, "iso", name, Payload::Bytes(image.into())).await
     }
 
     pub async fn create_vm(&self, vm: &Place, mut settings: Params) -> Result<()> {
@@ -253,6 +267,16 @@ impl Client {
     pub async fn resize(&self, vm: &Place, seen: &Config, slot: &str, gib: u32) -> Result<()> {
         let size = params([("disk", slot), ("size", &format!("{gib}G"))]);
         self.run(vm.request(Method::PUT, &["resize"], guarded(seen, size))).await
+    }
+
+    /// Returns the task if it is still running after `patience`.
+    pub async fn clone_within(
+        &self,
+        template: &Place,
+        params: Params,
+        patience: Duration,
+    ) -> Result<Option<Upid>> {
+        self.run_within(template.request(Method::POST, &["clone"], params), patience).await
     }
 
     /// `action` is `clone`, `migrate`, `move_disk` or `template`.

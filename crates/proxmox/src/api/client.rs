@@ -196,7 +196,10 @@ impl Client {
     async fn send(&self, request: &Request, headers: &HeaderMap) -> Result<Reply> {
         self.pause.check()?;
         let mut reported = failure!(Unreachable, "there is no endpoint");
-        for root in self.endpoints.in_order() {
+        // A node passes an upload on by ssh, and cuts the connection if that takes more than 5 s.
+        let direct =
+            request.upload.as_ref().and_then(|_| self.endpoints.of_other_node(request.node()));
+        for root in direct.iter().cloned().chain(self.endpoints.in_order()) {
             let is_trusted = match self.endpoints.trust(&root) {
                 Trust::Trusted => true,
                 // The check itself needs a ticket, and a ticket says nothing about any VM.
@@ -205,6 +208,7 @@ impl Client {
                 Trust::Unproven(_) | Trust::Skipped => continue,
             };
             match self.exchange(root.clone(), request, headers).await {
+                Ok(reply) if direct.as_ref() == Some(&root) => return Ok(reply),
                 Ok(reply) if is_trusted => {
                     self.endpoints.prefer(&root);
                     return Ok(reply);

@@ -1,13 +1,14 @@
 //! Which node is asked. Any of them answers for the whole cluster.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_provider::Access;
 use parking_lot::Mutex;
 use url::Url;
+
+use super::types::Member;
 
 /// Nodes ban clients that keep failing to log in, so an address that has failed its check rests.
 const REST: Duration = Duration::from_secs(20);
@@ -29,6 +30,7 @@ pub struct Endpoints {
     /// The Provider's endpoint, and then its fallbacks.
     given: Vec<Url>,
     learned: Mutex<Vec<Url>>,
+    nodes: Mutex<Vec<Member>>,
     preferred: Mutex<Option<Url>>,
     /// The id of the cluster that the Provider's own endpoint leads to.
     cluster_id: Mutex<Option<String>>,
@@ -42,6 +44,7 @@ impl Endpoints {
         Ok(Self {
             given,
             learned: Mutex::default(),
+            nodes: Mutex::default(),
             preferred: Mutex::default(),
             cluster_id: Mutex::default(),
             checks: Mutex::default(),
@@ -113,13 +116,27 @@ impl Endpoints {
     }
 
     /// Takes the cluster's own addresses, unless the Provider names its fallbacks.
-    pub fn learn(&self, addresses: impl Iterator<Item = IpAddr>) {
+    pub fn learn(&self, nodes: &[&Member]) {
+        *self.nodes.lock() = nodes.iter().copied().cloned().collect();
         let [primary] = &self.given[..] else { return };
-        let urls = addresses.filter_map(|address| {
+        let urls = nodes.iter().filter_map(|node| {
             let mut url = primary.clone();
-            url.set_ip_host(address).ok().map(|()| url).filter(|url| url != primary)
+            url.set_ip_host(node.ip.parse().ok()?).ok().map(|()| url).filter(|url| url != primary)
         });
         *self.learned.lock() = urls.collect();
+    }
+
+    pub fn asked_node(&self) -> Option<String> {
+        self.nodes.lock().iter().find(|node| node.local).map(|node| node.name.clone())
+    }
+
+    /// The address of a node other than the one that is asked, if we have it.
+    pub fn of_other_node(&self, name: &str) -> Option<Url> {
+        let address = self.nodes.lock().iter().find(|it| it.name == name && !it.local)?.ip.clone();
+        self.in_order().into_iter().find(|url| {
+            let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+            host == address || host.split('.').next() == Some(name)
+        })
     }
 }
 

@@ -81,11 +81,23 @@ struct Status {
 impl Client {
     /// Makes a change, and waits for its task if it has one. It is tried again after a file lock.
     pub(super) async fn run(&self, request: Request) -> Result<()> {
+        self.run_within(request, Duration::MAX).await.map(drop)
+    }
+
+    /// Returns the task if it is still running after `patience`.
+    pub(super) async fn run_within(
+        &self,
+        request: Request,
+        patience: Duration,
+    ) -> Result<Option<Upid>> {
         let mut tries = 0;
         loop {
             let result = match self.call::<Option<Upid>>(&request).await {
-                Ok(Some(upid)) => self.follow(&upid).await,
-                other => other.map(drop),
+                Ok(Some(upid)) => match tokio::time::timeout(patience, self.follow(&upid)).await {
+                    Ok(outcome) => outcome.map(|()| None),
+                    Err(_) => Ok(Some(upid)),
+                },
+                other => other,
             };
             tries += 1;
             if tries == LOCK_TRIES || !result.as_ref().is_err_and(error::is_file_lock) {

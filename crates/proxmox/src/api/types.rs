@@ -134,6 +134,8 @@ pub struct GuestInterface {
 pub struct GuestAddress {
     #[serde(deserialize_with = "text")]
     pub ip_address: String,
+    #[serde(deserialize_with = "number")]
+    pub prefix: u64,
 }
 
 #[cfg(test)]

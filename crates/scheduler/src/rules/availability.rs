@@ -23,6 +23,7 @@ pub fn check(place: Candidate<'_>) -> FilterResult<'static> {
     match domain.unavailable {
         None => Ok(()),
         Some(Unavailable::Offline) => Err(Rejection::Offline),
+        Some(Unavailable::NotReporting) => Err(Rejection::NotReporting),
         Some(Unavailable::Maintenance) => Err(Rejection::InMaintenance),
         Some(Unavailable::PrivilegesMissing) => Err(Rejection::PrivilegesMissing),
     }

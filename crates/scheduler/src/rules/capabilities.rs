@@ -60,7 +60,10 @@ pub fn hardware<'a>(request: &Request<'a>, place: Candidate<'_>) -> FilterResult
         .try_for_each(|name| require(has(name), Rejection::FeatureMissing(name)))?;
 
     for name in &class.security_groups {
-        require(found.security_groups.contains(name), Rejection::SecurityGroupMissing(name))?;
+        require(
+            found.security_groups.iter().any(|it| it.eq_ignore_ascii_case(name)),
+            Rejection::SecurityGroupMissing(name),
+        )?;
     }
     let boots = found.firmware.is_empty() || found.firmware.contains(&class.firmware);
     require(boots, Rejection::FirmwareMissing(class.firmware))?;

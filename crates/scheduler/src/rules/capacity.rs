@@ -154,6 +154,15 @@ fn is_enough(room: Room) -> bool {
     room.left >= 0
 }
 
+fn check_width<'a>(size: &Size, place: Candidate<'_>) -> FilterResult<'a> {
+    let capacity = place.domain().attributes.capacity.as_ref();
+    let limit = capacity.and_then(|capacity| capacity.max_cpus_per_vm);
+    require(
+        limit.is_none_or(|limit| size.most_cpus() <= limit),
+        Rejection::CpusPerVm(size.most_cpus()),
+    )
+}
+
 /// A disk needs no room on a storage that its VM's `home` shares.
 pub fn check<'a>(
     size: &'a Size,
@@ -162,6 +171,7 @@ pub fn check<'a>(
 ) -> FilterResult<'a> {
     let stays =
         |class| home.is_some_and(|home| home.layout.space(class) == place.layout.space(class));
+    check_width(size, place)?;
     require(memory(size, place).is_none_or(is_enough), Rejection::Memory)?;
     require(cpus(size, place).is_none_or(is_enough), Rejection::Cpus)?;
     storage(size, place).try_for_each(|(class, room)| {
@@ -171,6 +181,9 @@ pub fn check<'a>(
 
 /// On a host that is over its limit, a VM may still keep or reduce what it has.
 pub fn check_growth<'a>(size: &'a Size, held: &Size, place: Candidate<'_>) -> FilterResult<'a> {
+    if size.most_cpus() > held.most_cpus() {
+        check_width(size, place)?;
+    }
     require(
         size.memory_mib <= held.memory_mib || memory(size, place).is_none_or(is_enough),
         Rejection::Memory,

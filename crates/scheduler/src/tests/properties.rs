@@ -106,6 +106,7 @@ impl History {
             )
             .unwrap(),
             size: Size {
+                max_cpus: None,
                 cpus: rng.u32(1..4),
                 memory_mib: rng.u32(128..1024),
                 disks: vec![("gold".into(), rng.u32(1..12))],

@@ -87,6 +87,8 @@ pub(super) fn describe_vm(
         guest: Guest {
             agent_answers: runs,
             has_marker: runs,
+            aliases: Vec::new(),
+            marker_refusal: None,
             has_read_user_data: runs,
             addresses: hardware.nics.iter().filter_map(lease).collect(),
         },

@@ -25,7 +25,8 @@ use crate::watch::VCenter;
 use crate::{Result, snapshot};
 
 const UNFINISHED: &str = "-unfinished";
-const READ: [&str; 8] = [
+const READ: [&str; 9] = [
+    crate::hardware::VERSION,
     "name",
     "config.changeVersion",
     "config.instanceUuid",

@@ -3,11 +3,12 @@
 use std::io::{self, Read, Seek};
 
 use banlieue_api::common::Provisioning;
-use banlieue_provider::{During, ImageFile, ImportRequest, bail, failure};
+use banlieue_provider::{During, ErrorKind, ImageFile, ImportRequest, bail, failure, unless};
 
 use super::place::Place;
 use super::{hardware, library, read};
 use crate::Result;
+use crate::hardware::{USUAL_VERSION, is_older};
 use crate::soap::{Client, Ref, Xml, el};
 use crate::watch::VCenter;
 
@@ -121,7 +122,12 @@ pub async fn deploy(
         import(&vcenter.soap, place, &ova, provisioning).await?
     };
     let refitted = async {
-        let vm = read(vcenter, &this).await?;
+        let mut vm = read(vcenter, &this).await?;
+        if is_older(&vm, USUAL_VERSION) {
+            // Without the privilege the image still serves every VM that needs no newer version.
+            unless(ErrorKind::Denied, vcenter.soap.upgrade_hardware(&this, USUAL_VERSION).await)?;
+            vm = read(vcenter, &this).await?;
+        }
         vcenter.soap.reconfigure(&this, hardware::ova_changes(import_request, place, &vm)).await?;
         match hardware::changing_controller(import_request, &read(vcenter, &this).await?) {
             Some(change) => vcenter.soap.reconfigure(&this, change).await,

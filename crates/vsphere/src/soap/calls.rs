@@ -28,7 +28,8 @@ impl Client {
             .reference())
     }
 
-    pub async fn clone_vm(
+    /// Returns the task, and does not wait for it.
+    pub async fn begin_clone(
         &self,
         template: &Ref,
         folder: &Ref,
@@ -39,7 +40,7 @@ impl Client {
             .to("folder", folder)
             .with("name", name)
             .child(spec.named("spec"));
-        Ok(self.run(clone).await?.reference())
+        Ok(self.call(clone).await?.reference())
     }
 
     pub async fn create_vm(
@@ -54,6 +55,18 @@ impl Client {
             .to("pool", pool)
             .to("host", host);
         Ok(self.run(create).await?.reference())
+    }
+
+    pub async fn upgrade_hardware(&self, vm: &Ref, version: u32) -> Result<()> {
+        self.run(request("UpgradeVM_Task", vm).with("version", format!("vmx-{version}")))
+            .await
+            .map(drop)
+    }
+
+    pub async fn answer(&self, vm: &Ref, question: &str, choice: &str) -> Result<()> {
+        let answer =
+            request("AnswerVM", vm).with("questionId", question).with("answerChoice", choice);
+        self.call(answer).await.map(drop)
     }
 
     pub async fn mark_as_template(&self, vm: &Ref) -> Result<()> {

@@ -49,11 +49,15 @@ impl Client {
     /// Starts a task, and returns its result.
     pub(super) async fn run(&self, request: Xml) -> Result<Xml> {
         let task = self.call(request).await?.reference();
+        self.follow(&task).await
+    }
+
+    pub async fn follow(&self, task: &Ref) -> Result<Xml> {
         self.followed.lock().insert(task.clone());
-        let _following = Following(self, &task);
+        let _following = Following(self, task);
         let started = Instant::now();
         loop {
-            let mut read = self.read(&task, &["info"]).await.map_err(|error| {
+            let mut read = self.read(task, &["info"]).await.map_err(|error| {
                 BackendError::new(ErrorKind::OutcomeUnknown, error.message)
                     .during("follow the task")
             })?;

@@ -123,11 +123,16 @@ impl Client {
                 &self.url.origin().ascii_serialization(),
                 1,
             );
-            let upload = match item.text_at("create") {
-                "true" => self.http.put(url).header("Overwrite", "t"),
-                _ => {
-                    self.http.post(url).header(CONTENT_TYPE, "application/x-vnd.vmware-streamVmdk")
+            // A host's certificate may come from another CA than vCenter's, which vouches for it here.
+            let http = match device.text_at("sslThumbprint") {
+                print if print.is_empty() || device.text_at("url").starts_with("https://*") => {
+                    self.http.clone()
                 }
+                print => tls::client_with(Some(tls::Trust::of_thumbprint(print)), RENEWAL)?,
+            };
+            let upload = match item.text_at("create") {
+                "true" => http.put(url).header("Overwrite", "t"),
+                _ => http.post(url).header(CONTENT_TYPE, "application/x-vnd.vmware-streamVmdk"),
             };
             let report = || {
                 self.call(

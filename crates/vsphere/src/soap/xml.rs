@@ -38,7 +38,27 @@ pub fn el(name: &str) -> Xml {
 
 impl Xml {
     pub fn parse(text: &str) -> Option<Self> {
-        Some(Self::from_node(banlieue_provider::xml::parse(text).ok()?.root_element()))
+        let read =
+            |text| Some(Self::from_node(banlieue_provider::xml::parse(text).ok()?.root_element()));
+        read(text).or_else(|| Self::parse_again(text))
+    }
+
+    /// vCenter passes on what a guest has put in its VM's settings, even if XML forbids the character.
+    fn parse_again(text: &str) -> Option<Self> {
+        let is_allowed =
+            |it: char| matches!(it, '\t' | '\n' | '\r' | ' '..='\u{fffd}' | '\u{10000}'..);
+        let mut parts = text.split("&#");
+        let mut allowed = parts.next()?.to_owned();
+        for (number, rest) in parts.map(|part| part.split_once(';').unwrap_or(("", part))) {
+            let code =
+                number.strip_prefix('x').map_or(number.parse(), |it| u32::from_str_radix(it, 16));
+            match code.ok().and_then(char::from_u32).filter(|it| is_allowed(*it)) {
+                Some(_) => allowed.extend(["&#", number, ";", rest]),
+                None => allowed.extend(["\u{fffd}", rest]),
+            }
+        }
+        let allowed = allowed.replace(|it| !is_allowed(it), "\u{fffd}");
+        Some(Self::from_node(banlieue_provider::xml::parse(&allowed).ok()?.root_element()))
     }
 
     fn from_node(node: Node<'_, '_>) -> Self {
@@ -222,5 +242,13 @@ mod tests {
         for name in ["10.0.0.0/24", "50%", "a\\b", "%2f"] {
             assert_eq!(unescape_name(&escape_name(name)), name);
         }
+    }
+
+    #[test]
+    fn a_forbidden_character_or_a_long_chain_of_deltas_does_not_spoil_a_reply() {
+        let read = Xml::parse("<a><b>\u{1}&#x1b;&#55296;&#x41;&#60;</b></a>").unwrap();
+        assert_eq!(read.text_at("b"), "\u{fffd}\u{fffd}\u{fffd}A<");
+        let chain = Xml::parse(&("<parent>".repeat(270) + &"</parent>".repeat(270))).unwrap();
+        assert!(chain.clone() == chain);
     }
 }

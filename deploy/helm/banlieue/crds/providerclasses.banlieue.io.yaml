@@ -87,6 +87,10 @@ spec:
                   type: object
                 maxItems: 32
                 type: array
+              affinity:
+                description: The pods' affinity, as in a pod's spec.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               backend:
                 description: The backend, as in `banlieue provider BACKEND`.
                 maxLength: 253
@@ -94,6 +98,28 @@ spec:
                 x-kubernetes-validations:
                 - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
                   rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+              env:
+                description: The container's environment, such as `HTTPS_PROXY` and `NO_PROXY`.
+                items:
+                  properties:
+                    name:
+                      description: The variable's name.
+                      maxLength: 1024
+                      type: string
+                    value:
+                      description: Its value.
+                      maxLength: 16384
+                      nullable: true
+                      type: string
+                    valueFrom:
+                      description: Where its value comes from, as in a container's spec.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - name
+                  type: object
+                maxItems: 64
+                type: array
               image:
                 description: The container image.
                 properties:
@@ -168,6 +194,28 @@ spec:
               paused:
                 description: While true, the operator leaves the class's workloads as they are.
                 type: boolean
+              podAnnotations:
+                additionalProperties:
+                  maxLength: 1024
+                  type: string
+                description: Annotations for the pods.
+                maxProperties: 128
+                type: object
+              podLabels:
+                additionalProperties:
+                  maxLength: 1024
+                  type: string
+                description: More labels for the pods.
+                maxProperties: 128
+                type: object
+              priorityClassName:
+                description: The pods' PriorityClass.
+                maxLength: 253
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                  rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
               replicas:
                 description: Pods for each Provider. One works and the others stand by. Unset means 1.
                 format: int32

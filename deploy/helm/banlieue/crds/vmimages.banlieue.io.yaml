@@ -150,13 +150,14 @@ spec:
                 items:
                   properties:
                     checksum:
-                      description: "What the file must hash to, as it is published: `sha256:HEX` or `sha512:HEX`."
-                      maxLength: 135
+                      description: "What the file must hash to, as it is published: a SHA-256 or SHA-512 as `HEX`, `sha256:HEX` or `sha512:HEX`, or the URL of a file such as `SHA256SUMS`."
+                      maxLength: 1024
                       nullable: true
                       type: string
                       x-kubernetes-validations:
-                      - message: must be 'sha256:' and 64 hex digits, or 'sha512:' and 128
-                        rule: self.matches(r'^(sha256:[0-9A-Fa-f]{64}|sha512:[0-9A-Fa-f]{128})$')
+                      - message: must be a SHA-256 or SHA-512 in hex, or the http(s) URL of a file that lists it
+                        rule: >-
+                          self.matches(r'^((sha256:)?[0-9A-Fa-f]{64}|(sha512:)?[0-9A-Fa-f]{128}|https?://[^\s/@?#]+[/?]\S*)$')
                     credentialsRef:
                       description: >-
                         A Secret in each Provider's namespace for the download. Its key `origin` must
@@ -218,6 +219,8 @@ spec:
                     rule: "self.kind == 'Url' ? has(self.importFrom) : self.ref != ''"
                   - message: credentialsRef is only for an http(s) URL in importFrom
                     rule: "!has(self.credentialsRef) || (has(self.importFrom) && self.importFrom.matches('^https?://'))"
+                  - message: checksum can be a URL only for an http(s) URL in importFrom
+                    rule: "!has(self.checksum) || !self.checksum.startsWith('http') || (has(self.importFrom) && self.importFrom.matches('^https?://'))"
                 maxItems: 32
                 minItems: 1
                 type: array
@@ -313,8 +316,7 @@ spec:
                     items:
                       properties:
                         adapter:
-                          default: vmxnet3
-                          description: The adapter's model.
+                          description: The adapter's model. Unset means `vmxnet3`.
                           enum:
                           - vmxnet3
                           - vmxnet2

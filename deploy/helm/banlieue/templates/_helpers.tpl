@@ -12,15 +12,14 @@ cluster.x-k8s.io/provider: infrastructure-banlieue
 {{ .Values.image.repository }}:{{ include "banlieue.tag" . }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
-{{/* The start of a pod spec that meets Pod Security "restricted". Takes the root and a role's values. */}}
+{{/* The start of a pod spec that meets Pod Security "restricted". Takes the root and a role's values.
+The user is the image's, since OpenShift assigns its own and refuses any other. */}}
 {{- define "banlieue.pod" -}}
 {{- $root := index . 0 }}
 {{- $role := index . 1 -}}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
 {{- with $root.Values.image.pullSecrets }}
 imagePullSecrets:
@@ -28,7 +27,7 @@ imagePullSecrets:
   - name: {{ . | quote }}
   {{- end }}
 {{- end }}
-{{- range $field := list "nodeSelector" "tolerations" "priorityClassName" }}
+{{- range $field := list "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
 {{- with get $role $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}
@@ -38,6 +37,9 @@ containers:
     image: {{ include "banlieue.image" $root | quote }}
     imagePullPolicy: {{ $root.Values.image.pullPolicy }}
     resources: {{ toJson $role.resources }}
+    {{- with concat ($root.Values.env | default list) ($role.env | default list) }}
+    env: {{ toJson . }}
+    {{- end }}
     terminationMessagePolicy: FallbackToLogsOnError
     securityContext:
       allowPrivilegeEscalation: false

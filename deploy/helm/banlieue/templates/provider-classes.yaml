@@ -6,6 +6,7 @@
 {{- range $name, $spec := .Values.providerClasses }}
 {{- if $spec }}
 {{- $defaults := deepCopy (dict "image" $image "logging" $.Values.logging) }}
+{{- with $.Values.env }}{{ $_ := set $defaults "env" . }}{{ end }}
 {{- /* The chart's digest would override a class's own repository or tag. */}}
 {{- if or (dig "image" "repository" "" $spec) (dig "image" "tag" "" $spec) }}{{ $_ := unset $defaults.image "digest" }}{{ end }}
 ---

@@ -14,7 +14,10 @@ spec:
     matchLabels: {{ toJson $selector }}
   template:
     metadata:
-      labels: {{ toJson $selector }}
+      labels: {{ merge (dict) $selector ($role.podLabels | default dict) | toJson }}
+      {{- with $role.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       serviceAccountName: banlieue-{{ $name }}
       topologySpreadConstraints:

@@ -30,11 +30,13 @@ pub fn memory_used(call: &Call, node: &str) -> u64 {
 
 fn node_row(call: &Call, node: &str) -> Value {
     let online = call.state.is_online(node);
-    let row = json!({
-        "id": format!("node/{node}"), "type": "node", "node": node, "level": "",
-        "status": if online { "online" } else { "offline" },
-    });
-    if !online || !call.may(&format!("/nodes/{node}"), "Sys.Audit") {
+    let status = match online {
+        true if call.state.nodes[node].is_unreported => "unknown",
+        true => "online",
+        false => "offline",
+    };
+    let row = json!({"id": format!("node/{node}"), "type": "node", "node": node, "level": "", "status": status});
+    if status != "online" || !call.may(&format!("/nodes/{node}"), "Sys.Audit") {
         return row;
     }
     let used = memory_used(call, node);
@@ -50,7 +52,7 @@ pub fn nodes(call: &mut Call) -> Outcome<Value> {
 
 pub fn status(call: &mut Call) -> Outcome<Value> {
     let nodes = &call.state.nodes;
-    let quorate = u8::from(call.state.quorate);
+    let quorate = u8::from(call.state.quorate && !call.state.has_stale_status);
     let cluster = json!({
         "id": "cluster", "type": "cluster", "name": "lab", "nodes": nodes.len(),
         "quorate": quorate, "version": nodes.len(),
@@ -178,4 +180,9 @@ pub fn storages(call: &mut Call) -> Outcome<Value> {
         merged(row, json!({"shared": storage.shared.then_some(1), "snapshot-as-volume-chain": storage.chains_snapshots.then_some(1)}))
     });
     Ok(unordered(call, rows))
+}
+
+pub fn replication(call: &mut Call) -> Outcome<Value> {
+    let jobs = call.state.replicas.iter().filter(|(vmid, _)| call.sees_vm(*vmid));
+    Ok(jobs.map(|(vmid, node)| json!({"id": format!("{vmid}-0"), "guest": vmid, "target": node, "type": "local"})).collect())
 }

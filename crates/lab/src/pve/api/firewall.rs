@@ -35,7 +35,7 @@ pub fn groups(call: &mut Call) -> Outcome<Value> {
 }
 
 pub fn add_group(call: &mut Call) -> Outcome<Value> {
-    let name: String = call.required("group")?;
+    let name = call.required::<String>("group")?.to_lowercase();
     refuse_if!(!call.state.security_groups.insert(name.clone()), "group" => "Security group '{name}' already exists");
     Ok(Value::Null)
 }

@@ -10,7 +10,7 @@ fn misplaced() -> World {
 }
 
 fn report_migration(world: &mut World, phase: &str, since: &str) {
-    world.machine["status"]["move"] = json!({"id": "0123456789", "failureDomain": "b", "phase": phase, "message": "", "since": since});
+    world.machine["status"]["move"] = json!({"id": "0123456789", "failureDomain": "b", "phase": phase, "failures": 1, "message": "", "since": since});
 }
 
 fn set_policy(world: &mut World, policy: &str) {

@@ -1,10 +1,12 @@
 //! Stands before vcsim and adds what a real vCenter does: tasks that run for a while or fail,
 //! answers in pages, and logins that expire. It also checks the form of every request.
 
+mod controls;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use parking_lot::{Condvar, Mutex};
 
 use super::missing::{self, Disks};
@@ -13,7 +15,6 @@ use super::vms::Vms;
 use super::{USER, check_request};
 use crate::http::{Request, Response, Upstream};
 use crate::proxy::Call;
-use crate::wait_timeout;
 
 const UPDATES_PER_PAGE: usize = 5;
 /// Tests count the watch's turns, and cannot wait for whole ones.
@@ -41,6 +42,8 @@ struct State {
     /// Every vcsim has the same one.
     uuid: Option<String>,
     fails_upload: bool,
+    /// Texts in vcsim's answers, each with the one to put in its place. An `AnswerVM` ends them.
+    rewrites: Vec<(String, String)>,
     is_watch_stalled: bool,
     vms: Vms,
     /// Where each went, and its content. vcsim keeps few of them.
@@ -84,6 +87,7 @@ impl Front {
             "SearchDatastore_Task" | "SearchDatastoreSubFolders_Task" => Call::Other,
             name if name.ends_with("_Task")
                 || [
+                    "AnswerVM",
                     "CreateFolder",
                     "HttpNfcLeaseComplete",
                     "ImportVApp",
@@ -99,105 +103,6 @@ impl Front {
             }
             _ => Call::Other,
         }
-    }
-
-    pub fn calls(&self) -> Vec<String> {
-        self.state.0.lock().calls.clone()
-    }
-
-    pub fn count(&self, call: &str) -> usize {
-        self.calls().iter().filter(|made| *made == call).count()
-    }
-
-    pub fn await_count(&self, call: &str, count: usize) -> Result<()> {
-        self.await_that(|state| state.calls.iter().filter(|made| *made == call).count() >= count)
-    }
-
-    pub fn violations(&self) -> Vec<String> {
-        self.state.0.lock().violations.clone()
-    }
-
-    pub fn uploads(&self) -> Vec<(String, Vec<u8>)> {
-        self.state.0.lock().uploads.clone()
-    }
-
-    pub fn latest(&self, method: &str) -> Result<Request> {
-        self.state.0.lock().latest.get(method).cloned().context("no such call")
-    }
-
-    /// For what `govc` has no command for. It borrows the provider's login.
-    pub fn call(&self, method: &str, arguments: &str) -> Result<()> {
-        let request = in_session_of(&self.latest("WaitForUpdatesEx")?, method, arguments);
-        let response = self.upstream.send(request)?;
-        ensure!(response.status == 200, "{}", String::from_utf8_lossy(&response.body));
-        Ok(())
-    }
-
-    /// The URLs of the disks that vCenter would keep if their VM were destroyed.
-    pub fn kept_disks(&self) -> Vec<String> {
-        self.state.0.lock().disks.kept()
-    }
-
-    pub fn set_uuid(&self, uuid: &str) {
-        self.state.0.lock().uuid = Some(uuid.into());
-    }
-
-    pub fn set_tags_down(&self, are_down: bool) {
-        self.state.0.lock().are_tags_down = are_down;
-    }
-
-    /// It shows in the next watch, such as that of a new provider.
-    pub fn set_datastores_down(&self, are_down: bool) {
-        self.state.0.lock().are_datastores_down = are_down;
-    }
-
-    /// As [`Front::set_datastores_down`], for the one of this name.
-    pub fn set_datastore_down(&self, name: Option<&str>) {
-        self.state.0.lock().datastore_down = name.map(|name| format!("<name>{name}</name>"));
-    }
-
-    pub fn refuse_call(&self, marker: &str, fault: &str) {
-        self.state.0.lock().plans.push((marker.into(), Plan::Refuse(fault.into())));
-    }
-
-    pub fn fail_upload(&self) {
-        self.state.0.lock().fails_upload = true;
-    }
-
-    pub fn hold_task(&self, marker: &str) -> Hold {
-        self.state.0.lock().plans.push((marker.into(), Plan::Hold));
-        Hold(self.clone())
-    }
-
-    pub fn fail_task(&self, marker: &str, fault: &str, message: &str) {
-        self.state.0.lock().plans.push((marker.into(), Plan::Fail(fault.into(), message.into())));
-    }
-
-    pub fn expire_login_before(&self, marker: &str) {
-        self.state.0.lock().plans.push((marker.into(), Plan::ExpireLogin));
-    }
-
-    /// Runs `work` between two turns of the watch, which then sees only the net change.
-    pub fn between_updates(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut state = self.state.0.lock();
-        let earlier = state.calls.len();
-        state.is_watch_stalled = true;
-        drop(state);
-        self.await_that(|state| state.calls[earlier..].iter().any(|it| it == "WaitForUpdatesEx"))?;
-        let outcome = work();
-        self.state.0.lock().is_watch_stalled = false;
-        self.state.1.notify_all();
-        outcome
-    }
-
-    fn await_that(&self, holds: impl Fn(&State) -> bool) -> Result<()> {
-        let waited = self.state.1.wait_while_for(
-            &mut self.state.0.lock(),
-            |state| !holds(state),
-            wait_timeout(),
-        );
-        ensure!(!waited.timed_out(), "the provider never made the expected call");
-        Ok(())
     }
 
     pub fn answer(&self, mut request: Request) -> Result<Response> {
@@ -249,6 +154,10 @@ impl Front {
                 ),
             ));
         }
+        if self.is_simulated && method == "AnswerVM" {
+            state.rewrites.clear();
+            return Ok(reply(&method, ""));
+        }
         if self.is_simulated
             && let Some(response) = state.disks.answer(&method, &body)
         {
@@ -282,6 +191,10 @@ impl Front {
         }
         let mut answer = String::from_utf8_lossy(&response.body).into_owned();
         let mut state = self.state.0.lock();
+        for (old, new) in &state.rewrites {
+            answer = answer.replace(old, new);
+            response.body = answer.clone().into();
+        }
         state.disks.note(&method, &body, &answer);
         if let Some(uuid) = state.uuid.as_ref().filter(|_| method == "RetrieveServiceContent") {
             response.body = answer.replace(field(&answer, "instanceUuid"), uuid).into();
@@ -360,7 +273,7 @@ impl State {
         let infos: Vec<_> = ids.iter().map(|id| match self.task(id) {
             Some(Task::Held(request)) => {
                 let what = if method(request) == "CloneVM_Task" { "clone" } else { "reconfigure" };
-                format!("<descriptionId>VirtualMachine.{what}</descriptionId><state>running</state><reason><userName>{USER}</userName></reason>")
+                format!("<descriptionId>VirtualMachine.{what}</descriptionId><state>running</state><progress>37</progress><reason><userName>{USER}</userName></reason>")
             }
             Some(Task::Failed(fault, message)) => {
                 format!(r#"<state>error</state><error><fault xsi:type="{fault}"/><localizedMessage>{message}</localizedMessage></error>"#)
@@ -383,34 +296,5 @@ impl State {
             let updates = pages[index].concat();
             format!("<returnval><version>{version}</version><filterSet>{updates}</filterSet><truncated>{}</truncated></returnval>", next.is_some())
         })
-    }
-}
-
-impl Hold {
-    pub fn reached(&self) -> Result<()> {
-        self.0.await_that(|state| state.tasks.iter().any(|task| matches!(task, Task::Held(_))))
-    }
-
-    /// Lets the task have its effect, and then fail.
-    pub fn fail_at_the_end(self, fault: &str, message: &str) -> Result<()> {
-        for task in &mut self.0.state.0.lock().tasks {
-            if let Task::Held(request) = task {
-                self.0.upstream.send(request.clone())?;
-                *task = Task::Failed(fault.into(), message.into());
-            }
-        }
-        Ok(())
-    }
-
-    /// Lets the task have its effect, and end.
-    pub fn release(self) -> Result<()> {
-        for task in &mut self.0.state.0.lock().tasks {
-            if let Task::Held(request) = task {
-                let answer = String::from_utf8(self.0.upstream.send(request.clone())?.body)?;
-                ensure!(answer.contains("task-"), "vcsim refused the task: {answer}");
-                *task = Task::Released(field(&answer, "returnval").into());
-            }
-        }
-        Ok(())
     }
 }

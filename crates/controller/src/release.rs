@@ -93,7 +93,7 @@ async fn list_as_unclaimed(
     vm: &str,
 ) -> Result<(), Error> {
     // An uninstall releases many machines at once, and their writes would conflict.
-    let _turn = context.unclaimed_lists.lock().await;
+    let turn = context.unclaimed_lists.lock().await;
     let api = context.manager.api::<Provider>(namespace);
     let Some(live) = api.get_opt(provider).await? else { return Ok(()) };
     let mut names = live.status.map(|status| status.unclaimed_vms).unwrap_or_default();
@@ -105,6 +105,19 @@ async fn list_as_unclaimed(
             "status": {"unclaimedVMs": names},
         });
         api.patch_status(provider, &PatchParams::default(), &Patch::Merge(patch)).await?;
+        drop(turn);
+        // The VirtualMachine can come back once the machine has gone, and is placed by the cache.
+        let is_cached = || {
+            let cached = context.providers.get(&banlieue_runtime::key(namespace, provider));
+            cached.is_none_or(|it| it.has_unclaimed_vm(vm))
+        };
+        let shown = async {
+            while !is_cached() {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        };
+        // The provider's next report may have replaced the list already.
+        let _ = tokio::time::timeout(Duration::from_secs(2), shown).await;
     }
     Ok(())
 }

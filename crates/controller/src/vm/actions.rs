@@ -57,6 +57,10 @@ impl Executor<'_> {
 
             (Action::ApplyMachine(failover), ..) => return self.apply_machine(failover).await,
             (Action::RecreateMachine { backend, meta, blueprint }, ..) => {
+                // An outdated VM may have been orphaned since, and this machine would destroy its disks.
+                if !self.is_vm_unchanged().await? {
+                    return Ok(Progress::Outdated);
+                }
                 match machines.client(backend)?.write(*meta, &blueprint).await {
                     Err(error) if is_namespace_terminating(&error) => {
                         tracing::warn!(

@@ -25,7 +25,7 @@ fn some_test_sets_each_field_of_each_spec() -> Result<()> {
         {{ find tests -name '*.rs' -exec cat {{}} +
            find crates -name '*.rs' ! -path 'crates/lab/*' -exec sed -s '1,/^#\[cfg(test)\]/d' {{}} +
            find crates -path '*tests*.rs' ! -path 'crates/lab/*' -exec cat {{}} +
-        }} | grep -oE '"[a-zA-Z]+": |\["[a-zA-Z]+"\]' | tr -d '": []' | sort -u"#,
+        }} | grep -oE '"[a-zA-Z0-9]+": |\["[a-zA-Z0-9]+"\]' | tr -d '": []' | sort -u"#,
         env!("CARGO_MANIFEST_DIR")
     ))?;
     let words = BTreeSet::from_iter(words.lines());

@@ -123,12 +123,10 @@ fn deletion_waits_for_a_storage_that_is_offline_or_not_mounted() -> Result<()> {
     rig.kubectl.apply(&rig.provider(json!({"capabilities": {"storageClasses": classes}})))?;
     rig.kubectl.await_condition("provider/host", "Ready", "True")?;
     rig.kubectl.apply(&volume("data", 2))?;
-    let vm = rig.create(&merged(rig.vm_on("db", "pve1"), json!({"spec": with_data()})))?;
+    rig.create(&merged(rig.vm_on("db", "pve1"), json!({"spec": with_data()})))?;
     rig.set_volumes("db", &[])?;
     rig.await_holder(None)?;
     // Proxmox destroys a VM with snapshots even if it cannot free the disks.
-    let to_qcow2 = [("disk", "scsi0"), ("storage", "files"), ("format", "qcow2"), ("delete", "1")];
-    rig.hypervisor.call("POST", &vm, "/move_disk", &to_qcow2)?;
     rig.take_snapshot("one")?;
 
     simulator.toggle_mount("files");

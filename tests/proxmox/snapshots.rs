@@ -17,9 +17,7 @@ fn an_older_snapshot_in_a_volume_chain_is_refused_before_the_power_is_cut() -> R
     let classes = json!([{"name": "standard", "target": {"storage": "nfs"}}]);
     rig.kubectl.apply(&rig.provider(json!({"capabilities": {"storageClasses": classes}})))?;
     rig.kubectl.await_condition("provider/host", "Ready", "True")?;
-    let vm = rig.create(&rig.vm("db", json!({})))?;
-    let to_qcow2 = [("disk", "scsi0"), ("storage", "nfs"), ("format", "qcow2"), ("delete", "1")];
-    rig.hypervisor.call("POST", &vm, "/move_disk", &to_qcow2)?;
+    rig.create(&rig.vm("db", json!({})))?;
     rig.take_snapshot("older")?;
     rig.take_snapshot("newer")?;
     rig.kubectl.apply(&restore("undo", "older"))?;

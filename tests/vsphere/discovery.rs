@@ -167,3 +167,39 @@ fn import_names_a_disk_that_adoption_leaves_alone() -> Result<()> {
     assert_eq!(disks.as_array().map(Vec::len), Some(1));
     Ok(())
 }
+
+#[test]
+fn a_lone_host_is_used_once_it_is_named() -> Result<()> {
+    let rig = Rig::<VSphere>::with_vcsim("lone-host", "-standalone-host 1")?.with_provider()?;
+    rig.offer_in_all_clusters(json!({}))?;
+    assert_eq!(rig.kubectl.get(PROVIDER)?["status"]["failureDomains"][1], Value::Null);
+    let named = json!([{"datacenter": "DC0", "cluster": "DC0_H0", "name": "edge"}]);
+    rig.offer_in_all_clusters(json!({"failureDomainNameOverrides": named}))?;
+    let placement = json!({"failureDomainSelector": {"matchLabels": {"name": "edge"}}});
+    let vm = rig.create(&rig.vm("db", json!({"placement": placement})))?;
+    let pool = text(&rig.hypervisor.property(&vm, "resourcePool")?["Value"]);
+    assert_contains(rig.hypervisor.govc(&format!("ls -L ResourcePool:{pool}"))?, "DC0_H0");
+    rig.delete_last("db")
+}
+
+#[test]
+fn storage_drs_picks_the_datastore_within_its_cluster() -> Result<()> {
+    let rig = Rig::<VSphere>::with_vcsim("storage-drs", "")?;
+    let vsphere = rig.hypervisor.clone();
+    let members = ["LocalDS_1", "LocalDS_2"];
+    for name in members {
+        vsphere.govc(&format!("object.mv /DC0/datastore/{name} /DC0/datastore/DC0_POD0"))?;
+    }
+    let rig = rig.with_provider()?;
+    let storage = [class("standard", json!({"datastoreCluster": "DC0_POD0"}))];
+    rig.kubectl.apply(&rig.provider(json!({"capabilities": {"storageClasses": storage}})))?;
+    rig.kubectl.await_condition(PROVIDER, "Ready", "True")?;
+    for name in members {
+        let id = vsphere.govc(&format!("ls -i /DC0/datastore/DC0_POD0/{name}"))?;
+        vsphere.front.recommend(id.trim().trim_start_matches("Datastore:"));
+        let vm = rig.create(&rig.stopped_vm("db"))?;
+        assert_contains(text(&vsphere.property(&vm, "config.files.vmPathName")?), name);
+        rig.delete_last("db")?;
+    }
+    Ok(())
+}

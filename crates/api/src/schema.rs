@@ -48,7 +48,7 @@ pub fn checksum(schema: &mut Schema) {
 }
 
 pub fn file_checksum(schema: &mut Schema) {
-    let message = "must be a SHA-256 or SHA-512 in hex, or the http(s) URL of a file that lists it";
+    let message = "must be a SHA-256 of 64 hex digits or a SHA-512 of 128, or the http(s) URL of a file that lists it";
     let digest = "(sha256:)?[0-9A-Fa-f]{64}|(sha512:)?[0-9A-Fa-f]{128}";
     text(schema, 1024, &format!(r"^({digest}|https?://[^\s/@?#]+[/?]\S*)$"), message);
 }

@@ -9,7 +9,7 @@ use crate::device_changes::{DeviceChanges, change, disk_backing, removal};
 use crate::devices::{Devices, HOME, TPM};
 use crate::mark::{EXTRA_CONFIG, MachineMark, MarkedDisk, Stage, option};
 use crate::plan::Placement;
-use crate::soap::{Object, Xml, el};
+use crate::soap::{Object, Ref, Xml, el};
 use crate::{MachineScope, Result};
 
 /// How the keys begin that we give a guest, or take as its word.
@@ -33,7 +33,12 @@ pub fn adding_tpm(vm: &Object) -> Xml {
 }
 
 /// A full clone, since a disk with a parent cannot grow.
-pub fn cloning(scope: &MachineScope<'_>, plan: &Placement, template: &Object) -> Result<Xml> {
+pub fn cloning(
+    scope: &MachineScope<'_>,
+    plan: &Placement,
+    home: &Ref,
+    template: &Object,
+) -> Result<Xml> {
     let devices = Devices::of(template);
     if devices.has(TPM) {
         bail!(Invalid, "the template has a TPM, whose secrets every clone would share; remove it");
@@ -43,7 +48,6 @@ pub fn cloning(scope: &MachineScope<'_>, plan: &Placement, template: &Object) ->
     else {
         bail!(Invalid, "the template has no disk");
     };
-    let home = &plan.home.this;
     let os_disk = el("disk").with("diskId", disk.device.text_at("key")).to("datastore", home);
     let location = el("location")
         .to("datastore", home)

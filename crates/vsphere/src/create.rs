@@ -15,7 +15,7 @@ use crate::own_vm::OwnVm;
 use crate::plan::{Placement, plan_on};
 use crate::soap::{Ref, TaskState, Xml, escape_name};
 use crate::watch::VCenter;
-use crate::{MachineScope, Result, configure, destroy, guest, hardware, template};
+use crate::{MachineScope, Result, configure, destroy, guest, hardware, storage_drs, template};
 
 pub fn find_template(inventory: &Inventory, scope: &MachineScope<'_>) -> Result<Ref> {
     let spec = &scope.machine.spec;
@@ -49,17 +49,19 @@ pub async fn machine(
 }
 
 async fn clone(vcenter: &Arc<VCenter>, scope: &MachineScope<'_>, plan: &Placement) -> Result<Ref> {
-    let reservation = Reservation::take(vcenter, scope, plan)?;
     if let Some(TaskState::Ended(outcome)) = stored_task(vcenter, scope).await? {
         outcome.during(format!("clone the template {}", scope.machine.spec.template))?;
     }
+    let reservation = Reservation::take(vcenter, scope, plan)?;
     let soap = &vcenter.soap;
     let name = &scope.blueprint.backend_name;
     let template = find_template(&vcenter.inventory(), scope)?;
     if Intent::of(scope).is_none_or(|intent| intent.template != template) {
         bail!(IntentLost, "the machine's template has changed");
     }
-    let spec = configure::cloning(scope, plan, &soap.read(&template, &[DEVICES]).await?)?;
+    let home = storage_drs::home(vcenter, scope, plan, &template).await?;
+    let spec =
+        configure::cloning(scope, plan, &home.this, &soap.read(&template, &[DEVICES]).await?)?;
     let placed = &scope.machine.spec;
     let of_import = {
         let inventory = vcenter.inventory();

@@ -63,8 +63,8 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
     let inventory = vcenter.inventory();
     let mut discovery = Discovery::default();
     let mut findings = Findings::default();
-    let domains =
-        HostCluster::all(&inventory).map(|site| describe(&site, provider, &tagged, &mut findings));
+    let domains = HostCluster::used(&inventory, Some(provider))
+        .map(|site| describe(&site, provider, &tagged, &mut findings));
     let mut domains = domains.collect::<Result<Vec<_>>>()?;
     domains.sort_by(|a, b| a.name.cmp(&b.name));
     for same_name in domains.chunk_by(|a, b| a.name == b.name) {
@@ -77,9 +77,11 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
             )),
         }
     }
-    discovery.shortfalls.extend(domains.is_empty().then(|| {
-        "no cluster can be seen; put the hosts in one, and give the user a role on it".into()
-    }));
+    discovery.shortfalls.extend(
+        domains
+            .is_empty()
+            .then(|| "no cluster or host can be seen; give the user a role on one".into()),
+    );
     discovery.shortfalls.extend(findings.shortfalls());
 
     let spec = &provider.spec;
@@ -180,7 +182,7 @@ fn totals(site: &HostCluster<'_>) -> Capacity {
 /// A VM on a host that takes none is in no failure domain, as that host's memory is in none.
 fn residents(inventory: &Inventory, provider: &Provider) -> Vec<Resident> {
     let mut domains = HashMap::new();
-    for site in HostCluster::all(inventory) {
+    for site in HostCluster::used(inventory, Some(provider)) {
         let name = site.failure_domain(provider);
         domains.extend(site.hosts.iter().map(|host| (&host.this, name.clone())));
     }

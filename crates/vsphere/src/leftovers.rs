@@ -197,7 +197,7 @@ async fn possible_datastores(vcenter: &VCenter, scope: &MachineScope<'_>) -> Res
     let mut found = Vec::<Location>::new();
     let sites = match HostCluster::named(&inventory, &spec.datacenter, &spec.cluster) {
         Ok(site) => vec![site],
-        Err(_) => HostCluster::all(&inventory).collect(),
+        Err(_) => HostCluster::used(&inventory, Some(scope.provider)).collect(),
     };
     let choices: Vec<_> = spec.disks.iter().map(|disk| spec.storage_for(disk)).collect();
     for site in &sites {

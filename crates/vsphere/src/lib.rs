@@ -30,6 +30,7 @@ mod sharing;
 mod site;
 mod snapshot;
 mod soap;
+mod storage_drs;
 mod survey;
 mod tags;
 mod template;

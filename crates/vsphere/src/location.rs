@@ -70,8 +70,8 @@ impl Location {
         domain: &str,
         path: &str,
     ) -> Result<Option<Self>> {
-        let (home, others): (Vec<_>, Vec<_>) =
-            HostCluster::all(inventory).partition(|site| site.failure_domain(provider) == domain);
+        let (home, others): (Vec<_>, Vec<_>) = HostCluster::used(inventory, Some(provider))
+            .partition(|site| site.failure_domain(provider) == domain);
         let sites = if home.is_empty() { others } else { home };
         let mut found: Vec<_> = sites
             .iter()

@@ -1,4 +1,4 @@
-//! One cluster, and what its hosts reach. Pure.
+//! One cluster, or one host outside any, and what its hosts reach. Pure.
 
 use banlieue_api::infrastructure::vsphere::{DatastoreChoice, PortGroup};
 use banlieue_api::provider::Provider;
@@ -28,6 +28,8 @@ pub struct Datastore {
     pub facts: StorageFacts,
     /// As it is written between brackets in a path.
     pub path_name: String,
+    /// The datastore cluster that it is in.
+    pub pod: Option<Ref>,
 }
 
 pub fn is_connected(host: &Object) -> bool {
@@ -40,12 +42,30 @@ pub fn is_accessible(datastore: &Object) -> bool {
 
 impl<'a> HostCluster<'a> {
     pub fn all(inventory: &'a Inventory) -> impl Iterator<Item = Self> {
-        inventory.all(CLUSTER).filter_map(move |cluster| {
+        inventory.all(CLUSTER).chain(inventory.all("ComputeResource")).filter_map(move |cluster| {
             let hosts = inventory.children("HostSystem", &cluster.this);
             let hosts = hosts
                 .filter(|host| is_connected(host) && !host.is("runtime.inMaintenanceMode"))
                 .collect();
             Some(Self { inventory, datacenter: inventory.datacenter_of(cluster)?, cluster, hosts })
+        })
+    }
+
+    /// Those that are failure domains. Beside clusters, a lone host is often a witness or runs vCenter
+    /// itself, so there it counts only if the Provider names it.
+    pub fn used(
+        inventory: &'a Inventory,
+        provider: Option<&'a Provider>,
+    ) -> impl Iterator<Item = Self> {
+        let has_clusters = inventory.all(CLUSTER).next().is_some();
+        Self::all(inventory).filter(move |site| {
+            let mut named = provider.iter().flat_map(|it| &it.spec.failure_domain_name_overrides);
+            site.cluster.this.kind == CLUSTER
+                || !has_clusters
+                || named.any(|it| {
+                    it.zone.datacenter == site.datacenter.name()
+                        && it.zone.cluster == site.cluster.name()
+                })
         })
     }
 
@@ -108,6 +128,7 @@ impl<'a> HostCluster<'a> {
                 matching.push(Datastore {
                     this: object.this.clone(),
                     path_name: object.text("name").into(),
+                    pod: object.reference("parent").filter(|parent| parent.kind == "StoragePod"),
                     facts,
                 });
             }

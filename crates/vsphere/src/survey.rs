@@ -99,7 +99,7 @@ impl Survey for VSphere {
         let features = vec![feature::SECURE_BOOT, feature::HOT_ADD_CPU, feature::HOT_ADD_MEMORY];
         let warnings = best_effort(self.lacking_privileges().await)?.unwrap_or_default();
         let mut offer = Offer { features, warnings, ..Offer::default() };
-        for site in HostCluster::all(&self.vcenter.inventory()) {
+        for site in HostCluster::used(&self.vcenter.inventory(), None) {
             for datastore in site.datastores(&DatastoreChoice::default(), &Default::default())? {
                 offer.add_storage("datastore", &datastore.facts.name, datastore.facts.free_bytes);
             }

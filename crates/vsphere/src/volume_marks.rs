@@ -198,7 +198,7 @@ fn datastores(
 ) -> Vec<(String, Location)> {
     let inventory = vcenter.inventory();
     let mut found = BTreeMap::new();
-    for site in HostCluster::all(&inventory) {
+    for site in HostCluster::used(&inventory, Some(provider)) {
         let datacenter = site.datacenter.name();
         let cluster = site.cluster.name();
         let classes = provider.spec.capabilities.storage_classes.iter();

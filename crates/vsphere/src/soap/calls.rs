@@ -43,6 +43,14 @@ impl Client {
         Ok(self.call(clone).await?.reference())
     }
 
+    /// The datastores that Storage DRS would clone to, the best first. Nothing is applied.
+    pub async fn recommend_datastores(&self, spec: Xml) -> Result<Vec<Ref>> {
+        let ask = self.request_to("storageResourceManager", "RecommendDatastores").await?;
+        let answer = self.call(ask.child(spec.named("storageSpec"))).await?;
+        let actions = answer.all("recommendations").flat_map(|it| it.all("action"));
+        Ok(actions.filter_map(|action| action.at("destination").map(Xml::reference)).collect())
+    }
+
     pub async fn create_vm(
         &self,
         folder: &Ref,

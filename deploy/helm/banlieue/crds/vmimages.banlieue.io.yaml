@@ -155,7 +155,9 @@ spec:
                       nullable: true
                       type: string
                       x-kubernetes-validations:
-                      - message: must be a SHA-256 or SHA-512 in hex, or the http(s) URL of a file that lists it
+                      - message: >-
+                          must be a SHA-256 of 64 hex digits or a SHA-512 of 128, or the http(s) URL of a
+                          file that lists it
                         rule: >-
                           self.matches(r'^((sha256:)?[0-9A-Fa-f]{64}|(sha512:)?[0-9A-Fa-f]{128}|https?://[^\s/@?#]+[/?]\S*)$')
                     credentialsRef:

@@ -12,6 +12,10 @@ impl Front {
         self.state.0.lock().rewrites.push((old.into(), new.into()));
     }
 
+    pub fn recommend(&self, datastore_id: &str) {
+        self.state.0.lock().advice = Some(datastore_id.into());
+    }
+
     pub fn calls(&self) -> Vec<String> {
         self.state.0.lock().calls.clone()
     }

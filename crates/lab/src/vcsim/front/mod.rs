@@ -44,6 +44,8 @@ struct State {
     fails_upload: bool,
     /// Texts in vcsim's answers, each with the one to put in its place. An `AnswerVM` ends them.
     rewrites: Vec<(String, String)>,
+    /// The id of the datastore that Storage DRS recommends.
+    advice: Option<String>,
     is_watch_stalled: bool,
     vms: Vms,
     /// Where each went, and its content. vcsim keeps few of them.
@@ -152,6 +154,14 @@ impl Front {
                     r#"<returnval type="Task">task-front-{}</returnval>"#,
                     state.tasks.len() - 1
                 ),
+            ));
+        }
+        if let Some(id) = state.advice.as_ref().filter(|_| method == "RecommendDatastores") {
+            let action =
+                format!(r#"<action><destination type="Datastore">{id}</destination></action>"#);
+            return Ok(reply(
+                &method,
+                &format!("<returnval><recommendations>{action}</recommendations></returnval>"),
             ));
         }
         if self.is_simulated && method == "AnswerVM" {

@@ -76,11 +76,21 @@ impl Backend for VSphere {
 
     async fn current_intent(&self, vm: &Vm<Self>) -> Result<Option<String>> {
         let vcenter = self.vcenter.uuid().await?;
-        let inventory = self.vcenter.inventory();
-        let files = inventory.vms.get(&vm.handle).and_then(|shown| {
-            let mark = MachineMark::on(&shown.object).filter(|mark| mark.neutral().finished)?;
-            Some(leftovers::files_of(&shown.object, &mark))
-        });
+        let files_if_finished = |object: &crate::soap::Object| {
+            let mark = MachineMark::on(object).filter(|mark| mark.neutral().finished)?;
+            Some(leftovers::files_of(object, &mark))
+        };
+        let shown = self
+            .vcenter
+            .inventory()
+            .vms
+            .get(&vm.handle)
+            .and_then(|it| files_if_finished(&it.object));
+        // The watch may not show yet that the VM is finished.
+        let files = match shown {
+            None => files_if_finished(&observe::read(&self.vcenter, &vm.handle).await?),
+            shown => shown,
+        };
         Ok(files.map(|files| Intent { vcenter, template: vm.handle.clone(), files }.text()))
     }
 

@@ -150,7 +150,10 @@ impl Executor<'_> {
             // With an outdated VM, this write could undo an orphaning, or leave a machine with no owner.
             let takes_ownership = existing
                 .is_none_or(|machine| machine.meta.owner_references != meta.owner_references);
-            if takes_ownership && !self.is_vm_current && !self.is_vm_unchanged().await? {
+            if takes_ownership
+                && !self.is_vm_current
+                && (is_deleting(&*self.seen.vm) || !self.is_vm_unchanged().await?)
+            {
                 return Ok(Progress::Outdated);
             }
             self.seen.machine = Some(client.write(meta, &blueprint).await?);
@@ -164,7 +167,7 @@ impl Executor<'_> {
     async fn is_vm_unchanged(&self) -> Result<bool, Error> {
         let live = self.api().get_metadata_opt(&self.seen.name).await?;
         let version = self.seen.vm.resource_version();
-        Ok(live.is_some_and(|live| !is_deleting(&live) && live.resource_version() == version))
+        Ok(live.is_some_and(|live| live.resource_version() == version))
     }
 
     async fn write_secret(&mut self, name: &str, text: &str) -> Result<(), Error> {

@@ -56,6 +56,8 @@ struct State {
     tasks: Vec<Task>,
     /// The bodies of further pages, by the token or version that asks for each.
     pages: HashMap<String, String>,
+    /// How many answers have been split into pages.
+    series: usize,
 }
 
 enum Plan {
@@ -270,7 +272,9 @@ impl State {
 
     /// Returns the first page, and keeps the others.
     fn chain(&mut self, count: usize, page: impl Fn(usize, Option<&str>) -> String) -> String {
-        let series = self.calls.len();
+        // Two providers may be given their first pages between the same two calls.
+        self.series += 1;
+        let series = self.series;
         let key = |index: usize| (index < count).then(|| format!("page-{series}-{index}"));
         self.pages.extend(
             (1..count)

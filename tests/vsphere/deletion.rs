@@ -60,6 +60,8 @@ fn the_files_of_a_vm_that_never_ran_go_once_they_are_unused_and_other_peoples_st
     let rescuer = vsphere.scope.make("rescuer", "")?;
     let disk = own.split(' ').next().context("no path")?;
     vsphere.govc_on(&rescuer, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
+    // The provider learns of other VMs' disks from its watch.
+    vsphere.proxy().await_polls(2)?;
 
     rig.kubectl.run(&format!("annotate vsm/db {NEVER_RAN}={}", shell("date -u +%FT%TZ")?))?;
     rig.kubectl.run("delete vsm/db --wait=false")?;
@@ -83,6 +85,8 @@ fn a_disk_that_another_vm_has_too_holds_the_deletion() -> Result<()> {
     let borrower = vsphere.scope.make("borrower", "")?;
     let disk = own.split(' ').next().context("no path")?;
     vsphere.govc_on(&borrower, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
+    // The provider learns of other VMs' disks from its watch.
+    vsphere.proxy().await_polls(2)?;
 
     rig.kubectl.run("delete vm/db --wait=false")?;
     let message = rig.kubectl.await_condition(&rig.machine("db"), "Ready", "BackendBusy")?;

@@ -60,8 +60,6 @@ fn the_files_of_a_vm_that_never_ran_go_once_they_are_unused_and_other_peoples_st
     let rescuer = vsphere.scope.make("rescuer", "")?;
     let disk = own.split(' ').next().context("no path")?;
     vsphere.govc_on(&rescuer, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
-    // The provider learns of other VMs' disks from its watch.
-    vsphere.proxy().await_polls(2)?;
 
     rig.kubectl.run(&format!("annotate vsm/db {NEVER_RAN}={}", shell("date -u +%FT%TZ")?))?;
     rig.kubectl.run("delete vsm/db --wait=false")?;
@@ -84,11 +82,13 @@ fn a_disk_that_another_vm_has_too_holds_the_deletion() -> Result<()> {
     let own = rig.hypervisor.files()?.remove(0);
     let borrower = vsphere.scope.make("borrower", "")?;
     let disk = own.split(' ').next().context("no path")?;
-    vsphere.govc_on(&borrower, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
-    // The provider learns of other VMs' disks from its watch.
-    vsphere.proxy().await_polls(2)?;
-
-    rig.kubectl.run("delete vm/db --wait=false")?;
+    // The provider's watch has yet to show the borrowed disk when the deletion begins.
+    vsphere.front.between_updates(|| {
+        vsphere.govc_on(&borrower, &format!("vm.disk.attach -vm @ -link=false -disk {disk}"))?;
+        rig.kubectl.run("delete vm/db --wait=false")?;
+        vsphere.front.await_next(&["CancelWaitForUpdates", "Destroy_Task"])
+    })?;
+    assert!(vsphere.files()?.contains(&own));
     let message = rig.kubectl.await_condition(&rig.machine("db"), "Ready", "BackendBusy")?;
     assert_mentions(message, &["borrower", disk]);
     assert_eq!((rig.seen("db")?.power, vsphere.files()?.contains(&own)), ("PoweredOn", true));

@@ -10,7 +10,7 @@ use crate::mark::MachineMark;
 use crate::observe::check_idle;
 use crate::own_vm::OwnVm;
 use crate::sharing::other_user;
-use crate::soap::{Object, Xml};
+use crate::soap::Object;
 use crate::watch::VCenter;
 use crate::{Result, ha, question, snapshot};
 
@@ -69,18 +69,15 @@ pub async fn check(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result
 
 async fn check_disks(vcenter: &VCenter, vm: &Object, mark: &MachineMark) -> Result<()> {
     let disks = Devices::of(vm).disks();
-    for disk in &disks {
-        if !disk.is_private() || mark.entry_for(disk).is_none() {
-            continue;
-        }
-        // Destroying would leave a disk that it cannot reach, and say nothing.
-        if let Some(datastore) = disk.device.at("backing.datastore").map(Xml::reference) {
-            vcenter.inventory().get(&datastore).map_or(Ok(()), check_accessible)?;
-        }
-        if let Some((user, file)) = other_user(vcenter, &vm.this, disk).await? {
-            let cause = format!("the VM {user} also uses {file}");
-            return Err(BackendError::deletion_blocked(cause, "detach it there"));
-        }
+    let own =
+        Vec::from_iter(disks.iter().filter(|it| it.is_private() && mark.entry_for(it).is_some()));
+    // Destroying would leave a disk that it cannot reach, and say nothing.
+    for datastore in own.iter().filter_map(|disk| disk.device.at("backing.datastore")) {
+        vcenter.inventory().get(&datastore.reference()).map_or(Ok(()), check_accessible)?;
+    }
+    if let Some((user, file)) = other_user(vcenter, &vm.this, &own).await? {
+        let cause = format!("the VM {user} also uses {file}");
+        return Err(BackendError::deletion_blocked(cause, "detach it there"));
     }
     Ok(())
 }

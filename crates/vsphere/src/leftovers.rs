@@ -86,7 +86,7 @@ async fn detached_disks(own: OwnVm<'_>) -> Result<Vec<String>> {
         let is_accounted_for = mark.owns(disk)
             || disk.is_managed_elsewhere()
             || volume::tag_of(&mark, disk).is_some()
-            || sharing::other_user(own.vcenter, own.this, disk).await?.is_some();
+            || sharing::other_user(own.vcenter, own.this, &[disk]).await?.is_some();
         paths.extend(disk.own_files().last().filter(|_| !is_accounted_for).map(String::from));
     }
     Ok(paths)

@@ -17,7 +17,7 @@ pub async fn search(
     vcenter: &VCenter,
     find: impl Fn(&Inventory, &Object) -> Option<String>,
 ) -> Result<Option<(String, String)>> {
-    vcenter.synced().await?;
+    vcenter.catch_up().await?;
     let suspects: Vec<_> = {
         let inventory = vcenter.inventory();
         let all = inventory.vms.iter();
@@ -64,16 +64,18 @@ fn is_on(inventory: &Inventory, backing: &Xml, datastore: &Ref) -> bool {
     }
 }
 
-/// Another VM than `own` that has the disk or is a linked clone of it, and the file that it uses.
+/// Another VM than `own` that has one of the disks or is a linked clone of it, and the file that it uses.
 pub async fn other_user(
     vcenter: &VCenter,
     own: &Ref,
-    disk: &Disk<'_>,
+    disks: &[&Disk<'_>],
 ) -> Result<Option<(String, String)>> {
-    let datastore = disk.device.at("backing.datastore").map(Xml::reference).unwrap_or_default();
-    let files: Vec<_> = disk.own_files().map(relative).collect();
+    let used_by = |inventory: &Inventory, vm: &Object, disk: &Disk<'_>| {
+        let datastore = disk.device.at("backing.datastore").map(Xml::reference).unwrap_or_default();
+        file_in(inventory, vm, &datastore, |file| disk.own_files().any(|it| relative(it) == file))
+    };
     search(vcenter, |inventory, vm| {
-        file_in(inventory, vm, &datastore, |file| files.contains(&file)).filter(|_| vm.this != *own)
+        disks.iter().find_map(|disk| used_by(inventory, vm, disk)).filter(|_| vm.this != *own)
     })
     .await
 }

@@ -10,7 +10,7 @@ use tokio::sync::watch::Sender;
 
 use crate::Result;
 use crate::inventory::{Concern, Inventory, WATCHED};
-use crate::soap::{Client, Failure, Ref, Watch};
+use crate::soap::{Change, Client, Failure, Ref, Watch};
 use crate::tags::Tags;
 use crate::volume_marks::Listings;
 
@@ -28,6 +28,9 @@ pub struct VCenter {
     inventory: Mutex<Inventory>,
     /// Whether the inventory is current, or why not. `None` while it is being read.
     health: Sender<Option<Result<()>>>,
+    /// Counts the calls of [`VCenter::catch_up`], and how many of them the inventory has answered.
+    asked: Sender<u64>,
+    answered: Sender<u64>,
 }
 
 impl VCenter {
@@ -41,10 +44,12 @@ impl VCenter {
             clones: Mutex::default(),
             inventory: Mutex::default(),
             health: Sender::new(None),
+            asked: Sender::new(0),
+            answered: Sender::new(0),
         }
     }
 
-    /// Waits until the inventory is current.
+    /// Waits until the watch works. The inventory may still lag a little.
     pub async fn synced(&self) -> Result<()> {
         let health = self
             .health
@@ -54,6 +59,20 @@ impl VCenter {
             .ok()
             .and_then(|health| health.clone());
         health.unwrap_or_else(|| Err(failure!(Unreachable, "the watch has ended")))
+    }
+
+    /// Waits until the inventory shows all that happened before this call. Callers that wait at the
+    /// same time share one request, which returns only what has changed.
+    pub async fn catch_up(&self) -> Result<()> {
+        self.synced().await?;
+        self.asked.send_modify(|count| *count += 1);
+        let own = *self.asked.borrow();
+        let mut answered = self.answered.subscribe();
+        let mut health = self.health.subscribe();
+        tokio::select! {
+            _ = answered.wait_for(|count| *count >= own) => Ok(()),
+            Ok(Some(failed)) = async { health.wait_for(|it| matches!(it, Some(Err(_)))).await.map(|it| it.clone()) } => failed,
+        }
     }
 
     pub async fn uuid(&self) -> Result<String> {
@@ -103,7 +122,7 @@ impl VCenter {
         watch.start(&self.soap, WATCHED).await?;
         let mut fresh = Inventory::default();
         loop {
-            let (changes, has_more) = watch.next(&self.soap).await?;
+            let (changes, has_more) = watch.changes_so_far(&self.soap).await?;
             changes.into_iter().for_each(|change| drop(fresh.apply(change)));
             if !has_more {
                 break;
@@ -113,15 +132,30 @@ impl VCenter {
         self.health.send_replace(Some(Ok(())));
         (self.notify)(BackendEvent::Connected);
         loop {
-            for change in watch.next(&self.soap).await?.0 {
-                let concern = self.inventory().apply(change);
-                match concern {
-                    Concern::Machines(owners) => {
-                        owners.iter().for_each(|owner| (self.notify)(BackendEvent::Vm(owner)))
-                    }
-                    Concern::Infrastructure => (self.notify)(BackendEvent::Infrastructure),
-                    Concern::Nobody => {}
+            let asked = *self.asked.borrow();
+            if asked == *self.answered.borrow() {
+                let mut later = self.asked.subscribe();
+                let is_asked = async { drop(later.wait_for(|count| *count > asked).await) };
+                self.apply(watch.next_changes(&self.soap, is_asked).await?);
+                continue;
+            }
+            let (changes, has_more) = watch.changes_so_far(&self.soap).await?;
+            self.apply(changes);
+            if !has_more {
+                self.answered.send_replace(asked);
+            }
+        }
+    }
+
+    fn apply(&self, changes: Vec<Change>) {
+        for change in changes {
+            let concern = self.inventory().apply(change);
+            match concern {
+                Concern::Machines(owners) => {
+                    owners.iter().for_each(|owner| (self.notify)(BackendEvent::Vm(owner)))
                 }
+                Concern::Infrastructure => (self.notify)(BackendEvent::Infrastructure),
+                Concern::Nobody => {}
             }
         }
     }

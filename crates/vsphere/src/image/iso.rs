@@ -89,6 +89,7 @@ pub async fn is_in_use(vcenter: &VCenter, template: &Object) -> Result<bool> {
         Devices::of(vm).installer().map(|drive| drive.text_at("backing.fileName").to_owned())
     };
     let Some(path) = path_in(template) else { return Ok(false) };
+    vcenter.catch_up().await?;
     let others: Vec<_> =
         vcenter.inventory().vms.keys().filter(|this| **this != template.this).cloned().collect();
     for batch in others.chunks(100) {

@@ -54,6 +54,10 @@ pub fn unless_missing<T>(result: Result<T, BackendError>) -> Result<Option<T>, B
     }
 }
 
+pub fn is_cancellation(error: &BackendError) -> bool {
+    error.kind == ErrorKind::OutcomeUnknown && error.message.contains("RequestCanceled")
+}
+
 /// What an `AlreadyExists` fault names, which is the last of its details.
 pub fn existing_name(error: &BackendError) -> Option<&str> {
     let (_, details) = error.message.rsplit_once("AlreadyExists, ")?;

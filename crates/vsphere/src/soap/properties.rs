@@ -15,6 +15,7 @@ use crate::Result;
 /// Each wait also keeps the login alive, and is short enough for most firewalls.
 const WAIT: Duration = Duration::from_secs(120);
 const PAGE: u32 = 100;
+const CANCEL_RETRY: Duration = Duration::from_millis(200);
 
 /// Some properties of a managed object. One that is unset is absent.
 #[derive(Clone, Default)]
@@ -161,14 +162,54 @@ impl Watch {
             .map(drop)
     }
 
-    /// The next changes, and whether more are ready. The first are everything that there is.
-    pub async fn next(&mut self, client: &Client) -> Result<(Vec<Change>, bool), Failure> {
+    /// What has changed by now, and whether there is more of that. The first changes are everything that there is.
+    pub async fn changes_so_far(
+        &mut self,
+        client: &Client,
+    ) -> Result<(Vec<Change>, bool), Failure> {
+        let updates = self.wait(client, Duration::ZERO).await?;
+        self.take(&updates)
+    }
+
+    /// Waits for changes, or until `interruption` has come. The wait is cancelled and not dropped,
+    /// because its reply may already be on its way with changes that vCenter will not repeat.
+    pub async fn next_changes(
+        &mut self,
+        client: &Client,
+        interruption: impl Future<Output = ()>,
+    ) -> Result<Vec<Change>, Failure> {
+        let cancel = async {
+            interruption.await;
+            // A cancellation that overtakes the wait has no effect.
+            loop {
+                let cancel =
+                    request("CancelWaitForUpdates", &self.collector.clone().unwrap_or_default());
+                if let Err(failure) = client.send(&self.session, cancel).await {
+                    break failure;
+                }
+                tokio::time::sleep(CANCEL_RETRY).await;
+            }
+        };
+        let reply = tokio::select! {
+            reply = self.wait(client, WAIT) => reply,
+            failure = cancel => Err(failure),
+        };
+        match reply {
+            Err(Failure::Error(error)) if fault::is_cancellation(&error) => Ok(Vec::new()),
+            updates => Ok(self.take(&updates?)?.0),
+        }
+    }
+
+    async fn wait(&self, client: &Client, longest: Duration) -> Result<Xml, Failure> {
         let options =
-            el("options").with("maxWaitSeconds", WAIT.as_secs()).with("maxObjectUpdates", PAGE);
+            el("options").with("maxWaitSeconds", longest.as_secs()).with("maxObjectUpdates", PAGE);
         let wait = request("WaitForUpdatesEx", &self.collector.clone().unwrap_or_default())
             .with("version", &self.version)
             .child(options);
-        let (updates, _) = client.exchange(Some(&self.session), wait, WAIT + TIMEOUT).await?;
+        Ok(client.exchange(Some(&self.session), wait, longest + TIMEOUT).await?.0)
+    }
+
+    fn take(&mut self, updates: &Xml) -> Result<(Vec<Change>, bool), Failure> {
         if let Some(version) = updates.at("version") {
             self.version.clone_from(&version.text);
         }

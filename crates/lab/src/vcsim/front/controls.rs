@@ -28,6 +28,12 @@ impl Front {
         self.await_that(|state| state.calls.iter().filter(|made| *made == call).count() >= count)
     }
 
+    /// Waits for a further call of any of these methods.
+    pub fn await_next(&self, methods: &[&str]) -> Result<()> {
+        let earlier = self.calls().len();
+        self.await_that(|state| state.calls[earlier..].iter().any(|it| methods.contains(&&**it)))
+    }
+
     pub fn violations(&self) -> Vec<String> {
         self.state.0.lock().violations.clone()
     }

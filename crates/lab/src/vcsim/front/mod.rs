@@ -186,6 +186,7 @@ impl Front {
             match asked.iter().map(|id| state.task(id)).collect::<Option<Vec<_>>>().as_deref() {
                 Some([Task::Released(real)]) => body.replace(asked[0], real),
                 Some([_, ..]) => return Ok(reply(&method, &state.describe_tasks(&asked))),
+                _ if field(&body, "maxWaitSeconds") == "0" => body.clone(),
                 _ => body.replace(
                     &format!(">{}</maxWait", field(&body, "maxWaitSeconds")),
                     &format!(">{WAIT_SECONDS}</maxWait"),

@@ -1236,6 +1236,7 @@ spec:
                 - Deleting
                 - OutOfCapacity
                 - HeldByAnotherCluster
+                - AlreadyClaimed
                 - BackendMissing
                 - BackendUnreachable
                 - Paused

@@ -1357,6 +1357,7 @@ spec:
                 - Deleting
                 - OutOfCapacity
                 - HeldByAnotherCluster
+                - AlreadyClaimed
                 - BackendMissing
                 - BackendUnreachable
                 - Paused

@@ -879,6 +879,7 @@ spec:
                 - Deleting
                 - OutOfCapacity
                 - HeldByAnotherCluster
+                - AlreadyClaimed
                 - BackendMissing
                 - BackendUnreachable
                 - Paused

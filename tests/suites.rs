@@ -143,7 +143,10 @@ macro_rules! controller_suite {
                 members_that_never_become_ready_are_deleted_and_the_pool_says_why
                 members_on_an_unreachable_provider_are_not_handed_out_and_are_replaced_elsewhere
             }
-            pools::claimed { a_claimed_vm_outlasts_edits_restores_and_a_power_cut }
+            pools::claimed {
+                a_claimed_vm_outlasts_edits_restores_and_a_power_cut
+                a_member_that_was_claimed_after_a_backup_is_neither_handed_out_nor_destroyed
+            }
             status {
                 an_edit_waits_for_its_provider_class_and_a_size_that_does_not_fit_can_be_lowered
                 a_record_that_does_not_parse_stops_its_object

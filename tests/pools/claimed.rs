@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use banlieue_lab::kubectl::has_condition;
 use banlieue_lab::process::run;
 use serde_json::json;
@@ -85,7 +85,7 @@ pub fn a_claimed_vm_outlasts_edits_restores_and_a_power_cut<H: Hypervisor>() -> 
     // A member that stops is replaced, and a claimed one is not.
     rig.kubectl.await_condition("vmclaim/job", "Synced", "Unsupported")?;
     let spare = rig.members()?.into_iter().find(|member| *member != name);
-    let spare = anyhow::Context::context(spare, "the pool has no other member")?;
+    let spare = spare.context("the pool has no other member")?;
     rig.hypervisor.cut_power(&seen)?;
     rig.hypervisor.cut_power(&rig.seen(&spare)?)?;
     rig.kubectl.await_gone(&format!("vm/{spare}"))?;
@@ -102,4 +102,44 @@ pub fn a_claimed_vm_outlasts_edits_restores_and_a_power_cut<H: Hypervisor>() -> 
     rig.kubectl.patch(&vm, &json!({"spec": {"deletionProtection": false}}))?;
     rig.kubectl.await_gone("vmclaim/job")?;
     rig.assert_nothing_left()
+}
+
+pub fn a_member_that_was_claimed_after_a_backup_is_neither_handed_out_nor_destroyed<
+    H: Hypervisor,
+>() -> Result<()> {
+    let rig = Rig::<H>::without_boots("claim-later")?;
+    let pool = rig.pool("ci", json!({"warmReplicas": 1}));
+    rig.kubectl.apply(&pool)?;
+    rig.await_available("ci", 1)?;
+    let backup = as_restored(rig.kubectl.list("vm")?.remove(0));
+    let name = rig.bind("job", json!({}))?;
+    let vm = format!("vm/{name}");
+    let seen = rig.seen(&name)?;
+    rig.kubectl.delete("vmpool/ci")?;
+    // This makes sure that the provider has looked at the VM since it was claimed.
+    rig.set_power(&name, "PoweredOff")?;
+    rig.set_power(&name, "PoweredOn")?;
+    let lose_objects = || {
+        rig.kubectl.run(&format!("delete {vm} --cascade=orphan"))?;
+        rig.kubectl.delete(&rig.machine(&name))
+    };
+    lose_objects()?;
+    rig.kubectl.delete("vmclaim/job")?;
+
+    // A pool may delete a restored member before any provider has looked at it.
+    rig.kubectl.send("create", &backup)?;
+    rig.kubectl.await_that(&vm, |vm| vm["status"]["observedPowerState"].is_string())?;
+    rig.kubectl.delete(&vm)?;
+    assert_eq!(rig.hypervisor.vms()?, std::slice::from_ref(&seen));
+
+    rig.kubectl.send("create", &backup)?;
+    let message = rig.await_ready(&name, "AlreadyClaimed")?;
+    rig.kubectl.apply(&pool)?;
+    assert_ne!(rig.bind("next", json!({}))?, name);
+    rig.kubectl.delete("vmpool/ci vmclaim/next")?;
+    assert_eq!(rig.hypervisor.vms()?, [seen]);
+
+    let remedy = message.split(' ').find(|word| word.starts_with("banlieue.io/claim-id="));
+    rig.kubectl.run(&format!("annotate {vm} --overwrite {}", remedy.context("no remedy")?))?;
+    rig.delete_last(&name)
 }

@@ -61,7 +61,7 @@ impl World {
 
 #[derive(Clone)]
 pub struct SimulatedCluster {
-    cluster: Cluster,
+    pub(super) cluster: Cluster,
     world: World,
 }
 

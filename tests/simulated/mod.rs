@@ -3,6 +3,7 @@
 
 mod cluster;
 mod core_only;
+mod deletion;
 mod migrations;
 
 use anyhow::{Context, Result, ensure};

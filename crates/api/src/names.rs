@@ -93,7 +93,7 @@ pub mod annotation {
     pub const MEMBER_OF: &str = "banlieue.io/member-of";
     /// On a claim: the member that it has, or is about to take.
     pub const MEMBER: &str = "banlieue.io/member";
-    /// On a claim, and on the VM that is bound to it.
+    /// On a claim, on the VM that is bound to it, and on that VM's machine.
     pub const CLAIM_ID: &str = "banlieue.io/claim-id";
     pub const BOUND_AT: &str = "banlieue.io/bound-at";
     pub const CLAIM_SUBJECT_ISSUER: &str = "banlieue.io/claim-subject-issuer";

@@ -11,6 +11,7 @@ use banlieue_runtime::{Cache, Manager, Waker};
 use kube::ResourceExt;
 use std::sync::Arc;
 
+use crate::cascade::CascadingDeletions;
 use crate::claims::Claims;
 use crate::cluster_api::Core;
 use crate::finalizer_race::FinalizerRaces;
@@ -27,6 +28,7 @@ pub struct Context {
     pub volumes: Cache<VMVolume>,
     pub vm_waker: Waker<VirtualMachine>,
     pub finalizer_races: FinalizerRaces,
+    pub cascading_deletions: CascadingDeletions,
     pub machines: Machines,
     pub placements: Arc<Placements>,
     pub sources: Sources,

@@ -11,6 +11,7 @@ use banlieue_runtime::objects::is_deleting;
 use banlieue_runtime::{Change, Manager, Queue, Watch};
 use kube::ResourceExt;
 
+use crate::cascade::CascadingDeletions;
 use crate::claims::{Claims, claimant_of};
 use crate::cluster_api::{self, Core};
 use crate::context::Context;
@@ -30,6 +31,7 @@ pub struct Controller {
     watch_filter: Option<String>,
     placements: Arc<Placements>,
     finalizer_races: FinalizerRaces,
+    cascading_deletions: CascadingDeletions,
     machines: Machines,
     vms: Trigger<VirtualMachine>,
     providers_in_use: Trigger<Provider>,
@@ -47,6 +49,8 @@ impl Controller {
         // These two listen first, because the reconcilers that later listeners wake read them.
         let finalizer_races = FinalizerRaces::default();
         watches.vms.on_change(finalizer_races.listener());
+        let cascading_deletions = CascadingDeletions::default();
+        watches.vms.on_change(cascading_deletions.listener());
         let placements = Placements::new(&mut watches, queue.waker());
         watches.vms.on_change(queue.waker().listener());
 
@@ -63,6 +67,7 @@ impl Controller {
             watch_filter,
             placements,
             finalizer_races,
+            cascading_deletions,
             machines,
             vms,
             providers_in_use,
@@ -136,6 +141,7 @@ impl Controller {
                 machines: watches.core_machines.start(&manager),
             },
             finalizer_races: self.finalizer_races,
+            cascading_deletions: self.cascading_deletions,
             watch_filter: self.watch_filter,
             unclaimed_lists: Default::default(),
             vm_waker: self.vms.waker,

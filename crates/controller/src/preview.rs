@@ -59,6 +59,7 @@ impl Previewer {
             sources: Sources::unwatched(manager),
             machines: Machines::default(),
             finalizer_races: Default::default(),
+            cascading_deletions: Default::default(),
             watch_filter: None,
             unclaimed_lists: Default::default(),
             placements,

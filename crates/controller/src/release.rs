@@ -86,7 +86,7 @@ pub async fn reconcile<M: Machine>(machine: Arc<M>, context: Arc<Context>) -> Re
 
 /// A Provider whose backend or pod is down cannot list the VM itself, and a new VirtualMachine of
 /// its name would get a second, blank VM elsewhere. The Provider's next report replaces the list.
-async fn list_as_unclaimed(
+pub async fn list_as_unclaimed(
     context: &Context,
     namespace: &str,
     provider: &str,

@@ -122,8 +122,8 @@ impl<B: Backend> MachineScope<'_, B> {
         Mark {
             state: MarkState {
                 installation: Some(self.installation.into()),
-                restores: Vec::new(),
                 user_data: is_given_secret.then_some(UserDataState::Present),
+                ..MarkState::default()
             },
             hardware_uuid: identity.uuid().to_string(),
             identity,

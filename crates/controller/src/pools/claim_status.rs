@@ -6,6 +6,7 @@ use banlieue_api::common::{NameRef, OnGuestShutdown};
 use banlieue_api::condition::ConditionType::{Bound, Ready, Synced};
 use banlieue_api::condition::{Conditions, Problem, Reason, Status};
 use banlieue_api::infrastructure::libvirt::LibvirtMachine;
+use banlieue_api::infrastructure::machine::MachineState;
 use banlieue_api::names::annotation;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_api::vm_claim::{ClaimPhase, VirtualMachineClaim, VirtualMachineClaimStatus};
@@ -48,8 +49,10 @@ pub fn compose(
         status.expires_at = expires_at(claim, vm).map(Time);
         status.virtual_machine_ref = Some(NameRef { name: vm.name_any() });
         status.pool_ref = pool_of(vm).map(|name| NameRef { name: name.into() }).or(status.pool_ref);
-        status.addresses =
-            vm.status.as_ref().map(|status| status.addresses.clone()).unwrap_or_default();
+        // After a restore of etcd, a claim can be bound before its VM turns out to be another's.
+        let own =
+            vm.status.as_ref().filter(|it| it.machine_state != Some(MachineState::AlreadyClaimed));
+        status.addresses = own.map(|status| status.addresses.clone()).unwrap_or_default();
     }
     let conditions = &mut status.conditions;
     if let Some(problem) = problem {

@@ -54,6 +54,7 @@ pub fn pool_of(vm: &VirtualMachine) -> Option<&str> {
 /// Any one sign is enough, so that a careless edit does not hand a used VM to another claim.
 pub fn is_claimed(vm: &VirtualMachine) -> bool {
     vm.labels().contains_key(label::CLAIM)
+        || machine_state(vm) == Some(MachineState::AlreadyClaimed)
         || [annotation::CLAIM_ID, annotation::BOUND_AT]
             .iter()
             .any(|key| vm.annotations().contains_key(*key))

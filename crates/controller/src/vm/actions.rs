@@ -5,11 +5,13 @@ use std::sync::Arc;
 use banlieue_api::availability::Failover;
 use banlieue_api::binding::Binding;
 use banlieue_api::blueprint::Blueprint;
+use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::shorten;
 use banlieue_api::names::{finalizer, key, label};
 use banlieue_api::vm::VirtualMachine;
 use banlieue_lifecycle::vm::{
-    Action, AddressCheck, DesiredMachine, MachineView, Record, desired_machine, user_data,
+    Action, AddressCheck, DesiredMachine, MachineView, Observation, Record, desired_machine,
+    user_data,
 };
 use banlieue_runtime::Error;
 use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
@@ -21,6 +23,7 @@ use serde_json::json;
 
 use super::{Executor, Progress};
 use crate::claims::Claimant;
+use crate::release::list_as_unclaimed;
 use crate::sources::SourceKind;
 
 impl Executor<'_> {
@@ -34,6 +37,16 @@ impl Executor<'_> {
             (Action::WriteRecord(record), ..) => self.write_record(*record).await?,
             (Action::RemoveFinalizer, ..) => {
                 manager.set_finalizer(&self.api(), &*vm, finalizer::VIRTUAL_MACHINE, false).await?;
+            }
+            (Action::ReportLeftBehind(provider), ..) => {
+                let Observation { namespace, name, .. } = &self.seen;
+                list_as_unclaimed(context, namespace, &provider, name).await?;
+                let note = format!(
+                    "the machine is gone, and the deletion may have been with --cascade=orphan, so nothing is destroyed on Provider {provider}; \
+                     apply the VirtualMachine again to take its VM back"
+                );
+                tracing::warn!(namespace, name, "{note}");
+                manager.events.warning(&*vm, &Problem::new(Reason::LeftBehind, note)).await;
             }
             (Action::AnnounceRescheduling(note), ..) => {
                 manager.events.normal(&*vm, "Rescheduling", &note).await;

@@ -90,6 +90,10 @@ impl Catalog for Context {
         self.machines.cached(namespace, name)
     }
 
+    fn saw_deletion_cascade(&self, vm: &VirtualMachine) -> bool {
+        self.cascading_deletions.contains(vm)
+    }
+
     fn kind(&self, backend: &str) -> Result<MachineKind, Problem> {
         Ok(self.machines.client(backend)?.kind())
     }

@@ -113,12 +113,13 @@ pub(super) fn check_custody(state: &mut State) -> Flow {
     if let Some(vm) = state.vm()
         && let Custody::Foreign(problem) = state.custody_of(vm)?
     {
-        return leave_to_other_cluster(state, problem);
+        return leave_vm(state, problem);
     }
-    search::foreign_on_target(state)?.map_or(DONE, |problem| leave_to_other_cluster(state, problem))
+    search::foreign_on_target(state)?.map_or(DONE, |problem| leave_vm(state, problem))
 }
 
-fn leave_to_other_cluster(state: &mut State, problem: Problem) -> Flow {
+/// Ends the deletion with a warning, and with nothing changed on the backend.
+pub(super) fn leave_vm(state: &mut State, problem: Problem) -> Flow {
     state.memory = Memory::default();
     stop(vec![Write::Warning(problem), Write::RemoveFinalizer], Step::Finish(Outcome::Silent))
 }
@@ -128,7 +129,7 @@ pub(super) fn search_elsewhere(state: &mut State) -> Flow {
     match search::search(state)? {
         Search::Nowhere => DONE,
         Search::Found(problem) => finish(Outcome::Polling(problem, TASK_POLL)),
-        Search::Foreign(problem) => leave_to_other_cluster(state, problem),
+        Search::Foreign(problem) => leave_vm(state, problem),
     }
 }
 

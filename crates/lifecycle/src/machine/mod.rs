@@ -13,6 +13,7 @@
 
 mod addresses;
 mod adopt;
+mod claim;
 mod create;
 mod custody;
 mod decision;

@@ -3,8 +3,8 @@
 use super::decision::{Flow, Step, stop};
 use super::state::{Cursor, State};
 use super::{
-    adopt, create, custody, delete, edit, first_start, lookup, migrate, power, restart, restore,
-    search, snapshot, start, user_data, volumes,
+    adopt, claim, create, custody, delete, edit, first_start, lookup, migrate, power, restart,
+    restore, search, snapshot, start, user_data, volumes,
 };
 use crate::RunState;
 
@@ -102,6 +102,7 @@ impl Phase {
                 first_start::start,
             ],
             Self::Provisioned => &[
+                claim::record,
                 restore::run,
                 volumes::claim,
                 volumes::mark,
@@ -132,6 +133,7 @@ impl Phase {
             Self::Retaining => &[delete::confirm, create::refresh_intent, delete::retain],
             Self::DetachingVolumes => &[
                 delete::confirm,
+                claim::spare_if_unknown,
                 create::refresh_intent,
                 search::check_no_other_definition,
                 volumes::give_up,
@@ -145,6 +147,7 @@ impl Phase {
             ],
             Self::Destroying => &[
                 delete::confirm,
+                claim::spare_if_unknown,
                 create::refresh_intent,
                 search::check_no_other_definition,
                 volumes::give_up,

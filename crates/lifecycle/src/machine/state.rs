@@ -70,6 +70,8 @@ pub struct Spec {
     pub(super) is_paused: bool,
     /// The value of the restart annotation.
     pub(super) restart: Option<String>,
+    /// The id of the claim that its VirtualMachine is bound to.
+    pub(super) claim: Option<String>,
     pub(super) is_made_by_controller: bool,
     /// A restore from a backup strips the owner references, and the controller then adds its own again.
     pub(super) has_lost_owner: bool,
@@ -240,6 +242,7 @@ impl Spec {
             is_leaving_cluster: annotations.contains_key(annotation::DELETE_FOR_MOVE),
             is_paused: annotations.contains_key(annotation::CLUSTER_API_PAUSED),
             restart: annotations.get(annotation::RESTART).cloned(),
+            claim: annotations.get(annotation::CLAIM_ID).cloned(),
             is_made_by_controller: is_made_by_controller(machine),
             has_lost_owner: is_made_by_controller(machine) && machine.owner_references().is_empty(),
             is_of_cluster_api: is_of_cluster_api(machine),

@@ -34,6 +34,9 @@ pub struct MarkState {
     /// Unset if the VM was given no Secret, or was created before such data was removed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user_data: Option<UserDataState>,
+    /// The id of the claim that the VM was handed to. A backup from before that shows the VM as free.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub claim: Option<String>,
 }
 
 /// Whether user data from a Secret is still on the backend.

@@ -180,6 +180,7 @@ pub fn metadata(
         (annotation::INTENT, record.creation.intent.clone()),
         (annotation::COPIED_LABELS, Some(label_keys).filter(|keys| !keys.is_empty())),
         (annotation::RESTART, restart.cloned()),
+        (annotation::CLAIM_ID, vm.annotations().get(annotation::CLAIM_ID).cloned()),
         (annotation::USER_DATA_FORMAT, record.user_data_format()),
     ];
     for (key, value) in

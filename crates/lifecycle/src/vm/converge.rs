@@ -120,7 +120,7 @@ pub fn pause(seen: &Observation<'_>) -> Decision {
     let key = annotation::CLUSTER_API_PAUSED;
     let running =
         seen.machine.as_ref().filter(|it| it.made_by_controller && it.annotation(key).is_none());
-    let action = running.map(|_| Action::AnnotateMachine(key, Some(PAUSED_BY_VM)));
+    let action = running.map(|_| Action::AnnotateMachine(key, Some(PAUSED_BY_VM.into())));
     Decision::new(Vec::from_iter(action), Outcome::Paused)
 }
 

@@ -55,8 +55,10 @@ pub enum Action {
         meta: Box<ObjectMeta>,
         blueprint: Box<Blueprint>,
     },
+    /// Warns that the VM may stay on this Provider with no object, and lists it there.
+    ReportLeftBehind(String),
     /// Sets or removes one annotation of the machine.
-    AnnotateMachine(&'static str, Option<&'static str>),
+    AnnotateMachine(&'static str, Option<String>),
     /// Writes the authorization on the machine, for the VM with this id.
     AuthorizeDeletion(Authorization, String),
     /// Without an authorization, this leaves the VM on its backend.

@@ -3,6 +3,7 @@
 use banlieue_api::binding::Binding;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::names::annotation;
+use kube::ResourceExt;
 
 use super::authorize::{Authorization, Grounds, authorize_deletion, retains};
 use super::decision::{Action, Decision, Outcome};
@@ -23,6 +24,12 @@ pub fn delete_machine(
     if machine.annotation(annotation::NEVER_RAN).is_some() {
         let remove = Action::AnnotateMachine(annotation::NEVER_RAN, None);
         return Decision::new(vec![remove], Outcome::Outdated);
+    }
+    // The provider spares a claimed VM unless its machine names that claim.
+    let claim = seen.vm.annotations().get(annotation::CLAIM_ID);
+    if claim.is_some() && claim != machine.annotation(annotation::CLAIM_ID) {
+        let copy = Action::AnnotateMachine(annotation::CLAIM_ID, claim.cloned());
+        return Decision::new(vec![copy], Outcome::Outdated);
     }
     let authorize = Action::AuthorizeDeletion(authorization, binding.identity.id.clone());
     pass_on(seen, binding, authorization, authorize)
@@ -55,20 +62,22 @@ pub fn recreate_machine(seen: &Observation<'_>, binding: &Binding) -> Decision {
     }
 }
 
-/// The record comes last here, because it says that the machine has its authorization. If it came
-/// first, a crash and a lost machine together would pass for a finished deletion.
+/// The record says that the machine has its authorization, so it comes after that, or a crash and a
+/// lost machine together would pass for a finished deletion. It comes before the machine is deleted,
+/// or a crash would make a finished deletion look like a lost machine.
 fn pass_on(
     seen: &Observation<'_>,
     binding: &Binding,
     authorization: Authorization,
     first: Action,
 ) -> Decision {
-    let mut actions = vec![first, Action::DeleteMachine];
+    let mut actions = vec![first];
     if seen.record.deletion_passed_to.is_none() {
         let record =
             Record { deletion_passed_to: Some(binding.identity.id.clone()), ..seen.record.clone() };
         actions.push(Action::WriteRecord(Box::new(record)));
     }
+    actions.push(Action::DeleteMachine);
     let verb = if authorization.retains() { "take its mark off" } else { "destroy" };
     let message = format!("waiting for Provider {} to {verb} the VM", binding.placement.provider);
     Decision::new(actions, Outcome::AwaitingProvider(Problem::new(Reason::Deleting, message)))
@@ -84,6 +93,11 @@ pub fn finish(seen: &Observation<'_>) -> Decision {
 /// The addresses stay claimed, since an orphaned machine may be taken back.
 pub fn orphan() -> Decision {
     Decision::new(vec![Action::RemoveFinalizer], Outcome::Released)
+}
+
+pub fn leave_behind(binding: &Binding) -> Decision {
+    let report = Action::ReportLeftBehind(binding.placement.provider.clone());
+    Decision::new(vec![report, Action::RemoveFinalizer], Outcome::Released)
 }
 
 /// A deleted VM converges only while its migration has to end first. Its status should say so.

@@ -74,6 +74,7 @@ pub fn decide(seen: &Observation<'_>, scheduler: &impl Scheduler) -> Result<Deci
 
         Phase::Deleting(machine, binding) => delete::delete_machine(seen, machine, binding),
         Phase::DeletingWithoutMachine(binding) => delete::recreate_machine(seen, binding),
+        Phase::LeavingBehind(binding) => delete::leave_behind(binding),
         Phase::Deleted => delete::finish(seen),
         Phase::Orphaning => delete::orphan(),
     };

@@ -29,6 +29,8 @@ pub trait Catalog: Sync {
     fn volume(&self, namespace: &str, name: &str) -> Option<Arc<VMVolume>>;
     fn machine(&self, namespace: &str, name: &str) -> Option<MachineView>;
     fn kind(&self, backend: &str) -> Result<MachineKind, Problem>;
+    /// Whether the watch showed the VM's deletion begin, and without `--cascade=orphan`.
+    fn saw_deletion_cascade(&self, vm: &VirtualMachine) -> bool;
 }
 
 /// Gives a decision sole use of the scheduler's state.

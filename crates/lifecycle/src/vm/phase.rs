@@ -36,6 +36,9 @@ pub enum Phase<'a> {
     Deleting(&'a MachineView, &'a Binding),
     /// The same, but the machine was lost before it could.
     DeletingWithoutMachine(&'a Binding),
+    /// The machine was lost, and the controller did not see the deletion begin. It may have been
+    /// `--cascade=orphan`, whose only lasting sign is on the machine, so the VM stays.
+    LeavingBehind(&'a Binding),
     /// The VM is gone, never existed, or can no longer be reached.
     Deleted,
     /// Only the object is to go. The machine and the VM stay.
@@ -64,7 +67,13 @@ impl<'a> Phase<'a> {
         let Some(machine) = seen.live_machine()? else {
             let lost =
                 record.binding.as_ref().filter(|_| !is_finished && !seen.is_namespace_terminating);
-            return Ok(lost.map_or(Self::Deleted, Self::DeletingWithoutMachine));
+            return Ok(match lost {
+                None => Self::Deleted,
+                Some(binding) if seen.catalog.saw_deletion_cascade(&seen.vm) => {
+                    Self::DeletingWithoutMachine(binding)
+                }
+                Some(binding) => Self::LeavingBehind(binding),
+            });
         };
         let Some(binding) = record.binding_of(machine) else {
             return Ok(if is_finished { Self::Deleted } else { Self::NameConflict });

@@ -40,6 +40,10 @@ pub struct Auditor {
     have_run: BTreeSet<String>,
     /// The names of the VMs whose guests have shut themselves down.
     have_shut_down: BTreeSet<String>,
+    /// The ids of the VMs that were deleted while they had no machine, which may be left and named.
+    pub lacked_machine: BTreeSet<String>,
+    /// The ids of the claims that have ended, or that a user has ended.
+    ended_claims: BTreeSet<String>,
     /// The VMVolume that each file was made for.
     volumes: BTreeMap<String, String>,
     /// The disks of VMs that were unregistered when their destruction may have begun.
@@ -60,6 +64,10 @@ fn disks(sites: &Sites) -> BTreeMap<&String, &Disk> {
 
 pub(super) fn id_of(object: &Value) -> &str {
     text(&object["metadata"]["annotations"][annotation::MACHINE_ID])
+}
+
+fn claim_of(object: &Value) -> &str {
+    text(&object["metadata"]["annotations"][annotation::CLAIM_ID])
 }
 
 fn deleted_by<'a>(api: &'a ApiServer, object: &Value) -> &'a str {
@@ -104,6 +112,9 @@ impl Auditor {
     /// Takes note of the VMs whose deletion has been asked for. Their objects may go before they do.
     pub(crate) fn note_deletions(&mut self, cluster: usize, api: &ApiServer) {
         let mut ids = Vec::new();
+        let ended =
+            api.of_kind(CLAIM).map(|(_, it)| it).filter(|it| !deleted_by(api, it).is_empty());
+        self.ended_claims.extend(ended.map(|it| claim_of(it).into()));
         for (key, object) in api.of_kind(VM).filter(|(_, it)| !deleted_by(api, it).is_empty()) {
             let spec = &object["spec"];
             let policy = spec["deletionPolicy"].as_str().unwrap_or(if spec["adopt"].is_object() {
@@ -119,6 +130,14 @@ impl Auditor {
                 let mut finalizers = items(&object["metadata"]["finalizers"]).iter();
                 if finalizers.any(|it| text(it).starts_with("banlieue.io/")) {
                     self.due_deletions.extend(own.clone().map(|id| (cluster, id.into())));
+                }
+                if both[1].is_none()
+                    && object["metadata"]["annotations"][annotation::DESTROY].is_null()
+                {
+                    self.lacked_machine.insert(id_of(object).into());
+                }
+                if is_deleted_on_purpose(api, object) {
+                    self.ended_claims.insert(claim_of(object).into());
                 }
                 ids.extend(own);
             }
@@ -275,6 +294,12 @@ impl Auditor {
             };
         };
         self.check_holder(cluster, uuid)?;
+        let claim = |vm: &Domain| vm.mark.as_ref()?.state.claim.clone();
+        if let Some(id) = claim(old).filter(|id| !self.ended_claims.contains(id))
+            && new.is_none_or(|new| new.mark.is_some() && claim(new).as_ref() != Some(&id))
+        {
+            return Err(format!("only deletion destroys: {} was taken from its claim", old.name));
+        }
         if self.is_asked(cluster, Some(owner)) {
             return Ok(());
         }

@@ -126,6 +126,9 @@ fn is_vm_status_true(world: &World, object: &Value) -> bool {
         ("Stopped" | "GuestShutDown", Some((.., vm))) => {
             vm.power == PowerState::PoweredOff && spec["onGuestShutdown"] == "Stay"
         }
+        ("AlreadyClaimed", Some((.., vm))) => {
+            vm.mark.as_ref().is_some_and(|it| it.state.claim.is_some())
+        }
         ("BackendMissing", own) => own.is_none(),
         ("IdentityConflict", _) => has_volumes || named.next().is_some(),
         ("WaitingForVolume" | "VolumeInUse" | "VolumeOutOfReach" | "BackendRefMissing", _) => {
@@ -175,7 +178,9 @@ pub fn check_nothing_is_left(world: &World) -> Result<(), String> {
             let was_deleted = auditor.due_deletions.contains(&(0, owner.id.clone()));
             let was_hidden =
                 auditor.has_deleted_provider && auditor.migrated_by_hand.contains(uuid);
-            if was_deleted && !was_hidden && !auditor.has_lost_objects {
+            let is_in_doubt =
+                auditor.has_lost_objects || auditor.lacked_machine.contains(&owner.id);
+            if was_deleted && !was_hidden && !is_in_doubt {
                 return Err(format!("deletion destroys: the VM {} is still on {name}", vm.name));
             }
         }

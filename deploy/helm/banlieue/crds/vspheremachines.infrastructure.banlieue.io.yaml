@@ -1178,6 +1178,7 @@ spec:
                 - Deleting
                 - OutOfCapacity
                 - HeldByAnotherCluster
+                - AlreadyClaimed
                 - BackendMissing
                 - BackendUnreachable
                 - Paused

@@ -8,12 +8,12 @@ fn deleted(mut world: World) -> World {
 
 #[test]
 fn a_deletion_destroys_only_if_it_is_meant_for_the_vm() {
-    const RETAINS: &str = "RETAIN delete record(a, passed on) -> Deleting";
+    const RETAINS: &str = "RETAIN record(a, passed on) delete -> Deleting";
     const ORPHANS: &str = "unfinalize -> Released";
     check(
         &deleted(World::running()),
         &[
-            ("as it is", |_| {}, "DESTROY delete record(a, passed on) -> Deleting"),
+            ("as it is", |_| {}, "DESTROY record(a, passed on) delete -> Deleting"),
             ("Retain", |w| w.vm["spec"]["deletionPolicy"] = json!("Retain"), RETAINS),
             ("protected", |w| w.vm["spec"]["deletionProtection"] = json!(true), RETAINS),
             (
@@ -33,6 +33,11 @@ fn a_deletion_destroys_only_if_it_is_meant_for_the_vm() {
             (
                 "never ran",
                 |w| *w.on_machine(annotation::NEVER_RAN) = json!(NOW),
+                "annotate -> Outdated",
+            ),
+            (
+                "just claimed",
+                |w| *w.on_vm(annotation::CLAIM_ID) = json!("id"),
                 "annotate -> Outdated",
             ),
             (
@@ -57,7 +62,12 @@ fn a_missing_machine_ends_a_deletion_only_if_it_had_been_authorized() {
     check(
         &world,
         &[
-            ("lost", |_| {}, "recreate delete record(a, passed on) -> Deleting"),
+            ("lost", |_| {}, "recreate record(a, passed on) delete -> Deleting"),
+            (
+                "lost, and deleted unseen",
+                |w| w.saw_deletion = false,
+                "left-behind unfinalize -> Released",
+            ),
             ("passed on", |w| *w.on_vm(annotation::DESTROY) = json!("id"), FINISHES),
             ("namespace is going", |w| w.is_namespace_terminating = true, FINISHES),
             ("never created", |w| w.vm = deleted(World::placed()).vm, FINISHES),

@@ -32,6 +32,7 @@ struct World {
     machine: Value,
     providers: [Value; 2],
     is_uninstalling: bool,
+    saw_deletion: bool,
     is_namespace_terminating: bool,
 }
 
@@ -82,6 +83,7 @@ impl World {
             machine: Value::Null,
             providers: ["a", "b"].map(provider),
             is_uninstalling: false,
+            saw_deletion: true,
             is_namespace_terminating: false,
         }
     }
@@ -185,6 +187,7 @@ impl World {
                 Action::ApplyMachine(_) => "machine".into(),
                 Action::RecreateMachine { .. } => "recreate".into(),
                 Action::AnnotateMachine(..) => "annotate".into(),
+                Action::ReportLeftBehind(_) => "left-behind".into(),
                 Action::DeleteMachine => "delete".into(),
                 Action::AnnounceRescheduling(_)
                 | Action::ClaimAddresses(_)
@@ -262,6 +265,10 @@ impl Catalog for World {
 
     fn machine(&self, _: &str, _: &str) -> Option<MachineView> {
         (!self.machine.is_null()).then(|| MachineView::of(&parse::<LibvirtMachine>(&self.machine)))
+    }
+
+    fn saw_deletion_cascade(&self, _: &VirtualMachine) -> bool {
+        self.saw_deletion
     }
 
     fn kind(&self, _: &str) -> Result<MachineKind, Problem> {

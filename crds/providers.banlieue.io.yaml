@@ -856,6 +856,13 @@ spec:
                               minimum: 0.0
                               nullable: true
                               type: integer
+                            maxActiveCPUsPerVM:
+                              description: The most CPUs that one VM may have, not counting those.
+                              format: int32
+                              maximum: 2147483647
+                              minimum: 0.0
+                              nullable: true
+                              type: integer
                             maxCPUsPerVM:
                               description: >-
                                 The most CPUs that one VM may have, counting those that it can be given while

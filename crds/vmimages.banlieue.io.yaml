@@ -197,6 +197,7 @@ spec:
                       - Template
                       - BackingFile
                       - Url
+                      - LibraryItem
                       type: string
                     providerClass:
                       description: The name of a ProviderClass, or of a backend to cover all its classes.
@@ -207,8 +208,8 @@ spec:
                         rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
                     ref:
                       description: >-
-                        A vSphere template's name, a Proxmox template's VMID, or a libvirt volume's
-                        path or name.
+                        A vSphere template's name, a Proxmox template's VMID, a libvirt volume's path
+                        or name, or a vSphere Content Library's item as `LIBRARY/ITEM`.
                       maxLength: 1024
                       type: string
                   required:

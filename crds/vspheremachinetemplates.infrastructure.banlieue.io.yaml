@@ -203,6 +203,12 @@ spec:
                               minLength: 1
                               nullable: true
                               type: string
+                            storagePolicy:
+                              description: The VM storage policy for new disks. Only datastores that suit it are taken.
+                              maxLength: 1024
+                              minLength: 1
+                              nullable: true
+                              type: string
                           required:
                           - name
                           - sizeGiB
@@ -707,6 +713,12 @@ spec:
                         minLength: 1
                         nullable: true
                         type: string
+                      storagePolicy:
+                        description: The VM storage policy for new disks. Only datastores that suit it are taken.
+                        maxLength: 1024
+                        minLength: 1
+                        nullable: true
+                        type: string
                       tags:
                         description: Tags in the category `banlieue`. What is missing of them in vCenter is made.
                         items:
@@ -832,8 +844,8 @@ spec:
                       rule: "!has(self.userData) || !has(self.userDataSecretRef)"
                     - message: >-
                         set exactly one of datastore, datastoreTag and datastoreSelector, or
-                        storageClass
-                      rule: "(has(self.datastore) ? 1 : 0) + (has(self.datastoreTag) ? 1 : 0) + (has(self.datastoreSelector) ? 1 : 0) in [1, has(self.storageClass) ? 0 : 1]"
+                        storagePolicy or storageClass
+                      rule: "(has(self.datastore) ? 1 : 0) + (has(self.datastoreTag) ? 1 : 0) + (has(self.datastoreSelector) ? 1 : 0) in [1, has(self.storageClass) || has(self.storagePolicy) ? 0 : 1]"
                     - message: set template or imageRef
                       rule: has(self.template) || has(self.imageRef)
                     - message: sockets must divide numCpus

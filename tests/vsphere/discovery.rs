@@ -77,7 +77,7 @@ fn each_cluster_is_a_failure_domain_with_what_it_reaches() -> Result<()> {
     let capacity = &domains[0]["attributes"]["capacity"];
     let taken =
         capacity["memoryMiB"].as_u64().unwrap() - capacity["memoryAvailableMiB"].as_u64().unwrap();
-    assert_eq!(json!([capacity["cpus"], capacity["otherCPUs"], taken]), json!([4, 2, 512]));
+    assert_eq!(json!([capacity["cpus"], capacity["otherCPUs"], taken]), json!([32, 2, 512]));
 
     for (name, domain, datastore, address, gateway) in [
         ("pod", "host-dc0-dc0-c0", "[LocalDS_2]", "192.0.2.8", ""),

@@ -209,6 +209,20 @@ fn ignition_and_sysprep_are_given_their_addresses_and_the_guests_are_reported() 
         json!([first["IpAddress"], first["DnsConfig"]["DomainName"]]),
         json!([["192.0.2.9"], "a.test"])
     );
+    // Tools run, and the guest has its address, well before Sysprep is done.
+    let report = |status, error| {
+        vsphere.front.set_customization(status, error);
+        vsphere.set_extra_config(&vm, "guestinfo.note", status)
+    };
+    report("RUNNING", "")?;
+    rig.await_report("vm/db", &["GuestNotAnnounced", "Sysprep"])?;
+    report("FAILED", "no such time zone")?;
+    assert_contains(
+        rig.kubectl.await_condition("vm/db", "GuestReady", "CustomizationFailed")?,
+        "no such time zone",
+    );
+    report("SUCCEEDED", "")?;
+    rig.kubectl.await_condition("vm/db", "GuestReady", "True")?;
     rig.delete_last("db")
 }
 

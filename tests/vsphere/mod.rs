@@ -10,10 +10,12 @@ mod faults;
 mod hardware;
 mod high_availability;
 mod images;
+mod library;
 mod migrations;
 mod quirks;
 mod scope;
 mod snapshots;
+mod storage;
 mod user_data;
 mod volumes;
 
@@ -77,6 +79,16 @@ impl<const LIVE: bool> VSphere<LIVE> {
 
     fn govc(&self, words: &str) -> Result<String> {
         self.scope.govc.run(words, &[])
+    }
+
+    /// The id of the object at an inventory path.
+    fn id_of(&self, path: &str) -> Result<String> {
+        let reference = self.govc(&format!("ls -i {path}"))?;
+        Ok(reference.trim().split_once(':').context("no such object")?.1.into())
+    }
+
+    fn latest_request(&self, method: &str) -> Result<String> {
+        Ok(String::from_utf8(self.front.latest(method)?.body)?)
     }
 
     /// `@` in `words` stands for the VM.

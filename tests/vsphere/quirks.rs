@@ -119,3 +119,41 @@ fn a_clone_loses_its_templates_guest_data() -> Result<()> {
     rig.await_ready("db", "True")?;
     rig.delete_last("db")
 }
+
+#[test]
+fn a_vm_with_more_cpus_than_any_host_is_not_placed() -> Result<()> {
+    let rig = Rig::<VSphere>::new("wide")?;
+    rig.kubectl.apply(&rig.class(json!({"hardware": {"cpus": 17}})))?;
+    rig.kubectl.apply(&rig.stopped_vm("db"))?;
+    rig.await_report("vm/db", &["InsufficientCapacity", "17"])?;
+    rig.delete_last("db")?;
+    // vSphere reserves nothing for CPUs that may be added later.
+    rig.kubectl.apply(&rig.provider(json!({"capabilities": {"features": ["hotAddCPU"]}})))?;
+    rig.kubectl.apply(&rig.class(json!({"hardware": {"cpus": 16, "maxCPUs": 32}})))?;
+    rig.create(&rig.stopped_vm("db"))?;
+    rig.delete_last("db")
+}
+
+#[test]
+fn a_clone_gives_up_its_templates_tpm() -> Result<()> {
+    let rig = Rig::<VSphere>::new("template-tpm")?;
+    let vsphere = &rig.hypervisor;
+    let this =
+        format!(r#"<_this type="VirtualMachine">{}</_this>"#, vsphere.id_of("/DC0/vm/tiny")?);
+    vsphere.govc("vm.markasvm -host DC0_C0_H0 tiny")?;
+    let tpm =
+        r#"<operation>add</operation><device xsi:type="VirtualTPM"><key>11000</key></device>"#;
+    vsphere.front.call(
+        "ReconfigVM_Task",
+        &format!("{this}<spec><deviceChange>{tpm}</deviceChange></spec>"),
+    )?;
+    vsphere.govc("vm.markastemplate tiny")?;
+    let tpms =
+        |name| vsphere.devices(&rig.create(&rig.stopped_vm(name))?, "EndorsementKeyCertificate");
+    assert_eq!(tpms("plain")?.len(), 0);
+    rig.kubectl.apply(&rig.provider(json!({"capabilities": {"features": ["vtpm"]}})))?;
+    rig.kubectl.apply(&rig.class(json!({"firmware": "efi", "tpmEnabled": true})))?;
+    let own = tpms("windows")?;
+    assert!(own.len() == 1 && own[0]["Key"] != 11000, "{own:?}");
+    Ok(())
+}

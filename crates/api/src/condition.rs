@@ -53,7 +53,7 @@ names!(
         GuestNotAnnounced, ProviderNotFound, BackendMissing, BackendBusy, BackendRefMissing,
         VMNameConflict, IdentityConflict, DuplicateMark, OutOfCapacity, ProvisionFailed,
         DuplicateAddress, GuestShutDown, Stopped, UserDataNotRead, HeldByAnotherCluster,
-        LeftBehind, AlreadyClaimed,
+        LeftBehind, AlreadyClaimed, CustomizationFailed,
         // Changing, moving and adopting it.
         ChangesPending, Moving, MoveNeedsApproval, MoveNeedsRestart, MoveImpossible, MoveFailed,
         AdoptionRefused,

@@ -18,6 +18,8 @@ OLDEST = "vim.version.v7_0"
 XSI_TYPE = "{http://www.w3.org/2001/XMLSchema-instance}type"
 # Every role has these.
 IMPLIED_PRIVILEGES = {None, "System.Anonymous", "System.View", "System.Read"}
+# The front checks that these are read only from a vCenter that has them.
+LATER_PROPERTIES = {"customizationInfo"}
 
 support: Any = VmomiSupport
 
@@ -86,7 +88,7 @@ def check_property_paths(spec: Element) -> Iterator[str]:
         owner = support.GuessWsdlType(kind)
         for name in (path.text or "").split("."):
             info = owner._GetPropertyInfo(name)
-            if not is_old_enough(info.version):
+            if not is_old_enough(info.version) and name not in LATER_PROPERTIES:
                 yield f"{kind}.{path.text} first came in {info.version}"
             owner = info.type
 

@@ -14,6 +14,7 @@ use banlieue_provider::{
 };
 use banlieue_runtime::Task;
 
+use crate::image::library_item;
 use crate::mark::{Intent, MachineMark};
 use crate::soap::{Client, Ref};
 use crate::watch::VCenter;
@@ -52,13 +53,18 @@ impl Backend for VSphere {
     }
 
     async fn find_image(&self, _: &Provider, source: &ImageSource) -> Result<ImageLookup> {
-        if source.kind != SourceKind::Template {
-            return Ok(ImageLookup::Unsupported(
-                "vSphere clones templates; use a source of kind Template".into(),
-            ));
-        }
         self.vcenter.synced().await?;
-        Ok(template::look_up(&self.vcenter.inventory(), &source.reference))
+        match source.kind {
+            SourceKind::Template => {
+                Ok(template::look_up(&self.vcenter.inventory(), &source.reference))
+            }
+            SourceKind::LibraryItem => {
+                library_item::look_up(&self.vcenter, &source.reference).await
+            }
+            SourceKind::BackingFile | SourceKind::Url => Ok(ImageLookup::Unsupported(
+                "vSphere clones templates; use a source of kind Template or LibraryItem".into(),
+            )),
+        }
     }
 
     async fn observe(&self, scope: &MachineScope<'_>) -> Result<Observation<Self>> {

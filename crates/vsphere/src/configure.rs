@@ -9,7 +9,8 @@ use crate::device_changes::{DeviceChanges, change, disk_backing, removal};
 use crate::devices::{Devices, HOME, TPM};
 use crate::mark::{EXTRA_CONFIG, MachineMark, MarkedDisk, Stage, option};
 use crate::plan::Placement;
-use crate::soap::{Object, Ref, Xml, el};
+use crate::site::Datastore;
+use crate::soap::{Object, Xml, el};
 use crate::{MachineScope, Result};
 
 /// How the keys begin that we give a guest, or take as its word.
@@ -36,25 +37,27 @@ pub fn adding_tpm(vm: &Object) -> Xml {
 pub fn cloning(
     scope: &MachineScope<'_>,
     plan: &Placement,
-    home: &Ref,
+    home: &Datastore,
     template: &Object,
 ) -> Result<Xml> {
     let devices = Devices::of(template);
-    if devices.has(TPM) {
-        bail!(Invalid, "the template has a TPM, whose secrets every clone would share; remove it");
-    }
     let (Some(disk), Some(wanted)) =
         (devices.disks().into_iter().next(), scope.machine.spec.disks.first())
     else {
         bail!(Invalid, "the template has no disk");
     };
-    let os_disk = el("disk").with("diskId", disk.device.text_at("key")).to("datastore", home);
+    let os_disk = el("disk").with("diskId", disk.device.text_at("key")).to("datastore", &home.this);
     let location = el("location")
-        .to("datastore", home)
+        .to("datastore", &home.this)
         .with("diskMoveType", "moveAllDiskBackingsAndDisallowSharing")
         .to("pool", &plan.pool)
         .to("host", &plan.host)
-        .child(os_disk.child(disk_backing("diskBackingInfo", "", wanted.provisioning)));
+        .child(
+            os_disk
+                .child(disk_backing("diskBackingInfo", "", wanted.provisioning))
+                .and(home.profile.clone()),
+        )
+        .and(home.profile.clone());
     let mark = MachineMark::new(scope);
     // With vApp settings, cloud-init would read those and not ours.
     let config = el("config")
@@ -74,7 +77,9 @@ pub fn building(
     let spec = &scope.machine.spec;
     let devices = Devices::of(vm);
     let mut changes = DeviceChanges::on(vm);
-    changes.all.extend(devices.nics().map(removal));
+    // Every clone has the secrets of its template's TPM. One that is to have a TPM gets a new one later.
+    let tpms = devices.0.iter().filter(|device| device.kind == TPM);
+    changes.all.extend(devices.nics().chain(tpms).map(removal));
     (0..spec.network.len()).for_each(|index| changes.add_interface(scope, plan, index));
 
     let inherited = devices.disks();

@@ -60,8 +60,7 @@ async fn clone(vcenter: &Arc<VCenter>, scope: &MachineScope<'_>, plan: &Placemen
         bail!(IntentLost, "the machine's template has changed");
     }
     let home = storage_drs::home(vcenter, scope, plan, &template).await?;
-    let spec =
-        configure::cloning(scope, plan, &home.this, &soap.read(&template, &[DEVICES]).await?)?;
+    let spec = configure::cloning(scope, plan, &home, &soap.read(&template, &[DEVICES]).await?)?;
     let placed = &scope.machine.spec;
     let of_import = {
         let inventory = vcenter.inventory();

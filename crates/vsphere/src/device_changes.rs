@@ -157,6 +157,7 @@ impl<'a> DeviceChanges<'a> {
                 disk_backing("backing", &file, disk.provisioning),
                 disk.size_gib,
                 true,
+                datastore.profile.clone(),
             )?;
             Ok(MarkedDisk { name: Some(disk.name.clone()), slot, uuid: String::new() })
         };
@@ -164,11 +165,23 @@ impl<'a> DeviceChanges<'a> {
     }
 
     /// Returns its slot.
-    pub fn add_volume(&mut self, path: &str, gib: u32, exists: bool) -> Result<String> {
-        self.add_disk(disk_backing("backing", path, Provisioning::Thin), gib, !exists)
+    pub fn add_volume(
+        &mut self,
+        path: &str,
+        gib: u32,
+        exists: bool,
+        profile: Option<Xml>,
+    ) -> Result<String> {
+        self.add_disk(disk_backing("backing", path, Provisioning::Thin), gib, !exists, profile)
     }
 
-    fn add_disk(&mut self, backing: Xml, gib: u32, is_new: bool) -> Result<String> {
+    fn add_disk(
+        &mut self,
+        backing: Xml,
+        gib: u32,
+        is_new: bool,
+        profile: Option<Xml>,
+    ) -> Result<String> {
         let slot = |(bus, unit): (u32, u32)| format!("scsi{bus}:{unit}");
         // A disk on a shared bus would be open to the other VMs on it.
         let shared = self.devices.0.iter().filter(|device| is_scsi(device) && is_shared(device));
@@ -199,7 +212,8 @@ impl<'a> DeviceChanges<'a> {
             el("deviceChange")
                 .with("operation", "add")
                 .with_each("fileOperation", is_new.then_some("create"))
-                .child(device),
+                .child(device)
+                .and(profile),
         );
         Ok(slot((bus, unit)))
     }

@@ -9,9 +9,9 @@ use banlieue_api::provider::{Attributes, Capacity, FailureDomain, Provider, Unav
 use banlieue_provider::{Discovery, Findings, Resident, StorageFacts, target_of};
 
 use crate::Result;
-use crate::inventory::{Inventory, Vm};
+use crate::inventory::{Inventory, THREADS, Vm};
+use crate::memberships::Memberships;
 use crate::site::{Datastore, HostCluster, is_connected};
-use crate::tags::Tagged;
 use crate::watch::VCenter;
 
 const NAME_LIMIT: usize = 63;
@@ -45,26 +45,24 @@ fn slug(parts: &[&str]) -> String {
     format!("{}-{fnv:08x}", whole[..NAME_START].trim_end_matches('-'))
 }
 
-pub async fn tagged_by_classes(vcenter: &VCenter, provider: &Provider) -> Result<Tagged> {
+pub async fn memberships_of_classes(vcenter: &VCenter, provider: &Provider) -> Result<Memberships> {
     let classes = provider.spec.capabilities.storage_classes.iter();
     let targets = classes.flat_map(|class| {
         class.target.iter().chain(class.per_zone.iter().map(|entry| &entry.target))
     });
-    let tags = targets
-        .filter_map(|target| DatastoreChoice::from_target(target).ok()?.datastore_tag)
-        .collect();
-    vcenter.tags.holders(&vcenter.soap, tags).await
+    Memberships::read(vcenter, &Vec::from_iter(targets.flat_map(DatastoreChoice::from_target)))
+        .await
 }
 
 pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery> {
     vcenter.synced().await?;
-    let tagged = tagged_by_classes(vcenter, provider).await?;
+    let memberships = memberships_of_classes(vcenter, provider).await?;
 
     let inventory = vcenter.inventory();
     let mut discovery = Discovery::default();
     let mut findings = Findings::default();
     let domains = HostCluster::used(&inventory, Some(provider))
-        .map(|site| describe(&site, provider, &tagged, &mut findings));
+        .map(|site| describe(&site, provider, &memberships, &mut findings));
     let mut domains = domains.collect::<Result<Vec<_>>>()?;
     domains.sort_by(|a, b| a.name.cmp(&b.name));
     for same_name in domains.chunk_by(|a, b| a.name == b.name) {
@@ -122,7 +120,7 @@ pub async fn vcenter(vcenter: &VCenter, provider: &Provider) -> Result<Discovery
 fn describe(
     site: &HostCluster<'_>,
     provider: &Provider,
-    tagged: &Tagged,
+    memberships: &Memberships,
     findings: &mut Findings,
 ) -> Result<FailureDomain> {
     let datacenter = site.datacenter.name();
@@ -153,7 +151,7 @@ fn describe(
     for class in &declared.storage_classes {
         let Some(target) = class.target_in(&domain) else { continue };
         let chosen = DatastoreChoice::from_target(target).map_err(Into::into).and_then(|choice| {
-            site.datastore(&choice, tagged).and(site.datastores(&choice, tagged))
+            site.datastore(&choice, memberships).and(site.datastores(&choice, memberships))
         });
         // A datastore's name is unique only within its datacenter.
         let qualified = |Datastore { facts, .. }| StorageFacts {
@@ -176,7 +174,10 @@ fn describe(
 fn totals(site: &HostCluster<'_>) -> Capacity {
     let sum =
         |path| site.hosts.iter().fold(0_u64, |sum, host| sum.saturating_add(host.number(path)));
-    Capacity::of(sum("summary.hardware.numCpuThreads"), sum("summary.hardware.memorySize"))
+    Capacity {
+        max_active_cpus_per_vm: site.hosts.iter().map(|host| host.number(THREADS)).max(),
+        ..Capacity::of(sum(THREADS), sum("summary.hardware.memorySize"))
+    }
 }
 
 /// A VM on a host that takes none is in no failure domain, as that host's memory is in none.

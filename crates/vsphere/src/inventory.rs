@@ -10,6 +10,7 @@ use crate::mark::{EXTRA_CONFIG, KEY, MachineMark};
 use crate::soap::{Change, Object, Ref, Xml};
 
 const VM: &str = "VirtualMachine";
+pub const THREADS: &str = "summary.hardware.numCpuThreads";
 /// These only wake a machine, which then reads its VM, so their values are not kept.
 const SIGNALS: [&str; 4] =
     ["config.changeVersion", "guest.net", "guest.toolsRunningStatus", "runtime.question"];
@@ -25,7 +26,7 @@ pub const WATCHED: &[(&str, &[&str])] = &[
             "network",
             "runtime.connectionState",
             "runtime.inMaintenanceMode",
-            "summary.hardware.numCpuThreads",
+            THREADS,
             "summary.hardware.memorySize",
         ],
     ),

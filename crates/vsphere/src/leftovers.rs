@@ -155,10 +155,11 @@ pub async fn remove(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<()> {
         check_unused(vcenter, directory).await?;
     }
     for Directory { location, path, files, has_other_files } in &directories {
-        let emptied = (!has_other_files).then(|| path.clone());
-        for path in files.iter().map(|file| join_path(path, file)).chain(emptied) {
-            let removed = vcenter.soap.delete_path(&location.datacenter, &path).await;
-            removed.during(format!("remove {path}"))?;
+        for path in files.iter().map(|file| join_path(path, file)) {
+            location.delete_file(vcenter, &path).await.during(format!("remove {path}"))?;
+        }
+        if !has_other_files {
+            location.delete_directory(vcenter, path).await.during(format!("remove {path}"))?;
         }
     }
     Ok(())
@@ -181,7 +182,16 @@ async fn named_directories(vcenter: &VCenter, scope: &MachineScope<'_>) -> Resul
             (file.starts_with(&name) || is_log(file)) && !is_volume(scope, &join_path(&path, file))
         });
         files.sort_by_key(|file| *file == definition);
-        directories.push(Directory { location, path, files, has_other_files: !others.is_empty() });
+        // vSAN keeps its own metadata and locks in each directory.
+        let is_vsans = |file: &String| {
+            file.starts_with('.') && (file.ends_with(".sf") || file.ends_with(".lck"))
+        };
+        directories.push(Directory {
+            location,
+            path,
+            files,
+            has_other_files: !others.iter().all(is_vsans),
+        });
     }
     directories.sort_by_key(|directory| directory.files.contains(&definition));
     let is_defined = directories.last().is_some_and(|last| last.files.contains(&definition));
@@ -192,7 +202,7 @@ async fn named_directories(vcenter: &VCenter, scope: &MachineScope<'_>) -> Resul
 /// other may have them.
 async fn possible_datastores(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<Vec<Location>> {
     let spec = &scope.machine.spec;
-    let tagged = plan::tagged(vcenter, scope).await?;
+    let memberships = plan::memberships(vcenter, scope).await?;
     let inventory = vcenter.inventory();
     let mut found = Vec::<Location>::new();
     let sites = match HostCluster::named(&inventory, &spec.datacenter, &spec.cluster) {
@@ -201,7 +211,7 @@ async fn possible_datastores(vcenter: &VCenter, scope: &MachineScope<'_>) -> Res
     };
     let choices: Vec<_> = spec.disks.iter().map(|disk| spec.storage_for(disk)).collect();
     for site in &sites {
-        for datastore in site.ever_chosen(&choices, &tagged) {
+        for datastore in site.ever_chosen(&choices, &memberships) {
             check_accessible(datastore)?;
             if found.iter().all(|known| known.datastore != datastore.this) {
                 found.push(Location::new(site, datastore));

@@ -3,11 +3,11 @@
 use banlieue_api::provider::Provider;
 use banlieue_provider::{bail, check_reserve};
 
-use crate::devices::{datastore_in, split_path};
+use crate::devices::{datastore_in, relative, split_path};
 use crate::discover::failure_domain_name;
 use crate::inventory::Inventory;
 use crate::site::{HostCluster, is_accessible};
-use crate::soap::{Object, Ref};
+use crate::soap::{Object, Ref, Xml};
 use crate::watch::VCenter;
 use crate::{MachineScope, Result};
 
@@ -19,6 +19,9 @@ pub struct Location {
     pub datastore: Ref,
     /// As it is written between brackets in a path.
     pub name: String,
+    /// Its URL, if its disks and top-level directories are objects. Deleting one of those as a file
+    /// fails, or leaves the object behind.
+    object_store: Option<String>,
 }
 
 /// The failure domain that the machine's spec names.
@@ -54,7 +57,10 @@ pub async fn check_room(
 
 impl Location {
     pub fn new(site: &HostCluster<'_>, datastore: &Object) -> Self {
+        let summary = datastore.get("summary");
+        let has_objects = |it: &&Xml| ["vsan", "VVOL"].contains(&it.text_at("type"));
         Self {
+            object_store: summary.filter(has_objects).map(|it| it.text_at("url").into()),
             datacenter: site.datacenter.this.clone(),
             datacenter_path: site.inventory.path_of(site.datacenter),
             datastore: datastore.this.clone(),
@@ -89,6 +95,24 @@ impl Location {
 
     pub fn path(&self, relative: &str) -> String {
         format!("[{}] {relative}", self.name)
+    }
+
+    pub async fn delete_file(&self, vcenter: &VCenter, path: &str) -> Result<()> {
+        match self.object_store.is_some() && path.ends_with(".vmdk") {
+            true => vcenter.soap.delete_disk(&self.datacenter, path).await,
+            false => vcenter.soap.delete_path(&self.datacenter, path).await,
+        }
+    }
+
+    /// For a directory at the top of the datastore.
+    pub async fn delete_directory(&self, vcenter: &VCenter, path: &str) -> Result<()> {
+        match &self.object_store {
+            Some(url) => {
+                let url = format!("{}/{}", url.trim_end_matches('/'), relative(path));
+                vcenter.soap.delete_namespace(&self.datacenter, &url).await
+            }
+            None => vcenter.soap.delete_path(&self.datacenter, path).await,
+        }
     }
 
     pub async fn has(&self, vcenter: &VCenter, path: &str) -> Result<bool> {

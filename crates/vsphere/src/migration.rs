@@ -12,7 +12,7 @@ use crate::devices::{Devices, HOME, datastore_in};
 use crate::edit::rewiring;
 use crate::mark::MachineMark;
 use crate::own_vm::OwnVm;
-use crate::plan::{plan_on, tagged_with};
+use crate::plan::{memberships_with, plan_on};
 use crate::site::HostCluster;
 use crate::soap::{Object, Ref, TaskState, Xml, el};
 use crate::watch::VCenter;
@@ -97,7 +97,7 @@ async fn relocation(
     let of_volumes = of_volumes.collect::<Result<Vec<_>>>()?;
     let spec = &there.machine.spec;
     let plan = plan_on(vcenter, there, None).await?;
-    let tagged = tagged_with(vcenter, there, &of_volumes).await?;
+    let memberships = memberships_with(vcenter, there, &of_volumes).await?;
     // Folders belong to a datacenter.
     let top = {
         let inventory = vcenter.inventory();
@@ -114,41 +114,47 @@ async fn relocation(
     site.hosts.retain(|host| host.this == plan.host);
 
     let devices = Devices::of(vm);
-    let mut home = plan.home.this.clone();
+    let mut home = (plan.home.this.clone(), plan.home.profile.clone());
     let mut locators = Vec::new();
     let disks = devices.disks();
     for disk in &disks {
         let tag = volume::tag_of(mark, disk);
         let of_volume =
             there.volumes.iter().zip(&of_volumes).find(|(volume, _)| Some(&*volume.tag) == tag);
-        let datastore = match (
+        let classed = match (
             mark.name_of(disk).filter(|_| disk.is_private()).and_then(|name| there.disk(name).ok()),
             of_volume,
         ) {
             (_, Some((_, choice))) => {
                 let kept = site
-                    .datastores(choice, &tagged)?
+                    .datastores(choice, &memberships)?
                     .into_iter()
                     .find(|datastore| datastore.path_name == disk.datastore());
-                Some(kept.map_or_else(|| site.datastore(choice, &tagged), Ok)?.this)
+                Some(kept.map_or_else(|| site.datastore(choice, &memberships), Ok)?)
             }
             (Some((index, _)), None) => {
-                let allowed = site.datastores(spec.storage_for(&spec.disks[index]), &tagged)?;
+                let allowed =
+                    site.datastores(spec.storage_for(&spec.disks[index]), &memberships)?;
                 let kept = allowed.iter().find(|datastore| datastore.path_name == disk.datastore());
-                let datastore = kept.unwrap_or(&plan.datastores[index]).this.clone();
+                let datastore = kept.unwrap_or(&plan.datastores[index]).clone();
                 if index == 0 {
                     // The VM's own files go along with its first disk, and stay if that stays.
                     let mut reached = site.reached("datastore").into_iter();
                     let own = reached.find(|it| it.text("name") == datastore_in(vm.text(HOME)));
-                    home = own.filter(|_| kept.is_some()).map_or(&datastore, |it| &it.this).clone();
+                    home = match own.filter(|_| kept.is_some()) {
+                        Some(own) => (own.this.clone(), None),
+                        None => (datastore.this.clone(), datastore.profile.clone()),
+                    };
                 }
                 Some(datastore)
             }
-            (None, None) => disk.device.at("backing.datastore").map(Xml::reference),
+            (None, None) => None,
         };
         let current = disk.device.at("backing.datastore").map(Xml::reference);
-        // Encryption and other filters come from a storage policy, which we cannot read. vCenter
-        // does not promise to keep the policy of a disk that is relocated without one.
+        let datastore = classed.as_ref().map(|it| it.this.clone()).or(current.clone());
+        // A disk that stays keeps its policy, which an administrator may have changed.
+        let profile = classed.and_then(|it| it.profile).filter(|_| datastore != current);
+        // Encryption and other filters come from the disk's present policy, which may not be its class's.
         let has_policy = disk.device.at("backing.keyId").or(disk.device.at("iofilter")).is_some();
         if has_policy && datastore != current {
             bail!(
@@ -158,7 +164,10 @@ async fn relocation(
             );
         }
         locators.extend(datastore.map(|datastore| {
-            el("disk").with("diskId", disk.device.text_at("key")).to("datastore", &datastore)
+            el("disk")
+                .with("diskId", disk.device.text_at("key"))
+                .to("datastore", &datastore)
+                .and(profile)
         }));
     }
     let neutral = mark.neutral();
@@ -167,9 +176,10 @@ async fn relocation(
         rewiring(&inventory, devices.nic_with(&neutral.mac_of(nic))?, backing)
     });
     Ok(request
-        .to("datastore", &home)
+        .to("datastore", &home.0)
         .to("pool", &plan.pool)
         .to("host", &plan.host)
         .and(locators)
-        .and(rewired))
+        .and(rewired)
+        .and(home.1))
 }

@@ -18,7 +18,7 @@ use crate::mark::{EXTRA_CONFIG, Intent, MachineMark, Stage, extra_config, workin
 use crate::own_vm::OwnVm;
 use crate::soap::{Object, Ref, TaskState};
 use crate::watch::VCenter;
-use crate::{MachineScope, Result, ha, hardware, mark_state, question, user_data};
+use crate::{MachineScope, Result, ha, hardware, mark_state, question, sysprep, user_data};
 
 const PROPERTIES: [&str; 29] = [
     hardware::VERSION,
@@ -159,7 +159,9 @@ async fn observe_vm(
     }
     let tags = tags(vcenter, scope, this).await?;
     let mut hardware = Hardware { tags, ..hardware::read(&vcenter.inventory(), scope, &vm, &mark) };
-    ha::compare(OwnVm { vcenter, scope, this }, &vm, &mut hardware).await?;
+    let own = OwnVm { vcenter, scope, this };
+    ha::compare(own, &vm, &mut hardware).await?;
+    let customization = sysprep::unfinished(own).await?;
     let inventory = vcenter.inventory();
     let compute = inventory.compute_of(&vm);
     let datacenter = compute.and_then(|compute| inventory.datacenter_of(compute));
@@ -177,7 +179,7 @@ async fn observe_vm(
         failure_domain: failure_domain_name(scope.provider, &datacenter, &cluster),
         state: run_state(&vm),
         hardware,
-        guest: guest(scope, &vm, &mark),
+        guest: Guest { customization, ..guest(scope, &vm, &mark) },
         is_unannounced: inventory.vms.get(this).is_none_or(|shown| shown.owner.is_none()),
         mark: mark.neutral(),
     };

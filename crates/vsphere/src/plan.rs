@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use banlieue_api::infrastructure::vsphere::DatastoreChoice;
 use banlieue_provider::failure;
 
-use crate::inventory::Inventory;
+use crate::inventory::{Inventory, THREADS};
+use crate::memberships::Memberships;
 use crate::site::{Datastore, HostCluster, backing};
 use crate::soap::{Ref, Xml};
-use crate::tags::Tagged;
 use crate::watch::VCenter;
 use crate::{MachineScope, Result};
 
@@ -25,21 +25,18 @@ pub struct Placement {
     pub backings: Vec<Xml>,
 }
 
-pub async fn tagged(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<Tagged> {
-    tagged_with(vcenter, scope, &[]).await
+pub async fn memberships(vcenter: &VCenter, scope: &MachineScope<'_>) -> Result<Memberships> {
+    memberships_with(vcenter, scope, &[]).await
 }
 
-pub async fn tagged_with(
+pub async fn memberships_with(
     vcenter: &VCenter,
     scope: &MachineScope<'_>,
     more: &[DatastoreChoice],
-) -> Result<Tagged> {
+) -> Result<Memberships> {
     let spec = &scope.machine.spec;
     let choices = spec.disks.iter().map(|disk| spec.storage_for(disk)).chain(more);
-    vcenter
-        .tags
-        .holders(&vcenter.soap, choices.filter_map(|choice| choice.datastore_tag.clone()).collect())
-        .await
+    Memberships::read(vcenter, &Vec::from_iter(choices.cloned())).await
 }
 
 pub async fn plan_on(
@@ -47,12 +44,12 @@ pub async fn plan_on(
     scope: &MachineScope<'_>,
     existing: Option<&Ref>,
 ) -> Result<Placement> {
-    let tagged = tagged(vcenter, scope).await?;
+    let memberships = memberships(vcenter, scope).await?;
     let mut load = HashMap::<Ref, u64>::new();
     for clone in vcenter.clones.lock().values() {
         *load.entry(clone.host.clone()).or_default() += u64::from(clone.memory_mib);
     }
-    plan(&vcenter.inventory(), scope, &tagged, existing, load)
+    plan(&vcenter.inventory(), scope, &memberships, existing, load)
 }
 
 /// Picks the least loaded host that reaches everything. Without DRS vCenter picks none, and with it
@@ -61,7 +58,7 @@ pub async fn plan_on(
 fn plan(
     inventory: &Inventory,
     scope: &MachineScope<'_>,
-    tagged: &Tagged,
+    memberships: &Memberships,
     existing: Option<&Ref>,
     mut load: HashMap<Ref, u64>,
 ) -> Result<Placement> {
@@ -71,7 +68,7 @@ fn plan(
         let datastores = spec
             .disks
             .iter()
-            .map(|disk| site.datastore(spec.storage_for(disk), tagged))
+            .map(|disk| site.datastore(spec.storage_for(disk), memberships))
             .collect::<Result<Vec<_>>>()?;
         let backings =
             spec.network.iter().map(|nic| Ok(backing(inventory, site.network(&nic.network)?)));
@@ -82,7 +79,7 @@ fn plan(
             home: datastores
                 .first()
                 .cloned()
-                .map_or_else(|| site.datastore(&spec.storage, tagged), Ok)?,
+                .map_or_else(|| site.datastore(&spec.storage, memberships), Ok)?,
             backings: backings.collect::<Result<_>>()?,
             datastores,
         })
@@ -98,6 +95,8 @@ fn plan(
             used.saturating_mul(1 << 30) / host.number::<u64>("summary.hardware.memorySize").max(1)
         })
     });
+    // A VM does not start on a host that has fewer threads than it has CPUs.
+    hosts.sort_by_key(|host| host.number::<u32>(THREADS) < spec.num_cpus);
     let current = existing.and_then(|vm| inventory.vms.get(vm)?.object.reference("runtime.host"));
     hosts.sort_by_key(|host| Some(&host.this) != current.as_ref());
     let found = hosts.into_iter().find_map(|host| on(&site.only(host)).ok());

@@ -14,6 +14,8 @@ const REPLY_LIMIT: usize = 16 << 20;
 /// As for SOAP, whose login has just worked if this one is tried.
 const DENIED_SPACING: Duration = Duration::from_secs(900);
 const SESSION: &str = "vmware-api-session-id";
+/// How long an answer serves that no watch renews. Asking again also keeps the login alive.
+pub const FRESH: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Login {
@@ -39,8 +41,10 @@ async fn send(request: RequestBuilder) -> Result<Value> {
 }
 
 impl Client {
+    /// The older services are under `com/vmware`, and the paths of the others begin with a slash.
     pub fn route(&self, method: Method, path: &str) -> RequestBuilder {
-        let url = format!("{}/rest/com/vmware/{path}", self.url.origin().ascii_serialization());
+        let root = if path.starts_with('/') { "rest" } else { "rest/com/vmware/" };
+        let url = format!("{}/{root}{path}", self.url.origin().ascii_serialization());
         let request = self.http.request(method.clone(), url).timeout(TIMEOUT);
         if method == Method::POST {
             request.header("Content-Type", "application/json").body("{}")
@@ -105,5 +109,9 @@ impl Client {
 
 /// The ids in a reply that lists them.
 pub fn ids(list: &Value) -> impl Iterator<Item = &str> {
-    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+    items(list).filter_map(Value::as_str)
+}
+
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
 }

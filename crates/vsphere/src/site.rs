@@ -7,8 +7,9 @@ use banlieue_provider::{StorageFacts, StorageSelector, failure};
 use crate::Result;
 use crate::discover::failure_domain_name;
 use crate::inventory::Inventory;
+use crate::memberships::Memberships;
 use crate::soap::{Object, Ref, Xml, el};
-use crate::tags::Tagged;
+use crate::storage_policy::profile;
 
 pub const CLUSTER: &str = "ClusterComputeResource";
 pub const DISTRIBUTED: &str = "DistributedVirtualPortgroup";
@@ -30,6 +31,8 @@ pub struct Datastore {
     pub path_name: String,
     /// The datastore cluster that it is in.
     pub pod: Option<Ref>,
+    /// The field that asks for the storage policy that it was chosen by.
+    pub profile: Option<Xml>,
 }
 
 pub fn is_connected(host: &Object) -> bool {
@@ -103,10 +106,15 @@ impl<'a> HostCluster<'a> {
         references.iter().filter_map(|this| self.inventory.get(this)).collect()
     }
 
-    pub fn datastores(&self, choice: &DatastoreChoice, tagged: &Tagged) -> Result<Vec<Datastore>> {
+    pub fn datastores(
+        &self,
+        choice: &DatastoreChoice,
+        memberships: &Memberships,
+    ) -> Result<Vec<Datastore>> {
         let selector =
             choice.datastore_selector.as_deref().map(StorageSelector::parse).transpose()?;
-        let is_named = self.naming(choice, tagged)?;
+        let is_named = self.naming(choice, memberships)?;
+        let policy = memberships.policy(choice)?;
         let mut matching = Vec::new();
         for object in self.reached("datastore") {
             let Some(summary) = object.get("summary") else { continue };
@@ -123,12 +131,14 @@ impl<'a> HostCluster<'a> {
                 free_bytes: summary.parsed("freeSpace").unwrap_or(0),
             };
             if is_named(object)
+                && policy.as_ref().is_none_or(|policy| policy.datastores.contains(&object.this.id))
                 && selector.as_ref().map_or(Ok(true), |selector| selector.matches(&facts))?
             {
                 matching.push(Datastore {
                     this: object.this.clone(),
                     path_name: object.text("name").into(),
                     pod: object.reference("parent").filter(|parent| parent.kind == "StoragePod"),
+                    profile: policy.as_ref().map(|policy| profile(&policy.id)),
                     facts,
                 });
             }
@@ -140,10 +150,9 @@ impl<'a> HostCluster<'a> {
     fn naming(
         &self,
         choice: &DatastoreChoice,
-        tagged: &Tagged,
+        memberships: &Memberships,
     ) -> Result<impl Fn(&Object) -> bool> {
-        let holders =
-            choice.datastore_tag.as_ref().and_then(|tag| tagged.get(tag).cloned()).transpose()?;
+        let holders = memberships.holders(choice)?;
         Ok(move |datastore: &Object| {
             let parent = self.inventory.ancestors(datastore).next();
             [datastore].into_iter().chain(parent.filter(|it| it.this.kind == "StoragePod")).any(
@@ -161,11 +170,15 @@ impl<'a> HostCluster<'a> {
         Self { hosts, ..self.clone() }.reached("datastore")
     }
 
-    /// Each datastore that `choices` can have given, whatever a selector says of it now.
-    pub fn ever_chosen(&self, choices: &[&DatastoreChoice], tagged: &Tagged) -> Vec<&'a Object> {
+    /// Each datastore that `choices` can have given, whatever a selector or a policy says of it now.
+    pub fn ever_chosen(
+        &self,
+        choices: &[&DatastoreChoice],
+        memberships: &Memberships,
+    ) -> Vec<&'a Object> {
         // A tag that has been deleted rules nothing out.
         let namings: Vec<_> =
-            choices.iter().map(|choice| self.naming(choice, tagged).ok()).collect();
+            choices.iter().map(|choice| self.naming(choice, memberships).ok()).collect();
         let mut datastores = self.mounted();
         datastores.retain(|it| {
             namings.iter().any(|naming| naming.as_ref().is_none_or(|is_named| is_named(it)))
@@ -174,9 +187,13 @@ impl<'a> HostCluster<'a> {
     }
 
     /// The emptiest that matches.
-    pub fn datastore(&self, choice: &DatastoreChoice, tagged: &Tagged) -> Result<Datastore> {
+    pub fn datastore(
+        &self,
+        choice: &DatastoreChoice,
+        memberships: &Memberships,
+    ) -> Result<Datastore> {
         let emptiest = self
-            .datastores(choice, tagged)?
+            .datastores(choice, memberships)?
             .into_iter()
             .max_by_key(|datastore| datastore.facts.free_bytes);
         emptiest.map_or_else(|| self.lacks(&format!("datastore for {:?}", choice.target())), Ok)

@@ -3,7 +3,7 @@
 
 use banlieue_provider::best_effort;
 
-use crate::plan::{Placement, tagged};
+use crate::plan::{Placement, memberships};
 use crate::site::{Datastore, HostCluster};
 use crate::soap::{Ref, el};
 use crate::watch::VCenter;
@@ -17,14 +17,14 @@ pub async fn home(
     template: &Ref,
 ) -> Result<Datastore> {
     let spec = &scope.machine.spec;
-    let tagged = tagged(vcenter, scope).await?;
+    let memberships = memberships(vcenter, scope).await?;
     let allowed = {
         let inventory = vcenter.inventory();
         let mut site = HostCluster::named(&inventory, &spec.datacenter, &spec.cluster)?;
         site.hosts.retain(|host| host.this == plan.host);
         site.datastores(
             spec.disks.first().map_or(&spec.storage, |disk| spec.storage_for(disk)),
-            &tagged,
+            &memberships,
         )?
     };
     let Some(pod) = plan.home.pod.as_ref().filter(|_| allowed.len() > 1) else {

@@ -2,20 +2,16 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use banlieue_api::infrastructure::vsphere::Tag;
 use banlieue_provider::failure;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
+use crate::Result;
+use crate::rest::{self, FRESH};
 use crate::soap::{Client, Ref};
-use crate::{Result, rest};
-
-/// Asking again also keeps the login alive.
-const FRESH: Duration = Duration::from_secs(120);
-
-pub type Tagged = HashMap<Tag, Result<Arc<Vec<Ref>>>>;
 
 #[derive(Default)]
 pub struct Tags(pub Mutex<State>);
@@ -28,22 +24,8 @@ pub struct State {
     holders: HashMap<Tag, (Arc<Vec<Ref>>, Instant)>,
 }
 
-impl Tags {
-    /// Fails for an outage. A tag that does not exist has its own error.
-    pub async fn holders(&self, client: &Client, tags: Vec<Tag>) -> Result<Tagged> {
-        let mut found = Tagged::new();
-        for tag in tags {
-            match self.0.lock().await.holders(client, &tag).await {
-                Err(error) if error.is_outage() => return Err(error.during("read vCenter's tags")),
-                holders => found.insert(tag, holders),
-            };
-        }
-        Ok(found)
-    }
-}
-
 impl State {
-    async fn holders(&mut self, client: &Client, tag: &Tag) -> Result<Arc<Vec<Ref>>> {
+    pub async fn holders(&mut self, client: &Client, tag: &Tag) -> Result<Arc<Vec<Ref>>> {
         if let Some((holders, _)) = self
             .holders
             .get(tag)
@@ -61,10 +43,7 @@ impl State {
         };
         let path = format!("cis/tagging/tag-association/id:{id}");
         let attached = client.rest_action(&path, "list-attached-objects").await?;
-        let references = attached
-            .as_array()
-            .into_iter()
-            .flatten()
+        let references = rest::items(&attached)
             .filter_map(|it| Some(Ref::new(it["type"].as_str()?, it["id"].as_str()?)));
         let holders = Arc::new(references.collect::<Vec<_>>());
         self.ids.insert(tag.clone(), id);

@@ -15,12 +15,13 @@ use crate::device_changes::{DeviceChanges, removal};
 use crate::devices::{Devices, Disk, split_path};
 use crate::location::{Location, domain_of};
 use crate::mark::{MachineMark, MarkedDisk, entry_among};
+use crate::memberships::Memberships;
 use crate::observe::check_idle;
 use crate::own_vm::OwnVm;
 use crate::site::HostCluster;
 use crate::soap::Object;
 use crate::volume_disk::{self, VolumeDisk};
-use crate::{MachineScope, Result, plan, volume_marks};
+use crate::{MachineScope, Result, plan, storage_policy, volume_marks};
 
 pub fn tag_of<'a>(mark: &'a MachineMark, disk: &'a Disk<'_>) -> Option<&'a str> {
     tag_among(&mark.volumes, disk)
@@ -68,14 +69,20 @@ pub async fn attach(own: OwnVm<'_>, volume: &Volume) -> Result<()> {
             return Err(volume.lost());
         }
         disk.check_serial(vcenter, volume.serial.as_deref()).await?;
+        // A disk that exists keeps the policy that it has.
+        let mut policy = None;
         if !disk.exists {
+            let choice = DatastoreChoice::from_target(&volume.storage)?;
+            policy =
+                Memberships::read(vcenter, std::slice::from_ref(&choice)).await?.policy(&choice)?;
             vcenter
                 .soap
                 .make_directory(&disk.location.datacenter, split_path(&disk.path).0)
                 .await?;
         }
         let mut changes = DeviceChanges::on(&vm);
-        let slot = changes.add_volume(&disk.path, volume.size_gib, disk.exists)?;
+        let profile = policy.map(|policy| storage_policy::profile(&policy.id));
+        let slot = changes.add_volume(&disk.path, volume.size_gib, disk.exists, profile)?;
         mark.volumes.retain(|entry| entry.name.as_deref() != Some(tag));
         mark.volumes.push(MarkedDisk { name: Some(tag.into()), slot, uuid: String::new() });
         own.reconfigure(changes.with_mark(&mark)).await?;
@@ -126,12 +133,13 @@ impl Volumes<Self> for VSphere {
         volume_marks::check_none_skipped(&self.vcenter)?;
         let spec = &scope.machine.spec;
         let choice = DatastoreChoice::from_target(&volume.storage)?;
-        let tagged = plan::tagged_with(&self.vcenter, scope, std::slice::from_ref(&choice)).await?;
+        let memberships =
+            plan::memberships_with(&self.vcenter, scope, std::slice::from_ref(&choice)).await?;
         let inventory = self.vcenter.inventory();
         let mut site = HostCluster::named(&inventory, &spec.datacenter, &spec.cluster)?;
         let host = inventory.vms.get(&vm.handle).and_then(|vm| vm.object.reference("runtime.host"));
         site.hosts.retain(|other| host.as_ref().is_none_or(|host| *host == other.this));
-        let datastore = site.datastore(&choice, &tagged)?.path_name;
+        let datastore = site.datastore(&choice, &memberships)?.path_name;
         Ok(format!("[{datastore}] {}", volume_marks::usual_path(&volume.tag)))
     }
 

@@ -13,13 +13,13 @@ use banlieue_provider::{BackendError, ErrorKind, MarkedVolume, VolumeMark, failu
 use parking_lot::Mutex;
 
 use crate::devices::{Devices, datastore_in, relative};
-use crate::discover::tagged_by_classes;
+use crate::discover::memberships_of_classes;
 use crate::inventory::Inventory;
 use crate::location::{Location, check_accessible};
 use crate::mark::listed_volumes;
+use crate::memberships::Memberships;
 use crate::site::HostCluster;
 use crate::soap::Ref;
-use crate::tags::Tagged;
 use crate::watch::VCenter;
 use crate::{Result, volume};
 
@@ -116,12 +116,12 @@ impl Listing {
 
 pub async fn list(vcenter: &VCenter, provider: &Provider) -> Result<Vec<MarkedVolume>> {
     vcenter.synced().await?;
-    let tagged = tagged_by_classes(vcenter, provider).await?;
+    let memberships = memberships_of_classes(vcenter, provider).await?;
     let attached = attached(&vcenter.inventory(), provider);
     let mut found = BTreeMap::new();
     let mut seen = HashSet::new();
     let mut skipped = None;
-    for (domain, location) in datastores(vcenter, provider, &tagged, &attached) {
+    for (domain, location) in datastores(vcenter, provider, &memberships, &attached) {
         let access = vcenter.inventory().get(&location.datastore).map_or(Ok(()), check_accessible);
         let max_age = if access.is_ok() { SEARCH_INTERVAL } else { Duration::MAX };
         let listing = match Listing::latest(vcenter, &location.datastore, DIRECTORY) {
@@ -193,7 +193,7 @@ fn attached(inventory: &Inventory, provider: &Provider) -> HashMap<String, (Stri
 fn datastores(
     vcenter: &VCenter,
     provider: &Provider,
-    tagged: &Tagged,
+    memberships: &Memberships,
     attached: &HashMap<String, (String, String)>,
 ) -> Vec<(String, Location)> {
     let inventory = vcenter.inventory();
@@ -209,7 +209,7 @@ fn datastores(
             own.map(|entry| &entry.target).or(class.target.as_ref())
         });
         let choices: Vec<_> = targets.flat_map(DatastoreChoice::from_target).collect();
-        let offered = site.ever_chosen(&Vec::from_iter(&choices), tagged);
+        let offered = site.ever_chosen(&Vec::from_iter(&choices), memberships);
         for datastore in site.mounted() {
             let place = || (site.failure_domain(provider), Location::new(&site, datastore));
             let latest = Listing::latest(vcenter, &datastore.this, DIRECTORY);

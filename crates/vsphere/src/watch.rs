@@ -11,6 +11,7 @@ use tokio::sync::watch::Sender;
 use crate::Result;
 use crate::inventory::{Concern, Inventory, WATCHED};
 use crate::soap::{Change, Client, Failure, Ref, Watch};
+use crate::storage_policy::Policies;
 use crate::tags::Tags;
 use crate::volume_marks::Listings;
 
@@ -20,6 +21,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(10);
 pub struct VCenter {
     pub soap: Client,
     pub tags: Tags,
+    pub policies: Policies,
     pub listings: Listings,
     /// The templates that this process has created, by name.
     pub imported: Mutex<Vec<(String, Ref)>>,
@@ -39,6 +41,7 @@ impl VCenter {
             soap,
             notify,
             tags: Tags::default(),
+            policies: Policies::default(),
             listings: Listings::default(),
             imported: Mutex::default(),
             clones: Mutex::default(),

@@ -93,7 +93,7 @@ pub struct ImageSource {
     pub provider_class: String,
     /// What `ref` names.
     pub kind: SourceKind,
-    /// A vSphere template's name, a Proxmox template's VMID, or a libvirt volume's path or name.
+    /// A vSphere template's name, a Proxmox template's VMID, a libvirt volume's path or name, or a vSphere Content Library's item as `LIBRARY/ITEM`.
     #[serde(rename = "ref")]
     pub reference: String,
     /// An `http(s)` URL to import, or an OCI image to build from. For a kind other than `Url`, it is used only where `ref` is not found.
@@ -117,6 +117,7 @@ pub enum SourceKind {
     Template,
     BackingFile,
     Url,
+    LibraryItem,
 }
 
 impl ImageSource {

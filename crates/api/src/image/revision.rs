@@ -41,6 +41,11 @@ impl VMImage {
                 .os_artifact_uid
                 .as_deref()?,
         };
+        Some(self.revision_from(origin, source))
+    }
+
+    /// The same, for content that `origin` identifies.
+    pub fn revision_from(&self, origin: &str, source: &ImageSource) -> String {
         let template = ImageTemplate {
             retain_on_delete: false,
             ..self.spec.template.clone().unwrap_or_default()
@@ -48,14 +53,8 @@ impl VMImage {
         let forced =
             self.metadata.generation.filter(|_| template.force_create || template.force_upload);
         let checksum = source.checksum.as_deref().map(str::to_lowercase);
-        Some(tag(&json!([
-            origin,
-            checksum,
-            template,
-            forced,
-            self.annotations().get(FORCE_REIMPORT)
-        ])
-        .to_string()))
+        tag(&json!([origin, checksum, template, forced, self.annotations().get(FORCE_REIMPORT)])
+            .to_string())
     }
 }
 

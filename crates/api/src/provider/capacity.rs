@@ -17,6 +17,9 @@ pub struct Capacity {
     /// The most CPUs that one VM may have, counting those that it can be given while it runs.
     #[serde(default, rename = "maxCPUsPerVM", skip_serializing_if = "Option::is_none")]
     pub max_cpus_per_vm: Option<u32>,
+    /// The most CPUs that one VM may have, not counting those.
+    #[serde(default, rename = "maxActiveCPUsPerVM", skip_serializing_if = "Option::is_none")]
+    pub max_active_cpus_per_vm: Option<u32>,
     /// The memory in MiB.
     #[serde(default, rename = "memoryMiB", skip_serializing_if = "Option::is_none")]
     pub memory_mib: Option<u32>,
@@ -97,8 +100,8 @@ impl Capacity {
                 && near(Some(old.total_gib), Some(new.total_gib), Some(new.total_gib))
                 && near(Some(old.free_gib), Some(new.free_gib), Some(new.total_gib))
         };
-        (self.cpus, self.max_cpus_per_vm, self.memory_mib)
-            == (newer.cpus, newer.max_cpus_per_vm, newer.memory_mib)
+        (self.cpus, self.max_cpus_per_vm, self.max_active_cpus_per_vm, self.memory_mib)
+            == (newer.cpus, newer.max_cpus_per_vm, newer.max_active_cpus_per_vm, newer.memory_mib)
             && near(Some(self.other_memory_mib()), Some(newer.other_memory_mib()), newer.memory_mib)
             && near(self.other_cpus, newer.other_cpus, newer.cpus)
             && self.storage.len() == newer.storage.len()

@@ -13,6 +13,7 @@ use banlieue_api::provider::figure;
 
 use super::lookup::Lookup;
 use super::{State, addresses, restart, user_data};
+use crate::Customization;
 use crate::{Edit, ObservedVm, RunState, UserDataState, origin, undeliverable};
 
 pub struct Report {
@@ -137,6 +138,20 @@ fn describe(state: &State, vm: &ObservedVm, status: &mut MachineStatus) -> Shown
             ),
         };
         status.conditions.set_false(GuestReady, &Problem::new(Reason::GuestNotAnnounced, message));
+    } else if let Some(customization) = vm.guest.customization.as_ref().filter(|_| is_running) {
+        let problem = match customization {
+            Customization::Running => {
+                Problem::new(Reason::GuestNotAnnounced, "Sysprep has yet to finish")
+            }
+            Customization::Failed(cause) => Problem::new(
+                Reason::CustomizationFailed,
+                format!(
+                    "Sysprep has failed ({}); fix the answer file, and create the VM again",
+                    clip(cause, 256)
+                ),
+            ),
+        };
+        status.conditions.set_false(GuestReady, &problem);
     } else if is_running
         && vm.guest.agent_answers
         && (!status.addresses.is_empty() || nics.iter().all(|nic| nic.ipam.has_no_address()))
@@ -156,9 +171,10 @@ fn describe(state: &State, vm: &ObservedVm, status: &mut MachineStatus) -> Shown
     let awaits_guest = lacks_address
         || (is_running && !vm.guest.agent_answers && status.addresses.is_empty())
         || (user_data::is_exposed(state, vm) && !vm.guest.has_read_user_data);
-    // No backend announces the marker.
-    let awaits_unannounced =
-        is_installing || (awaits_guest && !state.environment.announces_everything);
+    // No backend announces the marker, or the end of Sysprep.
+    let awaits_unannounced = is_installing
+        || vm.guest.customization == Some(Customization::Running)
+        || (awaits_guest && !state.environment.announces_everything);
     Shown::Vm { needs_polling: vm.is_unannounced || (is_running && awaits_unannounced) }
 }
 

@@ -75,6 +75,15 @@ pub struct Guest {
     pub aliases: Vec<IpAddr>,
     /// What the agent said, if it would not open the marker.
     pub marker_refusal: Option<String>,
+    /// Sysprep's state, on a backend that tells it, until it has succeeded.
+    pub customization: Option<Customization>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Customization {
+    Running,
+    /// With the guest's message.
+    Failed(String),
 }
 
 impl Guest {

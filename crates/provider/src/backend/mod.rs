@@ -54,6 +54,9 @@ pub trait Backend: Sized + Send + Sync + 'static {
     const SWEEPS_UNFINISHED: bool = false;
     /// Whether every change to a VM comes as [`BackendEvent`], so that VMs need not be polled.
     const ANNOUNCES_EVERYTHING: bool = false;
+    /// Whether a migration, or high availability, may have to create the guest's CD again on another
+    /// host. Those calls then have [`MachineScope::guest_data`].
+    const COPIES_GUEST_DATA: bool = false;
 
     /// Whether this endpoint cannot be used without the credentials Secret.
     fn needs_credentials(_endpoint: &str) -> bool {
@@ -178,10 +181,19 @@ fn unsupported<B: Backend>(capability: &str) -> BackendError {
 pub enum ImageLookup {
     /// With the backend's own reference to the image.
     Found(String),
+    /// It is on the backend, in a form that VMs cannot be cloned from. See [`ImageStore::copy`].
+    ToCopy(Original),
     /// With the cause and the remedy.
     Missing(String),
     /// The source names something that cannot be an image here. With the cause and the remedy.
     Unsupported(String),
+}
+
+#[derive(Clone)]
+pub struct Original {
+    pub id: String,
+    /// It changes with the content.
+    pub version: String,
 }
 
 #[derive(Default)]

@@ -15,6 +15,7 @@ use futures::StreamExt;
 use kube::ResourceExt;
 
 use super::checksum::Checksum;
+use super::deliver::Content;
 use super::deliver::{check_format, deliver, import_failed};
 use super::progress::Progress;
 use super::{Format, ImageFile, ImageStore, ImportRequest};
@@ -137,10 +138,11 @@ pub async fn import_built<B: Backend>(
             installation,
             revision,
         };
-        let failures = deliver(backend.images()?, &import_request, &file, &progress, |zone| {
-            tracing::info!(zone, "importing")
-        })
-        .await;
+        let failures =
+            deliver(backend.images()?, &import_request, Content::File(&file), &progress, |zone| {
+                tracing::info!(zone, "importing")
+            })
+            .await;
         backend.close().await;
         let failures: Vec<_> =
             failures.iter().map(|(zone, problem)| format!("{zone}: {problem}")).collect();

@@ -8,9 +8,9 @@ use banlieue_api::provider::FailureDomain;
 use banlieue_runtime::logging::AUDIT;
 use kube::ResourceExt;
 
-use super::progress::{Progress, UPLOADING};
+use super::progress::{COPYING, Progress, UPLOADING};
 use super::{Format, ImageFile, ImageRevision, ImageStore, ImportRequest};
-use crate::{Backend, BackendError, During, ErrorKind, Result};
+use crate::{Backend, BackendError, During, ErrorKind, Original, Result};
 use banlieue_lifecycle::custody::Custody;
 
 pub const NO_INSTALLER: &str =
@@ -18,6 +18,12 @@ pub const NO_INSTALLER: &str =
 
 /// By zone.
 pub type Failures = BTreeMap<String, Problem>;
+
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    File(&'a ImageFile),
+    OnBackend(&'a Original),
+}
 
 pub fn import_failed(cause: impl ToString) -> Problem {
     Problem::new(Reason::ImportFailed, cause.to_string())
@@ -42,15 +48,18 @@ pub fn check_format<B: Backend>(
 pub async fn deliver<B: Backend>(
     store: &dyn ImageStore<B>,
     import_request: &ImportRequest,
-    file: &ImageFile,
+    content: Content<'_>,
     progress: &Progress,
     on_zone: impl Fn(&str),
 ) -> Failures {
     let mut failures = Failures::new();
     for zone in import_request.zones() {
-        progress.begin(UPLOADING, Some(file.length));
+        match content {
+            Content::File(file) => progress.begin(UPLOADING, Some(file.length)),
+            Content::OnBackend(_) => progress.begin(COPYING, None),
+        }
         on_zone(&zone.name);
-        if let Err(error) = deliver_to(store, import_request, zone, file).await {
+        if let Err(error) = deliver_to(store, import_request, zone, content).await {
             // What this cannot remove, the next try does.
             let _ = remove_unfinished(store, import_request).await;
             // Storage that fills up half-way is a failure, since each try costs a whole upload.
@@ -66,7 +75,7 @@ async fn deliver_to<B: Backend>(
     store: &dyn ImageStore<B>,
     import_request: &ImportRequest,
     zone: &FailureDomain,
-    file: &ImageFile,
+    content: Content<'_>,
 ) -> Result<()> {
     let revisions = remove_unfinished(store, import_request).await?;
     if import_request.serving(zone, &revisions).is_some() {
@@ -75,7 +84,10 @@ async fn deliver_to<B: Backend>(
     if let Some(problem) = import_request.foreign_import(&revisions) {
         return Err(problem.into());
     }
-    let result = store.store(import_request, zone, file).await;
+    let result = match content {
+        Content::File(file) => store.store(import_request, zone, file).await,
+        Content::OnBackend(original) => store.copy(import_request, zone, original).await,
+    };
     audit("import", import_request, &import_request.revision, result.as_ref().map(|()| "accepted"));
     result
 }

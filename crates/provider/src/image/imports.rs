@@ -13,12 +13,12 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::ImportRequest;
-use super::deliver::{Failures, check_format, deliver, import_failed};
+use super::deliver::{Content, Failures, check_format, deliver, import_failed};
 use super::download::{Download, download};
 use super::progress::{Progress, UPLOADING};
 use super::scratch::Scratch;
-use crate::Backend;
 use crate::context::Context;
+use crate::{Backend, Original};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(6 * 3600);
@@ -105,6 +105,7 @@ impl Imports {
         backend: &Arc<B>,
         import_request: &ImportRequest,
         source: &ImageSource,
+        original: Option<&Original>,
     ) -> Arc<State> {
         let mut latest = self.latest.lock();
         let name = import_request.image.name_any();
@@ -125,6 +126,7 @@ impl Imports {
             backend.clone(),
             import_request.clone(),
             source.clone(),
+            original.cloned(),
             state.clone(),
         ));
         latest.insert(
@@ -186,36 +188,39 @@ async fn run<B: Backend>(
     backend: Arc<B>,
     import_request: ImportRequest,
     source: ImageSource,
+    original: Option<Original>,
     state: Arc<State>,
 ) {
-    let wake = || context.wakers.images.0.wake(ObjectRef::from_obj(&*import_request.image));
-    let kept = state.kept.lock().take();
-    let downloaded = match kept {
-        Some(kept) => Ok(kept),
-        None => {
-            let _alone = context.imports.downloading.lock().await;
-            let space = context.imports.scratch.space();
-            download(&context.manager, &source, space, state.progress.clone())
-                .await
-                .map_err(import_failed)
-        }
-    };
-    let checked = downloaded.and_then(|found| {
+    let outcome = async {
         let store = backend.images()?;
-        check_format(store, &import_request.image, found.file.format).map(|()| (store, found))
-    });
-    let failures = match checked {
-        Ok((store, found)) => {
-            let on_zone = |zone: &str| *state.zone.lock() = Some(zone.into());
-            let failures =
-                deliver(store, &import_request, &found.file, &state.progress, on_zone).await;
-            *state.kept.lock() = failures.values().any(lacks_room).then_some(found);
-            failures
+        let on_zone = |zone: &str| *state.zone.lock() = Some(zone.into());
+        let deliver = |content| deliver(store, &import_request, content, &state.progress, on_zone);
+        if let Some(original) = &original {
+            return Ok::<_, Problem>(deliver(Content::OnBackend(original)).await);
         }
-        Err(problem) => {
-            import_request.zones().map(|zone| (zone.name.clone(), problem.clone())).collect()
-        }
+        let found = fetch(&context, &source, &state).await?;
+        check_format(store, &import_request.image, found.file.format)?;
+        let failures = deliver(Content::File(&found.file)).await;
+        *state.kept.lock() = failures.values().any(lacks_room).then_some(found);
+        Ok(failures)
     };
+    let failures = outcome.await.unwrap_or_else(|problem| {
+        import_request.zones().map(|zone| (zone.name.clone(), problem.clone())).collect()
+    });
     *state.end.lock() = Some((Instant::now(), failures));
-    wake();
+    context.wakers.images.0.wake(ObjectRef::from_obj(&*import_request.image));
+}
+
+/// The file that the last try has kept, or else a new download.
+async fn fetch<B: Backend>(
+    context: &Context<B>,
+    source: &ImageSource,
+    state: &State,
+) -> Result<Download, Problem> {
+    if let Some(kept) = state.kept.lock().take() {
+        return Ok(kept);
+    }
+    let _alone = context.imports.downloading.lock().await;
+    let space = context.imports.scratch.space();
+    download(&context.manager, source, space, state.progress.clone()).await.map_err(import_failed)
 }

@@ -34,7 +34,7 @@ pub use self::format::Format;
 pub use self::imports::Imports;
 pub use self::store::{ImageRevision, ImageStore, ImportRequest};
 use crate::context::{Context, Wakers};
-use crate::{Backend, ImageLookup};
+use crate::{Backend, ImageLookup, Original};
 
 /// No backend announces that an image has come or gone.
 const RECHECK_MISSING: Duration = Duration::from_secs(10);
@@ -156,14 +156,17 @@ impl<B: Backend> ImageReconciler<'_, B> {
 
     async fn provide(&mut self, backend: &Arc<B>, source: &ImageSource) -> Result<(), Error> {
         if source.kind == SourceKind::Url {
-            return self.import(backend, source).await;
+            return self.import(backend, source, None).await;
         }
         let found = match self.find(backend, source).await? {
             ImageLookup::Found(reference) => Ok(reference),
-            ImageLookup::Missing(_) if source.import_from.is_some() => {
-                return self.import(backend, source).await;
+            ImageLookup::ToCopy(original) => {
+                return self.import(backend, source, Some(&original)).await;
             }
-            ImageLookup::Missing(message) if source.kind == SourceKind::Template => {
+            ImageLookup::Missing(_) if source.import_from.is_some() => {
+                return self.import(backend, source, None).await;
+            }
+            ImageLookup::Missing(message) if source.kind != SourceKind::BackingFile => {
                 Err(Problem::new(Reason::TemplateNotFound, message))
             }
             ImageLookup::Missing(message) => Err(Problem::new(Reason::VolumeNotFound, message)),
@@ -185,10 +188,15 @@ impl<B: Backend> ImageReconciler<'_, B> {
         self.write(Some(row)).await
     }
 
-    async fn import(&mut self, backend: &Arc<B>, source: &ImageSource) -> Result<(), Error> {
+    async fn import(
+        &mut self,
+        backend: &Arc<B>,
+        source: &ImageSource,
+        original: Option<&Original>,
+    ) -> Result<(), Error> {
         let image = self.import_request.image.clone();
         let imports = &self.context.imports;
-        let is_built = source.url().is_none();
+        let is_built = source.url().is_none() && original.is_none();
         let store = backend.images()?;
         // The row and the finalizer come first, so that deletion knows to wait.
         let is_held = self.has_imports() && has_finalizer(&*image, finalizer::IMPORTED);
@@ -199,7 +207,13 @@ impl<B: Backend> ImageReconciler<'_, B> {
             }
             _ => None,
         };
-        let (Some(revision), None) = (image.revision_for(source), &obstacle) else {
+        let revision = match original {
+            Some(Original { id, version }) => {
+                Some(image.revision_from(&format!("{id} {version}"), source))
+            }
+            None => image.revision_for(source),
+        };
+        let (Some(revision), None) = (revision, &obstacle) else {
             imports.stop(&image);
             let problem = obstacle
                 .unwrap_or_else(|| Problem::new(Reason::BuildPending, "the build has no result"));
@@ -212,8 +226,9 @@ impl<B: Backend> ImageReconciler<'_, B> {
         let is_incomplete =
             import_request.zones().any(|zone| import_request.serving(zone, &revisions).is_none());
         let foreign_import = import_request.foreign_import(&revisions);
-        let state = (is_incomplete && !is_built && foreign_import.is_none())
-            .then(|| imports.ensure_running(self.context, backend, import_request, source));
+        let state = (is_incomplete && !is_built && foreign_import.is_none()).then(|| {
+            imports.ensure_running(self.context, backend, import_request, source, original)
+        });
         let row = row::by_zone(import_request, &revisions, |zone| match &state {
             Some(state) => state.of(zone),
             None => foreign_import.clone().unwrap_or_else(|| built::delay(import_request)),

@@ -5,6 +5,7 @@ use std::fmt;
 use parking_lot::Mutex;
 
 pub const UPLOADING: &str = "uploading";
+pub const COPYING: &str = "copying";
 
 #[derive(Default)]
 pub struct Progress(Mutex<Step>);
@@ -25,10 +26,10 @@ impl Progress {
         self.0.lock().done += bytes as u64;
     }
 
-    /// Whether the file is here, and the backend has not yet been sent any of it.
+    /// Whether the content is at hand, and the backend has not yet been sent any of it.
     pub fn is_before_upload(&self) -> bool {
         let step = *self.0.lock();
-        step.name == UPLOADING && step.done == 0
+        [UPLOADING, COPYING].contains(&step.name) && step.done == 0
     }
 
     pub fn percent(&self) -> Option<u64> {

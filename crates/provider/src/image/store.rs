@@ -11,7 +11,7 @@ use banlieue_api::provider::{FailureDomain, Provider};
 use kube::ResourceExt;
 
 use super::{Format, ImageFile};
-use crate::{Backend, Result, failure};
+use crate::{Backend, Original, Result, failure};
 use banlieue_lifecycle::custody::Custody;
 
 /// As for VMs, any call may be interrupted, and only [`ImageStore::revisions`] is believed.
@@ -42,6 +42,11 @@ pub trait ImageStore<B: Backend>: Sync {
         zone: &FailureDomain,
         file: &ImageFile,
     ) -> Result<()>;
+
+    /// As [`ImageStore::store`], from what `find_image` has found on the backend, which stays as it is.
+    async fn copy(&self, _: &ImportRequest, _: &FailureDomain, original: &Original) -> Result<()> {
+        Err(failure!(Unsupported, "this backend cannot copy {}", original.id))
+    }
 
     /// Makes the request's installation the one that holds this revision, and changes nothing else.
     async fn mark_revision(

@@ -155,12 +155,12 @@ fn is_enough(room: Room) -> bool {
 }
 
 fn check_width<'a>(size: &Size, place: Candidate<'_>) -> FilterResult<'a> {
-    let capacity = place.domain().attributes.capacity.as_ref();
-    let limit = capacity.and_then(|capacity| capacity.max_cpus_per_vm);
-    require(
-        limit.is_none_or(|limit| size.most_cpus() <= limit),
-        Rejection::CpusPerVm(size.most_cpus()),
-    )
+    let Some(capacity) = &place.domain().attributes.capacity else { return Ok(()) };
+    let within = |count, limit: Option<u32>| {
+        require(limit.is_none_or(|limit| count <= limit), Rejection::CpusPerVm(count))
+    };
+    within(size.most_cpus(), capacity.max_cpus_per_vm)?;
+    within(size.cpus, capacity.max_active_cpus_per_vm)
 }
 
 /// A disk needs no room on a storage that its VM's `home` shares.

@@ -89,6 +89,7 @@ pub(super) fn describe_vm(
             has_marker: runs,
             aliases: Vec::new(),
             marker_refusal: None,
+            customization: None,
             has_read_user_data: runs,
             addresses: hardware.nics.iter().filter_map(lease).collect(),
         },

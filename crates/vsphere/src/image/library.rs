@@ -13,11 +13,11 @@ use crate::Result;
 use crate::soap::{Client, Ref};
 
 const LIBRARY: &str = "banlieue";
-const ITEM: &str = "content/library/item";
+pub const ITEM: &str = "content/library/item";
 /// vCenter answers only when it has copied the disks.
 const DEPLOYMENT: Duration = Duration::from_secs(4 * 3600);
 
-fn text(value: &Value) -> String {
+pub fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().into()
 }
 
@@ -65,13 +65,28 @@ pub async fn delete(client: &Client, item: &str) -> Result<()> {
 
 pub async fn deploy(client: &Client, place: &Place, ova: &Ova, provisioning: &str) -> Result<Ref> {
     let item = upload(client, place, ova).await.during("upload to the Content Library")?;
-    let mappings: Vec<_> = ova
-        .networks
+    let this = deploy_item(client, place, &item, &ova.networks, provisioning).await?;
+    delete(client, &item).await.map(|()| this)
+}
+
+pub fn target(place: &Place) -> Value {
+    json!({"resource_pool_id": place.pool.id, "host_id": place.host.id, "folder_id": place.folder.id})
+}
+
+/// `networks` are what the item's descriptor calls its networks.
+pub async fn deploy_item(
+    client: &Client,
+    place: &Place,
+    item: &str,
+    networks: &[String],
+    provisioning: &str,
+) -> Result<Ref> {
+    let mappings: Vec<_> = networks
         .iter()
         .map(|name| json!({"key": name, "value": place.interfaces[0].network.id}))
         .collect();
     let request = json!({
-        "target": {"resource_pool_id": place.pool.id, "host_id": place.host.id, "folder_id": place.folder.id},
+        "target": target(place),
         "deployment_spec": {
             "name": place.name, "annotation": place.note, "accept_all_EULA": true, "network_mappings": mappings,
             "default_datastore_id": place.datastore.this.id, "storage_provisioning": provisioning,
@@ -89,7 +104,6 @@ pub async fn deploy(client: &Client, place: &Place, ova: &Ova, provisioning: &st
             + &text(&error["message"]["default_message"]);
         bail!(Invalid, "cannot deploy from the Content Library: {cause}");
     }
-    delete(client, &item).await?;
     Ok(Ref::new("VirtualMachine", &text(&outcome["resource_id"]["id"])))
 }
 

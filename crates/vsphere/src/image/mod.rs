@@ -3,6 +3,7 @@
 mod hardware;
 mod iso;
 mod library;
+pub mod library_item;
 mod note;
 mod ova;
 mod place;
@@ -12,7 +13,8 @@ use banlieue_api::identity::{Identity, tag};
 use banlieue_api::image::VMImage;
 use banlieue_api::provider::FailureDomain;
 use banlieue_provider::{
-    During, Format, ImageFile, ImageRevision, ImageStore, ImportRequest, bail, unless_gone,
+    During, Format, ImageFile, ImageRevision, ImageStore, ImportRequest, Original, bail,
+    unless_gone,
 };
 
 use self::note::ANNOTATION;
@@ -139,33 +141,25 @@ impl ImageStore<Self> for VSphere {
         file: &ImageFile,
     ) -> Result<()> {
         let vcenter = &*self.vcenter;
-        let soap = &self.vcenter.soap;
-        let name = format!("{}-{}", import_request.name(), tag(&zone.name));
-        let place =
-            Place::find(vcenter, import_request, zone, format!("{name}{UNFINISHED}")).await?;
-        if soap.find_child(&place.folder, &name).await?.is_some() {
-            bail!(
-                NameTaken,
-                "{name} exists and is no longer our template; convert it back, or rename it"
-            );
-        }
+        let place = begin_template(vcenter, import_request, zone).await?;
         let made = match file.format {
             Format::Iso => iso::make(vcenter, import_request, &place, file).await,
             _ => ova::deploy(vcenter, import_request, &place, file).await,
         };
-        let found = soap.find_child(&place.folder, &place.name).await?;
-        vcenter.imported.lock().extend(found.map(|this| (name.clone(), this)));
-        let this = made?;
-        file.announce("creating the template");
-        soap.reconfigure(
-            &this,
-            guarded(&read(vcenter, &this).await?)
-                .with("instanceUuid", instance_uuid(&name))
-                .with("annotation", note::new(import_request)),
-        )
-        .await?;
-        soap.mark_as_template(&this).await.during("mark it as a template")?;
-        soap.rename(&this, &name).await
+        let made = made.inspect(|_| file.announce("creating the template"));
+        finish_template(vcenter, import_request, &place, made).await
+    }
+
+    async fn copy(
+        &self,
+        import_request: &ImportRequest,
+        zone: &FailureDomain,
+        original: &Original,
+    ) -> Result<()> {
+        let vcenter = &*self.vcenter;
+        let place = begin_template(vcenter, import_request, zone).await?;
+        let made = library_item::deploy(vcenter, import_request, &place, &original.id).await;
+        finish_template(vcenter, import_request, &place, made).await
     }
 
     async fn mark_revision(&self, import_request: &ImportRequest, stored: &Stored) -> Result<()> {
@@ -207,6 +201,42 @@ impl ImageStore<Self> for VSphere {
         iso::delete(vcenter, this).await?;
         soap.destroy(this).await.map(|()| true)
     }
+}
+
+async fn begin_template(
+    vcenter: &VCenter,
+    import_request: &ImportRequest,
+    zone: &FailureDomain,
+) -> Result<Place> {
+    let name = format!("{}-{}", import_request.name(), tag(&zone.name));
+    let place = Place::find(vcenter, import_request, zone, format!("{name}{UNFINISHED}")).await?;
+    if vcenter.soap.find_child(&place.folder, &name).await?.is_some() {
+        bail!(
+            NameTaken,
+            "{name} exists and is no longer our template; convert it back, or rename it"
+        );
+    }
+    Ok(place)
+}
+
+/// Even a failure may have left a VM, which has to be listed so that it is removed.
+async fn finish_template(
+    vcenter: &VCenter,
+    import_request: &ImportRequest,
+    place: &Place,
+    made: Result<Ref>,
+) -> Result<()> {
+    let soap = &vcenter.soap;
+    let name = place.name.trim_end_matches(UNFINISHED);
+    let found = soap.find_child(&place.folder, &place.name).await?;
+    vcenter.imported.lock().extend(found.map(|this| (name.into(), this)));
+    let this = made?;
+    let marking = guarded(&read(vcenter, &this).await?)
+        .with("instanceUuid", instance_uuid(name))
+        .with("annotation", note::new(import_request));
+    soap.reconfigure(&this, marking).await?;
+    soap.mark_as_template(&this).await.during("mark it as a template")?;
+    soap.rename(&this, name).await
 }
 
 async fn read(vcenter: &VCenter, this: &Ref) -> Result<Object> {

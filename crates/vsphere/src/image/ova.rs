@@ -107,11 +107,8 @@ pub async fn deploy(
     let disk = import_request.template().disk.unwrap_or_default();
     let [thin, thick] = ova.sizes;
     let thick = thick.max(u64::from(disk.size.unwrap_or(0)) << 30);
-    let (provisioning, bytes) = match disk.provisioning {
-        Provisioning::Thin => ("thin", thin),
-        Provisioning::Thick => ("thick", thick),
-        Provisioning::EagerZeroed => ("eagerZeroedThick", thick),
-    };
+    let bytes = if disk.provisioning == Provisioning::Thin { thin } else { thick };
+    let provisioning = provisioning(import_request);
     let staged = if import_request.provider.spec.use_content_library { file.length } else { 0 };
     place
         .check_room(vcenter, import_request, bytes.max(file.length).saturating_add(staged))
@@ -121,6 +118,24 @@ pub async fn deploy(
     } else {
         import(&vcenter.soap, place, &ova, provisioning).await?
     };
+    refit(vcenter, import_request, place, this).await
+}
+
+pub fn provisioning(import_request: &ImportRequest) -> &'static str {
+    match import_request.template().disk.unwrap_or_default().provisioning {
+        Provisioning::Thin => "thin",
+        Provisioning::Thick => "thick",
+        Provisioning::EagerZeroed => "eagerZeroedThick",
+    }
+}
+
+/// Gives a VM that was just deployed the hardware of the image's `template`.
+pub async fn refit(
+    vcenter: &VCenter,
+    import_request: &ImportRequest,
+    place: &Place,
+    this: Ref,
+) -> Result<Ref> {
     let refitted = async {
         let mut vm = read(vcenter, &this).await?;
         if is_older(&vm, USUAL_VERSION) {

@@ -9,6 +9,7 @@ use banlieue_provider::{ImportRequest, bail};
 use crate::Result;
 use crate::create::folder;
 use crate::location::check_room;
+use crate::memberships::Memberships;
 use crate::site::{Datastore, HostCluster, backing};
 use crate::soap::{Ref, Xml};
 use crate::watch::VCenter;
@@ -41,10 +42,7 @@ impl Place {
         name: String,
     ) -> Result<Self> {
         let choice = DatastoreChoice::from_target(import_request.storage_in(zone, None)?)?;
-        let tagged = vcenter
-            .tags
-            .holders(&vcenter.soap, choice.datastore_tag.iter().cloned().collect())
-            .await?;
+        let memberships = Memberships::read(vcenter, std::slice::from_ref(&choice)).await?;
         let mut place = {
             let inventory = vcenter.inventory();
             let location = zone.location();
@@ -59,7 +57,7 @@ impl Place {
                     folder: site.datacenter.reference("vmFolder").unwrap_or_default(),
                     pool: site.resource_pool(None)?,
                     host: site.hosts.first().map(|host| host.this.clone()).unwrap_or_default(),
-                    datastore: site.datastore(&choice, &tagged)?,
+                    datastore: site.datastore(&choice, &memberships)?,
                     interfaces: interfaces(site, import_request, zone)?,
                 })
             };

@@ -14,8 +14,10 @@ use super::fault::{self, Failure};
 use super::xml::{Ref, Xml, el};
 use crate::Result;
 
-/// The oldest that is supported. Later servers answer in its terms.
-const ACTION: &str = "urn:vim25/7.0.0.0";
+/// The oldest API version that is supported. A server answers in the terms of the one that is spoken.
+const OLDEST: &str = "7.0.0.0";
+/// The first that tells how a guest's customization went. It is spoken wherever the server can.
+const WITH_CUSTOMIZATION: &str = "7.0.2.0";
 const IDLE: Duration = Duration::from_secs(30);
 pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 const REPLY_LIMIT: usize = 128 << 20;
@@ -51,6 +53,13 @@ pub struct Session {
 }
 
 impl Session {
+    pub fn reports_customization(&self) -> bool {
+        let numbers = |version: &str| {
+            Vec::from_iter(version.split('.').map_while(|it| it.parse::<u32>().ok()))
+        };
+        numbers(self.content.text_at("about.apiVersion")) >= numbers(WITH_CUSTOMIZATION)
+    }
+
     pub fn manager(&self, name: &str) -> Ref {
         self.content.at(name).map(Xml::reference).unwrap_or_default()
     }
@@ -198,7 +207,14 @@ impl Client {
             request.to_string().replacen('>', r#" xmlns="urn:vim25">"#, 1)
         );
         let mut post = self.http.post(self.url.clone()).timeout(timeout).body(envelope);
-        post = post.header(CONTENT_TYPE, "text/xml; charset=utf-8").header("SOAPAction", ACTION);
+        let version = if session.is_some_and(Session::reports_customization) {
+            WITH_CUSTOMIZATION
+        } else {
+            OLDEST
+        };
+        post = post
+            .header(CONTENT_TYPE, "text/xml; charset=utf-8")
+            .header("SOAPAction", format!("urn:vim25/{version}"));
         if let Some(session) = session {
             post = post.header(COOKIE, &session.cookie);
         }

@@ -98,6 +98,19 @@ impl Client {
             .map(drop)
     }
 
+    /// Removes a top-level directory of a vSAN or vVols datastore, if it is there.
+    pub async fn delete_namespace(&self, datacenter: &Ref, url: &str) -> Result<()> {
+        let manager = self.session().await?.manager("datastoreNamespaceManager");
+        let delete = async {
+            let convert =
+                request("ConvertNamespacePathToUuidPath", &manager).to("datacenter", datacenter);
+            let stable = self.call(convert.with("namespaceUrl", url)).await?.text;
+            let delete = request("DeleteDirectory", &manager).to("datacenter", datacenter);
+            self.call(delete.with("datastorePath", stable.trim_start_matches("ds://"))).await
+        };
+        unless_missing(delete.await).map(drop)
+    }
+
     /// Removes a file, or a directory with all that is in it, if it is there.
     pub async fn delete_path(&self, datacenter: &Ref, path: &str) -> Result<()> {
         let delete = self.request_to("fileManager", "DeleteDatastoreFile_Task").await?;

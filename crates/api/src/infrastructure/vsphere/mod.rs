@@ -41,8 +41,8 @@ use crate::schema;
 )]
 #[serde(rename_all = "camelCase")]
 #[schemars(transform = schema::rule(
-    "(has(self.datastore) ? 1 : 0) + (has(self.datastoreTag) ? 1 : 0) + (has(self.datastoreSelector) ? 1 : 0) in [1, has(self.storageClass) ? 0 : 1]",
-    "set exactly one of datastore, datastoreTag and datastoreSelector, or storageClass",
+    "(has(self.datastore) ? 1 : 0) + (has(self.datastoreTag) ? 1 : 0) + (has(self.datastoreSelector) ? 1 : 0) in [1, has(self.storageClass) || has(self.storagePolicy) ? 0 : 1]",
+    "set exactly one of datastore, datastoreTag and datastoreSelector, or storagePolicy or storageClass",
 ))]
 #[schemars(transform = schema::rule("has(self.template) || has(self.imageRef)", "set template or imageRef"))]
 #[schemars(transform = schema::rule(

@@ -21,6 +21,10 @@ pub struct DatastoreChoice {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1))]
     pub datastore_selector: Option<String>,
+    /// The VM storage policy for new disks. Only datastores that suit it are taken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1))]
+    pub storage_policy: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -33,17 +37,20 @@ pub struct Tag {
 
 impl DatastoreChoice {
     pub fn from_target(target: &Target) -> Result<Self, Problem> {
-        let mut choice = Self::default();
-        match (only_entry(target), target.get("tagCategory"), target.get("tag")) {
+        let mut rest = target.clone();
+        let storage_policy = rest.remove("storagePolicy");
+        let mut choice = Self { storage_policy, ..Self::default() };
+        match (only_entry(&rest), rest.get("tagCategory"), rest.get("tag")) {
+            _ if rest.is_empty() && choice.storage_policy.is_some() => {}
             (Some(("datastore" | "datastoreCluster", name)), ..) => {
                 choice.datastore = Some(name.into())
             }
             (Some(("selector", text)), ..) => choice.datastore_selector = Some(text.into()),
-            (_, Some(category), Some(name)) if target.len() == 2 => {
+            (_, Some(category), Some(name)) if rest.len() == 2 => {
                 choice.datastore_tag = Some(Tag { category: category.clone(), name: name.clone() });
             }
             _ => {
-                let expected = "{datastore: NAME}, {datastoreCluster: NAME}, {tagCategory: NAME, tag: NAME} or {selector: EXPRESSION}";
+                let expected = "{datastore: NAME}, {datastoreCluster: NAME}, {tagCategory: NAME, tag: NAME} or {selector: EXPRESSION}, or {storagePolicy: NAME} alone or with one of those";
                 return Err(bad_target(target, expected));
             }
         }
@@ -55,6 +62,7 @@ impl DatastoreChoice {
         let entries = [
             ("datastore", self.datastore.as_ref()),
             ("selector", self.datastore_selector.as_ref()),
+            ("storagePolicy", self.storage_policy.as_ref()),
             ("tagCategory", tag.map(|tag| &tag.category)),
             ("tag", tag.map(|tag| &tag.name)),
         ];

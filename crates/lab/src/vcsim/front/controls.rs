@@ -16,6 +16,26 @@ impl Front {
         self.state.0.lock().advice = Some(datastore_id.into());
     }
 
+    pub fn add_storage_policy(&self, name: &str, datastore_ids: Vec<String>) {
+        self.state.0.lock().rest.policies.insert(name.into(), datastore_ids);
+    }
+
+    pub fn set_library_template(&self, vm_id: &str) {
+        self.state.0.lock().rest.library_template = vm_id.into();
+    }
+
+    /// `status` is such as `RUNNING`.
+    pub fn set_customization(&self, status: &str, error: &str) {
+        self.state.0.lock().customization = format!(
+            "<customizationStatus>TOOLSDEPLOYPKG_{status}</customizationStatus><errorMsg>{error}</errorMsg>"
+        );
+    }
+
+    /// It shows in the next watch, such as that of a new provider.
+    pub fn use_vsan(&self) {
+        self.state.0.lock().is_vsan = true;
+    }
+
     pub fn calls(&self) -> Vec<String> {
         self.state.0.lock().calls.clone()
     }

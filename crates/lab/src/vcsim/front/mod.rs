@@ -2,6 +2,7 @@
 //! answers in pages, and logins that expire. It also checks the form of every request.
 
 mod controls;
+mod rest;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -48,6 +49,11 @@ struct State {
     advice: Option<String>,
     is_watch_stalled: bool,
     vms: Vms,
+    rest: rest::Services,
+    /// The fields of every VM's `guest.customizationInfo`.
+    customization: String,
+    /// Whether the datastores are vSAN, where disks and top-level directories are objects.
+    is_vsan: bool,
     /// Where each went, and its content. vcsim keeps few of them.
     uploads: Vec<(String, Vec<u8>)>,
     /// Each for the next request that has this text in it.
@@ -137,6 +143,11 @@ impl Front {
         if state.are_tags_down && request.target.contains("/tagging/") {
             return Ok(Response { status: 503, reason: "Down".into(), ..Response::default() });
         }
+        if self.is_simulated
+            && let Some(response) = state.answer_for_vcsim(&request, &method, &body)
+        {
+            return Ok(response);
+        }
         let planned = state.plans.iter().position(|(marker, _)| body.contains(marker));
         let task = match planned.map(|index| state.plans.remove(index).1) {
             Some(Plan::Hold) => Some(Task::Held(request.clone())),
@@ -221,6 +232,15 @@ impl Front {
                     answer = answer.replace(update, &down);
                 }
             }
+            // vcsim's hosts have two threads, and yet start VMs of any size.
+            for change in elements(&answer.clone(), "changeSet") {
+                if field(change, "name") == "summary.hardware.numCpuThreads" {
+                    answer = answer.replace(change, &change.replace(">2<", ">16<"));
+                }
+            }
+            if state.is_vsan {
+                answer = answer.replace("<type>OTHER<", "<type>vsan<");
+            }
             // vcsim mounts each datastore on every host, and does not say so as vCenter would.
             answer = state.vms.announce_templates(answer).replace(
                 "</accessible><type>",
@@ -248,6 +268,38 @@ impl Front {
 }
 
 impl State {
+    /// What vcsim does not know of.
+    fn answer_for_vcsim(&self, request: &Request, method: &str, body: &str) -> Option<Response> {
+        if body.contains(">guest.customizationInfo<") {
+            // vCenter knows only the properties of the version that the client speaks.
+            if request.headers.get("SOAPAction") < Some("urn:vim25/7.0.2") {
+                return Some(fault("InvalidProperty", ""));
+            }
+            let property =
+                format!("<name>guest.customizationInfo</name><val>{}</val>", self.customization);
+            let object = elements(body, "obj").concat();
+            return Some(reply(
+                method,
+                &format!(
+                    "<returnval><objects>{object}<propSet>{property}</propSet></objects></returnval>"
+                ),
+            ));
+        }
+        let name = field(body, "name");
+        match method {
+            "DeleteDatastoreFile_Task"
+                if self.is_vsan && (name.ends_with(".vmdk") || !name.contains('/')) =>
+            {
+                Some(fault("CannotDeleteFile", ""))
+            }
+            "ConvertNamespacePathToUuidPath" => {
+                Some(reply(method, "<returnval>ds:///vmfs/volumes/vsan:52a1/5f3c-09</returnval>"))
+            }
+            "DeleteDirectory" => Some(reply(method, "")),
+            _ => self.rest.answer(&request.target, body),
+        }
+    }
+
     /// `task-front-old` is one that ended long ago.
     fn task(&self, id: &str) -> Option<&Task> {
         static OLD: Task = Task::Failed(String::new(), String::new());

@@ -145,6 +145,10 @@ fn answer_files_and_ignition_go_on_a_cd_too() -> Result<()> {
         let spec = json!({"spec": {"userData": {"configMapRef": {"name": "boot"}}}});
         rig.create(&merged(rig.vm_on(agent, "pve1"), spec))?;
         assert_eq!(read_cd(&rig, agent, slot, file)?, format!("{label}\n{data}"));
+        if agent == "ignition" {
+            let id = format!("proxmox://host/{}", rig.guest(agent)?.vmid);
+            assert!(read_cd(&rig, agent, slot, "meta-data")?.contains(&id));
+        }
         assert_settings(
             &rig.guest(agent)?.config,
             &[(slot, "local:iso/"), ("cpu", "x86-64-v2-AES")],

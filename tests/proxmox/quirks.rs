@@ -282,3 +282,13 @@ fn vms_from_the_web_interface_are_imported_as_they_are() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_cpu_model_that_the_node_lacks_is_refused_before_the_clone() -> Result<()> {
+    let rig = Cluster::new("no-such-cpu")?;
+    rig.kubectl.apply(&rig.class(json!({"hardware": {"cpuModel": "NoSuch"}})))?;
+    rig.kubectl.apply(&rig.stopped_vm("db"))?;
+    assert_mentions(rig.await_ready("db", "ProvisionFailed")?, &["NoSuch"]);
+    assert_eq!(rig.count_tasks("qmclone")?, 0);
+    rig.delete_last("db")
+}

@@ -5,7 +5,7 @@ use banlieue_lab::kubectl::text;
 use banlieue_lab::pve::Guest as Behaviour;
 use serde_json::{Value, json};
 
-use super::{LocalStorage, Proxmox};
+use super::{LocalStorage, Proxmox, Setting};
 use crate::rig::{Rig, merged, secret};
 
 type Local = Rig<Proxmox<LocalStorage>>;
@@ -25,7 +25,7 @@ fn prepare(name: &str) -> Result<Local> {
 }
 
 /// Lets cloud-init end its first boot.
-fn finish_boot(rig: &Local, vm: &str) -> Result<()> {
+pub(super) fn finish_boot<S: Setting>(rig: &Rig<Proxmox<S>>, vm: &str) -> Result<()> {
     let guest = rig.guest(vm)?;
     let uuid = text(&guest.config["smbios1"]).replace("uuid=", "");
     let path = format!("/var/lib/cloud/instances/{uuid}/boot-finished").leak();

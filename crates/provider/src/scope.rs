@@ -5,12 +5,14 @@ use std::fmt::Display;
 use banlieue_api::availability::Failover;
 use banlieue_api::blueprint::{Blueprint, Disk, Machine, Nic};
 use banlieue_api::common::{GuestAgent, Labels, ReadySignal};
+use banlieue_api::condition::Problem;
 use banlieue_api::identity::Identity;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_api::vm::AffinityMode;
 
 use crate::{
-    Backend, BackendError, HIGH_AVAILABILITY, Mark, MarkState, UserDataState, Volume, failure,
+    Backend, BackendError, GuestData, HIGH_AVAILABILITY, Mark, MarkState, UserDataState, Volume,
+    failure,
 };
 
 pub struct MachineScope<'a, B: Backend> {
@@ -30,6 +32,8 @@ pub struct MachineScope<'a, B: Backend> {
     pub volume_files: &'a [String],
     /// The machines whose VMs the hypervisor is to keep off this one's host.
     pub neighbours: &'a [(Identity, AffinityMode)],
+    /// See [`Backend::COPIES_GUEST_DATA`]. User data that has been removed is left out.
+    pub guest_data: Option<&'a Result<GuestData, Problem>>,
 }
 
 impl<B: Backend> MachineScope<'_, B> {

@@ -49,6 +49,7 @@ impl Backend for Proxmox {
     const IN_FLIGHT: u32 = 4;
     const WORKERS: u16 = 128;
     const SWEEPS_UNFINISHED: bool = true;
+    const COPIES_GUEST_DATA: bool = true;
 
     fn open(access: &Access, notify: Notify) -> Result<Self, Problem> {
         let cluster = Arc::new(Cluster::new(Client::new(access)?, notify));

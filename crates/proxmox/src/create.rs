@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use banlieue_api::condition::clip;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_api::provider::CloneMode;
+use banlieue_provider::best_effort;
 use banlieue_provider::{
     BackendError, During, ErrorKind, GuestData, TASK_PATIENCE, Vm, bail, check_room, unless_gone,
 };
@@ -138,6 +139,17 @@ async fn check_node(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<Stora
         bail!(
             Invalid,
             "memory hot-plug needs at least 1024 MiB in steps of 512, and the VM has {memory}"
+        );
+    }
+    // Custom models are listed only for a user who may audit all nodes.
+    if let Some(model) = spec.cpu_type.as_ref().filter(|model| !model.starts_with("custom-"))
+        && best_effort(cluster.api.cpu_models(&spec.node).await)?
+            .is_some_and(|known| !known.contains(model))
+    {
+        bail!(
+            Invalid,
+            "node {0} has no CPU model {model}; choose one from pvesh get /nodes/{0}/capabilities/qemu/cpu",
+            spec.node
         );
     }
     for bridge in spec.nics.iter().map(|nic| &nic.attachment.bridge) {

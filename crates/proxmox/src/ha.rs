@@ -16,7 +16,9 @@ use crate::api::params;
 use crate::cluster::Cluster;
 use crate::config::{Config, Drive};
 use crate::discover::failure_domain_name;
+use crate::mark::MachineMark;
 use crate::own_vm::OwnVm;
+use crate::standby::{self, LocalCd};
 use crate::storage::{Storage, Storages};
 use crate::{MachineScope, Result};
 
@@ -28,6 +30,8 @@ struct HaSettings {
     is_managed: bool,
     /// None listed means any.
     nodes: BTreeSet<String>,
+    /// The nodes that have the guest's CD, if that is on a local storage.
+    cd_copies: BTreeSet<String>,
     /// Each rule's name, and its members.
     apart: BTreeMap<String, BTreeSet<String>>,
     /// The rule that the upgrade to version 9 has made of our group. A VM can have only one such.
@@ -43,6 +47,9 @@ impl Display for HaSettings {
             .then(|| "managed".into())
             .into_iter()
             .chain(nodes)
+            .chain(
+                (!self.cd_copies.is_empty()).then(|| format!("CD on {}", joined(&self.cd_copies))),
+            )
             .chain(pairs)
             .chain(self.converted_group.clone())
             .collect();
@@ -134,6 +141,7 @@ impl HaConfig {
             self.rules.iter().any(|it| (it.text("rule"), it.text("comment")) == (&converted, MARK));
         HaSettings {
             is_managed,
+            cd_copies: BTreeSet::new(),
             converted_group: has_converted.then_some(converted),
             nodes: self
                 .node_rule()
@@ -148,10 +156,16 @@ impl HaConfig {
     }
 
     /// With why it is less than was asked for.
-    fn wanted(&self, own: OwnVm<'_>, config: &Config) -> (HaSettings, Option<Problem>) {
+    fn wanted(
+        &self,
+        own: OwnVm<'_>,
+        config: &Config,
+        cd: Option<&LocalCd>,
+    ) -> (HaSettings, Option<Problem>) {
         let OwnVm { cluster, scope, place } = own;
         let Some(failover) = scope.failover() else { return Default::default() };
-        let drives = config.drives();
+        let mut drives = config.drives();
+        drives.retain(|drive| cd.is_none_or(|cd| cd.volume != drive.volume()));
         let rows = cluster.inventory.lock().storages.clone();
         // A storage that is away for a moment has not become a local one.
         let is_local = |name: &str| {
@@ -175,30 +189,38 @@ impl HaConfig {
             );
             return (HaSettings::default(), Some(Problem::new(Reason::LocalStorage, message)));
         }
-        let inventory = cluster.inventory.lock();
-        let is_allowed = |node: &String| {
-            failover.failure_domains.contains(&failure_domain_name(scope.provider, node))
-        };
-        let mut nodes: BTreeSet<_> =
-            inventory.nodes.iter().map(|row| row.node.clone()).filter(is_allowed).collect();
+        let all = Vec::from_iter(cluster.inventory.lock().nodes.iter().map(|row| row.node.clone()));
         let needs_replica = local.count() > 0;
-        if needs_replica {
-            let replicas = self.replicas.iter().cloned();
-            nodes = replicas
-                .filter(|node| failover.failure_domains.is_empty() || nodes.contains(node))
-                .collect();
+        let is_allowed = |node: &&String| {
+            (failover.failure_domains.is_empty()
+                || failover.failure_domains.contains(&failure_domain_name(scope.provider, node)))
+                && (!needs_replica || self.replicas.contains(node))
+                && cd.is_none_or(|cd| cd.can_be_on(own, node))
+        };
+        let mut nodes = BTreeSet::new();
+        if needs_replica || cd.is_some() || !failover.failure_domains.is_empty() {
+            // HA would migrate a VM off a node that the rule lacks.
+            nodes.extend(all.iter().filter(is_allowed).chain([&place.node]).cloned());
         }
-        // HA would migrate a VM off a node that the rule lacks.
-        nodes.extend(
-            (needs_replica || !failover.failure_domains.is_empty()).then(|| place.node.clone()),
-        );
-        let alone = (inventory.nodes.len() == 1).then(|| {
-            Problem::new(
+        let alone = match cd {
+            _ if all.len() == 1 => Some(Problem::new(
                 Reason::HighAvailabilityOff,
                 "there is no other node to start the VM on; add nodes to the cluster",
-            )
-        });
+            )),
+            Some(cd) if all.iter().all(|node| *node == place.node || !cd.can_be_on(own, node)) => {
+                Some(Problem::new(
+                    Reason::LocalStorage,
+                    format!(
+                        "no other node can be given {}; enable its storage there, with ISO images",
+                        cd.volume
+                    ),
+                ))
+            }
+            _ => None,
+        };
+        let cd_copies = if cd.is_some() { nodes.clone() } else { BTreeSet::new() };
 
+        let inventory = cluster.inventory.lock();
         let required = scope.neighbours.iter().filter(|(_, mode)| *mode == AffinityMode::Required);
         let pairs = required.clone().filter(|_| self.has_rules).filter_map(|(other, _)| {
             let there = inventory
@@ -221,7 +243,13 @@ impl HaConfig {
             unkept.join(", ")
         );
         (
-            HaSettings { is_managed: true, nodes, apart: pairs.collect(), converted_group: None },
+            HaSettings {
+                is_managed: true,
+                nodes,
+                cd_copies,
+                apart: pairs.collect(),
+                converted_group: None,
+            },
             alone.or((!unkept.is_empty())
                 .then(|| Problem::new(Reason::AntiAffinityNotEnforced, message))),
         )
@@ -326,16 +354,26 @@ impl HaConfig {
     }
 }
 
-pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -> Result<()> {
+pub async fn compare(
+    own: OwnVm<'_>,
+    config: &Config,
+    mark: &MachineMark,
+    hardware: &mut Hardware,
+) -> Result<()> {
     let OwnVm { cluster, scope, place } = own;
     if !scope.manages_failover() {
         return Ok(());
     }
     let failover = scope.failover();
     let manager = HaConfig::read(cluster, scope, Some(place.vmid)).await?;
-    let (wanted, shortfall) = manager.wanted(own, config);
+    let cd = LocalCd::of(own, config, mark);
+    let (wanted, shortfall) = manager.wanted(own, config, cd.as_ref());
+    // A copy that is not wanted can be deleted only while its node is online.
+    let mut cd_copies = cd.map(|cd| cd.nodes).unwrap_or_default();
+    cd_copies.retain(|node| wanted.cd_copies.contains(node) || cluster.check_online(node).is_ok());
+    let current = HaSettings { cd_copies, ..manager.current(&wanted) };
     let shortfall = manager.inactive_problem().or(shortfall);
-    hardware.settings.push(Setting::high_availability(manager.current(&wanted), wanted));
+    hardware.settings.push(Setting::high_availability(current, wanted));
     let mut remarks = vec![scope.unranked_remark()];
     if scope.blueprint.settings.on_guest_shutdown == OnGuestShutdown::Stay {
         remarks.push(
@@ -350,10 +388,13 @@ pub async fn compare(own: OwnVm<'_>, config: &Config, hardware: &mut Hardware) -
 
 pub async fn apply(own: OwnVm<'_>) -> Result<()> {
     let OwnVm { cluster, scope, place } = own;
-    let config = own.config().await?;
+    let (config, mark) = own.read().await?;
     let manager = HaConfig::read(cluster, scope, Some(place.vmid)).await?;
-    let wanted = manager.wanted(own, &config).0;
-    manager.converge(cluster, &wanted, own.status().await?.is_stopped()).await
+    let wanted = manager.wanted(own, &config, LocalCd::of(own, &config, &mark).as_ref()).0;
+    // A node has the CD for at least as long as the rule allows it.
+    standby::spread(own, &wanted.cd_copies).await?;
+    manager.converge(cluster, &wanted, own.status().await?.is_stopped()).await?;
+    standby::withdraw(own, &wanted.cd_copies).await
 }
 
 /// Also the rules that other VMs keep with this one, which Proxmox would leave with one member.

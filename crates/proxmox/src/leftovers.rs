@@ -45,7 +45,9 @@ pub async fn of_vm(
         disks.map(|drive| leftover(scope, &place.node, drive.volume())).collect();
     for spare in &mark.spare_seeds {
         if cluster.check_online(&spare.node).is_err() {
-            kept.push(leftover(scope, &spare.node, &spare.volume(scope)));
+            let standby = mark.standby.as_ref().filter(|it| it.nodes.contains(&spare.node));
+            let volume = standby.map_or_else(|| spare.volume(scope), |it| it.volume.clone());
+            kept.push(leftover(scope, &spare.node, &volume));
         }
     }
     if let Some(seed) = &mark.seed {

@@ -31,6 +31,7 @@ mod privileges;
 mod seed;
 mod sharing;
 mod snapshot;
+mod standby;
 mod storage;
 mod survey;
 mod template;

@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use banlieue_api::condition::now;
 use banlieue_api::infrastructure::proxmox::StorageChoice;
 use banlieue_provider::{
-    BackendError, ErrorKind, Migration, MigrationProgress, Migrations, ObservedSnapshot,
-    UserDataState, Vm, bail, refuse_with_snapshots,
+    ErrorKind, Migration, MigrationProgress, Migrations, ObservedSnapshot, Vm, bail,
+    refuse_with_snapshots,
 };
 
 use crate::api::{Params, Upid, params};
@@ -17,19 +17,15 @@ use crate::backend::Proxmox;
 use crate::config::Config;
 use crate::mark::{MachineMark, SeedPlace, SeedTransit};
 use crate::own_vm::OwnVm;
-use crate::seed::{bare_cd, guest_cd, remove_seeds};
+use crate::seed::current_cd;
 use crate::storage::{Content, Storages};
-use crate::{MachineScope, Result, boot, ha, sharing};
+use crate::{MachineScope, Result, boot, ha, sharing, standby};
 
 /// HA's task ends as soon as the request is queued. By then, HA has acted on it or never will.
 const HA_SECONDS: i64 = 120;
 
 #[async_trait]
 impl Migrations<Self> for Proxmox {
-    fn needs_guest_data(&self) -> bool {
-        true
-    }
-
     async fn migrate(
         &self,
         scope: &MachineScope<'_>,
@@ -109,7 +105,7 @@ impl Migrations<Self> for Proxmox {
                 ))
             }
             Break(progress) => progress,
-            Continue(there) => match begin(own, there, migration, !status.is_stopped()).await {
+            Continue(there) => match begin(own, there, !status.is_stopped()).await {
                 Ok(upid) => return under_way(Some((now().0.as_second(), upid))),
                 Err(error) if matches!(error.kind, ErrorKind::OutcomeUnknown | ErrorKind::Gone) => {
                     return Err(error);
@@ -128,12 +124,7 @@ fn read_task(text: &str) -> Option<(i64, Upid)> {
     Some((started.parse().ok()?, Upid::try_from(upid.to_owned()).ok()?))
 }
 
-async fn begin(
-    own: OwnVm<'_>,
-    there: &MachineScope<'_>,
-    migration: &Migration<'_, Proxmox>,
-    is_running: bool,
-) -> Result<Upid> {
+async fn begin(own: OwnVm<'_>, there: &MachineScope<'_>, is_running: bool) -> Result<Upid> {
     let OwnVm { cluster, scope, place } = own;
     let node = &there.machine.spec.node;
     cluster.check_online(node)?;
@@ -167,32 +158,28 @@ async fn begin(
         is_running.then(|| params([("online", 1), ("with-local-disks", 1)])).into_iter().flatten(),
     );
 
-    let local_seed = mark
-        .seed
-        .as_ref()
-        .filter(|seed| !from.is_shared(&seed.storage) && seed.adopted_file.is_none());
-    let drive = local_seed.and_then(|seed| seed.drive_in(scope, &config));
+    // HA may just have changed the mark.
+    let (config, mark) = own.read().await?;
     let mut noted = mark.keeping_unverified(&config);
-    if let Some(drive) = drive {
-        let guest =
-            migration.guest.as_ref().map_err(|problem| BackendError::from(problem.clone()))?;
-        let is_bare = mark.common.state.user_data == Some(UserDataState::Removed);
-        let Some(image) = (if is_bare { bare_cd(scope, guest)? } else { guest_cd(scope, guest)? })
-        else {
-            bail!(
-                Invalid,
-                "the guest's CD cannot be created again; give the VM its imageRef and userData"
-            );
+    if let Some(drive) = standby::local_drive(own, &config, &mark) {
+        let (storage, image) = match drive.storage() {
+            Some(storage) if mark.standby_nodes(drive.volume()).contains(node) => (storage, None),
+            _ => {
+                let storage =
+                    to.for_seed(there.provider, there.machine.spec.iso_storage.as_deref())?;
+                (&*storage.facts.name, Some(current_cd(scope, &mark)?))
+            }
         };
-        let storage = to.for_seed(there.provider, there.machine.spec.iso_storage.as_deref())?;
-        let copy = SeedPlace::new(node, &storage.facts.name);
+        let copy = SeedPlace::new(node, storage);
         noted.seed_transit = Some(SeedTransit {
             slot: drive.slot.clone(),
             to: copy.clone(),
             ejected: Some(drive.volume().into()),
         });
         own.write_mark(&config, &noted).await?;
-        cluster.upload_iso(node, &copy.storage, &copy.file(scope), &image).await?;
+        if let Some(image) = image {
+            cluster.upload_iso(node, &copy.storage, &copy.file(scope), &image).await?;
+        }
         let config = own.config().await?;
         boot::change_cd(own, &config, (&drive.slot, "none")).await?;
     } else if noted != mark {
@@ -263,14 +250,15 @@ fn storage_map(
 
 /// Puts back whichever CD is on the VM's node, removes the other, and notes the volumes' new names.
 async fn finish(own: OwnVm<'_>, has_arrived: bool) -> Result<()> {
-    let OwnVm { cluster, scope, place } = own;
+    let OwnVm { scope, place, .. } = own;
     let (mut config, found) = own.read().await?;
     let mut mark = found.with_volumes_of(&config, has_arrived);
     if let (Some(SeedTransit { slot, to, ejected }), Some(from)) =
         (mark.seed_transit.take(), mark.seed.clone())
     {
         let (volume, kept, spare) = if to.node == place.node {
-            (to.volume(scope), to, from)
+            let standing_by = ejected.filter(|it| mark.standby_nodes(it).contains(&to.node));
+            (standing_by.unwrap_or_else(|| to.volume(scope)), to, from)
         } else {
             (ejected.unwrap_or_else(|| from.volume(scope)), from, to)
         };
@@ -281,20 +269,8 @@ async fn finish(own: OwnVm<'_>, has_arrived: bool) -> Result<()> {
         mark.seed = Some(kept);
         mark.spare_seeds.push(spare);
     }
-    let here = Storages::on(cluster, &place.node);
-    for spare in std::mem::take(&mut mark.spare_seeds) {
-        let is_in_use = mark.seed.as_ref().is_some_and(|kept| {
-            kept.storage == spare.storage
-                && (kept.node == spare.node || here.is_shared(&kept.storage))
-        });
-        if is_in_use {
-            continue;
-        }
-        match remove_seeds(cluster, scope, &spare, Some(place.vmid)).await {
-            // A node that is down must not keep the VM from being looked after.
-            Err(_) if cluster.check_online(&spare.node).is_err() => mark.spare_seeds.push(spare),
-            removed => removed?,
-        }
-    }
+    // The copies for a failover are worthless if the drive now has a CD of another name.
+    mark.standby.take_if(|it| config.drives().iter().all(|drive| drive.volume() != it.volume));
+    standby::remove_spares(own, &mut mark).await?;
     if mark == found { Ok(()) } else { own.write_mark(&config, &mark).await }
 }

@@ -141,7 +141,7 @@ async fn read_candidates(
         cluster.check_online(&place.node)?;
         let config = cluster.api.live_config(&place).await?;
         cluster.inventory.lock().learn(&place, &config);
-        let mark = MachineMark::on(place.vmid, &config);
+        let mark = MachineMark::on(place.vmid, &config).map(|mark| mark.seen_from(&place.node));
         let lock = config.text("lock");
         match mark {
             Some(mark) if mark.building.is_none() || lock.is_empty() => {
@@ -188,7 +188,7 @@ async fn describe(
         _ => None,
     };
     let mut hardware = hardware::read(scope, config, &mark);
-    ha::compare(own, config, &mut hardware).await?;
+    ha::compare(own, config, &mark, &mut hardware).await?;
     firewall::compare(own, config, &mut hardware).await?;
     let observed = ObservedVm {
         // The API shows a stopped VM, and never why it stopped.

@@ -28,7 +28,9 @@ impl OwnVm<'_> {
         let config = self.cluster.config(self.place).await?;
         notes::check_undamaged(self.place, &config)?;
         match MachineMark::on(self.place.vmid, &config) {
-            Some(mark) if mark.common.identity() == *self.scope.identity => Ok((config, mark)),
+            Some(mark) if mark.common.identity() == *self.scope.identity => {
+                Ok((config, mark.seen_from(&self.place.node)))
+            }
             _ => Err(BackendError::mark_lost(self.place)),
         }
     }

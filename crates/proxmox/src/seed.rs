@@ -1,33 +1,55 @@
 //! The CD that carries a guest's data: its content, and its removal.
 
 use banlieue_api::common::GuestAgent;
-use banlieue_provider::{During, GuestData, bail, ignition_cd};
+use banlieue_provider::{Backend, During, GuestData, UserDataState, bail, failure, ignition_cd};
 
 use crate::api::Place;
 use crate::cluster::Cluster;
 use crate::mark::{MachineMark, SeedPlace};
 use crate::own_vm::OwnVm;
 use crate::storage::{Content, Storages};
-use crate::{MachineScope, Result, boot};
+use crate::{MachineScope, Proxmox, Result, boot, standby};
 
 const EMPTY_IGNITION: &str = r#"{"ignition":{"version":"3.0.0"}}"#;
 
 pub fn guest_cd(scope: &MachineScope<'_>, guest: &GuestData) -> Result<Option<Vec<u8>>> {
     Ok(match guest {
-        GuestData::Ignition(config) => Some(ignition_cd(scope.identity, scope.blueprint, config)?),
+        GuestData::Ignition(config) => {
+            let provider_id =
+                scope.blueprint.settings.provider_id.clone().or(Proxmox::future_provider_id(scope));
+            Some(ignition_cd(scope.identity, scope.blueprint, config, provider_id.as_deref())?)
+        }
         other => other.cd_image()?,
     })
 }
 
 /// The CD for guest data that has no user data any more. Afterburn reads an Ignition guest's at
 /// each boot, so that guest keeps one too.
-pub fn bare_cd(scope: &MachineScope<'_>, rest: &GuestData) -> Result<Option<Vec<u8>>> {
+fn bare_cd(scope: &MachineScope<'_>, rest: &GuestData) -> Result<Option<Vec<u8>>> {
     match (rest, scope.blueprint.settings.guest_agent) {
         (GuestData::None, GuestAgent::Ignition) => {
             guest_cd(scope, &GuestData::Ignition(EMPTY_IGNITION.into()))
         }
         _ => guest_cd(scope, rest),
     }
+}
+
+/// The CD as it is to be now, created again.
+pub fn current_cd(scope: &MachineScope<'_>, mark: &MachineMark) -> Result<Vec<u8>> {
+    let image =
+        match scope.guest_data.map(|read| read.as_ref().map_err(Clone::clone)).transpose()? {
+            Some(rest) if mark.common.state.user_data == Some(UserDataState::Removed) => {
+                bare_cd(scope, rest)?
+            }
+            Some(guest) => guest_cd(scope, guest)?,
+            None => None,
+        };
+    image.ok_or_else(|| {
+        failure!(
+            Invalid,
+            "the guest's CD cannot be created again; give the VM its imageRef and userData"
+        )
+    })
 }
 
 /// An upload that fails deletes the file that it was to replace. So the new CD has another name,
@@ -48,6 +70,11 @@ pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
         if let Some(image) = &image {
             cluster.upload_iso(&place.node, &seed.storage, &file, image).await?;
             volume = seed.volume_of(&file);
+            let mut nodes = mark.standby_nodes(drive.volume());
+            nodes.retain(|node| cluster.has_node(node) && cluster.check_online(node).is_ok());
+            if !nodes.is_empty() {
+                standby::upload(own, &volume, image, &nodes).await?;
+            }
         }
         let config = own.config().await?;
         boot::change_cd(own, &config, (&drive.slot, &volume)).await?;

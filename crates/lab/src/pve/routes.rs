@@ -53,6 +53,7 @@ const CLUSTER: &[Route] = &[
 const NODE: &[Route] = &[
     ("GET", "status", "Sys.Audit", nodes::status),
     ("GET", "certificates/info", "", nodes::certificates),
+    ("GET", "capabilities/qemu/cpu", "", nodes::cpu_models),
     ("GET", "network", "", nodes::network),
     ("GET", "storage", "", nodes::storages),
     ("GET", "qemu", "", read::list),

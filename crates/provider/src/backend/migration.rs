@@ -3,18 +3,12 @@
 use std::ops::ControlFlow;
 
 use async_trait::async_trait;
-use banlieue_api::condition::Problem;
 use banlieue_api::moving::MoveTarget;
 
-use crate::{Backend, GuestData, MachineScope, MigrationProgress, Result, Vm};
+use crate::{Backend, MachineScope, MigrationProgress, Result, Vm};
 
 #[async_trait]
 pub trait Migrations<B: Backend>: Sync {
-    /// Whether a migration may have to build the guest's CD again, and so needs its user data.
-    fn needs_guest_data(&self) -> bool {
-        false
-    }
-
     /// Takes a migration one step further, from whatever state it is found in, and does not wait
     /// long. `vm` is what this backend has. After an error it is unknown where the VM is, so the
     /// call is repeated.
@@ -32,8 +26,6 @@ pub struct Migration<'a, B: Backend> {
     pub destination: Result<Destination<'a, B>>,
     /// The task that the last step returned, unless that was lost.
     pub task: Option<&'a str>,
-    /// Filled in only if the backend [needs it](Migrations::needs_guest_data).
-    pub guest: Result<GuestData, Problem>,
 }
 
 pub struct Destination<'a, B: Backend> {

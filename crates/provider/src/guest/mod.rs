@@ -69,11 +69,8 @@ impl GuestData {
 
     /// Tells cloud-init the VM's `providerID`, which a kubelet with no cloud controller manager needs.
     pub(crate) fn announce(&mut self, provider_id: Option<&str>) {
-        if let (Self::CloudInit { meta_data, .. }, Some(provider_id)) = (self, provider_id)
-            && let Ok(serde_json::Value::Object(mut fields)) = meta_data.parse()
-        {
-            fields.insert("provider-id".into(), provider_id.into());
-            *meta_data = json!(fields).to_string();
+        if let Self::CloudInit { meta_data, .. } = self {
+            add_provider_id(meta_data, provider_id);
         }
     }
 
@@ -98,16 +95,28 @@ impl GuestData {
     }
 }
 
+fn add_provider_id(meta_data: &mut String, provider_id: Option<&str>) {
+    if let (Some(provider_id), Ok(serde_json::Value::Object(mut fields))) =
+        (provider_id, meta_data.parse())
+    {
+        fields.insert("provider-id".into(), provider_id.into());
+        *meta_data = json!(fields).to_string();
+    }
+}
+
 /// The CD that Ignition and Afterburn read on their platform `proxmoxve`, where nothing else is open
 /// to an API token. They want this label in lower case, and all four files.
 pub fn ignition_cd(
     identity: &Identity,
     blueprint: &Blueprint,
     config: &String,
+    provider_id: Option<&str>,
 ) -> Result<Vec<u8>, Problem> {
+    let mut meta_data = nocloud::meta_data(identity, blueprint).to_string();
+    add_provider_id(&mut meta_data, provider_id);
     let files = [
         ("user-data", config),
-        ("meta-data", &nocloud::meta_data(identity, blueprint).to_string()),
+        ("meta-data", &meta_data),
         ("network-config", &json!({"version": 1, "config": []}).to_string()),
         ("vendor-data", &"{}".into()),
     ];

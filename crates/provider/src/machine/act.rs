@@ -3,7 +3,7 @@
 use banlieue_lifecycle::machine::Action;
 
 use super::Executor;
-use crate::{Backend, BackendError, MachineScope, PowerAction};
+use crate::{Backend, BackendError, Edit, MachineScope, PowerAction};
 
 impl<B: Backend> Executor<'_, B> {
     pub(super) async fn act(&mut self, action: &Action) -> Result<(), BackendError> {
@@ -30,6 +30,11 @@ impl<B: Backend> Executor<'_, B> {
                     PowerAction::ForceOff => "force_off",
                 };
                 self.change(call, backend.power(&scope, self.vm()?, *action)).await
+            }
+            Action::Edit(edit @ Edit::HighAvailability) => {
+                let guest_data = self.guest_data_to_copy(host).await;
+                let scope = MachineScope { guest_data: guest_data.as_ref(), ..scope };
+                self.change("edit", backend.edit(&scope, self.vm()?, edit)).await
             }
             Action::Edit(edit) => self.change("edit", backend.edit(&scope, self.vm()?, edit)).await,
             Action::Migrate(target) => {

@@ -24,6 +24,17 @@ impl<B: Backend> Executor<'_, B> {
         Ok(self.guest_data_with(text)?)
     }
 
+    /// A failure to read it matters only if the backend comes to need it.
+    pub(super) async fn guest_data_to_copy(
+        &self,
+        host: &Host<B>,
+    ) -> Option<Result<GuestData, Problem>> {
+        match B::COPIES_GUEST_DATA {
+            true => Some(self.read_guest_data(host).await.map_err(|error| error.problem())),
+            false => None,
+        }
+    }
+
     pub(super) fn guest_data_with(&self, user_data: Option<String>) -> Result<GuestData, Problem> {
         let mut guest =
             GuestData::new(&self.state.spec.identity, &self.state.spec.blueprint, user_data)?;

@@ -215,6 +215,7 @@ impl<'a, B: Backend> Executor<'a, B> {
             blueprint: &self.state.spec.blueprint,
             volumes: &self.state.volumes.wanted,
             volume_files: &[],
+            guest_data: None,
             neighbours: &self.neighbours,
             intent: self.state.record.intent.as_deref(),
             task: self.state.record.task.as_deref(),

@@ -13,7 +13,7 @@ use kube::runtime::reflector::ObjectRef;
 
 use super::{Executor, Host};
 use crate::{
-    Access, Backend, BackendError, Destination, ErrorKind, GuestData, MachineScope, Migration,
+    Access, Backend, BackendError, Destination, ErrorKind, MachineScope, Migration,
     MigrationProgress,
 };
 
@@ -56,11 +56,9 @@ impl<B: Backend> Executor<'_, B> {
             },
         });
         let task = self.state.migration().and_then(|report| report.task.as_deref());
-        let guest = match migrations.needs_guest_data() {
-            true => self.read_guest_data(host).await.map_err(|error| error.problem()),
-            false => Ok(GuestData::None),
-        };
-        let migration = Migration { target, destination, task, guest };
+        let guest_data = self.guest_data_to_copy(host).await;
+        let scope = MachineScope { guest_data: guest_data.as_ref(), ..scope };
+        let migration = Migration { target, destination, task };
         let step = migrations.migrate(&scope, self.vm.as_ref(), &migration);
         let progress = self.context.read("move", step).await;
         self.audit_migration(&progress);

@@ -143,6 +143,10 @@ impl Client {
         self.column(&["nodes", node, "network"], params([("type", "any_bridge")]), "iface").await
     }
 
+    pub async fn cpu_models(&self, node: &str) -> Result<Vec<String>> {
+        self.column(&["nodes", node, "capabilities", "qemu", "cpu"], Vec::new(), "name").await
+    }
+
     pub async fn iso_images(&self, node: &str, storage: &str) -> Result<Vec<String>> {
         let path = ["nodes", node, "storage", storage, "content"];
         self.column(&path, params([("content", "iso")]), "volid").await

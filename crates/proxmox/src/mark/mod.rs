@@ -3,7 +3,7 @@
 
 mod helpers;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use banlieue_api::identity::shorten;
@@ -40,9 +40,13 @@ pub struct MachineMark {
     /// While a migration has the CD out of its drive.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seed_transit: Option<SeedTransit>,
-    /// Copies of the CD that a migration could not delete, because their nodes were offline.
+    /// The other places that may have the CD: for a failover, or because a migration could not
+    /// delete it from a node that was offline.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub spare_seeds: Vec<SeedPlace>,
+    /// The nodes that are known to have the CD for a failover.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standby: Option<Standby>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub disks: Vec<MarkedDisk>,
     /// By tag. A detached drive loses its serial number, so this is how it is known.
@@ -58,6 +62,12 @@ pub struct SeedPlace {
     /// Its name, if it was created for an earlier machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adopted_file: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Standby {
+    pub volume: String,
+    pub nodes: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,6 +168,23 @@ impl MachineMark {
             Some(building) => building == vmid,
             None => mark.common.uuid.eq_ignore_ascii_case(&config.uuid()),
         })
+    }
+
+    /// After a failover the VM boots from its new node's copy of the CD, and the first is a spare.
+    pub fn seen_from(mut self, node: &str) -> Self {
+        if let Some(seed) = &mut self.seed {
+            let mut spares = self.spare_seeds.iter_mut();
+            if let Some(own) = spares.find(|it| it.node == node && it.storage == seed.storage) {
+                std::mem::swap(seed, own);
+            }
+        }
+        self
+    }
+
+    /// The nodes that are known to have this CD for a failover.
+    pub fn standby_nodes(&self, volume: &str) -> BTreeSet<String> {
+        let standby = self.standby.as_ref().filter(|standby| standby.volume == volume);
+        standby.map(|standby| standby.nodes.clone()).unwrap_or_default()
     }
 
     pub fn within(config: &Config) -> Option<Self> {

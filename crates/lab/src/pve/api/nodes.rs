@@ -22,6 +22,15 @@ pub fn status(call: &mut Call) -> Outcome<Value> {
     }))
 }
 
+/// Custom models are listed only for those who may audit all nodes.
+pub fn cpu_models(_: &mut Call) -> Outcome<Value> {
+    let names = "host max kvm64 qemu64 x86-64-v2 x86-64-v2-AES x86-64-v3 x86-64-v4 EPYC Haswell Skylake-Server";
+    Ok(names
+        .split(' ')
+        .map(|name| json!({"name": name, "vendor": "default", "custom": 0}))
+        .collect())
+}
+
 pub fn certificates(call: &mut Call) -> Outcome<Value> {
     let own = format!("{}:0{}", &call.state.fingerprint[3..], call.node.trim_start_matches("pve"));
     Ok(json!([

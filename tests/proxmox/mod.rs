@@ -21,6 +21,7 @@ mod restarts;
 mod safeguards;
 mod scope;
 mod snapshots;
+mod standby;
 mod storage;
 mod unmodelled;
 mod user_data;

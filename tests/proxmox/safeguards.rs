@@ -1,16 +1,14 @@
 //! High availability and the firewall.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use banlieue_lab::kubectl::{condition, text};
-use banlieue_lab::process::poll;
 use banlieue_lab::pve::{Options, Simulator, Version, least_privileges};
 use serde_json::{Value, json};
 
-use super::user_data::finish_boot;
 use super::{LocalStorage, Proxmox, Server, Setting, SharedStorage, simulated};
 use crate::conformance::Hypervisor;
 use crate::facts::{assert_contains, assert_mentions, reports};
-use crate::rig::{Rig, merged, secret};
+use crate::rig::{Rig, merged};
 
 #[derive(Clone)]
 struct SharedOnEight;
@@ -40,7 +38,7 @@ impl<S: Setting> Rig<Proxmox<S>> {
         self.kubectl.apply(&self.class(json!({"highAvailability": {"enabled": enabled}})))
     }
 
-    fn use_ha_with(&self, disks: &str, cds: &str) -> Result<()> {
+    pub(super) fn use_ha_with(&self, disks: &str, cds: &str) -> Result<()> {
         self.allow_ha(Version::V9)?;
         self.set_ha(true)?;
         let classes = [("standard", disks), ("seed-iso", cds)]
@@ -68,9 +66,9 @@ impl<S: Setting> Rig<Proxmox<S>> {
     }
 }
 
-const RULES: &str = "/cluster/ha/rules";
+pub(super) const RULES: &str = "/cluster/ha/rules";
 const RESOURCES: &str = "/cluster/ha/resources";
-const ALL: &str = "pve1,pve2,pve3";
+pub(super) const ALL: &str = "pve1,pve2,pve3";
 
 #[test]
 fn ha_rules_follow_placement_and_a_failover_stands() -> Result<()> {
@@ -169,74 +167,6 @@ fn ha_is_refused_for_a_local_disk() -> Result<()> {
     let message = rig.kubectl.await_condition("vm/db", "HighlyAvailable", "LocalStorage")?;
     assert_contains(message, "scsi0 (local-lvm:");
     assert_eq!(rig.hypervisor.scope.api.list(RESOURCES)?, [Value::Null; 0]);
-    rig.delete_last("db")
-}
-
-#[test]
-fn a_local_cd_is_on_every_node_that_ha_may_use() -> Result<()> {
-    const TOKEN: &str = "join-token-4711";
-    let rig = Rig::<Proxmox<SharedStorage>>::new("ha-cd")?;
-    let simulator = rig.simulator()?;
-    rig.use_ha_with("ceph", "local")?;
-    rig.kubectl
-        .apply(&secret("boot", json!({"user-data": format!("#cloud-config\ntoken: {TOKEN}")})))?;
-    let spec =
-        json!({"userData": {"secretRef": {"name": "boot"}}, "updatePolicy": {"class": "Follow"}});
-    // The provider talks to pve1, so that node must not be the one to fail.
-    rig.create(&merged(rig.vm_on("db", "pve3"), json!({"spec": spec})))?;
-    rig.edit(json!({"placement": null}))?;
-    // Each node that has a CD has just the one that is in the drive.
-    let await_cds = |nodes: &str, has_token: bool| {
-        poll(|| {
-            let volume = rig.guest("db")?.volume("scsi30");
-            for node in ALL.split(',') {
-                let files = simulator.as_root(
-                    "GET",
-                    &format!("/nodes/{node}/storage/local/content"),
-                    &[("content", "iso")],
-                )?;
-                let files = Vec::from_iter(
-                    files.as_array().into_iter().flatten().map(|it| text(&it["volid"])),
-                );
-                ensure!(
-                    files == Vec::from_iter(nodes.contains(node).then(|| volume.clone())),
-                    "{node} has {files:?}"
-                );
-                let content = simulator.file(node, &volume);
-                ensure!(
-                    content
-                        .is_none_or(|it| String::from_utf8_lossy(&it).contains(TOKEN) == has_token)
-                );
-            }
-            Ok(())
-        })
-    };
-    let await_on =
-        |node: &str| rig.await_status("vm/db", &format!(r#""failureDomain":"host-{node}""#));
-    rig.kubectl.await_condition("vm/db", "HighlyAvailable", "True")?;
-    rig.await_column(RULES, "nodes", &[ALL])?;
-    await_cds(ALL, true)?;
-    finish_boot(&rig, "db")?;
-    rig.kubectl.await_condition("vm/db", "UserDataRemoved", "True")?;
-    await_cds(ALL, false)?;
-
-    let first = rig.guest("db")?;
-    let others = Vec::from_iter(ALL.split(',').filter(|node| *node != first.node));
-    simulator.set_node_online(&first.node, false);
-    simulator.fail_over(first.vmid as u32, others[0]);
-    await_on(others[0])?;
-    simulator.set_node_online(&first.node, true);
-    rig.edit(
-        json!({"placement": {"failureDomainSelector": {"matchLabels": {"host": others[1]}}}}),
-    )?;
-    await_on(others[1])?;
-    await_cds(others[1], false)?;
-    rig.edit(json!({"placement": null}))?;
-    await_cds(ALL, false)?;
-    rig.set_ha(false)?;
-    await_cds(others[1], false)?;
-    rig.set_ha(true)?;
-    await_cds(ALL, false)?;
     rig.delete_last("db")
 }
 

@@ -45,7 +45,12 @@ pub async fn machine(
             .spec
             .node
             .clone()]);
-        for node in nodes.collect::<BTreeSet<_>>() {
+        let mut nodes = BTreeSet::from_iter(nodes);
+        // For a failover, the CD may have been copied to any node.
+        if scope.manages_failover() {
+            nodes.extend(cluster.inventory.lock().nodes.iter().map(|row| row.node.clone()));
+        }
+        for node in nodes {
             remove_leftover_seeds(cluster, scope, node).await?;
         }
         if scope.manages_failover() {

@@ -40,7 +40,7 @@ pub async fn apply(own: OwnVm<'_>, is_stopped: bool, edit: &Edit) -> Result<()> 
         }
         Edit::DetachVolume(tag) => return volume::detach(own, tag).await,
         Edit::Firewall => return firewall::apply(own).await,
-        Edit::HighAvailability => return ha::apply(own).await,
+        Edit::HighAvailability => return ha::apply(own, None).await,
         Edit::GrowDisk(name) | Edit::GrowVolume(name) => {
             let (drive, gib) = match volume::locate(&config, &mark, name) {
                 Some(drive) => (drive, scope.volume(name)?.size_gib),

@@ -386,15 +386,26 @@ pub async fn compare(
     Ok(())
 }
 
-pub async fn apply(own: OwnVm<'_>) -> Result<()> {
+/// `destination` is the node that a migration is about to go to.
+pub async fn apply(own: OwnVm<'_>, destination: Option<&String>) -> Result<()> {
     let OwnVm { cluster, scope, place } = own;
     let (config, mark) = own.read().await?;
     let manager = HaConfig::read(cluster, scope, Some(place.vmid)).await?;
-    let wanted = manager.wanted(own, &config, LocalCd::of(own, &config, &mark).as_ref()).0;
+    let mut cd = LocalCd::of(own, &config, &mark);
+    cd.iter_mut().for_each(|cd| cd.destination = destination.cloned());
+    let mut wanted = manager.wanted(own, &config, cd.as_ref()).0;
     // A node has the CD for at least as long as the rule allows it.
-    standby::spread(own, &wanted.cd_copies).await?;
+    let copied = standby::spread(own, &wanted.cd_copies).await;
+    if let (Some(cd), Err(_)) = (&cd, &copied) {
+        let holders = own.read().await?.1.standby_nodes(&cd.volume);
+        wanted.nodes.retain(|node| {
+            holders.contains(node) || *node == place.node || Some(node) == destination
+        });
+    }
     manager.converge(cluster, &wanted, own.status().await?.is_stopped()).await?;
-    standby::withdraw(own, &wanted.cd_copies).await
+    standby::withdraw(own, &wanted.cd_copies).await?;
+    // A migration brings the CD along by itself.
+    if destination.is_some() { Ok(()) } else { copied }
 }
 
 /// Also the rules that other VMs keep with this one, which Proxmox would leave with one member.

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 
 use banlieue_api::provider::{Leftover, Provider};
+use banlieue_provider::UserDataState;
 use banlieue_provider::{During, bail, quoted};
 
+use crate::api::Resource;
 use crate::backend::Handle;
 use crate::cluster::Cluster;
 use crate::config::{Drive, Properties};
@@ -46,8 +48,12 @@ pub async fn of_vm(
     for spare in &mark.spare_seeds {
         if cluster.check_online(&spare.node).is_err() {
             let standby = mark.standby.as_ref().filter(|it| it.nodes.contains(&spare.node));
-            let volume = standby.map_or_else(|| spare.volume(scope), |it| it.volume.clone());
-            kept.push(leftover(scope, &spare.node, &volume));
+            let mut volumes = BTreeSet::from_iter(standby.map(|it| it.volume.clone()));
+            // Until the user data has been removed everywhere, the node may have the first CD as well.
+            if volumes.is_empty() || mark.common.state.user_data != Some(UserDataState::Removed) {
+                volumes.insert(spare.volume(scope));
+            }
+            kept.extend(volumes.iter().map(|volume| leftover(scope, &spare.node, volume)));
         }
     }
     if let Some(seed) = &mark.seed {
@@ -82,7 +88,10 @@ pub async fn without_vm(cluster: &Cluster, scope: &MachineScope<'_>) -> Result<V
 
     let mut found = Vec::new();
     let mut read = BTreeSet::new();
-    for row in rows.iter().filter(|row| homes.contains(&row.node)) {
+    // For a failover, the CD may have been copied to any node.
+    let may_have_copy =
+        |row: &Resource| scope.manages_failover() && !row.shared && row.status == "available";
+    for row in rows.iter().filter(|row| homes.contains(&row.node) || may_have_copy(row)) {
         let may_hold = row.content.split(',').any(|content| ["images", "iso"].contains(&content));
         let is_down = row.status != "available";
         // A VM that never ran can be given up whatever is down, since that may be why.

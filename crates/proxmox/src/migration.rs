@@ -150,7 +150,7 @@ async fn begin(own: OwnVm<'_>, there: &MachineScope<'_>, is_running: bool) -> Re
     }
     // HA refuses a node that its rules do not have yet.
     if scope.manages_failover() {
-        ha::apply(own).await?;
+        ha::apply(own, Some(node)).await?;
     }
     let mut request = params([("target", node)]);
     request.extend(storage_map(there, &config, &mark, [&from, &to], is_running)?);

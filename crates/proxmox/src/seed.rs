@@ -1,7 +1,9 @@
 //! The CD that carries a guest's data: its content, and its removal.
 
 use banlieue_api::common::GuestAgent;
-use banlieue_provider::{Backend, During, GuestData, UserDataState, bail, failure, ignition_cd};
+use banlieue_provider::{
+    Backend, During, GuestData, UserDataState, bail, best_effort, failure, ignition_cd,
+};
 
 use crate::api::Place;
 use crate::cluster::Cluster;
@@ -23,14 +25,12 @@ pub fn guest_cd(scope: &MachineScope<'_>, guest: &GuestData) -> Result<Option<Ve
     })
 }
 
-/// The CD for guest data that has no user data any more. Afterburn reads an Ignition guest's at
-/// each boot, so that guest keeps one too.
-fn bare_cd(scope: &MachineScope<'_>, rest: &GuestData) -> Result<Option<Vec<u8>>> {
-    match (rest, scope.blueprint.settings.guest_agent) {
-        (GuestData::None, GuestAgent::Ignition) => {
-            guest_cd(scope, &GuestData::Ignition(EMPTY_IGNITION.into()))
-        }
-        _ => guest_cd(scope, rest),
+/// The CD without the user data, whether or not `guest` has any. Afterburn reads an Ignition guest's
+/// at each boot, so that guest keeps one too.
+fn bare_cd(scope: &MachineScope<'_>, guest: &GuestData) -> Result<Option<Vec<u8>>> {
+    match scope.blueprint.settings.guest_agent {
+        GuestAgent::Ignition => guest_cd(scope, &GuestData::Ignition(EMPTY_IGNITION.into())),
+        _ => guest_cd(scope, &guest.without_user_data()),
     }
 }
 
@@ -73,13 +73,18 @@ pub async fn remove_user_data(own: OwnVm<'_>, rest: &GuestData) -> Result<()> {
             let mut nodes = mark.standby_nodes(drive.volume());
             nodes.retain(|node| cluster.has_node(node) && cluster.check_online(node).is_ok());
             if !nodes.is_empty() {
-                standby::upload(own, &volume, image, &nodes).await?;
+                // A node that refuses its copy is taken out of the VM's rule.
+                best_effort(standby::upload(own, &volume, image, &nodes).await)?;
             }
         }
         let config = own.config().await?;
         boot::change_cd(own, &config, (&drive.slot, &volume)).await?;
     }
 
+    let (config, mut mark) = own.read().await?;
+    if mark.standby.take_if(|standby| standby.volume == seed.volume(scope)).is_some() {
+        own.write_mark(&config, &mark).await?;
+    }
     cluster.list().await?;
     for copy in copies(cluster, &mark, place) {
         cluster.check_online(&copy.node).during("delete the guest's CD")?;

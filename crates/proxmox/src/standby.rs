@@ -20,6 +20,8 @@ pub struct LocalCd {
     pub nodes: BTreeSet<String>,
     /// While the user data is half removed, the guest data at hand is not what is on the CD.
     is_being_replaced: bool,
+    /// The node that a migration is about to take it to, on whichever storage that has.
+    pub destination: Option<String>,
 }
 
 pub fn local_drive(own: OwnVm<'_>, config: &Config, mark: &MachineMark) -> Option<Drive> {
@@ -34,6 +36,7 @@ impl LocalCd {
         let drive = local_drive(own, config, mark)?;
         let volume = drive.volume().to_owned();
         Some(Self {
+            destination: None,
             storage: drive.storage()?.into(),
             nodes: mark.standby_nodes(&volume),
             is_being_replaced: volume.ends_with(&SeedPlace::bare_file(own.scope))
@@ -51,6 +54,7 @@ impl LocalCd {
         };
         node == own.place.node
             || self.nodes.contains(node)
+            || self.destination.as_deref() == Some(node)
             || (!self.is_being_replaced && own.cluster.check_online(node).is_ok() && takes_it())
     }
 }
@@ -66,6 +70,7 @@ pub async fn spread(own: OwnVm<'_>, nodes: &BTreeSet<String>) -> Result<()> {
 
 /// Puts `image` on `nodes` as `volume`, which the VM's own node has already. The mark names each copy
 /// before it exists, so that none is ever lost track of, and counts on it only afterwards.
+/// One node's failure does not hold up the others.
 pub async fn upload(
     own: OwnVm<'_>,
     volume: &str,
@@ -76,21 +81,29 @@ pub async fn upload(
     let (config, found) = own.read().await?;
     let mut holders = found.standby_nodes(volume);
     holders.insert(own.place.node.clone());
-    let lacking =
-        Vec::from_iter(nodes.difference(&holders).map(|node| SeedPlace::new(node, storage)));
     let mut mark = found.clone();
-    mark.spare_seeds.extend(lacking.iter().filter(|it| !found.spare_seeds.contains(it)).cloned());
+    // The VM's own node is among them if someone has migrated the VM, and its CD, by hand.
+    for place in nodes.union(&holders).map(|node| SeedPlace::new(node, storage)) {
+        if mark.seed.as_ref() != Some(&place) && !mark.spare_seeds.contains(&place) {
+            mark.spare_seeds.push(place);
+        }
+    }
     if mark != found {
         own.write_mark(&config, &mark).await?;
     }
-    for SeedPlace { node, .. } in lacking {
-        let uploaded = own.cluster.upload_iso(&node, storage, file, image).await;
-        uploaded.during(format!("copy the guest's CD to {node}"))?;
-        holders.insert(node);
+    let mut outcome = Ok(());
+    for node in nodes - &holders {
+        match own.cluster.upload_iso(&node, storage, file, image).await {
+            Ok(()) => drop(holders.insert(node)),
+            failure => outcome = failure.during(format!("copy the guest's CD to {node}")),
+        }
     }
     let (config, mark) = own.read().await?;
     let standby = Some(Standby { volume: volume.into(), nodes: holders });
-    own.write_mark(&config, &MachineMark { standby, ..mark }).await
+    if standby != mark.standby {
+        own.write_mark(&config, &MachineMark { standby, ..mark }).await?;
+    }
+    outcome
 }
 
 /// Deletes the copies on the nodes that are online and not among `kept`.

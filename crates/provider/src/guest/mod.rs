@@ -12,6 +12,7 @@ use serde_json::json;
 /// How the names of a machine's guest data files end. They are stored formats.
 pub const SEED_FILE: &str = "seed.iso";
 pub const IGNITION_FILE: &str = "ignition.json";
+const EMPTY_CLOUD_CONFIG: &str = "#cloud-config\n{}\n";
 
 /// Whether a file of this name holds some machine's guest data. An imported ISO begins alike.
 pub fn is_guest_data(file_name: &str) -> bool {
@@ -51,7 +52,7 @@ impl GuestData {
             (GuestAgent::CloudInit, user_data) => Self::CloudInit {
                 meta_data: nocloud::meta_data(identity, blueprint).to_string(),
                 network_config: nocloud::network_config(blueprint).to_string(),
-                user_data: user_data.unwrap_or_else(|| "#cloud-config\n{}\n".into()),
+                user_data: user_data.unwrap_or_else(|| EMPTY_CLOUD_CONFIG.into()),
             },
             (GuestAgent::Ignition, Some(config)) => {
                 serde_json::from_str::<serde_json::Value>(&config)
@@ -65,6 +66,17 @@ impl GuestData {
             }
             (GuestAgent::None, _) | (_, None) => Self::None,
         })
+    }
+
+    pub fn without_user_data(&self) -> Self {
+        match self {
+            Self::CloudInit { meta_data, network_config, .. } => Self::CloudInit {
+                meta_data: meta_data.clone(),
+                network_config: network_config.clone(),
+                user_data: EMPTY_CLOUD_CONFIG.into(),
+            },
+            Self::Ignition(_) | Self::Sysprep(_) | Self::None => Self::None,
+        }
     }
 
     /// Tells cloud-init the VM's `providerID`, which a kubelet with no cloud controller manager needs.

@@ -1,5 +1,6 @@
 //! An item of someone's Content Library as an image. The item is only ever read.
 
+use banlieue_api::common::Provisioning;
 use banlieue_provider::{ImageLookup, ImportRequest, Original};
 use serde_json::{Value, json};
 
@@ -74,7 +75,11 @@ pub(super) async fn deploy(
 ) -> Result<Ref> {
     let client = &vcenter.soap;
     let packed = client.rest_get(&format!("{ITEM}/id:{item}")).await?["size"].as_u64().unwrap_or(0);
-    place.check_room(vcenter, import_request, packed).await?;
+    // vCenter tells only the size of the packed disks, so that of a thick one is known only if it is given.
+    let disk =
+        import_request.template().disk.filter(|disk| disk.provisioning != Provisioning::Thin);
+    let thick = u64::from(disk.and_then(|disk| disk.size).unwrap_or(0)) << 30;
+    place.check_room(vcenter, import_request, packed.max(thick)).await?;
     let path = format!("vcenter/ovf/library-item/id:{item}?~action=filter");
     let summary = client.rest_post(&path, json!({"target": library::target(place)})).await?;
     let networks = Vec::from_iter(rest::ids(&summary["networks"]).map(String::from));

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use banlieue_lab::http::{Request, Response, Service, Upstream, certificates, serve};
+use banlieue_lab::kubectl::text;
 use banlieue_lab::process::{Daemon, poll, shell};
 use banlieue_lab::pve::{self, Options, Simulator};
 use banlieue_lab::state;
@@ -11,9 +12,10 @@ use serde_json::{Value, json};
 
 use super::getting_started::login;
 use super::{BINARY, Outcome, on_terminal};
-use crate::conformance::Hypervisor;
+use crate::conformance::{Hypervisor, LabHypervisor};
 use crate::environment::shared_installation;
 use crate::facts::{assert_contains, assert_mentions, mentions};
+use crate::rig::{Rig, merged};
 use crate::vsphere::VSphere;
 
 fn discover(words: &str, user: &str, secret: &str) -> Command {
@@ -172,4 +174,22 @@ fn a_second_hypervisor_takes_no_source_from_the_firsts_image() -> Result<()> {
         );
     }
     kubectl.send("delete", &json!([first, renamed])).map(drop)
+}
+
+impl<H: LabHypervisor> Rig<H> {
+    /// Applies and returns the Provider that `discover` proposes, and starts its provider.
+    pub fn apply_discovered(
+        &mut self,
+        arguments: &str,
+        credentials: [(&str, &Value); 2],
+    ) -> Result<Value> {
+        let trust = trust(&format!("{}.pem", self.name))?;
+        let mut discover =
+            self.command(&format!("discover {arguments} --name host {trust} -o json"));
+        discover.envs(credentials.map(|(key, value)| (format!("BANLIEUE_{key}"), text(value))));
+        let found = Outcome::of(&mut discover, &Value::Null)?.exits(0)?.json()?["items"][0].take();
+        let own = json!({"providerClassRef": {"name": self.name}, "connection": {"credentialsRef": {"name": "login"}}});
+        self.kubectl.apply(&merged(found.clone(), json!({"spec": own})))?;
+        self.start_provider().map(|()| found)
+    }
 }

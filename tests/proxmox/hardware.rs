@@ -272,8 +272,10 @@ fn a_deaf_guest_loses_its_power_and_a_stalled_one_is_resumed() -> Result<()> {
     rig.kubectl.apply(&rig.provider(json!({"shutdownTimeoutSeconds": 1})))?;
     let simulator = rig.simulator()?;
     let vm = rig.create(&rig.vm("db", json!({})))?;
-    simulator
-        .set_guest(vm.id.parse()?, Behaviour { agent: false, heeds_shutdown: false, file: None });
+    simulator.set_guest(
+        vm.id.parse()?,
+        Behaviour { agent: false, heeds_shutdown: false, ..Behaviour::default() },
+    );
     simulator.set_qmp_status(vm.id.parse()?, "io-error");
     simulator.await_that(|simulator| {
         simulator.tasks().iter().any(|task| task.kind == "qmresume" && task.ended.is_some())

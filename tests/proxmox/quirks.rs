@@ -3,7 +3,7 @@
 use anyhow::Result;
 use banlieue_lab::http::certificates;
 use banlieue_lab::kubectl::{has_condition, text};
-use banlieue_lab::pve::{Options, Simulator, Version};
+use banlieue_lab::pve::{self, Options, Simulator, Version};
 use serde_json::{Value, json};
 
 use super::{Proxmox, Server, Setting, SharedStorage, simulated};
@@ -241,6 +241,7 @@ fn a_lone_node_is_not_highly_available_and_a_groups_name_may_have_capitals() -> 
 #[test]
 fn vms_from_the_web_interface_are_imported_as_they_are() -> Result<()> {
     let mut rig = Cluster::bare("web-made")?;
+    let mut vms = Vec::new();
     for (name, nic) in [
         ("wizard", "virtio,bridge=vmbr0,firewall=1"),
         ("tagged", "e1000,bridge=vmbr1,firewall=1,tag=20"),
@@ -257,29 +258,25 @@ fn vms_from_the_web_interface_are_imported_as_they_are() -> Result<()> {
             ("cores", "2"),
             ("numa", "0"),
         ];
-        rig.hypervisor.scope.make(name, &settings)?;
+        vms.push(rig.hypervisor.scope.make(name, &settings)?);
     }
-    let ca = banlieue_lab::state("web-made-ca.pem")?;
-    std::fs::write(&ca, &certificates()?.ca)?;
-    let mut discover = rig.command(&format!(
-        "discover https://{} --backend proxmox --name host --pool apps --ca-file {} -o json",
-        rig.hypervisor.address,
-        ca.display()
-    ));
+    let configs = |rig: &Cluster| {
+        let config = |vm| {
+            Ok(merged(rig.hypervisor.call("GET", vm, "/config", &[])?, json!({"digest": null})))
+        };
+        vms.iter().map(config).collect::<Result<Vec<_>>>()
+    };
+    let before = configs(&rig)?;
     let token = Simulator::token();
-    discover
-        .env("BANLIEUE_USERNAME", text(&token["username"]))
-        .env("BANLIEUE_TOKEN", text(&token["tokenValue"]));
-    let found =
-        crate::cli::Outcome::of(&mut discover, &Value::Null)?.exits(0)?.json()?["items"][0].take();
-    assert_eq!(found["spec"]["proxmox"]["pool"], "apps");
-    let own = json!({"providerClassRef": {"name": rig.name}, "connection": {"credentialsRef": {"name": "login"}}});
-    rig.kubectl.apply(&merged(found, json!({"spec": own})))?;
-    rig.start_provider()?;
+    let credentials = [("USERNAME", &token["username"]), ("TOKEN", &token["tokenValue"])];
+    let arguments = format!("https://{} --backend proxmox --pool apps", rig.hypervisor.address);
+    assert_eq!(rig.apply_discovered(&arguments, credentials)?["spec"]["proxmox"]["pool"], "apps");
     rig.kubectl.apply(&rig.banlieue("import host -o json", 0)?.json()?["items"])?;
     for vm in ["vm/wizard", "vm/tagged"] {
         rig.kubectl.await_condition(vm, "Synced", "True")?;
     }
+    rig.kubectl.delete("vm --all")?;
+    assert_eq!(configs(&rig)?, before);
     Ok(())
 }
 
@@ -290,5 +287,16 @@ fn a_cpu_model_that_the_node_lacks_is_refused_before_the_clone() -> Result<()> {
     rig.kubectl.apply(&rig.stopped_vm("db"))?;
     assert_mentions(rig.await_ready("db", "ProvisionFailed")?, &["NoSuch"]);
     assert_eq!(rig.count_tasks("qmclone")?, 0);
+    rig.delete_last("db")
+}
+
+#[test]
+fn an_agent_that_may_not_read_the_marker_is_named() -> Result<()> {
+    let rig = Cluster::new("locked-agent")?;
+    rig.kubectl.apply(&rig.image(json!({"readySignal": "Marker"})))?;
+    let vm = rig.create(&rig.vm("db", json!({})))?;
+    rig.simulator()?
+        .set_guest(vm.id.parse()?, pve::Guest { reads_files: false, ..Default::default() });
+    rig.await_report("vm/db", &["GuestNotAnnounced", "guest-file-open"])?;
     rig.delete_last("db")
 }

@@ -12,7 +12,7 @@ use super::VSphere;
 use crate::conformance::Hypervisor;
 use crate::conformance::volumes::{volume, with_data};
 use crate::facts::{assert_contains, assert_mentions};
-use crate::rig::{Rig, merged, object};
+use crate::rig::{Rig, merged};
 
 /// Runs the command of each file that the Provider lists as left over.
 pub fn remove_leftovers(rig: &Rig<VSphere>) -> Result<()> {
@@ -46,12 +46,7 @@ fn disks_that_outlived_the_destroying_stay_whatever_their_name() -> Result<()> {
 fn the_files_of_a_vm_that_never_ran_go_once_they_are_unused_and_other_peoples_stay() -> Result<()> {
     let rig = Rig::<VSphere>::new("rescued")?;
     let vsphere = &rig.hypervisor;
-    let spec = json!({
-        "providerRef": {"name": "host"}, "datacenter": "DC0", "cluster": "DC0_C0", "datastore": "LocalDS_0", "template": "tiny",
-        "numCpus": 1, "memoryMiB": 256, "disks": [{"name": "os", "sizeGiB": 1}], "network": [], "desiredPowerState": "PoweredOff",
-    });
-    rig.kubectl.apply(&object("VSphereMachine", "db", spec))?;
-    rig.kubectl.await_condition("vsm/db", "Ready", "True")?;
+    rig.create_stopped_machine()?;
     let own = vsphere.files()?.remove(0);
     let directory = own.split_once('/').context("no directory")?.0;
     vsphere.unregister(&rig.seen("db")?)?;

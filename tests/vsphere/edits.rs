@@ -184,3 +184,40 @@ fn a_bios_vm_keeps_booting_from_its_nvme_disk() -> Result<()> {
     assert_eq!(*first, vsphere.devices(&made, "CapacityInKB")?[0]["Key"]);
     Ok(())
 }
+
+#[test]
+fn vms_as_vcenter_makes_them_are_imported_and_released_as_they_are() -> Result<()> {
+    let mut rig = Rig::<VSphere>::new("wizard")?;
+    let vsphere = rig.hypervisor.clone();
+    let windows = "-g windows9Server64Guest -firmware efi -c 4 -m 4096 -disk 90GB -disk.controller lsilogic-sas -net.adapter e1000e";
+    let linux = "-g rhel8_64Guest -c 2 -m 2048 -disk 1500MB -disk.controller pvscsi -disk-datastore LocalDS_1 -net.adapter vmxnet3 -net DC0_DVPG0";
+    let vms = [
+        vsphere.scope.make("SQL Server (01)", windows)?,
+        vsphere.scope.make("web_01", linux)?,
+        make_customized_vm(&vsphere)?,
+    ];
+    vsphere.govc_on(&vms[1], "device.cdrom.add -vm @")?;
+    vsphere.govc_on(&vms[1], "vm.power -on @")?;
+    let look = || vms.iter().map(|vm| settings(&vsphere, vm)).collect::<Result<Vec<_>>>();
+    let before = look()?;
+
+    let login = &vsphere.scope.settings["credentials"];
+    let credentials = [("USERNAME", &login["username"]), ("PASSWORD", &login["password"])];
+    rig.apply_discovered(
+        &format!("https://{}/sdk --backend vsphere", vsphere.address),
+        credentials,
+    )?;
+    rig.kubectl.apply(&rig.banlieue("import host -o json", 0)?.json()?["items"])?;
+    let imported = rig.kubectl.list("vm")?;
+    assert_eq!(imported.len(), vms.len());
+    for vm in imported {
+        rig.kubectl.await_condition(
+            &format!("vm/{}", text(&vm["metadata"]["name"])),
+            "Synced",
+            "True",
+        )?;
+    }
+    rig.kubectl.delete("vm --all")?;
+    assert_eq!(look()?, before);
+    Ok(())
+}

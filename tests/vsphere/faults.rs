@@ -307,7 +307,14 @@ fn every_method_that_the_client_has_is_sent_in_a_form_that_vcenter_7_takes() -> 
         methods.extend(named.filter_map(|rest| rest.split('"').next()).map(String::from));
     }
     // These need a vCenter of their own, and the tests that have one check them.
-    let elsewhere = ["AnswerVM", "RecommendDatastores", "UpgradeVM_Task"].map(String::from);
+    let elsewhere = [
+        "AnswerVM",
+        "ConvertNamespacePathToUuidPath",
+        "DeleteDirectory",
+        "RecommendDatastores",
+        "UpgradeVM_Task",
+    ]
+    .map(String::from);
     assert_eq!(BTreeSet::from_iter(vsphere.front.calls().into_iter().chain(elsewhere)), methods);
     assert_eq!(vsphere.front.violations(), [""; 0]);
     Ok(())

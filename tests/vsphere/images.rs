@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use banlieue_lab::http::{FileServer, Page};
+use banlieue_lab::http::{FileServer, Page, certificates};
 use banlieue_lab::kubectl::{condition, text};
 use banlieue_lab::process::shell;
 use serde_json::{Value, json};
@@ -137,6 +137,9 @@ fn an_ova_reaches_each_zone_from_its_host_or_through_the_library() -> Result<()>
         (2, "")
     );
 
+    // The descriptor's hardware is version 13.
+    assert_eq!(vsphere.front.count("UpgradeVM_Task"), 4);
+
     rig.import(&server.put("/disk", Page::File(folder.join("disk.raw"))), json!({}), json!({}))?;
     assert_mentions(rig.await_image("Unsupported")?, &["raw", "OVA", "ISO"]);
     rig.delete_image()
@@ -244,4 +247,30 @@ fn a_machines_own_vm_is_no_image_even_as_a_template() -> Result<()> {
     rig.start_provider()?;
     assert_eq!(rig.await_row("banlieue.machine.v1")?["reason"], "TemplateNotFound");
     Ok(())
+}
+
+#[test]
+fn a_host_is_trusted_by_the_thumbprint_that_vcenter_gives() -> Result<()> {
+    let rig = Rig::<VSphere>::new("thumbprint")?;
+    let (vsphere, front) = (&rig.hypervisor, &rig.hypervisor.front);
+    let url =
+        FileServer::start()?.put("/tiny.ova", Page::File(vsphere.image_file(&rig.scratch()?)?));
+    // The certificate does not have this name, so the Provider's CA bundle cannot vouch for it.
+    front.rewrite("https://*", &format!("https://localhost:{}", vsphere.address.port()));
+    let wrong = ["00"; 20].join(":");
+    front.rewrite("<sslThumbprint><", &format!("<sslThumbprint>{wrong}<"));
+    rig.import(&url, json!({}), json!({}))?;
+    rig.await_image("ImportFailed")?;
+    assert!(front.uploads().is_empty());
+
+    let certificate = &certificates()?.certificate;
+    front.rewrite(
+        &wrong,
+        &shell(&format!(
+            "echo '{certificate}' | openssl x509 -noout -fingerprint -sha1 | cut -d= -f2"
+        ))?,
+    );
+    rig.await_image("True")?;
+    assert_eq!(front.uploads().len(), 1);
+    rig.delete_image()
 }

@@ -35,7 +35,7 @@ use serde_json::{Value, json};
 use self::scope::TestScope;
 use crate::conformance::{Hypervisor, SeenHardware, SeenVm};
 use crate::environment::shared_installation;
-use crate::rig::{Rig, merged, secret};
+use crate::rig::{Rig, merged, object, secret};
 
 mod conformance {
     backend_suite!(super::VSphere);
@@ -168,6 +168,16 @@ impl Rig<VSphere> {
         let spec =
             merged(json!({"deletionPolicy": "Delete", "desiredPowerState": "PoweredOff"}), spec);
         self.create(&merged(self.adopting(name, &vm.id), json!({"spec": spec}))).map(drop)
+    }
+
+    /// The machine `db`, with no VirtualMachine.
+    fn create_stopped_machine(&self) -> Result<()> {
+        let spec = json!({
+            "providerRef": {"name": "host"}, "datacenter": "DC0", "cluster": "DC0_C0", "datastore": "LocalDS_0", "template": "tiny",
+            "numCpus": 1, "memoryMiB": 256, "disks": [{"name": "os", "sizeGiB": 1}], "network": [], "desiredPowerState": "PoweredOff",
+        });
+        self.kubectl.apply(&object("VSphereMachine", "db", spec))?;
+        self.kubectl.await_condition("vsm/db", "Ready", "True").map(drop)
     }
 
     fn offer_in_all_clusters(&self, mut patch: Value) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use banlieue_lab::kubectl::{has_condition, text};
+use banlieue_lab::vcsim::Front;
 use serde_json::json;
 
 use super::VSphere;
@@ -44,15 +45,8 @@ fn old_hardware_is_upgraded_for_the_vm_that_needs_it() -> Result<()> {
     rig.assert_nothing_left()
 }
 
-#[test]
-fn the_question_about_a_locked_cd_is_answered() -> Result<()> {
-    let rig = Rig::<VSphere>::new("question")?;
-    let (vsphere, front) = (&rig.hypervisor, &rig.hypervisor.front);
-    let vm = rig.create(&rig.vm("db", json!({})))?;
-    let drive = vsphere.govc_on(&vm, "device.cdrom.add -vm @")?;
-    let insert =
-        format!("device.cdrom.insert -vm @ -device {} banlieue-a/installer.iso", drive.trim());
-    vsphere.govc_on(&vm, &insert)?;
+/// Has every VM ask whether to eject a CD that its guest has locked, until that is answered.
+fn ask_about_the_cd(front: &Front) {
     let choice =
         |label, key| format!("<choiceInfo><label>{label}</label><key>{key}</key></choiceInfo>");
     let question = format!(
@@ -61,11 +55,39 @@ fn the_question_about_a_locked_cd_is_answered() -> Result<()> {
         choice("button.no", 1),
         choice("button.yes", 0)
     );
-    let next = "<propSet><name>config.uuid</name>";
+    let next = "<propSet><name>config.hardware.device</name>";
     front.rewrite(next, &format!("<propSet>{question}</propSet>{next}"));
+}
+
+#[test]
+fn the_question_about_a_locked_cd_is_answered_in_an_eject_and_in_a_deletion() -> Result<()> {
+    let rig = Rig::<VSphere>::new("question")?;
+    let (vsphere, front) = (&rig.hypervisor, &rig.hypervisor.front);
+    rig.kubectl.apply(&rig.image(json!({"readySignal": "Marker"})))?;
+    let with_installer = |name| {
+        let vm = rig.create(&rig.vm(name, json!({})))?;
+        let drive = vsphere.govc_on(&vm, "device.cdrom.add -vm @")?;
+        let insert =
+            format!("device.cdrom.insert -vm @ -device {} banlieue-a/installer.iso", drive.trim());
+        vsphere.govc_on(&vm, &insert).map(|_| vm)
+    };
+    let vm = with_installer("db")?;
+    let eject = front.hold_task("VirtualCdromRemoteAtapiBackingInfo");
+    vsphere.set_extra_config(&vm, "guestinfo.banlieue.phase", "installed")?;
+    eject.reached()?;
+    ask_about_the_cd(front);
+    front.await_count("AnswerVM", 1)?;
+    eject.release()?;
+    assert_contains(
+        vsphere.latest_request("AnswerVM")?,
+        "<questionId>7</questionId><answerChoice>0<",
+    );
     rig.delete_last("db")?;
-    let answer = String::from_utf8(front.latest("AnswerVM")?.body)?;
-    assert_contains(answer, "<questionId>7</questionId><answerChoice>0<");
+
+    with_installer("stuck")?;
+    ask_about_the_cd(front);
+    rig.delete_last("stuck")?;
+    assert_eq!(front.count("AnswerVM"), 2);
     Ok(())
 }
 
@@ -156,4 +178,40 @@ fn a_clone_gives_up_its_templates_tpm() -> Result<()> {
     let own = tpms("windows")?;
     assert!(own.len() == 1 && own[0]["Key"] != 11000, "{own:?}");
     Ok(())
+}
+
+#[test]
+fn a_thick_disk_that_the_datastore_has_made_thin_is_named() -> Result<()> {
+    let rig = Rig::<VSphere>::new("made-thin")?;
+    rig.hypervisor.front.rewrite("<thinProvisioned>false<", "<thinProvisioned>true<");
+    let disk = |name, provisioning| json!({"name": name, "sizeGiB": 1, "storageClass": "standard", "provisioning": provisioning});
+    rig.kubectl.apply(
+        &rig.class(json!({"hardware": {"disks": [disk("os", "thin"), disk("data", "thick")]}})),
+    )?;
+    rig.create(&rig.stopped_vm("db"))?;
+    let message = rig.kubectl.await_condition("vm/db", "Synced", "ChangesPending")?;
+    assert_contains(message, "disks[data].provisioning");
+    rig.delete_last("db")
+}
+
+#[test]
+fn a_clone_that_is_under_way_counts_against_its_host() -> Result<()> {
+    let rig = Rig::<VSphere>::new("burst")?;
+    let (vsphere, front) = (&rig.hypervisor, &rig.hypervisor.front);
+    let holds = ["<CloneVM_Task"; 2].map(|marker| front.hold_task(marker));
+    let mut hosts = Vec::new();
+    for name in ["a", "b"] {
+        rig.kubectl.apply(&rig.stopped_vm(name))?;
+        front.await_count("CloneVM_Task", hosts.len() + 1)?;
+        let request = vsphere.latest_request("CloneVM_Task")?;
+        hosts.push(
+            request
+                .split("HostSystem")
+                .nth(1)
+                .and_then(|it| it.split('<').next())
+                .map(String::from),
+        );
+    }
+    assert_ne!(hosts[0], hosts[1]);
+    holds.into_iter().try_for_each(|hold| hold.release())
 }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::VSphere;
 use crate::conformance::Hypervisor;
 use crate::facts::{assert_contains, assert_mentions};
-use crate::rig::{Rig, merged, object};
+use crate::rig::{Rig, merged};
 
 #[test]
 fn a_storage_policy_picks_the_datastore_and_is_given_to_each_disk() -> Result<()> {
@@ -76,12 +76,7 @@ fn what_a_vm_that_never_ran_has_left_on_vsan_is_deleted_as_objects() -> Result<(
     rig.hypervisor.front.use_vsan();
     let rig = rig.with_provider()?;
     let vsphere = &rig.hypervisor;
-    let spec = json!({
-        "providerRef": {"name": "host"}, "datacenter": "DC0", "cluster": "DC0_C0", "datastore": "LocalDS_0", "template": "tiny",
-        "numCpus": 1, "memoryMiB": 256, "disks": [{"name": "os", "sizeGiB": 1}], "network": [], "desiredPowerState": "PoweredOff",
-    });
-    rig.kubectl.apply(&object("VSphereMachine", "db", spec))?;
-    rig.kubectl.await_condition("vsm/db", "Ready", "True")?;
+    rig.create_stopped_machine()?;
     vsphere.unregister(&rig.seen("db")?)?;
     rig.kubectl.await_condition("vsm/db", "Ready", "BackendMissing")?;
     rig.kubectl.run(&format!("annotate vsm/db {NEVER_RAN}={}", shell("date -u +%FT%TZ")?))?;

@@ -88,11 +88,13 @@ pub struct Guest {
     pub heeds_shutdown: bool,
     /// The path and the content of its one file.
     pub file: Option<(&'static str, &'static str)>,
+    /// RHEL's agent does not, as it comes.
+    pub reads_files: bool,
 }
 
 impl Default for Guest {
     fn default() -> Self {
-        Self { agent: true, heeds_shutdown: true, file: None }
+        Self { agent: true, heeds_shutdown: true, file: None, reads_files: true }
     }
 }
 

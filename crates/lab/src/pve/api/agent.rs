@@ -20,6 +20,10 @@ fn reach(call: &Call, privilege: &str) -> Outcome<u32> {
 
 pub fn read_file(call: &mut Call) -> Outcome<Value> {
     let vmid = reach(call, "VM.GuestAgent.FileRead")?;
+    refuse_if!(
+        !call.state.guest(vmid).reads_files,
+        "Agent error: Command guest-file-open has been disabled"
+    );
     let path = call.required::<String>("file")?;
     let content = call.state.guest(vmid).file.filter(|file| file.0 == path).map(|file| file.1);
     refuse_if!(

@@ -15,6 +15,7 @@ use banlieue_api::infrastructure::libvirt::LibvirtMachine;
 use banlieue_api::names::{annotation, finalizer};
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
+use banlieue_api::vm::VirtualMachine;
 use banlieue_api::volume::VMVolume;
 use banlieue_scheduler::{ClusterState, ProviderInfo};
 use k8s_openapi::jiff::Timestamp;

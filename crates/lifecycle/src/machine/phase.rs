@@ -125,6 +125,7 @@ impl Phase {
                 search::follow,
                 restore::run,
                 volumes::claim,
+                volumes::mark_without_vm,
                 snapshot::update,
                 migrate::run,
                 search::report_missing,

@@ -288,6 +288,20 @@ pub(super) fn mark(state: &mut State) -> Flow {
     DONE
 }
 
+/// A VM may vanish between a disk's creation and its mark. Any cluster could then take the disk.
+pub(super) fn mark_without_vm(state: &mut State) -> Flow {
+    for object in state.volumes.objects.iter().filter(|it| holds(state, it)) {
+        let is_here = |it: &VolumeRecord| it.provider_name == state.environment.provider_name;
+        let Some(record) = object.record().filter(is_here) else { continue };
+        let Some(identity) = object.issued(&record) else { continue };
+        if custody_of(state, &identity)? == Ok(Custody::ToTake) {
+            // It fails if the disk was never created, or has gone with the VM.
+            unless_outage(state.attempt(Vec::new(), Action::MarkVolume(identity, record))?)?;
+        }
+    }
+    DONE
+}
+
 /// The write that fails unless a volume to attach is still this machine's, whatever the cache shows.
 pub(super) fn confirm_holder(state: &State, edit: &Edit) -> Vec<Write> {
     let is_to_attach = |it: &&VMVolume| it.tag().map(Edit::AttachVolume).as_ref() == Some(edit);

@@ -78,7 +78,7 @@ fn the_machine_says_how_a_migration_ends() {
                     w.vm["metadata"]["deletionTimestamp"] = json!(NOW);
                     w.report("HeldByAnotherCluster");
                 },
-                "DESTROY delete record(a to b, passed on) -> Deleting",
+                "DESTROY record(a to b, passed on) delete -> Deleting",
             ),
             (
                 "restored from the middle of a migration that has ended",

@@ -13,6 +13,7 @@ pub mod objects;
 mod options;
 mod queue;
 mod records;
+mod round_robin;
 mod server;
 mod store;
 mod task;

@@ -19,6 +19,7 @@ use tracing::Instrument;
 
 use crate::health::Check;
 use crate::objects::Object;
+use crate::round_robin::RoundRobin;
 use crate::{Change, Error, Manager, Store};
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
@@ -50,6 +51,8 @@ struct Entry {
     failures: u32,
     retry_at: Option<Instant>,
     turn: Option<Turn>,
+    /// Whether its turn has come, and it waits only for a worker.
+    is_due: bool,
     /// Set while a reconcile runs: when that should long have been stopped.
     overdue_at: Option<Instant>,
     /// Versions that our own writes have replaced, which the cache may still show.
@@ -58,8 +61,9 @@ struct Entry {
 
 struct State<K: Object> {
     entries: HashMap<ObjectRef<K>, Entry>,
-    /// An object is never in here while it is being reconciled.
+    /// An object is in at most one of these two, and in neither while it is being reconciled.
     schedule: BTreeMap<Turn, ObjectRef<K>>,
+    due: RoundRobin<ObjectRef<K>>,
     turns: u64,
 }
 
@@ -210,7 +214,7 @@ impl<K: Object> State<K> {
     /// Gives the object its next turn: as soon as it may run if it has been woken, else at `otherwise`.
     /// It keeps an earlier turn that it has already.
     fn schedule(&mut self, key: ObjectRef<K>, otherwise: Option<Instant>) {
-        let Some(entry) = self.entries.get_mut(&key) else { return };
+        let Some(entry) = self.entries.get_mut(&key).filter(|entry| !entry.is_due) else { return };
         let soonest = || entry.retry_at.filter(|_| !entry.is_urgent).unwrap_or_else(Instant::now);
         match entry.is_woken.then(soonest).or(otherwise) {
             Some(at) if entry.turn.is_none_or(|(earlier, _)| at < earlier) => {
@@ -224,22 +228,38 @@ impl<K: Object> State<K> {
             _ => {}
         }
     }
+
+    fn next_due(&mut self, now: Instant) -> Option<ObjectRef<K>> {
+        while let Some(first) = self.schedule.first_entry().filter(|first| first.key().0 <= now) {
+            let key = first.remove();
+            if let Some(entry) = self.entries.get_mut(&key) {
+                (entry.turn, entry.is_due) = (None, true);
+                self.due.push(key.namespace.clone().unwrap_or_default(), key);
+            }
+        }
+        self.due.pop()
+    }
 }
 
 impl<K: Object> Shared<K> {
     fn new(name: &'static str, depth: Gauge) -> Arc<Self> {
-        let state = State { entries: HashMap::new(), schedule: BTreeMap::new(), turns: 0 };
+        let state = State {
+            entries: HashMap::new(),
+            schedule: BTreeMap::new(),
+            due: RoundRobin::new(),
+            turns: 0,
+        };
         Arc::new(Self { name, state: Mutex::new(state), rescheduled: Notify::new(), depth })
     }
 
-    /// Takes the first object whose turn has come, and notes that its reconcile begins.
+    /// Takes an object whose turn has come, from each namespace in turn, and notes that its reconcile begins.
     fn begin(&self, store: &Store<K>, deadline: Duration) -> Option<(ObjectRef<K>, Arc<K>)> {
         let state = &mut *self.state.lock();
         let now = Instant::now();
         loop {
-            let key = state.schedule.first_entry().filter(|first| first.key().0 <= now)?.remove();
+            let key = state.next_due(now)?;
             let entry = state.entries.get_mut(&key)?;
-            entry.turn = None;
+            entry.is_due = false;
             if std::mem::take(&mut entry.is_woken) {
                 self.depth.dec();
             }
@@ -378,6 +398,22 @@ mod tests {
         assert!(!begins(&waker, "2"));
         waker.0.end(key, Some(Next::After(LONGEST_RETRY)));
         assert!(begins(&waker, "2"));
+    }
+
+    #[test]
+    fn namespaces_take_turns_and_each_keeps_its_order() {
+        let waker = Waker::<ConfigMap>(Shared::new("test", Gauge::default()));
+        let store = Store::default();
+        for name in ["a3", "a1", "a2", "a4", "b1", "c1", "b2", "a3"] {
+            let metadata = serde_json::json!({"namespace": name[..1], "name": name});
+            store.insert(Arc::new(
+                serde_json::from_value(serde_json::json!({"metadata": metadata})).unwrap(),
+            ));
+            waker.wake(crate::key(&name[..1], name));
+        }
+        let begun = std::iter::from_fn(|| waker.0.begin(&store, DEFAULT_DEADLINE));
+        let names = Vec::from_iter(begun.map(|(key, _)| key.name));
+        assert_eq!(names, ["a3", "b1", "c1", "a1", "b2", "a2", "a4"]);
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use banlieue_api::binding::{Binding, Placement};
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::image::VMImage;
+use banlieue_api::names::annotation;
 use banlieue_api::sizing::PinnedClass;
 use banlieue_api::vm::Adopt;
 use banlieue_scheduler::{ClusterState, Origin, ProviderInfo, Unschedulable, Wait};
@@ -98,7 +99,17 @@ fn place_new(
     let unschedulable = |reason, message| demand.unschedulable(Problem::new(reason, message));
     let image = image.ok_or_else(|| unschedulable(Reason::ImageNotFound, "imageRef is not set"))?;
     let request = demand.request(seen, Origin::Image(image));
-    let place = best_place(request, &seen.record.refused_by(), cluster_state)?;
+    let place =
+        best_place(request, &seen.record.refused_by(), cluster_state).map_err(|mut it| {
+            // The scheduler counts this among the selectors, where the user would look for it in vain.
+            if let Some(target) = &seen.record.migration_target {
+                it.problem.message += &format!(
+                    ". The annotation {} allows only {target}; remove it to allow others",
+                    annotation::MIGRATE_TO
+                );
+            }
+            it
+        })?;
     let source = targets::image(image, &seen.namespace, place)
         .ok_or_else(|| unschedulable(Reason::ImageNotReady, "the image has no source there"))?;
     Ok(targets::resolve(&demand.class, source, place, seen.now))

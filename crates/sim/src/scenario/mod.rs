@@ -53,7 +53,7 @@ mod tests {
         let mut faults = 0;
         // The last three reach rare states: a volume whose machine is on another Provider, a Cluster
         // API machine whose VM is on a silent Provider, and a deleted volume whose VM is missing.
-        for seed in (3..15).chain([72, 207, 258, 433]) {
+        for seed in (3..15).chain([72, 207, 258, 433, 5513]) {
             let outcome = run(seed, &history(seed), false);
             assert_eq!(outcome.violation, None, "see make sim SEED={seed} FAULTS=0");
             faults += outcome.faults;

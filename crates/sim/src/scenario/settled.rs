@@ -1,6 +1,7 @@
 //! What must hold once the faults have stopped.
 
 use banlieue_api::common::PowerState;
+use banlieue_api::names::annotation;
 use serde_json::{Value, json};
 
 use super::NAMESPACE;
@@ -135,7 +136,10 @@ fn is_vm_status_true(world: &World, object: &Value) -> bool {
             has_volumes
         }
         ("BackendBusy", _) => has_volumes && has_unclaimed_vm(world),
-        ("NoFailureDomainMatched", _) => spec["placement"].is_object() && named.next().is_some(),
+        ("NoFailureDomainMatched", _) => {
+            let blames_migration = object["status"].to_string().contains(annotation::MIGRATE_TO);
+            spec["placement"].is_object() && (named.next().is_some() || blames_migration)
+        }
         ("AdoptionRefused", _) => spec["adopt"].is_object(),
         ("VMNameConflict", None) => {
             vms(&world.sites).any(|(.., vm)| vm.name == format!("{NAMESPACE}_{name}"))

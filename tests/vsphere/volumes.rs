@@ -152,3 +152,23 @@ fn a_renamed_volume_in_a_retained_vm_is_not_taken_for_gone() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_detached_volume_is_found_after_its_datastore_was_renamed() -> Result<()> {
+    let mut rig = with_volume("renamed-datastore")?;
+    rig.set_volumes("db", &[])?;
+    rig.await_holder(None)?;
+    let files = rig.hypervisor.files()?;
+    rig.provider_process = None;
+    rig.hypervisor.front.rename_datastore("LocalDS_0", "gold");
+    let classes = json!([{"name": "standard", "target": {"datastore": "gold"}}]);
+    rig.kubectl.apply(&rig.provider(json!({"capabilities": {"storageClasses": classes}})))?;
+    rig.start_provider()?;
+    rig.set_volumes("db", &["data"])?;
+    rig.kubectl.await_that("vmvolume/data", |it| {
+        text(&it["status"]["backendRef"]).starts_with("[gold] ")
+    })?;
+    rig.await_holder(Some("db"))?;
+    assert_eq!(rig.hypervisor.files()?, files);
+    Ok(())
+}

@@ -12,6 +12,12 @@ impl Front {
         self.state.0.lock().rewrites.push((old.into(), new.into()));
     }
 
+    /// vcsim cannot rename a datastore. It shows in the next watch, such as that of a new provider.
+    pub fn rename_datastore(&self, old: &str, new: &str) {
+        self.rewrite(old, new);
+        self.state.0.lock().aliases.extend([(old.into(), "gone".into()), (new.into(), old.into())]);
+    }
+
     pub fn recommend(&self, datastore_id: &str) {
         self.state.0.lock().advice = Some(datastore_id.into());
     }

@@ -45,6 +45,8 @@ struct State {
     fails_upload: bool,
     /// Texts in vcsim's answers, each with the one to put in its place. An `AnswerVM` ends them.
     rewrites: Vec<(String, String)>,
+    /// Texts in requests, each with what vcsim is given in its place.
+    aliases: Vec<(String, String)>,
     /// The id of the datastore that Storage DRS recommends.
     advice: Option<String>,
     is_watch_stalled: bool,
@@ -203,6 +205,7 @@ impl Front {
                     &format!(">{WAIT_SECONDS}</maxWait"),
                 ),
             };
+        let body = state.aliases.iter().fold(body, |body, (alias, real)| body.replace(alias, real));
         drop(state);
 
         if self.is_simulated && method == "RevertToSnapshot_Task" {

@@ -922,6 +922,11 @@ spec:
                   edit from drift.
                 maxProperties: 512
                 type: object
+              claimID:
+                description: The `banlieue.io/claim-id` of the claim that the VM's mark on the backend names.
+                maxLength: 1024
+                nullable: true
+                type: string
               conditions:
                 description: "`Ready`, `GuestReady`, `Synced`, `RestartRequired`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved`, `Paused`, `BootstrapDataReady` and `AddressesHeld`."
                 items:

@@ -734,6 +734,11 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              claimID:
+                description: The `banlieue.io/claim-id` of the claim that the VM's mark on the backend names.
+                maxLength: 1024
+                nullable: true
+                type: string
               conditions:
                 description: "`Ready`, `Scheduled`, `PlacementValid`, `InfrastructureReady`, `GuestReady`, `Synced`, `RestartRequired`, `Migrating`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved` and `Paused`."
                 items:

@@ -145,6 +145,7 @@ macro_rules! controller_suite {
             }
             pools::claimed {
                 a_claimed_vm_outlasts_edits_restores_and_a_power_cut
+                a_claim_is_bound_only_once_its_vms_mark_names_it
                 a_member_that_was_claimed_after_a_backup_is_neither_handed_out_nor_destroyed
             }
             status {

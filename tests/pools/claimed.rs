@@ -8,8 +8,10 @@ use banlieue_lab::process::run;
 use serde_json::json;
 
 use crate::conformance::Hypervisor;
+use crate::environment::Link;
 use crate::facts::assert_contains;
 use crate::libvirt::Libvirt;
+use crate::rig::object;
 use crate::rig::{Rig, as_restored};
 
 #[test]
@@ -116,9 +118,6 @@ pub fn a_member_that_was_claimed_after_a_backup_is_neither_handed_out_nor_destro
     let vm = format!("vm/{name}");
     let seen = rig.seen(&name)?;
     rig.kubectl.delete("vmpool/ci")?;
-    // This makes sure that the provider has looked at the VM since it was claimed.
-    rig.set_power(&name, "PoweredOff")?;
-    rig.set_power(&name, "PoweredOn")?;
     let lose_objects = || {
         rig.kubectl.run(&format!("delete {vm} --cascade=orphan"))?;
         rig.kubectl.delete(&rig.machine(&name))
@@ -142,4 +141,20 @@ pub fn a_member_that_was_claimed_after_a_backup_is_neither_handed_out_nor_destro
     let remedy = message.split(' ').find(|word| word.starts_with("banlieue.io/claim-id="));
     rig.kubectl.run(&format!("annotate {vm} --overwrite {}", remedy.context("no remedy")?))?;
     rig.delete_last(&name)
+}
+
+pub fn a_claim_is_bound_only_once_its_vms_mark_names_it<H: Hypervisor>() -> Result<()> {
+    let rig = Rig::<H>::without_boots("claim-marked")?;
+    rig.kubectl.apply(&rig.pool("ci", json!({"warmReplicas": 1})))?;
+    rig.await_available("ci", 1)?;
+    rig.hypervisor.proxy().cut();
+    rig.kubectl.apply(&object("VirtualMachineClaim", "job", json!({"poolRef": {"name": "ci"}})))?;
+    let first =
+        rig.kubectl.await_that("vmclaim/job", |claim| claim["status"]["conditions"].is_array())?;
+    assert!(has_condition(&first, "Bound", "Pending"), "{first:#}");
+    assert!(first["status"]["virtualMachineRef"].is_null());
+    rig.hypervisor.proxy().reconnect();
+    rig.kubectl.await_condition("vmclaim/job", "Bound", "True")?;
+    rig.kubectl.delete("vmpool/ci vmclaim/job")?;
+    rig.assert_nothing_left()
 }

@@ -297,6 +297,9 @@ pub struct VirtualMachineStatus {
     /// Whether the VM has been made.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub initialization: Option<Initialization>,
+    /// The `banlieue.io/claim-id` of the claim that the VM's mark on the backend names.
+    #[serde(default, rename = "claimID", skip_serializing_if = "Option::is_none")]
+    pub claim_id: Option<String>,
     /// The machine's `status.state`, while `Ready` is the machine's. Pools and claims act on it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machine_state: Option<MachineState>,

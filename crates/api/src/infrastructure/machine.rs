@@ -109,6 +109,9 @@ pub struct MachineStatus {
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     #[schemars(extend("maxProperties" = 512))]
     pub baseline: Labels,
+    /// The `banlieue.io/claim-id` of the claim that the VM's mark on the backend names.
+    #[serde(default, rename = "claimID", skip_serializing_if = "Option::is_none")]
+    pub claim_id: Option<String>,
     /// The id in the mark of the VM to adopt, if an earlier object of this name made that.
     #[serde(default, rename = "earlierID", skip_serializing_if = "Option::is_none")]
     pub earlier_id: Option<String>,

@@ -169,6 +169,10 @@ impl ClaimReconciler<'_> {
         } else if machine_state(&vm) == Some(MachineState::BackendMissing) {
             self.fail(format!("VM {name} is missing on its backend; see banlieue explain {name}"))
                 .await?;
+        } else if self.awaits_mark(&vm) {
+            let message = format!("waiting for the provider to record the claim on VM {name}");
+            self.report(ClaimPhase::Pending, None, Some(Problem::new(Reason::Pending, message)))
+                .await?;
         } else {
             self.report(ClaimPhase::Bound, Some(&vm), None).await?;
             // A backup has no status, so the time is kept in an annotation too. This comes last, so
@@ -181,6 +185,13 @@ impl ClaimReconciler<'_> {
         Ok(left.filter(SignedDuration::is_positive).map_or(Next::OnChange, |left| {
             Next::After(left.unsigned_abs() + Duration::from_millis(1))
         }))
+    }
+
+    /// Nobody may put data on a VM before its mark names the claim, or a backup from before the claim
+    /// would hand that data to someone else. A claim that has once been bound stays so.
+    fn awaits_mark(&self, vm: &VirtualMachine) -> bool {
+        let marked = vm.status.as_ref().and_then(|status| status.claim_id.as_ref());
+        marked != id_of(&self.claim) && bound_to(&self.claim).is_none()
     }
 
     async fn fail(&mut self, message: String) -> Result<(), Error> {

@@ -100,6 +100,7 @@ fn describe(state: &State, vm: &ObservedVm, status: &mut MachineStatus) -> Shown
     status.tpm_attached = state.spec.blueprint.settings.tpm_enabled.then_some(vm.hardware.tpm);
     status.hot_plug = vm.hardware.hot_plug.clone();
     status.guest_installed |= vm.guest.has_marker;
+    status.claim_id.clone_from(&vm.mark.state.claim);
     status.unclaimed_snapshots.clone_from(&state.findings.unclaimed_snapshots);
 
     let by_interface = addresses::by_interface(&state.spec.blueprint, &vm.guest);

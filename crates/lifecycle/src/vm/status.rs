@@ -166,6 +166,7 @@ fn copy_from_machine(
 ) {
     let reported = &machine.status;
     status.addresses.clone_from(&reported.addresses);
+    status.claim_id.clone_from(&reported.claim_id);
     status.observed_power_state = reported.observed_power_state;
     status.restarted.clone_from(&reported.restarted);
     status.unclaimed_snapshots.clone_from(&reported.unclaimed_snapshots);

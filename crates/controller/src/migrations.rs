@@ -22,11 +22,15 @@ use crate::context::Context;
 use crate::wiring::{Loops, Trigger, Watches};
 
 const RECHECK: Duration = Duration::from_secs(30);
+/// Until the machine has been told that the migration is over.
+const MACHINE_RECHECK: Duration = Duration::from_millis(100);
 
 pub fn wire(loops: &mut Loops, watches: &mut Watches, vms: &Trigger<VirtualMachine>) {
     let migrations = loops.add("vmmigration", &mut watches.migrations, reconcile);
     migrations.on(&mut watches.vms, |migrations, change| {
-        if change.new.is_none() {
+        let is_migrating =
+            |vm: &VirtualMachine| vm.annotations().contains_key(annotation::MIGRATION);
+        if change.new.is_none() || change.old.is_some_and(is_migrating) {
             migrations.wake_beside(change.object, |it| it.vm_name() == change.object.name_any());
         }
     });
@@ -41,20 +45,26 @@ async fn reconcile(
         (&context.manager, migration.namespace().unwrap_or_default(), migration.vm_name());
     let is_begun = has_finalizer(&*migration, finalizer::MIGRATION);
     let vm = context.vms.get(&key(&namespace, name));
+    let api = manager.api::<VirtualMachineMigration>(&namespace);
+    let release = || manager.set_finalizer(&api, &*migration, finalizer::MIGRATION, false);
+    let names_it = |binding: Option<Binding>| {
+        binding.and_then(|it| it.cold_migration).is_some_and(|it| it.name == migration.name_any())
+    };
+    let is_named = vm.as_ref().is_some_and(|vm| names_it(Binding::of(&**vm)));
+    if is_begun && migration.is_over() && !is_named {
+        let machine = vm.and(context.machines.cached(&namespace, name));
+        if machine.is_some_and(|it| !it.is_deleting && names_it(it.binding)) {
+            return Ok(Next::After(MACHINE_RECHECK));
+        }
+        return Ok(release().await.map(|_| Next::OnChange)?);
+    }
     if is_deleting(&*migration) {
         // A VirtualMachine that was orphaned has left both copies, which their Providers list as unclaimed.
         let is_orphaned = vm.is_none()
             && manager.api::<VirtualMachine>(&namespace).get_opt(name).await?.is_none();
         if is_begun && (is_orphaned || manager.is_uninstalling::<VirtualMachineMigration>().await?)
         {
-            manager
-                .set_finalizer(
-                    &manager.api::<VirtualMachineMigration>(&namespace),
-                    &*migration,
-                    finalizer::MIGRATION,
-                    false,
-                )
-                .await?;
+            release().await?;
         }
         return Ok(Next::OnChange);
     }

@@ -363,3 +363,22 @@ fn only_a_few_guests_are_stopped_at_a_time() -> Result<()> {
     assert!(has_arrived);
     Ok(())
 }
+
+#[test]
+fn a_migration_that_is_deleted_the_moment_it_ends_stays_deleted() -> Result<()> {
+    let sites = Sites::new("cold-deleted")?;
+    let (kubectl, simulation) = (&sites.rig.kubectl, sites.rig.hypervisor.world.simulation());
+    kubectl.apply(&sites.migration(json!({"decision": "Confirm"})))?;
+    sites.await_phase(&["CleaningUp", "AwaitingConfirmation"])?;
+    // Each edit of the VirtualMachine makes a write of its record fail.
+    let has_ended = (0..100_000).any(|step| {
+        let record = &kubectl.get("vmmigration/db").unwrap()["metadata"]["annotations"];
+        record.to_string().contains("Completed")
+            && kubectl.run(&format!("annotate vm/db edited={step}")).is_ok()
+    });
+    assert!(has_ended);
+    kubectl.run("delete vmmigration/db --wait=false")?;
+    simulation.advance(PATIENCE);
+    assert!(!kubectl.exists("vmmigration/db")?, "{}", sites.status());
+    sites.assert_on(TARGET, &[1])
+}

@@ -8,6 +8,8 @@ use banlieue_api::condition::{MESSAGE_LIMIT, Problem, Reason, clip};
 use banlieue_api::migration::{
     Ending, MigrationPhase, MigrationRecord, MigrationStatus, SpareCopy, VirtualMachineMigration,
 };
+use banlieue_api::names::finalizer;
+use kube::ResourceExt;
 
 use super::Course;
 use crate::vm::decision::Action;
@@ -75,7 +77,8 @@ pub(super) fn end(migration: &Arc<VirtualMachineMigration>, end: Ending) -> Acti
         status: final_status(migration, end.clone()),
         migration: migration.clone(),
         record: MigrationRecord { spare: None, end: Some(end) },
-        is_held: false,
+        // A record that named a migration that has gone would have it created again.
+        is_held: migration.finalizers().iter().any(|it| it == finalizer::MIGRATION),
     }))
 }
 

@@ -67,7 +67,7 @@ fn a_lost_call_and_a_crash_at_any_step_leave_only_the_volume() -> Result<()> {
 
 #[test]
 fn a_vm_that_is_retained_taken_back_or_struck_off_the_list_is_kept() -> Result<()> {
-    for way in ["retain", "take-back", "strike"] {
+    for way in ["retain", "take-back", "restore-paused", "strike"] {
         let rig = Rig::<Simulated>::new(way)?;
         let policy = if way == "retain" { "Retain" } else { "Delete" };
         let vm = rig.vm("db", json!({"deletionPolicy": policy}));
@@ -78,6 +78,10 @@ fn a_vm_that_is_retained_taken_back_or_struck_off_the_list_is_kept() -> Result<(
             "take-back" => {
                 rig.kubectl.apply(&backup)?;
                 rig.await_ready("db", "OutOfService")?;
+            }
+            "restore-paused" => {
+                rig.kubectl.apply(&merged(backup, json!({"spec": {"paused": true}})))?;
+                rig.await_ready("db", "Paused")?;
             }
             "strike" => rig.kubectl.patch(
                 "provider/host --subresource=status",

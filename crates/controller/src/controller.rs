@@ -143,6 +143,7 @@ impl Controller {
         let source_changed = pools::wire(loops, watches);
         liveness::wire(loops, watches);
         drain::wire(loops, watches);
+        crate::abandoned::wire(loops, watches);
         backups::wire(loops, watches);
         migrations::wire(loops, watches, vms);
         schedules::wire(loops, watches);

@@ -1,6 +1,7 @@
 //! The `controller` role: places VirtualMachines, keeps their machines and mirrors their status.
 //! It never talks to a backend and never reads credentials.
 
+mod abandoned;
 mod affected_by;
 mod backups;
 mod cache_check;

@@ -55,6 +55,7 @@ pub use self::observation::{
     Catalog, FreshIds, Observation, Query, Scheduler, SchedulerState, SshKeys, UserData,
 };
 use self::phase::Phase;
+pub use self::phase::is_paused;
 pub use self::place::unreported_provider;
 pub use self::record::Record;
 pub use self::status::status;

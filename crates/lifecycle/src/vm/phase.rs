@@ -168,7 +168,7 @@ impl<'a> Phase<'a> {
     }
 }
 
-pub(super) fn is_paused(vm: &VirtualMachine) -> bool {
+pub fn is_paused(vm: &VirtualMachine) -> bool {
     vm.spec.paused || vm.annotations().contains_key(annotation::CLUSTER_API_PAUSED)
 }
 

@@ -154,6 +154,13 @@ fn a_backup_or_a_restore_that_is_interrupted_or_fails_happens_once_or_leaves_not
         rig.start_provider()
     };
 
+    let lock_stub = |rig: &Shared| {
+        let task = rig.simulator()?.tasks().into_iter().rfind(|task| task.kind == "qmrestore");
+        let vmid: u32 = task.context("no task")?.id.parse()?;
+        rig.simulator()?.set_lock(vmid, Some("create"));
+        anyhow::Ok(vmid)
+    };
+
     let hold = rig.simulator()?.hold_next_task_midway("vzdump");
     rig.banlieue("backup db --name nightly", 0)?;
     rig.await_status("vmbackup/nightly", "256 of 1024 MiB")?;
@@ -184,8 +191,11 @@ fn a_backup_or_a_restore_that_is_interrupted_or_fails_happens_once_or_leaves_not
     rig.kubectl.apply(&rig.clone_of("copy", "backupRef", "nightly"))?;
     rig.await_status("vm/copy", "256 of 1024 MiB")?;
     rig.kubectl.run("delete vm/copy --wait=false")?;
+    let stub = lock_stub(&rig)?;
     restart(&mut rig)?;
     drop(hold);
+    rig.await_status("vm/copy", &format!("qm unlock {stub}"))?;
+    rig.simulator()?.set_lock(stub, None);
     rig.kubectl.await_gone("vm/copy")?;
     assert_eq!(guests(&rig)?, before);
 
@@ -193,10 +203,11 @@ fn a_backup_or_a_restore_that_is_interrupted_or_fails_happens_once_or_leaves_not
     let hold = rig.simulator()?.hold_next_task_midway("qmrestore");
     let source =
         json!({"spec": {"source": {"backupRef": {"name": "nightly"}, "disk": "volume/data"}}});
-    rig.kubectl.apply(&json!([
+    let twin = json!([
         merged(volume("twin", 2), source),
         rig.vm("reader", json!({"volumes": [{"name": "twin"}]}))
-    ]))?;
+    ]);
+    rig.kubectl.apply(&twin)?;
     hold.reached()?;
     restart(&mut rig)?;
     drop(hold);
@@ -206,7 +217,24 @@ fn a_backup_or_a_restore_that_is_interrupted_or_fails_happens_once_or_leaves_not
         ensure!(guests(&rig)? == before + 1);
         Ok(())
     })?;
-    rig.kubectl.delete("vm/reader vm/db vmvolume/twin vmvolume/data vmbackup/nightly")?;
+    rig.kubectl.delete("vm/reader vmvolume/twin")?;
+
+    // The node dies while a volume is filled, and the volume is deleted.
+    rig.simulator()?.fail_next_task("qmrestore", "unexpected status");
+    let hold = rig.simulator()?.hold_next_task_midway("qmrestore");
+    rig.kubectl.apply(&twin)?;
+    hold.reached()?;
+    rig.provider_process = None;
+    let stub = lock_stub(&rig)?;
+    drop(hold);
+    rig.kubectl.run("delete vm/reader vmvolume/twin --wait=false")?;
+    rig.kubectl
+        .await_that(&rig.machine("reader"), |it| it["metadata"]["deletionTimestamp"].is_string())?;
+    rig.start_provider()?;
+    rig.await_status("vmvolume/twin", &format!("qm unlock {stub}"))?;
+    rig.simulator()?.set_lock(stub, None);
+    rig.kubectl.await_gone("vmvolume/twin")?;
+    rig.kubectl.delete("vm/db vmvolume/data vmbackup/nightly")?;
     rig.assert_nothing_left()
 }
 

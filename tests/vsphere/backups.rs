@@ -11,7 +11,7 @@ use super::VSphere;
 use crate::cli::guest::User;
 use crate::conformance::volumes::{volume, with_data};
 use crate::conformance::{Hypervisor, SeenVm};
-use crate::rig::Rig;
+use crate::rig::{Rig, merged};
 
 /// Of the template's disk.
 const CONTROLLER: &str = "VirtualLsiLogicController";
@@ -188,4 +188,31 @@ fn a_stream_that_is_cut_short_makes_no_backup_and_a_damaged_backup_no_vm() -> Re
         Ok(())
     })?;
     rig.delete_last("db")
+}
+
+#[test]
+fn a_slow_export_renews_its_lease_and_an_unfilled_volume_leaves_no_staging_vm() -> Result<()> {
+    let mut rig = Rig::<VSphere>::new("backup-slow")?;
+    let (_s3, front) = (with_store(&rig)?, rig.hypervisor.front.clone());
+    let original = rig.create(&rig.vm("db", json!({})))?;
+    rig.hypervisor.offer_disks(&original, 1)?;
+    front.hold_export_until_renewed();
+    rig.banlieue("backup db --name nightly --wait", 0)?;
+    assert!(front.count("HttpNfcLeaseProgress") > 0);
+
+    let hold = front.hold_task("MoveVirtualDisk_Task");
+    let spec = json!({"source": {"backupRef": {"name": "nightly"}, "disk": "os"}, "deletionPolicy": "Retain"});
+    rig.kubectl.apply(&merged(volume("data", 20), json!({"spec": spec})))?;
+    rig.edit(with_data())?;
+    hold.reached()?;
+    rig.provider_process = None;
+    hold.fail("SystemError", "the host has rebooted");
+    rig.kubectl.run("delete vm/db vmvolume/data --wait=false")?;
+    rig.kubectl
+        .await_that(&rig.machine("db"), |it| it["metadata"]["deletionTimestamp"].is_string())?;
+    rig.start_provider()?;
+    rig.kubectl.await_gone("vmvolume/data")?;
+    rig.kubectl.delete("vmbackup/nightly")?;
+    assert_eq!(front.violations(), [""; 0]);
+    rig.assert_nothing_left()
 }

@@ -311,8 +311,7 @@ fn every_method_that_the_client_has_is_sent_in_a_form_that_vcenter_7_takes() -> 
             .chain(source.match_indices("Destroy").map(|(at, _)| &source[at..]));
         methods.extend(named.filter_map(|rest| rest.split('"').next()).map(String::from));
     }
-    // These need a vCenter of their own, and the tests that have one check them. Only a transfer that
-    // outlasts the lease's first renewal sends its progress, and none in the tests does.
+    // These need a vCenter of their own, and the tests that have one check them.
     let elsewhere = [
         "AnswerVM",
         "ConvertNamespacePathToUuidPath",

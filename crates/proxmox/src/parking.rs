@@ -222,7 +222,13 @@ pub async fn remove_unfilled(cluster: &Cluster, tag: &str) -> Result<()> {
         {
             bail!(Busy, "waiting for a {} task on node {node}", task.upid.kind);
         }
-        restore::remove_stubs(cluster, node).await?;
+        if let Some(place) = restore::remove_stubs(cluster, node).await? {
+            bail!(
+                Busy,
+                "a failed restore has left {place} locked; run qm unlock {} there",
+                place.vmid
+            );
+        }
     }
     // The listing shows only seconds later that a stub has become a VM.
     cluster.refresh(|guest| guest.name().is_empty().then_some(Duration::ZERO)).await?;
@@ -292,6 +298,10 @@ impl Volumes<Self> for Proxmox {
             }),
         });
         Ok(user.map(|guest| format!("{} ({})", guest.name(), guest.place().vmid)))
+    }
+
+    async fn remove_staging(&self, volume: RecordedVolume<'_>) -> Result<()> {
+        remove_unfilled(&self.cluster, volume.tag).await
     }
 
     async fn remove_volume(&self, volume: RecordedVolume<'_>) -> Result<()> {

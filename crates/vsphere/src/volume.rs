@@ -164,6 +164,10 @@ impl Volumes<Self> for VSphere {
         VolumeDisk::of(&self.vcenter, volume).await?.user(&self.vcenter, volume.tag).await
     }
 
+    async fn remove_staging(&self, volume: RecordedVolume<'_>) -> Result<()> {
+        volume_disk::without_staging(&self.vcenter, volume).await.map(drop)
+    }
+
     async fn remove_volume(&self, volume: RecordedVolume<'_>) -> Result<()> {
         volume_disk::remove(&self.vcenter, volume).await
     }

@@ -102,7 +102,7 @@ impl VolumeDisk {
 }
 
 /// The disk of a volume that is going away, once nothing is left of a try at filling it.
-async fn without_staging(vcenter: &VCenter, volume: RecordedVolume<'_>) -> Result<VolumeDisk> {
+pub async fn without_staging(vcenter: &VCenter, volume: RecordedVolume<'_>) -> Result<VolumeDisk> {
     let disk = VolumeDisk::of(vcenter, volume).await?;
     if volume.record.size_gib.is_some()
         || !staging::remove(vcenter, &disk.location.datacenter, volume.tag).await?

@@ -90,6 +90,16 @@ impl Simulator {
         });
     }
 
+    /// Sets a VM's lock as a task that died would leave it, or removes it as `qm unlock` does.
+    pub fn set_lock(&self, vmid: u32, lock: Option<&str>) {
+        self.change_existing(&vmid.to_string(), |state| {
+            let config = &mut state.vms.get_mut(&vmid)?.config;
+            config.values.remove("lock");
+            lock.inspect(|lock| config.set("lock", *lock));
+            Some(())
+        });
+    }
+
     fn change_storage(&self, name: &str, change: impl FnOnce(&mut Storage)) {
         self.change_existing(name, |state| state.storages.all.get_mut(name).map(change));
     }

@@ -27,6 +27,7 @@ pub enum Step {
     /// The same, even if nothing differs, which proves that no machine has taken the volume meanwhile.
     Record(VolumeRecord),
     WriteMark,
+    RemoveStaging,
     RemoveDisk,
     RemoveMark,
 }
@@ -53,6 +54,9 @@ pub fn decide(
     let freed = VolumeRecord { holder: None, ..record.clone() };
     let mark = (custody == Custody::ToTake && record.size_gib.is_some()).then_some(Step::WriteMark);
     match (phase, custody, user) {
+        (Phase::Retaining, Custody::Ours | Custody::ToTake, None) if record.size_gib.is_none() => {
+            Ok(vec![Step::RemoveStaging])
+        }
         // These two remove only the object.
         (Phase::Retaining, ..) | (Phase::Deleting, Custody::Foreign(_), _) => Ok(Vec::new()),
         (_, Custody::Foreign(problem), _) => Err(problem),

@@ -46,6 +46,11 @@ pub trait Volumes<B: Backend>: Sync {
         Ok(())
     }
 
+    /// Removes what an interrupted copy into the volume has left, but never the volume's own disk.
+    async fn remove_staging(&self, _: RecordedVolume<'_>) -> Result<()> {
+        Ok(())
+    }
+
     /// Returns only once the disk is proven gone.
     async fn remove_volume(&self, volume: RecordedVolume<'_>) -> Result<()>;
 }

@@ -55,6 +55,14 @@ pub async fn reconcile<B: Backend>(
     }
     let (obstacle, next) = match execute(&context, &mut volume, &record).await {
         Ok(None) if is_deleting(&volume) => {
+            if Phase::of(&volume, &record) == Phase::Retaining {
+                let note = format!(
+                    "the disk is left on its backend. To take it back, apply this again with {}={}",
+                    annotation::RECORD,
+                    stored::write(&record)
+                );
+                manager.events.normal(&volume, "Retained", &note).await;
+            }
             manager.remove_finalizer(&volume).await?;
             return Ok(Next::OnChange);
         }
@@ -96,13 +104,9 @@ async fn execute<B: Backend>(
     let manager = &context.manager;
     let Some(identity) = volume.issued(record) else { return Ok(None) };
     let phase = Phase::of(volume, record);
-    if phase == Phase::Retaining {
-        let note = format!(
-            "the disk is left on its backend. To take it back, apply this again with {}={}",
-            annotation::RECORD,
-            stored::write(record)
-        );
-        manager.events.normal(volume, "Retained", &note).await;
+    // A copy that was cut short may have left more on the backend than the disk.
+    let was_being_filled = record.size_gib.is_none() && volume.spec.source.is_some();
+    if phase == Phase::Retaining && !was_being_filled {
         return Ok(None);
     }
     let provider = context.provider().filter(|provider| !provider.is_paused());
@@ -142,6 +146,11 @@ async fn execute<B: Backend>(
                 let written = marks.write(&identity, record).await;
                 written
                     .map_err(|it| it.reclassified(ErrorKind::Gone, ErrorKind::MissingReference))?;
+            }
+            Step::RemoveStaging => {
+                context
+                    .change("remove_staging", &identity, volumes.remove_staging(recorded))
+                    .await?
             }
             Step::RemoveDisk => {
                 let removal = volumes.remove_volume(recorded);

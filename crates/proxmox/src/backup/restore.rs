@@ -101,9 +101,9 @@ pub async fn machine(
 }
 
 /// Destroys each VM whose last restore was ours and has failed, if it is still that restore's stub,
-/// which has no name and no disk.
-pub async fn remove_stubs(cluster: &Cluster, node: &str) -> Result<()> {
-    let mut seen = BTreeSet::new();
+/// which has no name and no disk. Returns one that only root can unlock.
+pub async fn remove_stubs(cluster: &Cluster, node: &str) -> Result<Option<Place>> {
+    let (mut seen, mut locked) = (BTreeSet::new(), None);
     for (task, status) in cluster.api.latest_tasks(node, TASK).await? {
         let Some(vmid) = task.scope.parse().ok().filter(|vmid| seen.insert(*vmid)) else {
             continue;
@@ -118,7 +118,7 @@ pub async fn remove_stubs(cluster: &Cluster, node: &str) -> Result<()> {
             continue;
         }
         if config.get("lock").is_some() {
-            tracing::warn!("a failed restore has left {place} locked; run qm unlock {vmid} there");
+            locked = Some(place);
         } else {
             cluster
                 .api
@@ -128,5 +128,5 @@ pub async fn remove_stubs(cluster: &Cluster, node: &str) -> Result<()> {
             cluster.list().await?;
         }
     }
-    Ok(())
+    Ok(locked)
 }

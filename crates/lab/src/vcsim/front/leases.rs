@@ -15,6 +15,7 @@ pub struct Leases {
     pub offered: BTreeMap<String, Vec<u8>>,
     /// Those that are neither completed nor aborted.
     pub open: BTreeSet<String>,
+    pub awaits_renewal: bool,
     exports: usize,
     /// By lease: the ends of its disks' keys, in their order, and its VM once that is known.
     imports: BTreeMap<String, (Vec<String>, String)>,
@@ -102,6 +103,11 @@ impl Front {
     /// Every export from now on has this file. `key` is `nvram`, or such as `VirtualLsiLogicController0:0`.
     pub fn offer_for_export(&self, key: &str, content: Vec<u8>) {
         self.state.0.lock().leases.offered.insert(key.into(), content);
+    }
+
+    /// The next download begins only once its lease has been renewed.
+    pub fn hold_export_until_renewed(&self) {
+        self.state.0.lock().leases.awaits_renewal = true;
     }
 
     pub fn open_leases(&self) -> usize {

@@ -124,7 +124,11 @@ impl Front {
         if request.target == format!("/ticket/{TICKET}") {
             return Ok(Response::websocket(&request, |socket| socket.show_screen(None)));
         }
-        if let Some(response) = self.state.0.lock().leases.download(&request) {
+        let download = self.state.0.lock().leases.download(&request);
+        if let Some(response) = download {
+            if std::mem::take(&mut self.state.0.lock().leases.awaits_renewal) {
+                self.await_next(&["HttpNfcLeaseProgress"])?;
+            }
             return Ok(response);
         }
         if request.method == "PUT" || request.target.starts_with("/nfc/") {

@@ -1289,6 +1289,11 @@ spec:
           || authorizer.group('').resource('secrets').namespace(request.namespace).check('get').allowed()
       message: you must be allowed to get the namespace's Secrets, since a clone's disks hold its original's user data
       reason: Forbidden
+    - expression: >-
+        request.kind.kind != 'Provider' || size(variables.spec.?fencing.orValue([])) == 0
+          || authorizer.group('').resource('secrets').namespace(request.namespace).check('get').allowed()
+      message: you must be allowed to get the namespace's Secrets, since fencing sends them to the BMCs that you name
+      reason: Forbidden
     # One expression may ask the authorizer only twice, so each entry of sshKeys has its own.
     - expression: >-
         size(variables.keys) <= 0

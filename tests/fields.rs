@@ -7,7 +7,8 @@ use banlieue_lab::process::shell;
 use serde_json::Value;
 
 /// Kubernetes' own types, which are copied whole, and what only the controller writes.
-const SKIPPED: [&str; 8] = [
+const SKIPPED: [&str; 9] = [
+    "pinned",
     "additionalRules",
     "resources",
     "tolerations",

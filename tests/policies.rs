@@ -82,6 +82,11 @@ fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
     let clone = rig.clone_of("copy", "virtualMachineRef", "db");
     assert_mentions(create(&clone).unwrap_err().to_string(), &["named-data.banlieue.io", "clone"]);
 
+    let mine = json!({"endpoint": "https://bmc.test", "credentialsRef": {"name": "mine"}});
+    let mut fencing = naming("mine").remove(0);
+    fencing["spec"]["fencing"] = json!([{"failureDomain": "host", "redfish": mine}]);
+    assert_mentions(create(&fencing).unwrap_err().to_string(), &["named-data.banlieue.io", "BMC"]);
+
     let source =
         json!({"sizeGiB": 1, "storageClass": "s", "source": {"backupRef": {"name": "nightly"}}});
     assert_contains(

@@ -131,6 +131,16 @@ pub fn a_cluster_is_built_scaled_rolled_and_deleted<H: ClusterBackend>() -> Resu
     }
     assert_eq!(fleet.domains_in_use()?, two_in_each);
 
+    let ids = || core.kubectl.run(&format!("get {} -o jsonpath={{..providerID}}", H::MACHINE));
+    let (ids_before, drained) = (ids()?, &domains[0]);
+    rig.banlieue(&format!("drain {drained} --wait"), 0)?;
+    let in_use = fleet.domains_in_use()?;
+    assert!(in_use.len() == 6 && !in_use.contains(drained), "{in_use:?}");
+    rig.kubectl.await_that(&rig.machine("rolled-0"), |machine| {
+        machine["status"]["failureDomain"] != *drained && has_condition(machine, "Ready", "True")
+    })?;
+    assert_eq!(ids()?, ids_before);
+
     for name in workers.into_iter().chain(["rolled-0", "rolled-1", "rolled-2"]) {
         core.remove_machine(name)?;
     }

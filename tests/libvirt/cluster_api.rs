@@ -20,7 +20,7 @@ impl ClusterBackend for Libvirt {
     fn sites(namespace: &str) -> Result<Vec<(Self, Value)>> {
         let site = |suffix| {
             let libvirt = Self::prepare_alone(&format!("{namespace}{suffix}"))?;
-            Ok((libvirt.clone(), libvirt.provider_spec()))
+            Ok((libvirt.clone(), libvirt.spec_in_group()))
         };
         ["", "-2", "-3"].into_iter().map(site).collect()
     }
@@ -40,7 +40,7 @@ impl ClusterBackend for Libvirt {
 
     /// The pools have another name on each host.
     fn own_names() -> Value {
-        json!({"network": [{"name": "lan", "source": {"kind": "network", "name": "default"}, "ipam": {}}]})
+        json!({"network": [{"name": "lan", "source": {"kind": "bridge", "name": "br0"}, "ipam": {}}]})
     }
 }
 

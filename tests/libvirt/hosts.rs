@@ -69,6 +69,17 @@ impl TwoHosts for Hosts {
     }
 }
 
+impl Libvirt {
+    /// A Provider's spec with the network that spans the hosts, and a way for other hosts to reach this one.
+    pub fn spec_in_group(&self) -> Value {
+        let joined = json!({
+            "libvirt": {"migrationURI": format!("qemu+tcp://{}/system", self.host.address())},
+            "capabilities": {"networkClasses": [{"name": "lan", "target": {"bridge": "br0"}}]},
+        });
+        merged(self.provider_spec(), joined)
+    }
+}
+
 impl Hosts {
     pub fn of(
         installation: Arc<Installation>,
@@ -87,13 +98,8 @@ impl Hosts {
         Ok(hosts)
     }
 
-    /// Gives a host a Provider, with the network that spans the hosts.
     pub fn join(&self, provider: &str, libvirt: &Libvirt) -> Result<()> {
-        let joined = json!({
-            "libvirt": {"migrationURI": format!("qemu+tcp://{}/system", libvirt.host.address())},
-            "capabilities": {"networkClasses": [{"name": "lan", "target": {"bridge": "br0"}}]},
-        });
-        let spec = self.rig.provider(merged(libvirt.provider_spec(), joined));
+        let spec = self.rig.provider(libvirt.spec_in_group());
         self.rig.kubectl.apply(&merged(spec, json!({"metadata": {"name": provider}})))
     }
 

@@ -13,6 +13,8 @@ mod data;
 mod debian;
 mod disks;
 mod downloads;
+mod failover;
+mod group;
 mod guests;
 pub mod hosts;
 mod images;
@@ -23,6 +25,7 @@ mod mixed;
 mod networks;
 mod pools;
 mod rescue;
+mod shared_storage;
 mod snapshots;
 mod storage;
 mod unmodelled;
@@ -239,6 +242,7 @@ impl Hypervisor for Libvirt {
                 if !["tiny.qcow2", "tiny.iso", "debian.qcow2"]
                     .iter()
                     .any(|image| file.file_name() == *image)
+                    && !file.file_name().to_string_lossy().starts_with("banlieue-_host_")
                 {
                     files.push(format!(
                         "{} inode {}",

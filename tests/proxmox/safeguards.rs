@@ -1,7 +1,8 @@
 //! High availability and the firewall.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use banlieue_lab::kubectl::{condition, text};
+use banlieue_lab::process::poll;
 use banlieue_lab::pve::{Options, Simulator, Version, least_privileges};
 use serde_json::{Value, json};
 
@@ -110,6 +111,19 @@ fn ha_rules_follow_placement_and_a_failover_stands() -> Result<()> {
         (rig.guest("db")?.node, rig.count_tasks("hamigrate")?, rig.hypervisor.files()?),
         (spare.clone(), 0, files)
     );
+
+    // Proxmox's own balancer may migrate only a VM that may migrate unasked.
+    for (policy, switch) in [("manual", "0"), ("automatic", "1")] {
+        rig.edit(json!({"migrationPolicy": policy}))?;
+        poll(|| {
+            let resources = rig.hypervisor.scope.api.list(RESOURCES)?;
+            ensure!(
+                resources.iter().any(|it| it["auto-rebalance"].to_string().contains(switch)),
+                "{resources:?}"
+            );
+            Ok(())
+        })?;
+    }
 
     // A strict rule must not stand in the way of our own migration, nor HA in that of a restore.
     for node in [&spare, &guest.node] {

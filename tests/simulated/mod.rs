@@ -7,6 +7,7 @@ mod cluster;
 mod cold_migrations;
 mod core_only;
 mod deletion;
+mod failover;
 mod fencing;
 mod late_watches;
 mod migrations;

@@ -11,17 +11,20 @@ pub const NEIGHBOUR_LIMIT: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HighAvailability {
-    /// Switches it on: an HA resource on Proxmox, vSphere HA and DRS settings, or autostart on libvirt.
+    /// Switches it on: an HA resource on Proxmox, vSphere HA and DRS settings, or on libvirt a failover among hosts that share the VM's storage, and otherwise autostart.
     pub enabled: bool,
-    /// Which VMs vSphere restarts first. Unset means `Medium`.
+    /// Which VMs are restarted first, on vSphere and libvirt. Unset means `Medium`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restart_priority: Option<RestartPriority>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum RestartPriority {
     Lowest,
     Low,
+    #[default]
     Medium,
     High,
     Highest,
@@ -30,10 +33,10 @@ pub enum RestartPriority {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Failover {
-    /// Which VMs vSphere restarts first. Unset means `Medium`.
+    /// Which VMs are restarted first, on vSphere and libvirt. Unset means `Medium`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restart_priority: Option<RestartPriority>,
-    /// The failure domains that Proxmox may restart the VM in. None listed means any.
+    /// The failure domains that the VM may be restarted in, on Proxmox and libvirt. None listed means any.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1024), inner(length(max = 253)))]
     pub failure_domains: Vec<String>,
@@ -41,6 +44,9 @@ pub struct Failover {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = NEIGHBOUR_LIMIT))]
     pub apart_from: Vec<Neighbour>,
+    /// Keeps Proxmox's load balancer from migrating the VM.
+    #[serde(default, skip_serializing_if = "crate::common::is_default")]
+    pub pinned: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

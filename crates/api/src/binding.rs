@@ -37,6 +37,9 @@ pub struct Move {
     /// Whether it only evens out the load, so that the VM may as well stay.
     #[serde(default, skip_serializing_if = "crate::common::is_default")]
     pub rebalances: bool,
+    /// Whether the VM is started anew there, because its host is fenced.
+    #[serde(default, skip_serializing_if = "crate::common::is_default")]
+    pub fails_over: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,6 +66,12 @@ pub struct Network {
     pub target: Target,
     #[serde(default, skip_serializing_if = "crate::common::is_default")]
     pub subnet: Subnet,
+}
+
+impl Move {
+    pub fn new(id: String, to: Placement) -> Self {
+        Self { id, to, cancelled: false, rebalances: false, fails_over: false }
+    }
 }
 
 impl Placement {

@@ -36,6 +36,9 @@ pub struct MoveTarget {
     /// If true, the move fails where it would have to wait for a restart.
     #[serde(default, skip_serializing_if = "is_default")]
     pub live_only: bool,
+    /// The VM's host is fenced, so the target starts it anew from the storage that the two share.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failover: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -80,7 +83,7 @@ pub enum MovePhase {
 pub struct DrainReport {
     /// The failure domain.
     pub failure_domain: String,
-    /// How many VirtualMachines are still there, of all namespaces. The drain is done at 0.
+    /// How many VirtualMachines and Cluster API machines are still there, of all namespaces. The drain is done at 0.
     pub remaining: u32,
     /// How many of them are on their way.
     pub moving: u32,

@@ -58,7 +58,7 @@ pub fn image(
 
 /// A Secret that a Provider logs in with is refused as user data and as SSH keys.
 pub fn login(vms: &Trigger<VirtualMachine>, change: &Change<'_, Provider>) {
-    if differs(change, |provider| &provider.spec.connection.credentials_ref) {
+    if differs(change, |provider| Vec::from_iter(provider.logins())) {
         vms.wake_beside(change.object, |vm| {
             let secret = vm.spec.user_data.as_ref().and_then(|source| source.secret_ref.as_ref());
             let mut secrets =

@@ -43,6 +43,7 @@ pub struct Controller {
     machines: Machines,
     vms: Trigger<VirtualMachine>,
     providers_in_use: Trigger<Provider>,
+    drains: Trigger<Provider>,
     tasks: unattended::Tasks,
     tenant_secrets: (Watch<SecretMeta>, Waker<SecretMeta>),
 }
@@ -71,6 +72,7 @@ impl Controller {
             queue.run(&context.vms, context.clone(), vm::reconcile).await
         });
         let providers_in_use = in_use::wire(&mut loops, &mut watches);
+        let drains = drain::wire(&mut loops, &mut watches);
         let tasks = unattended::wire(&mut loops, &mut watches);
         let mut secrets = tenant_secrets::watch(&loops.manager);
         let secret_waker =
@@ -87,6 +89,7 @@ impl Controller {
             machines,
             vms,
             providers_in_use,
+            drains,
             tasks,
             tenant_secrets: (secrets, secret_waker),
         }
@@ -128,6 +131,7 @@ impl Controller {
             }
         });
         self.tasks.follow(&mut machines);
+        drain::follow(&self.drains, &mut machines);
         machines.on_change(tenant_secrets::listener(self.tenant_secrets.1.clone()));
         self.machines.add(Client::watch(&manager, machines, self.vms.clone()));
         self.loops.push(|context| async move {
@@ -142,7 +146,6 @@ impl Controller {
         let Self { loops, watches, vms, placements, cache_check, .. } = &mut self;
         let source_changed = pools::wire(loops, watches);
         liveness::wire(loops, watches);
-        drain::wire(loops, watches);
         crate::abandoned::wire(loops, watches);
         backups::wire(loops, watches);
         migrations::wire(loops, watches, vms);

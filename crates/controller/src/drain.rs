@@ -3,22 +3,25 @@
 use std::sync::Arc;
 
 use banlieue_api::binding::Binding;
+use banlieue_api::blueprint::Machine;
 use banlieue_api::condition::{ConditionType, Conditions, Problem, Reason, Status, clip};
+use banlieue_api::infrastructure::machine::MachineState;
 use banlieue_api::moving::{DrainReport, StuckVM};
+use banlieue_api::ownership::is_made_by_controller;
 use banlieue_api::provider::{Provider, figure};
 use banlieue_api::vm::{MigrationPolicy, VirtualMachine};
-use banlieue_runtime::{Error, Next, key};
-use banlieue_scheduler::Place;
-use kube::ResourceExt;
+use banlieue_lifecycle::vm::MachineView;
+use banlieue_runtime::{Error, Next, Watch, key};
+use banlieue_scheduler::{Place, VmInfo};
 use serde_json::json;
 
 use crate::context::Context;
-use crate::wiring::{Loops, Watches, differs, versions};
+use crate::wiring::{Loops, Trigger, Watches, differs, versions};
 
 const MOST_NAMED: usize = 64;
 const MESSAGE_LIMIT: usize = 512;
 
-pub fn wire(loops: &mut Loops, watches: &mut Watches) {
+pub fn wire(loops: &mut Loops, watches: &mut Watches) -> Trigger<Provider> {
     let drains = loops.add("provider-drain", &mut watches.providers, reconcile);
     let is_draining = |provider: &Provider| provider.draining().next().is_some();
     drains.on(&mut watches.vms, move |drains, change| {
@@ -38,6 +41,16 @@ pub fn wire(loops: &mut Loops, watches: &mut Watches) {
         if differs(change, |provider| Vec::from_iter(host_ids(provider))) {
             let changed = Vec::from_iter(versions(change).flat_map(host_ids));
             drains.wake_where(|other| host_ids(other).any(|host| changed.contains(&host)));
+        }
+    });
+    drains
+}
+
+/// Cluster API's machines count too.
+pub fn follow<M: Machine>(drains: &Trigger<Provider>, machines: &mut Watch<M>) {
+    drains.on(machines, |drains, change| {
+        if !is_made_by_controller(change.object) {
+            drains.wake_where(|provider| provider.draining().next().is_some());
         }
     });
 }
@@ -104,29 +117,27 @@ fn report(context: &Context, provider: &Provider, domain: &str) -> DrainReport {
         DrainReport { failure_domain: domain.into(), remaining: 0, moving: 0, stuck: Vec::new() };
     let mut remaining = 0;
     for placed in context.placements.placed_on_host(&place) {
-        let Some(vm) = context.vms.get(&key(&placed.vm_info.namespace, &placed.vm_info.name))
-        else {
-            continue;
+        let VmInfo { namespace, name, .. } = &*placed.vm_info;
+        let (binding, obstacle) = match context.vms.get(&key(namespace, name)) {
+            Some(vm) => (Binding::of(&*vm), obstacle(&vm).map(String::from)),
+            None => {
+                match context.machines.cached(namespace, name).filter(|it| !it.made_by_controller) {
+                    Some(machine) => (machine.binding.clone(), obstacle_of_machine(&machine)),
+                    None => continue,
+                }
+            }
         };
         remaining += 1;
-        report.moving +=
-            u32::from(Binding::of(&*vm).is_some_and(|binding| binding.moving.is_some()));
+        report.moving += u32::from(binding.is_some_and(|binding| binding.moving.is_some()));
         let own =
             context.providers.get(&key(&placed.place.provider_namespace, &placed.place.provider));
         let is_drained =
             own.is_some_and(|own| own.draining().any(|name| name == placed.place.domain));
         let (name, message) = match (may_name(provider, &placed.place), is_drained) {
             (false, true) => continue,
-            (true, true) => (
-                provider.vm_name(&placed.vm_info.namespace, &vm.name_any()),
-                obstacle(&vm).map(String::from),
-            ),
+            (true, true) => (provider.vm_name(namespace, name), obstacle),
             (is_named, false) => (
-                if is_named {
-                    provider.vm_name(&placed.vm_info.namespace, &vm.name_any())
-                } else {
-                    "a VM".into()
-                },
+                if is_named { provider.vm_name(namespace, name) } else { "a VM".into() },
                 Some(format!(
                     "{} runs it on this host; drain that too",
                     describe(provider, &placed.place)
@@ -153,4 +164,14 @@ fn obstacle(vm: &VirtualMachine) -> Option<&str> {
     }
     let migrating = status.conditions.get(ConditionType::Migrating)?;
     status.migration_stuck.then_some(&migrating.message)
+}
+
+fn obstacle_of_machine(machine: &MachineView) -> Option<String> {
+    if machine.is(MachineState::Paused) {
+        return Some("it is paused".into());
+    }
+    let migrating = machine.status.conditions.get(ConditionType::Migrating)?;
+    let is_stuck =
+        migrating.status == Status::False && migrating.reason != Reason::Pending.as_str();
+    is_stuck.then(|| migrating.message.clone())
 }

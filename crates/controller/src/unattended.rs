@@ -56,7 +56,9 @@ pub fn wire(loops: &mut Loops, watches: &mut Watches) -> Tasks {
         let [old, new] =
             [change.old, change.new].map(|it| it.map_or(&[][..], Provider::unclaimed_volumes));
         let may_take_over = versions(change).any(|it| !it.spec.replaces.is_empty());
+        let shares_storage = change.object.shared_storage().next().is_some();
         if old != new
+            || (shares_storage && differs(change, Provider::is_wholly_fenced))
             || (may_take_over
                 && differs(change, |it| (it.metadata.generation, it.failure_domains().len())))
         {
@@ -205,7 +207,9 @@ async fn volume(volume: Arc<VMVolume>, context: Arc<Context>) -> Result<Next, Er
     let mut volume = record_protection(&context, &*volume, holder).await?;
     if let Some(problem) = volume.invalid_record() {
         manager.report_on(&mut volume, |conditions| conditions.set_false(Ready, &problem)).await?;
-    } else if let Some(record) = record.as_ref().and_then(|it| handed_over(&context, &volume, it)) {
+    } else if let Some(record) = record.as_ref().and_then(|it| {
+        handed_over(&context, &volume, it).or_else(|| failed_over(&context, &volume, it))
+    }) {
         manager.write_record(&mut volume, &record, true).await?;
     } else if is_deleting(&volume) {
         if record.is_none() || manager.is_only_leaving(&volume).await? {
@@ -253,6 +257,30 @@ fn handed_over(
         provider_namespace: new.provider_namespace,
         provider_name: new.provider,
         failure_domain: new.domain,
+        ..record.clone()
+    })
+}
+
+/// The record of a detached volume on another host that has its storage, once its own is fenced.
+fn failed_over(
+    context: &Context,
+    volume: &VMVolume,
+    record: &VolumeRecord,
+) -> Option<VolumeRecord> {
+    let home = context.providers.get(&key(&record.provider_namespace, &record.provider_name))?;
+    if record.holder.is_some() || record.awaits_copy || !home.has_fenced(&record.failure_domain) {
+        return None;
+    }
+    let mut others = context.providers.in_namespace(&record.provider_namespace);
+    others.retain(|it| {
+        it.shares_storage_with(&home, &volume.spec.storage_class) && !it.is_wholly_fenced()
+    });
+    let heir = others.iter().min_by_key(|it| {
+        (!it.failure_domains().iter().all(|domain| it.reaches(domain)), it.name_any())
+    })?;
+    Some(VolumeRecord {
+        provider_name: heir.name_any(),
+        failure_domain: heir.failure_domains().first()?.name.clone(),
         ..record.clone()
     })
 }

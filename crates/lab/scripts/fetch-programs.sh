@@ -13,7 +13,7 @@ ETCD_VERSION=3.5.21
 # With 3.4, a watch that names no resource version times out.
 ETCD_OLDEST=3.5
 SEAWEEDFS_VERSION=4.18
-PYTHON_PACKAGES=(fakepve==0.5.0 pyvmomi==9.1.1.0 mypy==2.5.0 ruff==0.17.8 vncdotool==1.4.2)
+PYTHON_PACKAGES=(fakepve==0.5.0 pyvmomi==9.1.1.0 mypy==2.5.0 ruff==0.17.8 sushy-tools==2.2.0 vncdotool==1.4.2)
 
 cache=$BANLIEUE_LAB_CACHE
 mkdir -p "$cache/bin"
@@ -160,7 +160,7 @@ if [ "$(cat "$cache/python/packages" 2>/dev/null)" != "${PYTHON_PACKAGES[*]}" ];
   say "fetching ${PYTHON_PACKAGES[*]}"
   python3 -m venv --clear "$cache/python"
   "$cache/python/bin/pip" install --quiet --disable-pip-version-check "${PYTHON_PACKAGES[@]}"
-  ln -sf "$cache"/python/bin/{fakepve,mypy,ruff,vncdo} "$cache/bin/"
+  ln -sf "$cache"/python/bin/{fakepve,mypy,ruff,sushy-emulator,vncdo} "$cache/bin/"
   # A link would lose the environment.
   printf '#!/bin/sh\nexec "%s" "$@"\n' "$cache/python/bin/python" >"$cache/bin/lab-python"
   chmod +x "$cache/bin/lab-python"

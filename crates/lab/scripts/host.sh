@@ -190,6 +190,23 @@ stand_in_for_lvm() {
   mount -t tmpfs -o mode=755 lvm /dev/shm
 }
 
+# This shell is the first process of the host's own PID namespace, so only the host's processes are killed.
+power_off() {
+  ip link set eth0 down
+  kill -KILL -1 || true
+  while pgrep --ignore-ancestors --runstates D,R,S . >/dev/null; do sleep 0.05; done
+  rm -rf /run/libvirt/* /run/{libvirtd,virtlogd}.pid
+  ip link delete virbr0 2>/dev/null || true
+}
+
+power_on() {
+  configure_libvirt
+  start_sshd
+  start_libvirtd
+  ip link set eth0 up
+  ip route replace default via 10.213.0.1
+}
+
 exec 3>&1 >&2
 make_private_file_system
 cd "$state"

@@ -99,6 +99,22 @@ impl Host {
         Ok(self.read("output")?.trim().into())
     }
 
+    /// Kills every process of the host at once, guests included. Its disks stay.
+    pub fn power_off(&self) -> Result<()> {
+        self.run("power_off").map(drop)
+    }
+
+    pub fn power_on(&self) -> Result<()> {
+        self.init.lock().command("power_on")
+    }
+
+    /// Cuts or mends the link over which the host is managed. Its guests run on.
+    pub fn set_link(&self, is_up: bool) -> Result<()> {
+        let state = if is_up { "up" } else { "down" };
+        run(Command::new("ip").args(["link", "set", &format!("host{}", self.number), state]))
+            .map(drop)
+    }
+
     /// Stops libvirtd. Guests keep running.
     pub fn stop_libvirtd(&self) -> Result<()> {
         self.init.lock().command("stop")

@@ -2,6 +2,7 @@
 //! tests, the demo and the benchmarks. It runs inside `scripts/isolate.sh`, which is what cleans up.
 
 pub mod api_server;
+pub mod bmc;
 pub mod ceph;
 pub mod cluster;
 pub mod fuzz;

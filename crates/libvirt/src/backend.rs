@@ -44,6 +44,8 @@ pub struct Libvirt {
     /// libvirt cannot refresh a pool while a volume is being created in it, and free space is checked
     /// before it is taken. So storage work goes one at a time.
     pub(crate) storage: Mutex<()>,
+    /// The same for failovers, which must not wait for storage work that is stuck on the dead host.
+    pub(crate) failovers: Mutex<()>,
     pub(crate) reserve: Reserve,
     pub(crate) merge_helpers: MergeHelpers,
     pub(crate) readers: Readers,
@@ -118,6 +120,7 @@ impl Backend for Libvirt {
             sessions: Sessions::new(Transport::new(access)?, notify),
             attempts: Attempts::default(),
             storage: Mutex::default(),
+            failovers: Mutex::default(),
             reserve: Reserve::default(),
             merge_helpers: MergeHelpers::default(),
             readers: Readers::default(),
@@ -129,6 +132,10 @@ impl Backend for Libvirt {
         let session = self.session().await?;
         serial_log::sweep_readers(&session).await?;
         discover::host(&session, provider, self.sessions.transport.uses_tls()).await
+    }
+
+    async fn is_silent(&self, _: &Provider, _: &str) -> bool {
+        self.sessions.transport.is_silent().await
     }
 
     async fn find_image(&self, provider: &Provider, source: &ImageSource) -> Result<ImageLookup> {
@@ -194,11 +201,15 @@ impl Backend for Libvirt {
             false => self.own(scope, vm).await?,
         };
         let _storage = self.storage.lock().await;
+        if matches!(edit, Edit::AddDisk(_) | Edit::AttachVolume(_) | Edit::DetachVolume(_)) {
+            own.withdraw_definition().await?;
+        }
         edit::apply(self, &own, edit).await
     }
 
     async fn remove_mark(&self, scope: &MachineScope<'_>, vm: &Vm<Self>) -> Result<()> {
         let own = self.own_at_rest(scope, vm).await?;
+        own.withdraw_definition().await?;
         own.session.write_mark(&own.domain, None).await
     }
 
@@ -257,6 +268,10 @@ impl Backend for Libvirt {
     }
 
     fn migrations(&self) -> Result<&dyn Migrations<Self>> {
+        Ok(self)
+    }
+
+    fn failovers(&self) -> Result<&dyn banlieue_provider::Failovers<Self>> {
         Ok(self)
     }
 

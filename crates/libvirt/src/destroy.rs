@@ -1,5 +1,6 @@
 //! Removes a machine's volumes, and then its domain.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::new_disk::STAGING;
@@ -11,7 +12,7 @@ use crate::domain::{DomainMark, Drive, directory, is_machine_file, rescue};
 use crate::listing::Listing;
 use crate::observe::state;
 use crate::own_vm::OwnVm;
-use crate::rpc::{Connection, Domain, Volume};
+use crate::rpc::{Connection, Domain, Keep, Volume};
 use crate::session::Session;
 use crate::storage::delete_files;
 use crate::{MachineScope, Result, serial_log, volume};
@@ -25,6 +26,7 @@ struct Removal<'a> {
     prefix: Option<&'a str>,
     /// The VMVolumes whose marks go if no file of theirs stays.
     tags: Vec<&'a str>,
+    keep: Keep,
 }
 
 /// Everything is checked before anything is removed.
@@ -47,7 +49,7 @@ pub async fn check(
 ) -> Result<()> {
     let own = read_unless_migrated(session, scope, domain).await?;
     let prefix = scope.identity.file_prefix();
-    Removal::of_machine(&own, &prefix).check(&session.rpc, scope).await.map(drop)
+    Removal::of_machine(&own, &prefix).check(session, scope).await.map(drop)
 }
 
 pub async fn volumes_named(
@@ -60,13 +62,21 @@ pub async fn volumes_named(
 }
 
 /// Removes a domain that another host has taken over, with only those files that were copied.
-pub async fn migrated(own: &OwnVm<'_>) -> Result<()> {
-    Removal::of_copied(own).run(&own.session, own.scope).await
+/// `shared` has the disks, CDs and nvram that the other host uses where they are.
+pub async fn migrated(own: &OwnVm<'_>, shared: &BTreeSet<String>, shares_tpm: bool) -> Result<()> {
+    let shares_nvram = own.stored.nvram.as_ref().is_some_and(|path| shared.contains(path));
+    let keep = Keep { nvram: shares_nvram, tpm: shares_tpm };
+    Removal { keep, ..Removal::of_copied(own, shared) }.run(&own.session, own.scope).await
 }
 
 /// Fails if [`migrated`] would.
-pub async fn check_migrated(own: &OwnVm<'_>) -> Result<()> {
-    Removal::of_copied(own).check(&own.session.rpc, own.scope).await.map(drop)
+pub async fn check_migrated(own: &OwnVm<'_>, shared: &BTreeSet<String>) -> Result<()> {
+    let removal = Removal::of_copied(own, shared);
+    if removal.paths.is_empty() {
+        Ok(())
+    } else {
+        removal.check(&own.session, own.scope).await.map(drop)
+    }
 }
 
 async fn read_unless_migrated<'a>(
@@ -110,10 +120,10 @@ pub fn files_of(own: &OwnVm<'_>) -> Vec<String> {
 
 impl<'a> Removal<'a> {
     fn of_machine(own: &'a OwnVm<'a>, prefix: &'a str) -> Self {
-        Self { own: Some(own), paths: files_of(own), prefix: Some(prefix), tags: Vec::new() }
+        Self { own: Some(own), paths: files_of(own), prefix: Some(prefix), ..Self::default() }
     }
 
-    fn of_copied(own: &'a OwnVm<'a>) -> Self {
+    fn of_copied(own: &'a OwnVm<'a>, shared: &BTreeSet<String>) -> Self {
         let mut paths = files_of(own);
         let drives = &own.stored.drives;
         for drive in drives.iter().filter(|drive| drive.is_private_disk()) {
@@ -125,16 +135,28 @@ impl<'a> Removal<'a> {
         }
         let layers = own.stored.layers.iter().flat_map(|layers| layers.files.keys());
         paths.extend(layers.filter(|path| volume_tag_in(path).is_some()).cloned());
-        let tags = drives.iter().filter_map(Drive::volume_tag).collect();
-        Self { own: Some(own), paths, prefix: None, tags }
+        let staying = Vec::from_iter(own.drives().filter(|drive| shared.contains(&drive.path)));
+        let stays = |path: &String| {
+            let layer = own.stored.layers.iter().find_map(|layers| layers.files.get(path));
+            // The disks of a VM that has layers are all shared, or all copied.
+            let is_layer = layer.is_some() && staying.iter().any(|drive| drive.is_private_disk());
+            is_layer
+                || shared.contains(path)
+                || staying.iter().any(|it| it.files().any(|file| file == path))
+        };
+        paths.retain(|path| !stays(path));
+        let copied = drives.iter().filter(|drive| !shared.contains(&drive.path));
+        let tags = copied.filter_map(Drive::volume_tag).collect();
+        Self { own: Some(own), paths, tags, ..Self::default() }
     }
 
     /// The files to remove, if all of them can go, and the listing that they were found in.
     async fn check(
         &self,
-        rpc: &Connection,
+        session: &Session,
         scope: &MachineScope<'_>,
     ) -> Result<(Vec<Volume>, Listing)> {
+        let rpc = &session.rpc;
         let domain = self.own.map(|own| &own.domain);
         // Domains are read before the pools as well as after, or one that gives way to an overlay
         // meanwhile would be missed along with the overlay.
@@ -159,6 +181,11 @@ impl<'a> Removal<'a> {
         {
             return Err(in_use(&cause));
         }
+        if let Some(cause) =
+            session.user_elsewhere(scope.provider, &listing, &found, domain).await?
+        {
+            return Err(in_use(&cause));
+        }
         for path in &self.paths {
             let pool = &listing.pool_holding(path)?.pool.name;
             let is_mounted = listing.is_populated(path, &files)
@@ -180,7 +207,7 @@ impl<'a> Removal<'a> {
 
     async fn run(&self, session: &Session, scope: &MachineScope<'_>) -> Result<()> {
         let rpc = &session.rpc;
-        let (files, listing) = self.check(rpc, scope).await?;
+        let (files, listing) = self.check(session, scope).await?;
         if let Some(OwnVm { domain, mark, .. }) = self.own {
             let present = unless_gone(rpc.domain_state(domain).await)?;
             // libvirtd forgets that it migrated a domain away when it restarts, or fails to start it.
@@ -216,7 +243,8 @@ impl<'a> Removal<'a> {
                 session.write_mark(&rpc.domain_with(own.domain.uuid).await?, Some(&mark)).await?;
                 bail!(Busy, "the serial log cannot be deleted, and is first listed as a leftover");
             }
-            unless_gone(rpc.undefine(&own.domain).await).during("undefine the domain")?;
+            unless_gone(rpc.undefine_keeping(&own.domain, self.keep).await)
+                .during("undefine the domain")?;
         }
         Ok(())
     }

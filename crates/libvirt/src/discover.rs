@@ -6,6 +6,7 @@ use banlieue_api::identity::tag;
 use banlieue_api::infrastructure::libvirt::{NetworkSource, pool_of};
 use banlieue_api::names::{feature, label};
 use banlieue_api::provider::{Attributes, FailureDomain, MigrationTransport, Provider};
+use banlieue_api::provider::{SHARER_LIMIT, SharedStorage};
 use banlieue_provider::{
     BackendError, Discovery, ErrorKind, Findings, Resident, StorageFacts, target_of,
 };
@@ -35,20 +36,34 @@ pub async fn host(session: &Session, provider: &Provider, uses_tls: bool) -> Res
         ..Attributes::default()
     };
     let mut findings = Findings::default();
+    let mut shared_storage = Vec::new();
     for class in &declared.storage_classes {
         let found = async {
             let pool = StoragePool::refreshed(rpc, pool_of(target_of(class)?)?).await?;
             pool.for_files(rpc, provider).await?;
-            let StoragePool { pool, capacity: total_bytes, available: free_bytes, .. } = pool;
+            let files =
+                if pool.holds_files() { rpc.volumes(&pool.pool).await? } else { Vec::new() };
+            let sharers = session.sharers(provider, &files).await?;
+            let StoragePool {
+                pool, directory, capacity: total_bytes, available: free_bytes, ..
+            } = pool;
+            let shared = !sharers.is_empty();
+            shared_storage.extend(shared.then(|| SharedStorage {
+                storage_class: class.name.clone(),
+                path: directory,
+                providers: sharers.into_iter().take(SHARER_LIMIT).collect(),
+            }));
             Ok(vec![StorageFacts {
                 name: pool.name,
                 total_bytes,
                 free_bytes,
+                shared,
                 ..Default::default()
             }])
         };
         findings.storage_class(&mut attributes, &class.name, found.await)?;
     }
+    attributes.shared_storage = shared_storage;
     for class in declared.network_classes.iter().map(|class| &class.mapping) {
         let check = async {
             port(rpc, &NetworkSource::from_target(target_of(class)?)?, &[]).await.map(drop)

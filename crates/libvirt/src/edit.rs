@@ -42,9 +42,7 @@ pub async fn apply(backend: &Libvirt, own: &OwnVm<'_>, edit: &Edit) -> Result<()
             }
             volume::detach(own, tag).await
         }
-        Edit::HighAvailability => {
-            rpc.set_autostart(domain, crate::hardware::should_autostart(scope)).await
-        }
+        Edit::HighAvailability => crate::failover::apply(own).await,
         Edit::AddDisk(name) => disk_edit::add(backend, own, scope.disk(name)?.0).await,
         Edit::TuneDisk(name) => disk_edit::tune(own, scope.disk(name)?.1).await,
         Edit::SetBus(name) => {

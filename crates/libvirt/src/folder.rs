@@ -40,6 +40,10 @@ impl<'a> Folder<'a> {
         })
     }
 
+    pub async fn read(&self) -> Result<StoragePool> {
+        StoragePool::named(self.rpc, &self.pool.name).await
+    }
+
     pub async fn close(self) -> Result<()> {
         if !self.is_transient {
             return Ok(());

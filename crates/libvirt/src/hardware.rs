@@ -1,7 +1,7 @@
 //! A domain's hardware, beside its spec.
 
 use banlieue_api::change::{Headroom, HotPlug};
-use banlieue_api::common::{PowerState, Target};
+use banlieue_api::common::Target;
 use banlieue_api::device::Bus;
 use banlieue_api::infrastructure::libvirt::LibvirtNic;
 use banlieue_api::provider::figure;
@@ -86,14 +86,8 @@ pub async fn read(
     }
     // A running domain shows the features that its model came to, and not the model.
     let spelt = spec.cpu_model.clone().filter(|model| stored.has_cpu_model(model));
-    if scope.manages_failover() {
-        let [current, desired] = [rpc.autostart(domain).await?, should_autostart(scope)]
-            .map(|is_on| if is_on { "autostart" } else { "" });
-        settings.push(Setting::high_availability(current, desired));
-    }
     Ok(Hardware {
         volumes: volume::observe(rpc, domain, [stored, present]).await?,
-        high_availability: scope.failover().map(|_| Ok(scope.unranked_remark())),
 
         cpus: present.cpus,
         cpu_model: Some(spelt.unwrap_or_else(|| stored.cpu_model.clone())),
@@ -159,11 +153,6 @@ async fn compare_vlans(
         )));
     }
     Ok(None)
-}
-
-pub fn should_autostart(scope: &MachineScope<'_>) -> bool {
-    let settings = &scope.blueprint.settings;
-    settings.high_availability.is_some() && settings.desired_power_state != PowerState::PoweredOff
 }
 
 pub fn installer<'a>(scope: &MachineScope<'_>, present: &'a Definition) -> Option<&'a Drive> {

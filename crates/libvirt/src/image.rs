@@ -76,7 +76,7 @@ impl ImageStore<Self> for Libvirt {
     ) -> Result<Vec<ImageRevision<Stored>>> {
         let rpc = &self.session().await?.rpc;
         let mut found = BTreeMap::<_, Stored>::new();
-        for volume in self.pool_files(rpc, import_request, false).await? {
+        for volume in self.pool_files(rpc, import_request, false).await?.volumes().cloned() {
             let Some((id, extension)) = import_request.split(&volume.name) else { continue };
             let is_image = [Format::Qcow2, Format::Raw, Format::Iso]
                 .iter()
@@ -158,12 +158,19 @@ impl ImageStore<Self> for Libvirt {
 
     async fn discard(&self, import_request: &ImportRequest, stored: &Stored) -> Result<bool> {
         let _alone = self.storage.lock().await;
-        let rpc = &self.session().await?.rpc;
-        let others = self.pool_files(rpc, import_request, stored.done.is_some()).await?;
-        if let Some(image) = &stored.image
-            && dependant(rpc, &[&image.key], others, None).await?.is_some()
-        {
-            return Ok(false);
+        let session = self.session().await?;
+        let rpc = &session.rpc;
+        let listing = self.pool_files(rpc, import_request, stored.done.is_some()).await?;
+        if let Some(image) = &stored.image {
+            let (paths, others) = ([&*image.key], listing.volumes().cloned().collect());
+            if dependant(rpc, &paths, others, None).await?.is_some()
+                || session
+                    .user_elsewhere(&import_request.provider, &listing, &paths, None)
+                    .await?
+                    .is_some()
+            {
+                return Ok(false);
+            }
         }
         let files = stored.done.iter().chain(&stored.image).chain(&stored.marks);
         delete_files(rpc, &Vec::from_iter(files.cloned())).await?;
@@ -178,7 +185,7 @@ impl Libvirt {
         rpc: &Connection,
         import_request: &ImportRequest,
         refresh: bool,
-    ) -> Result<Vec<Volume>> {
+    ) -> Result<Listing> {
         let own = pools_of(&import_request.provider);
         if let Some(pool) = rpc.pools(false).await?.iter().find(|pool| own.contains(&&*pool.name)) {
             bail!(
@@ -192,7 +199,7 @@ impl Libvirt {
                 unless_stopped(StoragePool::refreshed(rpc, &pool.name).await)?;
             }
         }
-        Ok(Listing::read(rpc, |_| false).await?.volumes().cloned().collect())
+        Listing::read(rpc, |_| false).await
     }
 }
 
@@ -219,7 +226,8 @@ impl Libvirt {
             }
         };
         let alone = self.storage.lock().await;
-        let others = self.pool_files(&rpc, import_request, false).await?;
+        let others =
+            self.pool_files(&rpc, import_request, false).await?.volumes().cloned().collect();
         let pool = StoragePool::refreshed(&rpc, pool).await?;
         let pool = pool.for_files(&rpc, &import_request.provider).await?;
         let name = format!("{}.{}", import_request.name(), format.extension());

@@ -7,13 +7,14 @@ use crate::domain::file_name;
 use crate::pool::StoragePool;
 use crate::rpc::{Connection, Volume};
 
-pub struct Listing(Vec<(StoragePool, Vec<Volume>)>);
+/// The second part has the files that are about hosts. They say nothing of what a pool holds, or of whether it is mounted.
+pub struct Listing(Vec<(StoragePool, Vec<Volume>)>, Vec<Volume>);
 
 impl Listing {
     /// The pools that `matters` takes are refreshed first, so that what they lack is really not in
     /// their directory. The others are as libvirt last saw them.
     pub async fn read(rpc: &Connection, matters: impl Fn(&StoragePool) -> bool) -> Result<Self> {
-        let mut pools = Vec::new();
+        let (mut pools, mut notes) = (Vec::new(), Vec::new());
         for pool in rpc.pools(true).await? {
             let Some(pool) = unless_stopped(StoragePool::read(rpc, pool).await)?.flatten() else {
                 continue;
@@ -28,13 +29,28 @@ impl Listing {
             if !pool.holds_files() {
                 volumes.iter_mut().for_each(|volume| volume.key = pool.path_of(&volume.name));
             }
+            notes.extend(
+                volumes.extract_if(.., |volume| volume.name.starts_with(crate::shared::NOTE)),
+            );
             pools.push((pool, volumes));
         }
-        Ok(Self(pools))
+        Ok(Self(pools, notes))
     }
 
     pub fn volumes(&self) -> impl Iterator<Item = &Volume> {
         self.0.iter().flat_map(|(_, volumes)| volumes)
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &StoragePool> {
+        self.0.iter().map(|(pool, _)| pool)
+    }
+
+    pub fn notes(&self) -> &[Volume] {
+        &self.1
+    }
+
+    pub fn notes_in<'a>(&'a self, directory: &'a str) -> impl Iterator<Item = &'a Volume> {
+        self.1.iter().filter(move |note| crate::domain::directory(&note.key) == directory)
     }
 
     pub fn file(&self, path: &str) -> Option<&Volume> {
@@ -43,7 +59,7 @@ impl Listing {
 
     /// Fails unless an active pool has the directory that `path` is in.
     pub fn pool_holding(&self, path: &str) -> Result<&StoragePool> {
-        self.0.iter().map(|(pool, _)| pool).find(|pool| pool.holds(path)).ok_or_else(|| {
+        self.pools().find(|pool| pool.holds(path)).ok_or_else(|| {
             failure!(
                 MissingReference,
                 "no active storage pool holds {path}; define and start its pool"

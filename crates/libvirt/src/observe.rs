@@ -9,6 +9,7 @@ use banlieue_provider::{
 use crate::backend::{Handle, Libvirt};
 use crate::discover::failure_domain_name;
 use crate::domain::Definition;
+use crate::failover;
 use crate::rpc::{AddressQuery, Connection, Domain};
 use crate::session::Session;
 use crate::{MachineScope, Result, hardware, snapshot, ssh_keys};
@@ -53,6 +54,9 @@ async fn read(
     let rpc = &session.rpc;
     let Some(definition) = session.definition(&domain).await? else { return Ok(None) };
     let Some(mark) = definition.checked_mark()?.cloned() else { return Ok(None) };
+    if failover::has_left(session, scope.provider, &domain, &mark).await? {
+        return Ok(None);
+    }
     let definition = definition.resolve(rpc, scope).await?;
     let (code, reason) = rpc.domain_state(&domain).await?;
     let is_saved = code == state::SHUT_OFF && rpc.has_managed_save(&domain).await?;
@@ -89,10 +93,12 @@ async fn read(
         guest.has_read_user_data =
             best_effort(rpc.guest_file_start(&domain, &proof).await)?.is_some();
     }
-    let hardware = Hardware {
+    let mut hardware = Hardware {
         ssh_keys: ssh_keys::observe(rpc, scope, &domain, guest.agent_answers).await?,
         ..hardware::read(rpc, scope, &domain, &mark, [&definition, present]).await?
     };
+    failover::observe(session, scope, (&domain, &mark), [&definition, present], &mut hardware)
+        .await?;
     let uuid = domain.uuid.to_string();
     let details = LibvirtDetails { domain_uuid: Some(uuid.clone()), address_source };
     let observed = ObservedVm {

@@ -51,7 +51,7 @@ pub struct StoragePool {
     pub pool: Pool,
     pub kind: PoolKind,
     /// How the paths of its volumes begin.
-    directory: String,
+    pub directory: String,
     pub available: u64,
     pub capacity: u64,
     /// The user and the group of its directory, where they are not root's.

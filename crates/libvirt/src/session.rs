@@ -17,11 +17,15 @@ use crate::xml::{self, Query};
 /// Hosts ban clients that keep failing to log in. New credentials do not wait for this.
 const DENIED_SPACING: Duration = Duration::from_secs(20);
 
+/// It is empty in a backend that another host's provider has opened.
+pub type PeerSlot = Arc<std::sync::OnceLock<Arc<dyn banlieue_provider::Peers<crate::Libvirt>>>>;
+
 pub struct Session {
     pub rpc: Connection,
     /// It goes with the connection, since only that connection's events keep it true.
     pub inventory: Arc<Inventory>,
     pub log_readers: crate::serial_log::Readers,
+    pub peers: PeerSlot,
     host_identity: OnceCell<String>,
 }
 
@@ -42,6 +46,7 @@ impl Session {
 
 pub struct Sessions {
     pub transport: Transport,
+    pub peers: PeerSlot,
     notify: Notify,
     last: Mutex<Option<Arc<Session>>>,
     pause: RetryPause,
@@ -49,7 +54,13 @@ pub struct Sessions {
 
 impl Sessions {
     pub fn new(transport: Transport, notify: Notify) -> Self {
-        Self { transport, notify, last: Mutex::default(), pause: RetryPause::default() }
+        Self {
+            transport,
+            notify,
+            peers: PeerSlot::default(),
+            last: Mutex::default(),
+            pause: RetryPause::default(),
+        }
     }
 
     pub async fn current(&self) -> Result<Arc<Session>> {
@@ -106,6 +117,7 @@ impl Sessions {
             rpc,
             inventory,
             log_readers: Default::default(),
+            peers: self.peers.clone(),
             host_identity: OnceCell::new(),
         }))
     }

@@ -3,6 +3,7 @@
 
 pub mod backup;
 pub mod custody;
+pub mod fencing;
 #[cfg(test)]
 mod fixtures;
 pub mod machine;

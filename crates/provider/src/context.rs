@@ -75,6 +75,10 @@ pub struct Context<B: Backend> {
     /// By machine id: the other Provider's backend, while the machine migrates there.
     pub peers: Mutex<BTreeMap<String, (Access, Arc<B>)>>,
     pub volume_marks: KnownMarks,
+    /// With the Provider's generation when that was read.
+    pub has_peers: Mutex<Option<(Option<i64>, bool)>>,
+    pub outage: tokio::sync::watch::Sender<crate::fencing::Outage>,
+    pub fencing: Mutex<crate::fencing::Memory>,
     /// Where in the Provider's list of leftovers the next check begins.
     pub next_leftover: AtomicUsize,
     /// Held while a list in the Provider's status is changed, since many machines may be deleted at once.

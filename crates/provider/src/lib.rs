@@ -7,6 +7,7 @@ mod backup;
 pub mod console;
 mod context;
 mod copies;
+mod fencing;
 mod findings;
 mod guest;
 mod image;
@@ -16,6 +17,7 @@ mod machine;
 mod meter;
 mod migration;
 mod pace;
+mod peers;
 mod provider;
 mod scope;
 mod settings;
@@ -32,6 +34,7 @@ pub mod xml;
 pub use crate::migration::source::SourceBackend;
 pub use access::Access;
 pub use backend::*;
+pub use banlieue_lifecycle::custody::Custody;
 pub use banlieue_lifecycle::model::*;
 pub use banlieue_lifecycle::plan::{
     ApplyMode, Edit, HIGH_AVAILABILITY, SECURITY_GROUPS, Setting, target_text,

@@ -36,6 +36,7 @@ pub async fn reconcile<B: Backend>(
         drains: Vec::new(),
         leftovers: Vec::new(),
         abandoned_vms: Vec::new(),
+        fencing: Vec::new(),
         ..provider.status.clone().unwrap_or_default()
     };
     old.conditions.remove(WorkloadReady);
@@ -70,6 +71,7 @@ pub async fn reconcile<B: Backend>(
         }
         _ => match (placed(&context), discover(&context, &provider).await) {
             (before, Ok((backend, discovery, volumes))) => {
+                context.outage.send_modify(|outage| outage.is_unreachable = false);
                 let placed = before.and_later(placed(&context));
                 publish(&context, &provider, &mut new, discovery, &placed);
                 if let Some(volumes) = volumes {
@@ -79,6 +81,7 @@ pub async fn reconcile<B: Backend>(
             }
             // The failure domains stay as they were last seen.
             (_, Err(problem)) => {
+                context.outage.send_modify(|outage| outage.is_unreachable = true);
                 new.conditions.set_false(Ready, &problem);
                 new.conditions.set_false(ProviderReachable, &problem);
                 next = Err(problem.into());
@@ -140,7 +143,16 @@ async fn discover<B: Backend>(
         .read(manager, &wakers.provider, provider, needs_credentials)
         .await;
     let backend = reconnect(context, provider, access)?;
-    let discovery = context.read("discover", backend.discover(provider)).await?;
+    let mut discovery = context.read("discover", backend.discover(provider)).await?;
+    if let Ok(failovers) = backend.failovers() {
+        let has_peers = context.has_peers(provider).await.unwrap_or_default();
+        match context.read("tend", failovers.tend_shared_storage(provider, has_peers)).await {
+            Ok(true) => discovery = context.read("discover", backend.discover(provider)).await?,
+            Ok(false) => {}
+            Err(error) if error.is_outage() => return Err(error.into()),
+            Err(error) => discovery.warnings.push(error.message),
+        }
+    }
     let listed = Marks { context, backend: &*backend, provider }.list().await;
     let volumes = match listed {
         // New VMs wait for a Provider's first report, which must not pass over volumes that could not be listed.
@@ -185,6 +197,9 @@ fn reconnect<B: Backend>(
     let opened = access.and_then(|access| {
         let wakers = context.wakers.clone();
         let backend = Arc::new(B::open(&access, Arc::new(move |event| wakers.handle(event)))?);
+        if let Ok(failovers) = backend.failovers() {
+            failovers.set_peers(Arc::new(crate::peers::OpenPeers::<B>::new(&context.manager)));
+        }
         Ok(Link { access, backend })
     });
     let result = opened.as_ref().map(|link| link.backend.clone()).map_err(Clone::clone);
@@ -207,6 +222,7 @@ fn publish<B: Backend>(
     warnings.extend(settings::unknown_domains(provider, &failure_domains));
     warnings.extend(settings::warnings(provider, B::Machine::BACKEND));
     warnings.extend(settings::own_balancer(provider, &failure_domains));
+    warnings.extend(settings::unusable_fencing(provider));
     for domain in &mut failure_domains {
         domain.labels = provider.labels_of(domain);
         // One that is offline keeps the figures that it last had.

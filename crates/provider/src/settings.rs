@@ -29,6 +29,12 @@ pub fn warnings(provider: &Provider, backend: &str) -> Vec<String> {
     insecure.into_iter().chain(unused).collect()
 }
 
+pub fn unusable_fencing(provider: &Provider) -> impl Iterator<Item = String> {
+    let reports = provider.fencing_reports().iter();
+    let unusable = reports.filter(|it| it.state == banlieue_api::provider::FencingState::Unusable);
+    unusable.map(|it| format!("{} cannot be fenced: {}", it.failure_domain, it.message))
+}
+
 pub fn own_balancer(provider: &Provider, found: &[FailureDomain]) -> Option<String> {
     provider.spec.scheduling.rebalance.as_ref()?;
     let balancer = found.iter().find_map(|domain| domain.attributes.raw.get(location::BALANCER))?;
@@ -43,6 +49,7 @@ pub fn unknown_domains(provider: &Provider, found: &[FailureDomain]) -> Vec<Stri
     let cordoned = spec.maintenance.iter().map(|entry| ("maintenance", &entry.failure_domain));
     let unknown = labelled
         .chain(cordoned)
+        .chain(spec.fencing.iter().map(|entry| ("fencing", &entry.failure_domain)))
         .filter(|(_, name)| !found.iter().any(|domain| domain.name == **name));
     unknown
         .map(|(field, name)| format!("{field} names {name}, which is not in status.failureDomains"))

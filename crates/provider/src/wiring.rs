@@ -224,6 +224,8 @@ async fn reconcile_all<B: Backend>(
         }
     });
     providers.on_change(provider_queue.waker().listener());
+    let fencing_queue = Queue::new(&manager, "fencing", 1).with_deadline(DEADLINE);
+    let outage = crate::fencing::wire(&mut providers, fencing_queue.waker());
     let abandoned_queue = Queue::new(&manager, "abandoned", 1).with_deadline(DEADLINE);
     providers.on_change({
         let waker = abandoned_queue.waker();
@@ -247,6 +249,7 @@ async fn reconcile_all<B: Backend>(
                     .for_each(|domain| domain.attributes.capacity = None);
                 let requests = (
                     provider.is_paused(),
+                    Vec::from_iter(provider.fenced().map(String::from)),
                     provider.annotations().get(annotation::TAKE_OVER).cloned(),
                 );
                 (provider.uid(), requests, status.conditions, status.failure_domains)
@@ -297,6 +300,9 @@ async fn reconcile_all<B: Backend>(
         memories: Mutex::default(),
         peers: Mutex::default(),
         volume_marks: Mutex::default(),
+        has_peers: Mutex::default(),
+        outage,
+        fencing: Mutex::default(),
         next_leftover: Default::default(),
         status_lists: Default::default(),
         calls: calls.clone(),
@@ -324,6 +330,7 @@ async fn reconcile_all<B: Backend>(
     tokio::join!(
         provider_queue.run(&context.providers, context.clone(), provider::reconcile),
         abandoned_queue.run(&context.providers, context.clone(), machine::abandoned::reconcile),
+        fencing_queue.run(&context.providers, context.clone(), crate::fencing::reconcile),
         machine_queue.run(&context.machines, context.clone(), machine::reconcile),
         image_queue.run(&context.images, context.clone(), image::reconcile),
         volume_queue.run(&context.volumes, context.clone(), volume::detached::reconcile),

@@ -10,10 +10,13 @@ use crate::{Request, View, rules};
 pub fn failover(request: &Request<'_>, binding: &Binding, view: &View) -> Failover {
     let provider = binding.placement.provider_key();
     let vm_info = request.vm_info;
+    let home = view.candidate(&crate::Place::of(&binding.placement));
     let allowed = view
         .candidates()
         .filter(|place| {
-            place.provider_key() == provider && rules::may_receive(request, *place).is_ok()
+            let is_in_reach = place.provider_key() == provider
+                || home.is_some_and(|home| home.shares_disks(*place, &vm_info.size));
+            is_in_reach && rules::may_receive(request, *place).is_ok()
         })
         .map(|place| place.domain().name.clone());
     let own = binding.placements().filter(|placement| placement.provider_key() == provider);
@@ -41,5 +44,6 @@ pub fn failover(request: &Request<'_>, binding: &Binding, view: &View) -> Failov
         restart_priority: request.class.high_availability.restart_priority,
         failure_domains,
         apart_from,
+        pinned: false,
     }
 }

@@ -82,6 +82,8 @@ pub enum Origin<'a> {
     Placed {
         placement: &'a Placement,
         changes_provider: bool,
+        /// Whether its host is off, so that its disks cannot be copied.
+        fails_over: bool,
     },
 }
 

@@ -105,6 +105,7 @@ impl Map {
         }
         map.provider_infos = provider_infos;
         map.link_twins();
+        map.link_shared_storage();
         map
     }
 
@@ -132,6 +133,32 @@ impl Map {
         let groups = BTreeSet::from_iter(by_storage.into_values().filter(|same| same.len() > 1));
         for same in groups.into_iter().map(Arc::new) {
             same.iter().for_each(|own| self.spaces[*own].join_twins(&same));
+        }
+    }
+
+    /// Joins the storages that the hosts of several Providers share, so that each counts once.
+    fn link_shared_storage(&mut self) {
+        let mut by_path = HashMap::<(&str, &str), Vec<(&Provider, &str, SpaceId)>>::new();
+        for layout in &self.domains {
+            let provider = &*self.provider_infos[layout.origin.0].provider;
+            for shared in &provider.failure_domains()[layout.origin.1].attributes.shared_storage {
+                let class = &*shared.storage_class;
+                let users = by_path.entry((provider.key().0, &shared.path)).or_default();
+                users.extend(layout.space(class).map(|space| (provider, class, space)));
+            }
+        }
+        // Hosts in two racks may each have a storage of their own under one path.
+        for mut users in by_path.into_values() {
+            while let Some((first, class, space)) = users.pop() {
+                let is_same = |(other, theirs, _): &mut (&Provider, &str, SpaceId)| {
+                    other.key() == first.key()
+                        || first.storage_marked_by(class, other.key()).is_some()
+                            && other.storage_marked_by(theirs, first.key()).is_some()
+                };
+                let others = users.extract_if(.., is_same).map(|(.., space)| space);
+                let same = Arc::new(BTreeSet::from_iter(others.chain([space])));
+                same.iter().for_each(|own| self.spaces[*own].join_twins(&same));
+            }
         }
     }
 

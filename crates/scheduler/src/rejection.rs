@@ -12,6 +12,7 @@ pub enum Rejection<'a> {
     AwayFromSource,
     AwayFromBackup,
     OtherProvider,
+    AwayFromDisks,
     OutsideCluster,
     ProviderNotSelected,
     EarlierVmOn(&'a str),
@@ -68,7 +69,7 @@ impl Rejection<'_> {
             | Architecture(_)
             | SecurityGroupMissing(_)
             | FeatureMissing(_) => Reason::NoFailureDomainMatched,
-            VolumeOutOfReach(_) => Reason::VolumeOutOfReach,
+            AwayFromDisks | VolumeOutOfReach(_) => Reason::VolumeOutOfReach,
             NoImageSource { .. } | ImageNotReady(_) => Reason::ImageNotReady,
             FirmwareMissing(_) | SecureBootMissing => Reason::FirmwareUnsupported,
             TpmMissing => Reason::TpmUnsupported,
@@ -99,6 +100,7 @@ impl Rejection<'_> {
             AwayFromBackup => format!(
                 "{are} not of a Provider that has the backup's VMBackupLocation and its backend"
             ),
+            AwayFromDisks => format!("{do_not} share the VM's storage"),
             OtherBackend => format!("{are} on another backend"),
             OtherProvider => {
                 format!("{are} on another Provider, to which this backend cannot migrate a VM")

@@ -81,6 +81,11 @@ impl<'a> View<'a> {
         self.residents.placed_vms.values()
     }
 
+    /// The VMs of all namespaces in one failure domain. It looks at every VM, so it is for rare events.
+    pub fn placed_vms_at(&self, place: Place) -> impl Iterator<Item = &'a PlacedVm> {
+        self.state.placed_vms().filter(move |it| it.place == place)
+    }
+
     /// The VMs of all namespaces that are migrating, where they come from.
     pub fn leaving_vms(&self) -> impl Iterator<Item = &'a PlacedVm> {
         self.ledger.leaving.iter()
@@ -88,6 +93,12 @@ impl<'a> View<'a> {
 
     pub fn candidates(&self) -> impl Iterator<Item = Candidate<'_>> {
         self.providers.iter().flat_map(|index| self.domains_of(*index))
+    }
+
+    /// Those of these failure domains that the VM may go to, in the same order.
+    pub fn places_named(&self, names: &[String]) -> Vec<Place> {
+        let named = |name: &String| self.candidates().find(|it| it.domain().name == *name);
+        names.iter().filter_map(named).map(Candidate::place).collect()
     }
 
     /// Any Provider's failure domain, or `None` if no Provider reports the place.
@@ -152,6 +163,19 @@ impl<'a> Candidate<'a> {
 
     pub fn place(self) -> Place {
         Place::new(self.provider_key(), &self.domain().name)
+    }
+
+    /// Whether a disk of this storage class can be used in both failure domains.
+    pub fn shares_storage(self, other: Candidate<'_>, class: &str) -> bool {
+        let (own, theirs) = (&self.provider_info().provider, &other.provider_info().provider);
+        match self.layout.origin.0 == other.layout.origin.0 {
+            true => own.shares_storage(class, [&self.domain().name, &other.domain().name]),
+            false => own.shares_storage_with(theirs, class),
+        }
+    }
+
+    pub fn shares_disks(self, other: Candidate<'_>, size: &crate::Size) -> bool {
+        size.disks.iter().all(|(class, _)| self.shares_storage(other, class))
     }
 
     pub(crate) fn load(self) -> &'a Load {

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use banlieue_api::availability::RestartPriority;
 use banlieue_api::binding::Placement;
 use banlieue_api::binding::{Claimed, claimed_by};
 use banlieue_api::blueprint::Blueprint;
@@ -31,6 +32,7 @@ pub struct VmInfo {
     /// them.
     pub volume_locations: Vec<VolumeLocation>,
     pub is_highly_available: bool,
+    pub restart_priority: RestartPriority,
 }
 
 /// IP and MAC addresses in their canonical spelling, each after its network class.
@@ -161,6 +163,7 @@ impl VmInfo {
             volumes: volumes(class),
             volume_locations: Vec::new(),
             is_highly_available: class.high_availability.enabled,
+            restart_priority: class.high_availability.restart_priority.unwrap_or_default(),
         }
     }
 
@@ -192,6 +195,7 @@ impl VmInfo {
             volumes: volumes(class),
             volume_locations: Vec::new(),
             is_highly_available: built.settings.high_availability.is_some(),
+            restart_priority: RestartPriority::default(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Which changes could help a VM that does not fit.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use banlieue_api::provider::Provider;
@@ -110,6 +111,9 @@ impl Wait {
                 _ => {}
             }
         }
+        let spaces = rejections.first().map(|(place, _)| &place.view.map.spaces);
+        let twins = spaces.into_iter().flat_map(|all| full.iter().flat_map(|it| all[*it].twins()));
+        full.extend(BTreeSet::from_iter(twins));
         full.sort_unstable();
         full.dedup();
         // A VM that leaves any domain frees the space that they share.

@@ -38,6 +38,7 @@ impl Backend for VSphere {
     type Handle = Ref;
     type ImageHandle = crate::image::Stored;
 
+    const DOMAINS_ARE_HOSTS: bool = false;
     const IN_FLIGHT: u32 = 8;
     const WORKERS: u16 = 64;
     const ANNOUNCES_EVERYTHING: bool = true;

@@ -177,7 +177,7 @@ pub struct MachineStatus {
     /// Where the VM differs from its spec.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pending_changes: Vec<PendingChange>,
-    /// `Ready`, `GuestReady`, `Synced`, `RestartRequired`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved`, `Paused`, `BootstrapDataReady` and `AddressesHeld`.
+    /// `Ready`, `GuestReady`, `Synced`, `RestartRequired`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved`, `Paused`, `BootstrapDataReady`, `AddressesHeld` and `Migrating`.
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// The failure domain that the VM was found in.

@@ -2,8 +2,10 @@
 
 mod capabilities;
 mod capacity;
+mod fencing;
 mod proxmox;
 mod scheduling;
+mod shared_storage;
 mod sharing;
 mod status;
 
@@ -15,8 +17,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::capabilities::*;
 pub use self::capacity::*;
+pub use self::fencing::*;
 pub use self::proxmox::*;
 pub use self::scheduling::*;
+pub use self::shared_storage::*;
 pub use self::sharing::*;
 pub use self::status::*;
 use crate::backends::BackendKinds;
@@ -81,6 +85,10 @@ pub struct ProviderSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1024), transform = schema::keyed_by(&["failureDomain"]))]
     pub maintenance: Vec<Maintenance>,
+    /// Hosts to power off through their BMC when they stop answering. Each then counts as fenced. You need the right to get the namespace's Secrets.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = FENCING_LIMIT), transform = schema::keyed_by(&["failureDomain"]))]
+    pub fencing: Vec<Fencing>,
     /// While true, nothing is done on the backend and no VM is placed there.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
@@ -230,7 +238,13 @@ impl Provider {
     }
 
     pub fn logs_in_with(&self, secret: &str) -> bool {
-        self.spec.connection.credentials_ref.as_ref().is_some_and(|named| named.name == secret)
+        self.logins().any(|name| name == secret)
+    }
+
+    /// The Secrets with the credentials of its backend and of its BMCs.
+    pub fn logins(&self) -> impl Iterator<Item = &str> {
+        let all = self.spec.fencing.iter().map(|it| &it.redfish).chain([&self.spec.connection]);
+        all.filter_map(|connection| Some(&*connection.credentials_ref.as_ref()?.name))
     }
 
     pub fn cordons(&self, domain: &str) -> bool {
@@ -239,11 +253,7 @@ impl Provider {
             .and_then(|labels| labels.get(crate::names::label::UNSCHEDULABLE))
             .is_some_and(|value| value == "true")
             || self.spec.maintenance.iter().any(|entry| entry.failure_domain == domain)
-    }
-
-    pub fn has_fenced(&self, domain: &str) -> bool {
-        let mut entries = self.spec.maintenance.iter();
-        entries.any(|it| it.failure_domain == domain && it.mode == MaintenanceMode::OutOfService)
+            || self.has_fenced(domain)
     }
 
     pub fn abandoned_vms(&self) -> &[AbandonedVM] {
@@ -267,16 +277,6 @@ impl Provider {
         let mut labels = domain.labels.clone();
         labels.extend(added.into_iter().flat_map(|added| added.labels.clone()));
         labels
-    }
-
-    /// Whether a disk that was made for a storage class in one failure domain can be used in another.
-    pub fn shares_storage(&self, class: &str, [home, other]: [&str; 2]) -> bool {
-        let space = |name: &str| {
-            let domain = self.failure_domains().iter().find(|domain| domain.name == name)?;
-            let mut spaces = domain.attributes.capacity.as_ref()?.storage.iter();
-            spaces.find(|space| space.storage_class == class && space.shared)?.name.as_ref()
-        };
-        home == other || space(home).is_some_and(|name| space(other) == Some(name))
     }
 
     pub fn has_unclaimed_vm(&self, namespace: &str, name: &str) -> bool {

@@ -86,7 +86,7 @@ pub struct Maintenance {
     /// The failure domain's name.
     #[schemars(length(min = 1, max = 253))]
     pub failure_domain: String,
-    /// `Cordon` keeps new VMs away, and leaves those that are there. `Drain` also moves those away, as their `migrationPolicy` allows. `OutOfService` is your word that its hosts are off: it cordons, and deletions there finish without them.
+    /// `Cordon` keeps new VMs away, and leaves those that are there. `Drain` also moves those away, as their `migrationPolicy` allows. `OutOfService` is your word that its hosts are off: it cordons, deletions there finish without them, and highly available VMs fail over.
     #[serde(default)]
     pub mode: MaintenanceMode,
 }

@@ -48,6 +48,10 @@ pub struct ProviderStatus {
     #[serde(default, rename = "abandonedVMs", skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = ABANDONED_LIMIT))]
     pub abandoned_vms: Vec<AbandonedVM>,
+    /// How each entry of `spec.fencing` stands.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = super::FENCING_LIMIT))]
+    pub fencing: Vec<super::FencingReport>,
     /// The id of this cluster, which marks on the backend carry. It follows from the UID of the namespace `kube-system`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub installation: Option<String>,
@@ -118,6 +122,10 @@ pub struct Attributes {
     /// How much it holds, where the backend says. Use is republished when it has changed by 2% of the whole.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity: Option<Capacity>,
+    /// The storage classes whose storage the hosts of other Providers have too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub shared_storage: Vec<super::SharedStorage>,
     /// The same for two failure domains that are one host, or one vSphere cluster, whichever Providers have them.
     #[serde(default, rename = "hostID", skip_serializing_if = "Option::is_none")]
     pub host_id: Option<String>,

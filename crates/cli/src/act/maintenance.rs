@@ -3,9 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use banlieue_api::condition::ConditionType::ProviderReachable;
-use banlieue_api::condition::Status;
-use banlieue_api::provider::{Maintenance, MaintenanceMode, Provider, Unavailable};
+use banlieue_api::provider::{Maintenance, MaintenanceMode, Provider};
 use banlieue_scheduler::Place;
 use kube::ResourceExt;
 use serde_json::json;
@@ -39,13 +37,8 @@ impl FenceArguments {
         let cluster = self.domain.common.cluster.connect().await?;
         let (provider, domains) =
             find_domains(&cluster, &cluster.namespace, &self.domain.name).await?;
-        let is_reachable = provider
-            .status
-            .as_ref()
-            .is_some_and(|it| it.conditions.is(ProviderReachable, Status::True));
         let mut named = provider.failure_domains().iter().filter(|it| domains.contains(&it.name));
-        let answering =
-            named.find(|it| is_reachable && it.unavailable != Some(Unavailable::Offline));
+        let answering = named.find(|it| provider.reaches(it));
         if let Some(domain) = answering.filter(|_| !self.force) {
             bail!(
                 "{} still answers. Power it off, and wait until its Provider says so; or pass --force",
@@ -123,6 +116,9 @@ impl Arguments {
             Some(MaintenanceMode::Cordon) => "cordoned",
             Some(MaintenanceMode::Drain) => "draining",
             Some(MaintenanceMode::OutOfService) => "fenced",
+            None if domains.iter().any(|name| provider.has_fenced(name)) => {
+                "fenced until the host answers, since its BMC has powered it off:"
+            }
             None if domains.iter().any(|name| provider.cordons(name)) => {
                 "still cordoned by the label banlieue.io/unschedulable:"
             }
@@ -139,7 +135,7 @@ impl Arguments {
     }
 }
 
-/// A drain migrates only VirtualMachines, and a host with a cluster's node on it is not safe to reboot.
+/// A drain does not count a machine whose VirtualMachine has gone, and a host with one is not safe to reboot.
 async fn check_no_machine_remains(
     cluster: &Cluster,
     backends: &Backends,
@@ -160,7 +156,7 @@ async fn check_no_machine_remains(
         Vec::from_iter(there.map(|it| provider.vm_name(&it.vm_info.namespace, &it.vm_info.name)));
     anyhow::ensure!(
         staying.is_empty(),
-        "these machines remain, because a drain migrates only VirtualMachines: {}",
+        "these machines remain, because their VirtualMachines have gone: {}",
         staying.join(", ")
     );
     Ok(())
@@ -191,9 +187,9 @@ fn drain_progress(provider: &Provider, domains: &[String]) -> Progress {
             Progress::Waiting("waiting for the controller".into())
         }
         () if remaining == 0 => Progress::Done(match other_guests(provider, domains) {
-            0 => "drained of VirtualMachines".into(),
+            0 => "drained".into(),
             count => format!(
-                "drained of VirtualMachines, but still has {} that no drain migrates",
+                "drained, but still has {} that no drain migrates",
                 counted(count, "other guest")
             ),
         }),

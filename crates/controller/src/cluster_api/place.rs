@@ -48,7 +48,7 @@ impl MachineRequest {
         let vm_info = VmInfo::of_machine(machine, &class);
         let vm_info = Arc::new(VmInfo {
             labels: self.labels(machine),
-            rules: self.rules(machine),
+            rules: rules(self.labels(machine), self.failure_domains.clone()),
             ..vm_info
         });
         let is_usable =
@@ -76,32 +76,6 @@ impl MachineRequest {
         let mut labels = machine.labels().clone();
         labels.insert(core_label::CLUSTER_NAME.into(), self.cluster.clone());
         labels
-    }
-
-    /// A MachineSet's machines, or the control plane's, are spread evenly where there is room. Those of
-    /// a deployment's earlier set are about to go, and so do not count.
-    fn rules(&self, machine: &impl Machine) -> PlacementRules {
-        let mut match_labels = self.labels(machine);
-        match_labels.retain(|key, _| {
-            [
-                core_label::CLUSTER_NAME,
-                core_label::DEPLOYMENT_NAME,
-                core_label::SET_NAME,
-                core_label::CONTROL_PLANE,
-            ]
-            .contains(&key.as_str())
-        });
-        let spread = TopologySpread {
-            label_selector: Selector { match_labels, ..Selector::default() },
-            topology_key: label::NAME.into(),
-            max_skew: 1,
-            when_unsatisfiable: WhenUnsatisfiable::ScheduleAnyway,
-        };
-        PlacementRules {
-            failure_domain_selector: self.failure_domains.clone(),
-            topology_spread: vec![spread],
-            ..PlacementRules::default()
-        }
     }
 
     fn binding<M: Machine>(
@@ -200,6 +174,31 @@ impl MachineRequest {
         *placed.labels_mut() = self.labels(machine);
         *placed.finalizers_mut() = finalizers(machine, M::FINALIZER, true);
         Ok(placed)
+    }
+}
+
+/// A MachineSet's machines, or the control plane's, are spread evenly where there is room. Those of
+/// a deployment's earlier set are about to go, and so do not count.
+pub fn rules(mut match_labels: Labels, failure_domains: Selector) -> PlacementRules {
+    match_labels.retain(|key, _| {
+        [
+            core_label::CLUSTER_NAME,
+            core_label::DEPLOYMENT_NAME,
+            core_label::SET_NAME,
+            core_label::CONTROL_PLANE,
+        ]
+        .contains(&key.as_str())
+    });
+    let spread = TopologySpread {
+        label_selector: Selector { match_labels, ..Selector::default() },
+        topology_key: label::NAME.into(),
+        max_skew: 1,
+        when_unsatisfiable: WhenUnsatisfiable::ScheduleAnyway,
+    };
+    PlacementRules {
+        failure_domain_selector: failure_domains,
+        topology_spread: vec![spread],
+        ..PlacementRules::default()
     }
 }
 

@@ -62,10 +62,7 @@ impl<'a> ProviderChange<'a> {
                     &spec.capabilities,
                     found,
                     provider.draining().collect::<Vec<_>>(),
-                    spec.maintenance
-                        .iter()
-                        .filter(|it| provider.has_fenced(&it.failure_domain))
-                        .collect::<Vec<_>>(),
+                    provider.fenced().collect::<Vec<_>>(),
                     spec.scheduling
                         .rebalance
                         .as_ref()
@@ -112,8 +109,13 @@ impl<'a> ProviderChange<'a> {
         }
         let replaced = self.versions.iter().flat_map(|provider| &provider.spec.replaces);
         let replaced = Vec::from_iter(replaced.map(|it| (&*it.namespace, &*it.name)));
+        let shared = self.versions.iter().flat_map(|provider| provider.shared_storage());
+        let sharers = shared.flat_map(|storage| &storage.providers);
+        let sharers = BTreeSet::from_iter(sharers.map(|name| (self.key.0, &**name)));
         let is_here = |it: &&PlacedVm| {
-            it.place.provider_key() == self.key || replaced.contains(&it.place.provider_key())
+            let provider = it.place.provider_key();
+            let may_fail_over = it.vm_info.is_highly_available && sharers.contains(&provider);
+            provider == self.key || replaced.contains(&provider) || may_fail_over
         };
         let here =
             Vec::from_iter(cluster_state.placed_vms().filter(is_here).map(|it| &*it.vm_info));

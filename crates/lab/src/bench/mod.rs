@@ -7,6 +7,7 @@ mod claims;
 mod console;
 mod controller;
 mod copies;
+mod failover;
 mod fleet;
 mod import;
 mod libvirt;
@@ -33,6 +34,7 @@ pub fn run(binary: &Path, word: &str) -> Result<()> {
         ("copies", |binary| copies::run(binary, false)),
         ("backups", |binary| copies::run(binary, true)),
         ("migration", migration::run),
+        ("failover", failover::run),
         ("proxmox", proxmox::run),
         ("vsphere", vsphere::run),
     ];

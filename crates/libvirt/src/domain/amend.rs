@@ -12,7 +12,9 @@ use banlieue_api::infrastructure::libvirt::{LibvirtMachineSpec, LibvirtNic};
 use banlieue_provider::{bail, failure};
 use roxmltree::Node;
 
-pub use self::relocation::{DiskCopy, Relocation, Rewiring, relocated, rewired};
+pub use self::relocation::{
+    DiskCopy, Relocation, Rewiring, relocated, rewired, with_mark, with_nvram, without_chains,
+};
 use super::interface::{Managed, Port, plug_into, port_group_at, set_trunks};
 use super::write::{max_memory, numa, topology};
 use super::{DEFAULT_NIC_MODEL, Medium};

@@ -25,6 +25,16 @@ pub struct DomainMark {
     pub has_stuck_log: bool,
     /// Set before anything of a migration is created on another host, until all of that is gone.
     pub migration: Option<MigrationRecord>,
+    /// Set, with autostart off, before the definition is first saved for other hosts.
+    pub failover: Option<FailoverRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FailoverRecord {
+    /// Where the definition is saved.
+    pub directory: String,
+    /// Tells this definition from one that the VM had on this host earlier, or has later.
+    pub id: String,
 }
 
 /// A file that was adopted with the domain.
@@ -71,6 +81,7 @@ impl DomainMark {
             is_being_deleted: false,
             has_stuck_log: false,
             migration: None,
+            failover: None,
         }
     }
 
@@ -103,8 +114,15 @@ impl DomainMark {
     }
 
     fn fill(&self, machine: Element, [interface, file, other]: [&'static str; 3]) -> Element {
-        let Self { common: mark, adopted, unmanaged, is_being_deleted, has_stuck_log, migration } =
-            self;
+        let Self {
+            common: mark,
+            adopted,
+            unmanaged,
+            is_being_deleted,
+            has_stuck_log,
+            migration,
+            failover,
+        } = self;
         let interfaces = mark
             .mac_addresses
             .iter()
@@ -128,6 +146,8 @@ impl DomainMark {
             .with("state", serde_json::json!(mark.state))
             .with_any("deleting", is_being_deleted.then_some(true))
             .with_any("stuckLog", has_stuck_log.then_some(true))
+            .with_any("savedIn", failover.as_ref().map(|it| &it.directory))
+            .with_any("savedAs", failover.as_ref().map(|it| &it.id))
             .children(interfaces.chain(files).chain(others));
         let Some(MigrationRecord { id, was_off, autostarts, outcome }) = migration else {
             return machine;
@@ -187,6 +207,9 @@ impl DomainMark {
             unmanaged: pairs("unmanaged", ["source", "disk"]).collect::<Option<_>>()?,
             is_being_deleted: node.attribute("deleting") == Some("true"),
             migration,
+            failover: text(node, "savedIn")
+                .zip(text(node, "savedAs"))
+                .map(|(directory, id)| FailoverRecord { directory, id }),
             has_stuck_log: node.attribute("stuckLog") == Some("true"),
         })
     }

@@ -17,7 +17,7 @@ use banlieue_api::device::Bus;
 use banlieue_api::identity::Identity;
 
 pub use self::disk::{Drive, Source};
-pub use self::mark::{AdoptedFile, DomainMark, MigrationRecord, Outcome};
+pub use self::mark::{AdoptedFile, DomainMark, FailoverRecord, MigrationRecord, Outcome};
 pub use self::medium::{Medium, MediumKind};
 pub use self::read::Definition;
 pub use self::write::{

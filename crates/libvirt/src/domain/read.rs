@@ -27,6 +27,8 @@ pub struct Definition {
     pub memory_mib: u64,
     pub most_memory_mib: Option<u64>,
     pub firmware: Firmware,
+    /// The file of the EFI variables, if the XML names it.
+    pub nvram: Option<String>,
     pub tpm: bool,
     /// The kinds of those that it has, such as `pci hostdev`.
     pub host_devices: Vec<String>,
@@ -112,6 +114,11 @@ impl Definition {
             memory_mib: mib("memory").unwrap_or(0),
             most_memory_mib: mib("maxMemory"),
             firmware: firmware(domain),
+            nvram: domain
+                .get("os/nvram/source@file")
+                .or(domain.get("os/nvram"))
+                .filter(|it| it.starts_with('/'))
+                .map(Into::into),
             tpm: !domain.all("devices/tpm").is_empty(),
             host_devices: ["devices/hostdev", "devices/filesystem"]
                 .into_iter()

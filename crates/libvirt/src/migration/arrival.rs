@@ -3,9 +3,11 @@
 use banlieue_provider::{MigrationProgress, bail, unless_gone};
 
 use super::{Target, Transfer, nvram};
+use crate::domain::Definition;
 use crate::domain::{MigrationRecord, Outcome};
 use crate::observe::state;
 use crate::rpc::Domain;
+use crate::shared::shares_tpm_state;
 use crate::{Result, destroy};
 
 impl Transfer<'_> {
@@ -49,19 +51,33 @@ impl Transfer<'_> {
             );
         }
 
-        if at_target == state::PAUSED {
-            nvram::copy_to_paused(&self.source.rpc, there, copy).await?;
+        let (here, own) = (&self.source.rpc, &self.own);
+        let arrived_xml = there.domain_xml(copy).await?;
+        let mut arrived = Definition::parse(&arrived_xml)?;
+        for drive in &mut arrived.drives {
+            drive.find_files(there).await?;
+        }
+        let shared = super::sharing::of_arrived(self, &arrived);
+        let original = own.stored.nvram.as_deref();
+        let copies_nvram = original.is_none_or(|path| !shared.contains(path));
+        if at_target == state::PAUSED && copies_nvram {
+            nvram::copy_to_paused((here, original), there, copy).await?;
         }
         if record.was_off && matches!(at_target, state::PAUSED | state::SHUT_OFF) {
             if at_target == state::PAUSED {
                 there.force_off(copy).await?;
             }
-            nvram::copy_to_stopped(&self.source.rpc, there, &self.own.stored_xml).await?;
+            if copies_nvram {
+                nvram::copy_to_stopped((here, original), there, &arrived_xml).await?;
+            }
         }
         if record.autostarts {
             there.set_autostart(copy, true).await?;
         }
-        destroy::migrated(&self.own).await?;
+        let shares_tpm =
+            own.stored.tpm && shares_tpm_state(here, there, &self.probe_name()).await?;
+        own.withdraw_definition().await?;
+        destroy::migrated(own, &shared, shares_tpm).await?;
         Ok(MigrationProgress::Arrived)
     }
 }

@@ -3,14 +3,14 @@
 //! Their names have the migration's id in them, so that none is one of the source's even where the
 //! two hosts share a file system.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use banlieue_api::common::Provisioning;
 use banlieue_api::infrastructure::libvirt::pool_of;
 use banlieue_provider::{bail, failure};
 
 use super::snapshots::{Copies, copy_name};
-use super::{Target, Transfer};
+use super::{Target, Transfer, sharing};
 use crate::domain::amend::{DiskCopy, Relocation};
 use crate::domain::{DomainMark, Drive, migration_prefix};
 use crate::new_disk::check_room_for;
@@ -81,7 +81,9 @@ pub(super) async fn create(
     let pools = pools(target).await?;
     let prefix = migration_prefix(this.scope.identity, id);
     let files = pools[&*spec.pool].for_files(there, target.scope.provider).await?;
-    let (mut read_only_files, seeds) = find_read_only_files(this, target, &pools, &files).await?;
+    let shared = sharing::find(this, target, &pools, true).await?;
+    let (mut read_only_files, seeds) =
+        find_read_only_files(this, target, &pools, &files, &shared).await?;
 
     let mut volumes = Vec::new();
     let mut disks = BTreeMap::new();
@@ -97,27 +99,27 @@ pub(super) async fn create(
         volumes.push(seed);
     }
     let mut drives = Vec::new();
-    for drive in &own.present.drives {
+    for drive in own.present.drives.iter().filter(|drive| !shared.contains(&drive.path)) {
         let Some(name) = drive.own_name() else { continue };
-        let (pool, stem, is_thick) = match drive.volume_tag() {
+        let pool = sharing::pool_for(target, drive)?;
+        let (stem, is_thick) = match drive.volume_tag() {
             Some(tag) => {
-                let pool = pool_of(&target.scope.volume(tag)?.storage)?;
                 tags.push((tag, &pools[pool]));
-                (pool, volume::migration_prefix(tag, id), false)
+                (volume::migration_prefix(tag, id), false)
             }
             None => {
                 let disk = spec.disks.iter().find(|disk| disk.name == name);
-                (
-                    disk.map_or(&*spec.pool, |disk| spec.pool_for(disk)),
-                    format!("{prefix}disk-{name}"),
-                    disk.is_some_and(|disk| disk.provisioning != Provisioning::Thin),
-                )
+                let is_thick = disk.is_some_and(|disk| disk.provisioning != Provisioning::Thin);
+                (format!("{prefix}disk-{name}"), is_thick)
             }
         };
         drives.push((drive, name, pool, stem, is_thick));
     }
     let pools_by_disk = drives.iter().map(|(_, name, pool, ..)| (*name, &pools[pool])).collect();
-    let mut frozen = Copies::create(this, target, &pools_by_disk).await?;
+    let mut frozen = match drives.is_empty() {
+        true => Copies::of_shared(own.stored.layers.clone()?),
+        false => Copies::create(this, target, &pools_by_disk).await?,
+    };
     let bases = std::mem::take(&mut frozen.bases);
     for (drive, name, pool, stem, is_thick) in drives {
         let Shape { format, encryption } = Shape::of(&own.stored_xml, drive)?;
@@ -164,10 +166,19 @@ pub(super) async fn create(
     for (tag, pool) in tags {
         volume::copy_marks(here, there, tag, pool).await?;
     }
-    let mark = DomainMark::new(own.mark.common.clone());
+    let mut mark = DomainMark::new(own.mark.common.clone());
+    let stays = |path: &String| {
+        let is_under =
+            |drive: &Drive| shared.contains(&drive.path) && drive.files().any(|it| it == path);
+        shared.contains(path) || own.drives().any(is_under)
+    };
+    mark.adopted = own.mark.adopted.iter().filter(|file| stays(&file.path)).cloned().collect();
+    let nvram =
+        own.stored.nvram.as_ref().filter(|path| own.mark.has_made(path) && !shared.contains(*path));
+    let nvram = nvram.map(|_| files.path_of(&format!("{prefix}{}", super::nvram::FILE)));
     let layers =
         (!frozen.layers.is_empty()).then(|| frozen.layers.qualified(own.domain.uuid).to_string());
-    Ok((Relocation { mark, layers, disks, read_only_files }, frozen))
+    Ok((Relocation { mark, layers, disks, read_only_files, nvram }, frozen))
 }
 
 /// Returns the target's path for each file that both hosts have, such as an installer's CD, and the
@@ -177,6 +188,7 @@ async fn find_read_only_files(
     target: &Target<'_>,
     pools: &Pools<'_>,
     files: &StoragePool,
+    shared: &BTreeSet<String>,
 ) -> Result<(BTreeMap<String, String>, Vec<(String, Vec<u8>)>)> {
     let own = &this.own;
     let here = &this.source.rpc;
@@ -188,6 +200,7 @@ async fn find_read_only_files(
         own.present.read_only_files().chain(own.stored.read_only_files()).collect();
     files.sort_unstable();
     files.dedup();
+    files.retain(|path| !shared.contains(*path));
     for path in files {
         let lacking =
             || failure!(MissingReference, "no pool of both hosts has {path}; copy it, or eject it");

@@ -1,4 +1,4 @@
-//! Migrates a domain to another host, peer to peer and with a copy of its disks.
+//! Migrates a domain to another host, peer to peer, with a copy of each disk that the two do not share.
 //!
 //! The source's mark names the migration before anything is created on the target, and the target's domain
 //! becomes persistent only once the copy is whole. So the two hosts alone tell how far a migration is.
@@ -9,6 +9,7 @@ mod copies;
 mod fitness;
 pub mod nvram;
 mod preflight;
+mod sharing;
 mod snapshots;
 pub mod tls;
 
@@ -24,7 +25,8 @@ use uuid::Uuid;
 
 use self::attempts::Attempt;
 pub use self::attempts::Attempts;
-pub use self::preflight::{request_to, with_remedy};
+pub use self::fitness::lacks_named_cpu;
+pub use self::preflight::{request_to, rewirings, with_remedy};
 use crate::backend::Libvirt;
 use crate::domain::layers::Layers;
 use crate::domain::{DomainMark, Drive, MigrationRecord, Outcome, migration_prefix};
@@ -75,10 +77,10 @@ impl Migrations<Self> for Libvirt {
     }
 }
 
-struct Target<'a> {
+pub struct Target<'a> {
     backend: &'a Libvirt,
-    session: Arc<Session>,
-    scope: &'a MachineScope<'a>,
+    pub session: Arc<Session>,
+    pub scope: &'a MachineScope<'a>,
 }
 
 struct Transfer<'a> {
@@ -90,7 +92,7 @@ struct Transfer<'a> {
 }
 
 impl<'a> Target<'a> {
-    async fn reach(migration: &'a Migration<'a, Libvirt>) -> Result<Self> {
+    pub async fn reach(migration: &'a Migration<'a, Libvirt>) -> Result<Self> {
         let Destination { backend, scope } =
             migration.destination.as_ref().map_err(Clone::clone)?;
         let session = backend.session().await.map_err(|mut error| {
@@ -104,7 +106,7 @@ impl<'a> Target<'a> {
     }
 
     /// The VM on this host. Its UUID is not known once the source has no domain.
-    async fn domain(&self, uuid: Option<Uuid>) -> Result<Option<Domain>> {
+    pub async fn domain(&self, uuid: Option<Uuid>) -> Result<Option<Domain>> {
         let is_ours = |mark: &Mark| mark.identity == *self.scope.identity;
         for domain in self.session.rpc.domains().await? {
             let may_be_it = match uuid {

@@ -1,19 +1,29 @@
 //! Copies a domain's EFI variables as a file. QEMU sends them with the memory, but the target saves
 //! them only when the guest runs, which a stopped or suspended one must not.
 
-use banlieue_provider::{BackendError, During, ErrorKind, bail, best_effort, failure};
+use banlieue_provider::{BackendError, During, ErrorKind, bail, best_effort, failure, unless_gone};
 
 use crate::Result;
+use crate::domain::amend;
 use crate::domain::file_name;
 use crate::folder::Folder;
+use crate::own_vm::OwnVm;
+use crate::pool::StoragePool;
 use crate::rpc::{Connection, Domain};
 use crate::storage::VolumeInfo;
+use crate::storage::{Content, NewVolume, delete_files};
 use crate::xml::{self, Query};
+
+/// Ends the name of the variables' file in a pool. It is a stored format.
+pub const FILE: &str = "nvram.fd";
 
 struct Nvram {
     path: String,
     is_raw: bool,
 }
+
+/// The source host, and the file there if its definition names one.
+type Original<'a> = (&'a Connection, Option<&'a str>);
 
 impl Nvram {
     /// `None` if the domain keeps no variables in a file.
@@ -25,6 +35,12 @@ impl Nvram {
             path: path.into(),
             is_raw: domain.get("os/nvram@format").is_none_or(|format| format == "raw"),
         }))
+    }
+
+    /// Before libvirt 9.2, a stopped domain's XML does not name the file.
+    fn of_domain(domain: &Domain, xml: &str) -> Result<Self> {
+        let path = format!("/var/lib/libvirt/qemu/nvram/{}_VARS.fd", domain.name);
+        Ok(Self::of(xml)?.unwrap_or(Self { path, is_raw: true }))
     }
 
     async fn read(&self, rpc: &Connection) -> Result<Vec<u8>> {
@@ -49,8 +65,9 @@ impl Nvram {
     }
 
     /// It may be repeated for as long as the source is defined.
-    async fn copy(&self, here: &Connection, there: &Connection) -> Result<()> {
-        let copied = async { self.write(there, &self.read(here).await?).await };
+    async fn copy(&self, (here, path): Original<'_>, there: &Connection) -> Result<()> {
+        let original = Self { path: path.unwrap_or(&self.path).into(), is_raw: self.is_raw };
+        let copied = async { self.write(there, &original.read(here).await?).await };
         copied.await.map_err(|error| self.failed(error))
     }
 
@@ -83,7 +100,7 @@ pub(super) async fn check_readable(here: &Connection, domain: &Domain) -> Result
 /// For a domain that has arrived paused. Before libvirt 9.2, only an active domain's XML names the
 /// file, so this cannot wait until the domain is stopped.
 pub(super) async fn copy_to_paused(
-    here: &Connection,
+    here: Original<'_>,
     there: &Connection,
     arrived: &Domain,
 ) -> Result<()> {
@@ -95,7 +112,7 @@ pub(super) async fn copy_to_paused(
 
 /// QEMU has the tables of a qcow2 file in memory, so such a file may change only once it has stopped.
 pub(super) async fn copy_to_stopped(
-    here: &Connection,
+    here: Original<'_>,
     there: &Connection,
     stored_xml: &str,
 ) -> Result<()> {
@@ -107,12 +124,7 @@ pub(super) async fn copy_to_stopped(
 
 /// `None` if libvirt does not give them as a plain file, or the domain has never run.
 pub async fn read_variables(rpc: &Connection, domain: &Domain) -> Result<Option<Vec<u8>>> {
-    // Before libvirt 9.2, a stopped domain's XML does not name the file.
-    let usual = || Nvram {
-        path: format!("/var/lib/libvirt/qemu/nvram/{}_VARS.fd", domain.name),
-        is_raw: true,
-    };
-    let nvram = Nvram::of(&rpc.live_domain_xml(domain).await?)?.unwrap_or_else(usual);
+    let nvram = Nvram::of_domain(domain, &rpc.live_domain_xml(domain).await?)?;
     if nvram.is_raw { best_effort(nvram.read(rpc).await) } else { Ok(None) }
 }
 
@@ -136,4 +148,32 @@ pub async fn write_variables(rpc: &Connection, domain: &Domain, variables: &[u8]
     };
     let written = written.await;
     rpc.force_off(domain).await.and(written)
+}
+
+/// Gives a stopped domain a file for its variables in `pool`, with what its present one holds.
+pub async fn move_to_pool(own: &OwnVm<'_>, pool: &StoragePool) -> Result<()> {
+    let rpc = &own.session.rpc;
+    let old = Nvram::of_domain(&own.domain, &own.stored_xml)?;
+    // A domain that has never run has no file yet.
+    let variables = unless_gone(old.read(rpc).await)?;
+    let bytes = variables.as_deref().unwrap_or_default();
+    let name = format!("{}{FILE}", own.scope.identity.file_prefix());
+    let new =
+        NewVolume { pool, name, capacity: bytes.len() as u64, content: Content::Bytes(bytes) };
+    delete_files(rpc, &Vec::from_iter(new.find(rpc).await?)).await?;
+    if variables.is_some() {
+        new.create(rpc).await?;
+    }
+    rpc.define(&amend::with_nvram(&own.stored_xml, &new.path())?).await?;
+    if rpc.domain_with(own.domain.uuid).await?.is_active() {
+        rpc.define(&own.stored_xml).await?;
+        bail!(Busy, "the VM has just been started");
+    }
+    let folder = Folder::around(rpc, &old.path).await?;
+    let deleted = async {
+        let file = unless_gone(rpc.volume_named(&folder.pool, file_name(&old.path)).await)?;
+        delete_files(rpc, &Vec::from_iter(file)).await
+    };
+    let deleted = deleted.await;
+    folder.close().await.and(deleted)
 }

@@ -48,10 +48,12 @@ pub(super) async fn check(this: &Transfer<'_>, target: &Target<'_>, is_off: bool
         );
     }
     check_disks(this, target)?;
-    copies::pools(target).await?;
-    nvram::check_unshared(there, &own.stored_xml).await?;
+    let pools = copies::pools(target).await?;
+    if !own.stored.nvram.as_ref().is_some_and(|path| own.mark.has_made(path)) {
+        nvram::check_unshared(there, &own.stored_xml).await?;
+    }
     // Or the migration could never end.
-    destroy::check_migrated(own).await
+    destroy::check_migrated(own, &super::sharing::find(this, target, &pools, false).await?).await
 }
 
 fn check_disks(this: &Transfer<'_>, target: &Target<'_>) -> Result<()> {
@@ -99,7 +101,7 @@ async fn check_interfaces(
     is_off: bool,
 ) -> Result<()> {
     let there = &target.session.rpc;
-    let text = amend::rewired(domain_xml, &rewirings(this, target).await?)?;
+    let text = amend::rewired(domain_xml, &rewirings(this.scope, &this.own.mark, target).await?)?;
     let sources = Vec::from_iter(
         xml::parse(&text)?
             .root_element()
@@ -121,17 +123,20 @@ async fn check_interfaces(
     Ok(())
 }
 
-async fn rewirings(this: &Transfer<'_>, target: &Target<'_>) -> Result<Vec<Rewiring>> {
+pub async fn rewirings(
+    scope: &crate::MachineScope<'_>,
+    mark: &crate::domain::DomainMark,
+    target: &Target<'_>,
+) -> Result<Vec<Rewiring>> {
     let mut rewirings = Vec::new();
     for (resolved, nic) in
         target.scope.blueprint.nics.iter().zip(&target.scope.machine.spec.network)
     {
-        let Some(old) = this.scope.machine.spec.network.iter().find(|old| old.name == nic.name)
-        else {
+        let Some(old) = scope.machine.spec.network.iter().find(|old| old.name == nic.name) else {
             continue;
         };
         rewirings.push(Rewiring {
-            mac: this.own.mark.common.mac_of(resolved),
+            mac: mark.common.mac_of(resolved),
             here: old.source.clone(),
             there: network::port(&target.session.rpc, &nic.source, &nic.trunks).await?,
         });
@@ -176,14 +181,20 @@ pub(super) async fn prepare(
         nvram::check_readable(here, &own.domain).await?;
     }
     let (relocation, frozen) = copies::create(this, target).await?;
-    let rewirings = rewirings(this, target).await?;
+    let rewirings = rewirings(this.scope, &own.mark, target).await?;
     let on_target = |xml: &str, receives_copy| {
         amend::relocated(&amend::rewired(xml, &rewirings)?, &relocation, receives_copy)
     };
     let running = on_target(&here.migratable_xml(&own.domain).await?, true)?;
     let stored = on_target(&own.stored_xml, false)?;
     let request = request_to(this.scope.provider, target.scope.provider, running, stored)?;
-    Ok((MigrationRequest { copies_only_tops: relocation.layers.is_some(), ..request }, frozen))
+    let disks = own.present.drives.iter().filter(|drive| drive.own_name().is_some());
+    let shares_a_disk = disks.count() > relocation.disks.len();
+    let copied_disks = shares_a_disk.then(|| relocation.disks.keys().cloned().collect());
+    Ok((
+        MigrationRequest { copies_only_tops: relocation.layers.is_some(), copied_disks, ..request },
+        frozen,
+    ))
 }
 
 /// A guest with no memory to keep gets a CPU that any host has. Its definition stays as it is.
@@ -210,6 +221,7 @@ pub fn request_to(
         stored_xml,
         mibps: source.spec.libvirt.migration_mibps,
         copies_only_tops: false,
+        copied_disks: None,
         uses_tls: tls::is_required_by(source) || tls::is_required_by(target),
     })
 }

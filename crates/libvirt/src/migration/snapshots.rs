@@ -52,6 +52,11 @@ fn chains_of(drives: &[Drive]) -> Vec<Vec<String>> {
 }
 
 impl Copies {
+    /// For a VM whose files all stay where they are.
+    pub(super) fn of_shared(layers: Layers) -> Self {
+        Self { layers, ..Self::default() }
+    }
+
     /// Creates an empty file for each. The domain must be active. `pools` has the target's pool for
     /// each disk and volume.
     pub(super) async fn create(
@@ -163,7 +168,7 @@ impl Copies {
             disk_stream::write(there, &path, chain.read(self.progress.clone()), backing).await?;
         }
         // libvirt would copy only an overlay that someone has added meanwhile, and not the file below it.
-        if !self.layers.is_empty()
+        if !self.chains.is_empty()
             && chains_of(&Definition::parse(&here.live_domain_xml(domain).await?)?.drives)
                 != self.chains
         {

@@ -65,6 +65,13 @@ impl Event {
     }
 }
 
+/// What of a domain another host has too, and must outlive its definition here.
+#[derive(Clone, Copy, Default)]
+pub struct Keep {
+    pub nvram: bool,
+    pub tpm: bool,
+}
+
 /// Who is asked for a guest's addresses.
 #[derive(Clone, Copy, PartialEq)]
 pub enum AddressQuery {
@@ -96,8 +103,6 @@ procedures! {
     /// The state, and the reason for it.
     fn domain_state(domain: &Domain) -> (i32, i32) = QUICK(212, (domain, NO_FLAGS));
     fn define(xml: &str) -> Domain = SLOW(350, (xml, NO_FLAGS));
-    /// Also removes saved memory, snapshot and checkpoint records and nvram. TPM state goes unasked.
-    fn undefine(domain: &Domain) -> () = QUICK(231, (domain, 1u32 | 2 | 4 | 16));
     fn start_domain(domain: &Domain) -> () = SLOW(9, domain);
     fn force_off(domain: &Domain) -> () = SLOW(12, domain);
     fn press_power_button(domain: &Domain) -> () = QUICK(258, (domain, ACPI));
@@ -179,6 +184,22 @@ impl Connection {
             .into_iter()
             .filter(|it| !is_reader(&it.name))
             .collect())
+    }
+
+    /// Also removes saved memory, snapshot and checkpoint records, nvram and TPM state.
+    pub async fn undefine(&self, domain: &Domain) -> Result<()> {
+        self.undefine_keeping(domain, Keep::default()).await
+    }
+
+    pub async fn undefine_keeping(&self, domain: &Domain, keep: Keep) -> Result<()> {
+        const RECORDS: u32 = 1 | 2 | 16;
+        const NVRAM: u32 = 4;
+        const KEEP_NVRAM: u32 = 8;
+        const KEEP_TPM: u32 = 64;
+        let flags = RECORDS
+            | if keep.nvram { KEEP_NVRAM } else { NVRAM }
+            | if keep.tpm { KEEP_TPM } else { 0 };
+        self.call(231, (domain, flags)).await
     }
 
     pub async fn interface_xml(&self, name: &str) -> Result<String> {

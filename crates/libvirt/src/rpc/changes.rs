@@ -28,6 +28,8 @@ pub struct MigrationRequest {
     pub uses_tls: bool,
     /// Whether the target already has what lies below each disk's top file.
     pub copies_only_tops: bool,
+    /// Set if both hosts are proven to have some of the files: the devices whose disks are copied all the same.
+    pub copied_disks: Option<Vec<String>>,
 }
 
 #[derive(Clone, Copy)]
@@ -152,6 +154,8 @@ impl Connection {
         const DEFINE_THERE: u32 = 8;
         const COPY_DISKS: u32 = 64;
         const COPY_TOPS: u32 = 128;
+        // libvirt goes by the type of a file system, and does not know every shared one.
+        const TRUST_SHARING: u32 = 512;
         const ABORT_ON_ERROR: u32 = 4096;
         const SLOW_A_BUSY_GUEST: u32 = 8192;
         const TLS: u32 = 1 << 16;
@@ -165,6 +169,7 @@ impl Connection {
             mibps,
             uses_tls,
             copies_only_tops,
+            copied_disks,
         } = request;
         let texts = [
             ("migrate_uri", data_uri),
@@ -174,10 +179,18 @@ impl Connection {
         let mut parameters =
             Vec::from(texts.map(|(name, value)| (name, TEXT, value.as_str()).to_xdr()));
         parameters.extend(mibps.map(|mibps| ("bandwidth", NUMBER, u64::from(mibps)).to_xdr()));
+        let listed = copied_disks.iter().flatten();
+        parameters.extend(listed.map(|device| ("migrate_disks", TEXT, device.as_str()).to_xdr()));
+        let storage = match copied_disks {
+            Some(devices) if devices.is_empty() => TRUST_SHARING,
+            Some(_) => TRUST_SHARING | COPY_DISKS,
+            None if *copies_only_tops => COPY_TOPS,
+            None => COPY_DISKS,
+        };
         let flags = WHILE_RUNNING
             | PEER_TO_PEER
             | DEFINE_THERE
-            | if *copies_only_tops { COPY_TOPS } else { COPY_DISKS }
+            | storage
             | ABORT_ON_ERROR
             | SLOW_A_BUSY_GUEST
             | if *uses_tls { TLS } else { 0 };

@@ -26,6 +26,7 @@ mod snapshots;
 mod types;
 mod xdr;
 
+pub use self::calls::Keep;
 pub use calls::{AddressQuery, Event};
 pub use changes::{Job, MigrationRequest, NUMBER};
 pub use connection::Connection;

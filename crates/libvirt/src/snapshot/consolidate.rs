@@ -69,7 +69,7 @@ impl Worker<'_> {
     }
 
     /// Waits a moment for the job to end, and gives the drive's files if it has.
-    async fn finish(&self, job: &Job) -> Result<Option<(Medium, Vec<String>)>> {
+    async fn finish(&self, job: &Job, own: &OwnVm<'_>) -> Result<Option<(Medium, Vec<String>)>> {
         let Self { rpc, domain, device } = *self;
         let started = Instant::now();
         loop {
@@ -83,6 +83,7 @@ impl Worker<'_> {
                 return Ok(Some((Medium::file(&drive.path, &drive.format), files)));
             }
             if is_ready(&text, device, job)? {
+                own.withdraw_definition().await?;
                 rpc.finish_copy(domain, device).await?;
             } else if started.elapsed() < PATIENCE {
                 sleep(task_poll(started.elapsed())).await;
@@ -153,7 +154,7 @@ pub async fn step(backend: &Libvirt, own: OwnVm<'_>) -> Result<()> {
         None => Worker { rpc, domain: &own.domain, device },
     };
     let ended = async {
-        let Some((top, files)) = worker.finish(&job).await? else { return Ok(false) };
+        let Some((top, files)) = worker.finish(&job, &own).await? else { return Ok(false) };
         if !is_done(&job, &files) {
             bail!(Invalid, "QEMU gave up merging the files of {}; check its pool", job.top());
         }

@@ -58,7 +58,17 @@ impl<'a> Tree<'a> {
             return Ok(Some(format!("the domain {other} also uses {path}")));
         }
         let others = self.listing.volumes().filter(|it| !self.layers.files.contains_key(&it.key));
-        overlay_on(rpc, paths, others.cloned().collect()).await
+        if let Some(overlay) = overlay_on(rpc, paths, others.cloned().collect()).await? {
+            return Ok(Some(overlay));
+        }
+        let OwnVm { session, scope, domain, .. } = self.own;
+        match session.user_elsewhere(scope.provider, &self.listing, paths, Some(domain)).await {
+            // The layers stay until the other host has answered.
+            Err(error) if error.kind == banlieue_provider::ErrorKind::Busy => {
+                Ok(Some(error.message))
+            }
+            answer => answer,
+        }
     }
 
     /// Deletes the layers that nothing needs. One that a clone still reads stays for now.
@@ -92,6 +102,7 @@ impl<'a> Tree<'a> {
 
 impl OwnVm<'_> {
     async fn write_layers(&self, record: &Layers) -> Result<()> {
+        self.withdraw_definition().await?;
         let rpc = &self.session.rpc;
         let domain = rpc.domain_with(self.domain.uuid).await?;
         let xml = (!record.is_empty()).then(|| record.bare(domain.uuid).to_string());

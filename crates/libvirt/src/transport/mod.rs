@@ -15,6 +15,7 @@ use self::endpoint::{Endpoint, Peer, Route};
 use crate::Result;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
+const PROBE_DEADLINE: Duration = Duration::from_secs(5);
 /// The daemon's own socket or its proxy's, and that of a host that runs only the QEMU daemon.
 const SYSTEM_SOCKETS: [&str; 2] =
     ["/var/run/libvirt/libvirt-sock", "/var/run/libvirt/virtqemud-sock"];
@@ -81,6 +82,30 @@ impl Transport {
             ),
         };
         self.connect_to(&self.sockets).await?.map_err(closed)
+    }
+
+    /// A host that refuses the connection is alive, and so are its guests. So is one that we run on.
+    pub async fn is_silent(&self) -> bool {
+        use std::io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        let (Dialer::Tcp(peer) | Dialer::Tls(peer, _) | Dialer::Ssh(peer, _)) = &self.dialer else {
+            return false;
+        };
+        // A name that does not resolve says nothing about the host.
+        let Ok(addresses) = tokio::net::lookup_host((peer.host.as_str(), peer.port)).await else {
+            return false;
+        };
+        let probe =
+            async |address| match tokio::time::timeout(PROBE_DEADLINE, TcpStream::connect(address))
+                .await
+            {
+                Ok(Ok(_)) => false,
+                Ok(Err(error)) => {
+                    matches!(error.kind(), HostUnreachable | NetworkUnreachable | TimedOut)
+                }
+                Err(_) => true,
+            };
+        let probes = Vec::from_iter(addresses.map(probe));
+        futures::future::join_all(probes).await.into_iter().all(|is_silent| is_silent)
     }
 
     /// For a socket of QEMU's own, such as that of a screen.

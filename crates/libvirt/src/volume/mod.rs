@@ -128,6 +128,13 @@ async fn provide(backend: &Libvirt, own: &OwnVm<'_>, volume: &Volume) -> Result<
     if let Some((other, file)) = domain_using(rpc, &[path], Some(tag), Some(&own.domain)).await? {
         bail!(Busy, "the domain {other} also uses {file}; detach it there");
     }
+    let elsewhere = own
+        .session
+        .user_elsewhere(own.scope.provider, &listing, &[path], Some(&own.domain))
+        .await?;
+    if let Some(cause) = elsewhere {
+        bail!(Busy, "{cause}; detach it there");
+    }
     // Without a pointer, nothing says that an overlay on the disk holds no newer data.
     let is_sure = Marks::of(&listing, tag).pointed_at().any(|file| file == disk);
     let same_name = listing.volumes().filter(|it| !is_sure && volume_tag_in(&it.key) == Some(tag));

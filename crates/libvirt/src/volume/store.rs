@@ -100,8 +100,8 @@ impl Volumes<Self> for Libvirt {
     async fn remove_volume(&self, volume: RecordedVolume<'_>) -> Result<()> {
         let RecordedVolume { provider, tag, record } = volume;
         let _storage = self.storage.lock().await;
-        let rpc = &self.session().await?.rpc;
-        let recorded = &record.backend_ref;
+        let session = self.session().await?;
+        let (rpc, recorded) = (&session.rpc, &record.backend_ref);
         let own_pools = pools_of(provider);
         let matters =
             |pool: &StoragePool| pool.holds(recorded) || own_pools.contains(&&*pool.pool.name);
@@ -135,6 +135,9 @@ impl Volumes<Self> for Libvirt {
         if !files.is_empty()
             && let Some(cause) = dependant(rpc, &paths, others, None).await?
         {
+            bail!(Busy, "{cause}, so it is not removed");
+        }
+        if let Some(cause) = session.user_elsewhere(provider, &listing, &paths, None).await? {
             bail!(Busy, "{cause}, so it is not removed");
         }
         check_unlocked(rpc, &files).await?;

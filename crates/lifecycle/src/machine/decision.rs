@@ -64,6 +64,8 @@ pub enum Action {
     Power(PowerAction),
     Edit(Edit),
     Migrate(MoveTarget),
+    FailOver(MoveTarget, crate::FailoverOrder),
+    SaveDefinition,
     WriteMark(MarkState),
     SetAutostart(bool),
     RemoveUserData,

@@ -63,7 +63,7 @@ pub(super) fn authorize(state: &mut State) -> Flow {
     state.observe_again(Vec::from_iter(status))
 }
 
-fn fenced_domain(state: &State) -> Option<String> {
+pub(super) fn fenced_domain(state: &State) -> Option<String> {
     let State { spec, status, environment, .. } = state;
     let domain =
         status.failure_domain.as_ref().or(spec.blueprint.settings.failure_domain.as_ref())?;

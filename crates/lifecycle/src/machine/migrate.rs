@@ -57,30 +57,40 @@ pub(super) fn run(state: &mut State) -> Flow {
     // The VM may be anywhere by now, so the status keeps what it last said about it.
     state.lookup = Lookup::Unknown;
     state.findings.recheck = Some(if result.is_ok() { POLL } else { RETRY });
+    let events = note_progress(state, &target, result);
+    stop(events, Step::Finish(Outcome::Ready))
+}
+
+/// Puts what the backend has said into the report, and returns the Events for it.
+pub(super) fn note_progress(
+    state: &mut State,
+    target: &MoveTarget,
+    result: super::decision::Answer,
+) -> Vec<Write> {
     let intent = state.facts.intent_on_target.take();
     let mut events = Vec::new();
     match state.facts.migration.take() {
         None => {
             let cause = result.err().map(|error| error.message).unwrap_or_default();
-            note(state, &target, MovePhase::Moving, &cause);
+            note(state, target, MovePhase::Moving, &cause);
         }
         Some(MigrationProgress::Running { message, task }) => {
-            note(state, &target, MovePhase::Moving, &message).task = task;
+            note(state, target, MovePhase::Moving, &message).task = task;
         }
         Some(MigrationProgress::Arrived) => {
-            note(state, &target, MovePhase::Arrived, "it has arrived").intent = intent;
+            note(state, target, MovePhase::Arrived, "it has arrived").intent = intent;
         }
         Some(MigrationProgress::ArrivedWithProblems(cause)) => {
             let place = &target.failure_domain;
             let message =
                 format!("the VM is in {place}, but its migration failed at the end: {cause}");
-            note(state, &target, MovePhase::Arrived, &message).intent = intent;
+            note(state, target, MovePhase::Arrived, &message).intent = intent;
             events.push(Write::Warning(Problem::new(Reason::MoveFailed, message)));
         }
-        Some(MigrationProgress::Failed(cause)) => note_failure(state, &target, &cause, 1),
-        Some(MigrationProgress::Unsuitable(cause)) => note_failure(state, &target, &cause, 0),
+        Some(MigrationProgress::Failed(cause)) => note_failure(state, target, &cause, 1),
+        Some(MigrationProgress::Unsuitable(cause)) => note_failure(state, target, &cause, 0),
     }
-    stop(events, Step::Finish(Outcome::Ready))
+    events
 }
 
 /// A migration that was cancelled says nothing about its target, and does not delay the next.

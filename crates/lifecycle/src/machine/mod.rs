@@ -21,6 +21,7 @@ mod decision;
 mod delete;
 mod dry_run;
 mod edit;
+mod failover;
 mod first_start;
 mod lookup;
 mod migrate;

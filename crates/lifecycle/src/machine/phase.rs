@@ -3,8 +3,8 @@
 use super::decision::{Flow, Step, stop};
 use super::state::{Cursor, State};
 use super::{
-    adopt, claim, consolidate, create, custody, delete, edit, first_start, lookup, migrate, power,
-    restart, restore, search, snapshot, standby, start, user_data, volumes,
+    adopt, claim, consolidate, create, custody, delete, edit, failover, first_start, lookup,
+    migrate, power, restart, restore, search, snapshot, standby, start, user_data, volumes,
 };
 use crate::RunState;
 
@@ -20,7 +20,14 @@ pub(super) const START: &[Rule] = &[
 pub(super) const START_DELETION: &[Rule] = &[start::check_records, delete::authorize];
 pub(super) const HAND_OVER: &[Rule] = &[custody::hand_over];
 
-pub(super) const OBSERVE: &[Rule] = &[lookup::observe, custody::check, enter_phase];
+pub(super) const OBSERVE: &[Rule] = &[
+    failover::run,
+    lookup::observe,
+    custody::check,
+    failover::forget_run,
+    failover::hold,
+    enter_phase,
+];
 
 /// It is worked out anew from each observation and never stored, so the hypervisor stays the truth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +138,7 @@ impl Phase {
                 edit::hold_for_snapshots,
                 edit::forget_first_keys,
                 edit::apply_and_observe,
+                failover::save_definition,
                 snapshot::take,
                 consolidate::run,
                 power::run,

@@ -122,8 +122,9 @@ pub(super) fn check_no_other_definition(state: &mut State) -> Flow {
         return DONE;
     }
     let here = or_fail(need(state.facts.current_intent.as_ref(), Read::CurrentIntent)?)?;
-    // A Provider that has never been reached must not hold up every deletion for good.
-    for other in other_providers(state)?.iter().filter(|it| !it.failure_domains().is_empty()) {
+    // A Provider that has never been reached, or whose host is off, must not hold up every deletion for good.
+    let may_run_it = |it: &&Provider| !it.failure_domains().is_empty() && !it.is_wholly_fenced();
+    for other in other_providers(state)?.iter().filter(may_run_it) {
         let name = other.name_any();
         match vm_on(state, &name)? {
             Ok(None) => {}

@@ -66,6 +66,8 @@ pub struct Environment {
     pub default_in_flight: u32,
     pub sweeps_unfinished: bool,
     pub announces_everything: bool,
+    /// Whether the backend has the capability.
+    pub can_fail_over: bool,
     /// All that are in the machine's namespace.
     pub snapshots: Vec<Arc<VirtualMachineSnapshot>>,
     pub restores: Vec<Arc<VirtualMachineRestore>>,

@@ -228,8 +228,14 @@ fn describe_changes(state: &State, vm: &ObservedVm, status: &mut MachineStatus) 
     let changes = plan.changes.iter().zip(&status.pending_changes).map(|(change, pending)| {
         (change.setting.edit(), format!("{}: {}", change.phrase(), pending.message))
     });
+    let unsaved = "its definition is not on the shared storage yet";
+    let availability =
+        hardware.high_availability.clone().map(|verdict| match hardware.needs_saving {
+            true => verdict.and(Err(Problem::new(Reason::ChangesPending, unsaved))),
+            false => verdict,
+        });
     let safeguards = [
-        (HighlyAvailable, Edit::HighAvailability, &hardware.high_availability),
+        (HighlyAvailable, Edit::HighAvailability, &availability),
         (Firewalled, Edit::Firewall, &hardware.firewall),
     ];
     for (kind, edit, verdict) in safeguards {

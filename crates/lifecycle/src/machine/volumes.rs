@@ -212,9 +212,12 @@ fn claim_existing(
     record: VolumeRecord,
 ) -> Flow<Claim> {
     let domains = [&*record.failure_domain, &vm.failure_domain];
-    if !state.environment.has_disk_of(&record)
-        || !state.provider()?.shares_storage(&object.spec.storage_class, domains)
-    {
+    let (provider, class) = (state.provider()?, &object.spec.storage_class);
+    let is_in_reach = match state.environment.has_disk_of(&record) {
+        true => provider.shares_storage(class, domains),
+        false => provider.storage_marked_by(class, record.provider_key()).is_some(),
+    };
+    if !is_in_reach {
         let [there, here] = domains;
         let name = object.name_any();
         let message = format!("VMVolume {name} is in {there}, and cannot be reached from {here}");

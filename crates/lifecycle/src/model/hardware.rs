@@ -53,6 +53,10 @@ pub struct Hardware {
     pub smbios_uuid: Option<String>,
     /// Whether it starts with its host. It need be read only for a machine that has a `migration`.
     pub autostarts: bool,
+    /// Whether another host may start it from its definition on shared storage.
+    pub can_fail_over: bool,
+    /// Whether that copy of the definition has to be written, or deleted.
+    pub needs_saving: bool,
     pub high_availability: SafeguardCheck,
     pub firewall: SafeguardCheck,
 }

@@ -2,6 +2,7 @@
 
 mod calls;
 mod error;
+mod failover;
 mod first_boot;
 mod hardware;
 mod mark;
@@ -12,6 +13,7 @@ mod volume_mark;
 
 pub use calls::*;
 pub use error::*;
+pub use failover::*;
 pub use first_boot::*;
 pub use hardware::*;
 pub use mark::*;

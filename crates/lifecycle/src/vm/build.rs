@@ -146,8 +146,8 @@ fn folder(path: &str, Binding { identity, placement, .. }: &Binding) -> String {
     }
 }
 
-fn migration_target(class: &VMClassSpec, moving: &Move) -> MoveTarget {
-    let Move { id, to, cancelled, rebalances } = moving;
+pub fn migration_target(class: &VMClassSpec, moving: &Move) -> MoveTarget {
+    let Move { id, to, cancelled, rebalances, fails_over } = moving;
     let storage =
         class.hardware.disks.iter().filter_map(|disk| {
             Some((disk.name.clone(), to.storage.get(&disk.storage_class)?.clone()))
@@ -164,6 +164,7 @@ fn migration_target(class: &VMClassSpec, moving: &Move) -> MoveTarget {
         networks: networks.collect(),
         cancelled: *cancelled,
         live_only: *rebalances,
+        failover: *fails_over,
     }
 }
 

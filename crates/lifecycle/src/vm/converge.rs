@@ -109,7 +109,9 @@ fn failover(
         // A request to migrate narrows the rules, and this decision may be the one that removes it.
         std::sync::Arc::make_mut(&mut demand.vm_info).rules = seen.vm.spec.placement.clone();
     }
-    Some(banlieue_scheduler::failover(&demand.at(seen, &binding.placement), binding, view))
+    let pinned = seen.vm.spec.migration_policy != banlieue_api::vm::MigrationPolicy::Automatic;
+    let request = demand.at(seen, &binding.placement);
+    Some(Failover { pinned, ..banlieue_scheduler::failover(&request, binding, view) })
 }
 
 fn has_first_format_user_data(seen: &Observation<'_>) -> bool {

@@ -14,6 +14,7 @@ use banlieue_scheduler::{Candidate, PlacedVm, Unschedulable, VmInfo, Wait};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::decision::{Decision, MigrationBlocked};
+use super::failover;
 use super::observation::Observation;
 use super::request::{Demand, best_place};
 use super::{rebalance, targets};
@@ -24,7 +25,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(10);
 /// The delay after a failed migration. It doubles with each failure, up to 32 times.
 const FIRST_RETRY: Duration = Duration::from_secs(60);
 /// How many VMs may leave one failure domain at once, unless the Provider sets `maxMoves`.
-pub(super) const DEFAULT_CONCURRENCY: u32 = 2;
+pub const DEFAULT_CONCURRENCY: u32 = 2;
 
 /// Begins a migration unless the VM `may_stay`, and cancels one that is no longer needed.
 pub fn reconcile(
@@ -35,7 +36,13 @@ pub fn reconcile(
     may_stay: bool,
     decision: &mut Decision,
 ) {
+    let is_failover_due = failover::is_due(seen, binding, here);
     match &mut binding.moving {
+        Some(migration) if migration.fails_over => migration.cancelled |= !is_failover_due,
+        None if is_failover_due => match failover::begin(seen, binding, here, decision) {
+            Ok(migration) => binding.moving = Some(migration),
+            Err(blocked) => decision.findings.migration_blocked = Some(blocked),
+        },
         Some(migration) if migration.rebalances => {
             migration.cancelled |= !rebalance::is_wanted(seen, here)
         }
@@ -51,7 +58,8 @@ pub fn reconcile(
 
 pub fn cancel_if_forbidden(seen: &Observation<'_>, binding: &mut Binding) {
     if let Some(migration) = &mut binding.moving {
-        migration.cancelled |= is_forbidden(seen);
+        migration.cancelled |=
+            if migration.fails_over { seen.is_deleting() } else { is_forbidden(seen) };
     }
 }
 
@@ -102,7 +110,7 @@ fn begin(
         return Err(MigrationBlocked::Waiting("waiting for other VMs' migrations to end"));
     }
     let to = targets::resolve(&held.class, binding.placement.image.clone(), target, seen.now);
-    Ok(Move { id: seen.fresh.migration.clone(), to, cancelled: false, rebalances: false })
+    Ok(Move::new(seen.fresh.migration.clone(), to))
 }
 
 /// The target must fit both classes: the VM arrives as it is, and takes on `wanted` only there.
@@ -114,12 +122,10 @@ fn choose_target<'a>(
     here: Candidate<'a>,
     refused_by: &[String],
 ) -> Result<Candidate<'a>, Unschedulable> {
-    let view = here.view();
-    let named = |name: &String| view.candidates().find(|it| it.domain().name == *name);
-    let failed_at = Vec::from_iter(refused_by.iter().filter_map(named).map(Candidate::place));
     let mut wanted = Demand::wanted(seen, wanted, &binding.class.volumes);
     Arc::make_mut(&mut wanted.vm_info).add_claimed(&wanted.class, &binding.addresses);
-    let target = best_place(wanted.at(seen, &binding.placement), &failed_at, view)?;
+    let failed_at = here.view().places_named(refused_by);
+    let target = best_place(wanted.at(seen, &binding.placement), &failed_at, here.view())?;
     banlieue_scheduler::can_change(
         &held.at(seen, &binding.placement),
         &wanted.vm_info.size,
@@ -134,6 +140,10 @@ fn choose_target<'a>(
     Ok(target)
 }
 
+pub fn retry_delay(failure: &MoveReport) -> Duration {
+    FIRST_RETRY * (1 << failure.failures.saturating_sub(1).min(5))
+}
+
 /// Whether the VM may migrate now, though nobody has approved it.
 fn check_automatic(
     seen: &Observation<'_>,
@@ -145,8 +155,7 @@ fn check_automatic(
         span.checked_sub(seen.now.duration_since(since.0).unsigned_abs())
     };
     if let Some(last) = failure
-        && let Some(rest) =
-            rest_of(FIRST_RETRY * (1 << last.failures.saturating_sub(1).min(5)), &last.since)
+        && let Some(rest) = rest_of(retry_delay(last), &last.since)
     {
         *requeue = Some(rest);
         return Err(MigrationBlocked::Failed(format!(

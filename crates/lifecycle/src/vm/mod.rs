@@ -17,6 +17,7 @@ mod converge;
 mod decision;
 mod delete;
 mod dry_run;
+mod failover;
 mod fence;
 #[cfg(test)]
 mod fields;
@@ -47,10 +48,12 @@ pub mod user_data;
 mod volumes;
 
 pub use self::authorize::{Authorization, Grounds, authorize_deletion};
+pub use self::build::migration_target;
 pub use self::decision::{Action, AddressCheck, Decision, Findings, MigrationBlocked, Outcome};
 pub use self::dry_run::{DryRun, Foresight, dry_run, dry_run_without_providers, rejections};
 pub use self::machine::{DesiredMachine, desired_machine};
 pub use self::machine_view::{MachineKind, MachineView};
+pub use self::migrate::{DEFAULT_CONCURRENCY, retry_delay};
 pub use self::observation::{
     Catalog, FreshIds, Observation, Query, Scheduler, SchedulerState, SshKeys, UserData,
 };
@@ -58,6 +61,7 @@ use self::phase::Phase;
 pub use self::phase::is_paused;
 pub use self::place::unreported_provider;
 pub use self::record::Record;
+pub use self::request::best_place;
 pub use self::status::status;
 pub use self::volumes::earlier_record;
 

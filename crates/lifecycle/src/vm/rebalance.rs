@@ -50,14 +50,12 @@ pub fn begin(
     }
     let mut demand = Demand::held(seen, &binding.class);
     Arc::make_mut(&mut demand.vm_info).add_claimed(&demand.class, &binding.addresses);
-    let refused = machine.status.last_move.iter().flat_map(|last| &last.refused_by);
-    let refusing =
-        here.view().candidates().filter(|it| refused.clone().any(|name| *name == it.domain().name));
-    let refused_by = Vec::from_iter(refusing.map(Candidate::place));
+    let refusals = machine.status.last_move.as_ref().map_or(&[][..], |last| &last.refused_by);
+    let refused_by = here.view().places_named(refusals);
     let request = Request { refused_by: &refused_by, ..demand.at(seen, &binding.placement) };
     let target = rebalance::better_place(&request, here)?;
     let kept = (target.provider_key() == here.provider_key()).then_some(&demand.class);
     banlieue_scheduler::may_use_classes(&request, kept, target).ok()?;
     let to = targets::resolve(&demand.class, binding.placement.image.clone(), target, seen.now);
-    Some(Move { id: seen.fresh.migration.clone(), to, cancelled: false, rebalances: true })
+    Some(Move { rebalances: true, ..Move::new(seen.fresh.migration.clone(), to) })
 }

@@ -68,7 +68,7 @@ impl Demand {
     pub fn at<'a>(&'a self, seen: &'a Observation<'_>, placement: &'a Placement) -> Request<'a> {
         let kind = seen.catalog.kind(&placement.backend);
         let changes_provider = kind.is_ok_and(|kind| kind.changes_provider);
-        self.request(Origin::Placed { placement, changes_provider })
+        self.request(Origin::Placed { placement, changes_provider, fails_over: false })
     }
 }
 

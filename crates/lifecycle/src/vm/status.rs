@@ -61,7 +61,9 @@ pub fn status(
     set_ready(&mut status, machine, outcome);
     if *outcome == Outcome::Converged
         && !status.conditions.is(Ready, Status::True)
-        && let Some(problem) = binding.and_then(|binding| super::fence::problem(seen, binding))
+        && let Some(problem) = binding.and_then(|binding| {
+            super::fence::problem(seen, binding, findings.migration_blocked.as_ref())
+        })
     {
         status.conditions.set_false(Ready, &problem);
     }
@@ -150,7 +152,8 @@ fn set_migrating(
     if status.migration_stuck {
         conditions.set_false(Migrating, &Problem::new(Reason::MoveNeedsRestart, progress));
     } else {
-        let message = format!("migrating to {}: {progress}", migration.to.failure_domain);
+        let verb = if migration.fails_over { "failing over" } else { "migrating" };
+        let message = format!("{verb} to {}: {progress}", migration.to.failure_domain);
         conditions.set_true(Migrating, Reason::Moving, &message);
     }
 }

@@ -4,6 +4,7 @@ mod adoption;
 mod archives;
 mod consoles;
 mod disks;
+mod failover;
 mod migration;
 mod snapshots;
 mod survey;
@@ -26,6 +27,7 @@ pub use self::archives::{
 };
 pub use self::consoles::{Consoles, LOG_LIMIT, LogChunk, LogPosition, Stream};
 pub use self::disks::{Contents, Disks, EFI_VARIABLES, Export, stream_error};
+pub use self::failover::{Failovers, Peer, Peers};
 pub use self::migration::{Destination, Migration, Migrations};
 pub use self::snapshots::Snapshots;
 pub use self::survey::{FoundDisk, FoundNic, FoundVm, NameFilter, Offer, Survey, Template};
@@ -68,6 +70,9 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// host. Those calls then have [`MachineScope::guest_data`].
     const COPIES_GUEST_DATA: bool = false;
 
+    /// Whether each failure domain is one host, which a BMC can power off.
+    const DOMAINS_ARE_HOSTS: bool = true;
+
     /// Whether this endpoint cannot be used without the credentials Secret.
     fn needs_credentials(_endpoint: &str) -> bool {
         true
@@ -81,6 +86,13 @@ pub trait Backend: Sized + Send + Sync + 'static {
     async fn close(&self) {}
 
     async fn discover(&self, provider: &Provider) -> Result<Discovery>;
+
+    /// Checks afresh, just before a failure domain's host is powered off, that it gives no sign of life.
+    async fn is_silent(&self, provider: &Provider, domain: &str) -> bool {
+        let found = self.discover(provider).await.unwrap_or_default().failure_domains;
+        let offline = Some(banlieue_api::provider::Unavailable::Offline);
+        found.iter().any(|it| it.name == domain && it.unavailable == offline)
+    }
 
     /// Looks for an image that an administrator has put on the backend.
     async fn find_image(&self, provider: &Provider, source: &ImageSource) -> Result<ImageLookup>;
@@ -169,6 +181,10 @@ pub trait Backend: Sized + Send + Sync + 'static {
 
     fn migrations(&self) -> Result<&dyn Migrations<Self>> {
         Err(unsupported::<Self>("migration"))
+    }
+
+    fn failovers(&self) -> Result<&dyn Failovers<Self>> {
+        Err(unsupported::<Self>("failover between Providers"))
     }
 
     fn snapshots(&self) -> Result<&dyn Snapshots<Self>> {

@@ -61,8 +61,14 @@ impl<B: Backend> Executor<'_, B> {
                 self.change("edit", backend.edit(&scope, self.vm()?, edit)).await
             }
             Action::Edit(edit) => self.change("edit", backend.edit(&scope, self.vm()?, edit)).await,
-            Action::Migrate(target) => {
-                let (progress, intent) = self.migrate(host, target).await?;
+            Action::SaveDefinition => {
+                let saving = backend.failovers()?.save_definition(&scope, self.vm()?);
+                self.change("save_definition", saving).await
+            }
+            Action::Migrate(target) | Action::FailOver(target, _) => {
+                let order =
+                    if let Action::FailOver(_, order) = action { Some(*order) } else { None };
+                let (progress, intent) = self.migrate(host, target, order).await?;
                 self.state.facts.migration = Some(progress);
                 self.state.facts.intent_on_target = intent;
                 Ok(())

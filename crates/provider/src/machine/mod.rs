@@ -175,6 +175,7 @@ impl<'a, B: Backend> Executor<'a, B> {
             default_in_flight: B::IN_FLIGHT,
             sweeps_unfinished: B::SWEEPS_UNFINISHED,
             announces_everything: B::ANNOUNCES_EVERYTHING,
+            can_fail_over: backend.as_ref().is_some_and(|it| it.failovers().is_ok()),
             snapshots: context.snapshots.in_namespace(&identity.namespace),
             restores: context.restores.in_namespace(&identity.namespace),
             volumes: Vec::new(),

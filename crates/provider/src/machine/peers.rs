@@ -3,19 +3,14 @@
 use std::sync::Arc;
 
 use banlieue_api::blueprint::Machine;
-use banlieue_api::condition::Problem;
 use banlieue_api::moving::{MovePhase, MoveTarget};
 use banlieue_api::provider::Provider;
 use banlieue_lifecycle::machine::VmAndIntent;
 use banlieue_runtime::Error;
-use kube::ResourceExt;
-use kube::runtime::reflector::ObjectRef;
 
 use super::{Executor, Host};
-use crate::context::Context;
 use crate::{
-    Access, Backend, BackendError, Destination, ErrorKind, MachineScope, Migration,
-    MigrationProgress,
+    Backend, BackendError, Destination, ErrorKind, MachineScope, Migration, MigrationProgress,
 };
 
 impl<B: Backend> Executor<'_, B> {
@@ -24,6 +19,7 @@ impl<B: Backend> Executor<'_, B> {
         &self,
         host: &Host<B>,
         target: &MoveTarget,
+        failover: Option<crate::FailoverOrder>,
     ) -> Result<(MigrationProgress, Option<String>), BackendError> {
         let migrations = match host.backend.migrations() {
             Ok(migrations) => migrations,
@@ -60,7 +56,17 @@ impl<B: Backend> Executor<'_, B> {
         let guest_data = self.guest_data_to_copy(host).await;
         let scope = MachineScope { guest_data: guest_data.as_ref(), ..scope };
         let migration = Migration { target, destination, task };
-        let step = migrations.migrate(&scope, self.vm.as_ref(), &migration);
+        let step = async {
+            let Some(order) = failover else {
+                return migrations.migrate(&scope, self.vm.as_ref(), &migration).await;
+            };
+            match host.backend.failovers()?.fail_over(&scope, &migration, order).await {
+                Err(error) if error.kind == ErrorKind::Gone && migration.destination.is_err() => {
+                    Ok(MigrationProgress::Failed(error.message))
+                }
+                progress => progress,
+            }
+        };
         let progress = self.context.read("move", step).await;
         self.audit_migration(&progress);
 
@@ -99,14 +105,7 @@ impl<B: Backend> Executor<'_, B> {
         if !B::Machine::CHANGES_PROVIDER || self.machine.settings().migration.is_some() {
             return Ok(Vec::new());
         }
-        let could_have_vm = |provider: &Provider| {
-            let class = ObjectRef::new(&provider.spec.provider_class_ref.name);
-            let class = self.context.provider_classes.get(&class);
-            provider.name_any() != self.context.wakers.provider_name
-                && provider.backend(class.as_deref()).is_none_or(|it| it == B::Machine::BACKEND)
-        };
-        let all = self.context.manager.served::<Provider>().list(&Default::default()).await?;
-        Ok(all.into_iter().filter(could_have_vm).collect())
+        self.context.other_providers().await
     }
 
     pub(super) async fn observe_on(
@@ -134,43 +133,9 @@ impl<B: Backend> Executor<'_, B> {
         let mut peers = self.context.peers.lock();
         let backend = match peers.get(id).filter(|(known, _)| *known == access) {
             Some((_, backend)) => backend.clone(),
-            None => Arc::new(open(name, &access)?),
+            None => Arc::new(crate::peers::open(name, &access)?),
         };
         peers.insert(id.clone(), (access, backend.clone()));
         Ok(Host { provider: Arc::new(provider), backend })
-    }
-}
-
-fn unreachable(provider: &str, problem: &Problem) -> BackendError {
-    BackendError::new(ErrorKind::Unreachable, format!("Provider {provider}: {problem}"))
-}
-
-fn open<B: Backend>(provider: &str, access: &Access) -> Result<B, BackendError> {
-    B::open(access, Arc::new(|_| ())).map_err(|problem| unreachable(provider, &problem))
-}
-
-impl<B: Backend> Context<B> {
-    /// Another Provider of this namespace, with that Provider's own credentials.
-    pub async fn access_with(
-        &self,
-        name: &str,
-        needs_credentials: fn(&str) -> bool,
-    ) -> Result<(Provider, Access), BackendError> {
-        let provider = self.manager.served::<Provider>().get_opt(name).await;
-        let Some(provider) =
-            provider.map_err(|error| unreachable(name, &Error::from(error).problem()))?
-        else {
-            return Err(BackendError::new(ErrorKind::Gone, format!("there is no Provider {name}")));
-        };
-        if provider.is_paused() {
-            return Err(BackendError::new(ErrorKind::Busy, format!("Provider {name} is paused")));
-        }
-        let needs_credentials = needs_credentials(&provider.spec.connection.endpoint);
-        let access = Access::fetch(&self.manager, &provider, needs_credentials).await;
-        Ok((provider, access.map_err(|problem| unreachable(name, &problem))?))
-    }
-
-    pub async fn open_peer(&self, name: &str) -> Result<B, BackendError> {
-        open(name, &self.access_with(name, B::needs_credentials).await?.1)
     }
 }

@@ -36,16 +36,18 @@ impl<B: Backend> Executor<'_, B> {
             Read::Slot { .. } if self.state.spec.is_abandoned => {
                 self.state.facts.has_slot = Some(true)
             }
-            Read::Vm => match context.read("observe", backend.observe(&scope)).await {
-                Ok(mut seen) => {
-                    self.state.environment.volumes =
-                        context.volumes.in_namespace(&self.state.spec.identity.namespace);
-                    let vms = Vec::from_iter(seen.vms.iter().map(|vm| &vm.observed));
-                    let own = self.state.observed(&vms, seen.in_flight);
-                    self.vm = own.map(|index| seen.vms.swap_remove(index));
+            Read::Vm => {
+                match context.unless_off(context.read("observe", backend.observe(&scope))).await {
+                    Ok(mut seen) => {
+                        self.state.environment.volumes =
+                            context.volumes.in_namespace(&self.state.spec.identity.namespace);
+                        let vms = Vec::from_iter(seen.vms.iter().map(|vm| &vm.observed));
+                        let own = self.state.observed(&vms, seen.in_flight);
+                        self.vm = own.map(|index| seen.vms.swap_remove(index));
+                    }
+                    Err(error) => self.state.facts.observation = Some(Err(error)),
                 }
-                Err(error) => self.state.facts.observation = Some(Err(error)),
-            },
+            }
             Read::Slot { limit, urgency } => {
                 let place = Vec::from_iter(scope.blueprint.location.values().cloned()).join("/");
                 let has_slot =

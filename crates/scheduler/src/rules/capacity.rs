@@ -110,7 +110,7 @@ pub struct Space {
     /// The disks of a VM that is left out while it is being checked. Unlike deleted disks, they
     /// still use their space.
     pub excluded_gib: i64,
-    /// This storage as each Provider of its host has it, if there are several.
+    /// This storage as each Provider that reaches it has it, if there are several.
     twins: Option<Arc<BTreeSet<SpaceId>>>,
 }
 
@@ -143,6 +143,10 @@ impl Space {
         }
     }
 
+    pub fn twins(&self) -> impl Iterator<Item = SpaceId> {
+        self.twins.iter().flat_map(|all| all.iter().copied())
+    }
+
     fn uncreated_gib(&self) -> i64 {
         (self.placed_gib - self.created_gib).max(-self.excluded_gib)
     }
@@ -152,8 +156,8 @@ impl Space {
 fn room(space: SpaceId, place: Candidate<'_>) -> Room {
     let spaces = &place.view.map.spaces;
     let own = &spaces[space];
-    let others = || own.twins.iter().flat_map(|all| all.iter()).filter(|twin| **twin != space);
-    let all = || others().map(|twin| &spaces[*twin]).chain([own]);
+    let others = || own.twins().filter(|twin| *twin != space);
+    let all = || others().map(|twin| &spaces[twin]).chain([own]);
     let placed: i64 = all().map(|it| it.placed_gib).sum();
     let uncreated: i64 = all().map(Space::uncreated_gib).sum();
     Room { left: (own.whole_gib - placed).min(own.free_gib - uncreated), whole: own.whole_gib }
@@ -216,8 +220,7 @@ pub fn check<'a>(
     place: Candidate<'_>,
     home: Option<Candidate<'_>>,
 ) -> FilterResult<'a> {
-    let stays =
-        |class| home.is_some_and(|home| home.layout.space(class) == place.layout.space(class));
+    let stays = |class| home.is_some_and(|home| home.shares_storage(place, class));
     check_width(size, place)?;
     require(memory(size, place).is_none_or(is_enough), Rejection::Memory)?;
     require(cpus(size, place).is_none_or(is_enough), Rejection::Cpus)?;

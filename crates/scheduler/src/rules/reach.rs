@@ -20,7 +20,9 @@ pub fn check(request: &Request<'_>, place: Candidate<'_>) -> FilterResult<'stati
             Rejection::OtherProvider,
         );
     }
-    let Origin::Placed { placement, changes_provider } = request.origin else { return Ok(()) };
+    let Origin::Placed { placement, changes_provider, fails_over } = request.origin else {
+        return Ok(());
+    };
     let is_same_provider = place.provider_key() == placement.provider_key();
     require(
         !is_same_provider || place.domain().name != placement.failure_domain,
@@ -28,5 +30,10 @@ pub fn check(request: &Request<'_>, place: Candidate<'_>) -> FilterResult<'stati
     )?;
     require(place.provider_info().backend == placement.backend, Rejection::OtherBackend)?;
     let has_same_owner = place.provider_key().0 == placement.provider_namespace;
-    require(is_same_provider || (changes_provider && has_same_owner), Rejection::OtherProvider)
+    require(is_same_provider || (changes_provider && has_same_owner), Rejection::OtherProvider)?;
+    let has_disks = || {
+        let home = place.view().candidate(&Place::of(placement));
+        home.is_some_and(|home| home.shares_disks(place, &request.vm_info.size))
+    };
+    require(!fails_over || has_disks(), Rejection::AwayFromDisks)
 }

@@ -16,11 +16,13 @@ pub fn check_free(volume: &str, view: &View) -> Result<(), Problem> {
 pub fn check_reach<'a>(request: &Request<'a>, place: Candidate<'_>) -> FilterResult<'a> {
     request.vm_info.volume_locations.iter().try_for_each(
         |VolumeLocation { volume, storage_class, home }| {
-            let provider_info = place.provider_info();
-            let reaches = place.provider_key() == home.provider_key()
-                && provider_info
-                    .provider
-                    .shares_storage(storage_class, [&home.domain, &place.domain().name]);
+            let is_home =
+                place.provider_key() == home.provider_key() && place.domain().name == home.domain;
+            let reaches = is_home
+                || place
+                    .view()
+                    .candidate(home)
+                    .is_some_and(|it| it.shares_storage(place, storage_class));
             require(reaches, Rejection::VolumeOutOfReach(volume))
         },
     )

@@ -119,6 +119,7 @@ impl History {
             volumes: Vec::new(),
             volume_locations: Vec::new(),
             is_highly_available: false,
+            restart_priority: Default::default(),
             rules,
             name,
         }

@@ -1,36 +1,35 @@
 //! The core of the backend: discovery, and a VM's life.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use std::time::Duration;
 
 use async_trait::async_trait;
 use banlieue_api::backup_location::S3Location;
-use banlieue_api::change::{Headroom, HotPlug};
 use banlieue_api::common::PowerState;
 use banlieue_api::condition::Problem;
 use banlieue_api::image::ImageSource;
-use banlieue_api::names::location;
 use banlieue_api::provider::{Leftover, Provider};
 use banlieue_backup::{Credentials, Keys, Store};
 use banlieue_provider::Disks;
 use banlieue_provider::{
-    Access, Adoption, Backend, BackendError, Discovery, Edit, ErrorKind, GuestData, Hardware,
-    ImageLookup, MachineScope, MarkState, Migrations, Notify, Observation, ObservedNic,
-    PowerAction, Resident, Snapshots, Vm, VmOwner, Volumes,
+    Access, Adoption, Backend, BackendError, Discovery, Edit, ErrorKind, GuestData, ImageLookup,
+    MachineScope, MarkState, Migrations, Notify, Observation, PowerAction, Resident, Snapshots, Vm,
+    VmOwner, Volumes,
 };
+use banlieue_provider::{Failovers, Peers};
 use kube::ResourceExt;
 
 use super::describe::{describe_node, describe_vm};
 use super::link::Connection;
 use super::state::{Result, fail};
 use super::store::RemoteStore;
-use super::{Domain, SimMachine, SiteState, edit};
+use super::{SimMachine, SiteState, edit};
 
 /// The one image that every site has.
 const IMAGE: &str = "tiny";
 
-pub struct Sim(pub(super) Connection);
+pub struct Sim(pub(super) Connection, pub(super) OnceLock<Arc<dyn Peers<Sim>>>);
 
 pub(super) fn failure_domain(provider: &Provider, node: &str) -> String {
     format!("{}-{node}", provider.name_any())
@@ -59,7 +58,7 @@ impl Backend for Sim {
     }
 
     fn open(access: &Access, notify: Notify) -> Result<Self, Problem> {
-        Ok(Self(Connection::open(&access.connection.endpoint, notify)))
+        Ok(Self(Connection::open(&access.connection.endpoint, notify), OnceLock::new()))
     }
 
     async fn discover(&self, provider: &Provider) -> Result<Discovery> {
@@ -96,7 +95,7 @@ impl Backend for Sim {
                 Ok(site
                     .vms
                     .iter()
-                    .filter_map(|(uuid, vm)| describe_vm(scope, site, uuid, vm))
+                    .filter_map(|(uuid, vm)| describe_vm(scope, (&self.0.site, site), uuid, vm))
                     .collect())
             })
             .await?;
@@ -131,7 +130,7 @@ impl Backend for Sim {
         let source = source.map(|(vm, snapshot)| (&vm.hardware_uuid, snapshot));
         if unfinished.is_none() {
             let define = |site: &mut SiteState| {
-                let vm = new_domain(scope);
+                let vm = edit::new_domain(scope);
                 if site.vms.contains_key(&uuid)
                     || site.vms.values().any(|other| other.name == vm.name)
                 {
@@ -183,6 +182,9 @@ impl Backend for Sim {
     }
 
     async fn edit(&self, scope: &MachineScope<'_, Self>, vm: &Vm<Self>, edit: &Edit) -> Result<()> {
+        if edit.changes_disks() {
+            self.withdraw(&vm.hardware_uuid).await?;
+        }
         self.0
             .change(&format!("{edit:?}"), |site| edit::apply(site, &vm.hardware_uuid, scope, edit))
             .await
@@ -248,6 +250,7 @@ impl Backend for Sim {
         let files = match vm {
             None => self.0.read(|site| unused_files_of(site, scope)).await?,
             Some(vm) => {
+                self.withdraw(&vm.hardware_uuid).await?;
                 let stop = |site: &mut SiteState| {
                     let domain = site.idle_vm(&vm.hardware_uuid)?;
                     domain.stop(false);
@@ -273,6 +276,10 @@ impl Backend for Sim {
     }
 
     fn migrations(&self) -> Result<&dyn Migrations<Self>> {
+        Ok(self.with_capabilities()?)
+    }
+
+    fn failovers(&self) -> Result<&dyn Failovers<Self>> {
         Ok(self.with_capabilities()?)
     }
 
@@ -358,34 +365,5 @@ fn unused_files_of(site: &SiteState, scope: &MachineScope<'_, Sim>) -> Result<Ve
             "detach them",
         )),
         None => Ok(files),
-    }
-}
-
-fn new_domain(scope: &MachineScope<'_, Sim>) -> Domain {
-    let wanted = scope.blueprint;
-    let hot_plug = HotPlug {
-        cpus: wanted.processor.max_cpus.map(Headroom::up_to),
-        memory_mib: wanted.max_memory_mib.map(Headroom::up_to),
-        interfaces: true,
-        disks: true,
-        volumes: true,
-    };
-    let hardware = Hardware {
-        cpus: wanted.cpus,
-        memory_mib: wanted.settings.memory_mib.into(),
-        firmware: wanted.settings.firmware,
-        tpm: wanted.settings.tpm_enabled,
-        tags: wanted.tags.clone(),
-        nics: wanted.nics.iter().map(edit::interface).collect::<Vec<ObservedNic>>(),
-        hot_plug,
-        ..Hardware::default()
-    };
-    Domain {
-        name: wanted.backend_name.clone(),
-        node: wanted.location.get(location::NODE).cloned().unwrap_or_default(),
-        mark: Some(scope.mark(false)),
-        power: PowerState::PoweredOff,
-        hardware,
-        ..Domain::default()
     }
 }

@@ -27,6 +27,14 @@ pub(super) fn describe_node(
         shared: site.nodes.len() > 1,
         made_gib: 0,
     });
+    let shared = site.pool.iter().flat_map(|pool| {
+        let others = pool.providers.iter().filter(|(other, _)| *other != site_name);
+        offered.storage_classes.iter().map(move |class| banlieue_api::provider::SharedStorage {
+            storage_class: class.name.clone(),
+            path: pool.name.clone(),
+            providers: others.clone().map(|(_, provider)| provider.clone()).collect(),
+        })
+    });
     let attributes = Attributes {
         available_storage_classes: offered
             .storage_classes
@@ -39,6 +47,7 @@ pub(super) fn describe_node(
             .map(|it| it.mapping.name.clone())
             .collect(),
         features: offered.features.clone(),
+        shared_storage: shared.collect(),
         host_id: Some(format!("{site_name}/{node}")),
         capacity: Some(Capacity { storage: storage.collect(), ..Capacity::of(64, 64 << 30) }),
         raw: Labels::from([(location::NODE.into(), node.into())]),
@@ -51,12 +60,17 @@ pub(super) fn describe_node(
 
 pub(super) fn describe_vm(
     scope: &MachineScope<'_, Sim>,
-    site: &SiteState,
+    (site_name, site): (&str, &SiteState),
     uuid: &str,
     vm: &Domain,
 ) -> Option<Vm<Sim>> {
     let mark = vm.mark.clone().filter(|mark| mark.identity.has_same_name(scope.identity))?;
+    if site.has_left(site_name, uuid) {
+        return None;
+    }
+    let (to_save, is_saved) = site.saving(site_name, uuid, scope.failover().is_some());
     let mut hardware = vm.hardware.clone();
+    (hardware.can_fail_over, hardware.needs_saving) = (to_save.is_some(), !is_saved);
     for drive in &vm.drives {
         let name = drive.name.clone();
         let bytes = site.disks.get(&drive.file).map(|disk| u64::from(disk.gib) << 30);

@@ -1,6 +1,10 @@
 //! Changes to a VM's hardware.
 
 use banlieue_api::blueprint::Nic;
+use banlieue_api::change::{Headroom, HotPlug};
+use banlieue_api::common::PowerState;
+use banlieue_api::names::location;
+use banlieue_provider::Hardware;
 use banlieue_provider::{Edit, ErrorKind, MachineScope, ObservedNic};
 
 use super::Domain;
@@ -87,4 +91,33 @@ fn grow(site: &mut SiteState, uuid: &str, name: &str, gib: u32) -> Result<()> {
 pub(super) fn interface(nic: &Nic) -> ObservedNic {
     let mac_address = nic.mac_address.clone().unwrap_or_default();
     ObservedNic { mac_address, network: nic.network.clone(), ..ObservedNic::default() }
+}
+
+pub(super) fn new_domain(scope: &MachineScope<'_, Sim>) -> Domain {
+    let wanted = scope.blueprint;
+    let hot_plug = HotPlug {
+        cpus: wanted.processor.max_cpus.map(Headroom::up_to),
+        memory_mib: wanted.max_memory_mib.map(Headroom::up_to),
+        interfaces: true,
+        disks: true,
+        volumes: true,
+    };
+    let hardware = Hardware {
+        cpus: wanted.cpus,
+        memory_mib: wanted.settings.memory_mib.into(),
+        firmware: wanted.settings.firmware,
+        tpm: wanted.settings.tpm_enabled,
+        tags: wanted.tags.clone(),
+        nics: wanted.nics.iter().map(interface).collect::<Vec<ObservedNic>>(),
+        hot_plug,
+        ..Hardware::default()
+    };
+    Domain {
+        name: wanted.backend_name.clone(),
+        node: wanted.location.get(location::NODE).cloned().unwrap_or_default(),
+        mark: Some(scope.mark(false)),
+        power: PowerState::PoweredOff,
+        hardware,
+        ..Domain::default()
+    }
 }

@@ -131,6 +131,7 @@ impl World {
     ) -> T {
         let before = self.sites.clone();
         let outcome = work(&mut self.sites);
+        super::failover::mirror(&before, &mut self.sites);
         let mut changed = Vec::new();
         for ((name, old), new) in before.iter().zip(self.sites.values()) {
             let differing = |one: &'_ SiteState, other: &SiteState| {

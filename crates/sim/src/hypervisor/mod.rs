@@ -7,6 +7,7 @@ mod backend;
 mod describe;
 mod disks;
 mod edit;
+mod failover;
 mod kinds;
 mod link;
 mod migration;

@@ -95,6 +95,21 @@ impl Site {
         self.simulation.with(|world| world.change(None, "migrate by hand", work));
     }
 
+    /// For a site that has no disks yet.
+    pub fn join_pool(&self, name: &str) {
+        let pool = super::failover::SharedPool { name: name.into(), ..Default::default() };
+        self.simulation
+            .with(|world| world.sites.get_mut(&self.name).map(|site| site.pool = Some(pool)));
+    }
+
+    /// [`Site::mend`] powers it on again.
+    pub fn power_off(&self) {
+        self.cut();
+        self.administer("power off", |site| {
+            site.vms.values_mut().for_each(|vm| (vm.stop(false), vm.migration = None).1)
+        });
+    }
+
     pub fn cut(&self) {
         self.with_link(|link| {
             link.tell(|| BackendEvent::Infrastructure);

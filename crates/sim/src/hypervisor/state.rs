@@ -25,6 +25,8 @@ pub struct SiteState {
     pub vms: BTreeMap<String, Domain>,
     /// By file name, which a migration keeps.
     pub disks: BTreeMap<String, Disk>,
+    /// Set if other sites have the same disks.
+    pub pool: Option<super::failover::SharedPool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -140,10 +142,16 @@ pub(super) fn relocate(
     [from, to]: [&str; 2],
     node: &str,
 ) -> Option<()> {
+    let is_shared = sites.get(from)?.shares_pool_with(sites.get(to)?);
     let source = sites.get_mut(from)?;
     let vm = source.vms.remove(uuid)?;
-    let disks =
-        Vec::from_iter(vm.drives.iter().filter_map(|it| source.disks.remove_entry(&it.file)));
+    source.withdraw(uuid, from);
+    let disks = Vec::from_iter(
+        vm.drives
+            .iter()
+            .filter(|_| !is_shared)
+            .filter_map(|it| source.disks.remove_entry(&it.file)),
+    );
     let target = sites.get_mut(to)?;
     target.disks.extend(disks);
     target.vms.insert(uuid.into(), Domain { node: node.into(), migration: None, ..vm });

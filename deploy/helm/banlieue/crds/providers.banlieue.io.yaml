@@ -511,6 +511,129 @@ spec:
                 - datacenter
                 - cluster
                 x-kubernetes-list-type: map
+              fencing:
+                description: >-
+                  Hosts to power off through their BMC when they stop answering. Each then counts
+                  as fenced. You need the right to get the namespace's Secrets.
+                items:
+                  properties:
+                    afterSeconds:
+                      description: >-
+                        How long the host must have been silent before it is powered off. Unset means
+                        60.
+                      format: int32
+                      maximum: 86400.0
+                      minimum: 5.0
+                      nullable: true
+                      type: integer
+                    failureDomain:
+                      description: A libvirt host or a Proxmox node, by the name of its failure domain.
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    redfish:
+                      description: >-
+                        The host's BMC. The endpoint is `https://BMC`, or
+                        `https://BMC/redfish/v1/Systems/ID` if that has several systems. The Secret has the keys `username` and
+                        `password`.
+                      properties:
+                        caBundle:
+                          description: The CAs that sign the endpoint's certificate. By default, the system's.
+                          nullable: true
+                          properties:
+                            configMapRef:
+                              description: A ConfigMap in the Provider's namespace. The default key is `ca.crt`.
+                              nullable: true
+                              properties:
+                                key:
+                                  description: The key to read, if not the default.
+                                  maxLength: 253
+                                  minLength: 1
+                                  nullable: true
+                                  type: string
+                                name:
+                                  description: The object's name.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                                    rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                              required:
+                              - name
+                              type: object
+                            inline:
+                              description: The certificates, as PEM.
+                              maxLength: 524288
+                              nullable: true
+                              type: string
+                            secretRef:
+                              description: A Secret in the Provider's namespace. The default key is `ca.crt`.
+                              nullable: true
+                              properties:
+                                key:
+                                  description: The key to read, if not the default.
+                                  maxLength: 253
+                                  minLength: 1
+                                  nullable: true
+                                  type: string
+                                name:
+                                  description: The object's name.
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                                    rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                              required:
+                              - name
+                              type: object
+                          type: object
+                          x-kubernetes-validations:
+                          - message: set exactly one of inline, configMapRef and secretRef
+                            rule: "[has(self.inline), has(self.configMapRef), has(self.secretRef)].exists_one(given, given)"
+                        credentialsRef:
+                          description: >-
+                            The Secret in the Provider's namespace to log in with, where the endpoint needs
+                            one.
+                          nullable: true
+                          properties:
+                            name:
+                              description: The object's name.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                                rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                          required:
+                          - name
+                          type: object
+                        endpoint:
+                          description: The backend's URL, such as `qemu+ssh://USER@HOST/system`.
+                          maxLength: 1024
+                          type: string
+                          x-kubernetes-validations:
+                          - message: >-
+                              must be a URL with no password or fragment, such as https://HOST:8006,
+                              qemu+ssh://USER@HOST/system, qemu+tls://HOST/system or qemu:///system
+                            rule: >-
+                              self.matches(r'^(qemu(\+unix)?:///[^\s#]+|((https|qemu|qemu\+tcp|qemu\+tls)://|qemu\+ssh://([-A-Za-z0-9._]+@)?)([-A-Za-z0-9._]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?([/?][^\s#]*)?)$')
+                        insecureSkipTLSVerify:
+                          description: Accepts any certificate from Proxmox or vSphere. libvirt's is always checked.
+                          type: boolean
+                      required:
+                      - endpoint
+                      type: object
+                      x-kubernetes-validations:
+                      - message: needs an https endpoint and a credentialsRef
+                        rule: self.endpoint.startsWith('https://') && has(self.credentialsRef)
+                  required:
+                  - failureDomain
+                  - redfish
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - failureDomain
+                x-kubernetes-list-type: map
               libvirt:
                 description: Settings for a libvirt host.
                 properties:
@@ -603,7 +726,7 @@ spec:
                       minLength: 1
                       type: string
                     mode:
-                      description: "`Cordon` keeps new VMs away, and leaves those that are there. `Drain` also moves those away, as their `migrationPolicy` allows. `OutOfService` is your word that its hosts are off: it cordons, and deletions there finish without them. Unset means `Cordon`."
+                      description: "`Cordon` keeps new VMs away, and leaves those that are there. `Drain` also moves those away, as their `migrationPolicy` allows. `OutOfService` is your word that its hosts are off: it cordons, deletions there finish without them, and highly available VMs fail over. Unset means `Cordon`."
                       enum:
                       - Cordon
                       - Drain
@@ -1015,8 +1138,8 @@ spec:
                       type: integer
                     remaining:
                       description: >-
-                        How many VirtualMachines are still there, of all namespaces. The drain is done
-                        at 0.
+                        How many VirtualMachines and Cluster API machines are still there, of all
+                        namespaces. The drain is done at 0.
                       format: int32
                       maximum: 2147483647
                       minimum: 0.0
@@ -1255,6 +1378,34 @@ spec:
                             type: string
                           maxItems: 1024
                           type: array
+                        sharedStorage:
+                          description: The storage classes whose storage the hosts of other Providers have too.
+                          items:
+                            properties:
+                              path:
+                                description: Where the host has it.
+                                maxLength: 4096
+                                type: string
+                              providers:
+                                description: >-
+                                  The other Providers of this namespace whose marks the host sees there. Two
+                                  share it only if each lists the other.
+                                items:
+                                  maxLength: 253
+                                  type: string
+                                maxItems: 1024
+                                type: array
+                              storageClass:
+                                description: The storage class.
+                                maxLength: 253
+                                type: string
+                            required:
+                            - path
+                            - providers
+                            - storageClass
+                            type: object
+                          maxItems: 64
+                          type: array
                       type: object
                     labels:
                       additionalProperties:
@@ -1285,6 +1436,32 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              fencing:
+                description: How each entry of `spec.fencing` stands.
+                items:
+                  properties:
+                    failureDomain:
+                      description: The failure domain's name.
+                      maxLength: 253
+                      type: string
+                    message:
+                      description: What stands in the way of a power-off.
+                      maxLength: 1024
+                      type: string
+                    state:
+                      description: "`Armed`: the host and its BMC answer. `Unusable`: the BMC could not power it off. `Silent`: the host does not answer. `Off`: the BMC has confirmed a power-off, and the host is fenced until it answers again."
+                      enum:
+                      - Armed
+                      - Unusable
+                      - Silent
+                      - "Off"
+                      type: string
+                  required:
+                  - failureDomain
+                  - state
+                  type: object
+                maxItems: 64
+                type: array
               installation:
                 description: >-
                   The id of this cluster, which marks on the backend carry. It follows from the

@@ -241,10 +241,10 @@ spec:
                 description: Has the hypervisor restart a VM after its host fails.
                 properties:
                   enabled:
-                    description: "Switches it on: an HA resource on Proxmox, vSphere HA and DRS settings, or autostart on libvirt."
+                    description: "Switches it on: an HA resource on Proxmox, vSphere HA and DRS settings, or on libvirt a failover among hosts that share the VM's storage, and otherwise autostart."
                     type: boolean
                   restartPriority:
-                    description: Which VMs vSphere restarts first. Unset means `Medium`.
+                    description: Which VMs are restarted first, on vSphere and libvirt. Unset means `Medium`.
                     enum:
                     - Lowest
                     - Low

@@ -271,14 +271,19 @@ spec:
                     maxItems: 64
                     type: array
                   failureDomains:
-                    description: The failure domains that Proxmox may restart the VM in. None listed means any.
+                    description: >-
+                      The failure domains that the VM may be restarted in, on Proxmox and libvirt.
+                      None listed means any.
                     items:
                       maxLength: 253
                       type: string
                     maxItems: 1024
                     type: array
+                  pinned:
+                    description: Keeps Proxmox's load balancer from migrating the VM.
+                    type: boolean
                   restartPriority:
-                    description: Which VMs vSphere restarts first. Unset means `Medium`.
+                    description: Which VMs are restarted first, on vSphere and libvirt. Unset means `Medium`.
                     enum:
                     - Lowest
                     - Low
@@ -355,6 +360,11 @@ spec:
                 properties:
                   cancelled:
                     description: Ends the move as soon as that is safe. It may still arrive.
+                    type: boolean
+                  failover:
+                    description: >-
+                      The VM's host is fenced, so the target starts it anew from the storage that the
+                      two share.
                     type: boolean
                   failureDomain:
                     description: The failure domain to go to.
@@ -1072,7 +1082,7 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: "`Ready`, `GuestReady`, `Synced`, `RestartRequired`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved`, `Paused`, `BootstrapDataReady` and `AddressesHeld`."
+                description: "`Ready`, `GuestReady`, `Synced`, `RestartRequired`, `HighlyAvailable`, `Firewalled`, `UserDataRemoved`, `Paused`, `BootstrapDataReady`, `AddressesHeld` and `Migrating`."
                 items:
                   properties:
                     lastTransitionTime:

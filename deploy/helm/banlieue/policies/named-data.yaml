@@ -54,6 +54,11 @@ validations:
         || authorizer.group('').resource('secrets').namespace(request.namespace).check('get').allowed()
     message: you must be allowed to get the namespace's Secrets, since a clone's disks hold its original's user data
     reason: Forbidden
+  - expression: >-
+      request.kind.kind != 'Provider' || size(variables.spec.?fencing.orValue([])) == 0
+        || authorizer.group('').resource('secrets').namespace(request.namespace).check('get').allowed()
+    message: you must be allowed to get the namespace's Secrets, since fencing sends them to the BMCs that you name
+    reason: Forbidden
   # One expression may ask the authorizer only twice, so each entry of sshKeys has its own.
   {{- range $index := until 16 }}
   - expression: >-

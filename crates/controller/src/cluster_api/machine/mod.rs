@@ -3,6 +3,7 @@
 
 mod addresses;
 mod deletion;
+mod migration;
 mod placement;
 
 use std::sync::Arc;
@@ -67,6 +68,7 @@ impl<M: Machine> MachineReconciler<'_, M> {
         self.pass_on_pause().await?;
         if is_deleting(&self.machine) {
             // Only the Provider that has the VM can delete it.
+            self.follow_migration().await?;
             self.follow_backend().await?;
             self.decide_deletion().await?;
             return self.release_addresses().await;
@@ -76,8 +78,10 @@ impl<M: Machine> MachineReconciler<'_, M> {
             return Err(Problem::new(Reason::Paused, "the machine or its Cluster is paused").into());
         }
         if !awaits_controller(&self.machine) {
+            self.follow_migration().await?;
             self.follow_backend().await?;
             self.copy_bootstrap_data().await?;
+            self.leave_drained_host().await?;
             return self.check_addresses().await;
         }
         let is_unplaced = is_of_cluster_api(&self.machine) && Binding::of(&self.machine).is_none();

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use banlieue_api::blueprint::Machine;
+use banlieue_api::cluster_api::Cluster;
 use banlieue_api::cluster_api::annotation::BLOCK_MOVE;
 use banlieue_api::cluster_api::label::CONTROL_PLANE;
 use banlieue_api::common::Labels;
@@ -50,31 +51,7 @@ impl<M: Machine> MachineReconciler<'_, M> {
             .into());
         }
         let namespace = self.machine.namespace().unwrap_or_default();
-        let offer = match cluster.spec.infrastructure_ref.names::<M::Cluster>() {
-            Some(name) => {
-                let missing = || {
-                    Problem::new(
-                        Reason::WaitingForCluster,
-                        format!("waiting for the Cluster's infrastructure object {name}"),
-                    )
-                };
-                self.shared
-                    .infra_clusters
-                    .get(&key(&namespace, name))
-                    .ok_or_else(missing)?
-                    .settings()
-                    .clone()
-            }
-            // The cluster is another backend's or another provider's.
-            None => {
-                let named = Some(NameRef { name: settings.provider_ref.name.clone() })
-                    .filter(|provider| !provider.name.is_empty());
-                ClusterSettings {
-                    provider_refs: named.into_iter().collect(),
-                    ..ClusterSettings::default()
-                }
-            }
-        };
+        let offer = self.offer(&cluster)?;
         let is_control_plane = owner.labels().contains_key(CONTROL_PLANE);
         let failure_domains = match owner
             .spec
@@ -105,6 +82,37 @@ impl<M: Machine> MachineReconciler<'_, M> {
             providers: self.shared.providers(&namespace, &offer),
             failure_domains,
             image,
+        })
+    }
+
+    /// Where the Cluster lets its machines go.
+    pub(super) fn offer(&self, cluster: &Cluster) -> Result<ClusterSettings, Problem> {
+        let (namespace, settings) =
+            (self.machine.namespace().unwrap_or_default(), self.machine.settings());
+        Ok(match cluster.spec.infrastructure_ref.names::<M::Cluster>() {
+            Some(name) => {
+                let missing = || {
+                    Problem::new(
+                        Reason::WaitingForCluster,
+                        format!("waiting for the Cluster's infrastructure object {name}"),
+                    )
+                };
+                self.shared
+                    .infra_clusters
+                    .get(&key(&namespace, name))
+                    .ok_or_else(missing)?
+                    .settings()
+                    .clone()
+            }
+            // The cluster is another backend's or another provider's.
+            None => {
+                let named = Some(NameRef { name: settings.provider_ref.name.clone() })
+                    .filter(|provider| !provider.name.is_empty());
+                ClusterSettings {
+                    provider_refs: named.into_iter().collect(),
+                    ..ClusterSettings::default()
+                }
+            }
         })
     }
 
@@ -170,7 +178,7 @@ impl<M: Machine> MachineReconciler<'_, M> {
     pub(super) async fn follow_backend(&mut self) -> Result<(), Error> {
         let machine = MachineView::of(&self.machine);
         // An outdated status could undo the change that was last made here.
-        if !machine.is_current() {
+        if !machine.is_at_rest() {
             return Ok(());
         }
         let Some(mut placement) = machine.binding.clone().map(|binding| binding.placement) else {

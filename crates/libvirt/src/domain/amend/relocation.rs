@@ -21,6 +21,7 @@ pub struct Relocation {
     pub disks: BTreeMap<String, DiskCopy>,
     /// The new path of each CD and firmware file, by its path here.
     pub read_only_files: BTreeMap<String, String>,
+    pub nvram: Option<String>,
 }
 
 pub struct DiskCopy {
@@ -73,11 +74,46 @@ pub fn relocated(text: &str, to: &Relocation, receives_copy: bool) -> Result<Str
                 }
             }
         }
+        to.nvram.as_ref().inspect(|path| set_nvram(splice, domain, path));
         for file in [domain.all("devices/disk/source"), domain.all("sysinfo/entry")].concat() {
             if let Some(path) = file.get("@file").and_then(|path| to.read_only_files.get(path)) {
                 splice.set_attribute(file, "file", path);
             }
         }
+        Ok(())
+    })
+}
+
+pub fn with_nvram(text: &str, path: &str) -> Result<String> {
+    amend(text, |domain, splice| {
+        set_nvram(splice, domain, path);
+        Ok(())
+    })
+}
+
+fn set_nvram(splice: &mut Splice<'_>, domain: Node<'_, '_>, path: &str) {
+    match (domain.all("os/nvram/source").first(), domain.all("os/nvram").first()) {
+        (Some(source), _) => splice.set_attribute(*source, "file", path),
+        (None, Some(nvram)) if nvram.has_children() => splice.set_text(*nvram, path),
+        (None, Some(nvram)) => splice.append(*nvram, crate::xml::escape(path)),
+        (None, None) => {
+            let nvram = crate::xml::element("nvram").text(path);
+            domain.all("os").into_iter().for_each(|os| splice.append(os, &nvram));
+        }
+    }
+}
+
+pub fn with_mark(text: &str, mark: &DomainMark) -> Result<String> {
+    amend(text, |domain, splice| {
+        DomainMark::node(domain).inspect(|old| splice.replace(*old, mark.qualified()));
+        Ok(())
+    })
+}
+
+/// libvirt then reads each disk's chain from its files.
+pub fn without_chains(text: &str) -> Result<String> {
+    amend(text, |domain, splice| {
+        splice.remove(domain.all("devices/disk/backingStore"));
         Ok(())
     })
 }

@@ -3,14 +3,16 @@
 //! A VM has a node rule of its own, and a rule for each VM that it must stay apart from. So each
 //! rule has one writer, and no list is ever read, changed and written back.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::{self, Display};
+mod settings;
+
+use std::collections::BTreeSet;
 
 use banlieue_api::common::OnGuestShutdown;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::vm::AffinityMode;
 use banlieue_provider::{Hardware, Setting};
 
+use self::settings::{HaSettings, joined, members};
 use crate::api::HaList::{Groups, Resources, Rules};
 use crate::api::params;
 use crate::cluster::Cluster;
@@ -25,49 +27,10 @@ use crate::{MachineScope, Result};
 /// The comment that marks our resources. It is a stored format.
 const MARK: &str = "Managed by banlieue";
 
-#[derive(Default, PartialEq)]
-struct HaSettings {
-    is_managed: bool,
-    /// None listed means any.
-    nodes: BTreeSet<String>,
-    /// The nodes that have the guest's CD, if that is on a local storage.
-    cd_copies: BTreeSet<String>,
-    /// Each rule's name, and its members.
-    apart: BTreeMap<String, BTreeSet<String>>,
-    /// The rule that the upgrade to version 9 has made of our group. A VM can have only one such.
-    converted_group: Option<String>,
-}
-
-impl Display for HaSettings {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let pairs = self.apart.values().map(|members| format!("{} apart", joined(members)));
-        let nodes = (!self.nodes.is_empty()).then(|| format!("on {}", joined(&self.nodes)));
-        let parts: Vec<_> = self
-            .is_managed
-            .then(|| "managed".into())
-            .into_iter()
-            .chain(nodes)
-            .chain(
-                (!self.cd_copies.is_empty()).then(|| format!("CD on {}", joined(&self.cd_copies))),
-            )
-            .chain(pairs)
-            .chain(self.converted_group.clone())
-            .collect();
-        formatter.write_str(&parts.join("; "))
-    }
-}
-
-fn joined(members: &BTreeSet<String>) -> String {
-    Vec::from_iter(members.iter().map(String::as_str)).join(",")
-}
-
-fn members(list: &str) -> BTreeSet<String> {
-    list.split(',').filter(|member| !member.is_empty()).map(Into::into).collect()
-}
-
 /// The HA manager's configuration, as far as it concerns one VM.
 struct HaConfig {
     has_rules: bool,
+    has_balancer: bool,
     resources: Vec<Config>,
     /// The rules, or the groups.
     rules: Vec<Config>,
@@ -93,6 +56,7 @@ impl HaConfig {
         Ok(Self {
             replicas,
             has_rules,
+            has_balancer: known >= Some((9, 2)),
             resources: cluster.api.ha_list(Resources).await?,
             rules: cluster.api.ha_list(if has_rules { Rules } else { Groups }).await?,
             name: scope.identity.rule_name(),
@@ -141,6 +105,10 @@ impl HaConfig {
             self.rules.iter().any(|it| (it.text("rule"), it.text("comment")) == (&converted, MARK));
         HaSettings {
             is_managed,
+            is_pinned: self.resource(&self.sid).is_some_and(|resource| {
+                let is_off = resource.text("auto-rebalance") == "0";
+                is_off && (wanted.is_pinned || resource.text("comment") == MARK)
+            }),
             cd_copies: BTreeSet::new(),
             converted_group: has_converted.then_some(converted),
             nodes: self
@@ -245,6 +213,7 @@ impl HaConfig {
         (
             HaSettings {
                 is_managed: true,
+                is_pinned: failover.pinned && self.has_balancer,
                 nodes,
                 cd_copies,
                 apart: pairs.collect(),
@@ -280,7 +249,11 @@ impl HaConfig {
                 ("comment", MARK),
             ]);
             resource.extend(self.has_rules.then(|| ("failback".into(), "0".into())));
+            resource.extend(wanted.is_pinned.then(|| ("auto-rebalance".into(), "0".into())));
             api.ha_add(Resources, resource).await?;
+        } else if wanted.is_managed && wanted.is_pinned != current.is_pinned {
+            let switch = if wanted.is_pinned { "0" } else { "1" };
+            api.ha_set(Resources, sid, params([("auto-rebalance", switch)])).await?;
         }
         // A resource in the state `error` takes no edit, so it cannot leave its group first.
         if current.is_managed && !wanted.is_managed && self.is_in_group() {

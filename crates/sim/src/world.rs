@@ -17,7 +17,7 @@ use tracing::dispatcher::{Dispatch, with_default};
 use uuid::Uuid;
 
 use crate::faults::Faults;
-use crate::hypervisor::{Link, Sites};
+use crate::hypervisor::{Bucket, Link, Sites};
 use crate::kubernetes::ApiServer;
 use crate::process::Life;
 use crate::scenario::Auditor;
@@ -32,7 +32,7 @@ pub(crate) type Shared = Arc<Mutex<World>>;
 pub(crate) struct World {
     pub clusters: Vec<ApiServer>,
     pub sites: Sites,
-    pub objects: Arc<object_store::memory::InMemory>,
+    pub bucket: Arc<Bucket>,
     pub links: BTreeMap<String, Link>,
     /// The running processes, by cluster and name.
     pub lives: BTreeMap<(usize, String), Arc<Life>>,

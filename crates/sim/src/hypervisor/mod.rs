@@ -23,3 +23,4 @@ pub(crate) use self::link::Link;
 pub use self::site::Site;
 pub(crate) use self::state::Sites;
 pub use self::state::{Disk, Domain, Drive, SiteState, Snapshot};
+pub(crate) use self::store::Bucket;

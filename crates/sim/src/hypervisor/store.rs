@@ -1,7 +1,9 @@
 //! The world's one object store, which is reached over a site's link and so meets its faults.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
@@ -12,18 +14,35 @@ use object_store::{
     CopyOptions, Error, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta,
     ObjectStore, ObjectStoreExt, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
+use parking_lot::Mutex;
 
 use super::link::Connection;
 use crate::Simulation;
 
+#[derive(Default)]
+pub struct Bucket {
+    objects: InMemory,
+    /// `InMemory` dates objects by the real clock, so each would look years old to a role.
+    written_at: Mutex<BTreeMap<Path, SystemTime>>,
+}
+
+impl Bucket {
+    fn dated(&self, mut object: ObjectMeta) -> ObjectMeta {
+        if let Some(time) = self.written_at.lock().get(&object.location) {
+            object.last_modified = (*time).into();
+        }
+        object
+    }
+}
+
 #[derive(Clone)]
-pub(super) struct RemoteStore(Connection, Arc<InMemory>);
+pub(super) struct RemoteStore(Connection, Arc<Bucket>);
 
 impl RemoteStore {
     pub fn open(endpoint: &str) -> Self {
         let connection = Connection::open(endpoint, Arc::new(|_| ()));
-        let objects = connection.world.lock().objects.clone();
-        Self(connection, objects)
+        let bucket = connection.world.lock().bucket.clone();
+        Self(connection, bucket)
     }
 
     async fn read<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -71,7 +90,8 @@ impl ObjectStore for RemoteStore {
         payload: PutPayload,
         options: PutOptions,
     ) -> Result<PutResult> {
-        self.change(format!("put {path}"), self.1.put_opts(path, payload, options)).await
+        self.1.written_at.lock().insert(path.clone(), banlieue_api::env::now().into());
+        self.change(format!("put {path}"), self.1.objects.put_opts(path, payload, options)).await
     }
 
     async fn put_multipart_opts(
@@ -79,11 +99,12 @@ impl ObjectStore for RemoteStore {
         path: &Path,
         options: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
-        self.change(format!("begin {path}"), self.1.put_multipart_opts(path, options)).await
+        self.change(format!("begin {path}"), self.1.objects.put_multipart_opts(path, options)).await
     }
 
     async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
-        self.read(self.1.get_opts(path, options)).await
+        let found = self.read(self.1.objects.get_opts(path, options)).await?;
+        Ok(GetResult { meta: self.1.dated(found.meta), ..found })
     }
 
     fn delete_stream(
@@ -94,7 +115,10 @@ impl ObjectStore for RemoteStore {
         let delete = move |path: Path| {
             let store = store.clone();
             async move {
-                store.change(format!("delete {path}"), store.1.delete(&path)).await.map(|()| path)
+                store
+                    .change(format!("delete {path}"), store.1.objects.delete(&path))
+                    .await
+                    .map(|()| path)
             }
         };
         paths.and_then(delete).boxed()
@@ -102,17 +126,18 @@ impl ObjectStore for RemoteStore {
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
         let (store, prefix) = (self.clone(), prefix.cloned());
-        stream::once(async move { store.read(async { Ok(store.1.list(prefix.as_ref())) }).await })
-            .try_flatten()
-            .boxed()
+        let bucket = self.1.clone();
+        let listed =
+            async move { store.read(async { Ok(store.1.objects.list(prefix.as_ref())) }).await };
+        stream::once(listed).try_flatten().map_ok(move |it| bucket.dated(it)).boxed()
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        self.read(self.1.list_with_delimiter(prefix)).await
+        self.read(self.1.objects.list_with_delimiter(prefix)).await
     }
 
     async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
-        self.change(format!("copy to {to}"), self.1.copy_opts(from, to, options)).await
+        self.change(format!("copy to {to}"), self.1.objects.copy_opts(from, to, options)).await
     }
 }
 
@@ -122,6 +147,7 @@ impl Simulation {
         let objects = self
             .world
             .lock()
+            .bucket
             .objects
             .list(None)
             .filter_map(async |it| Some(it.ok()?.location.into()));
@@ -130,7 +156,7 @@ impl Simulation {
 
     /// Deletes an object, as someone else might.
     pub fn delete_object(&self, path: &str) {
-        let objects = self.world.lock().objects.clone();
-        let _ = self.block_on(objects.delete(&path.into()));
+        let bucket = self.world.lock().bucket.clone();
+        let _ = self.block_on(bucket.objects.delete(&path.into()));
     }
 }

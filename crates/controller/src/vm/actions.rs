@@ -47,6 +47,7 @@ impl Executor<'_> {
                 tracing::warn!(namespace, name, "{note}");
                 manager.events.warning(&*vm, &Problem::new(Reason::LeftBehind, note)).await;
             }
+            (Action::Warn(problem), ..) => manager.events.warning(&*vm, &problem).await,
             (Action::AnnounceRescheduling(note), ..) => {
                 manager.events.normal(&*vm, "Rescheduling", &note).await;
             }

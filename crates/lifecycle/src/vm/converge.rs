@@ -7,6 +7,7 @@ use banlieue_api::common::PowerState;
 use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::Identity;
 use banlieue_api::infrastructure::machine::MachineState;
+use banlieue_api::moving::MovePhase;
 use banlieue_api::names::annotation;
 use banlieue_api::stored;
 use banlieue_scheduler::View;
@@ -36,6 +37,8 @@ pub fn apply(
         .migration_target
         .clone()
         .filter(|target| !is_target_spent(seen, &binding, target, blocked));
+    let is_spent = old.migration_target.is_some() && migration_target.is_none();
+    let warning = migration_failure(seen).filter(|_| is_spent).map(Action::Warn);
     let failover = failover(seen, view, &binding, migration_target.is_some());
     let addresses = match creation.provider_id {
         Some(_) => Some(Action::CheckAddresses),
@@ -61,6 +64,7 @@ pub fn apply(
         migration_target,
     };
     decision.actions.push(Action::WriteRecord(Box::new(record)));
+    decision.actions.extend(warning);
     decision.actions.extend(addresses);
     decision.actions.push(Action::ApplyMachine(failover));
     decision
@@ -92,6 +96,14 @@ fn is_target_spent(
         && (target == binding.placement.failure_domain
             || seen.record.is_migrating()
             || blocks_drain)
+}
+
+/// Why the migration that the record names has failed, if it has.
+fn migration_failure(seen: &Observation<'_>) -> Option<Problem> {
+    let migration = seen.record.binding.as_ref()?.moving.as_ref()?;
+    let report = seen.machine.as_ref()?.status.move_of(&migration.id)?;
+    let message = format!("the migration to {} failed: {}", report.failure_domain, report.message);
+    (report.phase == MovePhase::Failed).then(|| Problem::new(Reason::MoveFailed, message))
 }
 
 /// What the hypervisor must know to restart a highly available VM.

@@ -38,6 +38,8 @@ pub enum Action {
     RemoveFinalizer,
     /// Emits the Event `Rescheduling` with this note.
     AnnounceRescheduling(String),
+    /// Emits a warning about something that no condition goes on showing.
+    Warn(Problem),
 
     /// Creates a VirtualMachineSnapshot of `vm`, which this VirtualMachine owns.
     TakeSnapshot {

@@ -9,12 +9,15 @@ use banlieue_api::backends::BackendKinds;
 use banlieue_api::binding::Binding;
 use banlieue_api::condition::ConditionType::{Migrating, Ready};
 use banlieue_api::condition::{Reason, Status};
+use banlieue_api::infrastructure::machine::MachineStatus;
 use banlieue_api::migration::{Loss, MigrationDecision, VirtualMachineMigration};
+use banlieue_api::moving::MovePhase;
 use banlieue_api::names::{annotation, label};
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::vm::{MigrationPolicy, VirtualMachine};
 use futures::future::join_all;
-use kube::ResourceExt;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use super::maintenance::find_domains;
@@ -217,7 +220,7 @@ impl Arguments {
                 None => format!("migration away from {from} approved"),
             },
         );
-        let mut is_impossible = false;
+        let (mut is_impossible, mut has_failed) = (false, false);
         let progress_of = |vm: &VirtualMachine| {
             let status = vm.status.clone().unwrap_or_default();
             let is_consumed = !vm.annotations().contains_key(annotation::MIGRATE);
@@ -233,6 +236,7 @@ impl Arguments {
                     Progress::Done(format!("is in {now}"))
                 }
                 (None, Some(now)) if now == from && is_consumed && is_cancelled => {
+                    has_failed = true;
                     Progress::Failed(format!(
                         "it is still in {from}; see kubectl describe vm {name}"
                     ))
@@ -253,6 +257,9 @@ impl Arguments {
             }
         };
         let outcome = self.common.wait_for(cluster, &edited, progress_of).await;
+        if has_failed && let Some(cause) = last_failure(cluster, &vm).await {
+            bail!("{name}: it is still in {from}: {cause}");
+        }
         if is_impossible {
             let annotations = json!({annotation::MIGRATE: null, annotation::MIGRATE_TO: null});
             let mut undo = json!({"metadata": {"annotations": annotations}});
@@ -264,4 +271,18 @@ impl Arguments {
         }
         outcome
     }
+}
+
+/// Once a request for one migration has been spent, only the machine still says why that failed.
+async fn last_failure(cluster: &Cluster, vm: &VirtualMachine) -> Option<String> {
+    let machine = vm.status.as_ref()?.infrastructure_ref.as_ref()?;
+    let kind = GroupVersionKind::gvk(&machine.api_group, "v1alpha1", &machine.kind);
+    let api = Api::<DynamicObject>::namespaced_with(
+        cluster.manager.client.clone(),
+        &cluster.namespace,
+        &ApiResource::from_gvk(&kind),
+    );
+    let status = api.get(&machine.name).await.ok()?.data["status"].take();
+    let report = serde_json::from_value::<MachineStatus>(status).ok()?.last_move?;
+    (report.phase == MovePhase::Failed).then_some(report.message)
 }

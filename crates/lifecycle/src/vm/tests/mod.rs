@@ -200,6 +200,7 @@ impl World {
                 | Action::WriteVolumeRecord(..)
                 | Action::DropMachine => "migration".into(),
                 Action::AnnounceRescheduling(_)
+                | Action::Warn(_)
                 | Action::ClaimAddresses(_)
                 | Action::CheckAddresses => {
                     return None;

@@ -1519,6 +1519,13 @@ spec:
                     maximum: 2147483647
                     minimum: 0.0
                     type: integer
+                  givenUp:
+                    description: >-
+                      The `id` of a move that was ended while its source was fenced, and that the
+                      source has yet to forget.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
                   id:
                     description: The move's `id`.
                     maxLength: 1024

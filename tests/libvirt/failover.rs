@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use banlieue_lab::bmc::{self, Bmc};
-use banlieue_lab::process::shell;
+use banlieue_lab::process::{poll, shell};
 use serde_json::{Value, json};
 
 use super::group::{Group, NAMES};
@@ -178,7 +178,21 @@ fn efi_variables_come_along_and_a_vm_waits_for_what_only_its_host_has() -> Resul
     rig.banlieue("uncordon host", 0)?;
     group.await_on("plain", |it| it == 0)?;
     assert_eq!(group.hosts[0].host.virsh.domains()?, [group.domain("plain")]);
-    shell(&format!("ls {tpm_state}/*/tpm2/tpm2-00.permall"))?;
+    let assert_has_tpm_state = || shell(&format!("ls {tpm_state}/*/tpm2/tpm2-00.permall"));
+    assert_has_tpm_state()?;
+
+    // libvirt would delete the shared state if its own migration failed.
+    let refusal = rig.banlieue("migrate tpm --to host --wait", 1)?;
+    assert_has_tpm_state()?;
+    assert_contains(refusal.stderr, "power it off");
+    poll(|| {
+        ensure!(rig.kubectl.run("describe vm/tpm")?.contains("power it off"));
+        Ok(())
+    })?;
+    rig.banlieue("stop tpm --force --wait", 0)?;
+    rig.banlieue("migrate tpm --to host --wait", 0)?;
+    assert_has_tpm_state()?;
+    rig.banlieue("start tpm --wait", 0)?;
 
     rig.banlieue("migrate efi --to host --wait", 0)?;
     let xml = group.hosts[0].virsh(&format!("dumpxml {}", group.domain("efi")))?;
@@ -213,5 +227,38 @@ fn no_host_is_powered_off_while_most_are_silent_or_with_a_login_that_fails() -> 
     group.hosts[1].host.set_link(true)?;
     group.await_fencing(0, "Off", "")?;
     assert!(group.hosts[0].virsh("hostname").is_err());
+    Ok(())
+}
+
+#[test]
+fn a_vm_that_cannot_leave_starts_again_when_a_host_that_died_in_its_migration_returns() -> Result<()>
+{
+    let group = Group::start("died-migrating")?;
+    let rig = &group.rig;
+    rig.hypervisor.skip_boots()?;
+    for index in 0..NAMES.len() {
+        let classes = json!([{"name": "standard", "target": {"pool": rig.name}}, {"name": "local", "target": {"pool": "default"}}]);
+        let spec =
+            json!({"libvirt": {"migrationMiBps": 1}, "capabilities": {"storageClasses": classes}});
+        group.configure(index, spec)?;
+    }
+    rig.kubectl.apply(&merged(volume("data", 1), json!({"spec": {"storageClass": "local"}})))?;
+    rig.kubectl.apply(&rig.class(highly_available()))?;
+    group.create_on(0, "db", with_data())?;
+    group.set_maintenance(0, Some("Drain"))?;
+    rig.await_report("vm/db", &["% is copied"])?;
+    group.hosts[0].host.power_off()?;
+    group.set_maintenance(0, Some("OutOfService"))?;
+    rig.kubectl.await_that("lvm/db", |it| it["spec"]["moveTo"].is_null())?;
+
+    group.hosts[0].host.power_on()?;
+    group.set_maintenance(0, None)?;
+    group.await_on("db", |it| it == 0)?;
+    let marked = || group.hosts[0].virsh(&format!("dumpxml --inactive {}", group.domain("db")));
+    poll(|| {
+        ensure!(!marked()?.contains(" move="));
+        Ok(())
+    })?;
+    assert_eq!(group.others_with_domains(0)?, 0);
     Ok(())
 }

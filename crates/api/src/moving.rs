@@ -66,6 +66,9 @@ pub struct MoveReport {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = REFUSAL_LIMIT))]
     pub refused_by: Vec<String>,
+    /// The `id` of a move that was ended while its source was fenced, and that the source has yet to forget.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub given_up: Option<String>,
     /// When the phase began.
     pub since: Time,
 }

@@ -63,7 +63,11 @@ async fn read(
     let named = scope.blueprint.settings.move_to.as_ref().map(|target| &target.id);
     let state = match &mark.migration {
         // The other host may have it, and may have run it.
-        Some(record) if Some(&record.id) != named && code != state::RUNNING => {
+        Some(record)
+            if Some(&record.id) != named
+                && code != state::RUNNING
+                && !failover::was_given_up(scope, record) =>
+        {
             RunState::Busy("the end of a migration that the machine does not name; if no other host has the domain, remove the attribute move from its mark".into())
         }
         _ if is_saved => RunState::Suspended,

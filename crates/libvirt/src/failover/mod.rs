@@ -15,7 +15,7 @@ use banlieue_provider::{
 };
 
 pub use self::readiness::{apply, observe};
-pub use self::stale::has_left;
+pub use self::stale::{has_left, was_given_up};
 use crate::listing::Listing;
 use crate::migration::Target;
 use crate::{Libvirt, MachineScope};

@@ -8,7 +8,7 @@ use banlieue_api::condition::{Problem, Reason};
 use banlieue_api::identity::random_tag;
 use banlieue_provider::{ApplyMode, Edit, Hardware, Result, Setting, bail, best_effort};
 
-use super::saved;
+use super::{saved, was_given_up};
 use crate::MachineScope;
 use crate::domain::{Definition, DomainMark, FailoverRecord, directory};
 use crate::folder::Folder;
@@ -105,6 +105,7 @@ pub async fn observe(
     definitions: [&Definition; 2],
     hardware: &mut Hardware,
 ) -> Result<()> {
+    hardware.needs_saving = mark.migration.as_ref().is_some_and(|it| was_given_up(scope, it));
     if !scope.manages_failover() && mark.failover.is_none() {
         return Ok(());
     }
@@ -145,7 +146,7 @@ pub async fn observe(
             true => Some(saved::wanted(rpc, domain).await?),
             false => None,
         };
-        hardware.needs_saving = copy != Some(wanted) && mark.migration.is_none();
+        hardware.needs_saving |= copy != Some(wanted) && mark.migration.is_none();
     }
     Ok(())
 }
@@ -211,6 +212,12 @@ pub async fn save(own: &OwnVm<'_>) -> Result<()> {
     let OwnVm { session, scope, domain, mark, .. } = own;
     let rpc = &session.rpc;
     own.withdraw_definition().await?;
+    if let Some(migration) = mark.migration.as_ref().filter(|it| was_given_up(scope, it)) {
+        if migration.autostarts {
+            rpc.set_autostart(domain, true).await?;
+        }
+        session.write_mark(domain, Some(&DomainMark { migration: None, ..mark.clone() })).await?;
+    }
     let readiness = assess(session, scope, mark, [&own.stored, &own.present]).await?;
     let autostarts = rpc.autostart(domain).await?;
     let Some(record) =

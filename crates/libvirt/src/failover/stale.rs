@@ -3,20 +3,21 @@
 //! The failover leaves an empty file in the pool for each, its *note*. That does not have the machine's
 //! prefix, so it outlives a VM that is deleted before the host returns.
 
+use banlieue_api::blueprint::Machine;
 use banlieue_api::identity::tag;
 use banlieue_api::provider::Provider;
 use banlieue_provider::{During, ErrorKind, Result, unless, unless_gone};
 use uuid::Uuid;
 
 use super::saved;
-use crate::domain::{Definition, DomainMark};
+use crate::domain::{Definition, DomainMark, MigrationRecord};
 use crate::listing::Listing;
 use crate::pool::StoragePool;
 use crate::rpc::{Connection, Domain, Keep, Volume};
-use crate::serial_log;
 use crate::session::Session;
 use crate::shared::NOTE;
 use crate::storage::{VolumeInfo, delete_files};
+use crate::{MachineScope, serial_log};
 
 /// `host` is a Provider in the namespace of `beside`.
 fn note_prefix(beside: &Provider, host: &str) -> String {
@@ -65,6 +66,12 @@ pub async fn has_left(
     let note =
         format!("{}/{}", record.directory, note_name(provider, own, domain.uuid, &record.id));
     Ok(VolumeInfo::discovered_at(&session.rpc, &note).await?.is_some())
+}
+
+/// Whether the migration was ended while this host was fenced. The target did not have the VM then.
+pub fn was_given_up(scope: &MachineScope<'_>, migration: &MigrationRecord) -> bool {
+    let report = scope.machine.report().0.last_move;
+    report.and_then(|report| report.given_up).is_some_and(|id| id == migration.id)
 }
 
 /// Undefines those domains, and deletes none of their files. Returns whether there were any.

@@ -75,11 +75,14 @@ pub async fn step(
         }
         FailoverStep::Commit => domain.ok_or_else(|| failure!(Busy, "the domain has gone"))?,
     };
-    if order == FailoverOrder::EndMigration {
-        this.note_migration(&domain, migration_id).await?;
-    }
+    let source_keeps_files =
+        order == FailoverOrder::EndMigration && !this.note_migration(&domain, migration_id).await?;
     for (holder, copy) in copies.iter().filter(|(holder, _)| *holder != ends[1]) {
-        stale::revoke(there, listing.pool_holding(&copy.key)?, provider, holder, copy).await?;
+        if source_keeps_files && *holder == ends[0] {
+            delete_files(there, std::slice::from_ref(copy)).await?;
+        } else {
+            stale::revoke(there, listing.pool_holding(&copy.key)?, provider, holder, copy).await?;
+        }
     }
     Ok(MigrationProgress::Arrived)
 }
@@ -170,13 +173,16 @@ impl Takeover<'_> {
         let may_be_overlay = |file: &&Volume| {
             let is_own = mark.has_made(&file.key)
                 || volume_tag_in(&file.key).is_some_and(|it| tags.contains(&it));
-            !tops.contains(&&*file.key) && (is_own || !has_our_name(&file.key))
+            let is_obsolete =
+                definition.layers.as_ref().is_ok_and(|it| it.is_superseded(&file.key));
+            !tops.contains(&&*file.key) && !is_obsolete && (is_own || !has_our_name(&file.key))
         };
         let others = self.listing.volumes().filter(may_be_overlay).cloned().collect();
         if let Some(cause) = overlay_on(there, &tops, others).await? {
             bail!(
                 Invalid,
-                "{cause}, and may have the guest's latest writes; merge it with qemu-img commit, and delete it"
+                "{cause}. If the guest was writing to it, merge it with qemu-img commit. If it was merged earlier, \
+                 that would corrupt the disk. In both cases, then move it out of the pool"
             );
         }
         // A start that a lock refuses would take the files from the QEMU that has them.
@@ -211,15 +217,16 @@ impl Takeover<'_> {
         readiness::mark_tpm_directory(session, self.target.scope).await
     }
 
-    /// A source whose disks were copied keeps its definition, which is all that leads to those.
-    async fn note_migration(&self, domain: &Domain, id: &str) -> Result<()> {
-        let Some(arrived) = self.target.session.definition(domain).await? else { return Ok(()) };
+    /// Tells the source to drop its definition, and returns whether it did. One whose disks were copied
+    /// keeps it, since that is all that leads to those.
+    async fn note_migration(&self, domain: &Domain, id: &str) -> Result<bool> {
+        let Some(arrived) = self.target.session.definition(domain).await? else { return Ok(false) };
         let is_uncopied = arrived.drives.iter().all(|drive| !drive.path.contains(id));
-        let Some(drive) = arrived.drives.first().filter(|_| is_uncopied) else { return Ok(()) };
+        let Some(drive) = arrived.drives.first().filter(|_| is_uncopied) else { return Ok(false) };
         let (source, pool) = (self.scope.provider, self.listing.pool_holding(&drive.path)?);
         let name = stale::note_name(source, source.key().1, domain.uuid, id);
         unless(ErrorKind::NameTaken, pool.create_empty(&self.target.session.rpc, &name).await)
-            .map(drop)
+            .map(|_| true)
     }
 
     async fn remove_copies(&self, id: &str) -> Result<()> {

@@ -276,7 +276,8 @@ impl Transfer<'_> {
             ))
         };
         match prepared.await {
-            Ok(((request, frozen), rpc, there)) => {
+            Ok((None, ..)) => {}
+            Ok((Some((request, frozen)), rpc, there)) => {
                 let progress = frozen.progress.clone();
                 let (source, domain) = (self.source.clone(), self.own.domain.clone());
                 let (copying, handle) =

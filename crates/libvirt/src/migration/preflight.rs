@@ -14,6 +14,7 @@ use crate::domain::interface::source_of;
 use crate::domain::{Definition, Drive, cpu};
 use crate::host::Platform;
 use crate::rpc::{MigrationRequest, cannot_reach_peer};
+use crate::shared::{TPM_DIRECTORY, shares_tpm_state};
 use crate::xml::{self, Query};
 use crate::{Result, destroy, network};
 
@@ -164,15 +165,26 @@ fn addresses(provider: &Provider) -> Result<(String, String)> {
     }
 }
 
-/// Creates the target's files, and describes the domain that will use them.
+/// Creates the target's files, and describes the domain that will use them. `None` says that the domain
+/// has been defined there, and libvirt has nothing to migrate.
 pub(super) async fn prepare(
     this: &Transfer<'_>,
     target: &Target<'_>,
     is_off: bool,
-) -> Result<(MigrationRequest, Copies)> {
+) -> Result<Option<(MigrationRequest, Copies)>> {
     let own = &this.own;
     let here = &this.source.rpc;
     check(this, target, is_off).await?;
+    // libvirt deletes the TPM's state on the target when a migration fails, even if the source uses it.
+    let there = &target.session.rpc;
+    let shares_tpm = own.stored.tpm && shares_tpm_state(here, there, &this.probe_name()).await?;
+    if shares_tpm && !is_off {
+        bail!(
+            Invalid,
+            "both hosts share {TPM_DIRECTORY}, where a failed live migration would delete the state of the VM's TPM; \
+             power it off to migrate it"
+        );
+    }
     // Only QEMU copies disks. It is started paused, so the guest of a stopped VM never runs.
     if !own.domain.is_active() {
         start_paused(this, is_off).await.during("start the stopped domain paused, to copy it")?;
@@ -187,14 +199,24 @@ pub(super) async fn prepare(
     };
     let running = on_target(&here.migratable_xml(&own.domain).await?, true)?;
     let stored = on_target(&own.stored_xml, false)?;
+    if shares_tpm {
+        let copies_nvram = relocation.nvram.is_some()
+            || own.stored.nvram.as_ref().is_some_and(|path| !own.mark.has_made(path));
+        if copies_nvram || !relocation.disks.is_empty() {
+            bail!(
+                Invalid,
+                "both hosts share {TPM_DIRECTORY}, so the VM migrates only if nothing has to be copied; keep its \
+                 disks on shared storage, and turn highAvailability on, which puts its EFI variables there"
+            );
+        }
+        return there.define(&stored).await.during("define the domain").map(|_| None);
+    }
     let request = request_to(this.scope.provider, target.scope.provider, running, stored)?;
     let disks = own.present.drives.iter().filter(|drive| drive.own_name().is_some());
     let shares_a_disk = disks.count() > relocation.disks.len();
     let copied_disks = shares_a_disk.then(|| relocation.disks.keys().cloned().collect());
-    Ok((
-        MigrationRequest { copies_only_tops: relocation.layers.is_some(), copied_disks, ..request },
-        frozen,
-    ))
+    let copies_only_tops = relocation.layers.is_some();
+    Ok(Some((MigrationRequest { copies_only_tops, copied_disks, ..request }, frozen)))
 }
 
 /// A guest with no memory to keep gets a CPU that any host has. Its definition stays as it is.

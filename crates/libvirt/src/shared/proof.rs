@@ -61,7 +61,16 @@ async fn shows(
 /// If they do, undefining a domain on one host would delete its TPM's state under the other.
 pub async fn shares_tpm_state(here: &Connection, there: &Connection, probe: &str) -> Result<bool> {
     let path = format!("{TPM_DIRECTORY}/{probe}");
-    let (ours, theirs) = (Folder::around(here, &path).await?, Folder::around(there, &path).await?);
+    let open = async |rpc| match Folder::around(rpc, &path).await {
+        // libvirt creates the directory at a TPM's first start, so one that is missing is no shared mount.
+        Err(error) if error.message.contains("No such file or directory") => Ok(None),
+        opened => opened.map(Some),
+    };
+    let Some(theirs) = open(there).await? else { return Ok(false) };
+    let ours = match open(here).await {
+        Ok(Some(ours)) => ours,
+        other => return theirs.close().await.and(other.map(|_| false)),
+    };
     let is_shared =
         async { shows([here, there], [&ours.read().await?, &theirs.read().await?], probe).await };
     let is_shared = is_shared.await;

@@ -44,7 +44,8 @@ pub(super) fn run(state: &mut State) -> Flow {
     let order = match state.run_state().filter(|_| !is_silent) {
         _ if !target.failover && is_silent => FailoverOrder::EndMigration,
         _ if !target.failover => return DONE,
-        Some(run_state) if *run_state != RunState::Off || target.cancelled => FailoverOrder::Undo,
+        Some(run_state) if *run_state != RunState::Off => FailoverOrder::Undo,
+        // A host whose pool is not mounted yet cannot see that the VM has left, so only the target can tell.
         _ if target.cancelled => FailoverOrder::Cancel,
         _ if is_fenced => FailoverOrder::Restart,
         // Either this provider has yet to hear of the fence, or the controller of its end.
@@ -63,6 +64,11 @@ pub(super) fn run(state: &mut State) -> Flow {
             is_given_up.then(|| MigrationProgress::Unsuitable(error.message.clone()));
     }
     let events = migrate::note_progress(state, &target, result);
+    if let Some(report) = &mut state.findings.last_migration
+        && (order, report.phase) == (FailoverOrder::EndMigration, MovePhase::Failed)
+    {
+        report.given_up = Some(target.id.clone());
+    }
     let message = state.migration().map(|report| report.message.clone()).unwrap_or_default();
     stop(events, Step::Finish(Outcome::Polling(Problem::new(Reason::OutOfService, message), RETRY)))
 }

@@ -140,6 +140,7 @@ fn note<'a>(
         intent: None,
         failures: last.map_or(0, |last| last.failures),
         refused_by: last.map(|last| last.refused_by.clone()).unwrap_or_default(),
+        given_up: last.and_then(|last| last.given_up.clone()),
         since: same_phase.map_or_else(|| state.time(), |report| report.since.clone()),
     };
     state.findings.last_migration.insert(report)

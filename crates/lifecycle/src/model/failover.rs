@@ -11,7 +11,7 @@ pub enum FailoverOrder {
     Cancel,
     /// The same, for an ordinary migration whose source has died.
     EndMigration,
-    /// The source answers, and keeps the VM.
+    /// The source runs the VM, and so keeps it.
     Undo,
 }
 

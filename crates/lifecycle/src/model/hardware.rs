@@ -55,7 +55,7 @@ pub struct Hardware {
     pub autostarts: bool,
     /// Whether another host may start it from its definition on shared storage.
     pub can_fail_over: bool,
-    /// Whether that copy of the definition has to be written, or deleted.
+    /// Whether that copy of the definition has to be written or deleted, or the mark still names a migration that was given up.
     pub needs_saving: bool,
     pub high_availability: SafeguardCheck,
     pub firewall: SafeguardCheck,

@@ -263,6 +263,14 @@ impl Layers {
         self.files.iter().filter(is_garbage).map(|it| it.0.clone()).collect()
     }
 
+    /// For a file that no drive has: whether it is known to have no writes that the guest's disk lacks.
+    /// A merged layer still names its parent as its backing file until it is deleted.
+    pub fn is_superseded(&self, path: &str) -> bool {
+        self.files
+            .get(path)
+            .is_some_and(|it| it.replaces.is_none() && (it.is_merging || !it.is_top))
+    }
+
     /// The next thing to do. One that has begun comes first.
     pub fn job(&self, chains: &[Chain]) -> Option<Job> {
         let mut jobs = Vec::new();

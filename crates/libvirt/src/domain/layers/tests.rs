@@ -168,3 +168,18 @@ fn a_disk_that_someone_has_detached_or_put_an_overlay_on_is_left_alone() {
     host.settle();
     assert!(!host.consolidate(true));
 }
+
+#[test]
+fn a_merged_layer_is_superseded_and_one_that_may_be_attached_is_not() {
+    let mut host = Host::new();
+    host.take("one", true);
+    let layer = host.top.clone();
+    assert!(!host.layers.is_superseded(&layer));
+    host.layers.snapshots.clear();
+    host.consolidate(true);
+    assert_eq!((&*host.top, host.layers.is_superseded(&layer)), (BASE, true));
+
+    host.overlay(BASE, false);
+    let pending = host.layers.files.iter().find(|it| it.1.replaces.is_some()).unwrap().0;
+    assert!(!host.layers.is_superseded(pending));
+}

@@ -178,7 +178,7 @@ spec:
                         self.all(key, !key.startsWith('banlieue.io/') || key in ["banlieue.io/restart",
                         "banlieue.io/migrate"])
                     - message: >-
-                        a pool's members are destroyed after use; remove cluster.x-k8s.io/paused and
+                        these would keep a VM from being destroyed; remove cluster.x-k8s.io/paused and
                         clusterctl.cluster.x-k8s.io/delete-for-move
                       rule: >-
                         self.all(key, !(key in ["cluster.x-k8s.io/paused",

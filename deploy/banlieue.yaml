@@ -127,7 +127,7 @@ rules:
   # To tell an uninstall from a deletion.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: ["libvirtclusters.infrastructure.banlieue.io","libvirtclustertemplates.infrastructure.banlieue.io","libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","proxmoxclusters.infrastructure.banlieue.io","proxmoxclustertemplates.infrastructure.banlieue.io","proxmoxmachines.infrastructure.banlieue.io","proxmoxmachinetemplates.infrastructure.banlieue.io","virtualmachinebackups.banlieue.io","virtualmachineclaims.banlieue.io","virtualmachinemigrations.banlieue.io","virtualmachinepools.banlieue.io","virtualmachinerestores.banlieue.io","virtualmachines.banlieue.io","virtualmachinesessions.banlieue.io","virtualmachinesnapshots.banlieue.io","vmbackuplocations.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vmquotas.banlieue.io","vmsnapshotschedules.banlieue.io","vmvolumes.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vsphereclustertemplates.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
+    resourceNames: ["libvirtclusters.infrastructure.banlieue.io","libvirtclustertemplates.infrastructure.banlieue.io","libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","proxmoxclusters.infrastructure.banlieue.io","proxmoxclustertemplates.infrastructure.banlieue.io","proxmoxmachines.infrastructure.banlieue.io","proxmoxmachinetemplates.infrastructure.banlieue.io","virtualmachinebackups.banlieue.io","virtualmachineclaims.banlieue.io","virtualmachinemigrations.banlieue.io","virtualmachinepools.banlieue.io","virtualmachinerestores.banlieue.io","virtualmachines.banlieue.io","virtualmachinesessions.banlieue.io","virtualmachinesets.banlieue.io","virtualmachinesnapshots.banlieue.io","vmbackuplocations.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vmquotas.banlieue.io","vmsnapshotschedules.banlieue.io","vmvolumes.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vsphereclustertemplates.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
     verbs: [get]
 ---
 # Source: banlieue/templates/cluster-roles.yaml
@@ -279,7 +279,7 @@ metadata:
     cluster.x-k8s.io/provider: infrastructure-banlieue
 rules:
   - apiGroups: [banlieue.io]
-    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims, vmclasses, vmimages, providers]
+    resources: [virtualmachines, virtualmachinepools, virtualmachinesets, virtualmachineclaims, vmclasses, vmimages, providers]
     verbs: [get, list, watch, patch]
   - apiGroups: [banlieue.io]
     resources: [virtualmachinesnapshots, virtualmachinerestores, virtualmachinebackups, vmvolumes]
@@ -303,7 +303,11 @@ rules:
   - apiGroups: [banlieue.io]
     resources: [vmbackuplocations/status]
     verbs: [update]
-  # A pool's members, and claims whose time is over.
+  # A set's volumes. It never deletes one.
+  - apiGroups: [banlieue.io]
+    resources: [vmvolumes]
+    verbs: [create]
+  # The VMs of pools and sets, and claims whose time is over.
   - apiGroups: [banlieue.io]
     resources: [virtualmachines]
     verbs: [create, delete]
@@ -314,7 +318,7 @@ rules:
     resources: [providerclasses, vmquotas]
     verbs: [list, watch]
   - apiGroups: [banlieue.io]
-    resources: [vmquotas/status, vmsnapshotschedules/status]
+    resources: [vmquotas/status, vmsnapshotschedules/status, virtualmachinesets/status]
     verbs: [update]
   - apiGroups: [banlieue.io]
     resources: [vmsnapshotschedules]
@@ -381,7 +385,7 @@ rules:
     verbs: [list, watch, create, update, delete]
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: ["libvirtclusters.infrastructure.banlieue.io","libvirtclustertemplates.infrastructure.banlieue.io","libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","proxmoxclusters.infrastructure.banlieue.io","proxmoxclustertemplates.infrastructure.banlieue.io","proxmoxmachines.infrastructure.banlieue.io","proxmoxmachinetemplates.infrastructure.banlieue.io","virtualmachinebackups.banlieue.io","virtualmachineclaims.banlieue.io","virtualmachinemigrations.banlieue.io","virtualmachinepools.banlieue.io","virtualmachinerestores.banlieue.io","virtualmachines.banlieue.io","virtualmachinesessions.banlieue.io","virtualmachinesnapshots.banlieue.io","vmbackuplocations.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vmquotas.banlieue.io","vmsnapshotschedules.banlieue.io","vmvolumes.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vsphereclustertemplates.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
+    resourceNames: ["libvirtclusters.infrastructure.banlieue.io","libvirtclustertemplates.infrastructure.banlieue.io","libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","proxmoxclusters.infrastructure.banlieue.io","proxmoxclustertemplates.infrastructure.banlieue.io","proxmoxmachines.infrastructure.banlieue.io","proxmoxmachinetemplates.infrastructure.banlieue.io","virtualmachinebackups.banlieue.io","virtualmachineclaims.banlieue.io","virtualmachinemigrations.banlieue.io","virtualmachinepools.banlieue.io","virtualmachinerestores.banlieue.io","virtualmachines.banlieue.io","virtualmachinesessions.banlieue.io","virtualmachinesets.banlieue.io","virtualmachinesnapshots.banlieue.io","vmbackuplocations.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vmquotas.banlieue.io","vmsnapshotschedules.banlieue.io","vmvolumes.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vsphereclustertemplates.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
     verbs: [get]
   - apiGroups: [events.k8s.io]
     resources: [events]
@@ -413,7 +417,7 @@ rules:
   # To tell an uninstall from a deletion.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
-    resourceNames: ["libvirtclusters.infrastructure.banlieue.io","libvirtclustertemplates.infrastructure.banlieue.io","libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","proxmoxclusters.infrastructure.banlieue.io","proxmoxclustertemplates.infrastructure.banlieue.io","proxmoxmachines.infrastructure.banlieue.io","proxmoxmachinetemplates.infrastructure.banlieue.io","virtualmachinebackups.banlieue.io","virtualmachineclaims.banlieue.io","virtualmachinemigrations.banlieue.io","virtualmachinepools.banlieue.io","virtualmachinerestores.banlieue.io","virtualmachines.banlieue.io","virtualmachinesessions.banlieue.io","virtualmachinesnapshots.banlieue.io","vmbackuplocations.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vmquotas.banlieue.io","vmsnapshotschedules.banlieue.io","vmvolumes.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vsphereclustertemplates.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
+    resourceNames: ["libvirtclusters.infrastructure.banlieue.io","libvirtclustertemplates.infrastructure.banlieue.io","libvirtmachines.infrastructure.banlieue.io","libvirtmachinetemplates.infrastructure.banlieue.io","providerclasses.banlieue.io","providers.banlieue.io","proxmoxclusters.infrastructure.banlieue.io","proxmoxclustertemplates.infrastructure.banlieue.io","proxmoxmachines.infrastructure.banlieue.io","proxmoxmachinetemplates.infrastructure.banlieue.io","virtualmachinebackups.banlieue.io","virtualmachineclaims.banlieue.io","virtualmachinemigrations.banlieue.io","virtualmachinepools.banlieue.io","virtualmachinerestores.banlieue.io","virtualmachines.banlieue.io","virtualmachinesessions.banlieue.io","virtualmachinesets.banlieue.io","virtualmachinesnapshots.banlieue.io","vmbackuplocations.banlieue.io","vmclasses.banlieue.io","vmimages.banlieue.io","vmquotas.banlieue.io","vmsnapshotschedules.banlieue.io","vmvolumes.banlieue.io","vsphereclusters.infrastructure.banlieue.io","vsphereclustertemplates.infrastructure.banlieue.io","vspheremachines.infrastructure.banlieue.io","vspheremachinetemplates.infrastructure.banlieue.io"]
     verbs: [get]
   - apiGroups: [banlieue.io]
     resources: [providers]
@@ -542,7 +546,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [banlieue.io]
-    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims, virtualmachinesnapshots, virtualmachinerestores, virtualmachinebackups, virtualmachinemigrations, virtualmachinesessions, vmsnapshotschedules, vmvolumes, vmclasses, vmimages, vmquotas]
+    resources: [virtualmachines, virtualmachinepools, virtualmachinesets, virtualmachineclaims, virtualmachinesnapshots, virtualmachinerestores, virtualmachinebackups, virtualmachinemigrations, virtualmachinesessions, vmsnapshotschedules, vmvolumes, vmclasses, vmimages, vmquotas]
     verbs: [get, list, watch]
   - apiGroups: [infrastructure.banlieue.io]
     resources: [libvirtmachines, proxmoxmachines, vspheremachines]
@@ -560,10 +564,10 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [banlieue.io]
-    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims, virtualmachinesnapshots, virtualmachinerestores, virtualmachinebackups, virtualmachinemigrations, virtualmachinesessions, vmsnapshotschedules, vmvolumes]
+    resources: [virtualmachines, virtualmachinepools, virtualmachinesets, virtualmachineclaims, virtualmachinesnapshots, virtualmachinerestores, virtualmachinebackups, virtualmachinemigrations, virtualmachinesessions, vmsnapshotschedules, vmvolumes]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
   - apiGroups: [banlieue.io]
-    resources: [virtualmachinepools/scale]
+    resources: [virtualmachinepools/scale, virtualmachinesets/scale]
     verbs: [get, update, patch]
   - apiGroups: [banlieue.io]
     resources: [vmquotas]
@@ -1239,7 +1243,7 @@ spec:
       - apiGroups: [banlieue.io]
         apiVersions: [v1alpha1]
         operations: [CREATE, UPDATE]
-        resources: [virtualmachines, virtualmachinepools, providers, vmbackuplocations, vmvolumes]
+        resources: [virtualmachines, virtualmachinepools, virtualmachinesets, providers, vmbackuplocations, vmvolumes]
       - apiGroups: [infrastructure.banlieue.io]
         apiVersions: [v1alpha1]
         operations: [CREATE, UPDATE]
@@ -1255,7 +1259,7 @@ spec:
           || dyn(object.spec).?userDataSecretRef != dyn(oldObject.spec).?userDataSecretRef
   variables:
     - name: spec
-      expression: "request.kind.kind.matches('(Pool|Template)$') ? dyn(object.spec).template.spec : dyn(object.spec)"
+      expression: "request.kind.kind.matches('(Pool|Set|Template)$') ? dyn(object.spec).template.spec : dyn(object.spec)"
     # Where the object has a secretRef or a configMapRef. A machine's userData is plain text.
     - name: source
       expression: >-

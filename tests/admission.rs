@@ -26,6 +26,7 @@ fn sound(kind: &str) -> Value {
         "VirtualMachinePool" => {
             json!({"template": {"spec": sound("VirtualMachine")["spec"]}, "warmReplicas": 0, "maxReplicas": 0, "readiness": "GuestReady"})
         }
+        "VirtualMachineSet" => json!({"template": {"spec": sound("VirtualMachine")["spec"]}}),
         "LibvirtMachineTemplate" => json!({"template": {"spec": machine_spec("Libvirt", "none")}}),
         _ => json!({"classRef": {"name": "none"}, "imageRef": {"name": "none"}}),
     };
@@ -109,6 +110,18 @@ fn what_is_wrong_in_itself_is_refused_by_name() -> Result<()> {
             json!({"template": {"annotations": {"cluster.x-k8s.io/paused": ""}}}),
             "spec.template.annotations",
             "cluster.x-k8s.io/paused",
+        ),
+        (
+            "VirtualMachineSet",
+            json!({"template": {"spec": address(json!({}))}}),
+            "template",
+            "addressing",
+        ),
+        (
+            "VirtualMachineSet",
+            json!({"template": {"spec": {"volumes": [{"name": "data"}]}}}),
+            "volume",
+            "volumeTemplates",
         ),
         (
             "VirtualMachinePool",

@@ -52,6 +52,7 @@ fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
             let provider = rig.provider(
                 json!({"connection": {"credentialsRef": {"name": "mine"}, "caBundle": source}}),
             );
+            objects.push(object("VirtualMachineSet", "db", json!({"template": pool["template"]})));
             objects.extend([vm, object("VirtualMachinePool", "db", pool), provider]);
         }
         let s3 = |login| json!({"endpoint": "https://s3.test", "bucket": "b", "credentialsRef": {"name": login}});
@@ -85,7 +86,7 @@ fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
     let mine = json!({"endpoint": "https://bmc.test", "credentialsRef": {"name": "mine"}});
     let mut fencing = naming("mine").remove(0);
     fencing["spec"]["fencing"] = json!([{"failureDomain": "host", "redfish": mine}]);
-    assert_mentions(create(&fencing).unwrap_err().to_string(), &["named-data.banlieue.io", "BMC"]);
+    assert_mentions(create(&fencing).unwrap_err().to_string(), &["named-data.banlieue.io", "BMCs"]);
 
     let source =
         json!({"sizeGiB": 1, "storageClass": "s", "source": {"backupRef": {"name": "nightly"}}});
@@ -122,13 +123,17 @@ fn edit_covers_vms_and_never_providers_machines_or_placements() -> Result<()> {
     poll(|| can("create virtualmachines --as=edit"))?;
     let asked = [
         "create vmpool --as=edit",
+        "patch vmset --subresource=scale --as=edit",
         "list vm --as=view",
         "create vm --as=view",
         "get providers --as=edit",
         "create lvm --as=edit",
         "create lvmt --as=edit",
     ];
-    assert_eq!(asked.map(|words| can(words).is_ok()), [true, true, false, false, false, false]);
+    assert_eq!(
+        asked.map(|words| can(words).is_ok()),
+        [true, true, true, false, false, false, false]
+    );
 
     rig.kubectl.send("create --as=edit", &rig.stopped_vm("db"))?;
     let forged = rig.kubectl.run("annotate vm/db banlieue.io/placement={} --as=edit").unwrap_err();
@@ -159,7 +164,7 @@ fn only_the_roles_write_records_on_vms_claims_and_machines() -> Result<()> {
     poll(|| create("edit", &json!(requests.map(|name| with(&vm, "annotations", name)))))?;
     poll(|| create("core", &with(&machine, "annotations", "restart")))?;
 
-    let on_vm = "placement pinned-class move intent provider-id addresses refusals destroy claim-id bound-at member-of pool-user-data";
+    let on_vm = "placement pinned-class move intent provider-id addresses refusals destroy claim-id bound-at member-of pool-user-data set set-template";
     for (user, base, part, names) in [
         ("edit", &vm, "annotations", on_vm),
         ("edit", &vm, "labels", "claim pool-template"),

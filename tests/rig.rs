@@ -152,6 +152,23 @@ impl<H: Hypervisor> Rig<H> {
         object("VirtualMachine", name, merged(spec, patch))
     }
 
+    /// Applies another VMImage with the same source, and gives its name.
+    pub fn add_image(&self, suffix: &str) -> Result<String> {
+        let name = format!("{}-{suffix}", self.name);
+        self.kubectl.apply(&merged(self.image(json!({})), json!({"metadata": {"name": name}})))?;
+        Ok(name)
+    }
+
+    /// The set `db`: three VMs with a volume each.
+    pub fn set(&self, patch: Value) -> Value {
+        let spec = json!({
+            "replicas": 3,
+            "template": {"spec": self.vm("db", json!({}))["spec"]},
+            "volumeTemplates": [{"name": "data", "sizeGiB": 1, "storageClass": "standard"}],
+        });
+        object("VirtualMachineSet", "db", merged(spec, patch))
+    }
+
     /// A VM that is created but not booted, which spares the CPU where no guest is needed.
     pub fn stopped_vm(&self, name: &str) -> Value {
         self.vm(name, json!({"desiredPowerState": "PoweredOff"}))

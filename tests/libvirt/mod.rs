@@ -25,6 +25,7 @@ mod mixed;
 mod networks;
 mod pools;
 mod rescue;
+mod sets;
 mod shared_storage;
 mod snapshots;
 mod storage;

@@ -21,19 +21,21 @@ type Pve = Rig<Proxmox<SharedStorage>>;
 
 /// The fields of the kinds that `edit` may write which name or select something. Each is aimed at
 /// another tenant below. A pool's template is a VirtualMachine's spec, and becomes one in its namespace,
-/// with the pool's `addressing` as its `networkOverrides`.
+/// with the pool's `addressing` as its `networkOverrides`. So does a set's, whose `volumeTemplates` become VMVolumes.
 const AIMED: &str = "adopt networkOverrides placement userData sshKeys volumes folder storageClass virtualMachineRef snapshotRef poolRef poolSelector source selector";
 /// The others, which size or switch the tenant's own VM, or name what all of a Provider's tenants have in common.
 const HARMLESS: &str = "classRef imageRef rescue updatePolicy deletionPolicy deletionProtection desiredPowerState onGuestShutdown
     hardwareOverride migrationPolicy paused tags securityGroups sizeGiB template addressing maxIdleSeconds maxReplicas maxSurge
     provisioningTimeoutSeconds readiness recycleOnImageChange releaseOnShutdown selection subject ttlSeconds warmReplicas
-    purpose renewals tokenHash user schedule timeZone retention suspend backup locationRef";
+    purpose renewals tokenHash user schedule timeZone retention suspend backup locationRef
+    replicas volumeTemplates updateStrategy progressDeadlineSeconds";
 
 #[test]
 fn every_field_that_a_tenant_can_write_has_been_considered() {
     let writable = [
         "VirtualMachine",
         "VirtualMachinePool",
+        "VirtualMachineSet",
         "VirtualMachineClaim",
         "VirtualMachineSnapshot",
         "VirtualMachineRestore",

@@ -13,6 +13,7 @@ mod late_watches;
 mod migrations;
 mod rebalancing;
 mod schedules;
+mod sets;
 mod tenants;
 
 use anyhow::{Context, Result, ensure};

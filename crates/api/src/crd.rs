@@ -16,6 +16,7 @@ use crate::quota::VMQuota;
 use crate::schedule::VMSnapshotSchedule;
 use crate::schema;
 use crate::session::VirtualMachineSession;
+use crate::set::VirtualMachineSet;
 use crate::snapshot::{VirtualMachineRestore, VirtualMachineSnapshot};
 use crate::vm::VirtualMachine;
 use crate::vm_claim::VirtualMachineClaim;
@@ -56,8 +57,26 @@ pub fn all() -> Vec<Value> {
         "fieldPath": ".spec.sizeGiB",
         "message": "a volume is never shrunk; ask for at least its present size, which is in status.sizeGiB",
     });
+    let for_sets = [
+        ("size(self.metadata.name) <= 59", "a set's name has at most 59 characters, so that its VMs' host names fit"),
+        ("!has(self.spec.template.spec.adopt) && !has(self.spec.template.spec.source)", "a set's VMs are made from an image; use imageRef"),
+        (
+            "!has(self.spec.template.spec.volumes) || size(self.spec.template.spec.volumes) == 0",
+            "a volume belongs to one VM at a time; use volumeTemplates",
+        ),
+        (
+            "!has(self.spec.template.spec.deletionPolicy) || self.spec.template.spec.deletionPolicy != 'Retain'",
+            "a retained VM would be in the way of its replacement; remove deletionPolicy from the template",
+        ),
+        (
+            "!has(self.spec.template.spec.networkOverrides) || self.spec.template.spec.networkOverrides.all(nic, !has(nic.macAddress) && !has(nic.static) && !has(nic.additionalAddresses))",
+            "a set's VMs cannot share an address; remove it from the template, and use addressing",
+        ),
+    ]
+    .map(|(rule, message)| json!({"rule": rule, "message": message}));
     let mut crds = vec![
         with_rules(finish::<VirtualMachine>(), json!(origin)),
+        with_rules(finish::<VirtualMachineSet>(), json!(for_sets)),
         finish::<VirtualMachineClaim>(),
         finish::<VirtualMachineSnapshot>(),
         finish::<VirtualMachineRestore>(),

@@ -40,6 +40,7 @@ pub mod schedule;
 mod schema;
 pub mod selector;
 pub mod session;
+pub mod set;
 pub mod sizing;
 pub mod snapshot;
 pub mod source;

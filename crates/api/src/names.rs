@@ -15,6 +15,8 @@ pub mod label {
     pub const POOL_TEMPLATE: &str = "banlieue.io/pool-template";
     /// On a snapshot or a backup: the VMSnapshotSchedule that took it, and will delete it.
     pub const SCHEDULE: &str = "banlieue.io/schedule";
+    /// On the VMs and volumes that a VirtualMachineSet made: its name.
+    pub const SET: &str = "banlieue.io/set";
     /// On a claimed VM: the claim's name, shortened to fit.
     pub const CLAIM: &str = "banlieue.io/claim";
     /// On an import Job and its rights: the image's name, shortened to fit.
@@ -105,6 +107,10 @@ pub mod annotation {
     pub const SAW_EARLIER_VM: &str = "banlieue.io/saw-earlier-vm";
     /// On a VM that a pool made: `POOL/VM`, so that a copy under another name is no member.
     pub const MEMBER_OF: &str = "banlieue.io/member-of";
+    /// On a VM that a VirtualMachineSet made: its name. Unlike the label, users cannot write it.
+    pub const SET: &str = "banlieue.io/set";
+    /// On such a VM: the labels, annotations and spec that the set last gave it.
+    pub const SET_TEMPLATE: &str = "banlieue.io/set-template";
     /// On a claim: the member that it has, or is about to take.
     pub const MEMBER: &str = "banlieue.io/member";
     /// On a claim, on the VM that is bound to it, and on that VM's machine.
@@ -139,6 +145,8 @@ pub mod finalizer {
     pub const VOLUME: &str = "banlieue.io/volume";
     /// Holds a pool until its unclaimed members are gone.
     pub const POOL: &str = "banlieue.io/pool";
+    /// Holds a set until its VMs are gone.
+    pub const SET: &str = "banlieue.io/set";
     /// Holds a claim until its VM is gone.
     pub const CLAIM: &str = "banlieue.io/claim-protection";
     /// Holds an image until the providers have removed what they imported.

@@ -176,7 +176,7 @@ pub fn no_reserved_keys(schema: &mut Schema) {
 
 pub fn no_lifecycle_keys(schema: &mut Schema) {
     let message = format!(
-        "a pool's members are destroyed after use; remove {}",
+        "these would keep a VM from being destroyed; remove {}",
         LIFECYCLE_KEYS.join(" and ")
     );
     add_rule(schema, &format!("self.all(key, !(key in {LIFECYCLE_KEYS:?}))"), &message);

@@ -1,4 +1,4 @@
-//! Remembers which VirtualMachines were deleted without `--cascade=orphan`.
+//! Remembers which objects were deleted without `--cascade=orphan`.
 //!
 //! That flag shows as a finalizer, which the garbage collector removes within moments. So only a
 //! watch that shows the deletion begin can rule it out.
@@ -6,25 +6,22 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use banlieue_api::vm::VirtualMachine;
 use banlieue_runtime::Change;
-use banlieue_runtime::objects::{has_finalizer, is_deleting};
+use banlieue_runtime::objects::{Object, has_finalizer, is_deleting};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
-/// By the VirtualMachine's UID.
+/// By the object's UID.
 #[derive(Clone, Default)]
 pub struct CascadingDeletions(Arc<Mutex<HashSet<String>>>);
 
 impl CascadingDeletions {
-    pub fn listener(&self) -> impl Fn(&Change<'_, VirtualMachine>) + Send + Sync + use<> {
+    pub fn listener<K: Object>(&self) -> impl Fn(&Change<'_, K>) + Send + Sync + use<K> {
         let uids = self.0.clone();
         move |change| {
             let Some(old) = change.old else { return };
             let uid = old.uid().unwrap_or_default();
-            let is_cascading = |new: &&VirtualMachine| {
-                new.metadata.uid == old.metadata.uid && !has_finalizer(*new, "orphan")
-            };
+            let is_cascading = |new: &&K| new.uid() == old.uid() && !has_finalizer(*new, "orphan");
             match change.new.filter(is_cascading) {
                 None => drop(uids.lock().remove(&uid)),
                 Some(new) if is_deleting(new) && !is_deleting(old) && !change.is_from_list => {
@@ -35,7 +32,7 @@ impl CascadingDeletions {
         }
     }
 
-    pub fn contains(&self, vm: &VirtualMachine) -> bool {
-        vm.uid().is_some_and(|uid| self.0.lock().contains(&uid))
+    pub fn contains(&self, object: &impl ResourceExt) -> bool {
+        object.uid().is_some_and(|uid| self.0.lock().contains(&uid))
     }
 }

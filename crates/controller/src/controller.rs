@@ -150,6 +150,7 @@ impl Controller {
         backups::wire(loops, watches);
         migrations::wire(loops, watches, vms);
         schedules::wire(loops, watches);
+        crate::sets::wire(loops, watches);
         volume_sources::wire(loops, watches);
         services::wire(loops, watches, placements);
         let images: Trigger<VMImage> = loops.add("vmimage", &mut watches.images, image::reconcile);

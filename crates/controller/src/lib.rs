@@ -26,6 +26,7 @@ mod quotas;
 mod release;
 mod schedules;
 mod services;
+mod sets;
 mod sources;
 mod tenant_secrets;
 mod tenants;

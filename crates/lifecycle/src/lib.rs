@@ -10,6 +10,7 @@ pub mod machine;
 pub mod model;
 pub mod plan;
 pub mod schedule;
+pub mod set;
 pub mod vm;
 pub mod volume;
 

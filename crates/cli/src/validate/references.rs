@@ -81,7 +81,9 @@ pub fn check(kinds: &Kinds, manifests: &[Manifest], namespace: &str) -> Vec<Find
         }
         match manifest.kind() {
             "VirtualMachine" => files.check_vm(manifest, "spec"),
-            "VirtualMachinePool" => files.check_vm(manifest, "spec.template.spec"),
+            "VirtualMachinePool" | "VirtualMachineSet" => {
+                files.check_vm(manifest, "spec.template.spec")
+            }
             "VMClass" => files.check_class(manifest),
             "VMSnapshotSchedule" => {
                 let fault =

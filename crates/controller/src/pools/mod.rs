@@ -1,6 +1,6 @@
 //! Warm pools, and the claims on their members.
 
-mod addresses;
+pub mod addresses;
 mod assign;
 mod choice;
 mod claim;

@@ -4,7 +4,7 @@ matchConstraints:
     - apiGroups: [banlieue.io]
       apiVersions: [v1alpha1]
       operations: [CREATE, UPDATE]
-      resources: [virtualmachines, virtualmachinepools, providers, vmbackuplocations, vmvolumes]
+      resources: [virtualmachines, virtualmachinepools, virtualmachinesets, providers, vmbackuplocations, vmvolumes]
     - apiGroups: [infrastructure.banlieue.io]
       apiVersions: [v1alpha1]
       operations: [CREATE, UPDATE]
@@ -20,7 +20,7 @@ matchConditions:
         || dyn(object.spec).?userDataSecretRef != dyn(oldObject.spec).?userDataSecretRef
 variables:
   - name: spec
-    expression: "request.kind.kind.matches('(Pool|Template)$') ? dyn(object.spec).template.spec : dyn(object.spec)"
+    expression: "request.kind.kind.matches('(Pool|Set|Template)$') ? dyn(object.spec).template.spec : dyn(object.spec)"
   # Where the object has a secretRef or a configMapRef. A machine's userData is plain text.
   - name: source
     expression: >-

@@ -90,11 +90,15 @@ metadata:
   labels: {{- include "banlieue.labels" . | nindent 4 }}
 rules:
   - apiGroups: [banlieue.io]
-    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims, vmclasses, vmimages, providers]
+    resources: [virtualmachines, virtualmachinepools, virtualmachinesets, virtualmachineclaims, vmclasses, vmimages, providers]
     verbs: [get, list, watch, patch]
   {{- include "banlieue.recordRules" . }}
   {{- include "banlieue.locationRules" . }}
-  # A pool's members, and claims whose time is over.
+  # A set's volumes. It never deletes one.
+  - apiGroups: [banlieue.io]
+    resources: [vmvolumes]
+    verbs: [create]
+  # The VMs of pools and sets, and claims whose time is over.
   - apiGroups: [banlieue.io]
     resources: [virtualmachines]
     verbs: [create, delete]
@@ -105,7 +109,7 @@ rules:
     resources: [providerclasses, vmquotas]
     verbs: [list, watch]
   - apiGroups: [banlieue.io]
-    resources: [vmquotas/status, vmsnapshotschedules/status]
+    resources: [vmquotas/status, vmsnapshotschedules/status, virtualmachinesets/status]
     verbs: [update]
   - apiGroups: [banlieue.io]
     resources: [vmsnapshotschedules]

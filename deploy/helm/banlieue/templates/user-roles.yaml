@@ -7,7 +7,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: {{ .Values.rbac.aggregate | quote }}
 rules:
   - apiGroups: [banlieue.io]
-    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims, virtualmachinesnapshots, virtualmachinerestores, virtualmachinebackups, virtualmachinemigrations, virtualmachinesessions, vmsnapshotschedules, vmvolumes, vmclasses, vmimages, vmquotas]
+    resources: [virtualmachines, virtualmachinepools, virtualmachinesets, virtualmachineclaims, virtualmachinesnapshots, virtualmachinerestores, virtualmachinebackups, virtualmachinemigrations, virtualmachinesessions, vmsnapshotschedules, vmvolumes, vmclasses, vmimages, vmquotas]
     verbs: [get, list, watch]
   - apiGroups: [infrastructure.banlieue.io]
     resources: {{ include "banlieue.resources" (list $ "machines") }}
@@ -22,10 +22,10 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: {{ .Values.rbac.aggregate | quote }}
 rules:
   - apiGroups: [banlieue.io]
-    resources: [virtualmachines, virtualmachinepools, virtualmachineclaims, virtualmachinesnapshots, virtualmachinerestores, virtualmachinebackups, virtualmachinemigrations, virtualmachinesessions, vmsnapshotschedules, vmvolumes]
+    resources: [virtualmachines, virtualmachinepools, virtualmachinesets, virtualmachineclaims, virtualmachinesnapshots, virtualmachinerestores, virtualmachinebackups, virtualmachinemigrations, virtualmachinesessions, vmsnapshotschedules, vmvolumes]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
   - apiGroups: [banlieue.io]
-    resources: [virtualmachinepools/scale]
+    resources: [virtualmachinepools/scale, virtualmachinesets/scale]
     verbs: [get, update, patch]
   - apiGroups: [banlieue.io]
     resources: [vmquotas]

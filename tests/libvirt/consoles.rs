@@ -240,7 +240,8 @@ fn a_screen_is_shown_over_ssh_and_a_guests_use_is_measured() -> Result<()> {
     rig.set_power("db", "PoweredOn")?;
     assert_mentions(user.run("logs db", 1)?.stderr, &["no log", &log, "virsh edit"]);
     rig.delete_last("db")?;
-    assert_eq!(host.virsh.domains()?, [""; 0]);
+    // The provider defines the reader for a moment, each time it checks whether the leftover is still there.
+    poll(|| host.virsh.domains()?.is_empty().then_some(()).context("a domain is left"))?;
     assert_eq!(rig.kubectl.get("provider/host")?["status"]["leftovers"][0]["path"], log);
     Ok(())
 }

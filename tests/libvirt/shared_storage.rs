@@ -30,7 +30,7 @@ impl Group {
 
 #[test]
 fn a_migration_copies_nothing_and_a_volume_attaches_on_any_host() -> Result<()> {
-    let group = Group::start("shared")?;
+    let group = Group::start("shared-pool")?;
     let rig = &group.rig;
     rig.kubectl.apply(&volume("data", 1))?;
     group.create_on(0, "db", with_data())?;

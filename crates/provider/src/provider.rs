@@ -11,6 +11,7 @@ use banlieue_api::condition::ConditionType::{ProviderReachable, Ready, WorkloadR
 use banlieue_api::condition::{Problem, Reason, Status};
 use banlieue_api::identity::Identity;
 use banlieue_api::provider::{Provider, ProviderStatus, UNCLAIMED_LIMIT, Unavailable};
+use banlieue_runtime::objects::is_deleting;
 use banlieue_runtime::{Error, Next, key};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::reflector::ObjectRef;
@@ -241,11 +242,17 @@ fn publish<B: Backend>(
 
     let namespace = &context.wakers.namespace;
     // A machine that has created nothing, such as one that waits to take the VM back, does not claim it yet.
-    let is_unclaimed =
-        |owner: &Identity| match context.machines.get(&key(&owner.namespace, &owner.name)) {
+    // The controller may have listed a VM while the backend was being read, because its machine was going.
+    let latest = context.providers.get(&context.wakers.provider_key());
+    let is_unclaimed = |owner: &Identity| {
+        let is_listed =
+            latest.as_ref().is_some_and(|it| it.has_unclaimed_vm(&owner.namespace, &owner.name));
+        match context.machines.get(&key(&owner.namespace, &owner.name)) {
+            Some(machine) if is_deleting(&*machine) && is_listed => true,
             Some(machine) => CreationRecord::of_machine(&*machine).is_empty(),
-            None => !placed.has(owner),
-        };
+            None => is_listed || !placed.has(owner),
+        }
+    };
     let owners = residents.into_iter().filter_map(|resident| resident.owner);
     let is_served = |owner: &Identity| context.is_shared || owner.namespace == *namespace;
     let owners = owners.filter(|owner| {

@@ -376,6 +376,10 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, namespaces]
     verbs: [get, list, watch]
+  # For the hooks of VMs whose authors were allowed to create Jobs.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [list, watch, create]
   # For the Services that select VMs.
   - apiGroups: [""]
     resources: [services]
@@ -1185,6 +1189,36 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: hooks.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    cluster.x-k8s.io/provider: infrastructure-banlieue
+spec:
+  failurePolicy: Fail
+  # The controller creates a hook's Job, which can use any ServiceAccount and Secret of the namespace.
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [banlieue.io]
+        apiVersions: [v1alpha1]
+        operations: [CREATE, UPDATE]
+        resources: [virtualmachines, virtualmachinepools, virtualmachinesets]
+  variables:
+    - name: new
+      expression: "dyn(object.spec).?template.?spec.orValue(dyn(object.spec)).?hooks.orValue({})"
+    - name: old
+      expression: "oldObject == null ? dyn({}) : dyn(oldObject.spec).?template.?spec.orValue(dyn(oldObject.spec)).?hooks.orValue({})"
+  validations:
+    - expression: >-
+        ['postCreate', 'preDelete'].all(name, !(name in variables.new) || name in variables.old && variables.new[name] == variables.old[name])
+          || authorizer.group('batch').resource('jobs').namespace(request.namespace).check('create').allowed()
+      message: to add or change a hook, you must be allowed to create Jobs in the namespace
+      reason: Forbidden
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: image-rows.banlieue.io
   labels:
     app.kubernetes.io/name: banlieue
@@ -1818,6 +1852,19 @@ metadata:
     cluster.x-k8s.io/provider: infrastructure-banlieue
 spec:
   policyName: held-addresses.banlieue.io
+  validationActions: [Deny]
+---
+# Source: banlieue/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: hooks.banlieue.io
+  labels:
+    app.kubernetes.io/name: banlieue
+    app.kubernetes.io/version: "0.1.0"
+    cluster.x-k8s.io/provider: infrastructure-banlieue
+spec:
+  policyName: hooks.banlieue.io
   validationActions: [Deny]
 ---
 # Source: banlieue/templates/policies.yaml

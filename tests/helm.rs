@@ -4,15 +4,15 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use banlieue_lab::cluster::Cluster;
 use banlieue_lab::guest::Guest;
 use banlieue_lab::host::Host;
 use banlieue_lab::http::{FileServer, Page};
 use banlieue_lab::kubectl::{has_condition, text};
-use banlieue_lab::process::{poll, run, shell};
+use banlieue_lab::process::{Daemon, feed, poll, run, shell};
 use banlieue_lab::roles::SYSTEM;
-use banlieue_lab::{checkout, state};
+use banlieue_lab::{ADDRESS, checkout, state};
 use serde_json::{Value, json};
 
 use crate::cli::BINARY;
@@ -88,6 +88,34 @@ fn a_pod_reaches_a_vm_before_and_after_a_migration(cluster: &Cluster) -> Result<
     kubectl.delete("namespace/reach")
 }
 
+/// This too needs the node. `libvirt` is the host of the namespace's Provider.
+fn the_example_hooks_keep_haproxy_up_to_date(cluster: &Cluster, libvirt: &Libvirt) -> Result<()> {
+    let (kubectl, config) = (cluster.kubectl.within("helm"), state("haproxy.cfg")?);
+    let settings = format!("global\n maxconn 64\n stats socket ipv4@{ADDRESS}:9999 level admin\n");
+    fs::write(&config, settings + "listen web\n bind 127.0.0.1:9998\n balance roundrobin\n")?;
+    let _haproxy = Daemon::start("haproxy", Command::new("haproxy").arg("-f").arg(config))?;
+    let servers =
+        || shell(&format!("echo 'show servers state web' | static-busybox nc {ADDRESS} 9999"));
+    let example = fs::read_to_string(checkout("examples/hooks/haproxy.yaml"))?
+        .replace("busybox:1.37", "localhost/pause:1")
+        .replace("haproxy.example", ADDRESS)
+        .replace("debian-12", "tiny")
+        .replace("replicas: 2", "replicas: 1");
+    feed(&mut kubectl.command("apply -f -"), example.as_bytes())?;
+    kubectl.await_condition("vmset/web", "Ready", "True")?;
+    let address = text(&kubectl.get("vm/web-0")?["status"]["addresses"][0]["address"]);
+    assert_contains(servers()?, &format!(" web-0 {address} "));
+
+    kubectl.run("delete vmset/web --wait=false")?;
+    poll(|| {
+        let is_gone = !libvirt.vms()?.iter().any(|vm| vm.name.ends_with("web-0"));
+        assert!(!(is_gone && servers()?.contains("web-0")), "the VM went first");
+        ensure!(is_gone);
+        Ok(())
+    })?;
+    kubectl.await_gone("vmset/web")
+}
+
 #[test]
 fn helm_install_and_one_apply_boot_a_guest_that_outlives_upgrade_and_uninstall() -> Result<()> {
     let chart = artifact("BANLIEUE_CHART", checkout("deploy/helm/banlieue"));
@@ -142,6 +170,7 @@ fn helm_install_and_one_apply_boot_a_guest_that_outlives_upgrade_and_uninstall()
     kubectl.await_condition("vmi/imported", "Ready", "True")?;
     kubectl.delete("vmi/imported")?;
 
+    the_example_hooks_keep_haproxy_up_to_date(&cluster, &libvirt)?;
     a_pod_reaches_a_vm_before_and_after_a_migration(&cluster)?;
 
     // An outdated CRD is brought up to date, every pod rolls, and the guest never notices.

@@ -80,6 +80,17 @@ fn naming_a_secret_or_config_map_takes_the_right_to_read_it() -> Result<()> {
         );
     }
 
+    let hooks = |image| json!({"hooks": {"preDelete": {"image": image}}});
+    let in_set = rig.set(json!({"template": {"spec": hooks("a")}}));
+    for object in [rig.vm("hooked", hooks("a")), in_set] {
+        assert_mentions(create(&object).unwrap_err().to_string(), &["hooks.banlieue.io", "Jobs"]);
+    }
+    rig.kubectl.apply(&rig.vm("hooked", hooks("a")))?;
+    let edit = |spec| rig.kubectl.send("apply --as=writer", &rig.vm("hooked", spec));
+    edit(merged(hooks("a"), json!({"paused": true})))?;
+    assert_contains(edit(hooks("b")).unwrap_err().to_string(), "hooks.banlieue.io");
+    edit(json!({}))?;
+
     let clone = rig.clone_of("copy", "virtualMachineRef", "db");
     assert_mentions(create(&clone).unwrap_err().to_string(), &["named-data.banlieue.io", "clone"]);
 

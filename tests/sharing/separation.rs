@@ -28,7 +28,7 @@ const HARMLESS: &str = "classRef imageRef rescue updatePolicy deletionPolicy del
     hardwareOverride migrationPolicy paused tags securityGroups sizeGiB template addressing maxIdleSeconds maxReplicas maxSurge
     provisioningTimeoutSeconds readiness recycleOnImageChange releaseOnShutdown selection subject ttlSeconds warmReplicas
     purpose renewals tokenHash user schedule timeZone retention suspend backup locationRef
-    replicas volumeTemplates updateStrategy progressDeadlineSeconds";
+    hooks replicas volumeTemplates updateStrategy progressDeadlineSeconds";
 
 #[test]
 fn every_field_that_a_tenant_can_write_has_been_considered() {

@@ -9,6 +9,7 @@ mod core_only;
 mod deletion;
 mod failover;
 mod fencing;
+mod hooks;
 mod late_watches;
 mod migrations;
 mod rebalancing;

@@ -55,7 +55,7 @@ names!(
         GuestNotAnnounced, ProviderNotFound, BackendMissing, BackendBusy, BackendRefMissing,
         VMNameConflict, IdentityConflict, DuplicateMark, OutOfCapacity, ProvisionFailed,
         DuplicateAddress, GuestShutDown, Stopped, UserDataNotRead, HeldByAnotherCluster,
-        LeftBehind, AlreadyClaimed, CustomizationFailed, OutOfService,
+        LeftBehind, AlreadyClaimed, CustomizationFailed, OutOfService, HookRunning, HookFailed,
         // Changing, moving and adopting it.
         ChangesPending, Moving, MoveNeedsApproval, MoveNeedsRestart, MoveImpossible, MoveFailed,
         Migrating, MigrationFailed, RolledBack, OnStandby,

@@ -20,6 +20,7 @@ pub mod condition;
 pub mod crd;
 pub mod device;
 pub mod env;
+pub mod hooks;
 pub mod identity;
 pub mod image;
 pub mod infrastructure;

@@ -2,9 +2,11 @@
 
 /// The label keys.
 pub mod label {
-    /// On a machine or a rendered Secret, its VirtualMachine's name, and on an IPAddressClaim its
+    /// On a machine, a hook's Job or a rendered Secret, its VirtualMachine's name, and on an IPAddressClaim its
     /// claimant's. It is shortened to fit.
     pub const OWNED_BY: &str = "banlieue.io/owned-by";
+    /// On a hook's Job and its pods: `post-create` or `pre-delete`.
+    pub const HOOK: &str = "banlieue.io/hook";
     /// On a Secret with user data that the controller has put beside a shared Provider: the namespace
     /// of the machine that it is for.
     pub const TENANT: &str = "banlieue.io/tenant";
@@ -49,7 +51,7 @@ pub mod annotation {
     pub const TASK: &str = "banlieue.io/task";
     /// On an IPAddressClaim: the VirtualMachine or machine that it is for, as `KIND/NAME`.
     pub const CLAIMANT: &str = "banlieue.io/claimant";
-    /// On a Secret with the label `TENANT`: the machine's name.
+    /// On a Secret with the label `TENANT`, or on a hook's Job: the machine's name.
     pub const MACHINE: &str = "banlieue.io/machine";
     /// On a machine that was placed for Cluster API: its Cluster's name.
     pub const CLUSTER: &str = "banlieue.io/cluster";
@@ -72,6 +74,9 @@ pub mod annotation {
     pub const MIGRATE_TO: &str = "banlieue.io/migrate-to";
     /// On a VM that a pool made: a keyed hash of the user data that it was given.
     pub const POOL_USER_DATA: &str = "banlieue.io/pool-user-data";
+    /// These two say how a VM's hook has ended: `Succeeded`, `Failed` or `Skipped`. It then does not run again.
+    pub const POST_CREATE: &str = "banlieue.io/post-create";
+    pub const PRE_DELETE: &str = "banlieue.io/pre-delete";
     /// Each new value restarts the VM once.
     pub const RESTART: &str = "banlieue.io/restart";
     /// Has one request cut the power at once: with `"true"` a stop, and with the value of `RESTART` that

@@ -13,6 +13,7 @@ use crate::common::{
     is_default,
 };
 use crate::condition::Conditions;
+use crate::hooks::Hooks;
 use crate::schema;
 use crate::selector::Selector;
 use crate::ssh_keys::SshKeySource;
@@ -122,6 +123,9 @@ pub struct VirtualMachineSpec {
     /// While it is set, the VM boots from an ISO, with its disks attached. Setting it or removing it restarts the VM.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rescue: Option<Rescue>,
+    /// Jobs that run after the VM is created, and before it is destroyed. Setting one takes the right to create Jobs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hooks: Hooks,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -13,6 +13,7 @@ use banlieue_api::snapshot::VirtualMachineSnapshot;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_api::volume::VMVolume;
 use banlieue_runtime::{Cache, Manager, Waker};
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
@@ -43,6 +44,8 @@ pub struct Context {
     pub locations: Cache<VMBackupLocation>,
     pub quotas: Cache<VMQuota>,
     pub namespaces: Cache<Namespace>,
+    /// Those of hooks.
+    pub jobs: Cache<Job>,
     pub tenants: Tenants,
     pub admitted: Admitted,
     pub tenant_secrets: TenantSecrets,

@@ -151,6 +151,9 @@ impl Controller {
         migrations::wire(loops, watches, vms);
         schedules::wire(loops, watches);
         crate::sets::wire(loops, watches);
+        vms.on(&mut watches.jobs, |vms, Change { object: job, .. }| {
+            banlieue_lifecycle::vm::vm_of_job(job).inspect(|name| vms.wake(*job, name));
+        });
         volume_sources::wire(loops, watches);
         services::wire(loops, watches, placements);
         let images: Trigger<VMImage> = loops.add("vmimage", &mut watches.images, image::reconcile);
@@ -178,6 +181,7 @@ impl Controller {
             quotas: watches.quotas.start(&manager),
             namespaces: watches.namespaces.start(&manager),
             tenant_secrets: self.tenant_secrets.0.start(&manager),
+            jobs: watches.jobs.start(&manager),
             admitted: Default::default(),
             claims: Claims::new(&manager, watches.claims.start(&manager)),
             core: Core {
@@ -211,6 +215,7 @@ impl Controller {
             context.quotas.synced(),
             context.namespaces.synced(),
             context.tenant_secrets.synced(),
+            context.jobs.synced(),
             context.machines.synced(),
         );
         tracing::info!("watching");

@@ -68,6 +68,7 @@ impl Previewer {
             migrations: watches.migrations.frozen(Vec::new()),
             locations: watches.locations.frozen(Vec::new()),
             tenant_secrets: tenant_secrets::watch(manager).frozen(Vec::new()),
+            jobs: watches.jobs.frozen(Vec::new()),
             admitted: Default::default(),
             providers: watches.providers.frozen(objects.providers),
             provider_classes: watches.provider_classes.frozen(objects.provider_classes),

@@ -8,6 +8,7 @@ use banlieue_api::class::VMClass;
 use banlieue_api::cluster_api::{Cluster, CoreMachine, IPAddressClaim};
 use banlieue_api::image::VMImage;
 use banlieue_api::migration::VirtualMachineMigration;
+use banlieue_api::names::label;
 use banlieue_api::provider::Provider;
 use banlieue_api::provider_class::ProviderClass;
 use banlieue_api::quota::VMQuota;
@@ -18,8 +19,10 @@ use banlieue_runtime::objects::Object;
 use banlieue_runtime::{Change, Error, Manager, Next, Queue, Store, Waker, Watch, key};
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::runtime::reflector::ObjectRef;
+use kube::runtime::watcher;
 use kube::{Resource, ResourceExt};
 
 use crate::claims::Claims;
@@ -41,6 +44,7 @@ pub struct Watches {
     pub locations: Watch<VMBackupLocation>,
     pub quotas: Watch<VMQuota>,
     pub namespaces: Watch<Namespace>,
+    pub jobs: Watch<Job>,
     pub clusters: Watch<Cluster>,
     pub core_machines: Watch<CoreMachine>,
     pub claims: Watch<IPAddressClaim>,
@@ -61,6 +65,7 @@ impl Watches {
             locations: Watch::new(manager.served()),
             quotas: Watch::new(manager.served()),
             namespaces: Watch::new(manager.cluster_api()),
+            jobs: Watch::filtered(manager.served(), watcher::Config::default().labels(label::HOOK)),
             clusters: Watch::new(manager.served()).optional(),
             core_machines: Watch::new(manager.served()).optional(),
             claims: Claims::watch(manager).optional(),

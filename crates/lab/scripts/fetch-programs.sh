@@ -149,6 +149,17 @@ for pair in age:age,age-keygen rclone:rclone openssh-server:sshd runc:runc conta
   fi
 done
 
+if ! command -v haproxy >/dev/null; then
+  say "fetching HAProxy"
+  unpack haproxy
+  # Its libraries differ between releases.
+  for package in $(apt-get -s install --no-install-recommends haproxy | awk '$1 == "Inst" && $2 ~ /^lib/ { print $2 }'); do
+    unpack "$package"
+  done
+  printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' "$cache/unpacked/usr/lib/x86_64-linux-gnu" "$cache/unpacked/usr/sbin/haproxy" >"$cache/bin/haproxy"
+  chmod +x "$cache/bin/haproxy"
+fi
+
 if [ ! -e "$cache/bin/static-busybox" ]; then
   say "fetching the node's network plugins and its pause program"
   unpack containernetworking-plugins

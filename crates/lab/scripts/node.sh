@@ -84,6 +84,8 @@ END
   install -D "$BANLIEUE_LAB_CACHE/bin/static-busybox" pause/sleep
   # Tests run its other commands in pods.
   cp pause/sleep pause/busybox
+  mkdir pause/bin
+  for program in sh nc grep; do ln -s /busybox pause/bin/$program; done
   "$SCRIPTS/../../../deploy/build-oci.sh" pause localhost/pause:1 pause.tar /sleep 2147483647
   timeout 60 sh -c 'until ctr version >/dev/null 2>&1; do sleep 0.1; done'
   ctr -n k8s.io images import pause.tar

@@ -21,8 +21,9 @@ const BURST: usize = 8;
 const GLANCE: Duration = Duration::from_millis(500);
 
 /// Reasons that are steps on the way, not faults.
-const PROGRESS: [Reason; 22] = [
+const PROGRESS: [Reason; 23] = [
     Reason::Restoring,
+    Reason::HookRunning,
     Reason::Detached,
     Reason::WaitingForSnapshot,
     Reason::WaitingForVirtualMachine,

@@ -15,6 +15,7 @@ use banlieue_lifecycle::vm::{
 };
 use banlieue_runtime::objects::{finalizers, has_finalizer, is_deleting};
 use banlieue_runtime::{Error, key};
+use k8s_openapi::api::batch::v1::Job;
 use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
 
@@ -48,6 +49,13 @@ impl Executor<'_> {
                 manager.events.warning(&*vm, &Problem::new(Reason::LeftBehind, note)).await;
             }
             (Action::Warn(problem), ..) => manager.events.warning(&*vm, &problem).await,
+            (Action::Annotate(key, value), ..) => {
+                let patch = json!({"metadata": {"annotations": {key: value}}});
+                let written = manager.patch(&self.api(), &vm.metadata, patch).await?;
+                context.vm_waker.wrote(&vm, &written);
+                self.seen.vm = Arc::new(written);
+            }
+            (Action::CreateJob(job), ..) => return self.create_job(job).await,
             (Action::AnnounceRescheduling(note), ..) => {
                 manager.events.normal(&*vm, "Rescheduling", &note).await;
             }
@@ -240,6 +248,32 @@ impl Executor<'_> {
             self.write_user_data(&binding, &text).await?;
         }
         Ok(Progress::Done)
+    }
+
+    async fn create_job(&mut self, job: serde_json::Value) -> Result<Progress, Error> {
+        // An outdated VM may lack the note that the hook has run, or an edit that removes it.
+        if !self.is_vm_unchanged().await? {
+            return Ok(Progress::Outdated);
+        }
+        let job: Job = serde_json::from_value(job).map_err(kube::Error::SerdeError)?;
+        let manager = &self.context.manager;
+        let created = manager.api(&self.seen.namespace).create(&manager.post_params(), &job).await;
+        match created.map_err(Error::from) {
+            Err(error) if is_namespace_terminating(&error) => {
+                self.seen.is_namespace_terminating = true;
+                Ok(Progress::DecideAgain)
+            }
+            Err(Error::Kubernetes(kube::Error::Api(status))) if status.code == 409 => {
+                Ok(Progress::Done)
+            }
+            Err(Error::Kubernetes(kube::Error::Api(status)))
+                if [403, 422].contains(&status.code) =>
+            {
+                self.seen.job_refusal = Some(status.message);
+                Ok(Progress::DecideAgain)
+            }
+            created => created.map(|_| Progress::Done),
+        }
     }
 
     async fn is_vm_unchanged(&self) -> Result<bool, Error> {

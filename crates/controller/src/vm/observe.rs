@@ -20,6 +20,7 @@ use banlieue_lifecycle::vm::{
     Catalog, FreshIds, MachineKind, MachineView, Observation, Query, SshKeys, UserData,
 };
 use banlieue_runtime::{Error, key};
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::runtime::reflector::ObjectRef;
@@ -138,6 +139,10 @@ impl Catalog for Context {
             .into_iter()
             .filter(|it| it.vm_name() == vm)
             .collect()
+    }
+
+    fn job(&self, namespace: &str, name: &str) -> Option<Arc<Job>> {
+        self.jobs.get(&key(namespace, name))
     }
 
     fn machine(&self, namespace: &str, name: &str) -> Option<MachineView> {

@@ -14,6 +14,9 @@ use banlieue_api::volume::{VMVolume, VMVolumeSpec};
 use kube::ResourceExt;
 use serde_json::{Map, Value, json};
 
+/// The fields of a spec that are not valid without their keys.
+const NEVER_EMPTY: [&str; 4] = ["rescue", "postCreate", "preDelete", "secretRef"];
+
 pub fn name_of(set: &VirtualMachineSet, ordinal: u32) -> String {
     format!("{}-{ordinal}", set.name_any())
 }
@@ -176,8 +179,9 @@ fn difference(old: &Value, new: &Value) -> Option<Value> {
     }
     let keys = [old, new].into_iter().filter_map(Value::as_object).flat_map(Map::keys);
     let change = |key: &String| match (&old[key], &new[key]) {
-        // This one is not valid while it is empty.
-        (Value::Object(_), Value::Null) if key == "rescue" => Some((key.clone(), Value::Null)),
+        (Value::Object(_), Value::Null) if NEVER_EMPTY.contains(&key.as_str()) => {
+            Some((key.clone(), Value::Null))
+        }
         (old, new) => Some((key.clone(), difference(old, new)?)),
     };
     Some(Map::from_iter(keys.filter_map(change))).filter(|it| !it.is_empty()).map(Value::Object)

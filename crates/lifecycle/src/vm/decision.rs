@@ -40,6 +40,10 @@ pub enum Action {
     AnnounceRescheduling(String),
     /// Emits a warning about something that no condition goes on showing.
     Warn(Problem),
+    /// Sets one annotation of the VirtualMachine.
+    Annotate(&'static str, String),
+    /// One that exists already is as good.
+    CreateJob(serde_json::Value),
 
     /// Creates a VirtualMachineSnapshot of `vm`, which this VirtualMachine owns.
     TakeSnapshot {

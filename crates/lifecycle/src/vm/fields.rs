@@ -12,7 +12,7 @@ use serde_json::{Value, from_value, json};
 use super::{build, unsupported};
 
 /// What the controller acts on by itself, alike for all backends, or reads from other objects.
-const NOT_FOR_MACHINES: [&str; 17] = [
+const NOT_FOR_MACHINES: [&str; 18] = [
     "VMClass/highAvailability/restartPriority",
     // It describes the subnet, and each address has its own.
     "VMClass/network/interfaces/0/ipam/static/prefix",
@@ -21,6 +21,7 @@ const NOT_FOR_MACHINES: [&str; 17] = [
     "VirtualMachine/classRef",
     "VirtualMachine/deletionPolicy",
     "VirtualMachine/deletionProtection",
+    "VirtualMachine/hooks",
     "VirtualMachine/imageRef",
     "VirtualMachine/migrationPolicy",
     "VirtualMachine/paused",

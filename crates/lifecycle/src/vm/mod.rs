@@ -23,6 +23,7 @@ mod fence;
 mod fields;
 pub mod finalizer_race;
 pub mod handover;
+mod hooks;
 mod machine;
 mod machine_view;
 mod migrate;
@@ -51,6 +52,7 @@ pub use self::authorize::{Authorization, Grounds, authorize_deletion};
 pub use self::build::migration_target;
 pub use self::decision::{Action, AddressCheck, Decision, Findings, MigrationBlocked, Outcome};
 pub use self::dry_run::{DryRun, Foresight, dry_run, dry_run_without_providers, rejections};
+pub use self::hooks::vm_of_job;
 pub use self::machine::{DesiredMachine, desired_machine};
 pub use self::machine_view::{MachineKind, MachineView};
 pub use self::migrate::{DEFAULT_CONCURRENCY, retry_delay};
@@ -78,11 +80,12 @@ pub fn decide(seen: &Observation<'_>, scheduler: &impl Scheduler) -> Result<Deci
 
         Phase::Unplaced => place::decide(seen, scheduler),
         Phase::Placed(binding, creation) => {
-            update::decide(seen, scheduler, *binding, creation).and(source::delete_snapshot(seen))
+            let decision = update::decide(seen, scheduler, *binding, creation);
+            hooks::after_creation(seen, decision.and(source::delete_snapshot(seen)))
         }
-        Phase::ColdMigration(binding, creation) => {
+        Phase::ColdMigration(binding, creation) => hooks::before_deletion(seen, || {
             cold_migration::proceed(seen, scheduler, *binding, creation)
-        }
+        }),
         Phase::Rescheduling(machine, binding) => reschedule::proceed(seen, machine, binding),
         Phase::Rescheduled => reschedule::finish(seen),
         Phase::TakingEarlierId(identity) => converge::take_earlier_id(seen, identity),
@@ -90,8 +93,12 @@ pub fn decide(seen: &Observation<'_>, scheduler: &impl Scheduler) -> Result<Deci
             converge::replace_machine(machine, binding, authorization)
         }
 
-        Phase::Deleting(machine, binding) => delete::delete_machine(seen, machine, binding),
-        Phase::DeletingWithoutMachine(binding) => delete::recreate_machine(seen, binding),
+        Phase::Deleting(machine, binding) => {
+            hooks::before_deletion(seen, || delete::delete_machine(seen, machine, binding))
+        }
+        Phase::DeletingWithoutMachine(binding) => {
+            hooks::before_deletion(seen, || delete::recreate_machine(seen, binding))
+        }
         Phase::LeavingBehind => delete::leave_behind(),
         Phase::Deleted => delete::finish(seen),
         Phase::Retaining => delete::retain(),

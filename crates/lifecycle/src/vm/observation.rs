@@ -16,6 +16,7 @@ use banlieue_api::ssh_keys::AuthorizedKeys;
 use banlieue_api::vm::VirtualMachine;
 use banlieue_api::volume::VMVolume;
 use banlieue_scheduler::{Unschedulable, View};
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
@@ -39,6 +40,7 @@ pub trait Catalog: Sync {
     fn snapshots(&self, namespace: &str, vm: &str) -> Vec<Arc<VirtualMachineSnapshot>>;
     fn backups(&self, namespace: &str, vm: &str) -> Vec<Arc<VirtualMachineBackup>>;
     fn migrations(&self, namespace: &str, vm: &str) -> Vec<Arc<VirtualMachineMigration>>;
+    fn job(&self, namespace: &str, name: &str) -> Option<Arc<Job>>;
     fn machine(&self, namespace: &str, name: &str) -> Option<MachineView>;
     fn kind(&self, backend: &str) -> Result<MachineKind, Problem>;
     /// Whether the watch showed the VM's deletion begin, and without `--cascade=orphan`.
@@ -135,8 +137,10 @@ pub struct Observation<'a> {
     pub is_machine_live: bool,
     /// Whether the CRD of VirtualMachines is being deleted, if that has been read.
     pub is_uninstalling: Option<bool>,
-    /// Whether the API server has refused to create the machine because the namespace is going.
+    /// Whether the API server has refused to create the machine or a Job because the namespace is going.
     pub is_namespace_terminating: bool,
+    /// Why the API server has refused a hook's Job in this reconcile.
+    pub job_refusal: Option<String>,
     /// Whether nothing will be done, so that a clone need not wait for its snapshot.
     pub is_dry_run: bool,
     pub user_data: UserData,
@@ -171,6 +175,7 @@ impl<'a> Observation<'a> {
             is_machine_live: false,
             is_uninstalling: None,
             is_namespace_terminating: false,
+            job_refusal: None,
             is_dry_run: false,
             catalog,
             namespace,

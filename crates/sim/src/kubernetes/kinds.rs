@@ -32,6 +32,7 @@ pub fn kinds() -> &'static [Kind] {
             ("", "Event", true),
             ("", "Service", true),
             ("discovery.k8s.io", "EndpointSlice", true),
+            ("batch", "Job", true),
             ("coordination.k8s.io", "Lease", true),
             ("apiextensions.k8s.io", "CustomResourceDefinition", false),
         ];

@@ -299,6 +299,170 @@ spec:
                             nullable: true
                             type: integer
                         type: object
+                      hooks:
+                        description: >-
+                          Jobs that run after the VM is created, and before it is destroyed. Setting one
+                          takes the right to create Jobs.
+                        properties:
+                          postCreate:
+                            description: >-
+                              Runs once, when the VM first runs and has an address. The VM is not Ready until
+                              it has ended.
+                            nullable: true
+                            properties:
+                              command:
+                                description: The program and its arguments. By default, the image's.
+                                items:
+                                  maxLength: 16384
+                                  type: string
+                                maxItems: 64
+                                type: array
+                              deadlineSeconds:
+                                description: How long the Job may take, with its two retries. Unset means 600.
+                                format: int32
+                                maximum: 86400.0
+                                minimum: 1.0
+                                nullable: true
+                                type: integer
+                              env:
+                                additionalProperties:
+                                  maxLength: 1024
+                                  type: string
+                                description: >-
+                                  Environment variables, beside `VM_NAME`, `VM_NAMESPACE`, `VM_ADDRESS` and
+                                  `VM_ADDRESSES`.
+                                maxProperties: 128
+                                type: object
+                                x-kubernetes-validations:
+                                - message: a name has only letters, digits and underscores, and does not begin with VM_
+                                  rule: >-
+                                    self.all(name, name.matches('^[A-Za-z_][A-Za-z0-9_]*$') &&
+                                    !name.startsWith('VM_'))
+                              failurePolicy:
+                                description: >-
+                                  With `Fail`, the VM waits for a Job that succeeds. With `Ignore`, it goes on
+                                  with a warning. Unset means `Fail`.
+                                enum:
+                                - Fail
+                                - Ignore
+                                type: string
+                              image:
+                                description: The container's image.
+                                maxLength: 512
+                                minLength: 1
+                                type: string
+                              runAsUser:
+                                description: The user to run as. By default the image's, which must be a number other than 0.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 1.0
+                                nullable: true
+                                type: integer
+                              secretRef:
+                                description: A Secret whose keys become environment variables.
+                                nullable: true
+                                properties:
+                                  name:
+                                    description: The object's name.
+                                    maxLength: 253
+                                    type: string
+                                    x-kubernetes-validations:
+                                    - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                                      rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                                required:
+                                - name
+                                type: object
+                              serviceAccountName:
+                                description: The pod's ServiceAccount. Without one it gets no token.
+                                maxLength: 253
+                                nullable: true
+                                type: string
+                                x-kubernetes-validations:
+                                - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                                  rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                            required:
+                            - image
+                            type: object
+                          preDelete:
+                            description: >-
+                              Runs when the VirtualMachine is deleted. The VM is left as it is until the hook
+                              has ended.
+                            nullable: true
+                            properties:
+                              command:
+                                description: The program and its arguments. By default, the image's.
+                                items:
+                                  maxLength: 16384
+                                  type: string
+                                maxItems: 64
+                                type: array
+                              deadlineSeconds:
+                                description: How long the Job may take, with its two retries. Unset means 600.
+                                format: int32
+                                maximum: 86400.0
+                                minimum: 1.0
+                                nullable: true
+                                type: integer
+                              env:
+                                additionalProperties:
+                                  maxLength: 1024
+                                  type: string
+                                description: >-
+                                  Environment variables, beside `VM_NAME`, `VM_NAMESPACE`, `VM_ADDRESS` and
+                                  `VM_ADDRESSES`.
+                                maxProperties: 128
+                                type: object
+                                x-kubernetes-validations:
+                                - message: a name has only letters, digits and underscores, and does not begin with VM_
+                                  rule: >-
+                                    self.all(name, name.matches('^[A-Za-z_][A-Za-z0-9_]*$') &&
+                                    !name.startsWith('VM_'))
+                              failurePolicy:
+                                description: >-
+                                  With `Fail`, the VM waits for a Job that succeeds. With `Ignore`, it goes on
+                                  with a warning. Unset means `Fail`.
+                                enum:
+                                - Fail
+                                - Ignore
+                                type: string
+                              image:
+                                description: The container's image.
+                                maxLength: 512
+                                minLength: 1
+                                type: string
+                              runAsUser:
+                                description: The user to run as. By default the image's, which must be a number other than 0.
+                                format: int32
+                                maximum: 2147483647
+                                minimum: 1.0
+                                nullable: true
+                                type: integer
+                              secretRef:
+                                description: A Secret whose keys become environment variables.
+                                nullable: true
+                                properties:
+                                  name:
+                                    description: The object's name.
+                                    maxLength: 253
+                                    type: string
+                                    x-kubernetes-validations:
+                                    - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                                      rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                                required:
+                                - name
+                                type: object
+                              serviceAccountName:
+                                description: The pod's ServiceAccount. Without one it gets no token.
+                                maxLength: 253
+                                nullable: true
+                                type: string
+                                x-kubernetes-validations:
+                                - message: "must be an object's name: lower-case letters, digits, '-' and '.'"
+                                  rule: self.matches(r'^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$')
+                            required:
+                            - image
+                            type: object
+                        type: object
                       imageRef:
                         description: >-
                           The VMImage to boot. It cannot be changed, and is needed unless `adopt` or

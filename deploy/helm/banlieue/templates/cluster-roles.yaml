@@ -167,6 +167,10 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, namespaces]
     verbs: [get, list, watch]
+  # For the hooks of VMs whose authors were allowed to create Jobs.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [list, watch, create]
   # For the Services that select VMs.
   - apiGroups: [""]
     resources: [services]

@@ -217,3 +217,35 @@ fn a_machine_on_a_shared_provider_goes_only_for_a_vm_that_will_replace_it() {
     assert_eq!(release(leaving, false), Ok(Release::Wait));
     assert_eq!(release(leaving, true), Ok(Release::Now));
 }
+
+#[test]
+fn a_pre_delete_hook_runs_only_for_a_vm_that_this_cluster_is_known_to_hold() {
+    let mut world = World::running();
+    world.vm["spec"]["hooks"] = json!({"preDelete": {"image": "tool"}});
+    world.vm["metadata"]["deletionTimestamp"] = json!(NOW);
+    assert_eq!(world.summary(), "hook -> HookRunning");
+    let mut restored = world.clone();
+    restored.machine["status"] = json!({});
+    assert_eq!(restored.summary(), "-> HookRunning");
+    world.report("HeldByAnotherCluster");
+    assert!(world.summary().ends_with("delete -> Deleting") && !world.summary().contains("hook"));
+}
+
+#[test]
+fn a_refused_job_counts_as_a_failed_one_and_a_withdrawn_retention_still_runs_the_hook() {
+    let mut world = World::running();
+    world.vm["metadata"]["deletionTimestamp"] = json!(NOW);
+    for (policy, reason) in [("Fail", "HookFailed"), ("Ignore", "Deleting")] {
+        world.vm["spec"]["hooks"] =
+            json!({"preDelete": {"image": "tool", "failurePolicy": policy}});
+        let mut seen = world.observe();
+        (seen.is_uninstalling, seen.is_machine_live) = (Some(false), true);
+        seen.job_refusal = Some("over quota".into());
+        assert_eq!(
+            decide(&seen, &world).unwrap().outcome.problem().unwrap().reason.as_str(),
+            reason
+        );
+    }
+    world.authorize(annotation::RETAIN);
+    assert_eq!(world.summary(), "hook -> HookRunning");
+}

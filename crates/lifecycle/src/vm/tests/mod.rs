@@ -191,6 +191,7 @@ impl World {
                 Action::RecreateMachine { .. } => "recreate".into(),
                 Action::AnnotateMachine(..) => "annotate".into(),
                 Action::ReportLeftBehind => "left-behind".into(),
+                Action::Annotate(..) | Action::CreateJob(_) => "hook".into(),
                 Action::DisownMachine => "disown".into(),
                 Action::DeleteMachine => "delete".into(),
                 Action::TakeSnapshot { .. } => "snapshot".into(),
@@ -238,6 +239,10 @@ fn parse<K: serde::de::DeserializeOwned>(object: &Value) -> K {
 }
 
 impl Catalog for World {
+    fn job(&self, _: &str, _: &str) -> Option<Arc<k8s_openapi::api::batch::v1::Job>> {
+        None
+    }
+
     fn class(&self, name: &str) -> Option<Arc<VMClass>> {
         let class = json!({"metadata": {"name": name}, "spec": {
             "hardware": {"cpus": 1, "memoryMiB": 128, "disks": [{"name": "os", "sizeGiB": 1, "storageClass": "gold"}]},

@@ -1,6 +1,8 @@
 //! The chart and the image, on a real node.
 
 use std::fs;
+use std::io::Write;
+use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
 
@@ -94,8 +96,11 @@ fn the_example_hooks_keep_haproxy_up_to_date(cluster: &Cluster, libvirt: &Libvir
     let settings = format!("global\n maxconn 64\n stats socket ipv4@{ADDRESS}:9999 level admin\n");
     fs::write(&config, settings + "listen web\n bind 127.0.0.1:9998\n balance roundrobin\n")?;
     let _haproxy = Daemon::start("haproxy", Command::new("haproxy").arg("-f").arg(config))?;
-    let servers =
-        || shell(&format!("echo 'show servers state web' | static-busybox nc {ADDRESS} 9999"));
+    let servers = || {
+        let mut socket = TcpStream::connect((ADDRESS, 9999))?;
+        socket.write_all(b"show servers state web\n")?;
+        std::io::read_to_string(socket)
+    };
     let example = fs::read_to_string(checkout("examples/hooks/haproxy.yaml"))?
         .replace("busybox:1.37", "localhost/pause:1")
         .replace("haproxy.example", ADDRESS)
